@@ -1,0 +1,3 @@
+#!/bin/sh
+#SPOOL --cpus 1
+echo "Hello from job $SPOOL_JOB_ID."

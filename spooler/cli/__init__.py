@@ -1,0 +1,52 @@
+"""``spoolctl``."""
+
+import os
+import signal
+import sys
+
+from spooler.model.errors import SpoolError, explain
+
+
+def main() -> int:
+    from spooler.cli.terminal import warn
+
+    try:
+        spool, words = _take_spool(sys.argv[1:])
+        if words[:1] == ["submit"]:  # people call it in loops, and loading typer takes longer than all the rest
+            from spooler.cli.submit import submit
+
+            code = submit(spool, words[1:])
+        else:
+            from spooler.cli.commands import run
+
+            code = run(spool, words)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + signal.SIGPIPE
+    except (SpoolError, OSError) as error:
+        warn(explain(error))
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _take_spool(words: list[str]) -> tuple[str | None, list[str]]:
+    """``--spool`` may stand before the command or among its options, but what ``submit`` is to run is left alone."""
+    spool, kept = None, []
+    while words and words[0] != "--":
+        word = words.pop(0)
+        flag, equals, value = word.partition("=")
+        if flag == "--spool":
+            spool = value if equals or not words else words.pop(0)
+            if not spool:
+                raise SpoolError("--spool needs a value: --spool DIR")
+            continue
+        kept.append(word)
+        if kept[0] == "submit" and len(kept) > 1:
+            if not word.startswith("-"):
+                break
+            if not equals and words and not words[0].startswith("--"):
+                kept.append(words.pop(0))
+    return spool, kept + words

@@ -1,0 +1,43 @@
+"""Asking the daemon."""
+
+import json
+import socket
+from typing import Any
+
+from spooler.model import wire
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Layout
+
+PATIENCE = 60.0
+
+
+class DaemonDown(SpoolError):
+    def __init__(self, layout: Layout, how: str = "is not running") -> None:
+        super().__init__(f"the daemon of {layout.root} {how}")
+
+
+class NoAnswerYet(DaemonDown):
+    pass
+
+
+def ask(layout: Layout, what: str, patience: float | None = PATIENCE, **fields: Any) -> dict[str, Any]:
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            with wire.address(layout.socket) as address:
+                connection.connect(address)
+            connection.settimeout(patience)
+            connection.sendall(wire.encode({"ask": what, **fields}))
+            with connection.makefile("rb") as answers:
+                line = answers.readline()
+    except PermissionError:
+        raise SpoolError(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR") from None
+    except TimeoutError:
+        raise NoAnswerYet(layout, "does not answer") from None
+    except (FileNotFoundError, NotADirectoryError, ConnectionError):
+        raise DaemonDown(layout) from None
+    if not line.endswith(b"\n"):
+        raise DaemonDown(layout)
+    answer: dict[str, Any] = json.loads(line)
+    if "error" in answer:
+        raise SpoolError(answer["error"])
+    return answer

@@ -1,0 +1,92 @@
+"""The queue as a client sees it, whether the daemon is up or not."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from spooler.client import files, lifecycle
+from spooler.client.connection import PATIENCE, DaemonDown, NoAnswerYet, ask
+from spooler.model.errors import SpoolError, quote
+from spooler.model.layout import JobFolder, Layout
+from spooler.model.status import Status, timestamp
+
+POLL = 0.1
+_POLL_WHILE_DOWN = 0.5
+
+
+class Queue:
+    def __init__(self, layout: Layout, warn: Callable[[str], None]) -> None:
+        self.layout = layout
+        self._warn = warn
+        self._is_down = False
+        self._opened = timestamp()
+
+    def folder(self, status: Status) -> JobFolder:
+        return self.layout.boxes.folder(status.name, status.id)
+
+    def hand_in(self, ticket: str) -> Status:
+        """Have a new drop accepted, starting the daemon if need be. Raises why not; the drop stays either way."""
+        try:
+            return self._ask("accept", ticket=ticket)[0]
+        except NoAnswerYet:
+            raise
+        except DaemonDown:
+            lifecycle.start(self.layout)
+            return self._ask("accept", ticket=ticket)[0]
+
+    def listing(self, everything: bool) -> list[Status]:
+        try:
+            return self._ask("list", all=everything)
+        except DaemonDown as down:
+            self._note(down)
+            return files.listing(self.layout.boxes, everything)
+
+    def find(self, jobs: Sequence[str]) -> list[Status]:
+        try:
+            return self._ask("find", jobs=list(jobs))
+        except DaemonDown as down:
+            self._note(down)
+            return [files.find(self.layout.boxes, job) for job in jobs]
+
+    def kill(self, jobs: Sequence[str], grace: float | None) -> list[Status]:
+        try:
+            return self._ask("kill", jobs=list(jobs), grace=grace)
+        except DaemonDown as down:
+            raise SpoolError(f"{down}; run spoolctl start, then kill again") from None
+
+    def refresh(self, status: Status) -> Status:
+        """The same job as it is now, even if a newer one has taken its name."""
+        if status.id:
+            return self.find([str(status.id)])[0]
+        with contextlib.suppress(SpoolError):
+            (now,) = self.find([f"{status.drop}@"])
+            # A drop that was deleted leaves its name to an earlier job.
+            if not now.id or (now.submitted or "") >= self._opened:
+                return now
+        raise SpoolError(f"the drop {quote(status.drop)} was removed from the inbox")
+
+    def wait(self, status: Status, timeout: float | None = None) -> Status:
+        """Through restarts of the daemon. After ``timeout``, the job as it is then."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not status.state.is_final:
+            left = None if deadline is None else deadline - time.monotonic()
+            if left is not None and left <= 0:
+                break
+            if status.id:
+                with contextlib.suppress(DaemonDown):
+                    return self._ask("wait", patience=left, id=status.id)[0]
+            pause = _POLL_WHILE_DOWN if self._is_down else POLL
+            time.sleep(pause if deadline is None else max(0, min(pause, deadline - time.monotonic())))
+            status = self.refresh(status)
+        return status
+
+    def _ask(self, what: str, patience: float | None = PATIENCE, **fields: Any) -> list[Status]:
+        jobs = [Status.from_json(job) for job in ask(self.layout, what, patience, **fields)["jobs"]]
+        self._is_down = False
+        return jobs
+
+    def _note(self, down: DaemonDown) -> None:
+        if not self._is_down:
+            self._warn(f"{down}; going by its files, which may be out of date")
+        self._is_down = True

@@ -1,0 +1,1 @@
+"""The daemon. It never unpickles, imports or runs what users wrote."""

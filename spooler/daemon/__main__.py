@@ -1,0 +1,50 @@
+"""``python -m spooler.daemon SPOOL [--detach]``, which is what ``spoolctl daemon`` and ``spoolctl start`` run."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+from spooler import __version__
+from spooler.daemon.logs import Logs
+from spooler.daemon.service import Service
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import Layout
+
+log = logging.getLogger("spooler")
+
+
+def main(spool: str, detach: bool) -> int:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # until the loop takes it
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if detach and os.fork():
+        return 0  # so that whoever started us has no child to reap
+    os.chdir("/")
+    layout = Layout(Path(spool))
+    logs = Logs(layout, echo=not detach)
+    log.info("Spooler %s starting on %s, pid %d", __version__, spool, os.getpid())
+    try:
+        asyncio.run(Service(layout, logs).run(on_ready=_let_go_of_stderr if detach else lambda: None))
+    except (SpoolError, OSError) as error:
+        logs.fatal(explain(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        log.exception("the daemon stops on an error of its own; jobs go on")
+        logs.fatal(f"internal error: {error!r}")
+        return 1
+    return 0
+
+
+def _let_go_of_stderr() -> None:
+    """Whoever started us reads it to its end, and takes silence for success."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], detach=sys.argv[2:] == ["--detach"]))

@@ -1,0 +1,124 @@
+"""The live jobs, and the way each change of state takes: memory, then the ledger, then status.json.
+
+Changes made in one turn of the loop share a commit. Nobody is told of a change, and nothing is done on the strength of
+it, until it is in the ledger.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Container
+
+from spooler.daemon.ledger import Ledger
+from spooler.daemon.outbox import Outbox
+from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
+from spooler.model.errors import explain
+from spooler.model.status import Status
+
+log = logging.getLogger(__name__)
+
+_SYNC_COPIES_EVERY = 30.0  # by then the kernel has written most of them anyway
+
+
+class Books:
+    def __init__(self, ledger: Ledger, outbox: Outbox) -> None:
+        self.ledger = ledger
+        self.live: dict[int, Status] = {}
+        """In order of arrival. Holds what has been decided, which may be a moment ahead of the ledger."""
+        self.listeners: list[Callable[[Status], None]] = []
+        self.trouble = Trouble("record changes")
+        self._outbox = outbox
+        self._uncommitted: dict[int, Status] = {}
+        self._committed = asyncio.Event()
+        self._wake = asyncio.Event()
+        self._unwritten: dict[int, tuple[Status, bool]] = {}
+        self._unsynced: dict[int, Status] = {}
+
+    def recover(self, except_for: Container[int]) -> None:
+        """Load the live jobs, and write again each status.json that a crash may have left behind the ledger."""
+        self.live.update((status.id, status) for status in self.ledger.live() if status.id not in except_for)
+        for status in self.ledger.uncopied():
+            if status.id not in except_for:
+                self._copy(status, link=True)
+
+    def enter(self, status: Status) -> None:
+        """Take on a job that is in the ledger and has its folder."""
+        if not status.state.is_final:
+            self.live[status.id] = status
+        self._copy(status, link=True)
+        self._announce(status)
+
+    def change(self, status: Status) -> asyncio.Event:
+        """The event is set once the change is in the ledger."""
+        if status.state.is_final:
+            del self.live[status.id]
+        else:
+            self.live[status.id] = status
+        self._uncommitted[status.id] = status
+        self._wake.set()
+        return self._committed
+
+    def commit(self) -> None:
+        if not self._uncommitted:
+            return
+        try:
+            self.ledger.update(self._uncommitted.values())
+        except OSError as error:
+            self.trouble.report(error)
+            return
+        self.trouble.clear()
+        changes, self._uncommitted = self._uncommitted, {}
+        self._committed.set()
+        self._committed = asyncio.Event()
+        for status in changes.values():
+            self._copy(status, link=False)
+            self._announce(status)
+
+    async def keep_committing(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RETRY_AFTER if self._uncommitted or self._unwritten else None):
+                    await self._wake.wait()
+            self._wake.clear()
+            self.commit()
+            for status, link in list(self._unwritten.values()):
+                if not self._copy(status, link):
+                    break
+
+    async def keep_syncing_copies(self) -> None:
+        """Until this has passed over a job, recovery writes its status.json again."""
+        while True:
+            await asyncio.sleep(_SYNC_COPIES_EVERY)
+            if batch := list(self._unsynced.values()):
+                with contextlib.suppress(OSError):  # they stay marked, for the next round
+                    await asyncio.to_thread(self._sync, batch)
+                    done = [s.id for s in batch if self._unsynced.get(s.id) is s and s.id not in self._unwritten]
+                    self.ledger.mark_copied(done)
+                    for job_id in done:
+                        del self._unsynced[job_id]
+
+    def _sync(self, batch: list[Status]) -> None:
+        for status in batch:
+            with contextlib.suppress(PermissionError):
+                self._outbox.sync_status(status)
+
+    def _copy(self, status: Status, link: bool) -> bool:
+        _, link_is_owed = self._unwritten.get(status.id, (None, False))
+        try:
+            self._outbox.write_status(status)
+            if link or link_is_owed:
+                self._outbox.link(status)
+        except OSError as error:
+            if status.id not in self._unwritten:
+                log.warning("job %d: cannot write its status.json: %s", status.id, explain(error))
+                self._wake.set()
+            if may_pass(error):
+                self._unwritten[status.id] = status, link or link_is_owed
+                return False
+        self._unwritten.pop(status.id, None)
+        self._unsynced[status.id] = status
+        return True
+
+    def _announce(self, status: Status) -> None:
+        for listener in list(self.listeners):
+            listener(status)

@@ -1,0 +1,54 @@
+"""Taking charge of a spool: making its folders, and being its only daemon."""
+
+import fcntl
+import logging
+import os
+
+from spooler.host.account import Account
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Layout
+
+log = logging.getLogger(__name__)
+
+
+class Claim:
+    """Holds the spool's lock, which the kernel frees however the daemon ends."""
+
+    def __init__(self, layout: Layout, account: Account) -> None:
+        self._layout = layout
+        for folder, owners in ((layout.root, (account.uid, 0)), (layout.state, (account.uid,))):
+            durable.make_folder(folder, 0o700 if folder == layout.state else 0o755)
+            if (owner := folder.stat().st_uid) not in owners:
+                raise SpoolError(f"{folder} belongs to uid {owner}; a personal spool is run by its owner alone")
+        self._lock = os.open(layout.lock, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid = os.read(self._lock, 20).decode(errors="replace").strip()
+            raise SpoolError(
+                f"a daemon is already running on {layout.root}" + (f" (pid {pid})" if pid else "")
+            ) from None
+        os.pwrite(self._lock, f"{os.getpid():<10}\n".encode(), 0)
+        layout.state.chmod(0o700)  # the ledger holds environments
+        self.make_folders()
+
+    def make_folders(self) -> None:
+        boxes = self._layout.boxes
+        for folder, mode in (
+            (boxes.inbox, 0o700),
+            (boxes.outbox, 0o755),
+            (boxes.intake, 0o700),
+            (self._layout.records, 0o700),
+        ):
+            if durable.make_folder(folder, mode):
+                log.info("created %s", folder)
+
+    def check(self) -> None:
+        """With the lock file gone, a second daemon could start beside this one."""
+        try:
+            held = os.path.samestat(os.fstat(self._lock), self._layout.lock.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            held = False
+        if not held:
+            raise SpoolError(f"{self._layout.lock} was removed or replaced, so this daemon stops")

@@ -1,0 +1,116 @@
+"""Reading a drop: what kind it is, whether it lacks anything, and how it is to be run.
+
+A drop is whatever a user put there. It is read as text, up to a limit, and only where it is a regular file.
+"""
+
+import os
+import stat
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+
+from spooler.daemon.plan import Plan
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import JobFolder
+from spooler.model.options import Options, parse_options
+from spooler.model.script import is_script, read_script
+from spooler.model.submission import Submission
+from spooler.model.text import read_toml
+
+
+class Lacking(SpoolError):
+    """Something that the drop needs is not there, and may yet come."""
+
+
+@dataclass(frozen=True)
+class Drop:
+    kind: str
+    plan: Plan = field(default_factory=Plan)
+    notes: tuple[str, ...] = ()
+
+
+def is_own_folder(entry: Path, uid: int) -> bool:
+    found = entry.lstat()
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == uid
+
+
+def read_drop(entry: Path, uid: int) -> Drop:
+    """Raises a SpoolError that says why the drop cannot run as it is."""
+    try:
+        found = entry.lstat()
+        _check_owner(entry, uid)
+        if stat.S_ISDIR(found.st_mode):
+            return _read_bundle(JobFolder(entry), uid)
+        if stat.S_ISLNK(found.st_mode):
+            raise SpoolError(f"{entry.name} is a symbolic link; drop the file or the folder itself")
+        if not stat.S_ISREG(found.st_mode):
+            raise SpoolError(f"{entry.name} is neither a file nor a folder")
+        if not found.st_size:
+            raise Lacking(f"{entry.name} is empty")
+        drop = _read_file(entry)
+    except OSError as error:
+        name = PurePath(error.filename or entry).name
+        raise SpoolError(f"cannot read {name}: {error.strerror or explain(error)}") from None
+    if set(drop.plan.options.files) - {entry.name}:
+        raise SpoolError(f"{entry.name} lists files, which only a folder can hold; drop a folder with a job.toml")
+    return drop
+
+
+def _check_owner(path: Path, uid: int) -> None:
+    if (owner := path.lstat().st_uid) != uid:
+        raise SpoolError(f"{path.name} belongs to uid {owner}, not to the inbox's owner; copy it in without -a or -p")
+
+
+def _read_file(entry: Path) -> Drop:
+    if entry.suffix.lower() == ".toml":
+        options = _read_options(entry)
+        if not options.command:
+            raise SpoolError(f'{entry.name} has no command; add a line such as command = "python train.py"')
+        return Drop("command", Plan(options))
+    if is_script(entry):
+        return _read_script(entry, (), Plan())
+    raise SpoolError(
+        f"{entry.name} is not a job: drop a folder, a .toml file, or a script (.sh, .py or with a #! line)"
+    )
+
+
+def _read_options(manifest: Path) -> Options:
+    table = read_toml(manifest, manifest.name)
+    try:
+        return parse_options(table)
+    except SpoolError as error:
+        raise SpoolError(f"{manifest.name}: {error}") from None
+
+
+def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
+    script = read_script(path, plan.options)
+    plan = replace(plan, options=script.options, script=(path.name, *arguments), script_interpreter=script.interpreter)
+    return Drop("script", plan, script.notes)
+
+
+def _read_bundle(folder: JobFolder, uid: int) -> Drop:
+    parts = (folder.manifest, folder.submission, folder.function, folder.argument, folder.map)
+    present = {part for part in parts if os.path.lexists(part)}
+    for part in present:
+        _check_owner(part, uid)
+    plan = Plan(_read_options(folder.manifest) if folder.manifest in present else Options())
+    if folder.submission in present:
+        sent = Submission.read(folder.submission)
+        options = plan.options.overridden_by(sent.options)
+        plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=sent.environment)
+        if sent.script:
+            return _read_script(folder.path / PurePath(sent.script[0]).name, sent.script[1:], plan)
+    pickles = {folder.function, folder.argument}
+    if plan.options.command and pickles <= present:
+        raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
+    if not plan.options.command:
+        if not pickles & present:
+            raise Lacking("the folder has neither function and argument nor a job.toml with a command")
+        for part in (folder.function, folder.argument):
+            if not part.exists() or not part.stat().st_size:
+                raise Lacking(f"{part.name} is {'empty' if part.exists() else 'missing'}")
+            if not part.is_file():
+                raise SpoolError(f"{part.name} is not a regular file")
+    for name in plan.options.files:
+        if not os.path.exists(folder.path / name):
+            raise Lacking(f"{name}, which files lists, is missing")
+    return Drop("command" if plan.options.command else "function", plan)

@@ -1,0 +1,201 @@
+"""Acceptance: from a whole drop to a job that has an id, a ledger row and a folder.
+
+1. The drop is renamed to ``outbox/.intake/ID/NAME``, out of the reach of a later drop of the same name.
+2. Its row is committed.
+3. It is renamed to ``outbox/NAME@ID``.
+
+Whatever a crash or a full disk leaves in ``.intake`` goes on from step 2 or 3, by whether it has a row.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+import stat
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from spooler.daemon.books import Books
+from spooler.daemon.drops import Drop, is_own_folder, read_drop
+from spooler.daemon.outbox import Outbox
+from spooler.daemon.plan import Plan
+from spooler.daemon.trouble import Trouble
+from spooler.host.account import Account
+from spooler.model import durable
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import JobFolder
+from spooler.model.options import Options
+from spooler.model.states import State
+from spooler.model.status import Status, timestamp
+
+log = logging.getLogger(__name__)
+
+Admission = Callable[[Status, Options], Status]
+"""Fills in what a job requests, or raises a SpoolError that says why it can never run."""
+
+
+class Intake:
+    def __init__(self, account: Account, books: Books, outbox: Outbox, admit: Admission) -> None:
+        self.unfinished: dict[int, str] = {}
+        """The names of the drops that are between steps 1 and 3."""
+        self.trouble = Trouble("accept jobs")
+        self._account = account
+        self._books = books
+        self._outbox = outbox
+        self._boxes = outbox.boxes
+        self._admit = admit
+        self._refusals: dict[int, tuple[State, str, str]] = {}
+        staged = sorted(int(name) for name in os.listdir(self._boxes.intake) if name.isdecimal())
+        # A new ledger beside an old outbox must not give out the old ids.
+        self._last_id = max([books.ledger.last_id() or outbox.last_id(), *staged])
+        for job_id in staged:
+            known = books.ledger.get(job_id)
+            names = [known.drop] if known else os.listdir(self._stage(job_id))
+            if names:
+                self.unfinished[job_id] = names[0]
+            else:
+                self._stage(job_id).rmdir()
+
+    def take(self, drops: Mapping[str, str | None], *, cancel: bool = False) -> dict[str, str]:
+        """Accept these inbox entries, or reject one for the reason beside it. Returns those that cannot be moved."""
+        refused = {}
+        for name, reason in drops.items():
+            try:
+                job_id = self._move_in(name)
+            except OSError as error:
+                if cancel:
+                    raise
+                refused[name] = f"cannot move it to the outbox: {error.strerror}"
+                continue
+            if cancel:
+                self._refusals[job_id] = State.CANCELLED, "cancelled", "cancelled before it was accepted"
+            elif reason:
+                self._refusals[job_id] = State.REJECTED, "incomplete", reason
+        self.resume()
+        return refused
+
+    def unrecorded(self) -> list[str]:
+        """The drops that have left the inbox and are not in the ledger yet."""
+        return [name for job_id, name in self.unfinished.items() if not self._books.ledger.get(job_id)]
+
+    def resume(self) -> None:
+        if not self.unfinished:
+            return
+        try:
+            self._commit([job_id for job_id in self.unfinished if not self._books.ledger.get(job_id)])
+            self._place_all()
+        except OSError as error:
+            self.trouble.report(error)
+        else:
+            self.trouble.clear()
+
+    def _stage(self, job_id: int) -> Path:
+        return self._boxes.intake / str(job_id)
+
+    def _move_in(self, name: str) -> int:
+        entry, job_id = self._boxes.inbox / name, self._last_id + 1
+        if is_own_folder(entry, self._account.uid) and (mode := entry.stat().st_mode) & stat.S_IRWXU != stat.S_IRWXU:
+            entry.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)  # a copy of a read-only folder
+        durable.make_folder(self._boxes.intake, 0o700)
+        self._stage(job_id).mkdir(0o755, exist_ok=True)
+        try:
+            durable.rename(entry, self._stage(job_id) / name)
+        except OSError:
+            self._stage(job_id).rmdir()
+            raise
+        self._last_id = job_id
+        self.unfinished[job_id] = name
+        return job_id
+
+    def _commit(self, job_ids: list[int]) -> None:
+        for job_id in job_ids:
+            if not os.path.lexists(self._stage(job_id) / self.unfinished[job_id]):
+                log.warning("the drop %s was deleted while it was being accepted", self.unfinished.pop(job_id))
+        if job_ids := [job_id for job_id in job_ids if job_id in self.unfinished]:
+            # If the row outlived the rename in a power cut, the drop would be taken a second time.
+            for folder in (*map(self._stage, job_ids), self._boxes.intake, self._boxes.inbox):
+                durable.sync(folder)
+            self._books.ledger.add([self._read(job_id) for job_id in job_ids])
+
+    def _read(self, job_id: int) -> tuple[Status, Plan]:
+        name = self.unfinished[job_id]
+        entry = self._stage(job_id) / name
+        now = timestamp()
+        status = Status(
+            job_id, name, self._account.name, State.QUEUED, "waiting for its turn", "queue", submitted=now, drop=name
+        )
+        refusal = self._refusals.get(job_id)
+        code = "bad_drop"
+        try:
+            drop = read_drop(entry, self._account.uid)
+            status = self._described(status, drop, entry)
+            code = "too_large"
+            status = self._admit(status, drop.plan.options)
+        except SpoolError as error:
+            refusal = refusal or (State.REJECTED, code, str(error))
+        except Exception as error:  # one bad drop must not stop the daemon at each start
+            log.exception("job %d: cannot read the drop %s", job_id, name)
+            refusal = refusal or (State.REJECTED, code, f"cannot read the drop: {explain(error)}")
+        if refusal:
+            return replace(status, state=refusal[0], reason_code=refusal[1], reason=refusal[2], ended=now), Plan()
+        plan = drop.plan
+        if plan.script and plan.script[0] in JobFolder.RESERVED:
+            plan = replace(plan, script=(JobFolder.aside(plan.script[0]), *plan.script[1:]))
+        return status, plan
+
+    def _described(self, status: Status, drop: Drop, entry: Path) -> Status:
+        options, script = drop.plan.options, drop.plan.script
+        held = os.listdir(entry) if entry.is_dir() else [entry.name]
+        moved = [f"the drop's own {name} was moved aside" for name in JobFolder.RESERVED if name in held]
+        default_name = script[0] if script else status.name
+        command = script or options.command
+        return replace(
+            status, name=options.name or default_name, kind=drop.kind, command=command, notes=(*drop.notes, *moved)
+        )
+
+    def _place_all(self) -> None:
+        placed, failure = [], None
+        for job_id in self.unfinished:
+            status = self._books.ledger.get(job_id)
+            assert status
+            try:
+                self._place(status)
+                placed.append(status)
+            except OSError as error:
+                failure = error
+        durable.sync(self._boxes.outbox)
+        for status in placed:
+            del self.unfinished[status.id]
+            self._refusals.pop(status.id, None)
+            if status.state.is_final:
+                log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
+            else:
+                log.info("job %d (%s) is accepted", status.id, status.name)
+            self._books.enter(status)
+            self._outbox.restore_link(status.drop)
+        if failure:
+            raise failure
+
+    def _place(self, status: Status) -> None:
+        """Step 3. Each part of it can be done again."""
+        stage, target = self._stage(status.id), self._outbox.folder(status).path
+        entry = stage / status.drop
+        if stage.exists() and os.listdir(stage):
+            is_bundle = os.path.lexists(entry) and is_own_folder(entry, self._account.uid)
+            folder = JobFolder(entry if is_bundle else stage)
+            self._make_room(folder, status)
+            durable.rename(folder.path, target)
+        with contextlib.suppress(FileNotFoundError):
+            stage.rmdir()
+
+    def _make_room(self, folder: JobFolder, status: Status) -> None:
+        if folder.submission.is_file() or folder.submission.is_symlink():
+            folder.submission.unlink()
+        for name in JobFolder.RESERVED:
+            if os.path.lexists(folder.path / name):
+                others = (f"{JobFolder.aside(name)}.{number}" for number in itertools.count(2))
+                free = next(
+                    n for n in itertools.chain([JobFolder.aside(name)], others) if not os.path.lexists(folder.path / n)
+                )
+                durable.rename(folder.path / name, folder.path / free)

@@ -1,0 +1,90 @@
+"""From a job's plan to what its launcher is told: the program, the directory and the environment."""
+
+import os
+import shutil
+import sys
+
+from spooler.daemon.launchers import Interpreter
+from spooler.daemon.plan import Plan
+from spooler.executor.protocol import CallFiles, Launch
+from spooler.host.account import Account
+from spooler.host.login import Login
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.layout import JobFolder, Layout
+from spooler.model.options import DEFAULT_GRACE
+from spooler.model.script import cleaned_text
+from spooler.model.status import Status
+
+
+class CannotStart(SpoolError):
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+def grace_of(plan: Plan) -> float:
+    return DEFAULT_GRACE if plan.options.grace is None else plan.options.grace
+
+
+def prepare(status: Status, plan: Plan, login: Login, account: Account, layout: Layout) -> tuple[Interpreter, Launch]:
+    options, folder = plan.options, layout.boxes.folder(status.name, status.id)
+    if not folder.path.is_dir():
+        raise CannotStart("cannot_start", f"its folder is gone: {folder.path}")
+    cwd = str(folder.path / account.expand(options.cwd or "."))
+    # Python holds back what it prints to a file, and the logs should show it as it comes.
+    env = {"PYTHONUNBUFFERED": "1", **login.environment, **options.env}
+    python = plan.python or sys.executable
+    if options.python:
+        python = _find_python(account.expand(options.python), cwd, env)
+        env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path(env)])
+    elif (
+        plan.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
+    ):
+        env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
+    own = {
+        "PWD": os.path.normpath(cwd),
+        "SPOOL_DIR": str(layout.root),
+        "SPOOL_JOB_ID": str(status.id),
+        "SPOOL_JOB_DIR": str(folder.path),
+        "SPOOL_ATTEMPT": str(status.attempt),
+    }
+    argv = _argv(plan, folder, python)
+    files = CallFiles(str(folder.map), str(folder.function), str(folder.argument), str(folder.result))
+    output = options.output and os.path.join(cwd, account.expand(options.output.replace("{id}", str(status.id))))
+    launch = Launch(
+        argv=argv,
+        call=[] if argv else list(files),
+        verdict=str(folder.verdict),
+        env=env | own if argv else own,
+        cwd=cwd,
+        umask=login.umask,
+        stdout=str(folder.stdout),
+        stderr=str(folder.stderr),
+        output=output,
+        grace=grace_of(plan),
+    )
+    return Interpreter.for_commands() if argv else Interpreter.for_functions(python, env), launch
+
+
+def _argv(plan: Plan, folder: JobFolder, python: str) -> list[str]:
+    if plan.script:
+        script = folder.path / plan.script[0]
+        if cleaned := cleaned_text(script):
+            script = folder.cleaned_script
+            durable.replace(script, cleaned, synced=False)
+        return [*(plan.script_interpreter or [python]), str(script), *plan.script[1:]]
+    command = plan.options.command
+    return ["bash", "-c", command] if isinstance(command, str) else list(command or ())
+
+
+def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:
+    """Links are not followed, since a venv's python is one."""
+    path = os.path.abspath(os.path.join(cwd, given))
+    candidates = [os.path.join(path, "bin", "python"), os.path.join(path, "bin", "python3"), path]
+    if "/" not in given:
+        candidates.append(shutil.which(given, path=os.pathsep.join(os.get_exec_path(env))) or path)
+    for candidate in candidates:
+        if os.path.isfile(candidate):
+            return candidate
+    raise CannotStart("missing_interpreter", f"python: no interpreter, venv or conda prefix at {path}")

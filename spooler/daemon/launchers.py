@@ -1,0 +1,123 @@
+"""The launchers that this daemon started: one for each running job, and a few kept warm."""
+
+import asyncio
+import contextlib
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+from spooler import executor
+from spooler.executor import protocol, tree
+from spooler.executor.protocol import Launch
+from spooler.host.account import Account
+
+IDLE_FOR = 60.0
+MAX_IDLE = 32
+
+_BOOT = os.path.join(os.path.dirname(executor.__file__), "boot.py")
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """What a launcher is started as. Jobs that agree on this can follow each other in one launcher."""
+
+    argv: tuple[str, ...]
+    environment: tuple[tuple[str, str], ...] = field(repr=False)
+
+    @classmethod
+    def for_commands(cls) -> "Interpreter":
+        # The same encoding as ours, so that arguments and paths come out as the bytes that went in.
+        locale = tuple((name, os.environ[name]) for name in ("LANG", "LC_ALL", "LC_CTYPE") if name in os.environ)
+        libraries = tuple((name, os.environ[name]) for name in ("LD_LIBRARY_PATH",) if name in os.environ)
+        return cls((sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", _BOOT), locale + libraries)
+
+    @classmethod
+    def for_functions(cls, python: str, environment: dict[str, str]) -> "Interpreter":
+        spec = importlib.util.find_spec("cloudpickle")  # found, not imported
+        assert spec and spec.origin
+        return cls((python, _BOOT, os.path.dirname(spec.origin)), tuple(sorted(environment.items())))
+
+
+class Launcher:
+    def __init__(self, account: Account, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
+        self.has_served = False
+        self._said = b""
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            try:
+                self._process = account.start(
+                    interpreter.argv,
+                    dict(interpreter.environment),
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=theirs.fileno(),
+                )
+            except BaseException:
+                self._socket.close()
+                raise
+        self._socket.setblocking(False)
+        self.identity = tree.identify(self._process.pid)
+
+    async def send(self, launch: Launch, record: int) -> None:
+        data = json.dumps(launch).encode() + b"\n"
+        with contextlib.suppress(ConnectionError):  # it has ended, which ``done`` finds out
+            sent = socket.send_fds(self._socket, [data], [record])
+            await asyncio.get_running_loop().sock_sendall(self._socket, data[sent:])
+
+    async def done(self) -> bool:
+        """True once it is free again, False once it has ended."""
+        with contextlib.suppress(ConnectionError):
+            while data := await asyncio.get_running_loop().sock_recv(self._socket, 4096):
+                if data.endswith(protocol.DONE):
+                    self.has_served, self._said = True, b""
+                    return True
+                self._said = (self._said + data)[-2000:]
+        return False
+
+    async def last_words(self) -> tuple[int | None, str]:
+        """How a launcher that has closed its socket exited, and the last line of its stderr."""
+        for _ in range(100):
+            if self._process.poll() is not None:
+                break
+            await asyncio.sleep(0.01)
+        return self._process.returncode, self._said.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def dismiss(self) -> None:
+        """It exits as soon as it has no job."""
+        self._socket.close()
+        self._reap()
+
+    def _reap(self) -> None:
+        if self._process.poll() is None:
+            asyncio.get_running_loop().call_later(0.5, self._reap)
+
+
+class Launchers:
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._idle: dict[Launcher, asyncio.TimerHandle] = {}
+
+    def take(self, interpreter: Interpreter, *, fresh: bool) -> Launcher:
+        for launcher in () if fresh else reversed(self._idle):
+            if launcher.interpreter == interpreter:
+                self._idle.pop(launcher).cancel()
+                return launcher
+        return Launcher(self._account, interpreter)
+
+    def put_back(self, launcher: Launcher) -> None:
+        self._idle[launcher] = asyncio.get_running_loop().call_later(IDLE_FOR, self._dismiss, launcher)
+        if len(self._idle) > MAX_IDLE:
+            self._dismiss(next(iter(self._idle)))
+
+    def dismiss_idle(self) -> None:
+        for launcher in list(self._idle):
+            self._dismiss(launcher)
+
+    def _dismiss(self, launcher: Launcher) -> None:
+        self._idle.pop(launcher).cancel()
+        launcher.dismiss()

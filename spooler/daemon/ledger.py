@@ -1,0 +1,128 @@
+"""The ledger: every job there has been, in SQLite. It is the truth that status.json copies."""
+
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from spooler.daemon.plan import Plan
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.status import Status
+
+_LIVE = "state IN ('queued', 'held', 'running')"
+
+# Entry N takes a ledger from format N to N + 1. A released entry never changes.
+MIGRATIONS = (
+    """
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY,
+        user TEXT NOT NULL,
+        name BLOB NOT NULL,
+        drop_name BLOB NOT NULL,
+        state TEXT NOT NULL,
+        status TEXT NOT NULL,
+        uncopied INTEGER NOT NULL  -- 1 until status.json is known to be on the disk
+    );
+    CREATE TABLE plans (job INTEGER PRIMARY KEY, plan TEXT NOT NULL, environment BLOB);
+    CREATE TABLE environments (digest BLOB PRIMARY KEY, variables TEXT NOT NULL);
+    CREATE INDEX jobs_by_name ON jobs (user, name);
+    CREATE INDEX jobs_by_drop ON jobs (user, drop_name);
+    CREATE INDEX live_jobs ON jobs (id) WHERE state IN ('queued', 'held', 'running');
+    CREATE INDEX uncopied_jobs ON jobs (id) WHERE uncopied;
+    """,
+)
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        try:
+            self._db = sqlite3.connect(path, isolation_level=None)
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")  # needs no shared memory, so NFS will do
+            self._migrate()
+        except sqlite3.Error as error:
+            raise SpoolError(f"cannot open the ledger {path}: {error}") from None
+        durable.sync(path.parent)
+
+    def _migrate(self) -> None:
+        (found,) = self._db.execute("PRAGMA user_version").fetchone()
+        if found > len(MIGRATIONS):
+            raise SpoolError(f"{self._path} has format {found}, from a newer Spooler than this one; upgrade Spooler")
+        self._db.execute("PRAGMA journal_mode = WAL")
+        self._db.execute("PRAGMA synchronous = FULL")
+        for version, script in enumerate(MIGRATIONS[found:], found + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def _commit(self) -> Iterator[None]:
+        """On the disk when this returns; an OSError if not."""
+        try:
+            self._db.execute("BEGIN")
+            with self._db:
+                yield
+        except sqlite3.Error as error:
+            raise OSError(f"cannot write the ledger: {error}") from None
+
+    def add(self, jobs: Iterable[tuple[Status, Plan]]) -> None:
+        with self._commit():
+            for status, plan in jobs:
+                names = os.fsencode(status.name), os.fsencode(status.drop)
+                row = status.id, status.user, *names, status.state, _encode(status)
+                self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, 1)", row)
+                digest = None
+                if plan.environment is not None:
+                    variables = json.dumps(plan.environment)
+                    digest = hashlib.sha256(variables.encode()).digest()
+                    self._db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, variables))
+                self._db.execute("INSERT INTO plans VALUES (?, ?, ?)", (status.id, json.dumps(plan.to_json()), digest))
+
+    def update(self, statuses: Iterable[Status]) -> None:
+        with self._commit():
+            rows = ((status.state, _encode(status), status.id) for status in statuses)
+            self._db.executemany("UPDATE jobs SET state = ?, status = ?, uncopied = 1 WHERE id = ?", rows)
+
+    def mark_copied(self, job_ids: Iterable[int]) -> None:
+        with self._commit():
+            self._db.executemany("UPDATE jobs SET uncopied = 0 WHERE id = ?", ((job_id,) for job_id in job_ids))
+
+    def last_id(self) -> int:
+        return int(self._db.execute("SELECT coalesce(max(id), 0) FROM jobs").fetchone()[0])
+
+    def plan(self, job_id: int) -> Plan:
+        query = "SELECT plan, variables FROM plans LEFT JOIN environments ON environment = digest WHERE job = ?"
+        plan, variables = self._db.execute(query, (job_id,)).fetchone()
+        return Plan.from_json(json.loads(plan), None if variables is None else json.loads(variables))
+
+    def get(self, job_id: int) -> Status | None:
+        return next(self._select("id = ?", job_id), None)
+
+    def named(self, user: str, name: str, *, live: bool = False) -> Iterator[Status]:
+        """The jobs that have this name or came from a drop that had it, newest first."""
+        ids = " UNION ".join(f"SELECT id FROM jobs WHERE user = ?1 AND {key} = ?2" for key in ("name", "drop_name"))
+        return self._select(f"id IN ({ids}) AND {_LIVE if live else 1} ORDER BY id DESC", user, os.fsencode(name))
+
+    def live(self) -> Iterator[Status]:
+        return self._select(f"{_LIVE} ORDER BY id")
+
+    def finished(self, newest: int | None) -> Iterator[Status]:
+        return self._select(f"NOT {_LIVE} ORDER BY id DESC LIMIT ?", -1 if newest is None else newest)
+
+    def uncopied(self) -> Iterator[Status]:
+        return self._select("uncopied ORDER BY id")
+
+    def _select(self, condition: str, *values: object) -> Iterator[Status]:
+        for (text,) in self._db.execute(f"SELECT status FROM jobs WHERE {condition}", values):
+            yield Status.from_json(json.loads(text))
+
+
+def _encode(status: Status) -> str:
+    return json.dumps(status.to_json())

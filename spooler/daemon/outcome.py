@@ -1,0 +1,83 @@
+"""From an attempt's record to the job's final status, with the cause in plain words."""
+
+import re
+import signal
+from typing import Any
+
+from spooler.executor.protocol import Ending, Record, Verdict
+from spooler.model.states import State
+from spooler.model.status import Status, Usage, timestamp
+from spooler.model.units import plural
+
+STOPPING = "stopping"
+"""The reason code of a running job that its owner has killed."""
+
+_PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
+
+
+def conclude(status: Status, record: Record, rebooted: bool) -> Status:
+    ending = record.ending
+    if not ending:
+        return status.becomes(*_without_ending(status, record, rebooted))
+    facts: dict[str, Any] = {
+        "exit_code": ending.exit_code,
+        "signal": ending.signal,
+        "ended": timestamp(ending.time),
+        "usage": Usage(ending.cpu_seconds, ending.peak_mem),
+    }
+    if ending.leftovers and not ending.stopped:
+        facts["notes"] = (*status.notes, f"ended {plural(ending.leftovers, 'process')} that it left running")
+    if ending.stopped:
+        return status.becomes(State.CANCELLED, "cancelled", f"cancelled; {_how(ending)}", **facts)
+    if ending.interrupted and rebooted:  # even an exit code of 0 may only mean that it heeded the TERM
+        return status.becomes(State.LOST, "reboot", f"the machine was shut down under it; {_how(ending)}", **facts)
+    return status.becomes(*_by_itself(status, ending, record.verdict), **facts)
+
+
+def _without_ending(status: Status, record: Record, rebooted: bool) -> tuple[State, str, str]:
+    if record.verdict and not rebooted:
+        return State.COMPLETED if record.verdict.ok else State.FAILED, record.verdict.code, record.verdict.reason
+    if record.stop or status.reason_code == STOPPING:
+        never_ran = record.boot and not record.started and not rebooted
+        return State.CANCELLED, "cancelled", "cancelled before it started" if never_ran else "cancelled"
+    if rebooted:
+        return State.LOST, "reboot", "the machine restarted under it"
+    if not record.boot:
+        return State.LOST, "no_record", "its record is gone, as after a power cut, so its fate is unknown"
+    return State.LOST, "launcher_died", "its launcher died, so its exit code is unknown"
+
+
+def _by_itself(status: Status, ending: Ending, verdict: Verdict | None) -> tuple[State, str, str]:
+    if verdict and not verdict.ok:
+        return State.FAILED, verdict.code, verdict.reason
+    if verdict and ending.exit_code == 0:
+        return State.COMPLETED, verdict.code, verdict.reason
+    code, how = "signal" if ending.signal else "exit_code", _how(ending)
+    if verdict:
+        return State.FAILED, code, f"{verdict.reason}, but then its process failed: {how}"
+    if status.kind == "function" and not ending.signal:
+        evidence = f": {ending.last_words}" if ending.last_words else ""
+        return State.FAILED, "no_result", f"its process ended with no result, {how}{evidence}"
+    if ending.exit_code == 0:
+        return State.COMPLETED, code, how
+    words = ending.last_words
+    if ending.exit_code == 127 and re.search("not found|No such file", words):
+        return State.FAILED, "missing_command", f"{how}: {words}"
+    if re.search(r"^ModuleNotFoundError: |: No module named \S+$", words):
+        return State.FAILED, "missing_module", f"{how}: {words}"
+    if _PYTHON_ERROR.fullmatch(words):
+        return State.FAILED, code, f"{how}: {words}"
+    if ending.exit_code and ending.exit_code - 128 in range(1, signal.SIGSYS + 1):
+        return State.FAILED, code, f"{how}, which a shell gives for {_signal_name(ending.exit_code - 128)}"
+    return State.FAILED, code, how
+
+
+def _how(ending: Ending) -> str:
+    return f"killed by {_signal_name(ending.signal)}" if ending.signal else f"exit code {ending.exit_code}"
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({(signal.strsignal(number) or '').lower()})"
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,224 @@
+"""The pickup: follows each entry of an inbox until it is whole, and hands it to the intake."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import stat
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spooler.daemon.intake import Intake
+from spooler.daemon.outbox import Outbox
+from spooler.daemon.survey import Survey, TooLarge, survey
+from spooler.daemon.trouble import RETRY_AFTER, Trouble
+from spooler.daemon.watch import Watch
+from spooler.host.account import Account
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import is_drop
+from spooler.model.settings import Settings
+from spooler.model.status import Status, incomplete
+from spooler.model.units import format_duration
+
+log = logging.getLogger(__name__)
+
+SCAN_EVERY = 2.0
+_BATCH = 64  # drops to a commit, and to a turn of the loop
+
+
+@dataclass
+class _Arrival:
+    renamed_in: int | None = None
+    """The inode that was renamed to this name."""
+    signature: int | None = None
+    still_since: float = 0.0
+    due: float = 0.0
+    """When to look again. Infinite while a thread is looking."""
+    survey: Survey | None = None
+    """Left here by that thread."""
+    reason: str = "not looked at yet"
+    stuck: bool = False
+
+
+class Pickup:
+    def __init__(self, account: Account, outbox: Outbox, intake: Intake, settings: Callable[[], Settings]) -> None:
+        self.listeners: list[Callable[[], None]] = []
+        self._account = account
+        self._inbox = outbox.boxes.inbox
+        self._outbox = outbox
+        self._intake = intake
+        self._settings = settings
+        self._arrivals: dict[str, _Arrival] = {}
+        self._wake = asyncio.Event()
+        self._scan_due = 0.0
+        self._trouble = Trouble("take drops")
+        self._watch = Watch(self._inbox, self.notice)
+
+    def notice(self, name: str, renamed_in: bool) -> None:
+        """Look at this name now; with no name, at the whole inbox."""
+        if not name:
+            self._scan_due = 0.0
+        elif is_drop(name) and "/" not in name:
+            try:
+                inode = (self._inbox / name).lstat().st_ino
+            except (OSError, ValueError):
+                return
+            if renamed_in or name not in self._arrivals or self._arrivals[name].renamed_in is not None:
+                self._arrivals.pop(name, None)  # a client's question may have come ahead of the events
+                self._arrivals[name] = _Arrival(inode if renamed_in else None)
+        self._wake.set()
+
+    def waiting(self, name: str) -> Status | None:
+        """The drop of this name, if it is in the inbox or on its way out."""
+        if name and name not in self._arrivals:
+            self.notice(name, renamed_in=False)
+        arrival = self._arrivals.get(name)
+        if arrival and os.path.lexists(self._inbox / name):
+            cause = self._trouble.cause or arrival.reason
+            return incomplete(
+                name, self._account.name, "stuck" if self._trouble.cause or arrival.stuck else "arriving", cause
+            )
+        if name in self._intake.unrecorded():
+            return incomplete(name, self._account.name, "stuck", self._intake.trouble.cause or "being accepted")
+        return None
+
+    def all_waiting(self) -> list[Status]:
+        with contextlib.suppress(OSError):
+            self._scan()
+        names = dict.fromkeys([*self._intake.unrecorded(), *self._arrivals])
+        return [status for status in map(self.waiting, names) if status]
+
+    def withdraw(self, name: str) -> None:
+        """Make a waiting drop a cancelled job, so that its files are kept."""
+        self._intake.take({name: None}, cancel=True)
+        self._forget(name)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                try:
+                    self._look()
+                    self._trouble.clear()
+                    due = min([self._scan_due, *(arrival.due for arrival in self._arrivals.values())])
+                except (OSError, SpoolError) as error:
+                    self._trouble.report(error)
+                    due = time.monotonic() + RETRY_AFTER
+                for listener in list(self.listeners):
+                    listener()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(max(0.0, due - time.monotonic())):
+                        await self._wake.wait()
+        finally:
+            self._watch.stop()
+
+    def _look(self) -> None:
+        if time.monotonic() >= self._scan_due:
+            self._watch.renew()
+            self._intake.resume()
+            self._scan()
+            self._scan_due = time.monotonic() + SCAN_EVERY
+        self._check_inbox()
+        now = time.monotonic()
+        ripe: dict[str, str | None] = {}
+        for name in [name for name, arrival in self._arrivals.items() if arrival.due <= now][:_BATCH]:
+            arrival = self._arrivals[name]
+            try:
+                if self._is_ripe(name, arrival):
+                    ripe[name] = arrival.reason or None
+            except FileNotFoundError:
+                self._forget(name)
+            except OSError as error:
+                self._set_back(name, explain(error))
+        refused = self._intake.take(ripe) if ripe else {}
+        for name in ripe:
+            if name in refused:
+                self._set_back(name, refused[name])
+            else:
+                self._forget(name)
+
+    def _scan(self) -> None:
+        """Entries that no event told of are taken in the order in which they came."""
+        unseen = []
+        with os.scandir(self._inbox) as entries:
+            for entry in entries:
+                if entry.name not in self._arrivals and is_drop(entry.name):
+                    with contextlib.suppress(FileNotFoundError):
+                        unseen.append((entry.stat(follow_symlinks=False).st_ctime_ns, entry.name))
+        for _, name in sorted(unseen):
+            self.notice(name, renamed_in=False)
+
+    def _check_inbox(self) -> None:
+        """What is in an inbox runs as its owner, so no one else may be able to put anything there."""
+        found = self._inbox.stat()
+        if found.st_uid != self._account.uid:
+            raise SpoolError(f"{self._inbox} belongs to uid {found.st_uid}, not to {self._account.name}")
+        if found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise SpoolError(f"others can write to the inbox; check what is in it, then run chmod go-w {self._inbox}")
+
+    def _is_ripe(self, name: str, arrival: _Arrival) -> bool:
+        """True for a drop to take now. Its ``reason`` is then empty if it is whole, and else says why it is not."""
+        self._outbox.hide_link(name)
+        settings = self._settings()
+        seen, arrival.survey = arrival.survey or self._survey(name, arrival), None
+        if seen is None:
+            return False
+        now = time.monotonic()
+        if seen.contents.signature != arrival.signature:
+            arrival.signature = seen.contents.signature
+            arrival.still_since = now - max(0.0, self._inbox_time() - seen.contents.changed) if not seen.synced else now
+        if seen.synced:
+            arrival.reason = ""
+            return True
+        still_for = now - arrival.still_since
+        if seen.lack and still_for >= max(settings.abandon_after, settings.settle):
+            arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {seen.lack}"
+            return True
+        arrival.reason = seen.lack or f"waiting until nothing in it has changed for {format_duration(settings.settle)}"
+        arrival.stuck = False
+        pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if seen.lack else min(SCAN_EVERY, settings.settle - still_for)
+        arrival.due = now + pause
+        return False
+
+    def _survey(self, name: str, arrival: _Arrival) -> Survey | None:
+        """None for a large drop, which a thread looks at so that it holds up no other."""
+        entry = self._inbox / name
+        renamed_in = arrival.renamed_in == entry.lstat().st_ino
+        is_settled = time.monotonic() - arrival.still_since >= self._settings().settle
+        settled = arrival.signature if is_settled else None
+
+        def look(small_only: bool) -> Survey:
+            return survey(entry, self._account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
+
+        def report(looked: asyncio.Future[Survey]) -> None:
+            failed = looked.cancelled() or looked.exception()
+            arrival.survey = None if failed else looked.result()
+            arrival.due = time.monotonic() + (RETRY_AFTER if failed else 0)
+            self._wake.set()
+
+        try:
+            return look(small_only=True)
+        except TooLarge:
+            arrival.due = math.inf
+            if renamed_in:
+                arrival.reason = "being written to the disk"
+            asyncio.get_running_loop().run_in_executor(None, look, False).add_done_callback(report)
+            return None
+
+    def _inbox_time(self) -> float:
+        """Now, by the clock that stamps the inbox's files. On NFS that is the server's."""
+        os.utime(self._inbox)
+        return self._inbox.stat().st_ctime
+
+    def _set_back(self, name: str, cause: str) -> None:
+        arrival = self._arrivals[name]
+        if not arrival.stuck:
+            log.warning("cannot take the drop %s, and will keep trying: %s", name, cause)
+        arrival.reason, arrival.stuck, arrival.due = cause, True, time.monotonic() + RETRY_AFTER
+
+    def _forget(self, name: str) -> None:
+        self._arrivals.pop(name, None)
+        if name not in self._intake.unfinished.values():
+            self._outbox.restore_link(name)

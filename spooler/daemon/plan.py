@@ -1,0 +1,33 @@
+"""How an accepted job is to be run: all that the ledger keeps besides its status."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from spooler.model.options import Options, parse_options
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With neither a script nor ``options.command``, the job is a function."""
+
+    options: Options = field(default_factory=Options)
+    script: tuple[str, ...] = ()
+    """A file in the job's folder, and its arguments."""
+    script_interpreter: tuple[str, ...] = ()
+    """Empty means the job's Python."""
+    python: str | None = None
+    """The submitter's interpreter. Unlike the option, it leaves PATH alone."""
+    umask: int | None = None
+    environment: Mapping[str, str] | None = field(default=None, repr=False)
+    """The submitter's. None means the owner's login environment."""
+
+    def to_json(self) -> dict[str, Any]:
+        """All but the environment, which many jobs share."""
+        return vars(self) | {"options": self.options.given(), "environment": None}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], environment: Mapping[str, str] | None) -> "Plan":
+        options = parse_options(data["options"])
+        script, interpreter = tuple(data["script"]), tuple(data["script_interpreter"])
+        return cls(options, script, interpreter, data["python"], data["umask"], environment)

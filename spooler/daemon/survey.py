@@ -1,0 +1,85 @@
+"""One look at an inbox entry: what is in it, when it last changed, and whether it is still being written."""
+
+import contextlib
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from spooler.daemon.drops import Lacking, read_drop
+from spooler.host.writers import open_for_writing
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+
+_SMALL_ENTRIES = 32
+_SMALL_BYTES = 4 << 20
+
+
+class TooLarge(Exception):
+    """Looking at this drop would hold up the loop."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    files: tuple[Path, ...]
+    folders: tuple[Path, ...]
+    changed: float
+    """The newest ctime."""
+    signature: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    contents: Contents
+    lack: str | None
+    """What keeps it from being whole, besides time."""
+    synced: bool
+
+
+def survey(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, small_only: bool) -> Survey:
+    """``settled`` is the signature of contents that have been still for long enough. A whole drop is synced."""
+    contents = _list(entry, uid, small_only)
+    lack = None if renamed_in else _lack(entry, uid, contents)
+    if not renamed_in and (lack or contents.signature != settled):
+        return Survey(contents, lack, synced=False)
+    for path in (*contents.files, *contents.folders):
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            durable.sync(path)
+    # A writer may have come and gone since the listing, all the more during a long sync.
+    after = contents if renamed_in else _list(entry, uid, small_only=False)
+    return Survey(after, None, synced=after.signature == contents.signature)
+
+
+def _lack(entry: Path, uid: int, contents: Contents) -> str | None:
+    if busy := open_for_writing(contents.files):
+        return f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
+    try:
+        read_drop(entry, uid)
+    except Lacking as error:
+        return str(error)
+    except SpoolError:
+        pass  # once it has settled, it is rejected for that
+    return None
+
+
+def _list(entry: Path, uid: int, small_only: bool) -> Contents:
+    files, folders = [], []
+    changed = signature = size = 0
+    paths = [entry]
+    for path in paths:
+        try:
+            found = path.lstat()
+            changed = max(changed, found.st_ctime_ns)
+            signature ^= hash((path, found.st_ino, found.st_size, found.st_ctime_ns))
+            if stat.S_ISREG(found.st_mode):
+                files.append(path)
+                size += found.st_size
+            elif stat.S_ISDIR(found.st_mode) and (path != entry or found.st_uid == uid):
+                folders.append(path)
+                paths += (path / name for name in os.listdir(path))
+        except OSError:
+            if path == entry and not folders:
+                raise
+        if small_only and (len(paths) > _SMALL_ENTRIES or size > _SMALL_BYTES):
+            raise TooLarge
+    return Contents(tuple(files), tuple(folders), changed / 1e9, signature)

@@ -1,0 +1,33 @@
+"""Logging a fault that may last, such as a full disk: once when it starts, and once when it is over."""
+
+import errno
+import logging
+
+from spooler.model.errors import explain
+
+log = logging.getLogger(__name__)
+
+RETRY_AFTER = 1.0
+
+_PASSING = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN}
+
+
+def may_pass(error: BaseException) -> bool:
+    """True if the machine is at fault and not the job, so that trying again later makes sense."""
+    return isinstance(error, OSError) and error.errno in _PASSING
+
+
+class Trouble:
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+        self.cause: str | None = None
+
+    def report(self, error: BaseException) -> None:
+        if self.cause is None:
+            log.error("cannot %s, and will keep trying: %s", self._activity, explain(error))
+        self.cause = explain(error)
+
+    def clear(self) -> None:
+        if self.cause is not None:
+            log.info("can %s again", self._activity)
+        self.cause = None

@@ -1,0 +1,90 @@
+"""One call: load a bundle, call its function, and write the value or the exception to its result."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any, Callable
+
+from . import disk, failures, pathmap, pickles
+from .bytecode import ForeignCode
+from .protocol import CallFiles, Verdict
+
+_RETURNED = Verdict(True, "returned", "the function returned")
+
+
+def run(files: CallFiles, wait_for_room: bool = False) -> tuple[Verdict, int]:
+    """How it went, and the exit code of a script that ended that way."""
+    pid = os.getpid()
+    parsl = pickles.is_parsl(files.function)
+    verdict, outcome = _call(files)
+    if os.getpid() == pid:  # a function that forks may return in both processes
+        verdict = _save(files.result, verdict, outcome, parsl, wait_for_room)
+    if verdict.code == "sys_exit" and not verdict.ok and isinstance(outcome.code, int):
+        return verdict, outcome.code & 0xFF
+    return verdict, 0 if verdict.ok else 1
+
+
+def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room: bool) -> Verdict:
+    def save(write: Callable[[Any], object]) -> None:
+        if wait_for_room:
+            disk.when_there_is_room(lambda: disk.replace(path, write))
+        else:
+            disk.replace(path, write)
+
+    if verdict.ok or failures.is_parsl_wrapper(outcome):
+        try:
+            save(lambda file: pickles.dump(outcome, file, parsl))
+            return verdict
+        except pickles.Unpicklable as error:
+            reason = f"the function's result cannot be pickled: {failures.summary(error.__cause__ or error)}"
+            verdict, outcome = Verdict(False, "unpicklable_result", reason), pickle.PicklingError(reason)
+    data, trouble = failures.report(outcome, parsl)
+    save(lambda file: file.write(data))
+    if trouble:
+        return Verdict(False, "unpicklable_exception", f"{verdict.reason} (the exception {trouble})")
+    return verdict
+
+
+def _call(files: CallFiles) -> tuple[Verdict, Any]:
+    stage = "function"
+    try:
+        function = pickles.load(files.function)
+        if not callable(function):
+            raise TypeError(f"it holds a {type(function).__name__}, which cannot be called")
+        stage = "argument"
+        args, kwargs = _arguments(pickles.load(files.argument))
+        stage = "map"
+        if os.path.lexists(files.map):
+            args, kwargs = pathmap.apply(pickles.load(files.map), args, kwargs)
+    except BaseException as error:
+        return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
+    try:
+        value = function(*args, **kwargs)
+    except SystemExit as error:
+        ok = error.code in (None, 0)
+        shown = "" if error.code is None else repr(error.code)[:300]
+        return Verdict(ok, "sys_exit", f"the function called sys.exit({shown})"), None if ok else error
+    except BaseException as error:
+        return _failure(error, "exception", ""), error
+    if failures.is_parsl_wrapper(value):  # Parsl's apps return their exceptions
+        return _failure(value.e_value, "exception", ""), value
+    return _RETURNED, value
+
+
+def _arguments(argument: Any) -> tuple[list[Any], dict[str, Any]]:
+    if isinstance(argument, Mapping) and set(argument) <= {"args", "kwargs"}:
+        args, kwargs = argument.get("args", ()), argument.get("kwargs", {})
+        if isinstance(args, (list, tuple)) and isinstance(kwargs, Mapping):
+            return list(args), dict(kwargs)
+    raise TypeError('it must hold {"args": [...], "kwargs": {...}}')
+
+
+def _failure(error: BaseException, code: str, prefix: str) -> Verdict:
+    if isinstance(error, ForeignCode):
+        return Verdict(False, "python_mismatch", f"{prefix}{error}")
+    if isinstance(error, ModuleNotFoundError):
+        return Verdict(False, "missing_module", f"{prefix}{failures.summary(error)} (under {sys.executable})")
+    return Verdict(False, code, prefix + failures.summary(error))

@@ -1,0 +1,86 @@
+"""From a fork of the launcher to a process that looks newly started."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+from typing import NoReturn
+
+from . import disk, protocol, tree
+from .protocol import Launch, Verdict
+
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+
+
+def become_job(launch: Launch, record: int) -> None:
+    """Run a command, or return ready to run a function. No error may lead back into the launcher's loop."""
+    try:
+        os.setsid()
+        disk.when_there_is_room(lambda: protocol.append(record, started=tree.identify(os.getpid())))
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.umask(launch.umask)
+        _open_streams(launch, record)
+        if launch.argv:
+            _exec(launch, record)
+        os.environ.update(launch.env)
+        os.close(record)
+    except BaseException as error:
+        _fail(record, "cannot_start", f"could not start: {error}", 126)
+
+
+def _open_streams(launch: Launch, record: int) -> None:
+    def redirect(path: str, flags: int, *targets: int) -> None:
+        descriptor = disk.when_there_is_room(lambda: os.open(path, flags, 0o666))
+        for target in targets:
+            os.dup2(descriptor, target)
+        os.close(descriptor)
+
+    redirect(os.devnull, os.O_RDWR, 0, 1, 2)
+    try:
+        redirect(launch.stderr, _APPEND, 2)
+        if not launch.output:
+            redirect(launch.stdout, _APPEND, 1)
+        try:
+            os.chdir(launch.cwd)
+        except OSError as error:
+            _fail(record, "bad_cwd", f"cannot run in {launch.cwd}: {error.strerror}", 126)
+        if launch.output:
+            os.makedirs(os.path.dirname(launch.output), exist_ok=True)
+            redirect(launch.output, _APPEND, 1, 2)
+            with contextlib.suppress(FileExistsError):
+                os.symlink(launch.output, launch.stdout)
+    except OSError as error:
+        _fail(record, "cannot_start", f"cannot write its output to {error.filename}: {error.strerror}", 126)
+
+
+def _exec(launch: Launch, record: int) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two
+        signal.signal(number, signal.SIG_DFL)
+    program = launch.argv[0]
+    try:
+        try:
+            os.execvpe(program, launch.argv, launch.env)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # No #! line: a shell would read it as a script, so let one.
+            os.execvpe("bash", ["bash", "-c", 'exec "$0" "$@"', *launch.argv], launch.env)
+    except (FileNotFoundError, NotADirectoryError):
+        places = [""] if "/" in program else os.get_exec_path(launch.env)
+        if any(os.path.isfile(os.path.join(place, program)) for place in places):
+            _fail(record, "missing_command", f"{program}: the interpreter on its #! line was not found", 127)
+        hint = f"; write ./{program} for the file of that name" if os.path.isfile(program) else ""
+        hint = hint or ("; give a shell line to bash -c" if " " in program and "/" not in program.split()[0] else "")
+        _fail(record, "missing_command", f"command not found: {program}{hint}", 127)
+    except OSError as error:
+        _fail(record, "cannot_start", f"cannot run {program}: {error.strerror}", 126)
+
+
+def _fail(record: int, code: str, reason: str, exit_code: int) -> NoReturn:
+    try:
+        protocol.append(record, verdict=Verdict(False, code, reason[:1000]))
+        os.write(2, os.fsencode(f"spooler: {reason}\n"))
+    finally:
+        os._exit(exit_code)

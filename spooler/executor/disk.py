@@ -1,0 +1,60 @@
+"""Writing what must not be lost or torn."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import time
+from typing import BinaryIO, Callable, TypeVar
+
+_T = TypeVar("_T")
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def when_there_is_room(write: Callable[[], _T]) -> _T:
+    """A full disk is a reason to wait, not to throw a week's work away."""
+    pause = 0.1
+    while True:
+        try:
+            return write()
+        except OSError as error:
+            if not is_full(error):
+                raise
+        time.sleep(pause)
+        pause = min(pause * 2, 30)
+
+
+def sync(path: str) -> None:
+    """Put a file or a folder on the disk, if it is there and has anything in it."""
+    with contextlib.suppress(OSError):
+        found = os.stat(path)
+        if stat.S_ISDIR(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def replace(path: str, write: Callable[[BinaryIO], object], synced: bool = True) -> None:
+    """Make ``path`` appear whole or not at all."""
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name[:200]}.new")
+    try:
+        with open(temporary, "wb") as file:
+            write(file)
+            file.flush()
+            if synced:
+                os.fsync(file.fileno())
+        os.rename(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+    if synced:
+        sync(folder)

@@ -1,0 +1,139 @@
+"""The launcher: runs one attempt at a time, each in a fresh process, and writes down how it ended.
+
+It has the job's owner's rights and no more. It is a child subreaper, so every process of its job stays its descendant,
+however it forks. When the daemon goes away it sees its attempt through, and then exits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import signal
+import socket
+import stat
+import sys
+
+from . import child, disk, monitor, protocol
+from .protocol import Launch
+
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+
+def main(arguments: list[str]) -> None:
+    """With the folder of a cloudpickle to fall back on, this launcher runs functions; without, commands."""
+    _take_signals()
+    if _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
+    with open("/proc/self/comm", "rb") as file:
+        own_name = file.read().strip()
+    _prctl(_PR_SET_NAME, b"spool-launcher")  # out of the way of "killall python"
+    if arguments:
+        from . import program
+
+        program.warm_up(arguments[0])
+    gc.freeze()
+    launch = _serve()
+    # Only a function's process gets here, with nothing of the launcher's left on its stack.
+    _prctl(_PR_SET_NAME, own_name)
+    program.run(launch)
+
+
+def _take_signals() -> None:
+    """Undo what was inherited (nohup's ignored HUP, say), and receive signals only by asking for them."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, monitor.SIGNALS)
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+def _serve() -> Launch:
+    installation = _installation()
+    while True:
+        launch, record = _receive()
+        if _installation() != installation:
+            sys.exit("packages were installed after this launcher started")  # the daemon starts another
+        if not protocol.read(record).stop:
+            _forget_verdict(launch)
+            pid = os.fork()
+            if pid == 0:
+                child.become_job(launch, record)
+                return launch
+            _write_down(launch, record, monitor.Monitor(pid, record, launch.grace).wait())
+        os.close(record)
+        try:
+            os.write(0, protocol.DONE)
+        except OSError:
+            sys.exit(0)
+
+
+def _installation() -> list[int]:
+    """Changes when a newly started interpreter might see other packages than this one does."""
+    stamps = []
+    for path in (sys.executable, *sys.path):
+        if path == sys.executable or path.endswith("-packages"):
+            with contextlib.suppress(OSError):
+                stamps.append(os.stat(path).st_ctime_ns)
+    return stamps
+
+
+def _receive() -> tuple[Launch, int]:
+    channel = socket.socket(fileno=0)
+    try:
+        data, descriptors, _, _ = socket.recv_fds(channel, 1 << 16, 1)
+        parts = [data]
+        while data and not data.endswith(b"\n"):
+            data = channel.recv(1 << 16)
+            parts.append(data)
+    except ConnectionError:
+        data = b""
+    finally:
+        channel.detach()
+    if not data:
+        sys.exit(0)
+    os.set_inheritable(descriptors[0], False)
+    return Launch(*json.loads(b"".join(parts))), descriptors[0]
+
+
+def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
+    for path in (launch.stdout, launch.stderr):
+        disk.sync(path)
+    fields: dict[str, object] = {}
+    verdict = protocol.parse(_tail(launch.verdict)).verdict if launch.call else None
+    if verdict:
+        fields["verdict"] = verdict
+    elif ending.exit_code:
+        words = _tail(launch.output or launch.stderr).rstrip().rpartition(b"\n")[2]
+        ending = ending._replace(last_words=words.decode("utf-8", "replace")[:300])
+    disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
+    if not _daemon_is_there():
+        os.fsync(record)  # otherwise the ledger is about to make it durable
+    _forget_verdict(launch)
+
+
+def _forget_verdict(launch: Launch) -> None:
+    if launch.call:
+        with contextlib.suppress(OSError):
+            os.unlink(launch.verdict)
+
+
+def _daemon_is_there() -> bool:
+    try:
+        os.write(0, b"")
+    except OSError:
+        return False
+    return True
+
+
+def _tail(path: str) -> bytes:
+    with contextlib.suppress(OSError):
+        found = os.stat(path)
+        if stat.S_ISREG(found.st_mode):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                file.seek(max(0, found.st_size - (1 << 14)))
+                return file.read(1 << 14)
+    return b""

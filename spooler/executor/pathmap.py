@@ -1,0 +1,42 @@
+"""A bundle's ``map``: from paths as the submitter wrote them to paths where the function runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+
+def apply(mapping: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError("it must hold {path as the submitter wrote it: path at the executor}")
+    paths = {PurePath(os.fsdecode(key)): os.fsdecode(value) for key, value in mapping.items()}
+    moved_files = set()
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, PurePath) and PurePath(value) in paths:
+            return type(value)(paths[PurePath(value)])
+        if _is_local_parsl_file(value) and id(value) not in moved_files and PurePath(value) in paths:
+            moved_files.add(id(value))
+            value.local_path = paths[PurePath(value)]
+        return value
+
+    def moved_keyword(key: str, value: Any) -> Any:
+        if key in ("inputs", "outputs") and type(value) in (list, tuple):
+            return type(value)(map(moved, value))
+        if key in ("stdout", "stderr"):
+            path, mode = value if isinstance(value, tuple) and len(value) == 2 else (value, "a+")
+            if (isinstance(path, (str, PurePath)) or _is_local_parsl_file(path)) and PurePath(path) in paths:
+                return paths[PurePath(path)], mode
+        return moved(value)
+
+    return [moved(value) for value in args], {key: moved_keyword(key, value) for key, value in kwargs.items()}
+
+
+def _is_local_parsl_file(value: Any) -> bool:
+    """Known by name, since importing Parsl takes a second. A remote file has no path until it is staged in."""
+    is_file = any(
+        (kind.__module__, kind.__name__) == ("parsl.data_provider.files", "File") for kind in type(value).__mro__
+    )
+    return is_file and bool(value.scheme == "file" or value.local_path)

@@ -1,0 +1,140 @@
+"""What the daemon and a launcher tell each other.
+
+A ``Launch`` travels over the socket of a launcher that the same daemon started, so it needs no version. Everything
+else goes through the attempt's **record**, which a later daemon must be able to read: a file of JSON lines, each
+with one field of ``Record``, that both sides append to.
+
+The daemon locks the record before it books the start, and sends the locked descriptor along with the ``Launch``. The
+lock is therefore held without a gap until the attempt is over or its launcher is dead.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+from typing import Any, NamedTuple
+
+FORMAT = 1
+ORDER_SIGNAL = signal.SIGUSR1
+"""Tells a launcher to read its record again."""
+DONE = b"\0"
+"""Sent by a launcher that is free again. Anything else on its socket is its stderr."""
+MAX_RECORD = 1 << 20
+
+
+class CallFiles(NamedTuple):
+    map: str
+    function: str
+    argument: str
+    result: str
+
+
+class Launch(NamedTuple):
+    argv: list[str]
+    """Empty for a function."""
+    call: list[str]
+    """The fields of ``CallFiles``; empty for a command."""
+    verdict: str
+    env: dict[str, str]
+    """All of a command's environment; for a function, what differs from its launcher's."""
+    cwd: str
+    umask: int
+    stdout: str
+    stderr: str
+    output: str | None
+    grace: float
+
+
+class Process(NamedTuple):
+    """A pid with its start time, which tells it from a later process that got the same number."""
+
+    pid: int
+    start: int
+
+
+class Verdict(NamedTuple):
+    """What a job's own process says of how it went."""
+
+    ok: bool
+    code: str
+    reason: str
+
+
+class Stop(NamedTuple):
+    grace: float
+
+
+class Ending(NamedTuple):
+    time: float
+    exit_code: int | None
+    signal: int | None
+    cpu_seconds: float
+    peak_mem: int
+    stopped: bool
+    """A ``Stop`` reached the job while its first process was alive."""
+    interrupted: bool
+    """The launcher got TERM shortly before, as all processes do at a shutdown."""
+    leftovers: int
+    last_words: str
+    """The last line of stderr, if the job failed."""
+
+
+class Record(NamedTuple):
+    format: int | None = None
+    boot: str | None = None
+    launcher: Process | None = None
+    started: Process | None = None
+    """Written by the job's process before it runs anything of the user's."""
+    stop: Stop | None = None
+    verdict: Verdict | None = None
+    ending: Ending | None = None
+
+
+_PARTS: dict[str, Any] = {"launcher": Process, "started": Process, "stop": Stop, "verdict": Verdict, "ending": Ending}
+_TYPES: dict[str, tuple[type, ...]] = {
+    "int": (int,),
+    "float": (int, float),
+    "bool": (bool,),
+    "str": (str,),
+    "None": (type(None),),
+}
+
+
+def line(**fields: Any) -> bytes:
+    plain = {key: value._asdict() if key in _PARTS else value for key, value in fields.items()}
+    return b"\n" + json.dumps(plain).encode() + b"\n"  # the first newline closes a line that was cut short
+
+
+def append(descriptor: int, **fields: Any) -> None:
+    data = line(**fields)
+    if os.write(descriptor, data) != len(data):
+        os.write(descriptor, data)  # says why there was no room, or mends the torn line
+
+
+def read(descriptor: int) -> Record:
+    return parse(os.pread(descriptor, MAX_RECORD, 0))
+
+
+def parse(data: bytes) -> Record:
+    """Later lines win. The job's owner can write here, so a line of the wrong shape is passed over."""
+    record = Record()
+    for text in data.split(b"\n"):
+        try:
+            fields = json.loads(text).items() if text else ()
+            record = record._replace(**{key: _part(key, value) for key, value in fields if key in Record._fields})
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            continue
+    return record
+
+
+def _part(key: str, value: Any) -> Any:
+    if key not in _PARTS:
+        return value
+    kind = _PARTS[key]
+    part = kind(**{name: value[name] for name in kind._fields if name in value})
+    for name, annotation in kind.__annotations__.items():
+        allowed = getattr(annotation, "__forward_arg__", annotation).split(" | ")
+        if not any(type(getattr(part, name)) in _TYPES[word] for word in allowed):
+            raise TypeError(name)
+    return part

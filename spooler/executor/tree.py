@@ -1,0 +1,49 @@
+"""Processes, as /proc shows them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+from .protocol import Process
+
+
+def _stat(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat that follow the name, for a process that still runs."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(4096).rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # A process whose first thread has ended looks like a zombie while its other threads run on.
+    return fields if fields and (fields[0] not in b"ZX" or int(fields[17]) > 1) else None
+
+
+def identify(pid: int) -> Process | None:
+    fields = _stat(pid)
+    return Process(pid, int(fields[19])) if fields else None
+
+
+def is_alive(process: Process) -> bool:
+    return identify(process.pid) == process
+
+
+def descendants(root: int) -> list[int]:
+    """Parents before their children, so that a parent is signalled before it can see a child die."""
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        fields = _stat(int(name)) if name.isdigit() else None
+        if fields:
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = [root]
+    for pid in found:
+        found += children.pop(pid, ())
+    return found[1:]
+
+
+def send(pids: Iterable[int], *signals: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for number in signals:
+                os.kill(pid, number)

@@ -1,0 +1,1 @@
+"""The machine: its accounts, processes and files, as the kernel shows them."""

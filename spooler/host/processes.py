@@ -1,0 +1,43 @@
+"""Finding a job's processes when its launcher is no longer there to be their parent."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+
+from spooler.executor import tree
+from spooler.executor.protocol import Process
+
+
+class Strays:
+    """Best effort: a process that left the job's session, lost its parent and cleared its environment is missed."""
+
+    def __init__(self, first: Process, uid: int, folder: Path) -> None:
+        self._first = first
+        self._uid = uid
+        self._folder = str(folder)
+        self._known: set[Process] = set()
+
+    def find(self) -> list[int]:
+        # A pid is not handed out again while it names a session, so only a live namesake means another's session.
+        session = self._first.pid if tree.identify(self._first.pid) in (None, self._first) else None
+        found = set()
+        children: dict[int, list[int]] = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                identity = tree.identify(process.pid)
+                if not identity or identity.start < self._first.start or process.uids().real != self._uid:
+                    continue
+                children.setdefault(process.ppid(), []).append(process.pid)
+                if (
+                    identity in self._known
+                    or os.getsid(process.pid) == session
+                    or process.environ().get("SPOOL_JOB_DIR") == self._folder
+                ):
+                    found.add(process.pid)
+        pids = sorted(found)
+        for pid in pids:
+            pids += [child for child in children.pop(pid, ()) if child not in found]
+        self._known = {identity for identity in map(tree.identify, pids) if identity}
+        return pids

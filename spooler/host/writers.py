@@ -1,0 +1,59 @@
+"""Whether some process on this machine has a file open for writing."""
+
+import contextlib
+import fcntl
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+# These refuse a lease whenever their server has not delegated the file, so a refusal says nothing.
+_NETWORK_FILESYSTEMS = {"nfs", "nfs4", "cifs", "smb3"}
+
+
+def open_for_writing(files: Sequence[Path]) -> Path | None:
+    """The first of these regular files that has a writer."""
+    unsure = []
+    for file in files:
+        try:
+            _probe(file)
+        except BlockingIOError:
+            if not _is_on_network(file):
+                return file
+            unsure.append(file)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            unsure.append(file)
+    return held_by_a_process(unsure) if unsure else None
+
+
+def _probe(file: Path) -> None:
+    """The kernel grants a read lease only on a file that has no writer."""
+    descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
+    try:
+        # A writer that comes while we hold the lease would send SIGIO, which kills. SIGURG does nothing.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    finally:
+        os.close(descriptor)
+
+
+def _is_on_network(file: Path) -> bool:
+    path = Path(os.path.realpath(file))
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in _NETWORK_FILESYSTEMS
+
+
+def held_by_a_process(files: Sequence[Path]) -> Path | None:
+    """The slow way, for filesystems without leases. It sees only the processes that we may inspect."""
+    wanted = {os.path.realpath(file): file for file in files}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            for opened in process.open_files():
+                if opened.path in wanted and opened.mode != "r":
+                    return wanted[opened.path]
+    return None

@@ -1,0 +1,57 @@
+"""Writes that a crash cannot tear. The daemon's and the clients' pass through here, so that tests can fail them."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Put a file's bytes, or a folder's names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a filesystem that has no such call
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def create(path: Path, data: bytes, mode: int = 0o666, *, synced: bool = True) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(data)
+    if synced:
+        sync(path)
+
+
+def replace(path: Path, data: bytes, *, synced: bool = True) -> None:
+    """Readers see the old content or the new, never a part."""
+    temporary = path.with_name(f".{path.name}.new")
+    temporary.unlink(missing_ok=True)
+    try:
+        create(temporary, data, synced=synced)
+        rename(temporary, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def rename(source: Path, target: Path) -> None:
+    os.rename(source, target)
+
+
+def make_folder(path: Path, mode: int = 0o755) -> bool:
+    """Make a folder and its parents for good. False if it was there."""
+    if path.is_dir():
+        return False
+    make_folder(path.parent)
+    try:
+        path.mkdir(mode)
+    except FileExistsError:
+        if not path.is_dir():
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(path)) from None
+    with contextlib.suppress(PermissionError):  # a parent that may be written but not read
+        sync(path.parent)
+    return True

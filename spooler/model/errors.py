@@ -1,0 +1,29 @@
+"""The error that users are shown, and the phrases that go into it."""
+
+from collections.abc import Iterable
+
+
+class SpoolError(Exception):
+    """One line that names the thing, the cause and, where there is one, the way out."""
+
+
+def explain(error: BaseException) -> str:
+    """An error as a user should read it, without ``[Errno 2]``."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or all of them."""
+    import difflib  # only a mistake pays for the import
+
+    choices = list(known)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def quote(value: object) -> str:
+    """A user's value as TOML would show it, cut short."""
+    shown = f'"{value}"' if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else str(value)
+    return shown if len(shown) <= 80 else shown[:77] + "..."

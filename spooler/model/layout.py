@@ -1,0 +1,104 @@
+"""Every path in a spool, each spelled once."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+SYSTEM_SPOOL = Path("/var/spool/spooler")
+MAX_NAME_BYTES = 200
+
+_LEFT_ALONE = re.compile(
+    r"\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
+    r"|.*___jb_(tmp|old)___",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def is_drop(name: str) -> bool:
+    """False for hidden names, editors' swap and backup files, and partial downloads."""
+    return not _LEFT_ALONE.fullmatch(name)
+
+
+def disk_name(name: str) -> str:
+    """A job's name as the outbox spells it."""
+    safe = re.sub(r"^\.|[@/\x00-\x1f\x7f-\x9f]", "_", name)[:MAX_NAME_BYTES]
+    while len(os.fsencode(safe)) > MAX_NAME_BYTES:
+        safe = safe[:-1]
+    return safe
+
+
+def id_in(folder_name: str) -> int | None:
+    match = re.fullmatch(r"[^@]+@([1-9][0-9]{0,17})", folder_name)
+    return int(match[1]) if match else None
+
+
+class JobFolder:
+    """A job's folder, or a bundle on its way to becoming one."""
+
+    RESERVED = ("status.json", "result", "tasks", "attempts", "stdout.log", "stderr.log")
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "job.toml"
+        self.submission = path / ".submission.json"
+        self.function = path / "function"
+        self.argument = path / "argument"
+        self.map = path / "map"
+        self.cleaned_script = path / ".spool-script"
+        self.verdict = path / ".spool-verdict"
+        self.status = path / "status.json"
+        self.result = path / "result"
+        self.stdout = path / "stdout.log"
+        self.stderr = path / "stderr.log"
+
+    @staticmethod
+    def aside(name: str) -> str:
+        """What a dropped entry is renamed to if the folder needs its name."""
+        return f"{name}.dropped"
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """One user's inbox and outbox."""
+
+    inbox: Path
+    outbox: Path
+
+    @property
+    def intake(self) -> Path:
+        """Holds ``ID/NAME`` for the moment between a drop's leaving the inbox and its becoming a job folder."""
+        return self.outbox / ".intake"
+
+    def folder(self, name: str, job_id: int) -> JobFolder:
+        return JobFolder(self.outbox / f"{disk_name(name)}@{job_id}")
+
+    def link(self, name: str) -> Path:
+        return self.outbox / disk_name(name)
+
+
+class Layout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.settings = root / "spooler.toml"
+        self.boxes = Boxes(root / "inbox", root / "outbox")
+        self.logs = root / "logs"
+        self.all_log = self.logs / "all.log"
+        self.err_log = self.logs / "err.log"
+        self.state = root / "state"
+        self.lock = self.state / "daemon.lock"
+        self.socket = self.state / "control.sock"
+        self.ledger = self.state / "ledger.sqlite"
+        self.records = self.state / "attempts"
+
+    def record(self, job_id: int, attempt: int) -> Path:
+        return self.records / f"{job_id}-{attempt}"
+
+
+def find_spool(given: str | None) -> Layout:
+    chosen = given or os.environ.get("SPOOL_DIR")
+    if not chosen:
+        state_home = os.environ.get("XDG_STATE_HOME", "")
+        personal = Path(state_home if os.path.isabs(state_home) else "~/.local/state", "spooler")
+        chosen = str(SYSTEM_SPOOL if SYSTEM_SPOOL.exists() else personal)
+    return Layout(Path(os.path.realpath(os.path.expanduser(chosen))))

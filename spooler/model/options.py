@@ -1,0 +1,137 @@
+"""A job's options: one name and one parser each, for job.toml, flags and script headers alike."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.text import normal_key
+from spooler.model.units import parse_count, parse_duration
+
+DEFAULT_GRACE = 30.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a job asks for. None, or an empty value, means that it did not say."""
+
+    command: tuple[str, ...] | str | None = None
+    name: str | None = None
+    files: tuple[str, ...] = ()
+    cwd: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    python: str | None = None
+    output: str | None = None
+    cpus: int | None = None
+    grace: float | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as plain values that ``parse_options`` reads back."""
+        return {key: value for key, value in vars(self).items() if value not in (None, (), {})}
+
+    def overridden_by(self, other: "Options") -> "Options":
+        return replace(replace(self, **other.given()), env={**self.env, **other.env})
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError("is not text; put it in quotes")
+    if not str(value).strip():
+        raise ValueError("is empty")
+    return _argument(value)
+
+
+def _argument(value: object) -> str:
+    # A float is refused because 1e-3 or 3.10 would reach the job spelled another way.
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError("holds a value that is not text; put it in quotes")
+    if "\0" in str(value):
+        raise ValueError("holds a NUL character")
+    return str(value)
+
+
+def _name(value: object) -> str:
+    if len(name := _text(value)) > 1000:
+        raise ValueError("is longer than 1000 characters")
+    return name
+
+
+def _command(value: object) -> tuple[str, ...] | str:
+    if not isinstance(value, list | tuple):
+        return _text(value)
+    if not value or value[0] == "":
+        raise ValueError("is empty")
+    return tuple(map(_argument, value))
+
+
+def _files(value: object) -> tuple[str, ...]:
+    names = tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+    if any(path.is_absolute() or ".." in path.parts for path in map(PurePosixPath, names)):
+        raise ValueError("names a file outside the drop; list paths within its folder")
+    return names
+
+
+def _env(value: object) -> dict[str, str]:
+    pairs: list[tuple[str, object]] = []
+    if isinstance(value, Mapping):
+        pairs += value.items()
+    else:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            name, equals, text = _text(item).partition("=")
+            if not equals:
+                raise ValueError("needs NAME=VALUE")
+            pairs.append((name, text))
+    if any(not name or "=" in name or "\0" in name for name, _ in pairs):
+        raise ValueError("has a variable whose name is empty or holds =")
+    return {name: _argument(text) for name, text in pairs}
+
+
+@dataclass(frozen=True)
+class Option:
+    parse: Callable[[object], object]
+    metavar: str
+    help: str
+    repeats: bool = False
+
+
+OPTIONS = {
+    "command": Option(_command, "TEXT", "a command line for bash"),
+    "name": Option(_name, "NAME", "the job's name (default: the script's or the program's)"),
+    "files": Option(_files, "PATH", "a file that the drop must hold to be whole", repeats=True),
+    "cwd": Option(_text, "DIR", "where the job runs (default: here)"),
+    "env": Option(_env, "NAME=VALUE", "set a variable; may be repeated", repeats=True),
+    "python": Option(_text, "PATH", "an interpreter, venv or conda prefix, whose bin leads PATH"),
+    "output": Option(_text, "FILE", "append stdout and stderr here; {id} is the job's id"),
+    "cpus": Option(parse_count, "N", "CPUs to book (default: 1)"),
+    "grace": Option(parse_duration, "TIME", "time from TERM to KILL (default: 30s)"),
+}
+
+# Refused by name, because running a job without what it asked for would be a lie.
+UNSUPPORTED = frozenset(
+    {"mem", "gpus", "gpu_mem", "time", "priority", "after", "after_any", "retries"}
+    | {"array", "param", "each", "chunksize", "preload", "dask"}
+)
+
+
+def find_option(spelling: str) -> str:
+    key = normal_key(spelling)
+    if key in UNSUPPORTED:
+        raise SpoolError(f"{key} is not supported by this version of Spooler")
+    if key not in OPTIONS:
+        raise SpoolError(f"unknown option {quote(spelling)}; {suggest(key, OPTIONS)}")
+    return key
+
+
+def parse_options(values: Mapping[str, object]) -> Options:
+    parsed: dict[str, Any] = {}
+    for spelling, value in values.items():
+        key = find_option(spelling)
+        if key in parsed:
+            raise SpoolError(f"{key} is given twice")
+        try:
+            parsed[key] = OPTIONS[key].parse(value)
+        except ValueError as error:
+            # An environment may hold secrets, so its values stay out of messages.
+            raise SpoolError(f"env {error}" if key == "env" else f"{key} = {quote(value)} {error}") from None
+    return Options(**parsed)

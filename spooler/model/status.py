@@ -1,0 +1,105 @@
+"""A job's status: what status.json, the ledger and ``spoolctl status --json`` all hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from spooler.model.errors import SpoolError
+from spooler.model.states import MOVES, State
+
+FORMAT = 1
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    cpus: int = 1
+    mem: int | None = None
+    gpus: int = 0
+    time: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    cpus: tuple[int, ...] = ()
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    cpu_seconds: float | None = None
+    peak_mem: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    id: int
+    """0 for a drop that has not been accepted, which JSON shows as null."""
+    name: str
+    user: str
+    state: State
+    reason: str
+    reason_code: str
+    exit_code: int | None = None
+    signal: int | None = None
+    attempt: int = 1
+    submitted: str | None = None
+    started: str | None = None
+    ended: str | None = None
+    request: Request = Request()
+    allocation: Allocation = Allocation()
+    usage: Usage = Usage()
+    drop: str = ""
+    """The name in the inbox: a ticket, if a client made the drop."""
+    kind: str | None = None
+    command: tuple[str, ...] | str | None = None
+    notes: tuple[str, ...] = ()
+
+    def becomes(self, state: State, reason_code: str, reason: str, **changes: Any) -> "Status":
+        if state not in MOVES.get(self.state, ()):
+            raise AssertionError(f"job {self.id} cannot go from {self.state} to {state}")
+        if state.is_final:
+            changes.setdefault("ended", timestamp())
+        return replace(self, state=state, reason_code=reason_code, reason=reason, **changes)
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {name: _as_dict(getattr(self, name)) for name in _PARTS}
+        return {"format": FORMAT} | _as_dict(self) | parts | {"id": self.id or None}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Status":
+        if data["format"] > FORMAT:
+            raise SpoolError(
+                f"job {data.get('id')} has a status of format {data['format']}; upgrade Spooler to read it"
+            )
+        parts: dict[str, Any] = {name: _from_dict(part, data[name]) for name, part in _PARTS.items()}
+        return _from_dict(cls, {**data, **parts, "id": data["id"] or 0, "state": State(data["state"])})
+
+
+_PARTS: dict[str, type] = {"request": Request, "allocation": Allocation, "usage": Usage}
+_FIELDS = {kind: tuple(field.name for field in fields(kind)) for kind in (Status, *_PARTS.values())}
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in _FIELDS[type(value)]}
+
+
+def _from_dict(kind: type[_T], data: Mapping[str, Any]) -> _T:
+    """Fields that a later release added are passed over, and those that an earlier one lacked take their defaults."""
+    known = ((name, data[name]) for name in _FIELDS[kind] if name in data)
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in known})
+
+
+def incomplete(drop: str, user: str, reason_code: str, reason: str) -> Status:
+    return Status(0, drop, user, State.INCOMPLETE, reason, reason_code, drop=drop)
+
+
+def timestamp(seconds: float | None = None) -> str:
+    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def seconds_of(stamp: str) -> float:
+    return datetime.fromisoformat(stamp).timestamp()

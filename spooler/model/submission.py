@@ -1,0 +1,46 @@
+"""What a client adds to its drop: the submitter's surroundings.
+
+Only the owner can read the file, and the daemon moves it into the ledger before the job's folder appears.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from spooler.model.errors import SpoolError
+from spooler.model.options import Options, parse_options
+from spooler.model.text import read_start
+
+FORMAT = 1
+MAX_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Submission:
+    environment: Mapping[str, str] = field(repr=False)
+    umask: int
+    interpreter: str
+    options: Options
+    """Those that job.toml must not show (``env``) or cannot spell (bytes that are not UTF-8)."""
+    script: tuple[str, ...] = ()
+    """The name of a script in the drop, and its arguments."""
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT} | vars(self) | {"options": self.options.given()}).encode()
+
+    @classmethod
+    def read(cls, path: Path) -> "Submission":
+        try:
+            data = json.loads(read_start(path, MAX_BYTES))
+            if data["format"] > FORMAT:
+                raise SpoolError("the drop was made by a newer Spooler; restart the daemon and submit it again")
+            return cls(
+                parse_options({"env": data["environment"]}).env,
+                int(data["umask"]) & 0o777,
+                str(data["interpreter"]),
+                parse_options(data["options"]),
+                tuple(map(str, data["script"])),
+            )
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise SpoolError(f"{path.name} is damaged; submit the job again") from None

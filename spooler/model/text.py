@@ -1,0 +1,61 @@
+"""Text as people save it, and text that is safe to show them."""
+
+import codecs
+import os
+import stat
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from spooler.model.errors import SpoolError
+
+MAX_TOML = 4 << 20  # twice what the kernel usually allows a command line
+
+
+def read_start(path: Path, limit: int) -> bytes:
+    """At most ``limit`` bytes of a regular file. Never hangs on a FIFO or a device."""
+    if stat.S_ISREG(path.stat().st_mode):
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                return file.read(limit)
+    raise SpoolError(f"{path.name} is not a regular file")
+
+
+def decode(data: bytes) -> str:
+    """UTF-8 or UTF-16 with any line ending, as text with ``\\n``. Bytes that are neither become surrogates."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", "replace")
+    else:
+        text = data.decode("utf-8-sig", "surrogateescape")
+    text = text.replace("\r\n", "\n")
+    return text if "\n" in text else text.replace("\r", "\n")
+
+
+def is_unicode(text: str) -> bool:
+    """False for text that holds undecodable bytes, as file names and arguments may."""
+    return not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+def read_toml(path: Path, label: str) -> dict[str, Any]:
+    data = read_start(path, MAX_TOML + 1)
+    if len(data) > MAX_TOML:
+        raise SpoolError(f"{label} is larger than {MAX_TOML >> 20} MiB")
+    text = decode(data)
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.isascii() and not line.lstrip().startswith("#") and not is_unicode(line):
+            raise SpoolError(f"{label}: line {number} is not UTF-8; save the file as UTF-8")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise SpoolError(f"{label} is nested too deeply") from None
+    except ValueError as error:
+        raise SpoolError(f"{label} is not valid TOML: {error}") from None
+
+
+def normal_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def printable(text: str) -> str:
+    """One line with no escape codes: what a terminal or a log would act on is spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

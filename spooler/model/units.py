@@ -1,0 +1,84 @@
+"""Counts, sizes and durations as people write them. A ValueError's text continues "KEY = VALUE ..."."""
+
+import math
+import re
+
+_NUMBER = r"(\d{1,15}(?:\.\d+)?|\.\d+)"
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b)?|b)")
+_PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
+_CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]\d):([0-5]\d)")
+_SECONDS = {
+    word: seconds
+    for words, seconds in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 604800),
+    )
+    for word in words.split()
+}
+_LONGEST = 100 * 365 * 86400
+
+
+def parse_count(value: object, least: int = 0, most: int = 1_000_000) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}\s*", value):
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise ValueError("is not a whole number")
+    if not least <= value <= most:
+        raise ValueError(f"is not between {least} and {most}")
+    return value
+
+
+def parse_size(value: object) -> int:
+    """Bytes. K, M, G and T are powers of 1024 however they are spelled; a bare number is too easily misread."""
+    match = _SIZE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if not match:
+        problem = "has no unit" if re.fullmatch(_NUMBER, str(value).strip()) else "is not a size"
+        raise ValueError(f"{problem}; write 8G or 512M")
+    return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a number of seconds, ``1h30m``, ``1:30:00`` or ``1-12:00:00``."""
+    text = str(value).strip().lower()
+    seconds = math.nan
+    if isinstance(value, bool):
+        pass
+    elif isinstance(value, int | float) or re.fullmatch(_NUMBER, text):
+        seconds = float(text)
+    elif clock := _CLOCK.fullmatch(text):
+        seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    elif text and not _PART.sub("", text):
+        seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in _PART.findall(text))
+    if not 0 <= seconds <= _LONGEST:
+        raise ValueError("is not a duration; write 30s, 90m, 1h30m or 1:30:00")
+    return float(seconds)
+
+
+def format_size(size: float) -> str:
+    for unit in "BKMG":
+        if size < 1024:
+            return f"{round(size, 1):g}{unit}"
+        size /= 1024
+    return f"{round(size, 1):g}T"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{round(seconds, 1 if seconds >= 1 else 2):g}s"
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    parts = (
+        [(days, "d"), (hour, "h")] if days else [(hour, "h"), (minute, "m")] if hour else [(minute, "m"), (second, "s")]
+    )
+    return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith('s') else 's'}"

@@ -1,0 +1,135 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from harness import SPOOLCTL, is_alive, until, write
+
+
+def test_arguments_reach_the_command_exactly_as_given(spool):
+    arguments = ["", "a b", "--", "--help", "--spool", "x", "--cpus=9", "$HOME", "*", "'\"\\", "{id}", "a\nb", "é\x7f"]
+    for extra in ([], [os.fsdecode(b"\xff\xfe")]):
+        job = spool.final(spool.submit("--cpus", 2, "--", "printf", "%s\\0", *arguments, *extra))
+        printed = (spool.folder(job) / "stdout.log").read_bytes()
+        assert printed.split(b"\0")[:-1] == [os.fsencode(word) for word in (*arguments, *extra)]
+
+
+def test_job_gets_the_submitters_directory_environment_and_umask(spool):
+    here = write(spool.scratch / "my project", {})
+    env = {"MINE": "1", "SPOOL_TASK_ID": "4", "MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+    report = 'pwd; umask; echo "$MINE,$EXTRA,$SPOOL_TASK_ID,$MPLBACKEND,$PATH"'
+    job = spool.submit("--env", "EXTRA=2", "--command", report, cwd=here, env=env, umask=0o077)
+    assert spool.stdout(spool.final(job)) == f"{here}\n0077\n1,2,,,{spool.env['PATH']}\n"
+
+
+def test_environment_is_neither_in_the_job_folder_nor_printed(spool):
+    job = spool.final(spool.submit("--env", "B=hunter2", "--", "true", env={"A": "hunter2"}))
+    for file in (*spool.folder(job).iterdir(), *spool.layout.logs.iterdir()):
+        assert b"hunter2" not in file.read_bytes()
+    assert "hunter2" not in spool.ctl("status", "--json").stdout + spool.ctl("status", 1).stdout
+    assert [path.stat().st_mode & 0o077 for path in (spool.layout.state, spool.layout.ledger)] == [0, 0]
+
+
+def test_default_names(spool):
+    commands = (["/bin/echo", "a.py"], [sys.executable, "-u", "src/train.py"])
+    assert [spool.status(spool.submit("--", *command))["name"] for command in commands] == ["echo", "train.py"]
+
+
+def test_script_is_copied_its_header_is_read_and_flags_win(spool, gate):
+    spool.drop("blocker.sh", f"#SPOOL --cpus 2\n{gate.wait}")
+    write(spool.scratch / "helper.py", "X = 5")
+    script = write(
+        spool.scratch / "fit.py", "#SPOOL --cpus 2 --name a\nimport helper, sys; print(helper.X, sys.argv[1:])"
+    )
+    job = spool.submit("--name", "b", "fit.py", "--lr", "1")
+    script.unlink()
+    gate.open()
+    status = spool.final(job)
+    assert (status["name"], status["request"]["cpus"], spool.stdout(status)) == ("b", 2, "5 ['--lr', '1']\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "nothing to run"),
+        (["--cpu", "2", "--", "true"], 'unknown option "cpu"; did you mean cpus?'),
+        (["--cpus", "--", "true"], "--cpus needs a value"),
+        (["--cpus", "x", "--", "true"], 'cpus = "x" is not a whole number'),
+        (["--command", "a", "--", "b"], "not both"),
+        (["missing.sh"], "no such script"),
+        (["--", ""], "is empty"),
+    ],
+)
+def test_bad_submit_is_one_line_and_drops_nothing(idle, words, message):
+    done = idle.ctl("submit", *words, code=1)
+    assert (done.stdout, len(done.stderr.splitlines())) == ("", 1)
+    assert message in done.stderr
+    assert not idle.inbox.exists()
+
+
+def test_rejected_submit_prints_no_id(spool):
+    done = spool.ctl("submit", "--cpus", 3, "--", "true", code=1)
+    assert (done.stdout, done.stderr) == ("", "spoolctl: job 1 is rejected: asks for 3 CPUs, and the spool has 2\n")
+
+
+def test_submits_at_the_same_moment_start_one_daemon_and_get_ids_of_their_own(idle):
+    command = [SPOOLCTL, "submit", "--", "true"]
+    clients = [subprocess.Popen(command, env=idle.env, stdout=subprocess.PIPE) for _ in range(5)]
+    assert sorted(int(client.communicate()[0]) for client in clients) == [1, 2, 3, 4, 5]
+    assert idle.log().count("starting on") == 1
+
+
+def test_ticket_works_for_good_when_the_daemon_cannot_start(idle):
+    idle.configure(cpus=0)
+    done = idle.ctl("submit", "--name", "mine", "--", "echo", "ran")
+    ticket = done.stdout.strip()
+    assert "capacity.cpus = 0" in done.stderr
+    shown = idle.ctl("status", "--json", ticket, "mine")
+    assert [(job["id"], job["name"]) for job in json.loads(shown.stdout)] == [(None, "mine")] * 2
+    assert "is not running" in shown.stderr
+    idle.configure().start()
+    idle.ctl("wait", ticket)
+    idle.end()
+    assert idle.ctl("result", ticket).stdout == "ran\n"
+
+
+def test_job_can_submit_to_its_own_spool(spool):
+    assert spool.stdout(spool.run("outer.sh", "spoolctl submit -- printenv SPOOL_JOB_ID")) == "2\n"
+    assert spool.stdout(spool.final(2)) == "2\n"
+
+
+def test_job_does_not_start_a_daemon_that_would_die_with_it(spool, gate):
+    spool.drop("outer.sh", f"echo $$; {gate.wait}; spoolctl submit --name inner -- true")
+    (pid,) = spool.pids("outer.sh")
+    spool.end()
+    gate.open()
+    until(lambda: not is_alive(pid))
+    assert "a job cannot start" in (spool.outbox / "outer.sh/stderr.log").read_text()
+    ticket = (spool.outbox / "outer.sh/stdout.log").read_text().split()[1]
+    assert spool.start().final(ticket)["state"] == "completed"
+
+
+@pytest.mark.parametrize("daemon", ["started by submit", "in the foreground"])
+def test_jobs_survive_the_closing_of_the_terminal(idle, gate, daemon):
+    terminal, inner = pty.openpty()
+    line = f'{SPOOLCTL} submit --name job --command "echo \\$\\$; {gate.wait}"; sleep 600'
+    line = f"exec {SPOOLCTL} daemon" if daemon == "in the foreground" else line
+    shell = subprocess.Popen(["sh", "-c", line], env=idle.env, preexec_fn=lambda: os.login_tty(inner))
+    os.close(inner)
+    until(idle.pid)
+    if daemon == "in the foreground":
+        idle.drop("job", f"#!/bin/sh\necho $$; {gate.wait}")
+    until(lambda: any(job["id"] for job in idle.jobs()))
+    idle.pids(1)
+    os.close(terminal)
+    until(lambda: shell.poll() is not None or "reloaded" in idle.log())
+    gate.open()
+    assert idle.final(1)["state"] == "completed"
+    assert idle.run("after.sh", "true")["state"] == "completed"
+
+
+def test_submit_loads_no_typer(spool):
+    assert "typer" not in spool.ctl("submit", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr

@@ -1,0 +1,71 @@
+import contextlib
+import ctypes
+import os
+import subprocess
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from harness import Gate, Spool, is_alive, until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_running():
+    """Whatever a test starts stays a descendant of this process, however it detaches."""
+    assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    umask = os.umask(0o022)
+    yield
+    os.umask(umask)
+
+    def left():
+        return [child for child in psutil.Process().children(recursive=True) if is_alive(child.pid)]
+
+    with contextlib.suppress(AssertionError):
+        until(lambda: not left(), timeout=15)
+    names = []
+    for child in left():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            names.append(child.cmdline())
+            child.kill()
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    assert not names
+
+
+@pytest.fixture
+def idle(tmp_path):
+    """A spool whose daemon has not been started."""
+    spool = Spool(tmp_path / "spool", tmp_path).configure()
+    yield spool
+    spool.close()
+
+
+@pytest.fixture
+def spool(idle):
+    return idle.start()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=8m,mode=755", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("needs root, to mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

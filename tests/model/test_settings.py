@@ -1,0 +1,34 @@
+import re
+
+import pytest
+
+from harness import REPOSITORY, write
+from spooler.model.errors import SpoolError
+from spooler.model.settings import Settings, read_settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_as_people_save_them(tmp_path, encoding):
+    text = 'Settle = "5s"\r\n\r\n[Logs]\r\nmax-size = "1 MB"'
+    assert read_settings(write(tmp_path / "s", text.encode(encoding))) == Settings(settle=5, logs_max_size=1 << 20)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cpus = 2", "unknown key cpus; did you mean capacity.cpus?"),
+        ("[logs]\nkep = 2", "unknown key logs.kep; did you mean logs.keep?"),
+        ("[capacity]\ncpus = 0", "capacity.cpus = 0 is not between 1 and"),
+        ("shared = true", "shared = true is not supported"),
+        ("settle = ", "is not valid TOML"),
+    ],
+)
+def test_bad_settings_name_file_and_key(tmp_path, text, message):
+    with pytest.raises(SpoolError, match=f"{tmp_path}/spooler.toml.*{re.escape(message)}"):
+        read_settings(write(tmp_path / "spooler.toml", text))
+
+
+def test_commented_settings_of_the_example_spool_are_the_defaults(tmp_path):
+    text = (REPOSITORY / "spool/spooler.toml").read_text()
+    settings = read_settings(write(tmp_path / "s", re.sub(r"(?m)^# (\w+ = )", r"\1", text)))
+    assert {key for key, value in vars(settings).items() if value != vars(Settings())[key]} == {"capacity_cpus"}
