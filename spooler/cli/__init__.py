@@ -4,12 +4,13 @@ import os
 import signal
 import sys
 
+from spooler.cli.terminal import warn
 from spooler.model.errors import SpoolError, explain
 
 
 def main() -> int:
-    from spooler.cli.terminal import warn
-
+    if sys.getfilesystemencoding() != "utf-8":  # names in a spool are UTF-8, whatever the locale of the moment
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     try:
         spool, words = _take_spool(sys.argv[1:])
         if words[:1] == ["submit"]:  # people call it in loops, and loading typer takes longer than all the rest

@@ -21,7 +21,7 @@ class StartFailed(SpoolError):
 
 
 def _command(layout: Layout) -> list[str]:
-    return [sys.executable, "-P", "-m", "spooler.daemon", str(layout.root)]
+    return [sys.executable, "-P", "-X", "utf8", "-m", "spooler.daemon", str(layout.root)]
 
 
 def become_daemon(layout: Layout) -> NoReturn:

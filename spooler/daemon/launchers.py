@@ -30,10 +30,8 @@ class Interpreter:
 
     @classmethod
     def for_commands(cls) -> "Interpreter":
-        # The same encoding as ours, so that arguments and paths come out as the bytes that went in.
-        locale = tuple((name, os.environ[name]) for name in ("LANG", "LC_ALL", "LC_CTYPE") if name in os.environ)
         libraries = tuple((name, os.environ[name]) for name in ("LD_LIBRARY_PATH",) if name in os.environ)
-        return cls((sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", _BOOT), locale + libraries)
+        return cls((sys.executable, "-I", "-S", "-X", "utf8", _BOOT), libraries)
 
     @classmethod
     def for_functions(cls, python: str, environment: dict[str, str]) -> "Interpreter":

@@ -15,6 +15,7 @@ import signal
 import socket
 import stat
 import sys
+from typing import Any
 
 from . import child, disk, monitor, protocol
 from .protocol import Launch
@@ -96,7 +97,17 @@ def _receive() -> tuple[Launch, int]:
     if not data:
         sys.exit(0)
     os.set_inheritable(descriptors[0], False)
-    return Launch(*json.loads(b"".join(parts))), descriptors[0]
+    fields = json.loads(b"".join(parts))
+    return Launch(*(fields if sys.getfilesystemencoding() == "utf-8" else _in_own_encoding(fields))), descriptors[0]
+
+
+def _in_own_encoding(value: Any) -> Any:
+    """The daemon speaks UTF-8, and a job's locale may not. The bytes of a path must be the same for both."""
+    if isinstance(value, list):
+        return [_in_own_encoding(item) for item in value]
+    if isinstance(value, dict):
+        return dict(map(_in_own_encoding, map(list, value.items())))
+    return os.fsdecode(value.encode("utf-8", "surrogateescape")) if isinstance(value, str) else value
 
 
 def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:

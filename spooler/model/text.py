@@ -2,8 +2,10 @@
 
 import codecs
 import os
+import re
 import stat
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +51,16 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
     except RecursionError:
         raise SpoolError(f"{label} is nested too deeply") from None
     except ValueError as error:
-        raise SpoolError(f"{label} is not valid TOML: {error}") from None
+        raise SpoolError(f"{label} is not valid TOML: {error}{_look_alike(text, str(error))}") from None
+
+
+def _look_alike(text: str, error: str) -> str:
+    """Names what a web page or a word processor put where the parser stopped, since the eye cannot tell."""
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii():
+            return f", where there is a {unicodedata.name(character, 'control character').lower()}"
+    return ""
 
 
 def normal_key(key: str) -> str:

@@ -133,3 +133,12 @@ def test_jobs_survive_the_closing_of_the_terminal(idle, gate, daemon):
 
 def test_submit_loads_no_typer(spool):
     assert "typer" not in spool.ctl("submit", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+
+
+def test_locale_that_is_not_utf8_changes_no_name(idle):
+    idle.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    idle.submit("--name", "café", "--", "echo", "é")
+    idle.ctl("wait", "café")
+    assert idle.ctl("result", "café").stdout == "é\n"
+    options = 'name = "thé"\nenv = {LC_ALL = "C", PYTHONUTF8 = 0, PYTHONCOERCECLOCALE = 0}'
+    assert idle.result(idle.call(os.getcwdb, options=options)) == bytes(idle.outbox / "thé@2")

@@ -20,6 +20,7 @@ def test_settings_as_people_save_them(tmp_path, encoding):
         ("[logs]\nkep = 2", "unknown key logs.kep; did you mean logs.keep?"),
         ("[capacity]\ncpus = 0", "capacity.cpus = 0 is not between 1 and"),
         ("shared = true", "shared = true is not supported"),
+        ("settle =\u00a01", "where there is a no-break space"),
         ("settle = ", "is not valid TOML"),
     ],
 )
