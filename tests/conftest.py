@@ -7,7 +7,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from harness import Gate, Spool, is_alive, until
+from harness import Gate, Spool, is_alive, lack_of_cgroups, until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -50,6 +50,15 @@ def idle(tmp_path):
 @pytest.fixture
 def spool(idle):
     return idle.start()
+
+
+@pytest.fixture(params=["cgroups", "watch"])
+def limited(request, idle):
+    """A spool, not yet started, under each means of enforcement: this machine's cgroups, and the fallback."""
+    idle.uses_cgroups = request.param == "cgroups"
+    if idle.uses_cgroups and lack_of_cgroups():
+        pytest.skip(f"needs cgroups, and has {lack_of_cgroups()}")
+    return idle.configure()
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 """A real spool with a real daemon, driven as a user drives it."""
 
 import contextlib
+import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +19,7 @@ import psutil
 import pytest
 
 from spooler.client.connection import DaemonDown, ask
+from spooler.host.cgroups import own_folders
 from spooler.model.layout import Layout
 
 SPOOLCTL = str(Path(sys.executable).with_name("spoolctl"))
@@ -63,6 +66,13 @@ def python_or_skip(minor):
     return pythons().get((3, minor)) or pytest.skip(f"needs Python 3.{minor}")
 
 
+@cache
+def lack_of_cgroups():
+    command = [sys.executable, "-m", "spooler.daemon.doctor", "/no/spool"]
+    means = dict(json.loads(subprocess.check_output(command))["rows"])["means"]
+    return None if means.startswith("cgroup") else means
+
+
 class Gate:
     """Holds jobs until the test opens it."""
 
@@ -84,10 +94,15 @@ class Spool:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SPOOL_", "PYTHON"))}
         self.env = inherited | {"SPOOL_DIR": str(root), "HOME": str(self.home)}
         self.daemon = None
+        self.uses_cgroups = True
 
-    def configure(self, cpus=2, settle=0.2, top="", rest=""):
+    def configure(self, cpus=2, settle=0.2, top="", capacity="", limits="", rest=""):
         self.root.mkdir(parents=True, exist_ok=True)
-        self.layout.settings.write_text(f"settle = {settle}\n{top}\n[capacity]\ncpus = {cpus}\n{rest}\n")
+        limits += "" if self.uses_cgroups else "\ncgroups = false"
+        capacity += f"\ncpus = {cpus}" if cpus is not None else ""
+        self.layout.settings.write_text(
+            f"settle = {settle}\n{top}\n[capacity]\n{capacity}\n[limits]\n{limits}\n{rest}\n"
+        )
         return self
 
     def start(self, command=(sys.executable, "-m", "spooler.daemon"), **popen):
@@ -181,16 +196,28 @@ class Spool:
         until(lambda: text_of(folder / "stdout.log").count("\n") >= count)
         return [int(word) for word in text_of(folder / "stdout.log").split()[:count]]
 
+    def doctor(self):
+        return dict(self.ask("doctor")["rows"])
+
+    def cgroups(self):
+        """Those of this spool's attempts that exist now."""
+        parents = {*own_folders().values(), *map(Path, re.findall(r"beneath (.*); \d+ live", self.log()))}
+        prefix = f"spooler-{hashlib.sha256(bytes(self.root)).hexdigest()[:10]}-*"
+        return [group for parent in parents for group in parent.glob(prefix)]
+
     def log(self, name="all.log"):
         return text_of(self.root / "logs" / name)
 
     def close(self):
+        if not self.pid() and self.cgroups():
+            self.start()
         if self.pid():
             live = [job["id"] for job in self.jobs() if job["id"] and job["state"] in LIVE]
             self.kill(*live, grace=0)
             for job in live:
                 self.final(job)
         self.end()
+        assert not self.cgroups()
         assert "Traceback" not in self.log("err.log") + text_of(self.scratch / "daemon.stderr")
 
 

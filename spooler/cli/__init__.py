@@ -11,6 +11,9 @@ from spooler.model.errors import SpoolError, explain
 def main() -> int:
     if sys.getfilesystemencoding() != "utf-8":  # names in a spool are UTF-8, whatever the locale of the moment
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the shell
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     try:
         spool, words = _take_spool(sys.argv[1:])
         if words[:1] == ["submit"]:  # people call it in loops, and loading typer takes longer than all the rest

@@ -1,5 +1,6 @@
 """``spoolctl submit``. It reads its flags with the parser of script headers, and loads no typer."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,6 +47,8 @@ def submit(spool: str | None, words: list[str]) -> int:
         raise SpoolError(f"job {status.id} is rejected: {status.reason}")
     for note in status.notes:
         warn(note)
+    if sys.stderr.isatty():
+        warn(f"job {status.id} asks for {status.request}")
     print(status.id)
     return 0
 

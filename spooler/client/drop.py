@@ -10,12 +10,13 @@ from pathlib import Path
 
 import tomli_w
 
-from spooler.model import durable
+from spooler.model import durable, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
 from spooler.model.options import Options, parse_options
 from spooler.model.script import read_script
 from spooler.model.submission import Submission
+from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import is_unicode
 
 _SUBMITTERS_OWN = re.compile(
@@ -45,7 +46,10 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
 
 
 def _inherited(environment: Mapping[str, str]) -> dict[str, str]:
-    kept = {name: value for name, value in environment.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
+    kept = threads.without_counts(environment)
+    kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
+    if kept.get("LC_CTYPE") == "C.UTF-8" and b"LC_CTYPE=" not in Path("/proc/self/environ").read_bytes():
+        del kept["LC_CTYPE"]  # Python put it there, on finding no locale
     if re.search("inline|ipympl|nbagg", kept.get("MPLBACKEND", ""), re.IGNORECASE):  # it needs the notebook
         del kept["MPLBACKEND"]
     return kept
@@ -75,7 +79,7 @@ def _name_of(command: tuple[str, ...] | str) -> str:
 
 
 def _drop(layout: Layout, options: Options, environment: dict[str, str], script: tuple[str, ...]) -> str:
-    given = options.given()
+    given = options.spelled()
     private = {
         key: value for key, value in given.items() if key == "env" or not is_unicode("".join(map(str, _listed(value))))
     }
@@ -88,7 +92,7 @@ def _drop(layout: Layout, options: Options, environment: dict[str, str], script:
         options=parse_options(private),
         script=(os.path.basename(script[0]), *script[1:]) if script else (),
     )
-    inbox, ticket = layout.boxes.inbox, f"ticket-{os.urandom(8).hex()}"
+    inbox, ticket = layout.boxes.inbox, f"{TICKET_PREFIX}{os.urandom(8).hex()}"
     folder = JobFolder(inbox / f".{ticket}")
     try:
         _check_ownership(layout)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Boxes, JobFolder, id_in, is_drop
+from spooler.model.options import Options, parse_options
+from spooler.model.script import read_script
 from spooler.model.status import Status, incomplete
 from spooler.model.target import RECENT, no_such_job, parse_target
 from spooler.model.text import read_start, read_toml
@@ -60,10 +62,16 @@ def _drops(boxes: Boxes) -> list[Status]:
         with contextlib.suppress(FileNotFoundError):
             arrived = entry.lstat().st_ctime_ns
             status = incomplete(entry.name, _owner(entry), "daemon_down", "waiting for the daemon to start")
-            with contextlib.suppress(OSError, SpoolError, KeyError):
-                status = replace(status, name=str(read_toml(JobFolder(entry).manifest, "")["name"]))
+            with contextlib.suppress(OSError, SpoolError):
+                status = replace(status, name=_options(entry).name or entry.name)
             drops.append((arrived, status))
     return [status for _, status in sorted(drops, key=lambda drop: drop[0])]
+
+
+def _options(entry: Path) -> Options:
+    if entry.is_dir() or entry.suffix.lower() == ".toml":
+        return parse_options(read_toml(JobFolder(entry).manifest if entry.is_dir() else entry, entry.name))
+    return read_script(entry).options
 
 
 def _owner(entry: Path) -> str:

@@ -1,10 +1,13 @@
 """Running, starting and stopping the daemon. It is a program of its own, which never loads the command line's code."""
 
 import contextlib
+import json
 import os
+import resource
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +15,8 @@ from spooler.client.connection import PATIENCE, DaemonDown, ask
 from spooler.executor import tree
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
+
+_LIMITS = {"-t": resource.RLIMIT_CPU, "-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA, "-f": resource.RLIMIT_FSIZE}
 
 
 class StartFailed(SpoolError):
@@ -35,7 +40,30 @@ def running_pid(layout: Layout) -> int | None:
         return None
 
 
-def start(layout: Layout) -> int:
+def start_unasked(layout: Layout, warn: Callable[[str], None]) -> None:
+    """For a submit. What limits this one command must not limit every job from now on."""
+    if "SPOOL_JOB_DIR" in os.environ:
+        raise SpoolError("a job cannot start a daemon, which would end with the job")
+    start(layout, prepare=_shed_limits)
+    kept = [
+        f"ulimit {flag}" for flag, limit in _LIMITS.items() if resource.getrlimit(limit)[1] != resource.RLIM_INFINITY
+    ]
+    if kept := kept + ["nice"] * (os.nice(0) > 0 and os.geteuid() != 0):
+        warn(f"the new daemon's jobs all keep this shell's {' and '.join(kept)}; restart it from another shell")
+
+
+def _shed_limits() -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, range(max(os.sysconf("SC_NPROCESSORS_CONF"), 1024)))
+    with contextlib.suppress(OSError):
+        os.nice(-max(0, os.nice(0)))
+    for limit in _LIMITS.values():
+        resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(1024, hard)), hard))
+
+
+def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
     """The pid of a daemon that is ready: ours, or one that someone else started at the same moment."""
     if Path(os.environ.get("SPOOL_JOB_DIR", "/")).is_relative_to(layout.root):
         raise SpoolError("a job cannot start its spool's daemon, which would end with the job")
@@ -43,7 +71,12 @@ def start(layout: Layout) -> int:
     while True:
         quiet = subprocess.DEVNULL
         said = subprocess.run(
-            [*_command(layout), "--detach"], stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, start_new_session=True
+            [*_command(layout), "--detach"],
+            stdin=quiet,
+            stdout=quiet,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            preexec_fn=prepare,
         ).stderr.decode(errors="replace")
         if pid := running_pid(layout):
             return pid
@@ -54,6 +87,19 @@ def start(layout: Layout) -> int:
             time.sleep(0.05)
             if pid := running_pid(layout):
                 return pid
+
+
+def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
+    """The doctor's findings: the daemon's own, or else those of a process that tries what a daemon would."""
+    try:
+        answer = ask(layout, "doctor")
+    except DaemonDown as down:
+        warn(f"{down}; this is what one would find if it were started here")
+        command = [sys.executable, "-P", "-X", "utf8", "-m", "spooler.daemon.doctor", str(layout.root)]
+        answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout or '{"error": "the check failed"}')
+        if "error" in answer:
+            raise SpoolError(answer["error"]) from None
+    return list(answer["rows"])
 
 
 def stop(layout: Layout) -> bool:

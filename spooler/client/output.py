@@ -1,28 +1,35 @@
 """A job's logs and its result."""
 
+import contextlib
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from spooler.client.queue import POLL, Queue
+from spooler.executor import rotation
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
 from spooler.model.status import Status
+from spooler.model.units import format_size
 
 STDOUT, STDERR = 1, 2
 
 
 def read_logs(queue: Queue, status: Status, follow: bool) -> Iterator[tuple[int, bytes]]:
-    """Pieces of stdout and of stderr; with ``follow``, as they come, until the job has ended."""
-    offsets = {STDOUT: 0, STDERR: 0}
+    """Pieces of stdout and of stderr; with ``follow``, as they come, through retries, until the job has ended."""
+    attempt, positions = status.attempt, {STDOUT: 0, STDERR: 0}
     while True:
         if status.id:
             folder = folder_of(queue, status)
+            folder = folder if attempt == status.attempt else folder.attempt(attempt)
             for stream, path in ((STDOUT, folder.stdout), (STDERR, folder.stderr)):
-                for piece in pieces(path, offsets[stream]):
-                    offsets[stream] += len(piece)
+                for position, piece in pieces(queue, path, positions[stream]):
+                    positions[stream] = position
                     yield stream, piece
+        if attempt < status.attempt:
+            attempt, positions = attempt + 1, {STDOUT: 0, STDERR: 0}
+            continue
         if status.state.is_final or not follow:
             return
         time.sleep(POLL)
@@ -36,14 +43,18 @@ def folder_of(queue: Queue, status: Status) -> JobFolder:
     return folder
 
 
-def pieces(path: Path, offset: int = 0) -> Iterator[bytes]:
-    """Up to the size that the file has now, so that a fast writer cannot keep us here."""
-    if path.is_file():
-        with path.open("rb") as file:
-            end = os.fstat(file.fileno()).st_size
-            file.seek(offset)
-            while file.tell() < end and (piece := file.read(1 << 16)):
-                yield piece
+def pieces(queue: Queue, log: Path, position: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each with the position after it. Ends where the log ends now, so that a fast writer cannot keep us here."""
+    with contextlib.suppress(FileNotFoundError):  # not started yet, or just moved away by a retry
+        end = rotation.offset(str(log)) + log.stat().st_size
+        while position < end:
+            start, piece = rotation.read(str(log), position, 1 << 16)
+            if start > position:
+                queue.warn(f"{format_size(start - position)} of {log.name} were rotated away here")
+            position = start + len(piece)
+            yield position, piece
+            if not piece:
+                break
 
 
 def load_result(folder: JobFolder) -> object:

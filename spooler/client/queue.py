@@ -18,7 +18,7 @@ _POLL_WHILE_DOWN = 0.5
 class Queue:
     def __init__(self, layout: Layout, warn: Callable[[str], None]) -> None:
         self.layout = layout
-        self._warn = warn
+        self.warn = warn
         self._is_down = False
         self._opened = timestamp()
 
@@ -32,7 +32,7 @@ class Queue:
         except NoAnswerYet:
             raise
         except DaemonDown:
-            lifecycle.start(self.layout)
+            lifecycle.start_unasked(self.layout, self.warn)
             return self._ask("accept", ticket=ticket)[0]
 
     def listing(self, everything: bool) -> list[Status]:
@@ -49,11 +49,22 @@ class Queue:
             self._note(down)
             return [files.find(self.layout.boxes, job) for job in jobs]
 
-    def kill(self, jobs: Sequence[str], grace: float | None) -> list[Status]:
+    def notices(self) -> list[str]:
+        """What holds up the spool as a whole: a pause, a full disk, cards that are passed over."""
         try:
-            return self._ask("kill", jobs=list(jobs), grace=grace)
+            return [] if self._is_down else list(ask(self.layout, "notices")["lines"])
+        except DaemonDown:
+            return []
+
+    def command(self, what: str, **fields: Any) -> dict[str, list[Status]]:
+        """A request that only a running daemon can carry out. Its answer is lists of jobs."""
+        try:
+            answer = ask(self.layout, what, **fields)
+        except NoAnswerYet:
+            raise
         except DaemonDown as down:
-            raise SpoolError(f"{down}; run spoolctl start, then kill again") from None
+            raise SpoolError(f"{down}; run spoolctl start, and try again") from None
+        return {key: [Status.from_json(job) for job in jobs] for key, jobs in answer.items()}
 
     def refresh(self, status: Status) -> Status:
         """The same job as it is now, even if a newer one has taken its name."""
@@ -88,5 +99,5 @@ class Queue:
 
     def _note(self, down: DaemonDown) -> None:
         if not self._is_down:
-            self._warn(f"{down}; going by its files, which may be out of date")
+            self.warn(f"{down}; going by its files, which may be out of date")
         self._is_down = True

@@ -24,8 +24,10 @@ class Books:
     def __init__(self, ledger: Ledger, outbox: Outbox) -> None:
         self.ledger = ledger
         self.live: dict[int, Status] = {}
-        """In order of arrival. Holds what has been decided, which may be a moment ahead of the ledger."""
+        """Holds what has been decided, which may be a moment ahead of the ledger."""
         self.listeners: list[Callable[[Status], None]] = []
+        """Told of each change once it is in the ledger."""
+        self.on_decision: Callable[[Status], None] = lambda _: None
         self.trouble = Trouble("record changes")
         self._outbox = outbox
         self._uncommitted: dict[int, Status] = {}
@@ -36,7 +38,10 @@ class Books:
 
     def recover(self, except_for: Container[int]) -> None:
         """Load the live jobs, and write again each status.json that a crash may have left behind the ledger."""
-        self.live.update((status.id, status) for status in self.ledger.live() if status.id not in except_for)
+        for status in self.ledger.live():
+            if status.id not in except_for:
+                self.live[status.id] = status
+                self.on_decision(status)
         for status in self.ledger.uncopied():
             if status.id not in except_for:
                 self._copy(status, link=True)
@@ -46,17 +51,26 @@ class Books:
         if not status.state.is_final:
             self.live[status.id] = status
         self._copy(status, link=True)
+        self.on_decision(status)
         self._announce(status)
+
+    def get(self, job_id: int) -> Status | None:
+        return self.live.get(job_id) or self._uncommitted.get(job_id) or self.ledger.get(job_id)
 
     def change(self, status: Status) -> asyncio.Event:
         """The event is set once the change is in the ledger."""
         if status.state.is_final:
-            del self.live[status.id]
+            self.live.pop(status.id, None)
         else:
             self.live[status.id] = status
         self._uncommitted[status.id] = status
         self._wake.set()
+        self.on_decision(status)
         return self._committed
+
+    async def all_committed(self) -> None:
+        if self._uncommitted:
+            await self._committed.wait()
 
     def commit(self) -> None:
         if not self._uncommitted:

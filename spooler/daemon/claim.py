@@ -1,5 +1,6 @@
 """Taking charge of a spool: making its folders, and being its only daemon."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -43,6 +44,11 @@ class Claim:
         ):
             if durable.make_folder(folder, mode):
                 log.info("created %s", folder)
+
+    def close(self) -> None:
+        """So that nobody signals a pid that has gone to another process. The lock itself lasts until we exit."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._lock, b" " * 10, 0)
 
     def check(self) -> None:
         """With the lock file gone, a second daemon could start beside this one."""

@@ -4,27 +4,23 @@ import asyncio
 import contextlib
 import json
 import logging
-import os
 import socket
 import struct
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from spooler.daemon.desk import Desk
+from spooler.daemon.requests import Requests
 from spooler.model import wire
 from spooler.model.errors import SpoolError, explain
-from spooler.model.units import parse_count, parse_duration
 
 log = logging.getLogger(__name__)
 
 
 class Control:
-    def __init__(self, path: Path, uid: int, desk: Desk, stop: Callable[[], None]) -> None:
+    def __init__(self, path: Path, uid: int, requests: Requests) -> None:
         self._path = path
         self._uid = uid
-        self._desk = desk
-        self._stop = stop
+        self._requests = requests
         self._clients: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
@@ -68,36 +64,12 @@ class Control:
         if uid not in (self._uid, 0):
             return {"error": "this spool belongs to another user"}
         try:
-            return await self._carry_out(json.loads(line), uid)
+            return await self._requests.carry_out(json.loads(line), uid)
         except (SpoolError, OSError) as error:
             return {"error": explain(error)}
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             log.debug("a request that was not understood", exc_info=True)
             return {"error": f"the daemon does not understand the request ({error!r}); after an upgrade, restart it"}
-
-    async def _carry_out(self, request: dict[str, Any], uid: int) -> dict[str, Any]:
-        desk = self._desk
-        match request["ask"]:
-            case "ping":
-                return {"pid": os.getpid()}
-            case "stop":
-                log.info("uid %d asks the daemon to stop", uid)
-                self._stop()
-                return {"pid": os.getpid()}
-            case "list":
-                jobs = desk.listing(bool(request["all"]))
-            case "find":
-                jobs = [desk.find(job) for job in request["jobs"]]
-            case "accept":
-                jobs = [await desk.accept(request["ticket"])]
-            case "wait":
-                jobs = [await desk.wait(parse_count(request["id"], most=2**62))]
-            case "kill":
-                grace = None if request["grace"] is None else parse_duration(request["grace"])
-                jobs = await desk.kill(request["jobs"], grace)
-            case other:
-                raise KeyError(other)
-        return {"jobs": [status.to_json() for status in jobs]}
 
 
 async def _hang_up(reader: asyncio.StreamReader) -> None:

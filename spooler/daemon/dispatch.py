@@ -1,87 +1,135 @@
-"""Carrying out the scheduler's decisions, and the owner's: starting, adopting and cancelling attempts."""
+"""Carrying out the scheduler's decisions, and booking what becomes of each attempt."""
 
 import asyncio
+import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from spooler.daemon.attempt import Attempt, Site
-from spooler.daemon.scheduler import Capacity, Start, misfit, schedule
+from spooler.daemon.backlog import MAX_BACKOFF, Backlog
+from spooler.daemon.cards import FRESH_FOR
+from spooler.daemon.outcome import STOPPING
+from spooler.daemon.scheduler import Running, Wait, ends_by, schedule
 from spooler.daemon.trouble import RETRY_AFTER, Trouble
-from spooler.model.errors import SpoolError
-from spooler.model.options import Options
-from spooler.model.states import State
-from spooler.model.status import Request, Status, timestamp
+from spooler.model.states import RETRIED, State
+from spooler.model.status import Allocation, Status, seconds_of, timestamp
+from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, site: Site, tasks: asyncio.TaskGroup, capacity: Callable[[], Capacity]) -> None:
+    def __init__(self, site: Site, tasks: asyncio.TaskGroup) -> None:
+        self.attempts: dict[int, Attempt] = {}
+        self.backlog = Backlog(site.books)
+        self.listeners: list[Callable[[], None]] = []
+        self.pause: str | None = site.books.ledger.fact("pause")
+        """The reason given for it, which may be empty. None while jobs may start."""
         self._site = site
         self._books = site.books
+        self._resources = site.resources
         self._tasks = tasks
-        self._capacity = capacity
-        self._attempts: dict[int, Attempt] = {}
+        self._running: dict[int, Running] = {}
         self._wake = asyncio.Event()
         self._trouble = Trouble("start jobs")
-        self._books.listeners.append(lambda _: self.wake())
+        self._books.on_decision = self._note
+
+    def _note(self, status: Status) -> None:
+        self.backlog.note(status.id)
+        self.wake()
 
     def wake(self) -> None:
         self._wake.set()
 
-    def admit(self, status: Status, options: Options) -> Status:
-        request = Request(cpus=1 if options.cpus is None else options.cpus)
-        if reason := misfit(request, self._capacity()):
-            raise SpoolError(reason)
-        return replace(status, request=request)
+    def set_pause(self, reason: str | None) -> None:
+        self._books.ledger.set_fact("pause", reason)
+        self.pause = reason
+        log.info("%s", "resumed" if reason is None else f"paused: {reason or 'no reason given'}")
+        self.wake()
+
+    def hindrance(self) -> Wait | None:
+        """What keeps every job from starting."""
+        if self.pause is not None:
+            return Wait("paused", "the spool is paused" + (self.pause and f": {self.pause}"))
+        return self._resources.lack_of_disk()
+
+    def needs_cards(self) -> bool:
+        in_use = any(job.request.gpu_mem for job in self._running.values())
+        return self.pause is None and (in_use or self.backlog.wants_cards())
 
     def adopt_running(self) -> None:
         for status in self._books.live.values():
             if status.state is State.RUNNING:
                 log.info("job %d (%s) was running when the last daemon ended; adopting it", status.id, status.name)
-                self._follow(Attempt(self._site, status), booked=None)
-        in_use = {attempt.record.path for attempt in self._attempts.values()}
+                age = max(0.0, time.time() - seconds_of(status.started or timestamp()))
+                self._follow(Attempt(self._site, status), status, time.monotonic() - age, booked=None)
+        in_use = {attempt.record.path for attempt in self.attempts.values()}
         for path in set(self._site.layout.records.iterdir()) - in_use:
             path.unlink()
 
-    def cancel(self, job_id: int, grace: float | None) -> asyncio.Event | None:
-        """Returns what to wait for before the job can be said to be cancelled for good."""
-        status = self._books.live.get(job_id)
-        if status and status.state is State.RUNNING:
-            self._attempts[job_id].stop(grace)
-        elif status:
-            log.info("job %d (%s) is cancelled", status.id, status.name)
-            return self._books.change(status.becomes(State.CANCELLED, "cancelled", "cancelled before it started"))
-        return None
-
     async def run(self) -> None:
         while True:
-            self._wake.clear()
             try:
-                self._dispatch()
+                due = self._dispatch()
                 self._trouble.clear()
             except OSError as error:
                 self._trouble.report(error)
-                asyncio.get_running_loop().call_later(RETRY_AFTER, self.wake)
-            await self._wake.wait()
+                due = time.monotonic() + RETRY_AFTER
+            self._wake.clear()
+            for listener in self.listeners:
+                listener()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if due == math.inf else due - time.monotonic()):
+                    await self._wake.wait()
 
-    def _dispatch(self) -> None:
-        live = self._books.live
-        self._attempts = {job_id: attempt for job_id, attempt in self._attempts.items() if job_id in live}
-        queue = (status for status in live.values() if status.state is State.QUEUED)
-        for decision in schedule(queue, (live[job_id] for job_id in self._attempts), self._capacity()):
-            job = decision.job
-            if isinstance(decision, Start):
-                started = job.becomes(
-                    State.RUNNING, "running", "running", started=timestamp(), allocation=decision.allocation
-                )
-                attempt = Attempt(self._site, started)
-                attempt.record.create()
-                self._follow(attempt, booked=self._books.change(started))
-            elif (job.reason_code, job.reason) != (decision.reason_code, decision.reason):
-                self._books.change(job.becomes(State.QUEUED, decision.reason_code, decision.reason))
+    def _dispatch(self) -> float:
+        """Returns when to look again if nothing else happens."""
+        now = time.monotonic()
+        due = self.backlog.sort(now)
+        if hindrance := self.hindrance():
+            self.backlog.explain(lambda _: hindrance)
+            return due if self.pause is not None else min(due, now + RETRY_AFTER)
+        # Someone may have taken a card since the last look. The patrol is about to look again.
+        lanes = self.backlog.lanes(with_cards=self._resources.cards.age <= FRESH_FOR)
+        decisions = schedule(lanes, list(self._running.values()), self._resources.capacity(), now)
+        for job, allocation in decisions.starts:
+            self._start(job, allocation, now)
+        self.backlog.sort(now)
+        self.backlog.explain(decisions.waits.get)
+        return due
 
-    def _follow(self, attempt: Attempt, booked: asyncio.Event | None) -> None:
-        self._attempts[attempt.job_id] = attempt
-        self._tasks.create_task(attempt.see_through(booked))
+    def _start(self, job: Status, allocation: Allocation, now: float) -> None:
+        started = job.becomes(
+            State.RUNNING, "running", "running", started=timestamp(), allocation=allocation, retry_at=None
+        )
+        attempt = Attempt(self._site, started)
+        attempt.record.create()
+        self._follow(attempt, started, now, booked=self._books.change(started))
+
+    def _follow(self, attempt: Attempt, status: Status, since: float, booked: asyncio.Event | None) -> None:
+        self.attempts[status.id] = attempt
+        self._running[status.id] = Running(status.request, status.allocation, ends_by(status, since))
+        self._tasks.create_task(self._see_through(attempt, booked))
+
+    async def _see_through(self, attempt: Attempt, booked: asyncio.Event | None) -> None:
+        final = await attempt.run(booked)
+        was_killed = attempt.status.reason_code == STOPPING
+        del self.attempts[final.id], self._running[final.id]
+        level = logging.WARNING if final.state is State.LOST else logging.INFO
+        log.log(level, "job %d (%s) ended %s: %s", final.id, final.name, final.state, final.reason)
+        is_retried = final.state in RETRIED and final.retries_left and not was_killed
+        await self._books.change(self._backed_off(final) if is_retried else final).wait()
+        attempt.record.remove()
+
+    def _backed_off(self, ended: Status) -> Status:
+        self._site.outbox.keep_status(ended)
+        failures = (self._books.ledger.plan(ended.id).options.retries or 0) - ended.retries_left
+        pause = min(self._resources.settings.retry_backoff * 2 ** min(failures, 20), MAX_BACKOFF)
+        reason = (
+            f"attempt {ended.attempt} ended {ended.state} ({ended.reason}); backing off for {format_duration(pause)}"
+        )
+        return ended.again(
+            "backoff", reason, retries_left=ended.retries_left - 1, retry_at=timestamp(time.time() + pause)
+        )

@@ -20,6 +20,10 @@ from spooler.model.text import read_toml
 class Lacking(SpoolError):
     """Something that the drop needs is not there, and may yet come."""
 
+    def __init__(self, message: str, options: Options | None = None) -> None:
+        super().__init__(message)
+        self.options = options or Options()
+
 
 @dataclass(frozen=True)
 class Drop:
@@ -104,13 +108,13 @@ def _read_bundle(folder: JobFolder, uid: int) -> Drop:
         raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
     if not plan.options.command:
         if not pickles & present:
-            raise Lacking("the folder has neither function and argument nor a job.toml with a command")
+            raise Lacking("the folder has neither function and argument nor a job.toml with a command", plan.options)
         for part in (folder.function, folder.argument):
             if not part.exists() or not part.stat().st_size:
-                raise Lacking(f"{part.name} is {'empty' if part.exists() else 'missing'}")
+                raise Lacking(f"{part.name} is {'empty' if part.exists() else 'missing'}", plan.options)
             if not part.is_file():
                 raise SpoolError(f"{part.name} is not a regular file")
     for name in plan.options.files:
         if not os.path.exists(folder.path / name):
-            raise Lacking(f"{name}, which files lists, is missing")
+            raise Lacking(f"{name}, which files lists, is missing", plan.options)
     return Drop("command" if plan.options.command else "function", plan)

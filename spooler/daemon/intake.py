@@ -4,21 +4,22 @@
 2. Its row is committed.
 3. It is renamed to ``outbox/NAME@ID``.
 
-Whatever a crash or a full disk leaves in ``.intake`` goes on from step 2 or 3, by whether it has a row.
+Whatever a crash or a full disk leaves in ``.intake`` goes on from step 2 or 3, by whether it has a row. A drop that is
+taken although it must not run has the reason beside it, in ``.intake/ID.refusal``, from before step 1.
 """
 
 import contextlib
 import itertools
 import logging
 import os
-import stat
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from spooler.daemon.admission import TooLarge
 from spooler.daemon.books import Books
 from spooler.daemon.drops import Drop, is_own_folder, read_drop
-from spooler.daemon.outbox import Outbox
+from spooler.daemon.outbox import Outbox, make_writable
 from spooler.daemon.plan import Plan
 from spooler.daemon.trouble import Trouble
 from spooler.host.account import Account
@@ -32,7 +33,6 @@ from spooler.model.status import Status, timestamp
 log = logging.getLogger(__name__)
 
 Admission = Callable[[Status, Options], Status]
-"""Fills in what a job requests, or raises a SpoolError that says why it can never run."""
 
 
 class Intake:
@@ -45,7 +45,6 @@ class Intake:
         self._outbox = outbox
         self._boxes = outbox.boxes
         self._admit = admit
-        self._refusals: dict[int, tuple[State, str, str]] = {}
         staged = sorted(int(name) for name in os.listdir(self._boxes.intake) if name.isdecimal())
         # A new ledger beside an old outbox must not give out the old ids.
         self._last_id = max([books.ledger.last_id() or outbox.last_id(), *staged])
@@ -57,23 +56,27 @@ class Intake:
             else:
                 self._stage(job_id).rmdir()
 
-    def take(self, drops: Mapping[str, str | None], *, cancel: bool = False) -> dict[str, str]:
-        """Accept these inbox entries, or reject one for the reason beside it. Returns those that cannot be moved."""
-        refused = {}
-        for name, reason in drops.items():
+    def take(self, drops: Mapping[str, tuple[str, str] | None]) -> dict[str, str]:
+        """Accept these inbox entries, or refuse one with the code and reason beside it.
+
+        Returns why, for each that has to stay in the inbox.
+        """
+        stuck = {}
+        for name, refusal in drops.items():
             try:
-                job_id = self._move_in(name)
+                self._move_in(name, refusal)
             except OSError as error:
-                if cancel:
-                    raise
-                refused[name] = f"cannot move it to the outbox: {error.strerror}"
-                continue
-            if cancel:
-                self._refusals[job_id] = State.CANCELLED, "cancelled", "cancelled before it was accepted"
-            elif reason:
-                self._refusals[job_id] = State.REJECTED, "incomplete", reason
+                stuck[name] = f"cannot move it to the outbox: {error.strerror}"
         self.resume()
-        return refused
+        return stuck
+
+    def relink(self, name: str) -> None:
+        """Put back a link that was taken away for a drop which was then withdrawn, or took another name."""
+        if not os.path.lexists(self._boxes.link(name)) and name not in self.unfinished.values():
+            newest = next((job for job in self._books.ledger.named(self._account.name, name) if job.name == name), None)
+            with contextlib.suppress(OSError):
+                if newest and self._outbox.folder(newest).path.is_dir():
+                    self._outbox.link(newest)
 
     def unrecorded(self) -> list[str]:
         """The drops that have left the inbox and are not in the ledger yet."""
@@ -93,11 +96,18 @@ class Intake:
     def _stage(self, job_id: int) -> Path:
         return self._boxes.intake / str(job_id)
 
-    def _move_in(self, name: str) -> int:
+    def _refusal(self, job_id: int) -> Path:
+        return self._stage(job_id).with_suffix(".refusal")
+
+    def _move_in(self, name: str, refusal: tuple[str, str] | None) -> None:
         entry, job_id = self._boxes.inbox / name, self._last_id + 1
-        if is_own_folder(entry, self._account.uid) and (mode := entry.stat().st_mode) & stat.S_IRWXU != stat.S_IRWXU:
-            entry.chmod(stat.S_IMODE(mode) | stat.S_IRWXU)  # a copy of a read-only folder
+        if is_own_folder(entry, self._account.uid):
+            make_writable(entry)
         durable.make_folder(self._boxes.intake, 0o700)
+        self._refusal(job_id).unlink(missing_ok=True)  # of a drop that did not get as far as step 1
+        if refusal:
+            durable.create(self._refusal(job_id), os.fsencode(" ".join(refusal)))
+            durable.sync(self._boxes.intake)
         self._stage(job_id).mkdir(0o755, exist_ok=True)
         try:
             durable.rename(entry, self._stage(job_id) / name)
@@ -106,7 +116,6 @@ class Intake:
             raise
         self._last_id = job_id
         self.unfinished[job_id] = name
-        return job_id
 
     def _commit(self, job_ids: list[int]) -> None:
         for job_id in job_ids:
@@ -116,7 +125,7 @@ class Intake:
             # If the row outlived the rename in a power cut, the drop would be taken a second time.
             for folder in (*map(self._stage, job_ids), self._boxes.intake, self._boxes.inbox):
                 durable.sync(folder)
-            self._books.ledger.add([self._read(job_id) for job_id in job_ids])
+            self._books.ledger.add(map(self._read, job_ids))  # one by one, so that "after" finds those before it
 
     def _read(self, job_id: int) -> tuple[Status, Plan]:
         name = self.unfinished[job_id]
@@ -125,18 +134,23 @@ class Intake:
         status = Status(
             job_id, name, self._account.name, State.QUEUED, "waiting for its turn", "queue", submitted=now, drop=name
         )
-        refusal = self._refusals.get(job_id)
-        code = "bad_drop"
+        refusal = None
+        with contextlib.suppress(FileNotFoundError):
+            code, _, reason = os.fsdecode(self._refusal(job_id).read_bytes()).partition(" ")
+            refusal = State.CANCELLED if code == "cancelled" else State.REJECTED, code, reason
         try:
             drop = read_drop(entry, self._account.uid)
             status = self._described(status, drop, entry)
-            code = "too_large"
             status = self._admit(status, drop.plan.options)
         except SpoolError as error:
-            refusal = refusal or (State.REJECTED, code, str(error))
+            refusal = refusal or (
+                State.REJECTED,
+                "too_large" if isinstance(error, TooLarge) else "bad_drop",
+                str(error),
+            )
         except Exception as error:  # one bad drop must not stop the daemon at each start
             log.exception("job %d: cannot read the drop %s", job_id, name)
-            refusal = refusal or (State.REJECTED, code, f"cannot read the drop: {explain(error)}")
+            refusal = refusal or (State.REJECTED, "bad_drop", f"cannot read the drop: {explain(error)}")
         if refusal:
             return replace(status, state=refusal[0], reason_code=refusal[1], reason=refusal[2], ended=now), Plan()
         plan = drop.plan
@@ -167,13 +181,12 @@ class Intake:
         durable.sync(self._boxes.outbox)
         for status in placed:
             del self.unfinished[status.id]
-            self._refusals.pop(status.id, None)
             if status.state.is_final:
                 log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
             else:
                 log.info("job %d (%s) is accepted", status.id, status.name)
             self._books.enter(status)
-            self._outbox.restore_link(status.drop)
+            self.relink(status.drop)
         if failure:
             raise failure
 
@@ -186,6 +199,7 @@ class Intake:
             folder = JobFolder(entry if is_bundle else stage)
             self._make_room(folder, status)
             durable.rename(folder.path, target)
+        self._refusal(status.id).unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
             stage.rmdir()
 

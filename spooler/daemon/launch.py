@@ -9,10 +9,9 @@ from spooler.daemon.plan import Plan
 from spooler.executor.protocol import CallFiles, Launch
 from spooler.host.account import Account
 from spooler.host.login import Login
-from spooler.model import durable
+from spooler.model import durable, threads
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder, Layout
-from spooler.model.options import DEFAULT_GRACE
 from spooler.model.script import cleaned_text
 from spooler.model.status import Status
 
@@ -23,17 +22,16 @@ class CannotStart(SpoolError):
         self.code = code
 
 
-def grace_of(plan: Plan) -> float:
-    return DEFAULT_GRACE if plan.options.grace is None else plan.options.grace
-
-
-def prepare(status: Status, plan: Plan, login: Login, account: Account, layout: Layout) -> tuple[Interpreter, Launch]:
+def prepare(
+    status: Status, plan: Plan, login: Login, account: Account, layout: Layout, max_output: int
+) -> tuple[Interpreter, Launch]:
     options, folder = plan.options, layout.boxes.folder(status.name, status.id)
     if not folder.path.is_dir():
         raise CannotStart("cannot_start", f"its folder is gone: {folder.path}")
     cwd = str(folder.path / account.expand(options.cwd or "."))
     # Python holds back what it prints to a file, and the logs should show it as it comes.
     env = {"PYTHONUNBUFFERED": "1", **login.environment, **options.env}
+    env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
     python = plan.python or sys.executable
     if options.python:
         python = _find_python(account.expand(options.python), cwd, env)
@@ -48,7 +46,10 @@ def prepare(status: Status, plan: Plan, login: Login, account: Account, layout: 
         "SPOOL_JOB_ID": str(status.id),
         "SPOOL_JOB_DIR": str(folder.path),
         "SPOOL_ATTEMPT": str(status.attempt),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, status.allocation.gpus)),  # empty means none, and unset all
     }
+    if status.allocation.gpus:
+        own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
     argv = _argv(plan, folder, python)
     files = CallFiles(str(folder.map), str(folder.function), str(folder.argument), str(folder.result))
     output = options.output and os.path.join(cwd, account.expand(options.output.replace("{id}", str(status.id))))
@@ -62,7 +63,10 @@ def prepare(status: Status, plan: Plan, login: Login, account: Account, layout: 
         stdout=str(folder.stdout),
         stderr=str(folder.stderr),
         output=output,
-        grace=grace_of(plan),
+        max_output=max_output,
+        cores=list(status.allocation.cpus),
+        time=status.request.time,
+        grace=status.grace,
     )
     return Interpreter.for_commands() if argv else Interpreter.for_functions(python, env), launch
 

@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from spooler.daemon.plan import Plan
 from spooler.model import durable
@@ -25,10 +26,13 @@ MIGRATIONS = (
         drop_name BLOB NOT NULL,
         state TEXT NOT NULL,
         status TEXT NOT NULL,
-        uncopied INTEGER NOT NULL  -- 1 until status.json is known to be on the disk
+        uncopied INTEGER NOT NULL,  -- 1 until status.json is known to be on the disk
+        cleaned INTEGER NOT NULL  -- 1 once its folder has been removed; the row stays, so that the id is not used again
     );
     CREATE TABLE plans (job INTEGER PRIMARY KEY, plan TEXT NOT NULL, environment BLOB);
     CREATE TABLE environments (digest BLOB PRIMARY KEY, variables TEXT NOT NULL);
+    CREATE TABLE followers (job INTEGER, follower INTEGER, PRIMARY KEY (job, follower)) WITHOUT ROWID;
+    CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE INDEX jobs_by_name ON jobs (user, name);
     CREATE INDEX jobs_by_drop ON jobs (user, drop_name);
     CREATE INDEX live_jobs ON jobs (id) WHERE state IN ('queued', 'held', 'running');
@@ -77,7 +81,9 @@ class Ledger:
             for status, plan in jobs:
                 names = os.fsencode(status.name), os.fsencode(status.drop)
                 row = status.id, status.user, *names, status.state, _encode(status)
-                self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, 1)", row)
+                self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, 1, 0)", row)
+                followed = ((other, status.id) for other in {*status.after, *status.after_any})
+                self._db.executemany("INSERT INTO followers VALUES (?, ?)", followed)
                 digest = None
                 if plan.environment is not None:
                     variables = json.dumps(plan.environment)
@@ -94,6 +100,29 @@ class Ledger:
         with self._commit():
             self._db.executemany("UPDATE jobs SET uncopied = 0 WHERE id = ?", ((job_id,) for job_id in job_ids))
 
+    def mark_cleaned(self, job_ids: Iterable[int]) -> None:
+        """Their plans go, and with them the environments that no other job has."""
+        rows = [(job_id,) for job_id in job_ids]
+        with self._commit():
+            self._db.executemany("UPDATE jobs SET cleaned = 1, uncopied = 0 WHERE id = ?", rows)
+            self._db.executemany("DELETE FROM plans WHERE job = ?", rows)
+            in_use = "SELECT environment FROM plans WHERE environment IS NOT NULL"
+            self._db.execute(f"DELETE FROM environments WHERE digest NOT IN ({in_use})")
+
+    def is_cleaned(self, job_id: int) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM jobs WHERE id = ? AND cleaned", (job_id,)).fetchone())
+
+    def set_fact(self, name: str, value: object) -> None:
+        with self._commit():
+            self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+    def fact(self, name: str) -> Any:
+        row = self._db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return row and json.loads(row[0])
+
+    def followers(self, job_id: int) -> list[int]:
+        return [follower for (follower,) in self._db.execute("SELECT follower FROM followers WHERE job = ?", (job_id,))]
+
     def last_id(self) -> int:
         return int(self._db.execute("SELECT coalesce(max(id), 0) FROM jobs").fetchone()[0])
 
@@ -105,6 +134,9 @@ class Ledger:
     def get(self, job_id: int) -> Status | None:
         return next(self._select("id = ?", job_id), None)
 
+    def find(self, user: str, target: int | str) -> Status | None:
+        return self.get(target) if isinstance(target, int) else next(self.named(user, target), None)
+
     def named(self, user: str, name: str, *, live: bool = False) -> Iterator[Status]:
         """The jobs that have this name or came from a drop that had it, newest first."""
         ids = " UNION ".join(f"SELECT id FROM jobs WHERE user = ?1 AND {key} = ?2" for key in ("name", "drop_name"))
@@ -114,7 +146,7 @@ class Ledger:
         return self._select(f"{_LIVE} ORDER BY id")
 
     def finished(self, newest: int | None) -> Iterator[Status]:
-        return self._select(f"NOT {_LIVE} ORDER BY id DESC LIMIT ?", -1 if newest is None else newest)
+        return self._select(f"NOT {_LIVE} AND NOT cleaned ORDER BY id DESC LIMIT ?", -1 if newest is None else newest)
 
     def uncopied(self) -> Iterator[Status]:
         return self._select("uncopied ORDER BY id")

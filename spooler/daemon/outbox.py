@@ -1,4 +1,4 @@
-"""What the daemon writes in an outbox: status files, and the link to the newest job of each name.
+"""What the daemon does in an outbox: status files, earlier attempts, and the link to the newest job of each name.
 
 Users and their jobs can change anything here, so nothing that is read back is relied on.
 """
@@ -7,8 +7,12 @@ import contextlib
 import json
 import logging
 import os
+import stat
+from pathlib import Path
 
+from spooler.executor import rotation
 from spooler.model import durable
+from spooler.model.errors import explain
 from spooler.model.layout import Boxes, JobFolder, id_in
 from spooler.model.status import Status
 
@@ -18,7 +22,6 @@ log = logging.getLogger(__name__)
 class Outbox:
     def __init__(self, boxes: Boxes) -> None:
         self.boxes = boxes
-        self._hidden: dict[str, str] = {}
 
     def folder(self, status: Status) -> JobFolder:
         return self.boxes.folder(status.name, status.id)
@@ -28,8 +31,12 @@ class Outbox:
 
     def write_status(self, status: Status) -> None:
         """Not synced, since the ledger has it. See ``sync_status``."""
-        text = json.dumps(status.to_json(), indent=2) + "\n"
-        durable.replace(self.folder(status).status, text.encode(), synced=False)
+        folder = self.folder(status)
+        make_writable(folder.path)
+        if not status.started:
+            with contextlib.suppress(OSError):  # the next start insists
+                self.put_away_last_attempt(status)
+        durable.replace(folder.status, _encode(status), synced=False)
 
     def sync_status(self, status: Status) -> None:
         folder = self.folder(status)
@@ -37,32 +44,68 @@ class Outbox:
             durable.sync(folder.status)
             durable.sync(folder.path)
 
+    def keep_status(self, ended: Status) -> None:
+        """Of an attempt that another is about to follow."""
+        earlier = self.folder(ended).attempt(ended.attempt)
+        try:
+            if ended.started and self.folder(ended).path.is_dir():
+                earlier.path.mkdir(parents=True, exist_ok=True)
+                durable.replace(earlier.status, _encode(ended))
+        except OSError as error:
+            log.warning("job %d: cannot keep the status of attempt %d: %s", ended.id, ended.attempt, explain(error))
+
+    def put_away_last_attempt(self, status: Status) -> None:
+        """Only for a job whose present attempt has not begun. Can be done again."""
+        folder = self.folder(status)
+        earlier = folder.attempt(status.attempt - 1).path
+        logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in rotation.files(str(path)))
+        if paths := [path for path in (folder.result, *logs) if status.attempt > 1 and os.path.lexists(path)]:
+            earlier.mkdir(parents=True, exist_ok=True)
+            for path in paths:
+                durable.rename(path, earlier / path.name)
+
+    def discard(self, status: Status) -> None:
+        """Its link goes too, and does not fall back on an older job, whose result would pass for this one's."""
+        if self.is_linked(status):
+            self.boxes.link(status.name).unlink()
+        folder = self.folder(status).path
+        if os.path.lexists(folder):
+            self.boxes.trash.mkdir(0o700, exist_ok=True)
+            make_writable(folder)
+            durable.rename(folder, self.boxes.trash / f"{status.id}-{os.urandom(4).hex()}")
+
+    def is_linked(self, status: Status) -> bool:
+        return self._linked_id(status.name) == status.id
+
     def link(self, status: Status) -> None:
-        self._point(status.name, self.folder(status).path.name)
-
-    def hide_link(self, name: str) -> None:
-        """While a new drop of this name is on its way in, the earlier job's result must not pass for its own."""
-        link = self.boxes.link(name)
-        with contextlib.suppress(OSError):
-            if id_in(target := os.readlink(link)):
-                link.unlink()
-                self._hidden[name] = target
-
-    def restore_link(self, name: str) -> None:
-        """For a drop that was withdrawn, or that took another name."""
-        if target := self._hidden.pop(name, None):
-            with contextlib.suppress(OSError):
-                self._point(name, target)
-
-    def _point(self, name: str, target: str) -> None:
-        link = self.boxes.link(name)
+        link, target = self.boxes.link(status.name), self.folder(status).path.name
         if os.path.lexists(link):
-            current = id_in(os.readlink(link)) if link.is_symlink() else None
-            if current is None:
+            if (current := self._linked_id(status.name)) is None:
                 log.warning("%s is not one of the spool's links, so it stays; the job is in %s", link, target)
-            if current is None or current >= (id_in(target) or 0):
+            if current is None or current >= status.id:
                 return
         temporary = self.boxes.outbox / ".link.new"
         temporary.unlink(missing_ok=True)
         temporary.symlink_to(target)
         durable.rename(temporary, link)
+
+    def unlink(self, name: str) -> None:
+        if self._linked_id(name):
+            self.boxes.link(name).unlink(missing_ok=True)
+
+    def _linked_id(self, name: str) -> int | None:
+        try:
+            return id_in(os.readlink(self.boxes.link(name)))
+        except OSError:
+            return None
+
+
+def make_writable(folder: Path) -> None:
+    """For a copy of a read-only folder, or one that its job made so."""
+    found = folder.lstat()
+    if stat.S_ISDIR(found.st_mode) and found.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+        folder.chmod(stat.S_IMODE(found.st_mode) | stat.S_IRWXU)
+
+
+def _encode(status: Status) -> bytes:
+    return (json.dumps(status.to_json(), indent=2) + "\n").encode()

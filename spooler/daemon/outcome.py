@@ -4,40 +4,73 @@ import re
 import signal
 from typing import Any
 
-from spooler.executor.protocol import Ending, Record, Verdict
+from spooler.executor import protocol
+from spooler.executor.protocol import Ending, Record, Stop, Verdict
 from spooler.model.states import State
 from spooler.model.status import Status, Usage, timestamp
-from spooler.model.units import plural
+from spooler.model.units import format_duration, format_size, plural
 
 STOPPING = "stopping"
 """The reason code of a running job that its owner has killed."""
 
+_AT_ITS_LIMIT = 0.75  # the kernel charges in batches, and may refuse a large page before the limit is reached
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
 
 
-def conclude(status: Status, record: Record, rebooted: bool) -> Status:
+def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Status:
+    """``seen`` is what the daemon itself measured."""
     ending = record.ending
     if not ending:
-        return status.becomes(*_without_ending(status, record, rebooted))
+        return status.becomes(*_without_ending(status, record, rebooted, seen), usage=seen)
+    ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     facts: dict[str, Any] = {
         "exit_code": ending.exit_code,
         "signal": ending.signal,
         "ended": timestamp(ending.time),
         "usage": Usage(ending.cpu_seconds, ending.peak_mem),
     }
-    if ending.leftovers and not ending.stopped:
-        facts["notes"] = (*status.notes, f"ended {plural(ending.leftovers, 'process')} that it left running")
+    notes = [
+        ending.leftovers and not ending.stopped and f"ended {plural(ending.leftovers, 'process')} that it left running",
+        ending.forks_refused and "it reached the limit on processes and threads, and was refused more",
+        ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
+    ]
+    prefix = f"attempt {status.attempt}: " if status.attempt > 1 or status.retries_left else ""
+    facts["notes"] = (*status.notes, *(f"{prefix}{note}" for note in notes if note))
     if ending.stopped:
-        return status.becomes(State.CANCELLED, "cancelled", f"cancelled; {_how(ending)}", **facts)
+        state, code, reason = _stopped(status, ending.stopped, record.stop, ending.peak_mem)
+        return status.becomes(
+            state, code, reason if state is State.OUT_OF_MEMORY else f"{reason}; {_how(ending)}", **facts
+        )
     if ending.interrupted and rebooted:  # even an exit code of 0 may only mean that it heeded the TERM
         return status.becomes(State.LOST, "reboot", f"the machine was shut down under it; {_how(ending)}", **facts)
     return status.becomes(*_by_itself(status, ending, record.verdict), **facts)
 
 
-def _without_ending(status: Status, record: Record, rebooted: bool) -> tuple[State, str, str]:
+def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> tuple[State, str, str]:
+    request, found = status.request, stop.found if stop and stop.why == why else 0
+    if status.reason_code == STOPPING or why == protocol.CANCELLED:
+        return State.CANCELLED, "cancelled", "cancelled"
+    if why == protocol.TIME:
+        return State.TIMEOUT, "time", f"ran past its time limit of {format_duration(request.time or 0)}"
+    if why == protocol.GPU_MEMORY:
+        used = f"used {format_size(found)} of a GPU's memory" if found else "used too much of a GPU's memory"
+        return State.OUT_OF_MEMORY, "gpu_mem", f"{used}, and had booked {format_size(request.gpu_mem or 0)}"
+    if why == protocol.PROCESSES:
+        return State.FAILED, "processes", f"had {found} processes and threads, which is over the limit"
+    peak_and_request = (
+        f"peak {format_size(max(peak, found))}, requested {format_size(request.mem) if request.mem else 'none'}"
+    )
+    if request.mem and max(peak, found) > request.mem * _AT_ITS_LIMIT:
+        return State.OUT_OF_MEMORY, "mem", f"ran out of memory: {peak_and_request}"
+    return State.OUT_OF_MEMORY, "machine_mem", f"killed when the machine ran out of memory: {peak_and_request}"
+
+
+def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage) -> tuple[State, str, str]:
+    if record.stop and record.stop.why != protocol.CANCELLED and not rebooted:
+        return _stopped(status, record.stop.why, record.stop, seen.peak_mem or 0)
     if record.verdict and not rebooted:
         return State.COMPLETED if record.verdict.ok else State.FAILED, record.verdict.code, record.verdict.reason
-    if record.stop or status.reason_code == STOPPING:
+    if (record.stop and record.stop.why == protocol.CANCELLED) or status.reason_code == STOPPING:
         never_ran = record.boot and not record.started and not rebooted
         return State.CANCELLED, "cancelled", "cancelled before it started" if never_ran else "cancelled"
     if rebooted:

@@ -7,8 +7,8 @@ import math
 import os
 import stat
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 
 from spooler.daemon.intake import Intake
 from spooler.daemon.outbox import Outbox
@@ -18,8 +18,10 @@ from spooler.daemon.watch import Watch
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import is_drop
+from spooler.model.options import Options
 from spooler.model.settings import Settings
 from spooler.model.status import Status, incomplete
+from spooler.model.target import parse_target
 from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,9 @@ class _Arrival:
     """Left here by that thread."""
     reason: str = "not looked at yet"
     stuck: bool = False
+    is_lacking: bool = False
+    job_name: str | None = None
+    """Its ``name`` option."""
 
 
 class Pickup:
@@ -71,15 +76,16 @@ class Pickup:
         self._wake.set()
 
     def waiting(self, name: str) -> Status | None:
-        """The drop of this name, if it is in the inbox or on its way out."""
+        """The drop that has this name or will give it to its job, if it is in the inbox or on its way out."""
         if name and name not in self._arrivals:
             self.notice(name, renamed_in=False)
-        arrival = self._arrivals.get(name)
-        if arrival and os.path.lexists(self._inbox / name):
-            cause = self._trouble.cause or arrival.reason
-            return incomplete(
-                name, self._account.name, "stuck" if self._trouble.cause or arrival.stuck else "arriving", cause
-            )
+        by_option = (entry for entry, arrival in reversed(self._arrivals.items()) if arrival.job_name == name)
+        entry = name if name in self._arrivals else next(by_option, None)
+        if entry and os.path.lexists(self._inbox / entry):
+            arrival = self._arrivals[entry]
+            code = "stuck" if self._trouble.cause or arrival.stuck else "arriving"
+            status = incomplete(entry, self._account.name, code, self._trouble.cause or arrival.reason)
+            return replace(status, name=arrival.job_name or entry)
         if name in self._intake.unrecorded():
             return incomplete(name, self._account.name, "stuck", self._intake.trouble.cause or "being accepted")
         return None
@@ -92,7 +98,12 @@ class Pickup:
 
     def withdraw(self, name: str) -> None:
         """Make a waiting drop a cancelled job, so that its files are kept."""
-        self._intake.take({name: None}, cancel=True)
+        if name in self._intake.unrecorded():
+            raise SpoolError(
+                f"the drop {name} is being accepted; kill it once it has an id: {self._intake.trouble.cause}"
+            )
+        if stuck := self._intake.take({name: ("cancelled", "cancelled before it was accepted")}):
+            raise SpoolError(f"the drop {name} is not cancelled: {stuck[name]}")
         self._forget(name)
 
     async def run(self) -> None:
@@ -122,12 +133,12 @@ class Pickup:
             self._scan_due = time.monotonic() + SCAN_EVERY
         self._check_inbox()
         now = time.monotonic()
-        ripe: dict[str, str | None] = {}
+        ripe: dict[str, tuple[str, str] | None] = {}
         for name in [name for name, arrival in self._arrivals.items() if arrival.due <= now][:_BATCH]:
             arrival = self._arrivals[name]
             try:
-                if self._is_ripe(name, arrival):
-                    ripe[name] = arrival.reason or None
+                if self._is_ripe(name, arrival, ripe):
+                    ripe[name] = ("incomplete", arrival.reason) if arrival.reason else None
             except FileNotFoundError:
                 self._forget(name)
             except OSError as error:
@@ -158,29 +169,46 @@ class Pickup:
         if found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise SpoolError(f"others can write to the inbox; check what is in it, then run chmod go-w {self._inbox}")
 
-    def _is_ripe(self, name: str, arrival: _Arrival) -> bool:
+    def _is_ripe(self, name: str, arrival: _Arrival, ahead: Container[str]) -> bool:
         """True for a drop to take now. Its ``reason`` is then empty if it is whole, and else says why it is not."""
-        self._outbox.hide_link(name)
+        self._outbox.unlink(name)  # the earlier job's result must not pass for this drop's
         settings = self._settings()
         seen, arrival.survey = arrival.survey or self._survey(name, arrival), None
         if seen is None:
             return False
+        arrival.job_name, arrival.is_lacking = seen.options.name, bool(seen.lack)
+        if arrival.job_name:
+            self._outbox.unlink(arrival.job_name)
         now = time.monotonic()
         if seen.contents.signature != arrival.signature:
             arrival.signature = seen.contents.signature
             arrival.still_since = now - max(0.0, self._inbox_time() - seen.contents.changed) if not seen.synced else now
-        if seen.synced:
+        followed = self._followed(name, seen.options, ahead) if seen.synced else None
+        if seen.synced and not followed:
             arrival.reason = ""
             return True
+        lack = f"it follows {followed}, which is not accepted yet" if followed else seen.lack
         still_for = now - arrival.still_since
-        if seen.lack and still_for >= max(settings.abandon_after, settings.settle):
-            arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {seen.lack}"
+        if lack and still_for >= max(settings.abandon_after, settings.settle):
+            arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {lack}"
             return True
-        arrival.reason = seen.lack or f"waiting until nothing in it has changed for {format_duration(settings.settle)}"
-        arrival.stuck = False
-        pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if seen.lack else min(SCAN_EVERY, settings.settle - still_for)
+        arrival.reason = lack or f"waiting until nothing in it has changed for {format_duration(settings.settle)}"
+        arrival.stuck = followed in self._arrivals and (
+            self._arrivals[followed].is_lacking or self._arrivals[followed].stuck
+        )
+        pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if lack else min(SCAN_EVERY, settings.settle - still_for)
         arrival.due = now + pause
         return False
+
+    def _followed(self, name: str, options: Options, ahead: Container[str]) -> str | None:
+        """A waiting drop that ``after`` names. Taking this one first would bind it to an older job, or to none."""
+        names = {parse_target(job) for job in (*options.after, *options.after_any)}
+        is_earlier = True
+        for other, arrival in self._arrivals.items() if any(isinstance(job, str) for job in names) else ():
+            is_earlier = is_earlier and other != name
+            if other != name and other not in ahead and (other in names or (is_earlier and arrival.job_name in names)):
+                return other
+        return None
 
     def _survey(self, name: str, arrival: _Arrival) -> Survey | None:
         """None for a large drop, which a thread looks at so that it holds up no other."""
@@ -219,6 +247,6 @@ class Pickup:
         arrival.reason, arrival.stuck, arrival.due = cause, True, time.monotonic() + RETRY_AFTER
 
     def _forget(self, name: str) -> None:
-        self._arrivals.pop(name, None)
-        if name not in self._intake.unfinished.values():
-            self._outbox.restore_link(name)
+        arrival = self._arrivals.pop(name, None)
+        for hidden in filter(None, (name, arrival and arrival.job_name)):
+            self._intake.relink(str(hidden))

@@ -24,7 +24,7 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         """All but the environment, which many jobs share."""
-        return vars(self) | {"options": self.options.given(), "environment": None}
+        return vars(self) | {"options": self.options.spelled(), "environment": None}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], environment: Mapping[str, str] | None) -> "Plan":

@@ -11,6 +11,9 @@ from spooler.executor import protocol
 from spooler.host.machine import boot_id
 from spooler.model import durable
 
+POLL = 0.25
+"""How often to look at an attempt whose launcher is not ours to listen to."""
+
 
 class RecordFile:
     def __init__(self, path: Path) -> None:

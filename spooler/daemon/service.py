@@ -5,10 +5,15 @@ import contextlib
 import logging
 import signal
 from collections.abc import Callable
+from functools import partial
 
+from spooler.daemon import doctor
+from spooler.daemon.admission import admit
 from spooler.daemon.attempt import Site
 from spooler.daemon.books import Books
+from spooler.daemon.cards import Cards
 from spooler.daemon.claim import Claim
+from spooler.daemon.confinement import Confinement
 from spooler.daemon.control import Control
 from spooler.daemon.desk import Desk
 from spooler.daemon.dispatch import Dispatcher
@@ -18,9 +23,10 @@ from spooler.daemon.ledger import Ledger
 from spooler.daemon.logins import Logins
 from spooler.daemon.logs import Logs
 from spooler.daemon.outbox import Outbox
+from spooler.daemon.patrol import Patrol
 from spooler.daemon.pickup import SCAN_EVERY, Pickup
-from spooler.daemon.scheduler import Capacity
-from spooler.host import machine
+from spooler.daemon.requests import Requests
+from spooler.daemon.resources import Resources
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
@@ -39,13 +45,13 @@ class Service:
         self._layout = layout
         self._logs = logs
         self._account = Account.own()
-        self._settings = read_settings(layout.settings)
+        self._first_settings = read_settings(layout.settings)
         self._claim = Claim(layout, self._account)
         self._stop = asyncio.Event()
-        logs.open(self._settings)
+        logs.open(self._first_settings)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        with contextlib.closing(Ledger(self._layout.ledger)) as ledger:
+        with contextlib.closing(self._claim), contextlib.closing(Ledger(self._layout.ledger)) as ledger:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     await self._serve(ledger, tasks, on_ready)
@@ -55,38 +61,48 @@ class Service:
         log.info("stopped; running jobs go on")
 
     async def _serve(self, ledger: Ledger, tasks: asyncio.TaskGroup, on_ready: Callable[[], None]) -> None:
-        account, outbox = self._account, Outbox(self._layout.boxes)
+        layout, account, outbox = self._layout, self._account, Outbox(self._layout.boxes)
+        confinement = Confinement(layout, self._first_settings)  # first: it may move us, and our children must follow
         books = Books(ledger, outbox)
-        site = Site(self._layout, account, books, Launchers(account), Logins(account))
-        dispatcher = Dispatcher(site, tasks, self._capacity)
-        intake = Intake(account, books, outbox, dispatcher.admit)
-        pickup = Pickup(account, outbox, intake, lambda: self._settings)
+        cards = Cards(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
+        resources = Resources(layout, self._first_settings, cards)
+        site = Site(layout, account, books, outbox, resources, confinement, Launchers(account), Logins(account))
+        dispatcher = Dispatcher(site, tasks)
+        patrol = Patrol(dispatcher, resources)
+        intake = Intake(account, books, outbox, partial(admit, resources=resources, books=books))
+        pickup = Pickup(account, outbox, intake, lambda: resources.settings)
+        desk = Desk(account.name, books, pickup, dispatcher.backlog)
         control = Control(
-            self._layout.socket, account.uid, Desk(account.name, books, pickup, dispatcher), self._stop.set
+            layout.socket, account.uid, Requests(site, desk, pickup, dispatcher, patrol, tasks, self._stop.set)
         )
 
         books.recover(except_for=intake.unfinished)
-        intake.resume()
         dispatcher.adopt_running()
+        await patrol.check_cards()  # before any drop is judged by the capacity
+        intake.resume()
 
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._reload, site, dispatcher)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop.set)
-        for stage in (books.keep_committing, books.keep_syncing_copies, dispatcher.run, pickup.run, self._keep_claim):
+        stages = [books.keep_committing, books.keep_syncing_copies, dispatcher.run, pickup.run, self._keep_claim]
+        for stage in (*stages, patrol.keep_checking_cards, patrol.keep_watching_jobs):
             tasks.create_task(stage())
         await control.open()
         try:
-            log.info("ready, with %s and %s", plural(self._capacity().cpus, "CPU"), plural(len(books.live), "live job"))
+            facts = dict(doctor.report(resources, confinement, None))
+            log.info(
+                "ready, with %s; limits by %s; %s",
+                facts["capacity"],
+                facts["means"],
+                plural(len(books.live), "live job"),
+            )
             on_ready()
             await self._stop.wait()
         finally:
             control.close()
             books.commit()
         raise _Stopping
-
-    def _capacity(self) -> Capacity:
-        return Capacity(cpus=self._settings.capacity_cpus or len(machine.usable_cores()))
 
     async def _keep_claim(self) -> None:
         while True:
@@ -98,17 +114,18 @@ class Service:
     def _reload(self, site: Site, dispatcher: Dispatcher) -> None:
         faults = []
         try:
-            self._settings = read_settings(self._layout.settings)
+            site.resources.settings = read_settings(self._layout.settings)
         except SpoolError as error:
             faults.append(f"{error} (the old settings stay)")
         try:
-            self._logs.open(self._settings)
+            self._logs.open(site.resources.settings)
         except OSError as error:
             faults.append(f"cannot open the logs again: {explain(error)}")
         for fault in faults:
             log.error("%s", fault)
         if not faults:
             log.info("reloaded the settings and reopened the logs")
+        site.confinement.choose(site.resources.settings)
         site.logins.refresh()
         site.launchers.dismiss_idle()
         dispatcher.wake()

@@ -9,7 +9,7 @@ from pathlib import Path
 from spooler.daemon.drops import Lacking, read_drop
 from spooler.host.writers import open_for_writing
 from spooler.model import durable
-from spooler.model.errors import SpoolError
+from spooler.model.options import Options
 
 _SMALL_ENTRIES = 32
 _SMALL_BYTES = 4 << 20
@@ -33,33 +33,32 @@ class Survey:
     contents: Contents
     lack: str | None
     """What keeps it from being whole, besides time."""
+    options: Options
+    """As far as they can be read yet."""
     synced: bool
 
 
 def survey(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, small_only: bool) -> Survey:
     """``settled`` is the signature of contents that have been still for long enough. A whole drop is synced."""
     contents = _list(entry, uid, small_only)
-    lack = None if renamed_in else _lack(entry, uid, contents)
+    busy = None if renamed_in else open_for_writing(contents.files)
+    lack, options = None, Options()
+    try:
+        options = read_drop(entry, uid).plan.options
+    except Lacking as error:
+        lack, options = str(error), error.options
+    except Exception:
+        pass  # once it is whole, the intake rejects it for that
+    if busy:
+        lack = f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
     if not renamed_in and (lack or contents.signature != settled):
-        return Survey(contents, lack, synced=False)
+        return Survey(contents, lack, options, synced=False)
     for path in (*contents.files, *contents.folders):
         with contextlib.suppress(PermissionError, FileNotFoundError):
             durable.sync(path)
     # A writer may have come and gone since the listing, all the more during a long sync.
     after = contents if renamed_in else _list(entry, uid, small_only=False)
-    return Survey(after, None, synced=after.signature == contents.signature)
-
-
-def _lack(entry: Path, uid: int, contents: Contents) -> str | None:
-    if busy := open_for_writing(contents.files):
-        return f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
-    try:
-        read_drop(entry, uid)
-    except Lacking as error:
-        return str(error)
-    except SpoolError:
-        pass  # once it has settled, it is rejected for that
-    return None
+    return Survey(after, None, options, synced=after.signature == contents.signature)
 
 
 def _list(entry: Path, uid: int, small_only: bool) -> Contents:

@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import call, program
+from . import call, script
 from .protocol import CallFiles
 
 
@@ -26,7 +26,7 @@ def main() -> None:
             os.stat(path)
         if pid := os.fork():
             _answer_for(pid, files.result)
-        program.become_main(files)
+        script.become_main(files.function)
         call.run(files)
     except OSError as error:
         sys.exit(f"spooler.executor: {error.filename or files.result}: {error.strerror}")

@@ -26,5 +26,5 @@ if __name__ == "__main__":
         del sys.path[0]
     load("launcher").main(sys.argv[1:])  # type: ignore[no-untyped-call]
 elif __name__ == "__mp_main__":
-    # multiprocessing's "spawn" and "forkserver" run a program's main file again in each worker; see program.py.
-    __getattr__ = load("program").definition_in_worker  # type: ignore[no-untyped-call]
+    # multiprocessing's "spawn" and "forkserver" run a program's main file again in each worker; see script.py.
+    __getattr__ = load("script").definition_in_worker  # type: ignore[no-untyped-call]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 import sys
 from collections.abc import Mapping
 from typing import Any, Callable
 
-from . import disk, failures, pathmap, pickles
+from . import disk, failures, pathmap, pickles, script
 from .bytecode import ForeignCode
 from .protocol import CallFiles, Verdict
 
@@ -30,9 +31,16 @@ def run(files: CallFiles, wait_for_room: bool = False) -> tuple[Verdict, int]:
 def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room: bool) -> Verdict:
     def save(write: Callable[[Any], object]) -> None:
         if wait_for_room:
-            disk.when_there_is_room(lambda: disk.replace(path, write))
+            disk.when_there_is_room(lambda: disk.replace(path, write), watching=os.path.dirname(path))
         else:
             disk.replace(path, write)
+
+    if wait_for_room and os.path.lexists(path):  # the job's folder is its working directory
+        aside = next(
+            name for name in (f"{path}.{number}" for number in itertools.count(1)) if not os.path.lexists(name)
+        )
+        os.rename(path, aside)
+        disk.tell(f"the job's own {path} is now {aside}, since its return value needs that name")
 
     if verdict.ok or failures.is_parsl_wrapper(outcome):
         try:
@@ -51,11 +59,11 @@ def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room:
 def _call(files: CallFiles) -> tuple[Verdict, Any]:
     stage = "function"
     try:
-        function = pickles.load(files.function)
+        function = script.load(files.function)
         if not callable(function):
             raise TypeError(f"it holds a {type(function).__name__}, which cannot be called")
         stage = "argument"
-        args, kwargs = _arguments(pickles.load(files.argument))
+        args, kwargs = _arguments(script.load(files.argument))
         stage = "map"
         if os.path.lexists(files.map):
             args, kwargs = pathmap.apply(pickles.load(files.map), args, kwargs)

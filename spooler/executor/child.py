@@ -8,17 +8,18 @@ import os
 import signal
 from typing import NoReturn
 
-from . import disk, protocol, tree
-from .protocol import Launch, Verdict
+from . import cgroup, disk, protocol, rotation, tree
+from .protocol import Cgroup, Launch, Verdict
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 
 
-def become_job(launch: Launch, record: int) -> None:
+def become_job(launch: Launch, record: int, group: Cgroup | None) -> None:
     """Run a command, or return ready to run a function. No error may lead back into the launcher's loop."""
     try:
         os.setsid()
         disk.when_there_is_room(lambda: protocol.append(record, started=tree.identify(os.getpid())))
+        _confine(launch, group)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
         _open_streams(launch, record)
@@ -28,6 +29,16 @@ def become_job(launch: Launch, record: int) -> None:
         os.close(record)
     except BaseException as error:
         _fail(record, "cannot_start", f"could not start: {error}", 126)
+
+
+def _confine(launch: Launch, group: Cgroup | None) -> None:
+    if group:
+        cgroup.join(group)
+    if launch.cores:
+        os.sched_setaffinity(0, launch.cores)
+    # If the machine itself runs out of memory, a job should go before a launcher, the daemon or a login does.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"500")
 
 
 def _open_streams(launch: Launch, record: int) -> None:
@@ -51,6 +62,8 @@ def _open_streams(launch: Launch, record: int) -> None:
             redirect(launch.output, _APPEND, 1, 2)
             with contextlib.suppress(FileExistsError):
                 os.symlink(launch.output, launch.stdout)
+            if os.fstat(1).st_size:
+                rotation.set_offset(launch.stdout, -os.fstat(1).st_size)
     except OSError as error:
         _fail(record, "cannot_start", f"cannot write its output to {error.filename}: {error.strerror}", 126)
 
@@ -81,6 +94,6 @@ def _exec(launch: Launch, record: int) -> NoReturn:
 def _fail(record: int, code: str, reason: str, exit_code: int) -> NoReturn:
     try:
         protocol.append(record, verdict=Verdict(False, code, reason[:1000]))
-        os.write(2, os.fsencode(f"spooler: {reason}\n"))
+        disk.tell(reason)
     finally:
         os._exit(exit_code)

@@ -16,17 +16,31 @@ def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def when_there_is_room(write: Callable[[], _T]) -> _T:
-    """A full disk is a reason to wait, not to throw a week's work away."""
-    pause = 0.1
+def tell(message: str) -> None:
+    """A line in the job's stderr."""
+    with contextlib.suppress(OSError):
+        os.write(2, os.fsencode(f"spooler: {message}\n"))
+
+
+def when_there_is_room(write: Callable[[], _T], watching: str | None = None) -> _T:
+    """A full disk is a reason to wait, not to throw a week's work away.
+
+    A large write fills the disk under other jobs each time it fails, so with ``watching``, a folder on that disk, it
+    is tried again only once there is more room than before, or after ten minutes, in case a quota was raised.
+    """
     while True:
         try:
             return write()
         except OSError as error:
             if not is_full(error):
                 raise
-        time.sleep(pause)
-        pause = min(pause * 2, 30)
+        if watching:
+            tell(f"waiting for room on the disk of {watching}, to write the result")
+        room = os.statvfs(watching).f_bavail if watching else 0
+        for _ in range(1200):
+            time.sleep(0.5)
+            if not watching or os.statvfs(watching).f_bavail > room * 1.1:
+                break
 
 
 def sync(path: str) -> None:

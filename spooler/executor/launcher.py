@@ -17,7 +17,7 @@ import stat
 import sys
 from typing import Any
 
-from . import child, disk, monitor, protocol
+from . import cgroup, child, disk, monitor, protocol, rotation, tree
 from .protocol import Launch
 
 _PR_SET_NAME = 15
@@ -53,18 +53,23 @@ def _take_signals() -> None:
 
 
 def _serve() -> Launch:
-    installation = _installation()
+    installation, identity = _installation(), tree.identify(os.getpid())
     while True:
         launch, record = _receive()
         if _installation() != installation:
             sys.exit("packages were installed after this launcher started")  # the daemon starts another
-        if not protocol.read(record).stop:
+        with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
+            protocol.append(record, launcher=identity)
+        orders = protocol.read(record)
+        if not orders.stop:
             _forget_verdict(launch)
             pid = os.fork()
             if pid == 0:
-                child.become_job(launch, record)
+                child.become_job(launch, record, orders.cgroup)
                 return launch
-            _write_down(launch, record, monitor.Monitor(pid, record, launch.grace).wait())
+            _write_down(launch, record, monitor.Monitor(pid, record, launch, orders.cgroup).wait())
+        if orders.cgroup:
+            cgroup.remove(orders.cgroup)
         os.close(record)
         try:
             os.write(0, protocol.DONE)
@@ -118,7 +123,8 @@ def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
     if verdict:
         fields["verdict"] = verdict
     elif ending.exit_code:
-        words = _tail(launch.output or launch.stderr).rstrip().rpartition(b"\n")[2]
+        log = launch.stdout if launch.output else launch.stderr
+        words = _tail(log, max(0, -rotation.offset(log))).rstrip().rpartition(b"\n")[2]
         ending = ending._replace(last_words=words.decode("utf-8", "replace")[:300])
     disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
     if not _daemon_is_there():
@@ -140,11 +146,11 @@ def _daemon_is_there() -> bool:
     return True
 
 
-def _tail(path: str) -> bytes:
+def _tail(path: str, start: int = 0) -> bytes:
     with contextlib.suppress(OSError):
         found = os.stat(path)
         if stat.S_ISREG(found.st_mode):
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                file.seek(max(0, found.st_size - (1 << 14)))
+                file.seek(max(start, found.st_size - (1 << 14)))
                 return file.read(1 << 14)
     return b""

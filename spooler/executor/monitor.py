@@ -1,4 +1,4 @@
-"""Seeing one job's processes out: reap them, stop them when told to, and leave none behind."""
+"""Seeing one job's processes out: reap them, hold them to their limits, and leave none behind."""
 
 from __future__ import annotations
 
@@ -7,48 +7,63 @@ import os
 import signal
 import time
 
-from . import protocol, tree
+from . import cgroup, protocol, rotation, tree
+from .protocol import Cgroup, Launch
 
 SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
 
 _LINGER = 0.5  # lets a "tee" or a resource tracker finish by itself after the first process has ended
 _SHUTDOWN_WINDOW = 300.0
+_SHORTEST_POLL, _LONGEST_POLL = 0.05, 2.0
 
 
 class Monitor:
-    def __init__(self, pid: int, record: int, grace: float) -> None:
+    def __init__(self, pid: int, record: int, launch: Launch, group: Cgroup | None) -> None:
         self._pid = pid
         self._record = record
-        self._grace = grace
+        self._record_size = 0
+        self._launch = launch
+        self._group = group
         self._wait_status: int | None = None
+        self._deadline = time.monotonic() + (launch.time or math.inf)
         self._term_at = self._kill_at = math.inf
-        self._termed = self._stopped = False
+        self._poll_every = _SHORTEST_POLL
+        self._poll_at = time.monotonic() + self._poll_every
+        self._log_sizes = 0
+        self._termed = False
+        self._stopped = ""
         self._interrupted_at = -math.inf
         self._cpu_seconds = 0.0
-        self._peak_mem = self._leftovers = 0
+        self._largest_process = self._leftovers = 0
+        self._memory = cgroup.PeakMemory(group) if group else None
 
     def wait(self) -> protocol.Ending:
         """Return once no process of the job is left."""
         while self._reap():
-            self._signal_what_is_due()
-            pause = min(self._term_at, self._kill_at) - time.monotonic()
-            received = signal.sigtimedwait(SIGNALS, min(max(pause, 0.0), 10.0))
-            if received and received.si_signo == protocol.ORDER_SIGNAL:
-                self._read_orders()
-            elif received and received.si_signo == signal.SIGTERM:
+            self._read_orders()
+            self._do_what_is_due()
+            pause = min(self._deadline, self._term_at, self._kill_at, self._poll_at) - time.monotonic()
+            received = signal.sigtimedwait(SIGNALS, max(pause, 0.0))
+            if received and received.si_signo == signal.SIGTERM:
                 self._interrupted_at = time.monotonic()
+        if signal.sigtimedwait([signal.SIGTERM], 0):
+            self._interrupted_at = time.monotonic()
+        ended = time.time()
+        self._poll()
         assert self._wait_status is not None
-        code = os.waitstatus_to_exitcode(self._wait_status)
+        code, group = os.waitstatus_to_exitcode(self._wait_status), self._group
         return protocol.Ending(
-            time=time.time(),
+            time=ended,
             exit_code=code if code >= 0 else None,
             signal=-code if code < 0 else None,
-            cpu_seconds=round(self._cpu_seconds, 3),
-            peak_mem=self._peak_mem,
+            cpu_seconds=round(max(self._cpu_seconds, cgroup.cpu_seconds(group) if group else 0), 3),
+            peak_mem=(self._memory.final() if self._memory else 0) or self._largest_process,
             stopped=self._stopped,
             interrupted=time.monotonic() - self._interrupted_at < _SHUTDOWN_WINDOW,
             leftovers=self._leftovers,
             last_words="",
+            forks_refused=bool(group and not self._stopped and cgroup.refused_forks(group)),
+            output_dropped=rotation.dropped(self._launch.stdout) + rotation.dropped(self._launch.stderr),
         )
 
     def _reap(self) -> bool:
@@ -61,31 +76,64 @@ class Monitor:
             if pid == 0:
                 return True
             self._cpu_seconds += usage.ru_utime + usage.ru_stime
-            self._peak_mem = max(self._peak_mem, usage.ru_maxrss * 1024)
+            self._largest_process = max(self._largest_process, usage.ru_maxrss * 1024)
             if pid == self._pid and self._wait_status is None:
                 self._wait_status = wait_status
-                self._end_tree(_LINGER, self._grace)
+                self._end_tree(_LINGER, self._launch.grace)
 
     def _read_orders(self) -> None:
-        stop = protocol.read(self._record).stop
-        if stop and self._reap():
-            self._stopped = self._stopped or self._wait_status is None
-            self._grace = stop.grace
-            self._kill_at = min(self._kill_at, time.monotonic() + stop.grace)  # a second kill may shorten the grace
-            self._end_tree(0, stop.grace)
+        """At every waking, since a daemon may die between writing an order and signalling."""
+        size = os.fstat(self._record).st_size
+        if size != self._record_size:
+            self._record_size = size
+            stop = protocol.read(self._record).stop
+            if stop:
+                self._stop(stop.why, stop.grace)
+
+    def _stop(self, why: str, grace: float) -> None:
+        if self._wait_status is None:
+            self._stopped = self._stopped or why
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)  # a second order may shorten the grace
+        self._end_tree(0, grace)
 
     def _end_tree(self, delay: float, grace: float) -> None:
         if not self._termed:
             self._term_at = min(self._term_at, time.monotonic() + delay)
             self._kill_at = min(self._kill_at, self._term_at + grace)
 
-    def _signal_what_is_due(self) -> None:
+    def _do_what_is_due(self) -> None:
+        if time.monotonic() >= self._deadline:
+            self._deadline = math.inf
+            if not self._stopped:
+                self._stop(protocol.TIME, self._launch.grace)
         now = time.monotonic()
         if now >= self._term_at:
             pids = tree.descendants(os.getpid())
-            tree.send(pids, signal.SIGTERM, signal.SIGCONT)  # a suspended process cannot act on TERM
+            if now < self._kill_at:
+                tree.send(pids, signal.SIGTERM, signal.SIGCONT)  # a suspended process cannot act on TERM
             self._leftovers = 0 if self._wait_status is None else len(pids)
             self._term_at, self._termed = math.inf, True
         if now >= self._kill_at:
+            if self._group:
+                cgroup.kill(self._group)
             tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
             self._kill_at = now + 0.1  # again, for those that were forked meanwhile
+        if now >= self._poll_at:
+            self._poll()
+
+    def _poll(self) -> None:
+        if self._group and self._memory:
+            self._memory.sample()
+            # The kernel kills one process, and the rest may hang without it or even exit 0.
+            if cgroup.was_out_of_memory(self._group):
+                self._stopped = self._stopped or protocol.MEMORY
+                self._stop(protocol.MEMORY, 0)
+        limit = self._launch.max_output
+        sizes = {log: rotation.size(log) for log in (self._launch.stdout, self._launch.stderr)}
+        for log, size in sizes.items():
+            if size > limit:
+                rotation.rotate(log, limit)
+        is_flooding = abs(sum(sizes.values()) - self._log_sizes) > limit / 8 or max(sizes.values()) > limit
+        self._log_sizes = sum(sizes.values())
+        self._poll_every = _SHORTEST_POLL if is_flooding else min(self._poll_every * 1.25, _LONGEST_POLL)
+        self._poll_at = time.monotonic() + self._poll_every

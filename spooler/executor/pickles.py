@@ -14,6 +14,9 @@ from . import bytecode
 PARSL_DATA = b"02\n"
 _PARSL_HEADERS = (b"C2\n", PARSL_DATA, b"01\n")
 
+Intercept = Callable[[str, str, Any], Any]
+"""From a module's name, a name in it and what that is, to what an unpickler should use in its place."""
+
 
 class Unpicklable(Exception):
     """The value is at fault, not the disk. The cause says how."""
@@ -41,12 +44,12 @@ def _dill() -> ModuleType | None:
     return importlib.import_module("dill") if importlib.util.find_spec("dill") else None
 
 
-def load(path: str) -> Any:
+def load(path: str, intercept: Intercept | None = None) -> Any:
     with open(path, "rb") as file:
-        return load_from(file)
+        return load_from(file, intercept)
 
 
-def load_from(file: BinaryIO) -> Any:
+def load_from(file: BinaryIO, intercept: Intercept | None = None) -> Any:
     start = file.read(3)
     if not start:
         raise EOFError("the file is empty")
@@ -56,7 +59,8 @@ def load_from(file: BinaryIO) -> Any:
 
     class Unpickler(base):  # type: ignore[misc]
         def find_class(self, module: str, name: str) -> Any:
-            return bytecode.guard(module, name, super().find_class(module, name))
+            found = bytecode.guard(module, name, super().find_class(module, name))
+            return intercept(module, name, found) if intercept else found
 
     return Unpickler(file).load()
 

@@ -43,6 +43,9 @@ class Launch(NamedTuple):
     stdout: str
     stderr: str
     output: str | None
+    max_output: int
+    cores: list[int]
+    time: float | None
     grace: float
 
 
@@ -61,8 +64,24 @@ class Verdict(NamedTuple):
     reason: str
 
 
+class Cgroup(NamedTuple):
+    """The folders that confine an attempt. Under v2 they are all one; a controller that is lacking has none."""
+
+    version: int
+    memory: str
+    pids: str
+    cpu: str | None
+    cpuset: str | None
+
+
+CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
+
+
 class Stop(NamedTuple):
     grace: float
+    why: str = CANCELLED
+    found: int = 0
+    """How much the daemon's watch saw of what there is too much of."""
 
 
 class Ending(NamedTuple):
@@ -71,18 +90,21 @@ class Ending(NamedTuple):
     signal: int | None
     cpu_seconds: float
     peak_mem: int
-    stopped: bool
-    """A ``Stop`` reached the job while its first process was alive."""
+    stopped: str
+    """Why the job was made to end. Empty if it ended by itself."""
     interrupted: bool
     """The launcher got TERM shortly before, as all processes do at a shutdown."""
     leftovers: int
     last_words: str
     """The last line of stderr, if the job failed."""
+    forks_refused: bool = False
+    output_dropped: int = 0
 
 
 class Record(NamedTuple):
     format: int | None = None
     boot: str | None = None
+    cgroup: Cgroup | None = None
     launcher: Process | None = None
     started: Process | None = None
     """Written by the job's process before it runs anything of the user's."""
@@ -91,7 +113,14 @@ class Record(NamedTuple):
     ending: Ending | None = None
 
 
-_PARTS: dict[str, Any] = {"launcher": Process, "started": Process, "stop": Stop, "verdict": Verdict, "ending": Ending}
+_PARTS: dict[str, Any] = {
+    "cgroup": Cgroup,
+    "launcher": Process,
+    "started": Process,
+    "stop": Stop,
+    "verdict": Verdict,
+    "ending": Ending,
+}
 _TYPES: dict[str, tuple[type, ...]] = {
     "int": (int,),
     "float": (int, float),
@@ -102,7 +131,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 
 def line(**fields: Any) -> bytes:
-    plain = {key: value._asdict() if key in _PARTS else value for key, value in fields.items()}
+    plain = {key: value._asdict() if key in _PARTS and value else value for key, value in fields.items()}
     return b"\n" + json.dumps(plain).encode() + b"\n"  # the first newline closes a line that was cut short
 
 
@@ -129,7 +158,7 @@ def parse(data: bytes) -> Record:
 
 
 def _part(key: str, value: Any) -> Any:
-    if key not in _PARTS:
+    if key not in _PARTS or value is None:
         return value
     kind = _PARTS[key]
     part = kind(**{name: value[name] for name in kind._fields if name in value})

@@ -29,13 +29,18 @@ def is_alive(process: Process) -> bool:
     return identify(process.pid) == process
 
 
-def descendants(root: int) -> list[int]:
-    """Parents before their children, so that a parent is signalled before it can see a child die."""
+def children_by_parent() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc"):
         fields = _stat(int(name)) if name.isdigit() else None
         if fields:
             children.setdefault(int(fields[1]), []).append(int(name))
+    return children
+
+
+def descendants(root: int, children: dict[int, list[int]] | None = None) -> list[int]:
+    """Parents before their children, so that a parent is signalled before it can see a child die."""
+    children = children_by_parent() if children is None else children
     found = [root]
     for pid in found:
         found += children.pop(pid, ())

@@ -1,8 +1,15 @@
-"""What this machine has."""
+"""What this machine has, as far as this process may use it."""
 
 import functools
 import os
+import shutil
 from pathlib import Path
+
+import psutil
+
+from spooler.host import cgroups
+
+_JOBS_SHARE_OF_MEMORY = 0.95  # the kernel, the daemon and the launchers need some too
 
 
 @functools.cache
@@ -10,5 +17,21 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0))
+def usable_cpus() -> int:
+    cores = len(os.sched_getaffinity(0))
+    return max(1, min(cores, int(cgroups.cpu_limit() or cores)))
+
+
+def usable_memory() -> int:
+    total = psutil.virtual_memory().total
+    return int(min(total, cgroups.memory_limit() or total) * _JOBS_SHARE_OF_MEMORY) >> 20 << 20
+
+
+def cores_idle_first() -> tuple[int, ...]:
+    """By their load since the last call, so that jobs keep off the cores that other spools have pinned theirs to."""
+    loads = dict(enumerate(psutil.cpu_percent(percpu=True)))
+    return tuple(sorted(os.sched_getaffinity(0), key=lambda core: (loads.get(core, 0) > 50, core)))
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(path).free

@@ -1,7 +1,8 @@
-"""Finding a job's processes when its launcher is no longer there to be their parent."""
+"""Finding and measuring a job's processes without a cgroup."""
 
 import contextlib
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -9,9 +10,14 @@ import psutil
 from spooler.executor import tree
 from spooler.executor.protocol import Process
 
+_PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
+
 
 class Strays:
-    """Best effort: a process that left the job's session, lost its parent and cleared its environment is missed."""
+    """The processes of a job whose launcher is no longer there to be their ancestor.
+
+    Best effort: one that left the job's session, lost its parent and cleared its environment is missed.
+    """
 
     def __init__(self, first: Process, uid: int, folder: Path) -> None:
         self._first = first
@@ -41,3 +47,38 @@ class Strays:
             pids += [child for child in children.pop(pid, ()) if child not in found]
         self._known = {identity for identity in map(tree.identify, pids) if identity}
         return pids
+
+
+def families(roots: Iterable[int]) -> dict[int, list[int]]:
+    """The descendants of each root, from one pass over the machine's processes."""
+    children = tree.children_by_parent()
+    return {root: tree.descendants(root, children) for root in roots}
+
+
+def memory_of(pids: Sequence[int]) -> int:
+    """As a cgroup counts it: shared pages once, and nothing for mapped files, which the kernel can drop."""
+    alone = len(pids) == 1  # then there is nothing to share, and no need to walk its pages
+    source, keys = ("status", (b"RssAnon", b"RssShmem", b"VmSwap")) if alone else ("smaps_rollup", _PROPORTIONAL)
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, psutil.Error):
+            lines = (line.partition(b":") for line in Path(f"/proc/{pid}/{source}").read_bytes().split(b"\n"))
+            sizes = [int(value.split()[0]) << 10 for key, _, value in lines if key in keys]
+            total += sum(sizes) if len(sizes) == len(keys) else psutil.Process(pid).memory_full_info().pss
+    return total
+
+
+def threads_of(pids: Sequence[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += psutil.Process(pid).num_threads()
+    return total
+
+
+def describe(pid: int) -> str:
+    try:
+        process = psutil.Process(pid)
+        return f"{process.username()}'s {process.name()} (pid {pid})"
+    except psutil.Error:
+        return f"pid {pid}"  # in another container

@@ -36,7 +36,10 @@ def id_in(folder_name: str) -> int | None:
 class JobFolder:
     """A job's folder, or a bundle on its way to becoming one."""
 
-    RESERVED = ("status.json", "result", "tasks", "attempts", "stdout.log", "stderr.log")
+    RESERVED = (
+        *("status.json", "result", "tasks", "attempts"),
+        *("stdout.log", "stdout.log.1", ".stdout.log.offset", "stderr.log", "stderr.log.1", ".stderr.log.offset"),
+    )
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -51,6 +54,10 @@ class JobFolder:
         self.result = path / "result"
         self.stdout = path / "stdout.log"
         self.stderr = path / "stderr.log"
+
+    def attempt(self, number: int) -> "JobFolder":
+        """Where an earlier attempt's logs, result and status are kept."""
+        return JobFolder(self.path / "attempts" / str(number))
 
     @staticmethod
     def aside(name: str) -> str:
@@ -69,6 +76,11 @@ class Boxes:
     def intake(self) -> Path:
         """Holds ``ID/NAME`` for the moment between a drop's leaving the inbox and its becoming a job folder."""
         return self.outbox / ".intake"
+
+    @property
+    def trash(self) -> Path:
+        """Holds the folders that ``clean`` is about to delete."""
+        return self.outbox / ".trash"
 
     def folder(self, name: str, job_id: int) -> JobFolder:
         return JobFolder(self.outbox / f"{disk_name(name)}@{job_id}")

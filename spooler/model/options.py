@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import normal_key
-from spooler.model.units import parse_count, parse_duration
+from spooler.model.units import parse_count, parse_duration, parse_size
 
 DEFAULT_GRACE = 30.0
 
@@ -24,11 +26,28 @@ class Options:
     python: str | None = None
     output: str | None = None
     cpus: int | None = None
+    mem: int | None = None
+    gpus: int | None = None
+    gpu_mem: int | None = None
+    time: float | None = None
     grace: float | None = None
+    priority: int | None = None
+    after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    retries: int | None = None
 
     def given(self) -> dict[str, Any]:
-        """The options that were set, as plain values that ``parse_options`` reads back."""
         return {key: value for key, value in vars(self).items() if value not in (None, (), {})}
+
+    def spelled(self) -> dict[str, Any]:
+        """The options that were given, as plain values that ``parse_options`` reads back."""
+        units = {"mem": "{}B", "gpu_mem": "{}B", "time": "{:.3f}s"}
+        return {key: units[key].format(value) if key in units else value for key, value in self.given().items()}
+
+    def extended_by(self, other: "Options") -> "Options":
+        """As if the other's flags followed on the same line: lists grow, and the rest is replaced."""
+        lists = {key: getattr(self, key) + getattr(other, key) for key in ("files", "after", "after_any")}
+        return replace(self.overridden_by(other), **lists)
 
     def overridden_by(self, other: "Options") -> "Options":
         return replace(replace(self, **other.given()), env={**self.env, **other.env})
@@ -87,6 +106,24 @@ def _env(value: object) -> dict[str, str]:
     return {name: _argument(text) for name, text in pairs}
 
 
+_memory = partial(parse_size, least=1 << 20)
+
+
+def _time(value: object) -> float:
+    if (seconds := round(parse_duration(value, needs_unit=True), 3)) <= 0:
+        raise ValueError("leaves no time; leave it out for no limit")
+    return seconds
+
+
+def _jobs(value: object) -> tuple[str, ...]:
+    """Commas part ids and tickets only, since a name may hold one."""
+    jobs: list[str] = []
+    for text in map(_text, value if isinstance(value, list | tuple) else [value]):
+        parts = [part.strip() for part in text.split(",")]
+        jobs += parts if all(part.isdecimal() or part.startswith(TICKET_PREFIX) for part in parts) else [text]
+    return tuple(jobs)
+
+
 @dataclass(frozen=True)
 class Option:
     parse: Callable[[object], object]
@@ -103,15 +140,20 @@ OPTIONS = {
     "env": Option(_env, "NAME=VALUE", "set a variable; may be repeated", repeats=True),
     "python": Option(_text, "PATH", "an interpreter, venv or conda prefix, whose bin leads PATH"),
     "output": Option(_text, "FILE", "append stdout and stderr here; {id} is the job's id"),
-    "cpus": Option(parse_count, "N", "CPUs to book (default: 1)"),
+    "cpus": Option(parse_count, "N", "cores of its own (default: 1, more with GPUs)"),
+    "mem": Option(_memory, "SIZE", "memory for all its processes, such as 8G"),
+    "gpus": Option(parse_count, "N", "GPUs of its own"),
+    "gpu_mem": Option(_memory, "SIZE", "share GPUs, using this much of each"),
+    "time": Option(_time, "TIME", "how long it may run, such as 1h30m"),
     "grace": Option(parse_duration, "TIME", "time from TERM to KILL (default: 30s)"),
+    "priority": Option(partial(parse_count, least=-1_000_000), "N", "higher goes first (default: 0)"),
+    "after": Option(_jobs, "JOB", "start once JOB has completed; may be repeated", repeats=True),
+    "after_any": Option(_jobs, "JOB", "start once JOB has ended, however", repeats=True),
+    "retries": Option(partial(parse_count, most=1000), "N", "more attempts if it fails, times out or is lost"),
 }
 
 # Refused by name, because running a job without what it asked for would be a lie.
-UNSUPPORTED = frozenset(
-    {"mem", "gpus", "gpu_mem", "time", "priority", "after", "after_any", "retries"}
-    | {"array", "param", "each", "chunksize", "preload", "dask"}
-)
+UNSUPPORTED = frozenset({"array", "param", "each", "chunksize", "preload", "dask"})
 
 
 def find_option(spelling: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from spooler.model.errors import SpoolError, quote
 from spooler.model.options import Options, parse_options
-from spooler.model.units import parse_count
+from spooler.model.units import parse_count, parse_size
 
 _SHORT = {
     "J": "job-name", "c": "cpus-per-task", "n": "ntasks", "N": "nodes", "o": "output", "e": "error", "D": "chdir",
@@ -49,6 +49,22 @@ def translate(flags: dict[str, str], script_name: str) -> tuple[Options, list[st
     }
     if sizes:
         values["cpus"] = sizes.get("cpus-per-task", 1) * sizes.get("ntasks", sizes.get("ntasks-per-node", 1))
+    gpus = [_gpus(left.pop(name)) for name in ("gpus", "gpus-per-node") if name in left]
+    if wanted := [part[4:] for part in left.get("gres", "").lower().split(",") if part.partition(":")[0] == "gpu"]:
+        gpus.append(sum(map(_gpus, wanted)))
+        del left["gres"]
+    if gpus:
+        values["gpus"] = max(gpus)
+    cards = max(gpus, default=0)
+    if cards and "cpus-per-gpu" in left:
+        values["cpus"] = cards * count("cpus-per-gpu", left.pop("cpus-per-gpu"))
+    for name, times in (("mem-per-gpu", cards), ("mem-per-cpu", parse_count(values.get("cpus", 1))), ("mem", 1)):
+        if name in left and (size := times * _size(name, left.pop(name))):  # 0 is "all there is"
+            values["mem"] = f"{size}B"
+    if seconds := _seconds(left.pop("time", "0")):
+        values["time"] = f"{seconds}s"
+    if "dependency" in left:
+        values |= _dependencies(left.pop("dependency"))
     if "job-name" in left:
         values["name"] = left.pop("job-name")
     if "chdir" in left:
@@ -58,3 +74,38 @@ def translate(flags: dict[str, str], script_name: str) -> tuple[Options, list[st
         values["output"] = re.sub(r"%([jAx%])", lambda match: fields[match[1]], left.pop("output"))
     notes = [f"#SBATCH {'--' if len(name) > 1 else '-'}{name} has no effect here" for name in left]
     return parse_options(values), notes
+
+
+def _gpus(text: str) -> int:
+    """``2``, ``a100:2`` or ``a100``."""
+    last = text.rpartition(":")[2]
+    return int(last) if re.fullmatch("[0-9]{1,6}", last) else 1
+
+
+def _size(name: str, text: str) -> int:
+    try:
+        return parse_size(f"{text}M" if text.isdecimal() else text)
+    except ValueError as error:
+        raise SpoolError(f"--{name} {quote(text)} {error}") from None
+
+
+def _seconds(text: str) -> int:
+    """Minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 is no limit."""
+    if text.lower() in ("infinite", "unlimited"):
+        return 0
+    match = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,6}(?::[0-9]{1,6}){0,2})", text)
+    if not match:
+        raise SpoolError(f"--time {quote(text)} is not a time as Slurm writes it; write 90, 1:30:00 or 1-12:00:00")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _dependencies(text: str) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for part in text.split(","):
+        kind, *jobs = part.split(":")
+        if kind not in ("afterok", "afterany") or not jobs or "?" in part:
+            raise SpoolError(f"--dependency {quote(text)}: only afterok:JOB and afterany:JOB work here")
+        found.setdefault("after" if kind == "afterok" else "after_any", []).extend(jobs)
+    return found

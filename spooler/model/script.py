@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from spooler.model import sbatch
@@ -103,4 +103,4 @@ def _with_line(options: Options, words: list[str]) -> Options:
         raise SpoolError(f"{quote(rest[0])} is not an option; write them as in #SPOOL --cpus 2")
     if line.command:
         raise SpoolError("a script cannot have a command")
-    return replace(options.overridden_by(line), files=options.files + line.files)
+    return options.extended_by(line)

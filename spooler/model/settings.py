@@ -19,29 +19,54 @@ class Settings:
     shared: bool = False
     settle: float = 2.0
     abandon_after: float = 3600.0
+    retry_backoff: float = 5.0
     capacity_cpus: int | None = None
+    capacity_mem: int | None = None
+    capacity_gpus: tuple[int, ...] | None = None
+    capacity_cpus_per_gpu: int | None = None
+    limits_cgroups: bool = True
+    limits_processes: int = 8192
+    limits_output: int = 256 << 20
+    limits_min_free_disk: int = 200 << 20
     logs_max_size: int = 10 << 20
     logs_keep: int = 5
 
 
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("is not true or false")
+    return value
+
+
 def _shared(value: object) -> bool:
-    if value is not False:
-        raise ValueError("is not supported by this version of Spooler" if value is True else "is not true or false")
+    if _switch(value):
+        raise ValueError("is not supported by this version of Spooler")
     return False
 
 
-def _log_size(value: object) -> int:
-    if (size := parse_size(value)) < 1024:
-        raise ValueError("is less than 1K")
-    return size
+def _cards(value: object) -> tuple[int, ...]:
+    if not isinstance(value, list):
+        raise ValueError("is not a list of indices; write [0, 1] for the first two cards")
+    try:
+        return tuple(sorted({parse_count(index, most=1023) for index in value}))
+    except ValueError:
+        raise ValueError("holds something that is not a card's index, as nvidia-smi shows it") from None
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
     "shared": _shared,
     "settle": parse_duration,
     "abandon_after": parse_duration,
+    "retry_backoff": parse_duration,
     "capacity.cpus": partial(parse_count, least=1, most=65536),
-    "logs.max_size": _log_size,
+    "capacity.mem": partial(parse_size, least=1 << 20),
+    "capacity.gpus": _cards,
+    "capacity.cpus_per_gpu": parse_count,
+    "limits.cgroups": _switch,
+    "limits.processes": partial(parse_count, least=1, most=4_000_000),
+    "limits.output": partial(parse_size, least=64 << 10),
+    "limits.min_free_disk": parse_size,
+    "logs.max_size": partial(parse_size, least=1 << 10),
     "logs.keep": partial(parse_count, least=1, most=1000),
 }
 

@@ -21,7 +21,15 @@ class State(StrEnum):
         return self not in (State.INCOMPLETE, State.QUEUED, State.HELD, State.RUNNING)
 
 
-MOVES = {
-    State.QUEUED: {State.QUEUED, State.RUNNING, State.CANCELLED},
-    State.RUNNING: {State.RUNNING, State.COMPLETED, State.FAILED, State.CANCELLED, State.LOST},
+RETRIED = frozenset({State.FAILED, State.TIMEOUT, State.LOST})
+"""What the ``retries`` option answers. More of the same memory would not help."""
+FAILURES = RETRIED | {State.OUT_OF_MEMORY}
+
+_ENDINGS = FAILURES | {State.COMPLETED, State.CANCELLED}
+
+MOVES: dict[State, frozenset[State]] = {
+    State.QUEUED: frozenset({State.QUEUED, State.HELD, State.RUNNING, State.CANCELLED}),
+    State.HELD: frozenset({State.QUEUED, State.CANCELLED}),
+    State.RUNNING: _ENDINGS | {State.RUNNING},
+    **dict.fromkeys(_ENDINGS, frozenset({State.QUEUED})),  # a retry
 }

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from spooler.model.errors import SpoolError
+from spooler.model.options import DEFAULT_GRACE
 from spooler.model.states import MOVES, State
+from spooler.model.units import format_duration, format_size, plural
 
 FORMAT = 1
 
@@ -19,6 +21,18 @@ class Request:
     mem: int | None = None
     gpus: int = 0
     time: float | None = None
+    gpu_mem: int | None = None
+    """Of each card. In JSON only where it is set."""
+
+    def __str__(self) -> str:
+        cards = plural(self.gpus, "GPU") if self.gpus else ""
+        parts = (
+            plural(self.cpus, "CPU"),
+            self.mem and f"{format_size(self.mem)} of memory",
+            f"{format_size(self.gpu_mem)} on {cards}" if self.gpu_mem else cards,
+            self.time and f"up to {format_duration(self.time)}",
+        )
+        return ", ".join(str(part) for part in parts if part)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +70,12 @@ class Status:
     kind: str | None = None
     command: tuple[str, ...] | str | None = None
     notes: tuple[str, ...] = ()
+    grace: float = DEFAULT_GRACE
+    priority: int = 0
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    retries_left: int = 0
+    retry_at: str | None = None
 
     def becomes(self, state: State, reason_code: str, reason: str, **changes: Any) -> "Status":
         if state not in MOVES.get(self.state, ()):
@@ -64,8 +84,16 @@ class Status:
             changes.setdefault("ended", timestamp())
         return replace(self, state=state, reason_code=reason_code, reason=reason, **changes)
 
+    def again(self, reason_code: str, reason: str, **changes: Any) -> "Status":
+        """An ended job, queued once more. An attempt that never started does not use up a number."""
+        unknown = dict.fromkeys(("exit_code", "signal", "started", "ended", "retry_at"))
+        fresh = {"attempt": self.attempt + bool(self.started), "allocation": Allocation(), "usage": Usage()}
+        return self.becomes(State.QUEUED, reason_code, reason, **unknown | fresh | changes)
+
     def to_json(self) -> dict[str, Any]:
         parts = {name: _as_dict(getattr(self, name)) for name in _PARTS}
+        if self.request.gpu_mem is None:
+            del parts["request"]["gpu_mem"]
         return {"format": FORMAT} | _as_dict(self) | parts | {"id": self.id or None}
 
     @classmethod

@@ -27,7 +27,7 @@ class Submission:
     """The name of a script in the drop, and its arguments."""
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT} | vars(self) | {"options": self.options.given()}).encode()
+        return json.dumps({"format": FORMAT} | vars(self) | {"options": self.options.spelled()}).encode()
 
     @classmethod
     def read(cls, path: Path) -> "Submission":

@@ -4,6 +4,7 @@ import re
 
 from spooler.model.errors import SpoolError, quote
 
+TICKET_PREFIX = "ticket-"
 RECENT = 20  # finished jobs in a listing that does not ask for all
 
 

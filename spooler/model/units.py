@@ -34,22 +34,28 @@ def parse_count(value: object, least: int = 0, most: int = 1_000_000) -> int:
     return value
 
 
-def parse_size(value: object) -> int:
+def parse_size(value: object, least: int = 0) -> int:
     """Bytes. K, M, G and T are powers of 1024 however they are spelled; a bare number is too easily misread."""
-    match = _SIZE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    text = str(value).strip().lower()
+    match = _SIZE.fullmatch("0b" if text == "0" else text)
     if not match:
-        problem = "has no unit" if re.fullmatch(_NUMBER, str(value).strip()) else "is not a size"
+        problem = "has no unit" if re.fullmatch(_NUMBER, text) else "is not a size"
         raise ValueError(f"{problem}; write 8G or 512M")
-    return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+    size = int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+    if not least <= size < 10**15:
+        raise ValueError(f"is less than {format_size(least)}" if size < least else "is more than any machine has")
+    return size
 
 
-def parse_duration(value: object) -> float:
+def parse_duration(value: object, needs_unit: bool = False) -> float:
     """Seconds, from a number of seconds, ``1h30m``, ``1:30:00`` or ``1-12:00:00``."""
     text = str(value).strip().lower()
     seconds = math.nan
     if isinstance(value, bool):
         pass
     elif isinstance(value, int | float) or re.fullmatch(_NUMBER, text):
+        if needs_unit:  # Slurm would read minutes, and most other programs seconds
+            raise ValueError(f"has no unit; write {text}s or {text}m")
         seconds = float(text)
     elif clock := _CLOCK.fullmatch(text):
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))

@@ -155,6 +155,11 @@ def test_misuse_is_a_message_and_no_traceback(spool, words):
     assert all(line.startswith("spoolctl: ") for line in done.stderr.splitlines() or [""])
 
 
+def test_closed_stdout_is_no_error(spool):
+    subprocess.run(f"{SPOOLCTL} submit -- true >&- && {SPOOLCTL} status >&-", shell=True, env=spool.env, check=True)
+    assert spool.final(1)["state"] == "completed"
+
+
 def test_closed_pipe_ends_logs_quietly(spool):
     spool.run("job.sh", "seq 1000000")
     done = subprocess.run(f"{SPOOLCTL} logs 1 | head -1", shell=True, env=spool.env, capture_output=True, text=True)

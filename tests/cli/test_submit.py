@@ -142,3 +142,28 @@ def test_locale_that_is_not_utf8_changes_no_name(idle):
     assert idle.ctl("result", "café").stdout == "é\n"
     options = 'name = "thé"\nenv = {LC_ALL = "C", PYTHONUTF8 = 0, PYTHONCOERCECLOCALE = 0}'
     assert idle.result(idle.call(os.getcwdb, options=options)) == bytes(idle.outbox / "thé@2")
+
+
+def test_limits_of_the_submit_that_starts_the_daemon_do_not_bind_later_jobs(idle):
+    core = min(os.sched_getaffinity(0))
+    subprocess.run(f"ulimit -St 100; taskset -c {core} {SPOOLCTL} submit -- true", shell=True, env=idle.env, check=True)
+    cores, seconds = idle.stdout(
+        idle.run("a.sh", "#SPOOL --cpus 0\ngrep Cpus_allowed: /proc/self/status; ulimit -t")
+    ).split()[1:]
+    assert int(cores.replace(",", ""), 16).bit_count() >= len(os.sched_getaffinity(0))
+    assert seconds == "unlimited"
+
+
+def test_job_starts_no_daemon_for_another_spool_either(spool):
+    status = spool.run("outer.sh", f"spoolctl --spool {spool.scratch}/other submit -- true")
+    assert spool.stdout(status).startswith("ticket-")
+    assert not (spool.scratch / "other/state").exists()
+
+
+def test_resolved_request_is_shown_at_a_terminal_only(idle):
+    spool = idle.configure(cpus=16, capacity="gpus = [0, 1]").start()
+    assert spool.ctl("submit", "--", "true").stderr == ""
+    terminal, inner = pty.openpty()
+    command = [SPOOLCTL, "submit", "--gpus", "2", "--mem", "1g", "--time", "90m", "--", "true"]
+    assert subprocess.check_output(command, env=spool.env, stderr=inner) == b"2\n"
+    assert os.read(terminal, 1000) == b"spoolctl: job 2 asks for 8 CPUs, 1G of memory, 2 GPUs, up to 1h30m\r\n"

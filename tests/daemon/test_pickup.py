@@ -135,10 +135,22 @@ def test_name_dropped_again_keeps_the_first_result_and_never_shows_it_for_the_se
     assert os.readlink(spool.outbox / "job") == "job@2"
 
 
+def test_name_option_of_a_waiting_drop_hides_the_earlier_job_too(idle):
+    spool = idle.configure(settle=3600).start()
+    spool.run("a.sh", "#SPOOL --name fit\necho old")
+    write(spool.inbox / "a.sh", "#SPOOL --name fit\necho new")
+    spool.when("fit", state="incomplete", drop="a.sh")
+    assert not os.path.lexists(spool.outbox / "fit")
+    spool.end()
+    assert "no result yet" in spool.ctl("result", "fit", code=1).stderr
+
+
 def test_link_comes_back_when_the_second_drop_is_withdrawn(spool):
     spool.run("job", bundle(abs, -1))
     (spool.inbox / "job").mkdir()
     until(lambda: not os.path.lexists(spool.outbox / "job"))
+    spool.crash()
+    spool.start().when("job", state="incomplete")
     (spool.inbox / "job").rmdir()
     until(lambda: os.path.lexists(spool.outbox / "job"))
     assert os.readlink(spool.outbox / "job") == "job@1"
@@ -258,6 +270,11 @@ def test_entry_of_another_owner_is_rejected(spool, content):
 def test_unreadable_script_is_rejected(spool):
     write(spool.inbox / "secret.sh", "true").chmod(0)
     assert spool.final("secret.sh")["reason"] == "cannot read secret.sh: Permission denied"
+
+
+@needs_no_root
+def test_status_is_written_to_a_folder_that_its_job_made_read_only(spool):
+    assert spool.on_disk(spool.run("job.sh", "chmod -R a-w ."))["state"] == "completed"
 
 
 def test_copy_of_a_read_only_folder_runs(spool):

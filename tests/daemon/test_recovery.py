@@ -14,6 +14,7 @@ import pytest
 
 from harness import Spool, bundle, is_alive, text_of, until
 from spooler.client.connection import DaemonDown
+from spooler.executor import cgroup, protocol
 from spooler.host.machine import boot_id
 
 
@@ -36,6 +37,8 @@ def end(*pids):
 
 def pretend_reboot(spool):
     for record in spool.layout.records.iterdir():
+        if group := protocol.parse(record.read_bytes()).cgroup:
+            until(lambda group=group: cgroup.kill(group) or cgroup.remove(group))
         record.write_text(record.read_text().replace(boot_id(), "an-earlier-boot"))
 
 
@@ -85,7 +88,8 @@ def test_adopted_job_can_be_killed_and_the_grace_holds_with_no_daemon(spool):
     assert (spool.start().final(1)["state"], spool.final(1)["signal"]) == ("cancelled", signal.SIGKILL)
 
 
-def test_job_whose_launcher_dies_stays_booked_until_it_is_gone_and_is_then_lost(spool, gate):
+def test_job_whose_launcher_dies_stays_booked_until_it_is_gone_and_is_then_lost(limited, gate):
+    spool = limited.start()
     spool.drop("long.sh", f"#SPOOL --cpus 2\necho $$; (setsid sleep 600 & echo $!); {gate.wait}")
     spool.drop("next.sh", "true")
     pid, stray = spool.pids("long.sh", 2)
@@ -99,7 +103,8 @@ def test_job_whose_launcher_dies_stays_booked_until_it_is_gone_and_is_then_lost(
     assert spool.stdout(1) == f"{pid}\n{stray}\n"
 
 
-def test_job_whose_launcher_died_can_be_killed(spool):
+def test_job_whose_launcher_died_can_be_killed(limited):
+    spool = limited.start()
     spool.drop("long.sh", "trap '' TERM; echo $$; sleep 600")
     (pid,) = spool.pids("long.sh")
     end(launcher_of(pid))
@@ -136,19 +141,25 @@ def test_attempt_that_a_power_cut_ended_is_lost_and_not_run_again(spool, record_
     spool.when("next.sh", state="queued")
     spool.crash()
     end(launcher_of(pid), pid)
-    pretend_reboot(spool) if record_survives else shutil.rmtree(spool.layout.records)
+    pretend_reboot(spool)
+    if not record_survives:
+        shutil.rmtree(spool.layout.records)
     spool.start()
     assert spool.final(2)["state"] == "completed"
     assert (spool.final(1)["state"], spool.stdout(1)) == ("lost", f"{pid}\n")
 
 
-def test_job_that_exits_0_on_a_shutdowns_term_is_lost(spool):
+@pytest.mark.parametrize("daemon_ends", ["first", "last"])
+def test_job_that_exits_0_on_a_shutdowns_term_is_lost(spool, daemon_ends):
     spool.drop("polite.sh", "trap 'exit 0' TERM; echo $$; while :; do sleep 0.05; done")
     (pid,) = spool.pids("polite.sh")
     launcher = launcher_of(pid)
-    spool.end()
+    if daemon_ends == "first":
+        spool.end()
     for process in (launcher, pid):
         os.kill(process, signal.SIGTERM)
+    until(lambda: "ending" in spool.layout.record(1, 1).read_text())
+    spool.end()
     until(lambda: not is_alive(launcher))
     pretend_reboot(spool)
     assert (spool.start().final(1)["state"], spool.final(1)["reason_code"]) == ("lost", "reboot")
@@ -184,7 +195,7 @@ def test_crash_at_every_step_loses_no_job_and_runs_none_twice(tmp_path, content)
 
 
 def test_full_disk_loses_neither_a_result_nor_a_drop(small_disk, tmp_path, gate):
-    spool = Spool(small_disk / "spool", tmp_path).configure(cpus=1).start()
+    spool = Spool(small_disk / "spool", tmp_path).configure(cpus=1, limits="min_free_disk = 0").start()
     spool.drop("function", bundle(wait_for, str(gate.path), b"x" * 100_000))
     spool.drop("queued.sh", "echo ran")
     (pid,) = spool.pids("function")
@@ -201,6 +212,18 @@ def test_full_disk_loses_neither_a_result_nor_a_drop(small_disk, tmp_path, gate)
     assert spool.result(spool.final(1)) == b"x" * 100_000
     assert [spool.stdout(spool.final(name)) for name in ("queued.sh", "late.sh")] == ["ran\n"] * 2
     spool.close()
+
+
+def test_drop_killed_just_before_a_crash_does_not_run(idle):
+    for step in itertools.count(1):
+        idle.configure(settle=3600).start([sys.executable, Path(__file__).with_name("crashing_daemon.py"), str(step)])
+        (idle.inbox / "job.sh").write_text("true")
+        with contextlib.suppress(DaemonDown):
+            idle.kill("job.sh")
+        assert idle.daemon.wait() == -signal.SIGKILL
+        if not (idle.inbox / "job.sh").exists():
+            break
+    assert idle.start().final("job.sh")["reason"] == "cancelled before it was accepted"
 
 
 def test_second_daemon_is_refused(spool):

@@ -81,6 +81,15 @@ def test_failure_names_its_cause(spool, name, content, code, reason):
     assert reason in status["reason"]
 
 
+def test_output_file_of_an_earlier_job_is_not_taken_for_this_ones(spool):
+    header = f"#SPOOL --output {spool.scratch}/shared\n"
+    spool.run("a.py", header + "import no_such_module")
+    assert spool.run("b.sh", header + "exit 1")["reason"] == "exit code 1"
+    spool.run("c.sh", header + "echo mine")
+    assert spool.ctl("result", 3).stdout == "mine\n"
+    assert "no_such_module" in (spool.scratch / "shared").read_text()
+
+
 def test_program_with_no_shebang_runs_as_in_a_shell(spool):
     write(spool.scratch / "tool", 'echo "$1"').chmod(0o755)
     assert spool.stdout(spool.final(spool.submit("--", "./tool", "a b"))) == "a b\n"
@@ -100,7 +109,8 @@ sleep 600 & echo $!
 """
 
 
-def test_kill_ends_the_whole_tree_and_spares_the_neighbour(spool):
+def test_kill_ends_the_whole_tree_and_spares_the_neighbour(limited):
+    spool = limited.start()
     for name in ("a.sh", "b.sh"):
         spool.drop(name, TREE + "wait")
     killed, spared = spool.pids("a.sh", 3), spool.pids("b.sh", 3)

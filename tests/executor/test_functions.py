@@ -281,6 +281,45 @@ def test_multiprocessing_finds_the_scripts_own_functions_and_classes(spool, meth
     assert (spool.result(status), status["notes"], spool.stderr(status)) == ([104, 109], [], "")
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_function_in_the_argument_shares_the_scripts_globals(spool, method):
+    source = f"""
+import cloudpickle, multiprocessing
+offset = 0
+
+def prepare(value):
+    global offset
+    offset = value
+
+def add(x):
+    return x + offset
+
+def main(worker):
+    with multiprocessing.get_context("{method}").Pool(1, prepare, [7]) as pool:
+        return pool.map(worker, [3]), add(1)
+
+open("{spool.scratch}/argument", "wb").write(cloudpickle.dumps({{"args": [add]}}))
+"""
+    files = script_bundle(spool, source) | {"argument": (spool.scratch / "argument").read_bytes()}
+    assert spool.result(spool.run("call", files)) == ([10], 1)
+
+
+def test_functions_own_result_folder_is_moved_aside(spool):
+    status = spool.call(lambda: os.makedirs("result/plots") or 5)
+    assert (spool.result(status), os.listdir(spool.folder(status) / "result.1")) == (5, ["plots"])
+
+
+def test_kill_works_again_and_again_under_a_wrapper_that_does_not_exec(spool):
+    wrapper = write(spool.scratch / "python", f'#!/bin/sh\n{sys.executable} "$@"\nexit $?')
+    wrapper.chmod(0o755)
+    for job in (1, 2):
+        spool.pids(
+            spool.drop("call", bundle(lambda: print(1) or time.sleep(600)) | {"job.toml": f'python = "{wrapper}"'})
+        )
+        spool.kill(job)
+        assert spool.final(job)["signal"] == signal.SIGTERM
+
+
 def test_print_shows_while_the_function_runs_and_kill_ends_it(spool):
     spool.drop("call", bundle(lambda: print(1) or time.sleep(600)))
     assert spool.pids("call") == [1]

@@ -42,8 +42,33 @@ def test_sbatch_lines_have_slurms_meanings(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--mem 8 --time 90", Options(mem=8 << 20, time=5400)),
+        ("--mem=0 -t unlimited", Options()),
+        ("-c 4 --mem-per-cpu=2G -t 1-12", Options(cpus=4, mem=8 << 30, time=129600)),
+        ("--gres=gpu:a100:2 --cpus-per-gpu 3 -t 1:30", Options(gpus=2, cpus=6, time=90)),
+        ("--gres gpu -t 1:30:00", Options(gpus=1, time=5400)),
+        ("-G 2 -d afterok:3:4,afterany:5", Options(gpus=2, after=("3", "4"), after_any=("5",))),
+    ],
+)
+def test_sbatch_resources(tmp_path, flags, options):
+    assert script(tmp_path, f"#SBATCH {flags}\ntrue").options == options
+
+
+def test_resources_and_order_as_flags(tmp_path):
+    header = "#SPOOL --mem '1.5 GB' --gpu-mem 8g --time 1h30m --priority -5 --after 1,2\n#SPOOL --after a,b\ntrue"
+    expected = Options(mem=1536 << 20, gpu_mem=8 << 30, time=5400, priority=-5, after=("1", "2", "a,b"))
+    assert script(tmp_path, header).options == expected
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("#SPOOL --mem 8", 'mem = "8" has no unit; write 8G or 512M'),
+        ("#SPOOL --time 90", 'time = "90" has no unit; write 90s or 90m'),
+        ("#SPOOL --time 0s", "leaves no time"),
+        ("#SBATCH -d singleton", "only afterok"),
         ("#SPOOL cpus 2", 'job.sh, line 1: "cpus" is not an option'),
         ("#SPOOL --cpus", "--cpus needs a value"),
         ("#SPOOL --name 'open", "No closing quotation"),
@@ -90,7 +115,7 @@ def test_any_value_is_refused_or_survives_the_ledger(key, value):
     with contextlib.suppress(SpoolError):
         options = parse_options({key: value})
         try:
-            again = parse_options(options.given())
+            again = parse_options(options.spelled())
         except SpoolError as error:
             pytest.fail(str(error))
         assert again == options

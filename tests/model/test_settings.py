@@ -32,4 +32,6 @@ def test_bad_settings_name_file_and_key(tmp_path, text, message):
 def test_commented_settings_of_the_example_spool_are_the_defaults(tmp_path):
     text = (REPOSITORY / "spool/spooler.toml").read_text()
     settings = read_settings(write(tmp_path / "s", re.sub(r"(?m)^# (\w+ = )", r"\1", text)))
-    assert {key for key, value in vars(settings).items() if value != vars(Settings())[key]} == {"capacity_cpus"}
+    assert {key for key, value in vars(settings).items() if value != vars(Settings())[key]} == {
+        key for key in vars(settings) if key.startswith("capacity")
+    }

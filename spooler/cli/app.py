@@ -1,0 +1,56 @@
+"""The typer application that the commands hang on."""
+
+from typing import Annotated
+
+import typer
+
+from spooler import __version__
+from spooler.client.queue import Queue
+from spooler.model.errors import SpoolError, quote
+from spooler.model.units import parse_duration
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Job = Annotated[str, typer.Argument(metavar="JOB", help="An id, a name or a ticket.")]
+Jobs = Annotated[list[str], typer.Argument(metavar="JOB...", help="Ids, names or tickets.")]
+
+
+def queue_of(context: typer.Context) -> Queue:
+    queue: Queue = context.obj
+    return queue
+
+
+def duration(flag: str, text: str, needs_unit: bool = False) -> float:
+    try:
+        return parse_duration(text, needs_unit)
+    except ValueError as error:
+        raise SpoolError(f"{flag} {quote(text)} {error}") from None
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"spoolctl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def spoolctl(
+    spool: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The spool, if not $SPOOL_DIR or the default.")
+    ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """A batch queue for one Linux server."""
+
+
+@app.command()
+def submit() -> None:
+    """Queue a command or a script, and print the job's id."""
+    raise SpoolError("write spoolctl submit [OPTIONS] -- COMMAND")  # here for the help's sake: main() runs the real one

@@ -1,0 +1,122 @@
+"""The commands that change jobs: kill, hold, release, retry and clean."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from spooler.cli import render
+from spooler.cli.app import Jobs, app, duration, queue_of
+from spooler.cli.terminal import warn
+from spooler.client import trash
+from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.options import parse_options
+from spooler.model.states import State
+from spooler.model.text import printable
+from spooler.model.units import format_size, plural
+
+_KILL_REPORT_AFTER = 2.0
+_CLEANABLE = [state for state in State if state.is_final]
+
+SomeJobs = Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Ids, names or tickets.")]
+
+
+@app.command()
+def kill(
+    context: typer.Context,
+    jobs: Jobs,
+    grace: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Time from TERM to KILL, if not the job's own.")
+    ] = None,
+) -> None:
+    """Cancel jobs: TERM to all their processes, then KILL."""
+    queue = queue_of(context)
+    targets = queue.command("kill", jobs=jobs, grace=None if grace is None else duration("--grace", grace))["jobs"]
+    deadline = time.monotonic() + _KILL_REPORT_AFTER
+    for job in targets:
+        if job.state.is_final:
+            warn(f"{render.label(job)} had already ended: {job.state}")
+        else:
+            print(render.outcome(queue.wait(queue.refresh(job), deadline - time.monotonic())))
+
+
+@app.command()
+def hold(context: typer.Context, jobs: Jobs) -> None:
+    """Keep queued jobs from starting."""
+    for job in queue_of(context).command("hold", jobs=jobs)["jobs"]:
+        print(f"{render.label(job)} is held")
+
+
+@app.command()
+def release(context: typer.Context, jobs: Jobs) -> None:
+    """Let held jobs start, in their old place in the queue."""
+    for job in queue_of(context).command("release", jobs=jobs)["jobs"]:
+        print(f"{render.label(job)} is released")
+
+
+@app.command()
+def retry(
+    context: typer.Context,
+    jobs: SomeJobs = None,
+    failed: Annotated[bool, typer.Option("--failed", help="Only jobs that failed; with no JOB, all that did.")] = False,
+    mem: Annotated[str | None, typer.Option(metavar="SIZE", help="A new memory limit.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="TIME", help="A new time limit.")] = None,
+) -> None:
+    """Run ended jobs again, and those that were cancelled for their sake. Earlier logs are kept."""
+    if not jobs and not failed:
+        raise SpoolError("name the jobs to retry, or give --failed for all that failed")
+    limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
+    again = queue_of(context).command("retry", jobs=jobs or [], failed=failed, limits=limits.spelled())["jobs"]
+    for job in again:
+        print(
+            render.outcome(job)
+            if job.state.is_final
+            else f"{render.label(job)} is queued again, as attempt {job.attempt}"
+        )
+    if not again:
+        warn("no failed job to retry")
+
+
+@app.command()
+def clean(
+    context: typer.Context,
+    jobs: SomeJobs = None,
+    older_than: Annotated[str | None, typer.Option(metavar="TIME", help="Only jobs that ended this long ago.")] = None,
+    state: Annotated[list[str] | None, typer.Option(metavar="STATE", help="Only this state; may be repeated.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Delete the folders of finished jobs, after showing them and asking."""
+    queue = queue_of(context)
+    states = [word.strip().lower() for words in state or () for word in words.split(",")]
+    if unknown := [word for word in states if word not in _CLEANABLE]:
+        raise SpoolError(
+            f"--state {quote(unknown[0])} is not the state of a finished job; {suggest(unknown[0], _CLEANABLE)}"
+        )
+    age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
+    found = queue.command("cleanable", jobs=jobs or [], states=states, older_than=age)
+    for job in found["spared"]:
+        warn(f"{render.label(job)} stays, since a live job needs it")
+    sizes = {job: trash.size_of(queue.folder(job).path) for job in found["jobs"]}
+    if not sizes:
+        print("nothing to clean")
+    else:
+        for job, size in sizes.items():
+            print(f"{format_size(size):>7}  {job.state:<13}  {printable(queue.folder(job).path.name)}")
+        if not yes and not _confirm(
+            f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
+        ):
+            raise SpoolError("nothing was deleted; --yes deletes without asking")
+        removed = queue.command("clean", jobs=[(job.id, job.ended) for job in sizes])["jobs"]
+        freed = format_size(sum(sizes.get(job, 0) for job in removed))
+    trash.empty(queue.layout.boxes)
+    if sizes:
+        print(f"deleted {plural(len(removed), 'job folder')} and freed {freed}")
+
+
+def _confirm(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", flush=True)
+    answer = sys.stdin.readline()
+    if not sys.stdin.isatty():
+        print()
+    return answer.strip().lower() in ("y", "yes")

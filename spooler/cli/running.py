@@ -1,0 +1,62 @@
+"""The commands for the spool as a whole."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from spooler.cli import render
+from spooler.cli.app import app, queue_of
+from spooler.cli.terminal import warn
+from spooler.client import lifecycle
+from spooler.model.text import printable
+
+
+@app.command()
+def daemon(context: typer.Context) -> None:
+    """Run the daemon in the foreground."""
+    lifecycle.become_daemon(queue_of(context).layout)
+
+
+@app.command()
+def start(context: typer.Context) -> None:
+    """Start the daemon in the background, unless it is running."""
+    layout = queue_of(context).layout
+    running = lifecycle.running_pid(layout)
+    try:
+        pid = running or lifecycle.start(layout)
+    except lifecycle.StartFailed as error:
+        sys.stderr.writelines(f"{line}\n" for line in error.earlier_lines)
+        raise
+    print(printable(f"the daemon of {layout.root} is {'already ' if running else ''}running (pid {pid})"))
+
+
+@app.command()
+def stop(context: typer.Context) -> None:
+    """Stop the daemon. Running jobs go on."""
+    layout = queue_of(context).layout
+    was_running = lifecycle.stop(layout)
+    print(printable(f"the daemon of {layout.root} {'has stopped' if was_running else 'was not running'}"))
+
+
+@app.command()
+def pause(
+    context: typer.Context,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those whose jobs wait.")] = "",
+) -> None:
+    """Start no more jobs until resume, even after a reboot. Running jobs go on."""
+    queue_of(context).command("pause", reason=reason)
+    print("paused; running jobs go on")
+
+
+@app.command()
+def resume(context: typer.Context) -> None:
+    """Start jobs again after a pause."""
+    queue_of(context).command("resume")
+    print("resumed")
+
+
+@app.command()
+def doctor(context: typer.Context) -> None:
+    """Say which limits are enforced here, by what, and how to get more."""
+    print(render.columns(lifecycle.diagnose(queue_of(context).layout, warn)))

@@ -1,0 +1,87 @@
+"""What an owner can do to jobs: kill, hold, release and retry. Each acts on all the jobs named, or on none."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spooler.daemon.attempt import Site
+from spooler.daemon.backlog import DEPENDENCY
+from spooler.daemon.dispatch import Dispatcher
+from spooler.model.errors import SpoolError
+from spooler.model.options import Options
+from spooler.model.states import State
+from spooler.model.status import Status
+
+log = logging.getLogger(__name__)
+
+
+class Care:
+    def __init__(self, site: Site, dispatcher: Dispatcher) -> None:
+        self._books = site.books
+        self._outbox = site.outbox
+        self._resources = site.resources
+        self._dispatcher = dispatcher
+
+    def cancel(self, job: Status, grace: float | None) -> None:
+        if job.state is State.RUNNING:
+            self._dispatcher.attempts[job.id].cancel(grace)
+        elif not job.state.is_final:
+            log.info("job %d (%s) is cancelled", job.id, job.name)
+            self._books.change(job.becomes(State.CANCELLED, "cancelled", "cancelled before it started"))
+
+    def hold(self, jobs: Sequence[Status]) -> None:
+        for job in _among(jobs, "held", State.QUEUED, State.HELD):
+            self._books.change(job.becomes(State.HELD, "held", "held until spoolctl release"))
+
+    def release(self, jobs: Sequence[Status]) -> None:
+        for job in _among(jobs, "released", State.HELD, State.QUEUED):
+            self._books.change(job.becomes(State.QUEUED, "queue", "waiting for its turn", retry_at=None))
+
+    def can_retry(self, job: Status) -> bool:
+        return not self._books.ledger.is_cleaned(job.id) and self._outbox.folder(job).path.is_dir()
+
+    def retry(self, jobs: Sequence[Status], limits: Options) -> list[int]:
+        """Returns the ids that are queued again: these, and the jobs that were cancelled for their sake."""
+        again = {}
+        for job in jobs:
+            if not job.state.is_final or job.state is State.REJECTED:
+                way_out = (
+                    "submit it anew" if job.state is State.REJECTED else "only a job that has ended can be retried"
+                )
+                raise SpoolError(f"{_label(job)} is {job.state}; {way_out}")
+            if not self.can_retry(job):
+                raise SpoolError(f"the folder of {_label(job)} is gone; submit it anew")
+            request = replace(job.request, mem=limits.mem or job.request.mem, time=limits.time or job.request.time)
+            if reason := self._resources.misfit(request):
+                raise SpoolError(f"{_label(job)} {reason}")
+            again[job.id] = job, request
+        for job in jobs:
+            for other in filter(None, map(self._books.get, job.after)):
+                if other.id not in again and other.state.is_final and other.state is not State.COMPLETED:
+                    raise SpoolError(f"{_label(job)} follows job {other.id}, which is {other.state}; retry that one")
+        ids = list(again)
+        for job_id in ids:
+            for follower in filter(None, map(self._books.get, self._books.ledger.followers(job_id))):
+                self._dispatcher.backlog.reconsider(follower.id)
+                was_given_up = (follower.state, follower.reason_code) == (State.CANCELLED, DEPENDENCY)
+                if was_given_up and follower.id not in again and self.can_retry(follower):
+                    again[follower.id] = follower, follower.request
+                    ids.append(follower.id)
+        for job, request in again.values():
+            log.info("job %d (%s) is queued again", job.id, job.name)
+            self._outbox.keep_status(job)
+            retries = self._books.ledger.plan(job.id).options.retries or 0
+            self._books.change(job.again("queue", "waiting for its turn", request=request, retries_left=retries))
+        return sorted(ids)
+
+
+def _label(job: Status) -> str:
+    return f"job {job.id}" if job.id else f"the drop {job.name}"
+
+
+def _among(jobs: Sequence[Status], done: str, before: State, after: State) -> list[Status]:
+    """The jobs that need the change. Those that have had it already are no error."""
+    for job in jobs:
+        if job.state not in (before, after):
+            raise SpoolError(f"{_label(job)} is {job.state}; only a {before} job can be {done}")
+    return [job for job in jobs if job.state is before]

@@ -1,0 +1,92 @@
+"""What is enforced on this machine, by what, and how to get more.
+
+``python -m spooler.daemon.doctor SPOOL`` tries the same means as a daemon would, for when none is running.
+"""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+from spooler.daemon.cards import Cards
+from spooler.daemon.confinement import Confinement
+from spooler.daemon.resources import Resources
+from spooler.daemon.scheduler import Wait, condition
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import Layout
+from spooler.model.settings import read_settings
+from spooler.model.status import Status
+from spooler.model.units import format_size, plural
+
+_WATCHED = "watched by the daemon: a job can overshoot between two looks, and nothing holds while the daemon is down"
+
+
+def report(resources: Resources, confinement: Confinement, hindrance: Wait | None) -> list[tuple[str, str]]:
+    capacity, settings, cgroups = resources.capacity(), resources.settings, confinement.cgroups
+    means = f"cgroup v{cgroups.parent.version}" if cgroups else ""
+    has_cpuset = cgroups and cgroups.parent.cpuset
+    sharing = (
+        f"; with only {plural(len(capacity.cores), 'core')}, jobs share them"
+        if capacity.cpus > len(capacity.cores)
+        else ""
+    )
+    cards = plural(len(capacity.cards), "GPU")
+    rows = [
+        ("capacity", f"{plural(capacity.cpus, 'CPU')}, {format_size(capacity.mem)} of memory, {cards}"),
+        ("means", f"{means}, beneath {cgroups.parent.memory}" if cgroups else f"a watch, since {confinement.lack}"),
+        ("cpus", (f"enforced by {means}" if has_cpuset else "pinned by affinity, which a job can widen") + sharing),
+        ("mem", f"enforced by {means}" if cgroups else _WATCHED),
+        (
+            "processes",
+            f"{settings.limits_processes} a job, " + (f"enforced by {means}" if cgroups else "watched likewise"),
+        ),
+        ("time", "enforced by each job's launcher, also while the daemon is down"),
+        ("output", f"rotated at {format_size(settings.limits_output)} by each job's launcher"),
+        (
+            "leftovers",
+            f"all ended, through {means}" if cgroups else "all ended by the launcher; best effort if that is killed",
+        ),
+        *_cards(resources),
+    ]
+    if hindrance:
+        rows.append(("new starts", hindrance.reason))
+    if confinement.lack:
+        rows.append(("for more", confinement.lack.remedy))
+    elif not has_cpuset:
+        rows.append(
+            ("for more", "delegate the cpuset controller to this user (Delegate= for user@.service), or run as root")
+        )
+    return rows
+
+
+def _cards(resources: Resources) -> list[tuple[str, str]]:
+    cards, no_nvml = resources.capacity().cards, resources.cards.no_nvml
+    if not cards:
+        return [("gpus", f"none: {no_nvml}" if no_nvml else "none")]
+    rows = [
+        ("gpus", "handed out through CUDA_VISIBLE_DEVICES, which a job can override"),
+        ("gpu_mem", f"not watched, nor is use from outside the queue: {no_nvml}" if no_nvml else _WATCHED),
+    ]
+    for card in cards:
+        facts = (card.name, card.mem and format_size(card.mem), condition(card))
+        rows.append((f"GPU {card.index}", ", ".join(str(fact) for fact in facts if fact)))
+    return rows
+
+
+async def _without_daemon(layout: Layout) -> list[tuple[str, str]]:
+    async def no_jobs() -> dict[int, Status]:
+        return {}
+
+    settings = read_settings(layout.settings)
+    confinement = Confinement(layout, settings)
+    resources = Resources(layout, settings, Cards(known=(), remember=lambda _: None))
+    await resources.cards.check(no_jobs)
+    await resources.cards.let_go()
+    return report(resources, confinement, resources.lack_of_disk())
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps({"rows": asyncio.run(_without_daemon(Layout(Path(sys.argv[1]))))}))
+    except (SpoolError, OSError) as error:
+        print(json.dumps({"error": explain(error)}))

@@ -1,0 +1,119 @@
+"""The limits that only looking can hold: GPU memory, and without cgroups, memory and processes.
+
+They lapse while the daemon is down.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+
+from spooler.daemon.attempt import Attempt
+from spooler.daemon.cards import BUSY_POLL, FRESH_FOR, IDLE_POLL
+from spooler.daemon.dispatch import Dispatcher
+from spooler.daemon.resources import Resources
+from spooler.executor import cgroup, protocol, tree
+from spooler.host import processes
+from spooler.model.status import Status
+
+_SHORTEST_PAUSE = 0.2
+_REST_PER_WORK = 30  # keeps the watch to about 3% of a core, however many processes there are
+_GPU_GRACE = 5.0  # the card's other jobs are short of what this one took
+
+
+class Patrol:
+    def __init__(self, dispatcher: Dispatcher, resources: Resources) -> None:
+        self._dispatcher = dispatcher
+        self._resources = resources
+        self._cards = resources.cards
+        self._look_at_cards = asyncio.Event()
+        self._looked_at_cards = asyncio.Event()
+        self._look_at_jobs = asyncio.Event()
+        self._is_busy = False
+        dispatcher.listeners.append(self._after_dispatch)
+
+    def _after_dispatch(self) -> None:
+        if self._dispatcher.attempts:
+            self._look_at_jobs.set()
+        if self._dispatcher.needs_cards() and (self._cards.age > FRESH_FOR or not self._is_busy):
+            self._look_at_cards.set()
+
+    async def next_look_at_cards(self) -> None:
+        self._look_at_cards.set()
+        await self._looked_at_cards.wait()
+
+    async def check_cards(self) -> None:
+        if self._dispatcher.pause is not None:
+            await self._cards.let_go()
+            return
+        await self._cards.check(self._owners)
+        for job_id, used in self._cards.use.items():
+            attempt = self._dispatcher.attempts.get(job_id)
+            if attempt and used > (attempt.status.request.gpu_mem or used):
+                attempt.stop_over_limit(protocol.GPU_MEMORY, used, min(attempt.status.grace, _GPU_GRACE))
+        self._dispatcher.wake()
+
+    async def keep_checking_cards(self) -> None:
+        try:
+            while True:
+                self._is_busy = self._dispatcher.needs_cards()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(BUSY_POLL if self._is_busy else IDLE_POLL):
+                        await self._look_at_cards.wait()
+                await self.check_cards()
+                self._look_at_cards.clear()
+                self._looked_at_cards.set()
+                self._looked_at_cards = asyncio.Event()
+        finally:
+            await self._cards.let_go()
+
+    async def keep_watching_jobs(self) -> None:
+        while True:
+            await self._look_at_jobs.wait()
+            await asyncio.sleep(_SHORTEST_PAUSE)
+            attempts = self._dispatcher.attempts
+            if not (unconfined := [attempt for attempt in attempts.values() if not attempt.cgroup]):
+                self._look_at_jobs.clear()
+                continue
+            limits = {attempt: attempt.status.request.mem for attempt in unconfined}
+            cost, measures = await asyncio.to_thread(_measure, limits)
+            for attempt, (memory, threads) in measures.items():
+                if attempts.get(attempt.job_id) is attempt:
+                    attempt.peak_mem = max(attempt.peak_mem, memory)
+                    if memory > (limits[attempt] or memory):
+                        attempt.stop_over_limit(protocol.MEMORY, memory, grace=0)
+                    elif threads > self._resources.settings.limits_processes:
+                        attempt.stop_over_limit(protocol.PROCESSES, threads, grace=0)
+            await asyncio.sleep(min(cost * _REST_PER_WORK, 10))
+
+    async def _owners(self) -> dict[int, Status]:
+        jobs = {attempt: attempt.status for attempt in self._dispatcher.attempts.values()}
+        found = await asyncio.to_thread(_pids, list(jobs))
+        return {pid: jobs[attempt] for attempt, pids in found.items() for pid in pids}
+
+
+def _pids(attempts: Sequence[Attempt]) -> dict[Attempt, list[int]]:
+    found, launchers = {}, {}
+    for attempt in attempts:
+        with contextlib.suppress(OSError):
+            if attempt.cgroup:
+                found[attempt] = cgroup.members(attempt.cgroup)
+            elif attempt.orphan:
+                found[attempt] = attempt.orphan.pids
+            elif (record := attempt.record.read()).launcher and not record.ending and tree.is_alive(record.launcher):
+                launchers[record.launcher.pid] = attempt
+    families = processes.families(launchers) if launchers else {}
+    return found | {launchers[pid]: pids for pid, pids in families.items()}
+
+
+def _measure(limits: Mapping[Attempt, int | None]) -> tuple[float, dict[Attempt, tuple[int, int]]]:
+    """What it cost, and each attempt's memory and threads."""
+    began = time.thread_time()
+    measures = {}
+    for attempt, pids in _pids(list(limits)).items():
+        memory = processes.memory_of(pids)
+        if len(pids) > 1 and memory > min(attempt.peak_mem * 1.5, limits[attempt] or memory):
+            time.sleep(0.02)  # between vfork and exec a child shows all its parent's memory as its own
+            memory = min(memory, processes.memory_of(pids))
+        measures[attempt] = memory, processes.threads_of(pids)
+    return time.thread_time() - began, measures

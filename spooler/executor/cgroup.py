@@ -1,0 +1,107 @@
+"""An attempt's cgroup, once the daemon has made it: joining, reading, emptying and removing it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+from . import tree
+from .protocol import Cgroup
+
+
+def folders(group: Cgroup) -> list[str]:
+    return list(dict.fromkeys(folder for folder in group[1:] if isinstance(folder, str)))
+
+
+def write(folder: str, name: str, value: object) -> None:
+    descriptor = os.open(os.path.join(folder, name), os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)
+
+
+def read(folder: str | None, name: str) -> str:
+    """Empty where the kernel has no such file, or the group is gone."""
+    try:
+        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+            return file.read().decode().strip()
+    except OSError:
+        return ""
+
+
+def _counters(folder: str | None, name: str) -> dict[str, int]:
+    words = read(folder, name).split()
+    return dict(zip(words[::2], map(int, words[1::2])))
+
+
+def join(group: Cgroup) -> None:
+    """For a process with one thread. On v1, moving just that thread spares a lock on the whole machine's forks."""
+    for folder in folders(group):
+        write(folder, "tasks" if group.version == 1 else "cgroup.procs", 0)
+
+
+def members(group: Cgroup) -> list[int]:
+    return sorted(
+        {int(pid) for folder, _, _ in os.walk(group.pids) for pid in read(folder, "cgroup.procs").split()} - {0}
+    )
+
+
+def kill(group: Cgroup) -> None:
+    """Faster than its processes can fork."""
+    with contextlib.suppress(OSError):
+        write(group.pids, "pids.max", 0)
+    with contextlib.suppress(OSError):
+        write(group.pids, "cgroup.kill", 1)
+    tree.send(members(group), signal.SIGKILL)
+
+
+def remove(group: Cgroup) -> bool:
+    """False while it has a process."""
+    for top in folders(group):
+        try:
+            os.rmdir(top)
+        except OSError:
+            for folder, _, _ in os.walk(top, topdown=False):  # a job of root's may have made groups of its own
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+    return not any(map(os.path.exists, folders(group)))
+
+
+def was_out_of_memory(group: Cgroup) -> bool:
+    return (
+        _counters(group.memory, "memory.oom_control" if group.version == 1 else "memory.events").get("oom_kill", 0) > 0
+    )
+
+
+def refused_forks(group: Cgroup) -> bool:
+    return _counters(group.pids, "pids.events").get("max", 0) > 0
+
+
+def cpu_seconds(group: Cgroup) -> float:
+    if group.version == 1:
+        return int(read(group.cpu, "cpuacct.usage") or 0) / 1e9
+    return _counters(group.cpu, "cpu.stat").get("usage_usec", 0) / 1e6
+
+
+class PeakMemory:
+    """The kernel's own peak counts the page cache, so a job that reads a large file would seem to need all of it."""
+
+    def __init__(self, group: Cgroup) -> None:
+        self._group = group
+        self._most_used = self._most_cached = 0
+
+    def sample(self) -> None:
+        stat = _counters(self._group.memory, "memory.stat")
+        keys = ("total_rss", "total_cache", "total_shmem") if self._group.version == 1 else ("anon", "file", "shmem")
+        private, cached, shared = (stat.get(key, 0) for key in keys)
+        self._most_used = max(self._most_used, private + shared)
+        self._most_cached = max(self._most_cached, cached - shared)
+
+    def final(self) -> int:
+        """0 if nothing is known, as for a brief job on a kernel that keeps no peak."""
+        self.sample()
+        group = self._group
+        peak = int(read(group.memory, "memory.max_usage_in_bytes" if group.version == 1 else "memory.peak") or 0)
+        return max(self._most_used, peak - (0 if was_out_of_memory(group) else self._most_cached))

@@ -1,0 +1,159 @@
+"""Finding a cgroup that is ours, and making attempts' groups beneath it. Nothing is ever made anywhere else."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from spooler.executor import cgroup
+from spooler.executor.protocol import Cgroup
+from spooler.host import systemd
+from spooler.model.errors import SpoolError, explain
+
+_UNIFIED = ""
+_DAEMON_LEAF = "spooler-daemon"
+
+
+class NoCgroups(SpoolError):
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
+def own_folders() -> dict[str, Path]:
+    """This process's cgroup for each v1 controller, and under "" its v2 one."""
+    paths: dict[str, Path] = {}
+    for line in cgroup.read("/proc/self", "cgroup").splitlines():
+        _, controllers, own = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), Path(own))
+    folders = {}
+    for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
+        mount, _, source = (part.split(" ") for part in line.partition(" - "))
+        if source[0] in ("cgroup", "cgroup2"):
+            root, point = (re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text) for text in mount[3:5])
+            for controller in source[2].split(",") if source[0] == "cgroup" else [_UNIFIED]:
+                path = paths.get(controller)
+                if path and path.is_relative_to(root) and ".." not in path.parts:
+                    folders[controller] = point / path.relative_to(root)
+    return folders
+
+
+def _upwards(controller: str) -> Iterator[str]:
+    """Our group and those above it, whose limits bind us too."""
+    folders = own_folders()
+    if folder := folders.get(controller) or folders.get(_UNIFIED):
+        yield from (str(above) for above in (folder, *folder.parents) if (above / "cgroup.procs").exists())
+
+
+def memory_limit() -> int | None:
+    names = ("memory.limit_in_bytes", "memory.max")
+    values = (cgroup.read(folder, name) for folder in _upwards("memory") for name in names)
+    return min((int(value) for value in values if value.isdecimal()), default=None)
+
+
+def cpu_limit() -> float | None:
+    limits = []
+    for folder in _upwards("cpu"):
+        both = cgroup.read(folder, "cpu.max").split()
+        quota, period = both or (cgroup.read(folder, f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        if quota.isdecimal():
+            limits.append(int(quota) / int(period))
+    return min(limits, default=None)
+
+
+@dataclass(frozen=True)
+class Cgroups:
+    parent: Cgroup
+
+    def named(self, name: str) -> Cgroup:
+        version, memory, pids, cpu, cpuset = self.parent
+        return Cgroup(
+            version, f"{memory}/{name}", f"{pids}/{name}", cpu and f"{cpu}/{name}", cpuset and f"{cpuset}/{name}"
+        )
+
+    def create(self, group: Cgroup, cores: Sequence[int], mem: int | None, processes: int) -> None:
+        try:
+            for folder in cgroup.folders(group):
+                os.mkdir(folder)
+            cgroup.write(group.pids, "pids.max", processes)
+            if group.cpuset:
+                self._set_cores(group.cpuset, ",".join(map(str, cores)))
+            self._set_memory(group.memory, mem)
+        except OSError:
+            cgroup.remove(group)
+            raise
+
+    def _set_cores(self, folder: str, cores: str) -> None:
+        if self.parent.version == 1:  # a new v1 cpuset is empty, where v2's inherits
+            cgroup.write(folder, "cpuset.mems", cgroup.read(self.parent.cpuset, "cpuset.mems"))
+            cores = cores or cgroup.read(self.parent.cpuset, "cpuset.cpus")
+        if cores:
+            cgroup.write(folder, "cpuset.cpus", cores)
+
+    def _set_memory(self, folder: str, mem: int | None) -> None:
+        """Swap is shut off with it, or a job over its limit would crawl on and slow the machine."""
+        is_v1 = self.parent.version == 1
+        optional: dict[str, int] = {"memory.oom_control": 0} if is_v1 else {"memory.oom.group": 1}
+        if mem:
+            cgroup.write(folder, "memory.limit_in_bytes" if is_v1 else "memory.max", mem)
+            optional |= (
+                {"memory.memsw.limit_in_bytes": mem, "memory.swappiness": 0} if is_v1 else {"memory.swap.max": 0}
+            )
+        for name, value in optional.items():
+            with contextlib.suppress(OSError):
+                cgroup.write(folder, name, value)
+
+
+def find() -> Cgroups:
+    """The strongest that this process may use, proven by making one. Under v2 it moves this process."""
+    folders = own_folders()
+    try:
+        if "memory" in folders and "pids" in folders:
+            usable = {name: str(folder) for name, folder in folders.items() if os.access(folder, os.W_OK)}
+            if not {"memory", "pids"} <= usable.keys():
+                raise NoCgroups(f"this user may not write to {folders['memory']}", "run the daemon as root")
+            found = Cgroups(Cgroup(1, usable["memory"], usable["pids"], usable.get("cpuacct"), usable.get("cpuset")))
+        elif _UNIFIED in folders:
+            found = Cgroups(_take_over(folders[_UNIFIED]))
+        else:
+            raise NoCgroups("no cgroup filesystem is mounted", "mount one at /sys/fs/cgroup")
+        probe = found.named(f"spooler-probe-{os.getpid()}")
+        found.create(probe, sorted(os.sched_getaffinity(0)), 1 << 30, 10)
+        cgroup.remove(probe)
+    except OSError as error:
+        raise NoCgroups(
+            f"cannot make a cgroup: {explain(error)}", "give the daemon a cgroup that it may write to"
+        ) from None
+    return found
+
+
+def _take_over(folder: Path) -> Cgroup:
+    """A v2 group can hand controllers to its children only while it holds no process, so we move into a leaf."""
+    if folder.name == _DAEMON_LEAF:
+        folder = folder.parent
+    is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(os.getpid())}
+    is_root = not (folder / "cgroup.type").exists()
+    if systemd.is_running() and not (is_alone and systemd.has_delegated(folder)):
+        try:
+            systemd.enter_new_scope()
+        except systemd.NoScope as error:
+            raise NoCgroups(str(error), error.remedy) from None
+        folder, is_root = own_folders()[_UNIFIED], False
+    elif not os.access(folder, os.W_OK) or not (is_alone or is_root):
+        cause = "holds other processes" if os.access(folder, os.W_OK) else "is not writable by this user"
+        raise NoCgroups(
+            f"the daemon's cgroup, {folder}, {cause}", "start the daemon alone in a cgroup that it may write to"
+        )
+    path = str(folder)
+    controllers = {"memory", "pids", "cpuset"} & set(cgroup.read(path, "cgroup.controllers").split())
+    if lacking := {"memory", "pids"} - controllers:
+        raise NoCgroups(
+            f"{folder} lacks the {min(lacking)} controller", "enable it in the parent's cgroup.subtree_control"
+        )
+    if not is_root:
+        (folder / _DAEMON_LEAF).mkdir(exist_ok=True)
+        cgroup.write(str(folder / _DAEMON_LEAF), "cgroup.procs", os.getpid())
+    cgroup.write(path, "cgroup.subtree_control", " ".join(f"+{name}" for name in sorted(controllers)))
+    return Cgroup(2, path, path, path, path if "cpuset" in controllers else None)

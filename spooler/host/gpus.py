@@ -1,0 +1,85 @@
+"""The GPUs, as the process in ``nvml.py`` reports them."""
+
+import asyncio
+import contextlib
+import ctypes
+import json
+import sys
+from dataclasses import dataclass
+
+from spooler.model.errors import SpoolError, explain
+
+PATIENCE = 30.0
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    name: str = "GPU"
+    uuid: str = ""
+    mem: int | None = None
+    processes: tuple[tuple[int, int], ...] = ()
+    """The pid and the bytes of each that computes on it."""
+    trouble: str | None = None
+    """Why it is out of service."""
+    holder: str | None = None
+    """Who uses it without having been given it."""
+
+
+class NoNvml(SpoolError):
+    pass
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def cards(self) -> list[Card]:
+        if not self._process and not _has_library():
+            raise NoNvml("NVIDIA's driver is not installed")
+        try:
+            async with asyncio.timeout(PATIENCE):
+                answer = json.loads(await self._ask())
+        except TimeoutError:
+            answer = {"error": f"NVML gave no answer in {PATIENCE:g}s"}
+        except (OSError, ValueError) as error:
+            answer = {"error": f"cannot ask NVML: {explain(error)}" if isinstance(error, OSError) else "NVML crashed"}
+        if "error" in answer:
+            await self.let_go()
+            raise NoNvml(answer["error"])
+        return [Card(**card | {"processes": tuple(map(tuple, card.get("processes", ())))}) for card in answer["cards"]]
+
+    async def _ask(self) -> bytes:
+        if not self._process:
+            pipe, command = asyncio.subprocess.PIPE, (sys.executable, "-P", "-m", "spooler.host.nvml")
+            self._process = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=asyncio.subprocess.DEVNULL,
+                start_new_session=True,
+                limit=1 << 22,
+            )
+        assert self._process.stdin and self._process.stdout
+        self._process.stdin.write(b"\n")
+        return await self._process.stdout.readline()
+
+    async def let_go(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            process.stdin.close()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), 2)
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+
+
+def _has_library() -> bool:
+    """Spares a machine that has no GPUs the start of a process."""
+    try:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+    return True
