@@ -67,14 +67,13 @@ def retry(
     if not jobs and not failed:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
-    again = queue_of(context).command("retry", jobs=jobs or [], failed=failed, limits=limits.spelled())["jobs"]
-    for job in again:
-        print(
-            render.outcome(job)
-            if job.state.is_final
-            else f"{render.label(job)} is queued again, as attempt {job.attempt}"
-        )
-    if not again:
+    answer = queue_of(context).command("retry", jobs=jobs or [], failed=failed, limits=limits.spelled())
+    for job in answer["jobs"]:
+        queued = f"{render.label(job)} is queued again, as attempt {job.attempt}, with {job.request}"
+        print(render.outcome(job) if job.state.is_final else queued)
+    for job in answer["left_out"]:
+        warn(f"not retried: {job.reason}")
+    if not answer["jobs"] and not answer["left_out"]:
         warn("no failed job to retry")
 
 

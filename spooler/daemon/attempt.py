@@ -169,7 +169,10 @@ class Attempt:
             log.warning("the launcher of job %d (%s) died", status.id, status.name)
             if status.reason_code != STOPPING:
                 self._books.change(status.becomes(State.RUNNING, "launcher_died", "running, but its launcher died"))
-            self.orphan = Orphan(status, self.record, self._site.outbox.folder(status), self._site.account.uid)
+            site = self._site
+            self.orphan = Orphan(
+                status, self.record, site.outbox.folder(status), site.account.uid, site.resources.settings.limits_output
+            )
             record = await self.orphan.see_out()
         while record.cgroup and not cgroup.remove(record.cgroup):
             cgroup.kill(record.cgroup)

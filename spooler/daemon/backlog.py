@@ -53,9 +53,8 @@ class Backlog:
                 self._file(job_id, now)
         return self._alarms[0][0] if self._alarms else math.inf
 
-    def lanes(self, with_cards: bool) -> Iterator[Iterable[Status]]:
-        lanes = (ids for (_, request, _), ids in self._lanes.items() if with_cards or not request.gpus)
-        return (map(self._books.live.__getitem__, ids) for ids in lanes)
+    def lanes(self) -> Iterator[Iterable[Status]]:
+        return (map(self._books.live.__getitem__, ids) for ids in self._lanes.values())
 
     def wants_cards(self) -> bool:
         return any(request.gpus for _, request, _ in self._lanes)

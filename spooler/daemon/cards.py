@@ -72,7 +72,8 @@ class Cards:
         """So that the driver can be unloaded."""
         async with self._asking:
             await self._nvml.let_go()
-            self._found, self._checked, self.use = self._known, -math.inf, {}
+            self._found = [replace(card, holder=None) for card in self._found]
+            self._checked, self.use = -math.inf, {}
 
     def _completed(self, card: Card) -> Card:
         """A failed card cannot say what it is."""

@@ -1,16 +1,23 @@
 """``clean``: which finished jobs may go, and handing their folders to the client, which deletes them as the user."""
 
+import contextlib
 import logging
+import os
 import re
 import time
 from collections.abc import Collection, Iterable
 
 from spooler.daemon.books import Books
 from spooler.daemon.outbox import Outbox
-from spooler.model.layout import disk_name
+from spooler.model.errors import SpoolError
+from spooler.model.layout import disk_name, id_in
 from spooler.model.status import Status, seconds_of
+from spooler.model.text import decode, read_start
 
 log = logging.getLogger(__name__)
+
+_MOST_SCRIPT = 256 << 10
+_WORD = re.compile(r"""[^\s"'`=:;,()<>|&]+""")
 
 
 class Cleaning:
@@ -46,21 +53,29 @@ class Cleaning:
         return removed
 
     def _needed(self, jobs: list[Status]) -> set[int]:
-        """Those that a live job follows, and those whose folder it names, as its directory or in its command."""
+        """Those that a live job follows, and those whose folder or link it names anywhere that we can see."""
         needed: set[int] = set()
-        texts = []
+        names: set[str] = set()
         for live in self._books.live.values() if jobs else ():
             needed.update(live.after, live.after_any)
-            plan = self._books.ledger.plan(live.id)
-            options = plan.options
-            words = [options.command] if isinstance(options.command, str) else options.command or ()
-            paths = (options.cwd, options.python, options.output, *words, *plan.script, *options.env.values())
-            texts += [text for text in paths if text and "/" in text]
-        text = "\0".join(set(texts))
-        needed.update(int(job_id) for job_id in re.findall(r"@([0-9]{1,18})", text))
-        linked = {name for name in {job.name for job in jobs} if _names_link(text, disk_name(name))}
-        return needed | {job.id for job in jobs if job.name in linked and self._outbox.is_linked(job)}
+            names |= self._named_by(live)
+        needed.update(filter(None, map(id_in, names)))
+        return needed | {job.id for job in jobs if disk_name(job.name) in names and self._outbox.is_linked(job)}
 
-
-def _names_link(text: str, name: str) -> bool:
-    return name in text and bool(re.search(rf"(outbox|\.\.)/{re.escape(name)}(?![\w.@-])", text))
+    def _named_by(self, job: Status) -> set[str]:
+        """The entries of the outbox that a job's options, environment or script lead to."""
+        plan, folder = self._books.ledger.plan(job.id), self._outbox.folder(job).path
+        options = plan.options
+        command = [options.command] if isinstance(options.command, str) else options.command or ()
+        texts = [options.cwd, options.python, options.output, *command, *plan.script[1:]]
+        texts += {**(plan.environment or {}), **options.env}.values()
+        with contextlib.suppress(OSError, SpoolError):
+            texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in plan.script[:1]]
+        cwd, outbox = os.path.join(folder, options.cwd or ""), f"{folder.parent}/"
+        names = set()
+        for text in filter(None, texts):
+            for word in {text, *_WORD.findall(text)}:
+                names.update(re.findall(r"(?:outbox|\.\.)/([^/]+)", word))  # whatever variable stands before it
+                if (path := os.path.normpath(os.path.join(cwd, word))).startswith(outbox):
+                    names.add(path.removeprefix(outbox).partition("/")[0])
+        return names

@@ -91,11 +91,12 @@ class Dispatcher:
         if hindrance := self.hindrance():
             self.backlog.explain(lambda _: hindrance)
             return due if self.pause is not None else min(due, now + RETRY_AFTER)
-        # Someone may have taken a card since the last look. The patrol is about to look again.
-        lanes = self.backlog.lanes(with_cards=self._resources.cards.age <= FRESH_FOR)
-        decisions = schedule(lanes, list(self._running.values()), self._resources.capacity(), now)
+        decisions = schedule(self.backlog.lanes(), list(self._running.values()), self._resources.capacity(), now)
+        # Someone may have taken a card since the last look. Its job keeps its place while the patrol looks again.
+        are_cards_known = self._resources.cards.age <= FRESH_FOR
         for job, allocation in decisions.starts:
-            self._start(job, allocation, now)
+            if are_cards_known or not allocation.gpus:
+                self._start(job, allocation, now)
         self.backlog.sort(now)
         self.backlog.explain(decisions.waits.get)
         return due

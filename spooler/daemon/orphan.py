@@ -1,4 +1,4 @@
-"""A job whose launcher died. It stays booked until its processes are gone, and the daemon does the signalling."""
+"""A job whose launcher died. It stays booked until its processes are gone, and the daemon does its work."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ import signal
 import time
 
 from spooler.daemon.record import POLL, RecordFile
-from spooler.executor import cgroup, protocol, tree
+from spooler.executor import cgroup, protocol, rotation, tree
 from spooler.executor.protocol import Process, Record, Stop
 from spooler.host.processes import Strays
 from spooler.model.errors import SpoolError
@@ -20,13 +20,14 @@ _SEARCH_EVERY = 5.0
 
 
 class Orphan:
-    def __init__(self, status: Status, record: RecordFile, folder: JobFolder, uid: int) -> None:
+    def __init__(self, status: Status, record: RecordFile, folder: JobFolder, uid: int, max_output: int) -> None:
         self.pids: list[int] = []
         self.usage = Usage()
         self._status = status
         self._record = record
         self._folder = folder
         self._uid = uid
+        self._max_output = max_output
 
     async def see_out(self) -> Record:
         record = self._record.read()
@@ -36,6 +37,7 @@ class Orphan:
         memory = cgroup.PeakMemory(group) if group else None
         search_at, termed_at = 0.0, math.inf
         while True:
+            await asyncio.to_thread(self._rotate_logs)
             stop = self._due_stop(first)
             must_end = stop or not tree.is_alive(first)
             if must_end or time.monotonic() >= search_at:
@@ -51,6 +53,11 @@ class Orphan:
                 elif time.monotonic() >= termed_at + (stop.grace if stop else self._status.grace):
                     cgroup.kill(group) if group else tree.send(self.pids, signal.SIGKILL)
             await asyncio.sleep(POLL)
+
+    def _rotate_logs(self) -> None:
+        for log in map(str, (self._folder.stdout, self._folder.stderr)):
+            if rotation.size(log) > self._max_output:
+                rotation.rotate(log, self._max_output)
 
     def _due_stop(self, first: Process) -> Stop | None:
         record = self._record.read()

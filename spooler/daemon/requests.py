@@ -18,6 +18,7 @@ from spooler.daemon.dispatch import Dispatcher
 from spooler.daemon.patrol import Patrol
 from spooler.daemon.pickup import Pickup
 from spooler.daemon.scheduler import condition
+from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
 from spooler.model.status import Status
 from spooler.model.units import parse_count, parse_duration
@@ -58,12 +59,19 @@ class Requests:
             case "doctor":
                 await self._freshen_cards()
                 return {"rows": doctor.report(site.resources, site.confinement, self.dispatcher.hindrance())}
+            case "retry":
+                named = request["jobs"]
+                jobs = self.desk.failures(named) if request["failed"] else self.desk.to_act_on(named)
+                ids, left_out = Care(site, self.dispatcher).retry(jobs, parse_options(request["limits"]), bool(named))
+                return _lists(jobs=await self.desk.committed(ids), left_out=left_out)
             case "cleanable":
                 jobs = self.desk.to_act_on(request["jobs"]) if request["jobs"] else self.desk.finished()
                 cleaning = Cleaning(site.books, site.outbox)
+                if live := [job for job in jobs if not job.state.is_final]:
+                    raise SpoolError(f"{live[0].name} is {live[0].state}; only a job that has ended can be cleaned")
                 jobs, spared = cleaning.choose(jobs, set(request["states"]), parse_duration(request["older_than"]))
-                return {"jobs": [job.to_json() for job in jobs], "spared": [job.to_json() for job in spared]}
-        return {"jobs": [job.to_json() for job in await self._jobs(request)]}
+                return _lists(jobs=jobs, spared=spared)
+        return _lists(jobs=await self._jobs(request))
 
     async def _jobs(self, request: dict[str, Any]) -> list[Status]:
         desk, care = self.desk, Care(self.site, self.dispatcher)
@@ -87,10 +95,6 @@ class Requests:
                 jobs = desk.to_act_on(request["jobs"])
                 (care.hold if ask == "hold" else care.release)(jobs)
                 return await desk.committed(job.id for job in jobs)
-            case "retry":
-                jobs = desk.failures(request["jobs"]) if request["failed"] else desk.to_act_on(request["jobs"])
-                jobs = jobs if request["jobs"] else list(filter(care.can_retry, jobs))
-                return await desk.committed(care.retry(jobs, parse_options(request["limits"])))
             case "clean":
                 shown = [(parse_count(job_id, most=2**62), ended) for job_id, ended in request["jobs"]]
                 return Cleaning(self.site.books, self.site.outbox).remove(shown)
@@ -102,3 +106,7 @@ class Requests:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CARDS_PATIENCE):
                     await self.patrol.next_look_at_cards()
+
+
+def _lists(**lists: list[Status]) -> dict[str, Any]:
+    return {key: [job.to_json() for job in jobs] for key, jobs in lists.items()}

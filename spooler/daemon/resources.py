@@ -1,5 +1,6 @@
 """What the spool has to give out: the settings, or else what the machine has."""
 
+import math
 import os
 import time
 from dataclasses import replace
@@ -45,6 +46,10 @@ class Resources:
         if gpus and options.cpus is None and capacity.cards:
             each = self.settings.capacity_cpus_per_gpu
             each = max(1, capacity.cpus // len(capacity.cards) // 2) if each is None else each
+            if options.gpu_mem:  # a part of a card comes with that part of its CPUs
+                each = math.ceil(
+                    each * options.gpu_mem / max(options.gpu_mem, *(card.mem or 0 for card in capacity.cards))
+                )
             request = replace(request, cpus=min(gpus * each, capacity.cpus))
         return request
 

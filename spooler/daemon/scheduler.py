@@ -2,7 +2,8 @@
 
 Jobs are taken by priority, then in order of arrival. The first to lack a resource gets a reservation: the time by which
 the running jobs' limits will have freed enough for it. A later job may start only if it will have ended by then, or
-takes nothing that the reserved job needs. A job that lacks GPUs reserves only GPUs, so CPU jobs pass it.
+takes nothing that the reserved job needs. A job that lacks GPUs reserves only GPUs, so CPU jobs pass it; but once
+its cards are free they stay so, or short GPU jobs and long CPU jobs could take turns to keep it out for ever.
 """
 
 import heapq
@@ -133,13 +134,18 @@ class _Reservation:
                 break
             self._free = before
 
-    def is_delayed_by(self, job: Running) -> bool:
+    def is_delayed_by(self, job: Running, free: _Free, only_cards: bool) -> bool:
+        after = free.less(job.request, job.allocation.gpus)
+        if free.pick_cards(self.job.request) and not after.pick_cards(self.job.request):
+            return True
         if self._has_ended(job):
             return False
         takes = {"gpus": job.request.gpus, "mem": job.request.mem, "cpus": job.request.cpus}
         takes["job_limit"] = not job.request.cpus
         lacking = self._free.less(job.request, job.allocation.gpus).lacks(self.job.request)
-        return any(takes[resource] for resource in self._needs.intersection(lacking))
+        return any(
+            takes[resource] for resource in self._needs.intersection(lacking) if resource == "gpus" or not only_cards
+        )
 
     def note_start(self, job: Running) -> None:
         if not self._has_ended(job):
@@ -179,17 +185,21 @@ def schedule(
         if reason := misfit(request, capacity):  # the capacity was lowered after the job was accepted
             decisions.waits[job.id] = Wait("too_large", reason)
             continue
-        if lacking := free.lacks(request):
+        lacking = free.lacks(request)
+        cores = () if lacking else tuple(sorted(sorted(loads, key=loads.__getitem__)[: request.cpus]))
+        started = Running(request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now))
+        # A job whose cards are kept for another is waiting for those, whatever else it lacks.
+        rivals = reservations.values() if started.allocation.gpus or not lacking else ()
+        if ahead := next((held.job for held in rivals if held.is_delayed_by(started, free, bool(lacking))), None):
+            why = "it could run too long" if request.time else "it has no time limit"
+            why = "the free cards are kept for it" if request.gpus and free.pick_cards(ahead.request) else why
+            decisions.waits[job.id] = Wait("reserved", f"waiting behind job {ahead.id}, which it might delay: {why}")
+            continue
+        if lacking:
             decisions.waits[job.id] = _shortage(lacking[0], request, capacity)
             # There is no point in keeping cards for a job that needs more than are in service.
             if (kind := (lacking[0], bool(request.gpus))) not in reservations and not idle.lacks(request):
                 reservations[kind] = _Reservation(job, lacking[0] == "gpus", capacity, running)
-            continue
-        cores = tuple(sorted(sorted(loads, key=loads.__getitem__)[: request.cpus]))
-        started = Running(request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now))
-        if ahead := next((held.job for held in reservations.values() if held.is_delayed_by(started)), None):
-            why = "it could run too long" if request.time else "it has no time limit"
-            decisions.waits[job.id] = Wait("reserved", f"waiting behind job {ahead.id}, which it might delay: {why}")
             continue
         decisions.starts.append((job, started.allocation))
         running.append(started)

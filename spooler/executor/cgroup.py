@@ -9,6 +9,8 @@ import signal
 from . import tree
 from .protocol import Cgroup
 
+_V1_MEMORY = ("total_rss", "total_cache", "total_shmem", "total_mapped_file")
+
 
 def folders(group: Cgroup) -> list[str]:
     return list(dict.fromkeys(folder for folder in group[1:] if isinstance(folder, str)))
@@ -90,18 +92,22 @@ class PeakMemory:
 
     def __init__(self, group: Cgroup) -> None:
         self._group = group
-        self._most_used = self._most_cached = 0
+        self._most_used = self._most_cached = self._most_mapped = 0
 
     def sample(self) -> None:
         stat = _counters(self._group.memory, "memory.stat")
-        keys = ("total_rss", "total_cache", "total_shmem") if self._group.version == 1 else ("anon", "file", "shmem")
-        private, cached, shared = (stat.get(key, 0) for key in keys)
+        keys = _V1_MEMORY if self._group.version == 1 else ("anon", "file", "shmem", "file_mapped")
+        private, cached, shared, mapped = (stat.get(key, 0) for key in keys)
         self._most_used = max(self._most_used, private + shared)
         self._most_cached = max(self._most_cached, cached - shared)
+        self._most_mapped = max(self._most_mapped, mapped)
 
-    def final(self) -> int:
-        """0 if nothing is known, as for a brief job on a kernel that keeps no peak."""
+    def final(self, largest_process: int = 0) -> int:
+        """A burst between two samples shows in the kernel's peak, or, if cache came later, in the largest process."""
         self.sample()
         group = self._group
         peak = int(read(group.memory, "memory.max_usage_in_bytes" if group.version == 1 else "memory.peak") or 0)
-        return max(self._most_used, peak - (0 if was_out_of_memory(group) else self._most_cached))
+        if was_out_of_memory(group):
+            return max(self._most_used, peak)
+        process = min(largest_process, peak or largest_process) - self._most_mapped
+        return max(self._most_used, peak - self._most_cached, process)

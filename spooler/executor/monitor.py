@@ -57,7 +57,7 @@ class Monitor:
             exit_code=code if code >= 0 else None,
             signal=-code if code < 0 else None,
             cpu_seconds=round(max(self._cpu_seconds, cgroup.cpu_seconds(group) if group else 0), 3),
-            peak_mem=(self._memory.final() if self._memory else 0) or self._largest_process,
+            peak_mem=(self._memory.final(self._largest_process) if self._memory else 0) or self._largest_process,
             stopped=self._stopped,
             interrupted=time.monotonic() - self._interrupted_at < _SHUTDOWN_WINDOW,
             leftovers=self._leftovers,

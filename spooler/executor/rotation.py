@@ -3,6 +3,9 @@
 The log's older part moves to ``LOG.1``, replacing what was there. ``.LOG.offset`` counts the bytes that have left the
 log so far, so that a reader can keep its place. A lock on the log keeps readers out while the three change.
 
+A writer that opened the log anew (``tee /dev/stderr``) does not append but keeps its own position, and so leaves a hole
+where the moved part was. The holes of a log that has been rotated are no part of its content.
+
 Where the log is a link to a file that held something before the job began, the offset is minus that file's size then.
 """
 
@@ -18,7 +21,7 @@ from typing import BinaryIO
 
 from . import disk
 
-_COLLAPSE_RANGE = 0x08
+_PUNCH_HOLE, _COLLAPSE_RANGE = 0x03, 0x08
 _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 
@@ -35,12 +38,33 @@ def size(log: str) -> int:
         found = os.lstat(log)
     except OSError:
         return 0
-    return found.st_size if stat.S_ISREG(found.st_mode) else 0
+    if not stat.S_ISREG(found.st_mode):
+        return 0
+    if found.st_blocks * 512 < found.st_size:
+        with contextlib.suppress(OSError), _open(log) as file:
+            return sum(map(len, _extents(file, offset(log))))
+    return found.st_size
+
+
+def _open(path: str, mode: str = "rb") -> BinaryIO:
+    """Never waits for a FIFO's other end."""
+    return open(path, mode, buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY))  # type: ignore[return-value]
+
+
+def _extents(file: BinaryIO, gone: int) -> list[range]:
+    end = os.fstat(file.fileno()).st_size
+    if gone <= 0:
+        return [range(end)]
+    extents = [range(0)]
+    with contextlib.suppress(OSError):  # there is no more data
+        while len(extents) < 1000 and (start := os.lseek(file.fileno(), extents[-1].stop, os.SEEK_DATA)) < end:
+            extents.append(range(start, min(end, os.lseek(file.fileno(), start, os.SEEK_HOLE))))
+    return extents[1:]
 
 
 def offset(log: str) -> int:
     try:
-        with open(os.open(files(log)[2], os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with _open(files(log)[2]) as file:
             return int(file.read(30))
     except (OSError, ValueError, TypeError):
         return 0
@@ -57,21 +81,24 @@ def dropped(log: str) -> int:
 
 def rotate(log: str, limit: int) -> None:
     """On a full disk this does nothing, and can be tried again."""
-    with contextlib.suppress(OSError), open(log, "r+b", buffering=0) as live:
-        found = os.fstat(live.fileno())
+    with contextlib.suppress(OSError), _open(log, "r+b") as live:
+        found, total = os.fstat(live.fileno()), offset(log)
         cut = (found.st_size - 1) // found.st_blksize * found.st_blksize or found.st_size
-        total = offset(log)
+        parts = [range(part.start, min(part.stop, cut)) for part in _extents(live, total)]
+        length = sum(map(len, parts))
 
         def move(target: BinaryIO) -> None:
             nonlocal total
             # A poll is late by some bytes, which are kept; but a flood must not outrun the copying.
-            _copy(live, target, 0 if cut <= 2 * limit else cut - limit, cut)
+            skip = 0 if length <= 2 * limit else length - limit
+            for part in parts:
+                _copy(live, target, part.start + skip, part.stop)
+                skip = max(0, skip - len(part))
             _lock(live, fcntl.LOCK_EX)
-            if _fallocate(live.fileno(), _COLLAPSE_RANGE, 0, cut) == 0:  # ext4 and XFS: no write can slip between
-                total += cut
-            else:
+            total += length
+            # On ext4 and XFS no write can slip between.
+            if _fallocate(live.fileno(), _COLLAPSE_RANGE if length == cut else _PUNCH_HOLE, 0, cut) != 0:
                 total += _copy(live, target, cut, min(os.fstat(live.fileno()).st_size, cut + limit))
-                total += cut
                 live.truncate(0)
 
         disk.replace(files(log)[1], move, synced=False)
@@ -98,12 +125,17 @@ def read(log: str, position: int, most: int) -> tuple[int, bytes]:
     """Bytes of the job's whole output from ``position`` on, and where they start: later, if some were dropped."""
     if not os.path.isfile(log):
         return position, b""
-    with open(log, "rb", buffering=0) as live:
+    with _open(log) as live:
         if size(log):
             _lock(live, fcntl.LOCK_SH)
         gone = offset(log)
         start = max(position, dropped(log))
-        if start >= gone:
-            return start, os.pread(live.fileno(), most, start - gone)
-        with open(files(log)[1], "rb", buffering=0) as older:
-            return start, os.pread(older.fileno(), most, os.fstat(older.fileno()).st_size - (gone - start))
+        if start < gone:
+            with _open(files(log)[1]) as older:
+                return start, os.pread(older.fileno(), most, os.fstat(older.fileno()).st_size - (gone - start))
+        skip = start - gone
+        for part in _extents(live, gone):
+            if skip < len(part):
+                return start, os.pread(live.fileno(), min(most, len(part) - skip), part.start + skip)
+            skip -= len(part)
+        return start, b""

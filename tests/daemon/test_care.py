@@ -125,6 +125,19 @@ def test_retry_failed_takes_only_failures(spool):
     assert [spool.final(job)["attempt"] for job in (1, 2, 3, 4)] == [1, 2, 2, 1]
 
 
+def test_retry_of_all_failures_lowers_no_limit_and_passes_over_what_it_cannot_mend(spool):
+    for name, flags in (("small", "--mem 50M"), ("large", "--mem 500M"), ("free", "--cpus 1"), ("wide", "--cpus 2")):
+        spool.run(name, f"#!/bin/false\n#SPOOL {flags}")
+    spool.configure(cpus=1).reload()
+    assert "not retried: job 4 asks for 2 CPUs" in spool.ctl("retry", "--failed", "--mem", "100M").stderr
+    assert [(job["attempt"], job["request"]["mem"]) for job in spool.jobs()] == [
+        (2, 100 << 20),
+        (2, 500 << 20),
+        (2, None),
+        (1, None),
+    ]
+
+
 def test_earlier_result_is_gone_as_soon_as_a_job_is_queued_again(spool):
     spool.call(divmod, 1, 0)
     spool.ask("pause", reason="")
@@ -226,13 +239,15 @@ def test_clean_goes_by_age_and_state_and_follows_no_link(spool):
 
 
 def test_clean_spares_what_live_jobs_need(spool):
-    for name in ("followed", "workplace", "read", "unused"):
+    for name in ("followed", "workplace", "read", "relative", "variable", "scripted", "unused"):
         spool.run(name, bundle(abs, -1))
     spool.ask("pause", reason="")
     spool.submit("--after", 1, "--", "cat", spool.outbox / "read/result", cwd=spool.folder(2))
-    done = spool.ctl("clean", "--yes")
-    assert done.stderr.count("stays, since a live job needs it") == 3
-    assert [job["name"] for job in spool.jobs()] == ["followed", "workplace", "read", "cat"]
+    spool.submit("--", "cat", "relative/result", cwd=spool.outbox, env={"DATA": f"{spool.outbox}/variable"})
+    spool.when(spool.drop("a.sh", "cat '../scripted/result'"), state="queued")
+    assert "a.sh is queued; only a job that has ended" in spool.ctl("clean", "--yes", "a.sh", code=1).stderr
+    assert spool.ctl("clean", "--yes").stderr.count("stays, since a live job needs it") == 6
+    assert [job["id"] for job in spool.jobs()] == [1, 2, 3, 4, 5, 6, 8, 9, 10]
 
 
 def test_job_retried_while_clean_was_asking_is_spared(spool):

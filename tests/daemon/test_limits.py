@@ -145,6 +145,11 @@ def test_usage_covers_the_whole_tree_and_status_sets_it_beside_the_request(limit
     assert "of CPU time" in shown["cpus"]
 
 
+def test_peak_of_a_brief_computation_is_not_hidden_by_the_file_that_it_saves(limited):
+    script = f"{sys.executable} -c 'x = b\"x\" * (100 << 20)'; head -c 150M /dev/zero > saved"
+    assert 100 << 20 <= limited.start().run("a.sh", script)["usage"]["peak_mem"] < 140 << 20
+
+
 @needs_cgroups
 def test_memory_limit_holds_while_the_daemon_is_down(spool, gate):
     (pid,) = spool.pids(spool.drop("a.sh", f"#SPOOL --mem 50M\necho $$; {gate.wait}; tail /dev/zero; sleep 600"))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import cycle
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -56,6 +57,18 @@ def test_cpu_jobs_pass_a_job_that_waits_for_a_gpu_but_do_not_starve_it():
     _, gpu_job, first_of_stream, *_ = starts((0, 100, {"gpus": 2}), (1, 10, {"gpus": 1, "cpus": 4}), *stream)
     assert first_of_stream == 2
     assert 100 <= gpu_job <= 110
+
+
+def test_cpu_and_gpu_jobs_cannot_take_turns_to_keep_a_wide_gpu_job_out():
+    stream = [
+        (at, runs, asks) for at in range(2, 500, 3) for runs, asks in ((2, {"gpus": 1, "time": 3}), (8, {"time": 9}))
+    ]
+    assert starts((0, 8, {"time": 9}), (1, 5, {"gpus": 2, "cpus": 4}), *stream)[1] <= 20
+
+
+def test_job_whose_card_is_kept_for_another_holds_up_no_cpu_job():
+    waiting = (1, 5, {"gpus": 2}), (2, 5, {"gpus": 1, "cpus": 3})
+    assert starts((0, 100, {"gpus": 1, "cpus": 2}), *waiting, (3, 500, {}))[3] == 3
 
 
 def test_no_card_is_kept_for_a_job_that_needs_more_than_are_in_service():
@@ -115,6 +128,14 @@ def test_with_true_limits_later_jobs_never_delay_the_first_that_waits(arrivals):
     with_all = times(arrivals)
     if first := next((arrival.job.id for arrival in arrivals if with_all[arrival.job.id] > arrival.at), None):
         assert with_all[first] == times(arrivals[:first])[first]
+
+
+@given(workloads(), st.integers(1, 4), st.integers(0, 2))
+def test_no_endless_stream_of_later_jobs_starves_the_first_in_line(pattern, cpus, gpus):
+    """It waits for what runs, then for what filled the gap, once for its cards and once for the rest."""
+    wide = Arrival(40.5, queued(10_000, Request(cpus, 100, gpus), priority=9), 1)
+    stream = [replace(a, at=at, job=replace(a.job, id=at + 1)) for at, a in zip(range(400), cycle(pattern))]
+    assert next(now for now, arrival, _ in simulate([wide, *stream], MACHINE) if arrival is wide) < 40.5 + 4 * 60
 
 
 @given(workloads())

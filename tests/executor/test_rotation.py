@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import tempfile
 
@@ -27,6 +28,29 @@ def test_reader_keeps_its_place_through_rotations_and_knows_what_was_dropped(log
     assert (start, piece) == (rotation.dropped(log), data[start : start + 10])
     assert 150_000 < start <= 210_000
     assert os.path.getsize(log) <= 4096
+
+
+def test_writer_that_keeps_its_own_position_loses_none_of_its_newest_output(log):
+    data = b"".join(b"%07d\n" % number for number in range(40_000))
+    with open(log, "wb", buffering=0) as job:
+        for start in range(0, len(data), 8000):
+            job.write(data[start : start + 8000])
+            if rotation.size(log) > 40_000:
+                rotation.rotate(log, 40_000)
+    start, kept = rotation.dropped(log), b""
+    while piece := rotation.read(log, start + len(kept), 7000)[1]:
+        kept += piece
+    assert len(kept) > 36_000
+    assert data.endswith(kept)
+    assert start == pytest.approx(len(data) - len(kept), abs=8192)
+
+
+def test_output_is_rotated_after_the_launcher_has_died(idle, gate):
+    spool = idle.configure(limits='output = "64K"').start()
+    os.kill(spool.pids(spool.drop("a.sh", f"echo $PPID; {gate.wait}; seq 100000 >&2; sleep 600"))[0], signal.SIGKILL)
+    gate.open()
+    until((spool.folder(1) / "stderr.log.1").exists)
+    assert spool.status(1)["state"] == "running"
 
 
 def test_output_past_the_limit_is_rotated_with_no_daemon_and_the_job_goes_on(idle, gate):

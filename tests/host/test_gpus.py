@@ -87,6 +87,7 @@ def test_gpu_job_gets_cpus_for_each_card_and_threads_divided_among_them(driver, 
     assert (status["request"]["cpus"], spool.stdout(status)) == (4, f"0,1 PCI_BUS_ID {threads}\n")
     spool.configure(cpus=8, capacity="cpus_per_gpu = 3").reload()
     assert spool.run("b.sh", "#SPOOL --gpus 2\ntrue")["request"]["cpus"] == 6
+    assert spool.run("part.sh", "#SPOOL --gpu-mem 8G\ntrue")["request"]["cpus"] == 2
     assert spool.run("c.sh", "#SPOOL --gpus 3\ntrue")["reason"] == "asks for 3 GPUs, and the spool has 2"
     assert spool.run("d.sh", "#SPOOL --gpu-mem 20G\ntrue")["reason"].endswith("the spool's cards is 16G, 16G")
 
@@ -155,8 +156,11 @@ def test_paused_daemon_lets_go_of_nvml(driver, idle):
     assert notices(spool) == ["the spool is paused: driver upgrade"]
     assert not driver.is_open()
     assert "libnvidia-ml" not in Path(f"/proc/{spool.pid()}/maps").read_text()
+    assert "paused" in spool.doctor()["gpu_mem"]
+    spool.when(job(spool, "later", "--cpus 8"), reason_code="paused")
     spool.ask("resume")
     assert cards_of(spool, "a") == "0,1"
+    assert spool.status("later")["state"] == "queued"
 
 
 def test_settings_choose_the_cards_and_need_no_nvml(driver, idle):
