@@ -1,13 +1,16 @@
 import contextlib
 import ctypes
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import settings
 
-from harness import Gate, Spool, is_alive, lack_of_cgroups, until
+import lab
+from harness import Gate, Spool, is_alive, skip_without_cgroups, until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -52,12 +55,17 @@ def spool(idle):
     return idle.start()
 
 
+@pytest.fixture
+def cgroups_here():
+    skip_without_cgroups()
+
+
 @pytest.fixture(params=["cgroups", "watch"])
 def limited(request, idle):
     """A spool, not yet started, under each means of enforcement: this machine's cgroups, and the fallback."""
     idle.uses_cgroups = request.param == "cgroups"
-    if idle.uses_cgroups and lack_of_cgroups():
-        pytest.skip(f"needs cgroups, and has {lack_of_cgroups()}")
+    if idle.uses_cgroups:
+        skip_without_cgroups()
     return idle.configure()
 
 
@@ -78,3 +86,26 @@ def small_disk(tmp_path):
         pytest.skip("needs root, to mount a small disk")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler, for the stand-in NVML library")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("nvml_stand_in.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def public_python():
+    with lab.public_python() as python:
+        yield python
+
+
+@pytest.fixture
+def shared(public_python):
+    """A shared spool whose daemon has not been started."""
+    with lab.shared_spool(public_python) as spool:
+        yield spool

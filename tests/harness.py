@@ -73,6 +73,14 @@ def lack_of_cgroups():
     return None if means.startswith("cgroup") else means
 
 
+def skip_without_cgroups():
+    if lack_of_cgroups():
+        pytest.skip(f"needs cgroups, and has {lack_of_cgroups()}")
+
+
+needs_cgroups = pytest.mark.usefixtures("cgroups_here")
+
+
 class Gate:
     """Holds jobs until the test opens it."""
 
@@ -94,6 +102,8 @@ class Spool:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SPOOL_", "PYTHON"))}
         self.env = inherited | {"SPOOL_DIR": str(root), "HOME": str(self.home)}
         self.daemon = None
+        self.spoolctl = SPOOLCTL
+        self.boxes = self.layout.boxes
         self.uses_cgroups = True
 
     def configure(self, cpus=2, settle=0.2, top="", capacity="", limits="", rest=""):
@@ -139,7 +149,7 @@ class Spool:
 
     def ctl(self, *words, code=0, env=None, **run):
         run = {"cwd": self.scratch, "text": True, "errors": "surrogateescape"} | run
-        done = subprocess.run([SPOOLCTL, *map(str, words)], env=self.env | (env or {}), capture_output=True, **run)
+        done = subprocess.run([self.spoolctl, *map(str, words)], env=self.env | (env or {}), capture_output=True, **run)
         assert done.returncode == code, done.stderr
         return done
 
@@ -175,7 +185,7 @@ class Spool:
 
     def folder(self, job):
         status = job if isinstance(job, dict) else self.status(job)
-        return self.layout.boxes.folder(status["name"], status["id"]).path
+        return self.boxes.folder(status["name"], status["id"]).path
 
     def on_disk(self, status):
         return json.loads((self.folder(status) / "status.json").read_text())
@@ -218,7 +228,8 @@ class Spool:
                 self.final(job)
         self.end()
         assert not self.cgroups()
-        assert "Traceback" not in self.log("err.log") + text_of(self.scratch / "daemon.stderr")
+        said = self.log("err.log") + text_of(self.scratch / "daemon.stderr")
+        assert "Traceback" not in said, said[said.find("Traceback") :][:3000]
 
 
 def write(path, content):

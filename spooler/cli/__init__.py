@@ -6,6 +6,7 @@ import sys
 
 from spooler.cli.terminal import warn
 from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import hidden_spool
 
 
 def main() -> int:
@@ -16,6 +17,8 @@ def main() -> int:
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     try:
         spool, words = _take_spool(sys.argv[1:])
+        if hidden := hidden_spool(spool):
+            warn(f"the shared spool hides your personal one; reach that with --spool {hidden}, or move it away")
         if words[:1] == ["submit"]:  # people call it in loops, and loading typer takes longer than all the rest
             from spooler.cli.submit import submit
 

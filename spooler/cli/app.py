@@ -5,8 +5,10 @@ from typing import Annotated
 import typer
 
 from spooler import __version__
+from spooler.cli.terminal import warn
 from spooler.client.queue import Queue
 from spooler.model.errors import SpoolError, quote
+from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
 
 app = typer.Typer(
@@ -21,8 +23,7 @@ Jobs = Annotated[list[str], typer.Argument(metavar="JOB...", help="Ids, names or
 
 
 def queue_of(context: typer.Context) -> Queue:
-    queue: Queue = context.obj
-    return queue
+    return Queue(find_spool(context.obj), warn)
 
 
 def duration(flag: str, text: str, needs_unit: bool = False) -> float:

@@ -9,7 +9,6 @@ import typer
 from spooler.cli import render
 from spooler.cli.app import Jobs, app, duration, queue_of
 from spooler.cli.terminal import warn
-from spooler.client import trash
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.options import parse_options
 from spooler.model.states import State
@@ -17,6 +16,7 @@ from spooler.model.text import printable
 from spooler.model.units import format_size, plural
 
 _KILL_REPORT_AFTER = 2.0
+_CLEAN_AT_ONCE = 2000  # so that the daemon attends to others in between
 _CLEANABLE = [state for state in State if state.is_final]
 
 SomeJobs = Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Ids, names or tickets.")]
@@ -93,24 +93,26 @@ def clean(
             f"--state {quote(unknown[0])} is not the state of a finished job; {suggest(unknown[0], _CLEANABLE)}"
         )
     age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
-    found = queue.command("cleanable", jobs=jobs or [], states=states, older_than=age)
+    found = queue.command("cleanable", None, jobs=jobs or [], states=states, older_than=age)
     for job in found["spared"]:
         warn(f"{render.label(job)} stays, since a live job needs it")
-    sizes = {job: trash.size_of(queue.folder(job).path) for job in found["jobs"]}
+    sizes = {job.id: size for job, size in zip(found["jobs"], found["sizes"], strict=True)}
     if not sizes:
         print("nothing to clean")
-    else:
-        for job, size in sizes.items():
-            print(f"{format_size(size):>7}  {job.state:<13}  {printable(queue.folder(job).path.name)}")
-        if not yes and not _confirm(
-            f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
-        ):
-            raise SpoolError("nothing was deleted; --yes deletes without asking")
-        removed = queue.command("clean", jobs=[(job.id, job.ended) for job in sizes])["jobs"]
-        freed = format_size(sum(sizes.get(job, 0) for job in removed))
-    trash.empty(queue.layout.boxes)
-    if sizes:
-        print(f"deleted {plural(len(removed), 'job folder')} and freed {freed}")
+        return
+    for job in found["jobs"]:
+        owner = f"{job.user}: " if queue.is_anothers(job) else ""
+        print(f"{format_size(sizes[job.id]):>7}  {job.state:<13}  {printable(owner + queue.folder(job).path.name)}")
+    if not yes and not _confirm(
+        f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
+    ):
+        raise SpoolError("nothing was deleted; --yes deletes without asking")
+    shown, removed = [(job.id, job.ended) for job in found["jobs"]], []
+    for start in range(0, len(shown), _CLEAN_AT_ONCE):
+        removed += queue.command("clean", None, jobs=shown[start : start + _CLEAN_AT_ONCE])["jobs"]
+    print(
+        f"deleted {plural(len(removed), 'job folder')} and freed {format_size(sum(sizes[job.id] for job in removed))}"
+    )
 
 
 def _confirm(question: str) -> bool:

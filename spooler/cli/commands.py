@@ -5,14 +5,11 @@ import typer
 from spooler.cli import care, looking, running  # noqa: F401  (they add their commands)
 from spooler.cli.app import app
 from spooler.cli.terminal import warn
-from spooler.client.queue import Queue
-from spooler.model.layout import find_spool
 
 
 def run(spool: str | None, words: list[str]) -> int:
-    queue = Queue(find_spool(spool), warn)
     try:
-        return int(app(words or ["--help"], prog_name="spoolctl", standalone_mode=False, obj=queue) or 0)
+        return int(app(words or ["--help"], prog_name="spoolctl", standalone_mode=False, obj=spool) or 0)
     except typer.TyperException as error:
         warn(f"{error.format_message()} See spoolctl --help.")
         return error.exit_code

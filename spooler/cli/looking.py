@@ -1,6 +1,7 @@
 """The commands that only look: status, logs, result and wait."""
 
 import json
+import os
 import shutil
 import sys
 from typing import Annotated
@@ -22,17 +23,23 @@ def status(
     jobs: Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Show these in full.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of status objects.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Include all finished jobs, not only the newest.")] = False,
+    users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
 ) -> None:
     """Show the queue, or some jobs in full."""
     queue = queue_of(context)
+    if users:
+        if jobs or as_json or everything:
+            raise SpoolError("--users takes no JOB, --json or --all")
+        print(render.users(queue.command("users")["users"]))
+        return
     found = queue.find(jobs) if jobs else queue.listing(everything)
     if as_json:
         print(json.dumps([job.to_json() for job in found], indent=2))
     elif jobs:
-        folders = (queue.folder(job).path for job in found)
-        print("\n\n".join(map(render.details, found, (folder if folder.is_dir() else None for folder in folders))))
+        folders = (path if os.path.isdir(path := queue.folder(job).path) else None for job in found)
+        print("\n\n".join(map(render.details, found, folders)))
     else:
-        print(render.table(found, shutil.get_terminal_size().columns if sys.stdout.isatty() else None))
+        print(render.table(found, shutil.get_terminal_size().columns if sys.stdout.isatty() else None, queue.is_shared))
         for line in queue.notices():
             print(printable(line))
 
@@ -56,16 +63,24 @@ def logs(
 
 
 @app.command()
-def result(context: typer.Context, job: Job) -> None:
+def result(
+    context: typer.Context,
+    job: Job,
+    raw: Annotated[bool, typer.Option("--raw", help="Write a function's result file, without unpickling it.")] = False,
+) -> None:
     """Print a function's value or a command's stdout. Exit 0 only if the job completed."""
     queue = queue_of(context)
     (found,) = queue.find([job])
     if not found.state.is_final:
         raise SpoolError(f"no result yet: {render.outcome(found)}")
-    if found.kind != "function":
-        sys.stdout.buffer.writelines(piece for _, piece in output.pieces(queue, output.folder_of(queue, found).stdout))
+    if found.kind != "function" or raw:
+        folder = queue.folder(found)
+        file = folder.result if found.kind == "function" else folder.stdout
+        sys.stdout.buffer.writelines(piece for _, piece in output.pieces(queue, found, file.name, found.attempt))
         sys.stdout.flush()
     elif found.state is State.COMPLETED:
+        if queue.is_anothers(found):
+            raise SpoolError(f"job {found.id} belongs to another user, and unpickling could run their code; see --raw")
         value = output.load_result(output.folder_of(queue, found))
         try:
             print(value if isinstance(value, str) else repr(value))

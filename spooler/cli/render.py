@@ -2,9 +2,10 @@
 
 import shlex
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from spooler.model.states import State
 from spooler.model.status import Status, seconds_of
@@ -24,9 +25,9 @@ def outcome(status: Status) -> str:
     return f"{label(status)} is {status.state}{reason}"
 
 
-def table(jobs: Sequence[Status], width: int | None) -> str:
+def table(jobs: Sequence[Status], width: int | None, with_users: bool) -> str:
     """With a ``width``, long names and reasons are cut to it."""
-    rows = [("ID", "NAME", "STATE", "CPUS", "MEM", "GPUS", "TIME", "REASON")]
+    rows = [("ID", "USER", "NAME", "STATE", "CPUS", "MEM", "GPUS", "TIME", "REASON")]
     for job in jobs:
         name = _cut(printable(job.name), width and _NAME_WIDTH)
         reason = "" if job.reason == job.state else printable(job.reason)
@@ -34,10 +35,37 @@ def table(jobs: Sequence[Status], width: int | None) -> str:
         cpus = str(request.cpus) if job.id and job.state is not State.REJECTED else "-"
         mem = format_size(request.mem) if request.mem else "-"
         gpus = f"{request.gpus}x{format_size(request.gpu_mem)}" if request.gpu_mem else str(request.gpus or "-")
-        rows.append((str(job.id or "-"), name, job.state, cpus, mem, gpus, _run_time(job) or "-", reason))
+        rows.append(
+            (str(job.id or "-"), printable(job.user), name, job.state, cpus, mem, gpus, _run_time(job) or "-", reason)
+        )
+    return "\n".join(_cut(line, width) for line in _aligned([row if with_users else row[:1] + row[2:] for row in rows]))
+
+
+def users(found: Sequence[Mapping[str, Any]]) -> str:
+    """Least use first, which is the order in which they are served."""
+    total = sum(user["use"] for user in found)
+    rows = [("USER", "RUNNING", "WAITING", "CPUS", "MEM", "GPUS", "USE", "SHARE")]
+    for user in sorted(found, key=lambda user: user["use"]):
+        mem = format_size(user["mem"]) if user["mem"] else "-"
+        use, share = f"{user['use'] / 3600:.2f} CPU-h", f"{user['use'] / total if total else 0:.0%}"
+        rows.append(
+            (
+                printable(user["user"]),
+                str(user["running"]),
+                str(user["waiting"]),
+                str(user["cpus"]),
+                mem,
+                str(user["gpus"]),
+                use,
+                share,
+            )
+        )
+    return "\n".join(_aligned(rows))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
-    lines = ("  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows)
-    return "\n".join(_cut(line, width) for line in lines)
+    return ["  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows]
 
 
 def details(job: Status, folder: Path | None) -> str:
@@ -45,6 +73,7 @@ def details(job: Status, folder: Path | None) -> str:
     rows = [
         ("id", job.id),
         ("name", job.name),
+        ("user", job.user),
         ("state", job.state),
         ("reason", job.reason),
         ("command", command),

@@ -1,5 +1,6 @@
 """The commands for the spool as a whole."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -8,7 +9,9 @@ import typer
 from spooler.cli import render
 from spooler.cli.app import app, queue_of
 from spooler.cli.terminal import warn
+from spooler.client import install as installation
 from spooler.client import lifecycle
+from spooler.model.errors import SpoolError
 from spooler.model.text import printable
 
 
@@ -60,3 +63,19 @@ def resume(context: typer.Context) -> None:
 def doctor(context: typer.Context) -> None:
     """Say which limits are enforced here, by what, and how to get more."""
     print(render.columns(lifecycle.diagnose(queue_of(context).layout, warn)))
+
+
+@app.command()
+def install(
+    context: typer.Context,
+    for_user: Annotated[bool, typer.Option("--user", help="A personal spool under your own systemd.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the steps.")] = False,
+) -> None:
+    """Set up the shared spool as a systemd service, in --spool DIR if given. Run it again after an upgrade."""
+    if os.geteuid() and not for_user and not dry_run:
+        raise SpoolError("installing the shared spool needs root; use sudo, or --user for a personal one")
+    os.umask(0o022)
+    for step in installation.plan(context.obj, for_user):
+        print(printable(f"would {step.text}" if dry_run else step.text), flush=True)
+        if not dry_run:
+            step.take()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from spooler.cli.terminal import warn
+from spooler.client.boxes import own_boxes
 from spooler.client.drop import drop_command, drop_script
 from spooler.client.queue import Queue
 from spooler.model.errors import SpoolError, explain
@@ -64,7 +65,7 @@ def _drop(layout: Layout, words: list[str]) -> str:
         if first.is_file() and is_script(first):
             return drop_script(layout, options, first, command[1:])
         if (first.is_dir() and "/" in command[0]) or first.suffix == ".toml":
-            raise SpoolError(f"{first} is not a script; to run a bundle, copy it into {layout.boxes.inbox}")
+            raise SpoolError(f"{first} is not a script; to run a bundle, copy it into {own_boxes(layout).inbox}")
         if first.suffix in (".sh", ".py") and not first.exists():
             raise SpoolError(f"{first}: no such script; for a command on PATH, put -- before it")
     return drop_command(

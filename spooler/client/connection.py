@@ -1,5 +1,6 @@
 """Asking the daemon."""
 
+import contextlib
 import json
 import socket
 from typing import Any
@@ -26,7 +27,8 @@ def ask(layout: Layout, what: str, patience: float | None = PATIENCE, **fields: 
             with wire.address(layout.socket) as address:
                 connection.connect(address)
             connection.settimeout(patience)
-            connection.sendall(wire.encode({"ask": what, **fields}))
+            with contextlib.suppress(BrokenPipeError):  # it may have refused us already, and said why
+                connection.sendall(wire.encode({"ask": what, **fields}))
             with connection.makefile("rb") as answers:
                 line = answers.readline()
     except PermissionError:

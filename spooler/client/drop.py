@@ -10,6 +10,7 @@ from pathlib import Path
 
 import tomli_w
 
+from spooler.client.boxes import inbox_for_drop
 from spooler.model import durable, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
@@ -23,6 +24,7 @@ _SUBMITTERS_OWN = re.compile(
     r"SPOOL_.*|JPY_.*|LISTEN_(FDS|PID|FDNAMES)|NOTIFY_SOCKET|WATCHDOG_(PID|USEC)|_|PWD|OLDPWD|TMUX(_PANE)?|STY|(SSH|GPG)_TTY"
 )
 _RUNNERS = re.compile(r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|perl|node|torchrun|mpirun|uv|env|nice|time")
+_LONG = 8000  # keeps job.toml within its size
 _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 
 
@@ -80,8 +82,9 @@ def _name_of(command: tuple[str, ...] | str) -> str:
 
 def _drop(layout: Layout, options: Options, environment: dict[str, str], script: tuple[str, ...]) -> str:
     given = options.spelled()
+    texts = {key: "".join(map(str, _listed(value))) for key, value in given.items()}
     private = {
-        key: value for key, value in given.items() if key == "env" or not is_unicode("".join(map(str, _listed(value))))
+        key: given[key] for key, text in texts.items() if key == "env" or len(text) > _LONG or not is_unicode(text)
     }
     umask = os.umask(0o077)
     os.umask(umask)
@@ -92,11 +95,9 @@ def _drop(layout: Layout, options: Options, environment: dict[str, str], script:
         options=parse_options(private),
         script=(os.path.basename(script[0]), *script[1:]) if script else (),
     )
-    inbox, ticket = layout.boxes.inbox, f"{TICKET_PREFIX}{os.urandom(8).hex()}"
+    inbox, ticket = inbox_for_drop(layout).inbox, f"{TICKET_PREFIX}{os.urandom(8).hex()}"
     folder = JobFolder(inbox / f".{ticket}")
     try:
-        _check_ownership(layout)
-        durable.make_folder(inbox, 0o700)
         folder.path.mkdir()
         manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in private})
         durable.create(folder.manifest, manifest.encode())
@@ -115,12 +116,3 @@ def _drop(layout: Layout, options: Options, environment: dict[str, str], script:
 
 def _listed(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-def _check_ownership(layout: Layout) -> None:
-    inbox = layout.boxes.inbox
-    owner = (
-        inbox.stat().st_uid if inbox.exists() else layout.root.stat().st_uid or None if layout.root.exists() else None
-    )
-    if owner not in (None, os.geteuid()):
-        raise SpoolError(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR")

@@ -11,10 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from spooler.client.boxes import is_shared
 from spooler.client.connection import PATIENCE, DaemonDown, ask
 from spooler.executor import tree
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
+
+UNIT = "spooler.service"
 
 _LIMITS = {"-t": resource.RLIMIT_CPU, "-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA, "-f": resource.RLIMIT_FSIZE}
 
@@ -67,6 +70,14 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
     """The pid of a daemon that is ready: ours, or one that someone else started at the same moment."""
     if Path(os.environ.get("SPOOL_JOB_DIR", "/")).is_relative_to(layout.root):
         raise SpoolError("a job cannot start its spool's daemon, which would end with the job")
+    if os.geteuid() and is_shared(layout):
+        raise SpoolError(f"{layout.root} is a shared spool, and only root can start its daemon")
+    if (
+        os.path.exists(layout.service)
+        and not systemctl(layout.service.read_text(), "start", UNIT)
+        and (pid := running_pid(layout))
+    ):
+        return pid
     deadline = time.monotonic() + PATIENCE
     while True:
         quiet = subprocess.DEVNULL
@@ -87,6 +98,17 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
             time.sleep(0.05)
             if pid := running_pid(layout):
                 return pid
+
+
+def systemctl(*words: str) -> str | None:
+    """Its complaint, if it fails."""
+    try:
+        done = subprocess.run(
+            ["systemctl", "--no-ask-password", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+    except OSError as error:
+        return f"systemctl: {error.strerror}"
+    return " ".join(done.stderr.split()) or "systemctl failed" if done.returncode else None
 
 
 def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:

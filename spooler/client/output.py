@@ -1,10 +1,10 @@
 """A job's logs and its result."""
 
-import contextlib
+import base64
+import math
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from spooler.client.queue import POLL, Queue
 from spooler.executor import rotation
@@ -21,10 +21,9 @@ def read_logs(queue: Queue, status: Status, follow: bool) -> Iterator[tuple[int,
     attempt, positions = status.attempt, {STDOUT: 0, STDERR: 0}
     while True:
         if status.id:
-            folder = folder_of(queue, status)
-            folder = folder if attempt == status.attempt else folder.attempt(attempt)
+            folder = queue.folder(status)
             for stream, path in ((STDOUT, folder.stdout), (STDERR, folder.stderr)):
-                for position, piece in pieces(queue, path, positions[stream]):
+                for position, piece in pieces(queue, status, path.name, attempt, positions[stream]):
                     positions[stream] = position
                     yield stream, piece
         if attempt < status.attempt:
@@ -43,18 +42,23 @@ def folder_of(queue: Queue, status: Status) -> JobFolder:
     return folder
 
 
-def pieces(queue: Queue, log: Path, position: int = 0) -> Iterator[tuple[int, bytes]]:
-    """Each with the position after it. Ends where the log ends now, so that a fast writer cannot keep us here."""
-    with contextlib.suppress(FileNotFoundError):  # not started yet, or just moved away by a retry
-        end = rotation.offset(str(log)) + log.stat().st_size
-        while position < end:
-            start, piece = rotation.read(str(log), position, 1 << 16)
-            if start > position:
-                queue.warn(f"{format_size(start - position)} of {log.name} were rotated away here")
-            position = start + len(piece)
-            yield position, piece
-            if not piece:
-                break
+def pieces(queue: Queue, status: Status, file: str, attempt: int, position: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each with the position after it. Ends where the file ends now, so that a fast writer cannot keep us here."""
+    end = math.inf
+    while position < end:
+        if queue.is_anothers(status):
+            answer = queue.command("read", id=status.id, attempt=attempt, file=file, position=position)
+            start, piece, end_now = answer["start"], base64.b64decode(answer["data"]), answer["end"]
+        else:
+            folder = folder_of(queue, status)
+            path = (folder if attempt == status.attempt else folder.attempt(attempt)).path / file
+            start, piece, end_now = rotation.piece(str(path), position, 1 << 16)
+        if start > position:
+            queue.warn(f"{format_size(start - position)} of {file} were rotated away here")
+        position, end = start + len(piece), min(end, end_now)
+        yield position, piece
+        if not piece:
+            break
 
 
 def load_result(folder: JobFolder) -> object:

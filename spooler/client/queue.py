@@ -3,12 +3,14 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from spooler.client import files, lifecycle
+from spooler.client.boxes import is_own, is_shared, own_boxes
 from spooler.client.connection import PATIENCE, DaemonDown, NoAnswerYet, ask
 from spooler.model.errors import SpoolError, quote
-from spooler.model.layout import JobFolder, Layout
+from spooler.model.layout import Boxes, JobFolder, Layout
 from spooler.model.status import Status, timestamp
 
 POLL = 0.1
@@ -23,7 +25,18 @@ class Queue:
         self._opened = timestamp()
 
     def folder(self, status: Status) -> JobFolder:
-        return self.layout.boxes.folder(status.name, status.id)
+        return self.boxes(status).folder(status.name, status.id)
+
+    def boxes(self, status: Status) -> Boxes:
+        return self.layout.boxes_of(status.user) if self.is_shared else self.layout.boxes
+
+    def is_anothers(self, status: Status) -> bool:
+        """Then only the daemon can reach its files."""
+        return self.is_shared and not is_own(self.boxes(status))
+
+    @cached_property
+    def is_shared(self) -> bool:
+        return is_shared(self.layout)
 
     def hand_in(self, ticket: str) -> Status:
         """Have a new drop accepted, starting the daemon if need be. Raises why not; the drop stays either way."""
@@ -32,6 +45,8 @@ class Queue:
         except NoAnswerYet:
             raise
         except DaemonDown:
+            if self.is_shared:
+                raise
             lifecycle.start_unasked(self.layout, self.warn)
             return self._ask("accept", ticket=ticket)[0]
 
@@ -40,14 +55,14 @@ class Queue:
             return self._ask("list", all=everything)
         except DaemonDown as down:
             self._note(down)
-            return files.listing(self.layout.boxes, everything)
+            return files.listing(own_boxes(self.layout), everything)
 
     def find(self, jobs: Sequence[str]) -> list[Status]:
         try:
             return self._ask("find", jobs=list(jobs))
         except DaemonDown as down:
             self._note(down)
-            return [files.find(self.layout.boxes, job) for job in jobs]
+            return [files.find(own_boxes(self.layout), job) for job in jobs]
 
     def notices(self) -> list[str]:
         """What holds up the spool as a whole: a pause, a full disk, cards that are passed over."""
@@ -56,15 +71,16 @@ class Queue:
         except DaemonDown:
             return []
 
-    def command(self, what: str, **fields: Any) -> dict[str, list[Status]]:
-        """A request that only a running daemon can carry out. Its answer is lists of jobs."""
+    def command(self, what: str, patience: float | None = PATIENCE, **fields: Any) -> dict[str, Any]:
+        """A request that only a running daemon can carry out. The jobs in its answer come as statuses."""
         try:
-            answer = ask(self.layout, what, **fields)
+            answer = ask(self.layout, what, patience, **fields)
         except NoAnswerYet:
             raise
         except DaemonDown as down:
-            raise SpoolError(f"{down}; run spoolctl start, and try again") from None
-        return {key: [Status.from_json(job) for job in jobs] for key, jobs in answer.items()}
+            raise SpoolError(f"{down}; {'have an admin ' * self.is_shared}run spoolctl start, and try again") from None
+        lists = answer.keys() & {"jobs", "spared", "left_out"}
+        return answer | {key: [Status.from_json(job) for job in answer[key]] for key in lists}
 
     def refresh(self, status: Status) -> Status:
         """The same job as it is now, even if a newer one has taken its name."""

@@ -8,24 +8,38 @@ from spooler.model.errors import SpoolError
 from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.status import Status
 from spooler.model.target import no_such_job, parse_target
+from spooler.model.units import plural
 
 
-class TooLarge(SpoolError):
-    """The request could never be met."""
+class Refused(SpoolError):
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
 
 
-def admit(status: Status, options: Options, resources: Resources, books: Books) -> Status:
+def check_room_in_queue(user: str, more: int, resources: Resources, books: Books) -> None:
+    most = resources.settings.limits_of(user).queued
+    if most is not None and books.waiting[user] + more > most:
+        raise Refused("too_many", f"{user} may have {plural(most, 'job')} queued at a time")
+
+
+def admit(status: Status, options: Options, ahead: int, resources: Resources, books: Books) -> Status:
+    """``ahead`` is how many of the user's drops are being accepted just before this one."""
+
     def bind(option: str, jobs: tuple[str, ...]) -> tuple[int, ...]:
         ids = []
         for job in jobs:
             if not (found := books.ledger.find(status.user, parse_target(job))):
                 raise SpoolError(f"{option}: {no_such_job(job)}")
+            if found.user != status.user:
+                raise SpoolError(f"{option}: job {found.id} is another user's")
             ids.append(found.id)
         return tuple(dict.fromkeys(ids))
 
-    request = resources.resolve(options)
-    if reason := resources.misfit(request):
-        raise TooLarge(reason)
+    request = resources.resolve(options, status.user)
+    if reason := resources.misfit(request, status.user):
+        raise Refused("too_large", reason)
+    check_room_in_queue(status.user, ahead + 1, resources, books)
     return replace(
         status,
         request=request,

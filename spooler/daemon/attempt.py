@@ -5,26 +5,27 @@ import contextlib
 import logging
 import os
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Coroutine
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from spooler.daemon.books import Books
-from spooler.daemon.confinement import Confinement
+from spooler.daemon.backstop import Backstop
 from spooler.daemon.launch import CannotStart, prepare
-from spooler.daemon.launchers import Launchers
-from spooler.daemon.logins import Logins
+from spooler.daemon.launchers import Interpreter, Launcher
 from spooler.daemon.orphan import Orphan
-from spooler.daemon.outbox import Outbox
 from spooler.daemon.outcome import STOPPING, conclude
 from spooler.daemon.record import POLL, RecordFile
-from spooler.daemon.resources import Resources
+from spooler.daemon.scheduler import ends_by
+from spooler.daemon.site import Site
 from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
 from spooler.executor import cgroup, protocol, tree
-from spooler.executor.protocol import Cgroup, Record, Stop
-from spooler.host.account import Account
+from spooler.executor.protocol import Cgroup, Launch, Record, Stop
+from spooler.host.gpus import Card
 from spooler.host.login import Login
 from spooler.host.machine import boot_id
+from spooler.host.processes import owner_of
 from spooler.model.errors import explain
-from spooler.model.layout import Layout
 from spooler.model.states import State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.units import format_duration
@@ -33,20 +34,6 @@ log = logging.getLogger(__name__)
 
 _LAUNCHERS_TO_TRY = 4
 _SHUTDOWN_TAKES = 5.0
-
-
-@dataclass(frozen=True)
-class Site:
-    """What all attempts share."""
-
-    layout: Layout
-    account: Account
-    books: Books
-    outbox: Outbox
-    resources: Resources
-    confinement: Confinement
-    launchers: Launchers
-    logins: Logins
 
 
 class Attempt:
@@ -59,7 +46,12 @@ class Attempt:
         """The most that the patrol has seen."""
         self._site = site
         self._books = site.books
+        self._user = site.users[status.user]
         self._tries = 0
+        is_shared = site.resources.settings.shared
+        self._backstop = (
+            Backstop(self.record, self._user.account.uid, self._user.outbox.folder(status)) if is_shared else None
+        )
 
     @property
     def status(self) -> Status:
@@ -84,13 +76,37 @@ class Attempt:
         """The launcher holds the deadline, so the KILL comes even if the daemon is gone by then."""
         with contextlib.suppress(FileNotFoundError):
             self.record.append(stop=stop)
-        record = self.record.read()
-        if record.boot == boot_id() and record.launcher and tree.is_alive(record.launcher):
-            with contextlib.suppress(ProcessLookupError):
-                if record.started:
-                    os.kill(record.launcher.pid, protocol.ORDER_SIGNAL)
-                else:  # an interpreter that hangs at its start dies of the signal, and so does its wrapper
-                    os.killpg(os.getpgid(record.launcher.pid), protocol.ORDER_SIGNAL)
+        record, spawned = self.record.read(), self.record.spawned()
+        self._arm(record)
+        if record.boot != boot_id():
+            return
+        with contextlib.suppress(ProcessLookupError):
+            if not record.started and spawned and tree.is_alive(spawned):
+                os.killpg(spawned.pid, protocol.ORDER_SIGNAL)  # ends an interpreter that hangs at its start
+            elif (
+                (claimed := record.launcher)
+                and tree.is_alive(claimed)
+                and owner_of(claimed.pid) == self._user.account.uid
+            ):
+                os.kill(claimed.pid, protocol.ORDER_SIGNAL)
+
+    def _arm(self, record: Record) -> None:
+        if self._backstop and record.boot == boot_id():
+            if record.sent:
+                self._backstop.arm(ends_by(self.status, record.sent))
+            if record.stop:
+                self._backstop.arm(time.monotonic() + record.stop.grace)
+
+    async def _unless_given_up(self, waiting: Coroutine[Any, Any, bool]) -> bool:
+        if not self._backstop:
+            return await waiting
+        tasks = asyncio.create_task(waiting), asyncio.create_task(self._backstop.given_up.wait())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return tasks[0].done() and tasks[0].result()
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def run(self, booked: asyncio.Event | None) -> Status:
         """Returns the final status, for the caller to book, once no process of the attempt is left."""
@@ -105,6 +121,10 @@ class Attempt:
             except OSError as error:
                 trouble.report(error)
                 await asyncio.sleep(RETRY_AFTER)
+        if self._backstop:
+            self._backstop.disarm()
+            if self._backstop.forced and record.ending:
+                record = record._replace(ending=record.ending._replace(stopped=self._backstop.forced))
         if failure:
             return self.status.becomes(State.FAILED, failure.code, str(failure))
         seen = self.orphan.usage if self.orphan else Usage()
@@ -113,13 +133,15 @@ class Attempt:
 
     async def _until_over(self, adopted: bool) -> CannotStart | None:
         if adopted:
-            self.cgroup = self.record.read().cgroup
+            self.cgroup = (record := self.record.read()).cgroup
+            self._arm(record)
         while True:
-            while self.record.is_held():
+            while not self._has_given_up() and self.record.is_held():
                 await asyncio.sleep(POLL)
             record = self.record.read()
-            if record.boot != boot_id() or record.started or record.ending or record.stop:
+            if record.boot != boot_id() or record.started or record.ending or record.stop or self._has_given_up():
                 return None
+            await self._empty(record)
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
                 self._books.change(replace(self.status, started=timestamp()))
@@ -130,25 +152,56 @@ class Attempt:
                     raise
                 return error if isinstance(error, CannotStart) else CannotStart("cannot_start", explain(error))
 
+    def _has_given_up(self) -> bool:
+        return bool(self._backstop and self._backstop.given_up.is_set())
+
+    async def _empty(self, record: Record) -> None:
+        """Only the kernel's word that no process is left frees what the attempt booked."""
+        while record.cgroup and not cgroup.remove(record.cgroup):
+            cgroup.kill(record.cgroup)
+            await asyncio.sleep(POLL)
+        if self._backstop and not record.cgroup:
+            await self._backstop.sweep()
+
+    async def _prepare(self) -> tuple[Interpreter, Launch]:
+        site, user = self._site, self._user
+        if site.confinement.renew_scope():
+            for other in site.users:
+                other.launchers.dismiss_idle()
+        plan = self._books.ledger.plan(self.job_id)
+        login = Login(plan.environment or {}, plan.umask or 0)
+        if plan.environment is None:
+            login = await user.logins.get(user.account, partial(site.confinement.placer, user.account))
+        status, known = self.status, {card.index: card for card in reversed(site.resources.capacity().cards)}
+        cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
+        seen, max_output = site.confinement.cards_as_seen(cards), site.resources.settings.limits_output
+        with user.account.acting():
+            prepared = prepare(status, plan, login, user.outbox, site.layout.root, max_output, seen)
+        user.outbox.put_away_last_attempt(status)
+        self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
+        return prepared
+
     async def _launch(self) -> None:
         """Returns once the launcher is done with the attempt, or dead."""
-        site, settings = self._site, self._site.resources.settings
-        plan = self._books.ledger.plan(self.job_id)
-        login = await site.logins.get() if plan.environment is None else Login(plan.environment, plan.umask or 0)
-        interpreter, launch = prepare(self.status, plan, login, site.account, site.layout, settings.limits_output)
-        site.outbox.put_away_last_attempt(self.status)
-        self.cgroup = site.confinement.enclose(self.status, self.record, settings.limits_processes)
-        launcher = site.launchers.take(interpreter, fresh=self._tries > 0)
+        interpreter, launch = await self._prepare()
+        account, launchers = self._user.account, self._user.launchers
+        idle = None if self._tries else launchers.take_idle(interpreter)
+        launcher = idle or Launcher(account, interpreter, self._site.confinement.placer(account))
+        is_swept = self._backstop and not self.cgroup
         is_free = False
         try:
-            self.record.append(launcher=launcher.identity)
+            self.record.append(launcher=launcher.identity, sent=time.monotonic())
+            self._arm(self.record.read())
             with self.record.locked() as descriptor:
-                await launcher.send(launch, descriptor)
+                await self._unless_given_up(launcher.send(launch, descriptor))
             log.debug("job %d is handed to launcher %s", self.job_id, launcher.identity and launcher.identity.pid)
             self._tries += 1
-            is_free = await launcher.done()
+            is_free = await self._unless_given_up(launcher.done())
+            if is_free and is_swept:
+                await self._empty(self.record.read())
         finally:
-            site.launchers.put_back(launcher) if is_free else launcher.dismiss()
+            is_reusable = is_free and not is_swept and account == self._user.account
+            launchers.put_back(launcher) if is_reusable else launcher.dismiss()
         if is_free and self._tries < _LAUNCHERS_TO_TRY:
             return
         code, words = (0, "") if is_free else await launcher.last_words()
@@ -169,14 +222,9 @@ class Attempt:
             log.warning("the launcher of job %d (%s) died", status.id, status.name)
             if status.reason_code != STOPPING:
                 self._books.change(status.becomes(State.RUNNING, "launcher_died", "running, but its launcher died"))
-            site = self._site
-            self.orphan = Orphan(
-                status, self.record, site.outbox.folder(status), site.account.uid, site.resources.settings.limits_output
-            )
-            record = await self.orphan.see_out()
-        while record.cgroup and not cgroup.remove(record.cgroup):
-            cgroup.kill(record.cgroup)
-            await asyncio.sleep(POLL)
+            self.orphan = Orphan(status, self.record, self._user.outbox, self._site.resources.settings.limits_output)
+            record = await self.orphan.see_out(record.started, record.cgroup)
+        await self._empty(record)
         if record.ending and record.ending.interrupted:
             # If that TERM was a shutdown's, ours is on its way, and the next daemon will know by the boot id.
             await asyncio.sleep(min(record.ending.time + _SHUTDOWN_TAKES - time.time(), _SHUTDOWN_TAKES))

@@ -19,7 +19,7 @@ DEPENDENCY = "dependency"
 _EXPLAINED = 20
 """How far down a lane status.json follows the lane's reason. ``spoolctl status`` follows it all the way."""
 
-_Lane = tuple[int, Request, float]
+_Lane = tuple[str, int, Request, float]
 
 
 class Backlog:
@@ -57,7 +57,7 @@ class Backlog:
         return (map(self._books.live.__getitem__, ids) for ids in self._lanes.values())
 
     def wants_cards(self) -> bool:
-        return any(request.gpus for _, request, _ in self._lanes)
+        return any(request.gpus for _, _, request, _ in self._lanes)
 
     def explain(self, wait_of_first: Callable[[int], Wait | None]) -> None:
         self._waits = {lane: wait for lane, ids in self._lanes.items() if (wait := wait_of_first(ids[0]))}
@@ -76,7 +76,7 @@ class Backlog:
         lane = None
         if status and status.state is State.QUEUED:
             if self._is_free_of_others(status) and self._has_backed_off(status, now):
-                lane = status.priority, status.request, status.grace
+                lane = status.user, status.priority, status.request, status.grace
         else:
             self._awaited.pop(job_id, None)
             self._backing_off.pop(job_id, None)

@@ -7,29 +7,35 @@ it, until it is in the ledger.
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Container
 
 from spooler.daemon.ledger import Ledger
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
 from spooler.model.errors import explain
+from spooler.model.states import State
 from spooler.model.status import Status
 
 log = logging.getLogger(__name__)
 
+_WAITING = (State.QUEUED, State.HELD)
 _SYNC_COPIES_EVERY = 30.0  # by then the kernel has written most of them anyway
 
 
 class Books:
-    def __init__(self, ledger: Ledger, outbox: Outbox) -> None:
+    def __init__(self, ledger: Ledger, outbox_of: Callable[[str], Outbox]) -> None:
         self.ledger = ledger
         self.live: dict[int, Status] = {}
         """Holds what has been decided, which may be a moment ahead of the ledger."""
+        self.waiting: Counter[str] = Counter()
+        """How many of each user's jobs are queued or held."""
         self.listeners: list[Callable[[Status], None]] = []
         """Told of each change once it is in the ledger."""
         self.on_decision: Callable[[Status], None] = lambda _: None
         self.trouble = Trouble("record changes")
-        self._outbox = outbox
+        self._outbox_of = outbox_of
+        self._last_id = ledger.last_id()
         self._uncommitted: dict[int, Status] = {}
         self._committed = asyncio.Event()
         self._wake = asyncio.Event()
@@ -40,18 +46,15 @@ class Books:
         """Load the live jobs, and write again each status.json that a crash may have left behind the ledger."""
         for status in self.ledger.live():
             if status.id not in except_for:
-                self.live[status.id] = status
-                self.on_decision(status)
+                self._decide(status)
         for status in self.ledger.uncopied():
             if status.id not in except_for:
                 self._copy(status, link=True)
 
     def enter(self, status: Status) -> None:
         """Take on a job that is in the ledger and has its folder."""
-        if not status.state.is_final:
-            self.live[status.id] = status
+        self._decide(status)
         self._copy(status, link=True)
-        self.on_decision(status)
         self._announce(status)
 
     def get(self, job_id: int) -> Status | None:
@@ -59,14 +62,24 @@ class Books:
 
     def change(self, status: Status) -> asyncio.Event:
         """The event is set once the change is in the ledger."""
-        if status.state.is_final:
-            self.live.pop(status.id, None)
-        else:
-            self.live[status.id] = status
         self._uncommitted[status.id] = status
         self._wake.set()
-        self.on_decision(status)
+        self._decide(status)
         return self._committed
+
+    def _decide(self, status: Status) -> None:
+        before = self.live.pop(status.id, None)
+        if not status.state.is_final:
+            self.live[status.id] = status
+        self.waiting[status.user] += (status.state in _WAITING) - bool(before and before.state in _WAITING)
+        self.on_decision(status)
+
+    def new_id(self) -> int:
+        self._last_id += 1
+        return self._last_id
+
+    def skip_ids_up_to(self, job_id: int) -> None:
+        self._last_id = max(self._last_id, job_id)
 
     async def all_committed(self) -> None:
         if self._uncommitted:
@@ -95,9 +108,10 @@ class Books:
                     await self._wake.wait()
             self._wake.clear()
             self.commit()
+            stuck = set()  # one user's full quota must not keep another's files back
             for status, link in list(self._unwritten.values()):
-                if not self._copy(status, link):
-                    break
+                if status.user not in stuck and not self._copy(status, link):
+                    stuck.add(status.user)
 
     async def keep_syncing_copies(self) -> None:
         """Until this has passed over a job, recovery writes its status.json again."""
@@ -105,23 +119,27 @@ class Books:
             await asyncio.sleep(_SYNC_COPIES_EVERY)
             if batch := list(self._unsynced.values()):
                 with contextlib.suppress(OSError):  # they stay marked, for the next round
-                    await asyncio.to_thread(self._sync, batch)
+                    await asyncio.to_thread(self._sync, [(self._outbox_of(status.user), status) for status in batch])
                     done = [s.id for s in batch if self._unsynced.get(s.id) is s and s.id not in self._unwritten]
                     self.ledger.mark_copied(done)
                     for job_id in done:
                         del self._unsynced[job_id]
 
-    def _sync(self, batch: list[Status]) -> None:
-        for status in batch:
-            with contextlib.suppress(PermissionError):
-                self._outbox.sync_status(status)
+    @staticmethod
+    def _sync(batch: list[tuple[Outbox, Status]]) -> None:
+        for outbox, status in batch:
+            try:
+                outbox.sync_status(status)
+            except OSError as error:
+                if may_pass(error):
+                    raise
 
     def _copy(self, status: Status, link: bool) -> bool:
         _, link_is_owed = self._unwritten.get(status.id, (None, False))
         try:
-            self._outbox.write_status(status)
+            self._outbox_of(status.user).write_status(status)
             if link or link_is_owed:
-                self._outbox.link(status)
+                self._outbox_of(status.user).link(status)
         except OSError as error:
             if status.id not in self._unwritten:
                 log.warning("job %d: cannot write its status.json: %s", status.id, explain(error))

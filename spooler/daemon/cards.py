@@ -95,8 +95,10 @@ class Cards:
         return replace(card, holder=outsiders[0] if outsiders else None)
 
     def _remember(self) -> None:
-        cards = [Card(card.index, card.name, card.uuid, card.mem) for card in self._found]
+        cards = [Card(card.index, card.name, card.uuid, card.mem, card.minor) for card in self._found]
         if len(cards) >= len(self._known) and cards != self._known:
             self._known = cards
             with contextlib.suppress(OSError):  # it matters only after a restart, and the next start tries again
-                self._keep([{key: vars(card)[key] for key in ("index", "name", "uuid", "mem")} for card in cards])
+                self._keep(
+                    [{key: vars(card)[key] for key in ("index", "name", "uuid", "mem", "minor")} for card in cards]
+                )

@@ -1,13 +1,15 @@
 """What an owner can do to jobs: kill, hold, release and retry. Each acts on all the jobs named, or on none."""
 
 import logging
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from spooler.daemon.attempt import Site
+from spooler.daemon.admission import check_room_in_queue
 from spooler.daemon.backlog import DEPENDENCY
 from spooler.daemon.dispatch import Dispatcher
+from spooler.daemon.site import Site
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options
 from spooler.model.states import State
@@ -21,7 +23,7 @@ _N = TypeVar("_N", int, float)
 class Care:
     def __init__(self, site: Site, dispatcher: Dispatcher) -> None:
         self._books = site.books
-        self._outbox = site.outbox
+        self._users = site.users
         self._resources = site.resources
         self._dispatcher = dispatcher
 
@@ -42,7 +44,7 @@ class Care:
             self._books.change(job.becomes(State.QUEUED, "queue", "waiting for its turn", retry_at=None))
 
     def can_retry(self, job: Status) -> bool:
-        return not self._books.ledger.is_cleaned(job.id) and self._outbox.folder(job).path.is_dir()
+        return not self._books.ledger.is_cleaned(job.id) and self._users[job.user].outbox.has_folder(job)
 
     def obstacle(self, job: Status, request: Request, together: Container[int]) -> str | None:
         """Why a job cannot be retried with this request, along with these others."""
@@ -51,7 +53,7 @@ class Care:
             return f"{_label(job)} is {job.state}; {way_out}"
         if not self.can_retry(job):
             return f"the folder of {_label(job)} is gone; submit it anew"
-        if reason := self._resources.misfit(request):
+        if reason := self._resources.misfit(request, job.user):
             return f"{_label(job)} {reason}"
         for other in filter(None, map(self._books.get, job.after)):
             if other.id not in together and other.state.is_final and other.state is not State.COMPLETED:
@@ -87,9 +89,11 @@ class Care:
                 if was_given_up and follower.id not in again and self.can_retry(follower):
                     again[follower.id] = follower, follower.request
                     ids.append(follower.id)
+        for user, more in Counter(job.user for job, _ in again.values()).items():
+            check_room_in_queue(user, more, self._resources, self._books)
         for job, request in again.values():
             log.info("job %d (%s) is queued again", job.id, job.name)
-            self._outbox.keep_status(job)
+            self._users[job.user].outbox.keep_status(job)
             retries = self._books.ledger.plan(job.id).options.retries or 0
             self._books.change(job.again("queue", "waiting for its turn", request=request, retries_left=retries))
         return sorted(ids), left_out

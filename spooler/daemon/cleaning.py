@@ -1,5 +1,6 @@
-"""``clean``: which finished jobs may go, and handing their folders to the client, which deletes them as the user."""
+"""``clean``: which finished jobs may go, what that would free, and deleting their folders."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -7,10 +8,11 @@ import re
 import time
 from collections.abc import Collection, Iterable
 
-from spooler.daemon.books import Books
+from spooler.daemon import trash
 from spooler.daemon.outbox import Outbox
+from spooler.daemon.site import Site
 from spooler.model.errors import SpoolError
-from spooler.model.layout import disk_name, id_in
+from spooler.model.layout import disk_name
 from spooler.model.status import Status, seconds_of
 from spooler.model.text import decode, read_start
 
@@ -21,9 +23,27 @@ _WORD = re.compile(r"""[^\s"'`=:;,()<>|&]+""")
 
 
 class Cleaning:
-    def __init__(self, books: Books, outbox: Outbox) -> None:
-        self._books = books
-        self._outbox = outbox
+    def __init__(self, site: Site) -> None:
+        self._books = site.books
+        self._users = site.users
+
+    def _outbox(self, job: Status) -> Outbox:
+        return self._users[job.user].outbox
+
+    async def sizes(self, jobs: list[Status]) -> list[int]:
+        def measure(outbox: Outbox, job: Status) -> int:
+            with outbox.account.acting():
+                return trash.size_of(outbox.folder(job).path)
+
+        return await asyncio.to_thread(list, map(measure, [self._outbox(job) for job in jobs], jobs))
+
+    async def empty_trash(self, users: Iterable[str]) -> None:
+        def empty(outbox: Outbox) -> None:
+            with outbox.account.acting():
+                trash.empty(outbox.boxes)
+
+        for user in set(users):
+            await asyncio.to_thread(empty, self._users[user].outbox)
 
     def choose(
         self, jobs: Iterable[Status], states: Collection[str], older_than: float
@@ -39,13 +59,12 @@ class Cleaning:
         needed = self._needed(matching)
         return [job for job in matching if job.id not in needed], [job for job in matching if job.id in needed]
 
-    def remove(self, shown: Collection[tuple[int, str]]) -> list[Status]:
-        """Takes each id with the end that the user was shown, since a job may have been retried while they thought."""
-        jobs = [job for job_id, ended in shown if (job := self._books.get(job_id)) and job.ended == ended]
+    def discard(self, jobs: list[Status]) -> list[Status]:
+        """Move the folders to the trash, but for those that have become needed."""
         removed = []
         try:
             for job in self.choose(jobs, (), 0)[0]:
-                self._outbox.discard(job)
+                self._outbox(job).discard(job)
                 removed.append(job)
         finally:
             log.info("cleaning away %d finished jobs", len(removed))
@@ -55,21 +74,25 @@ class Cleaning:
     def _needed(self, jobs: list[Status]) -> set[int]:
         """Those that a live job follows, and those whose folder or link it names anywhere that we can see."""
         needed: set[int] = set()
-        names: set[str] = set()
-        for live in self._books.live.values() if jobs else ():
-            needed.update(live.after, live.after_any)
-            names |= self._named_by(live)
-        needed.update(filter(None, map(id_in, names)))
-        return needed | {job.id for job in jobs if disk_name(job.name) in names and self._outbox.is_linked(job)}
+        names: dict[str, set[str]] = {job.user: set() for job in jobs}
+        for live in self._books.live.values():
+            if live.user in names:
+                needed.update(live.after, live.after_any)
+                names[live.user] |= self._named_by(live)
+        for job in jobs:
+            outbox, named = self._outbox(job), names[job.user]
+            if outbox.folder(job).path.name in named or (disk_name(job.name) in named and outbox.is_linked(job)):
+                needed.add(job.id)
+        return needed
 
     def _named_by(self, job: Status) -> set[str]:
         """The entries of the outbox that a job's options, environment or script lead to."""
-        plan, folder = self._books.ledger.plan(job.id), self._outbox.folder(job).path
+        plan, folder = self._books.ledger.plan(job.id), self._outbox(job).folder(job).path
         options = plan.options
         command = [options.command] if isinstance(options.command, str) else options.command or ()
         texts = [options.cwd, options.python, options.output, *command, *plan.script[1:]]
         texts += {**(plan.environment or {}), **options.env}.values()
-        with contextlib.suppress(OSError, SpoolError):
+        with contextlib.suppress(OSError, SpoolError), self._outbox(job).account.acting():
             texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in plan.script[:1]]
         cwd, outbox = os.path.join(folder, options.cwd or ""), f"{folder.parent}/"
         names = set()

@@ -6,6 +6,8 @@ import json
 import logging
 import socket
 import struct
+from collections import Counter, defaultdict
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,18 @@ from spooler.model.errors import SpoolError, explain
 
 log = logging.getLogger(__name__)
 
+MAX_CONNECTIONS = 256
+"""For each user."""
+_PATIENCE = 30.0
+_WAITS = ("wait", "accept", "ping")
+
 
 class Control:
-    def __init__(self, path: Path, uid: int, requests: Requests) -> None:
+    def __init__(self, path: Path, requests: Requests) -> None:
         self._path = path
-        self._uid = uid
         self._requests = requests
+        self._connections: Counter[int] = Counter()
+        self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._clients: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
@@ -28,6 +36,7 @@ class Control:
         listener = socket.socket(socket.AF_UNIX)
         with wire.address(self._path) as address:
             listener.bind(address)
+        self._path.chmod(0o666)  # who may reach it is for its folder to say
         self._server = await asyncio.start_unix_server(
             self._on_connection, sock=listener, limit=wire.MAX_REQUEST, backlog=1024
         )
@@ -43,26 +52,32 @@ class Control:
         client.add_done_callback(self._clients.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """One request a connection. A client that hangs up takes its request with it."""
-        with contextlib.closing(writer), contextlib.suppress(ConnectionError, ValueError):
-            credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            _, uid, _ = struct.unpack("iII", credentials)
-            if not (line := await reader.readline()):
-                return
-            answer = asyncio.create_task(self._answer(line, uid))
-            hang_up = asyncio.create_task(_hang_up(reader))
-            try:
-                await asyncio.wait((answer, hang_up), return_when=asyncio.FIRST_COMPLETED)
-                if answer.done():
-                    writer.write(wire.encode(answer.result()))
-                    await writer.drain()
-            finally:
-                answer.cancel()
-                hang_up.cancel()
+        """One request a connection."""
+        credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        _, uid, _ = struct.unpack("iII", credentials)
+        self._connections[uid] += 1
+        try:
+            with contextlib.suppress(OSError, ValueError):
+                if self._connections[uid] > MAX_CONNECTIONS:
+                    await _send(writer, {"error": f"you have {MAX_CONNECTIONS} requests open already"})
+                    return
+                async with asyncio.timeout(_PATIENCE):
+                    line = await reader.readline()
+                if line:
+                    await _unless_hung_up(reader, self._reply(line, uid, writer))
+        finally:
+            self._connections[uid] -= 1
+            writer.transport.abort()
+
+    async def _reply(self, line: bytes, uid: int, writer: asyncio.StreamWriter) -> None:
+        """A user's costly requests go one at a time, so a flood or an unread answer holds up only them."""
+        is_light = len(line) < 200 and any(line.startswith(wire.encode({"ask": ask})[:-2]) for ask in _WAITS)
+        async with contextlib.nullcontext() if is_light else self._turns[uid]:
+            answer = await self._answer(line, uid)
+            with contextlib.suppress(OSError):
+                await _send(writer, answer)
 
     async def _answer(self, line: bytes, uid: int) -> dict[str, Any]:
-        if uid not in (self._uid, 0):
-            return {"error": "this spool belongs to another user"}
         try:
             return await self._requests.carry_out(json.loads(line), uid)
         except (SpoolError, OSError) as error:
@@ -72,6 +87,25 @@ class Control:
             return {"error": f"the daemon does not understand the request ({error!r}); after an upgrade, restart it"}
 
 
-async def _hang_up(reader: asyncio.StreamReader) -> None:
-    with contextlib.suppress(ConnectionError):
-        await reader.read(1)
+async def _send(writer: asyncio.StreamWriter, answer: dict[str, Any]) -> None:
+    writer.transport.set_write_buffer_limits(0)
+    writer.write(wire.encode(answer))
+    async with asyncio.timeout(_PATIENCE):
+        await writer.drain()
+
+
+async def _unless_hung_up(reader: asyncio.StreamReader, work: Coroutine[Any, Any, None]) -> None:
+    """A client that hangs up takes its request with it."""
+
+    async def hang_up() -> None:
+        with contextlib.suppress(ConnectionError):
+            await reader.read(1)
+
+    tasks = asyncio.create_task(work), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if tasks[0].done():
+            tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()

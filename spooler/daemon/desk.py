@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from spooler.daemon.backlog import Backlog
-from spooler.daemon.books import Books
-from spooler.daemon.pickup import Pickup
+from spooler.daemon.site import Site
+from spooler.daemon.users import Caller, User
 from spooler.model.errors import SpoolError, quote
 from spooler.model.states import FAILURES
 from spooler.model.status import Status
@@ -16,53 +17,74 @@ _COMMIT_PATIENCE = 10.0
 
 
 class Desk:
-    def __init__(self, user: str, books: Books, pickup: Pickup, backlog: Backlog) -> None:
-        self._user = user
-        self._books = books
-        self._ledger = books.ledger
-        self._pickup = pickup
+    """One caller's view of the jobs."""
+
+    def __init__(self, caller: Caller, site: Site, backlog: Backlog) -> None:
+        self._caller = caller
+        self._users = site.users
+        self._books = site.books
+        self._ledger = site.books.ledger
         self._backlog = backlog
 
+    @property
+    def user(self) -> User:
+        if not self._caller.user:
+            raise SpoolError(self._caller.why_no_user)
+        return self._caller.user
+
+    def shown(self, jobs: Iterable[Status]) -> list[dict[str, Any]]:
+        """Every status leaves the daemon through here."""
+        return [(job if self._caller.may_see(job.user) else job.public()).to_json() for job in jobs]
+
     def find(self, job: str) -> Status:
-        target = parse_target(job)
-        status = (isinstance(target, str) and self._pickup.waiting(target)) or self._ledger.find(self._user, target)
+        """A name is one of the caller's own."""
+        target, user = parse_target(job), self._caller.user
+        if isinstance(target, int):
+            status = self._ledger.get(target)
+        else:
+            status = (user.pickup.waiting(target) or self._ledger.find(user.account.name, target)) if user else None
         if not status:
             raise no_such_job(job)
         return self._backlog.explained(status)
 
     def to_act_on(self, jobs: Iterable[str]) -> list[Status]:
         """As they are in memory, which is what a change must start from."""
-        found = (self._books.get(status.id) or status for status in map(self.find, jobs))
-        return list(dict.fromkeys(found))
+        found = list(dict.fromkeys(self._books.get(status.id) or status for status in map(self.find, jobs)))
+        for job in found:
+            if not self._caller.may_see(job.user):
+                raise SpoolError(f"job {job.id} belongs to {job.user}")
+        return found
 
     def to_kill(self, jobs: list[str]) -> list[Status]:
         for job in jobs:
-            if isinstance(name := parse_target(job), str):
-                live = [str(other.id) for other in self._ledger.named(self._user, name, live=True)][::-1]
-                live += ["a drop in the inbox"] if self._pickup.waiting(name) else []
+            if isinstance(name := parse_target(job), str) and (user := self._caller.user):
+                live = [str(other.id) for other in self._ledger.named(user.account.name, name, live=True)][::-1]
+                live += ["a drop in the inbox"] if user.pickup.waiting(name) else []
                 if len(live) > 1:
                     shown = ", ".join(live if len(live) <= 10 else [*live[:10], "..."])
                     raise SpoolError(f"{len(live)} live jobs are named {quote(name)} ({shown}); kill them by id")
         return self.to_act_on(jobs)
 
     def finished(self) -> list[Status]:
-        return [job for job in self._ledger.finished(None) if job.id not in self._books.live][::-1]
+        """The caller's own; for root, who has none, everyone's."""
+        user = self._caller.user
+        jobs = (job for job in self._ledger.finished(None) if job.id not in self._books.live)
+        return [job for job in jobs if (self._users[job.user] is user if user else self._caller.is_admin)][::-1]
 
     def failures(self, jobs: list[str]) -> list[Status]:
         return [job for job in (self.to_act_on(jobs) if jobs else self.finished()) if job.state in FAILURES]
 
     def listing(self, everything: bool) -> list[Status]:
-        jobs = [
-            *self._ledger.finished(None if everything else RECENT),
-            *map(self._backlog.explained, self._ledger.live()),
-        ]
-        return sorted(jobs, key=lambda status: status.id) + self._pickup.all_waiting()
+        live = map(self._backlog.explained, self._ledger.live())
+        jobs = sorted([*self._ledger.finished(None if everything else RECENT), *live], key=lambda status: status.id)
+        users = (user for user in self._users if self._caller.may_see(user.account.name))
+        return jobs + [drop for user in users for drop in user.pickup.all_waiting()]
 
     async def accept(self, ticket: str) -> Status:
         """The job that a drop just renamed into the inbox became, or the drop if it cannot be taken now."""
-        self._pickup.notice(ticket, renamed_in=True)
+        self.user.pickup.notice(ticket, renamed_in=True)
         while (status := self.find(f"{ticket}@")).reason_code == "arriving":
-            await _next_call(self._pickup.listeners, lambda: True)
+            await _next_call(self.user.pickup.listeners, lambda: True)
         return status
 
     async def wait(self, job_id: int) -> Status:

@@ -7,14 +7,17 @@ import math
 import time
 from collections.abc import Callable
 
-from spooler.daemon.attempt import Attempt, Site
+from spooler.daemon.attempt import Attempt
 from spooler.daemon.backlog import MAX_BACKOFF, Backlog
 from spooler.daemon.cards import FRESH_FOR
 from spooler.daemon.outcome import STOPPING
-from spooler.daemon.scheduler import Running, Wait, ends_by, schedule
+from spooler.daemon.scheduler import Running, Standing, Wait, ends_by, schedule
+from spooler.daemon.shares import Shares
+from spooler.daemon.site import Site
 from spooler.daemon.trouble import RETRY_AFTER, Trouble
+from spooler.host.machine import boot_id
 from spooler.model.states import RETRIED, State
-from spooler.model.status import Allocation, Status, seconds_of, timestamp
+from spooler.model.status import Allocation, Request, Status, seconds_of, timestamp
 from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -32,9 +35,32 @@ class Dispatcher:
         self._resources = site.resources
         self._tasks = tasks
         self._running: dict[int, Running] = {}
+        self._has_unsaved_use = False
         self._wake = asyncio.Event()
         self._trouble = Trouble("start jobs")
         self._books.on_decision = self._note
+        self._saved_use = self._books.ledger.fact("use") or {"use": {}, "at": time.time(), "boot": None}
+        self.shares = Shares(self._saved_use["use"], time.monotonic() - max(0, time.time() - self._saved_use["at"]))
+
+    def charge(self) -> None:
+        """Bring the users' use up to now."""
+        running: dict[str, list[Request]] = {}
+        for job in self._running.values():
+            running.setdefault(job.user, []).append(job.request)
+        self.shares.advance(
+            time.monotonic(), running, self._resources.capacity(), self._resources.settings.shares_half_life
+        )
+
+    def save_use(self) -> None:
+        """What has not changed since can be worked out from the last saving, so an idle spool writes nothing."""
+        if self._running or self._has_unsaved_use:
+            self.charge()
+            self._books.ledger.set_fact("use", {"use": self.shares.use, "at": time.time(), "boot": boot_id()})
+            self._has_unsaved_use = False
+
+    def _standing(self, user: str) -> Standing:
+        limits = self._resources.settings.limits_of(user)
+        return Standing(self.shares.use.get(user, 0.0), limits, self._site.users[user].barred)
 
     def _note(self, status: Status) -> None:
         self.backlog.note(status.id)
@@ -60,12 +86,14 @@ class Dispatcher:
         return self.pause is None and (in_use or self.backlog.wants_cards())
 
     def adopt_running(self) -> None:
+        if self._saved_use["boot"] != boot_id():
+            self.charge()  # before they are known, since they did not run while the machine was down
         for status in self._books.live.values():
             if status.state is State.RUNNING:
                 log.info("job %d (%s) was running when the last daemon ended; adopting it", status.id, status.name)
                 age = max(0.0, time.time() - seconds_of(status.started or timestamp()))
                 self._follow(Attempt(self._site, status), status, time.monotonic() - age, booked=None)
-        in_use = {attempt.record.path for attempt in self.attempts.values()}
+        in_use = {path for attempt in self.attempts.values() for path in (attempt.record.path, attempt.record.booking)}
         for path in set(self._site.layout.records.iterdir()) - in_use:
             path.unlink()
 
@@ -87,11 +115,14 @@ class Dispatcher:
     def _dispatch(self) -> float:
         """Returns when to look again if nothing else happens."""
         now = time.monotonic()
+        self.charge()
         due = self.backlog.sort(now)
         if hindrance := self.hindrance():
             self.backlog.explain(lambda _: hindrance)
             return due if self.pause is not None else min(due, now + RETRY_AFTER)
-        decisions = schedule(self.backlog.lanes(), list(self._running.values()), self._resources.capacity(), now)
+        decisions = schedule(
+            self.backlog.lanes(), list(self._running.values()), self._resources.capacity(), now, self._standing
+        )
         # Someone may have taken a card since the last look. Its job keeps its place while the patrol looks again.
         are_cards_known = self._resources.cards.age <= FRESH_FOR
         for job, allocation in decisions.starts:
@@ -111,12 +142,14 @@ class Dispatcher:
 
     def _follow(self, attempt: Attempt, status: Status, since: float, booked: asyncio.Event | None) -> None:
         self.attempts[status.id] = attempt
-        self._running[status.id] = Running(status.request, status.allocation, ends_by(status, since))
+        self._running[status.id] = Running(status.request, status.allocation, ends_by(status, since), status.user)
         self._tasks.create_task(self._see_through(attempt, booked))
 
     async def _see_through(self, attempt: Attempt, booked: asyncio.Event | None) -> None:
         final = await attempt.run(booked)
         was_killed = attempt.status.reason_code == STOPPING
+        self.charge()
+        self._has_unsaved_use = True
         del self.attempts[final.id], self._running[final.id]
         level = logging.WARNING if final.state is State.LOST else logging.INFO
         log.log(level, "job %d (%s) ended %s: %s", final.id, final.name, final.state, final.reason)
@@ -125,7 +158,7 @@ class Dispatcher:
         attempt.record.remove()
 
     def _backed_off(self, ended: Status) -> Status:
-        self._site.outbox.keep_status(ended)
+        self._site.users[ended.user].outbox.keep_status(ended)
         failures = (self._books.ledger.plan(ended.id).options.retries or 0) - ended.retries_left
         pause = min(self._resources.settings.retry_backoff * 2 ** min(failures, 20), MAX_BACKOFF)
         reason = (

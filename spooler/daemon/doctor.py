@@ -46,7 +46,7 @@ def report(resources: Resources, confinement: Confinement, hindrance: Wait | Non
             "leftovers",
             f"all ended, through {means}" if cgroups else "all ended by the launcher; best effort if that is killed",
         ),
-        *_cards(resources, is_paused=bool(hindrance and hindrance.code == "paused")),
+        *_cards(resources, confinement, is_paused=bool(hindrance and hindrance.code == "paused")),
     ]
     if hindrance:
         rows.append(("new starts", hindrance.reason))
@@ -59,13 +59,14 @@ def report(resources: Resources, confinement: Confinement, hindrance: Wait | Non
     return rows
 
 
-def _cards(resources: Resources, is_paused: bool) -> list[tuple[str, str]]:
+def _cards(resources: Resources, confinement: Confinement, is_paused: bool) -> list[tuple[str, str]]:
     cards, no_nvml = resources.capacity().cards, resources.cards.no_nvml
     if not cards:
         return [("gpus", f"none: {no_nvml}" if no_nvml else "none")]
+    is_ruled = confinement.denies_devices and not no_nvml
     blind = "the spool is paused, so the cards below are as last seen" if is_paused else no_nvml
     rows = [
-        ("gpus", "handed out through CUDA_VISIBLE_DEVICES, which a job can override"),
+        ("gpus", "a job can open only its own" if is_ruled else "by CUDA_VISIBLE_DEVICES, which a job can override"),
         ("gpu_mem", f"not watched, nor is use from outside the queue: {blind}" if blind else _WATCHED),
     ]
     for card in cards:

@@ -12,16 +12,17 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from spooler.daemon.admission import TooLarge
+from spooler.daemon.admission import Refused
 from spooler.daemon.books import Books
 from spooler.daemon.drops import Drop, is_own_folder, read_drop
 from spooler.daemon.outbox import Outbox, make_writable
 from spooler.daemon.plan import Plan
-from spooler.daemon.trouble import Trouble
+from spooler.daemon.trouble import Trouble, may_pass
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
@@ -29,32 +30,72 @@ from spooler.model.layout import JobFolder
 from spooler.model.options import Options
 from spooler.model.states import State
 from spooler.model.status import Status, timestamp
+from spooler.model.text import read_start
 
 log = logging.getLogger(__name__)
 
-Admission = Callable[[Status, Options], Status]
+_MOST_REFUSAL = 4096
+
+Admission = Callable[[Status, Options, int], Status]
 
 
 class Intake:
-    def __init__(self, account: Account, books: Books, outbox: Outbox, admit: Admission) -> None:
+    """Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is believed."""
+
+    def __init__(self, books: Books, outbox: Outbox, admit: Admission) -> None:
         self.unfinished: dict[int, str] = {}
         """The names of the drops that are between steps 1 and 3."""
-        self.trouble = Trouble("accept jobs")
-        self._account = account
+        self.trouble = Trouble(f"accept the jobs of {outbox.account.name}")
         self._books = books
         self._outbox = outbox
         self._boxes = outbox.boxes
         self._admit = admit
-        staged = sorted(int(name) for name in os.listdir(self._boxes.intake) if name.isdecimal())
-        # A new ledger beside an old outbox must not give out the old ids.
-        self._last_id = max([books.ledger.last_id() or outbox.last_id(), *staged])
-        for job_id in staged:
-            known = books.ledger.get(job_id)
-            names = [known.drop] if known else os.listdir(self._stage(job_id))
-            if names:
-                self.unfinished[job_id] = names[0]
+        self._unnumbered: list[int] = []
+        self._admitted = 0
+
+    @property
+    def _account(self) -> Account:
+        return self._outbox.account
+
+    def recover(self) -> None:
+        try:
+            names = os.listdir(self._boxes.intake)
+        except OSError:
+            return
+        for number in sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]{0,17}", name)):
+            known = self._books.ledger.get(number)
+            if not known or known.user != self._account.name:
+                self._unnumbered.append(number)
+            elif known.attempt == 1 and not known.started:
+                self.unfinished[number] = known.drop
             else:
-                self._stage(job_id).rmdir()
+                with contextlib.suppress(OSError):
+                    self._stage(number).rmdir()
+
+    def _renumber(self) -> None:
+        """A drop that never got its row has an id that nobody was told, and that may since have gone to another."""
+        while self._unnumbered:
+            old = self._unnumbered[0]
+            try:
+                if names := os.listdir(self._stage(old)):
+                    new = self._free_id(keeping=old)
+                    if new != old and os.path.lexists(self._refusal(old)):
+                        durable.replace(self._refusal(new), read_start(self._refusal(old), _MOST_REFUSAL))
+                    durable.rename(self._stage(old), self._stage(new))
+                    self.unfinished[new] = names[0]
+                else:
+                    self._stage(old).rmdir()
+            except (OSError, SpoolError) as error:
+                if may_pass(error):
+                    raise
+            del self._unnumbered[0]
+
+    def _free_id(self, keeping: int = 0) -> int:
+        while (job_id := self._books.new_id()) != keeping and os.path.lexists(self._stage(job_id)):
+            pass
+        if job_id != keeping:
+            self._refusal(job_id).unlink(missing_ok=True)  # of a drop that did not get as far as step 1
+        return job_id
 
     def take(self, drops: Mapping[str, tuple[str, str] | None]) -> dict[str, str]:
         """Accept these inbox entries, or refuse one with the code and reason beside it.
@@ -83,9 +124,10 @@ class Intake:
         return [name for job_id, name in self.unfinished.items() if not self._books.ledger.get(job_id)]
 
     def resume(self) -> None:
-        if not self.unfinished:
+        if not self.unfinished and not self._unnumbered:
             return
         try:
+            self._renumber()
             self._commit([job_id for job_id in self.unfinished if not self._books.ledger.get(job_id)])
             self._place_all()
         except OSError as error:
@@ -100,21 +142,20 @@ class Intake:
         return self._stage(job_id).with_suffix(".refusal")
 
     def _move_in(self, name: str, refusal: tuple[str, str] | None) -> None:
-        entry, job_id = self._boxes.inbox / name, self._last_id + 1
+        entry = self._boxes.inbox / name
         if is_own_folder(entry, self._account.uid):
             make_writable(entry)
         durable.make_folder(self._boxes.intake, 0o700)
-        self._refusal(job_id).unlink(missing_ok=True)  # of a drop that did not get as far as step 1
+        job_id = self._free_id()
         if refusal:
             durable.create(self._refusal(job_id), os.fsencode(" ".join(refusal)))
             durable.sync(self._boxes.intake)
-        self._stage(job_id).mkdir(0o755, exist_ok=True)
+        self._stage(job_id).mkdir(0o755)
         try:
             durable.rename(entry, self._stage(job_id) / name)
         except OSError:
             self._stage(job_id).rmdir()
             raise
-        self._last_id = job_id
         self.unfinished[job_id] = name
 
     def _commit(self, job_ids: list[int]) -> None:
@@ -125,6 +166,7 @@ class Intake:
             # If the row outlived the rename in a power cut, the drop would be taken a second time.
             for folder in (*map(self._stage, job_ids), self._boxes.intake, self._boxes.inbox):
                 durable.sync(folder)
+            self._admitted = 0
             self._books.ledger.add(map(self._read, job_ids))  # one by one, so that "after" finds those before it
 
     def _read(self, job_id: int) -> tuple[Status, Plan]:
@@ -135,17 +177,18 @@ class Intake:
             job_id, name, self._account.name, State.QUEUED, "waiting for its turn", "queue", submitted=now, drop=name
         )
         refusal = None
-        with contextlib.suppress(FileNotFoundError):
-            code, _, reason = os.fsdecode(self._refusal(job_id).read_bytes()).partition(" ")
+        with contextlib.suppress(FileNotFoundError, SpoolError):
+            code, _, reason = os.fsdecode(read_start(self._refusal(job_id), _MOST_REFUSAL)).partition(" ")
             refusal = State.CANCELLED if code == "cancelled" else State.REJECTED, code, reason
         try:
             drop = read_drop(entry, self._account.uid)
             status = self._described(status, drop, entry)
-            status = self._admit(status, drop.plan.options)
+            status = self._admit(status, drop.plan.options, self._admitted)
+            self._admitted += not refusal
         except SpoolError as error:
             refusal = refusal or (
                 State.REJECTED,
-                "too_large" if isinstance(error, TooLarge) else "bad_drop",
+                error.code if isinstance(error, Refused) else "bad_drop",
                 str(error),
             )
         except Exception as error:  # one bad drop must not stop the daemon at each start
@@ -160,8 +203,12 @@ class Intake:
 
     def _described(self, status: Status, drop: Drop, entry: Path) -> Status:
         options, script = drop.plan.options, drop.plan.script
-        held = os.listdir(entry) if entry.is_dir() else [entry.name]
-        moved = [f"the drop's own {name} was moved aside" for name in JobFolder.RESERVED if name in held]
+        held = [
+            name
+            for name in JobFolder.RESERVED
+            if (name == entry.name and entry.is_file()) or os.path.lexists(entry / name)
+        ]
+        moved = [f"the drop's own {name} was moved aside" for name in held]
         default_name = script[0] if script else status.name
         command = script or options.command
         return replace(

@@ -1,17 +1,21 @@
 """From a job's plan to what its launcher is told: the program, the directory and the environment."""
 
 import os
+import resource
 import shutil
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from spooler.daemon.launchers import Interpreter
+from spooler.daemon.outbox import Outbox
 from spooler.daemon.plan import Plan
 from spooler.executor.protocol import CallFiles, Launch
-from spooler.host.account import Account
 from spooler.host.login import Login
 from spooler.model import durable, threads
 from spooler.model.errors import SpoolError
-from spooler.model.layout import JobFolder, Layout
+from spooler.model.layout import JobFolder
 from spooler.model.script import cleaned_text
 from spooler.model.status import Status
 
@@ -22,12 +26,22 @@ class CannotStart(SpoolError):
         self.code = code
 
 
+OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+"""The limit that the daemon was started with, before it raised its own."""
+
+
 def prepare(
-    status: Status, plan: Plan, login: Login, account: Account, layout: Layout, max_output: int
+    status: Status, plan: Plan, login: Login, outbox: Outbox, spool: Path, max_output: int, cards: Sequence[int]
 ) -> tuple[Interpreter, Launch]:
-    options, folder = plan.options, layout.boxes.folder(status.name, status.id)
+    """Called with the owner's rights. ``cards`` are the job's, as CUDA will number them."""
+    options, folder, account = plan.options, outbox.folder(status), outbox.account
     if not folder.path.is_dir():
         raise CannotStart("cannot_start", f"its folder is gone: {folder.path}")
+    if account.rights:  # a submitter may lack them, and the job must not be left to guess
+        login = replace(
+            login,
+            environment={"HOME": account.home, "USER": account.name, "LOGNAME": account.name, **login.environment},
+        )
     cwd = str(folder.path / account.expand(options.cwd or "."))
     # Python holds back what it prints to a file, and the logs should show it as it comes.
     env = {"PYTHONUNBUFFERED": "1", **login.environment, **options.env}
@@ -42,11 +56,11 @@ def prepare(
         env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
     own = {
         "PWD": os.path.normpath(cwd),
-        "SPOOL_DIR": str(layout.root),
+        "SPOOL_DIR": str(spool),
         "SPOOL_JOB_ID": str(status.id),
         "SPOOL_JOB_DIR": str(folder.path),
         "SPOOL_ATTEMPT": str(status.attempt),
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, status.allocation.gpus)),  # empty means none, and unset all
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, cards)),  # empty means none, and unset all
     }
     if status.allocation.gpus:
         own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
@@ -64,6 +78,7 @@ def prepare(
         stderr=str(folder.stderr),
         output=output,
         max_output=max_output,
+        open_files=OPEN_FILES,
         cores=list(status.allocation.cpus),
         time=status.request.time,
         grace=status.grace,

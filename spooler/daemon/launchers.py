@@ -8,12 +8,13 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spooler import executor
 from spooler.executor import protocol, tree
 from spooler.executor.protocol import Launch
-from spooler.host.account import Account
+from spooler.host.account import Account, libraries
 
 IDLE_FOR = 60.0
 MAX_IDLE = 32
@@ -30,8 +31,7 @@ class Interpreter:
 
     @classmethod
     def for_commands(cls) -> "Interpreter":
-        libraries = tuple((name, os.environ[name]) for name in ("LD_LIBRARY_PATH",) if name in os.environ)
-        return cls((sys.executable, "-I", "-S", "-X", "utf8", _BOOT), libraries)
+        return cls((sys.executable, "-I", "-S", "-X", "utf8", _BOOT), tuple(libraries().items()))
 
     @classmethod
     def for_functions(cls, python: str, environment: dict[str, str]) -> "Interpreter":
@@ -41,7 +41,7 @@ class Interpreter:
 
 
 class Launcher:
-    def __init__(self, account: Account, interpreter: Interpreter) -> None:
+    def __init__(self, account: Account, interpreter: Interpreter, place: Callable[[int], None] | None) -> None:
         self.interpreter = interpreter
         self.has_served = False
         self._said = b""
@@ -51,6 +51,7 @@ class Launcher:
                 self._process = account.start(
                     interpreter.argv,
                     dict(interpreter.environment),
+                    place,
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=theirs.fileno(),
@@ -61,11 +62,13 @@ class Launcher:
         self._socket.setblocking(False)
         self.identity = tree.identify(self._process.pid)
 
-    async def send(self, launch: Launch, record: int) -> None:
+    async def send(self, launch: Launch, record: int) -> bool:
         data = json.dumps(launch).encode() + b"\n"
         with contextlib.suppress(ConnectionError):  # it has ended, which ``done`` finds out
             sent = socket.send_fds(self._socket, [data], [record])
             await asyncio.get_running_loop().sock_sendall(self._socket, data[sent:])
+            return True
+        return False
 
     async def done(self) -> bool:
         """True once it is free again, False once it has ended."""
@@ -75,6 +78,7 @@ class Launcher:
                     self.has_served, self._said = True, b""
                     return True
                 self._said = (self._said + data)[-2000:]
+                await asyncio.sleep(0.01)  # the user's interpreter may chatter without end
         return False
 
     async def last_words(self) -> tuple[int | None, str]:
@@ -96,16 +100,17 @@ class Launcher:
 
 
 class Launchers:
-    def __init__(self, account: Account) -> None:
-        self._account = account
+    """One user's."""
+
+    def __init__(self) -> None:
         self._idle: dict[Launcher, asyncio.TimerHandle] = {}
 
-    def take(self, interpreter: Interpreter, *, fresh: bool) -> Launcher:
-        for launcher in () if fresh else reversed(self._idle):
+    def take_idle(self, interpreter: Interpreter) -> Launcher | None:
+        for launcher in reversed(self._idle):
             if launcher.interpreter == interpreter:
                 self._idle.pop(launcher).cancel()
                 return launcher
-        return Launcher(self._account, interpreter)
+        return None
 
     def put_back(self, launcher: Launcher) -> None:
         self._idle[launcher] = asyncio.get_running_loop().call_later(IDLE_FOR, self._dismiss, launcher)
@@ -115,6 +120,12 @@ class Launchers:
     def dismiss_idle(self) -> None:
         for launcher in list(self._idle):
             self._dismiss(launcher)
+
+    async def close(self) -> None:
+        """Gives the idle ones a moment to go, so that their cgroup can be removed."""
+        idle = list(self._idle)
+        self.dismiss_idle()
+        await asyncio.gather(*(launcher.last_words() for launcher in idle))
 
     def _dismiss(self, launcher: Launcher) -> None:
         self._idle.pop(launcher).cancel()

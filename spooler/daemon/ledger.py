@@ -60,6 +60,7 @@ class Ledger:
             raise SpoolError(f"{self._path} has format {found}, from a newer Spooler than this one; upgrade Spooler")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute("PRAGMA temp_store = MEMORY")  # so that it opens no file while we have a user's rights
         for version, script in enumerate(MIGRATIONS[found:], found + 1):
             self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
 

@@ -1,7 +1,8 @@
-"""The owner's login environment, kept until a profile changes."""
+"""A user's login environment, kept until a profile changes."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from spooler.host.account import Account
 from spooler.host.login import Login, fingerprint, log_in
@@ -10,23 +11,23 @@ log = logging.getLogger(__name__)
 
 
 class Logins:
-    def __init__(self, account: Account) -> None:
-        self._account = account
-        self.refresh()
+    def __init__(self) -> None:
+        self._login: asyncio.Future[Login] | None = None
+        self._fingerprint: list[int] = []
 
-    def refresh(self) -> None:
-        """Begins at once, so that a drop seldom has to wait for a slow profile."""
-        self._fingerprint = fingerprint(self._account)
-        self._login = asyncio.get_running_loop().run_in_executor(None, self._log_in)
+    def forget(self) -> None:
+        self._login = None
 
-    async def get(self) -> Login:
-        has_failed = self._login.done() and self._login.exception()
-        if has_failed or fingerprint(self._account) != self._fingerprint:
-            self.refresh()
-        return await asyncio.shield(self._login)
+    def get(self, account: Account, place: Callable[[], Callable[[int], None] | None]) -> asyncio.Future[Login]:
+        has_failed = self._login and self._login.done() and self._login.exception()
+        if not self._login or has_failed or fingerprint(account) != self._fingerprint:
+            self._fingerprint = fingerprint(account)
+            self._login = asyncio.get_running_loop().run_in_executor(None, _log_in, account, place())
+        return asyncio.shield(self._login)
 
-    def _log_in(self) -> Login:
-        login = log_in(self._account)
-        if login.trouble:
-            log.warning("drops of %s run without their login profile: %s", self._account.name, login.trouble)
-        return login
+
+def _log_in(account: Account, place: Callable[[int], None] | None) -> Login:
+    login = log_in(account, place)
+    if login.trouble:
+        log.warning("drops of %s run without their login profile: %s", account.name, login.trouble)
+    return login

@@ -6,6 +6,7 @@ import sys
 from logging.handlers import MemoryHandler, RotatingFileHandler
 from pathlib import Path
 
+from spooler.host.rights import acting_as
 from spooler.model import durable
 from spooler.model.layout import Layout
 from spooler.model.settings import Settings
@@ -20,6 +21,12 @@ class _Format(logging.Formatter):
         if record.exc_info:
             lines += ["    " + line for line in self.formatException(record.exc_info).split("\n")]
         return "\n".join(map(printable, lines))
+
+
+class _File(RotatingFileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with acting_as(None):  # the message may come while we have a user's rights, which cannot rotate the file
+            super().emit(record)
 
 
 class Logs:
@@ -70,9 +77,7 @@ class Logs:
 
 
 def _file(path: Path, level: int, settings: Settings) -> logging.Handler:
-    handler = RotatingFileHandler(
-        path, maxBytes=settings.logs_max_size, backupCount=settings.logs_keep, encoding="utf-8"
-    )
+    handler = _File(path, maxBytes=settings.logs_max_size, backupCount=settings.logs_keep, encoding="utf-8")
     return _formatted(handler, level)
 
 

@@ -7,12 +7,12 @@ import os
 import signal
 import time
 
+from spooler.daemon.outbox import Outbox
 from spooler.daemon.record import POLL, RecordFile
 from spooler.executor import cgroup, protocol, rotation, tree
-from spooler.executor.protocol import Process, Record, Stop
+from spooler.executor.protocol import Cgroup, Process, Record, Stop
 from spooler.host.processes import Strays
 from spooler.model.errors import SpoolError
-from spooler.model.layout import JobFolder
 from spooler.model.status import Status, Usage
 from spooler.model.text import read_start
 
@@ -20,20 +20,17 @@ _SEARCH_EVERY = 5.0
 
 
 class Orphan:
-    def __init__(self, status: Status, record: RecordFile, folder: JobFolder, uid: int, max_output: int) -> None:
+    def __init__(self, status: Status, record: RecordFile, outbox: Outbox, max_output: int) -> None:
         self.pids: list[int] = []
         self.usage = Usage()
         self._status = status
         self._record = record
-        self._folder = folder
-        self._uid = uid
+        self._folder = outbox.folder(status)
+        self._account = outbox.account
         self._max_output = max_output
 
-    async def see_out(self) -> Record:
-        record = self._record.read()
-        first, group = record.started, record.cgroup
-        assert first
-        strays = Strays(first, self._uid, self._folder.path)
+    async def see_out(self, first: Process, group: Cgroup | None) -> Record:
+        strays = Strays(first, self._account.uid, self._folder.path)
         memory = cgroup.PeakMemory(group) if group else None
         search_at, termed_at = 0.0, math.inf
         while True:
@@ -55,9 +52,10 @@ class Orphan:
             await asyncio.sleep(POLL)
 
     def _rotate_logs(self) -> None:
-        for log in map(str, (self._folder.stdout, self._folder.stderr)):
-            if rotation.size(log) > self._max_output:
-                rotation.rotate(log, self._max_output)
+        with self._account.acting():
+            for log in map(str, (self._folder.stdout, self._folder.stderr)):
+                if rotation.size(log) > self._max_output:
+                    rotation.rotate(log, self._max_output)
 
     def _due_stop(self, first: Process) -> Stop | None:
         record = self._record.read()
@@ -77,7 +75,10 @@ class Orphan:
         """A function's process leaves one in its folder. It goes into the record, in case the daemon dies next."""
         with contextlib.suppress(OSError, SpoolError):
             if self._status.kind == "function" and not record.verdict:
-                record = record._replace(verdict=protocol.parse(read_start(self._folder.verdict, 1 << 14)).verdict)
-                self._record.append(verdict=record.verdict)
-                self._folder.verdict.unlink()
+                with self._account.acting():
+                    verdict = protocol.parse(read_start(self._folder.verdict, 1 << 14)).verdict
+                record = record._replace(verdict=verdict)
+                self._record.append(verdict=verdict)
+                with self._account.acting():
+                    self._folder.verdict.unlink()
         return record

@@ -1,16 +1,21 @@
 """What the daemon does in an outbox: status files, earlier attempts, and the link to the newest job of each name.
 
-Users and their jobs can change anything here, so nothing that is read back is relied on.
+Users and their jobs can change anything here, so all is done with the owner's rights, and nothing that is read back is
+relied on.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 from spooler.executor import rotation
+from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import explain
 from spooler.model.layout import Boxes, JobFolder, id_in
@@ -19,16 +24,42 @@ from spooler.model.status import Status
 log = logging.getLogger(__name__)
 
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _as_owner(method: Callable[Concatenate["Outbox", _P], _T]) -> Callable[Concatenate["Outbox", _P], _T]:
+    @functools.wraps(method)
+    def with_rights(outbox: "Outbox", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with outbox.account.acting():
+            return method(outbox, *args, **kwargs)
+
+    return with_rights
+
+
 class Outbox:
-    def __init__(self, boxes: Boxes) -> None:
+    def __init__(self, boxes: Boxes, account: Account) -> None:
         self.boxes = boxes
+        self.account = account
+
+    @_as_owner
+    def has_folder(self, status: Status) -> bool:
+        return os.path.isdir(self.folder(status).path)
 
     def folder(self, status: Status) -> JobFolder:
         return self.boxes.folder(status.name, status.id)
 
+    @_as_owner
     def last_id(self) -> int:
-        return max((id_in(name) or 0 for name in os.listdir(self.boxes.outbox)), default=0)
+        ids = (
+            id_in(name) or 0
+            for name in (
+                os.listdir(self.boxes.outbox) if os.access(self.boxes.outbox, os.R_OK, effective_ids=True) else ()
+            )
+        )
+        return max((job_id for job_id in ids if job_id < 10**12), default=0)
 
+    @_as_owner
     def write_status(self, status: Status) -> None:
         """Not synced, since the ledger has it. See ``sync_status``."""
         folder = self.folder(status)
@@ -38,12 +69,14 @@ class Outbox:
                 self.put_away_last_attempt(status)
         durable.replace(folder.status, _encode(status), synced=False)
 
+    @_as_owner
     def sync_status(self, status: Status) -> None:
         folder = self.folder(status)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             durable.sync(folder.status)
             durable.sync(folder.path)
 
+    @_as_owner
     def keep_status(self, ended: Status) -> None:
         """Of an attempt that another is about to follow."""
         earlier = self.folder(ended).attempt(ended.attempt)
@@ -54,6 +87,7 @@ class Outbox:
         except OSError as error:
             log.warning("job %d: cannot keep the status of attempt %d: %s", ended.id, ended.attempt, explain(error))
 
+    @_as_owner
     def put_away_last_attempt(self, status: Status) -> None:
         """Only for a job whose present attempt has not begun. Can be done again."""
         folder = self.folder(status)
@@ -64,6 +98,7 @@ class Outbox:
             for path in paths:
                 durable.rename(path, earlier / path.name)
 
+    @_as_owner
     def discard(self, status: Status) -> None:
         """Its link goes too, and does not fall back on an older job, whose result would pass for this one's."""
         if self.is_linked(status):
@@ -74,9 +109,11 @@ class Outbox:
             make_writable(folder)
             durable.rename(folder, self.boxes.trash / f"{status.id}-{os.urandom(4).hex()}")
 
+    @_as_owner
     def is_linked(self, status: Status) -> bool:
         return self._linked_id(status.name) == status.id
 
+    @_as_owner
     def link(self, status: Status) -> None:
         link, target = self.boxes.link(status.name), self.folder(status).path.name
         if os.path.lexists(link):
@@ -89,6 +126,7 @@ class Outbox:
         temporary.symlink_to(target)
         durable.rename(temporary, link)
 
+    @_as_owner
     def unlink(self, name: str) -> None:
         if self._linked_id(name):
             self.boxes.link(name).unlink(missing_ok=True)

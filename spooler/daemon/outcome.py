@@ -2,12 +2,13 @@
 
 import re
 import signal
+import time
 from typing import Any
 
 from spooler.executor import protocol
 from spooler.executor.protocol import Ending, Record, Stop, Verdict
 from spooler.model.states import State
-from spooler.model.status import Status, Usage, timestamp
+from spooler.model.status import Status, Usage, seconds_of, timestamp
 from spooler.model.units import format_duration, format_size, plural
 
 STOPPING = "stopping"
@@ -26,7 +27,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Sta
     facts: dict[str, Any] = {
         "exit_code": ending.exit_code,
         "signal": ending.signal,
-        "ended": timestamp(ending.time),
+        "ended": timestamp(min(max(ending.time, seconds_of(status.started or timestamp())), time.time())),
         "usage": Usage(ending.cpu_seconds, ending.peak_mem),
     }
     notes = [
@@ -112,5 +113,5 @@ def _how(ending: Ending) -> str:
 def _signal_name(number: int) -> str:
     try:
         return f"{signal.Signals(number).name} ({(signal.strsignal(number) or '').lower()})"
-    except ValueError:
+    except (ValueError, OverflowError):
         return f"signal {number}"

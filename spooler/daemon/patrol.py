@@ -100,8 +100,8 @@ def _pids(attempts: Sequence[Attempt]) -> dict[Attempt, list[int]]:
                 found[attempt] = cgroup.members(attempt.cgroup)
             elif attempt.orphan:
                 found[attempt] = attempt.orphan.pids
-            elif (record := attempt.record.read()).launcher and not record.ending and tree.is_alive(record.launcher):
-                launchers[record.launcher.pid] = attempt
+            elif (launcher := attempt.record.spawned()) and tree.is_alive(launcher):
+                launchers[launcher.pid] = attempt
     families = processes.families(launchers) if launchers else {}
     return found | {launchers[pid]: pids for pid, pids in families.items()}
 

@@ -7,14 +7,14 @@ import math
 import os
 import stat
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 
 from spooler.daemon.intake import Intake
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.survey import Survey, TooLarge, survey
 from spooler.daemon.trouble import RETRY_AFTER, Trouble
-from spooler.daemon.watch import Watch
+from spooler.daemon.watch import Observer, Watch
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import is_drop
@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 
 SCAN_EVERY = 2.0
 _BATCH = 64  # drops to a commit, and to a turn of the loop
+_TURN = 0.02
+_SCAN_STEP = 1000
+_MOST_ARRIVALS = 50_000  # more are left for a later scan
+_THREADS = 2
 
 
 @dataclass
@@ -48,26 +52,43 @@ class _Arrival:
 
 
 class Pickup:
-    def __init__(self, account: Account, outbox: Outbox, intake: Intake, settings: Callable[[], Settings]) -> None:
+    """All that touches the inbox is done with its owner's rights, and in turns short enough to hold up no one else."""
+
+    def __init__(
+        self,
+        outbox: Outbox,
+        intake: Intake,
+        observer: Observer,
+        settings: Callable[[], Settings],
+        barred: Callable[[], str | None],
+    ) -> None:
         self.listeners: list[Callable[[], None]] = []
-        self._account = account
         self._inbox = outbox.boxes.inbox
         self._outbox = outbox
         self._intake = intake
         self._settings = settings
+        self._barred = barred
         self._arrivals: dict[str, _Arrival] = {}
         self._wake = asyncio.Event()
         self._scan_due = 0.0
-        self._trouble = Trouble("take drops")
-        self._watch = Watch(self._inbox, self.notice)
+        self._scanning: Iterator[bool] | None = None
+        self._threads = asyncio.Semaphore(_THREADS)
+        self._surveys: set[asyncio.Task[None]] = set()
+        self._trouble = Trouble(f"take the drops of {outbox.account.name}")
+        self._watch = Watch(observer, self._inbox, self.notice)
+
+    @property
+    def _account(self) -> Account:
+        return self._outbox.account
 
     def notice(self, name: str, renamed_in: bool) -> None:
         """Look at this name now; with no name, at the whole inbox."""
         if not name:
             self._scan_due = 0.0
-        elif is_drop(name) and "/" not in name:
+        elif is_drop(name) and "/" not in name and (renamed_in or len(self._arrivals) < _MOST_ARRIVALS):
             try:
-                inode = (self._inbox / name).lstat().st_ino
+                with self._account.acting():
+                    inode = (self._inbox / name).lstat().st_ino
             except (OSError, ValueError):
                 return
             if renamed_in or name not in self._arrivals or self._arrivals[name].renamed_in is not None:
@@ -91,8 +112,8 @@ class Pickup:
         return None
 
     def all_waiting(self) -> list[Status]:
-        with contextlib.suppress(OSError):
-            self._scan()
+        with contextlib.suppress(OSError), self._account.acting():
+            next(self._scan())
         names = dict.fromkeys([*self._intake.unrecorded(), *self._arrivals])
         return [status for status in map(self.waiting, names) if status]
 
@@ -102,35 +123,42 @@ class Pickup:
             raise SpoolError(
                 f"the drop {name} is being accepted; kill it once it has an id: {self._intake.trouble.cause}"
             )
-        if stuck := self._intake.take({name: ("cancelled", "cancelled before it was accepted")}):
-            raise SpoolError(f"the drop {name} is not cancelled: {stuck[name]}")
-        self._forget(name)
+        with self._account.acting():
+            if stuck := self._intake.take({name: ("cancelled", "cancelled before it was accepted")}):
+                raise SpoolError(f"the drop {name} is not cancelled: {stuck[name]}")
+            self._forget(name)
 
     async def run(self) -> None:
-        try:
-            while True:
-                self._wake.clear()
-                try:
+        while True:
+            self._wake.clear()
+            began = time.monotonic()
+            try:
+                if began >= self._scan_due:
+                    self._watch.renew()
+                with self._account.acting():
                     self._look()
-                    self._trouble.clear()
-                    due = min([self._scan_due, *(arrival.due for arrival in self._arrivals.values())])
-                except (OSError, SpoolError) as error:
-                    self._trouble.report(error)
-                    due = time.monotonic() + RETRY_AFTER
-                for listener in list(self.listeners):
-                    listener()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(max(0.0, due - time.monotonic())):
-                        await self._wake.wait()
-        finally:
-            self._watch.stop()
+                self._trouble.clear()
+                due = min([self._scan_due, *(arrival.due for arrival in self._arrivals.values())])
+            except (OSError, SpoolError) as error:
+                self._trouble.report(error)
+                due = time.monotonic() + RETRY_AFTER
+            for listener in list(self.listeners):
+                listener()
+            # With more to do on a shared spool, rest for as long as this took, which leaves the loop to the others.
+            is_flooded = self._settings().shared and (due <= time.monotonic() or self._wake.is_set())
+            await asyncio.sleep(time.monotonic() - began if is_flooded else 0)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(max(0.0, due - time.monotonic())):
+                    await self._wake.wait()
 
     def _look(self) -> None:
         if time.monotonic() >= self._scan_due:
-            self._watch.renew()
             self._intake.resume()
-            self._scan()
-            self._scan_due = time.monotonic() + SCAN_EVERY
+            scan, self._scanning = self._scanning or self._scan(), None
+            if next(scan):
+                self._scan_due = time.monotonic() + SCAN_EVERY
+            else:
+                self._scanning = scan
         self._check_inbox()
         now = time.monotonic()
         ripe: dict[str, tuple[str, str] | None] = {}
@@ -143,6 +171,8 @@ class Pickup:
                 self._forget(name)
             except OSError as error:
                 self._set_back(name, explain(error))
+            if time.monotonic() > now + _TURN:
+                break
         refused = self._intake.take(ripe) if ripe else {}
         for name in ripe:
             if name in refused:
@@ -150,20 +180,28 @@ class Pickup:
             else:
                 self._forget(name)
 
-    def _scan(self) -> None:
-        """Entries that no event told of are taken in the order in which they came."""
-        unseen = []
+    def _scan(self) -> Iterator[bool]:
+        """Goes in steps, and yields True after the last. What no event told of is taken in the order that it came."""
+        unseen: list[tuple[int, str]] = []
         with os.scandir(self._inbox) as entries:
-            for entry in entries:
-                if entry.name not in self._arrivals and is_drop(entry.name):
+            for count, entry in enumerate(entries, 1):
+                if entry.name not in self._arrivals and is_drop(entry.name) and len(unseen) < _MOST_ARRIVALS:
                     with contextlib.suppress(FileNotFoundError):
                         unseen.append((entry.stat(follow_symlinks=False).st_ctime_ns, entry.name))
-        for _, name in sorted(unseen):
-            self.notice(name, renamed_in=False)
+                if count % _SCAN_STEP == 0:
+                    yield False
+        for count, (_, name) in enumerate(sorted(unseen), 1):
+            if name not in self._arrivals:
+                self.notice(name, renamed_in=False)
+            if count % _SCAN_STEP == 0:
+                yield False
+        yield True
 
     def _check_inbox(self) -> None:
         """What is in an inbox runs as its owner, so no one else may be able to put anything there."""
         found = self._inbox.stat()
+        if barred := self._barred():
+            raise SpoolError(barred)
         if found.st_uid != self._account.uid:
             raise SpoolError(f"{self._inbox} belongs to uid {found.st_uid}, not to {self._account.name}")
         if found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
@@ -217,13 +255,17 @@ class Pickup:
         is_settled = time.monotonic() - arrival.still_since >= self._settings().settle
         settled = arrival.signature if is_settled else None
 
-        def look(small_only: bool) -> Survey:
-            return survey(entry, self._account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
+        account = self._account
 
-        def report(looked: asyncio.Future[Survey]) -> None:
-            failed = looked.cancelled() or looked.exception()
-            arrival.survey = None if failed else looked.result()
-            arrival.due = time.monotonic() + (RETRY_AFTER if failed else 0)
+        def look(small_only: bool) -> Survey:
+            with account.acting():
+                return survey(entry, account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
+
+        async def look_in_thread() -> None:
+            async with self._threads:
+                with contextlib.suppress(OSError):
+                    arrival.survey = await asyncio.to_thread(look, False)
+            arrival.due = time.monotonic() + (0 if arrival.survey else RETRY_AFTER)
             self._wake.set()
 
         try:
@@ -232,7 +274,8 @@ class Pickup:
             arrival.due = math.inf
             if renamed_in:
                 arrival.reason = "being written to the disk"
-            asyncio.get_running_loop().run_in_executor(None, look, False).add_done_callback(report)
+            self._surveys.add(task := asyncio.create_task(look_in_thread()))
+            task.add_done_callback(self._surveys.discard)
             return None
 
     def _inbox_time(self) -> float:

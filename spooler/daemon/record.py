@@ -15,37 +15,56 @@ POLL = 0.25
 """How often to look at an attempt whose launcher is not ours to listen to."""
 
 
+_OURS = ("format", "boot", "cgroup", "sent", "stop")
+
+
 class RecordFile:
+    """The owner of a job can write to its record. So what the daemon puts there it also keeps in a **booking**, a file
+    that it hands to no one, and reads back from there.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.booking = path.with_suffix(".booking")
 
     def create(self) -> None:
         """Not synced: after a reboot the attempt is lost, whether its record is there or not."""
-        durable.replace(self.path, protocol.line(format=protocol.FORMAT, boot=boot_id()), synced=False)
+        for path in (self.booking, self.path):
+            path.unlink(missing_ok=True)
+            durable.create(path, protocol.line(format=protocol.FORMAT, boot=boot_id()), 0o600, synced=False)
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[int]:
-        descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND)
+    def _open(self, path: Path) -> Iterator[int]:
+        descriptor = os.open(path, os.O_RDWR | os.O_APPEND)
         try:
             yield descriptor
         finally:
             os.close(descriptor)
 
-    def read(self) -> protocol.Record:
+    def _read(self, path: Path) -> protocol.Record:
         try:
-            with self._open() as descriptor:
+            with self._open(path) as descriptor:
                 return protocol.read(descriptor)
         except FileNotFoundError:
             return protocol.Record()
 
+    def read(self) -> protocol.Record:
+        ours, theirs = self._read(self.booking), self._read(self.path)
+        return theirs._replace(**{name: getattr(ours, name) for name in _OURS}) if self.path.exists() else theirs
+
+    def spawned(self) -> protocol.Process | None:
+        """The launcher that the daemon started, whatever the record may claim."""
+        return self._read(self.booking).launcher
+
     def append(self, **fields: Any) -> None:
-        with self._open() as descriptor:
-            protocol.append(descriptor, **fields)
+        for path in (self.booking, self.path):
+            with self._open(path) as descriptor:
+                protocol.append(descriptor, **fields)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[int]:
         """A descriptor to hand to a launcher. The lock lasts until every copy of it is closed."""
-        with self._open() as descriptor:
+        with self._open(self.path) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield descriptor
 
@@ -59,5 +78,6 @@ class RecordFile:
             return True
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):  # the next start sweeps up
-            self.path.unlink()
+        for path in (self.booking, self.path):
+            with contextlib.suppress(OSError):  # the next start sweeps up
+                path.unlink()

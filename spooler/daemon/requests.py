@@ -1,6 +1,7 @@
-"""Each request that the control socket takes, and who carries it out."""
+"""Each request that the control socket takes, who may make it, and who carries it out."""
 
 import asyncio
+import base64
 import contextlib
 import logging
 import os
@@ -9,42 +10,62 @@ from dataclasses import dataclass
 from typing import Any
 
 from spooler.daemon import doctor
-from spooler.daemon.attempt import Site
 from spooler.daemon.cards import BUSY_POLL
 from spooler.daemon.care import Care
 from spooler.daemon.cleaning import Cleaning
 from spooler.daemon.desk import Desk
 from spooler.daemon.dispatch import Dispatcher
+from spooler.daemon.outbox import Outbox
 from spooler.daemon.patrol import Patrol
-from spooler.daemon.pickup import Pickup
 from spooler.daemon.scheduler import condition
+from spooler.daemon.site import Site
+from spooler.executor import rotation
 from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
+from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.units import parse_count, parse_duration
 
 log = logging.getLogger(__name__)
 
 _CARDS_PATIENCE = 2.0
+_PIECE = 1 << 20
+
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Requests:
     site: Site
-    desk: Desk
-    pickup: Pickup
     dispatcher: Dispatcher
     patrol: Patrol
     tasks: asyncio.TaskGroup
     stop: Callable[[], None]
 
-    async def carry_out(self, request: dict[str, Any], uid: int) -> dict[str, Any]:
+    async def carry_out(self, request: Message, uid: int) -> Message:
+        caller, ask = await self.site.users.caller(uid), request["ask"]
+        if not caller.user and not self.site.resources.settings.shared:
+            raise SpoolError("this spool belongs to another user")
+        if ask in ("stop", "pause", "resume"):
+            if not caller.is_admin:
+                raise SpoolError(f"only an admin can {ask} the spool")
+            log.info("uid %d asks to %s", uid, ask)
+        desk = Desk(caller, self.site, self.dispatcher.backlog)
+        for answer in (self._about_spool, self._look, self._change):
+            if (found := await answer(request, desk)) is not None:
+                return found
+        raise KeyError(ask)
+
+    async def _about_spool(self, request: Message, desk: Desk) -> Message | None:
         site = self.site
         match request["ask"]:
             case "ping":
                 return {"pid": os.getpid()}
+            case "enrol":
+                if desk.user.barred:
+                    raise SpoolError(desk.user.barred)
+                return {"user": desk.user.account.name}
             case "stop":
-                log.info("uid %d asks the daemon to stop", uid)
                 self.stop()
                 return {}
             case "pause" | "resume" as ask:
@@ -59,46 +80,82 @@ class Requests:
             case "doctor":
                 await self._freshen_cards()
                 return {"rows": doctor.report(site.resources, site.confinement, self.dispatcher.hindrance())}
-            case "retry":
-                named = request["jobs"]
-                jobs = self.desk.failures(named) if request["failed"] else self.desk.to_act_on(named)
-                ids, left_out = Care(site, self.dispatcher).retry(jobs, parse_options(request["limits"]), bool(named))
-                return _lists(jobs=await self.desk.committed(ids), left_out=left_out)
-            case "cleanable":
-                jobs = self.desk.to_act_on(request["jobs"]) if request["jobs"] else self.desk.finished()
-                cleaning = Cleaning(site.books, site.outbox)
-                if live := [job for job in jobs if not job.state.is_final]:
-                    raise SpoolError(f"{live[0].name} is {live[0].state}; only a job that has ended can be cleaned")
-                jobs, spared = cleaning.choose(jobs, set(request["states"]), parse_duration(request["older_than"]))
-                return _lists(jobs=jobs, spared=spared)
-        return _lists(jobs=await self._jobs(request))
+            case "users":
+                return {"users": self._users()}
+        return None
 
-    async def _jobs(self, request: dict[str, Any]) -> list[Status]:
-        desk, care = self.desk, Care(self.site, self.dispatcher)
+    async def _look(self, request: Message, desk: Desk) -> Message | None:
         match request["ask"]:
             case "list":
-                return desk.listing(bool(request["all"]))
+                return {"jobs": desk.shown(desk.listing(bool(request["all"])))}
             case "find":
-                return [desk.find(job) for job in request["jobs"]]
-            case "accept":
-                return [await desk.accept(request["ticket"])]
+                return {"jobs": desk.shown(map(desk.find, request["jobs"]))}
             case "wait":
-                return [await desk.wait(parse_count(request["id"], most=2**62))]
+                return {"jobs": desk.shown([await desk.wait(parse_count(request["id"], most=2**62))])}
+            case "read":  # for an admin, who cannot enter another's outbox
+                (job,) = desk.to_act_on([str(request["id"])])
+                attempt, position = (parse_count(request[key], most=2**62) for key in ("attempt", "position"))
+                return await asyncio.to_thread(
+                    _read, self.site.users[job.user].outbox, job, attempt, request["file"], position
+                )
+            case "cleanable":
+                jobs = desk.to_act_on(request["jobs"]) if request["jobs"] else desk.finished()
+                if live := [job for job in jobs if not job.state.is_final]:
+                    raise SpoolError(f"{live[0].name} is {live[0].state}; only a job that has ended can be cleaned")
+                cleaning = Cleaning(self.site)
+                jobs, spared = cleaning.choose(jobs, set(request["states"]), parse_duration(request["older_than"]))
+                return {"jobs": desk.shown(jobs), "spared": desk.shown(spared), "sizes": await cleaning.sizes(jobs)}
+        return None
+
+    async def _change(self, request: Message, desk: Desk) -> Message | None:
+        care = Care(self.site, self.dispatcher)
+        match request["ask"]:
+            case "accept":
+                return {"jobs": desk.shown([await desk.accept(request["ticket"])])}
             case "kill":  # answers with the jobs as they were before
                 grace = None if request["grace"] is None else parse_duration(request["grace"])
                 jobs = desk.to_kill(request["jobs"])
                 for job in jobs:
-                    care.cancel(job, grace) if job.id else self.pickup.withdraw(job.drop)
+                    care.cancel(job, grace) if job.id else desk.user.pickup.withdraw(job.drop)
                 await desk.committed()
-                return jobs
+                return {"jobs": desk.shown(jobs)}
             case "hold" | "release" as ask:
                 jobs = desk.to_act_on(request["jobs"])
                 (care.hold if ask == "hold" else care.release)(jobs)
-                return await desk.committed(job.id for job in jobs)
-            case "clean":
-                shown = [(parse_count(job_id, most=2**62), ended) for job_id, ended in request["jobs"]]
-                return Cleaning(self.site.books, self.site.outbox).remove(shown)
-        raise KeyError(request["ask"])
+                return {"jobs": desk.shown(await desk.committed(job.id for job in jobs))}
+            case "retry":
+                named = request["jobs"]
+                jobs = desk.failures(named) if request["failed"] else desk.to_act_on(named)
+                ids, left_out = care.retry(jobs, parse_options(request["limits"]), bool(named))
+                return {"jobs": desk.shown(await desk.committed(ids)), "left_out": desk.shown(left_out)}
+            case "clean":  # by id and by the end that was shown, since a job may have been retried meanwhile
+                shown = dict(request["jobs"])
+                cleaning = Cleaning(self.site)
+                jobs = cleaning.discard(
+                    [job for job in desk.to_act_on(map(str, shown)) if job.ended == shown.get(job.id)]
+                )
+                await cleaning.empty_trash(job.user for job in jobs)
+                return {"jobs": desk.shown(jobs)}
+        return None
+
+    def _users(self) -> list[Message]:
+        self.dispatcher.charge()
+        use, rows = self.dispatcher.shares.use, []
+        running = [attempt.status for attempt in self.dispatcher.attempts.values()]
+        for name in sorted({*use, *(job.user for job in running), *+self.site.books.waiting}):
+            jobs = [job for job in running if job.user == name and job.state is State.RUNNING]
+            rows.append(
+                {
+                    "user": name,
+                    "running": len(jobs),
+                    "waiting": self.site.books.waiting[name],
+                    "cpus": sum(job.request.cpus for job in jobs),
+                    "mem": sum(job.request.mem or 0 for job in jobs),
+                    "gpus": len({card for job in jobs for card in job.allocation.gpus}),
+                    "use": use.get(name, 0.0),
+                }
+            )
+        return rows
 
     async def _freshen_cards(self) -> None:
         """A sick card must not hang ``status``."""
@@ -108,5 +165,9 @@ class Requests:
                     await self.patrol.next_look_at_cards()
 
 
-def _lists(**lists: list[Status]) -> dict[str, Any]:
-    return {key: [job.to_json() for job in jobs] for key, jobs in lists.items()}
+def _read(outbox: Outbox, job: Status, attempt: int, file: str, position: int) -> Message:
+    folder = outbox.folder(job) if attempt == job.attempt else outbox.folder(job).attempt(attempt)
+    path = {path.name: path for path in (folder.stdout, folder.stderr, folder.result)}[file]
+    with outbox.account.acting():
+        start, data, end = rotation.piece(str(path), position, _PIECE)
+    return {"start": start, "data": base64.b64encode(data).decode(), "end": end}

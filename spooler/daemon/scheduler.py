@@ -1,6 +1,7 @@
 """Which jobs start now, and why the others wait. A pure function: no I/O, and the time is an argument.
 
-Jobs are taken by priority, then in order of arrival. The first to lack a resource gets a reservation: the time by which
+Users are served by how little they have used, and each user's jobs by priority, then in order of arrival. The first
+job to lack a resource gets a reservation: the time by which
 the running jobs' limits will have freed enough for it. A later job may start only if it will have ended by then, or
 takes nothing that the reserved job needs. A job that lacks GPUs reserves only GPUs, so CPU jobs pass it; but once
 its cards are free they stay so, or short GPU jobs and long CPU jobs could take turns to keep it out for ever.
@@ -8,15 +9,19 @@ its cards are free they stay so, or short GPU jobs and long CPU jobs could take 
 
 import heapq
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from spooler.host.gpus import Card
+from spooler.model.settings import UserLimits
 from spooler.model.status import Allocation, Request, Status
 from spooler.model.units import format_size, plural
 
 MAX_WITHOUT_CPUS = 256
 """How many jobs with ``cpus = 0`` may run at once. Nothing else would bound them."""
+LOOK_AHEAD = 600.0
+"""A running job counts as if it had run this much longer, so that users of equal use take turns within one pass."""
+_LEAST_COST = 0.1
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,21 @@ class Capacity:
     """Best first. There may be more of them than ``cpus``, or fewer."""
     mem: int
     cards: tuple[Card, ...] = ()
+    gpu_weight: float = 1
+
+    def cost(self, request: Request) -> float:
+        """In CPUs. Memory counts as the CPUs that it leaves without any."""
+        card = request.gpu_mem and max((card.mem or 0 for card in self.cards), default=0)
+        cards = request.gpus * (min(1, request.gpu_mem / card) if request.gpu_mem and card else 1)
+        return max(request.cpus, (request.mem or 0) / self.mem * self.cpus, _LEAST_COST) + cards * self.gpu_weight
+
+
+@dataclass(frozen=True)
+class Standing:
+    use: float = 0.0
+    """In CPU-seconds, with the past faded."""
+    caps: UserLimits = field(default_factory=UserLimits)
+    barred: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +53,7 @@ class Running:
     request: Request
     allocation: Allocation
     ends_by: float
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -155,6 +176,64 @@ class _Reservation:
         return job.ends_by <= self._at and job.ends_by < math.inf
 
 
+class _Turn:
+    """One user's place in a pass."""
+
+    def __init__(self, standing: Standing, running: Iterable[Running], capacity: Capacity) -> None:
+        self.standing = standing
+        self.heads: list[tuple[int, int, Status, Iterator[Status]]] = []
+        self._capacity = capacity
+        self._use = standing.use
+        self._cpus = self._mem = 0
+        self._cards: set[int] = set()
+        self._at_cap: set[str] = set()
+        for job in running:
+            self.note_start(job)
+
+    def rank(self) -> tuple[float, int]:
+        return self._use, self.heads[0][1]
+
+    def line_up(self, job: Status, lane: Iterator[Status]) -> None:
+        heapq.heappush(self.heads, (-job.priority, job.id, job, lane))
+
+    def note_start(self, job: Running) -> None:
+        self._use += self._capacity.cost(job.request) * LOOK_AHEAD
+        self._cpus += job.request.cpus
+        self._mem += job.request.mem or 0
+        self._cards.update(job.allocation.gpus)
+
+    def obstacle(self, request: Request, cards: tuple[int, ...] | None) -> Wait | None:
+        """Once a job has met a cap, the user's later jobs stay behind it, or they could starve it."""
+        if self.standing.barred:
+            return Wait("account", self.standing.barred)
+        caps = self.standing.caps
+        held = len(self._cards.union(cards)) if cards else len(self._cards) + request.gpus
+        for name, asked, total, cap in (
+            ("GPU", request.gpus, held, caps.gpus),
+            ("memory", request.mem, self._mem + (request.mem or 0), caps.mem),
+            ("CPU", request.cpus, self._cpus + request.cpus, caps.cpus),
+        ):
+            if asked and cap is not None and (total > cap or name in self._at_cap):
+                self._at_cap.add(name)
+                return Wait("user_cap", f"waiting at its owner's cap of {_amount(cap, name)}")
+        return None
+
+
+def _amount(count: int, resource: str) -> str:
+    return f"{format_size(count)} of memory" if resource == "memory" else plural(count, resource)
+
+
+def over_cap(request: Request, caps: UserLimits) -> str | None:
+    for name, asked, cap in (
+        ("GPU", request.gpus, caps.gpus),
+        ("memory", request.mem, caps.mem),
+        ("CPU", request.cpus, caps.cpus),
+    ):
+        if asked and cap is not None and asked > cap:
+            return f"asks for {_amount(asked, name)}, and its owner's cap is {_amount(cap, name)}"
+    return None
+
+
 def _by_end(running: Iterable[Running]) -> list[tuple[float, list[Running]]]:
     """Last first."""
     groups: dict[float, list[Running]] = {}
@@ -164,9 +243,13 @@ def _by_end(running: Iterable[Running]) -> list[tuple[float, list[Running]]]:
 
 
 def schedule(
-    lanes: Iterable[Iterable[Status]], running: Sequence[Running], capacity: Capacity, now: float
+    lanes: Iterable[Iterable[Status]],
+    running: Sequence[Running],
+    capacity: Capacity,
+    now: float,
+    users: Callable[[str], Standing] = lambda _: Standing(),
 ) -> Decisions:
-    """A lane is jobs of one priority and one request, in order of arrival.
+    """A lane is jobs of one user, one priority and one request, in order of arrival.
 
     What stops a lane's first job stops the rest, so the cost is by lanes and starts, however long the queue.
     """
@@ -177,17 +260,26 @@ def schedule(
         loads[core] += 1
     reservations: dict[tuple[str, bool], _Reservation] = {}
     decisions = Decisions()
-    heads = [(-job.priority, job.id, job, lane) for lane in map(iter, lanes) if (job := next(lane, None))]
-    heapq.heapify(heads)
-    while heads:
-        _, _, job, lane = heapq.heappop(heads)
+    turns: dict[str, _Turn] = {}
+    for lane in map(iter, lanes):
+        if first := next(lane, None):
+            if first.user not in turns:
+                turns[first.user] = _Turn(
+                    users(first.user), [job for job in running if job.user == first.user], capacity
+                )
+            turns[first.user].line_up(first, lane)
+    while turn := min((turn for turn in turns.values() if turn.heads), key=_Turn.rank, default=None):
+        _, _, job, lane = heapq.heappop(turn.heads)
         request = job.request
-        if reason := misfit(request, capacity):  # the capacity was lowered after the job was accepted
+        if reason := misfit(request, capacity) or over_cap(request, turn.standing.caps):  # lowered since its acceptance
             decisions.waits[job.id] = Wait("too_large", reason)
+            continue
+        if wait := turn.obstacle(request, free.pick_cards(request)):
+            decisions.waits[job.id] = wait
             continue
         lacking = free.lacks(request)
         cores = () if lacking else tuple(sorted(sorted(loads, key=loads.__getitem__)[: request.cpus]))
-        started = Running(request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now))
+        started = Running(request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now), job.user)
         # A job whose cards are kept for another is waiting for those, whatever else it lacks.
         rivals = reservations.values() if started.allocation.gpus or not lacking else ()
         if ahead := next((held.job for held in rivals if held.is_delayed_by(started, free, bool(lacking))), None):
@@ -203,13 +295,14 @@ def schedule(
             continue
         decisions.starts.append((job, started.allocation))
         running.append(started)
+        turn.note_start(started)
         free = free.less(request, started.allocation.gpus)
         for core in cores:
             loads[core] += 1
         for reservation in reservations.values():
             reservation.note_start(started)
         if following := next(lane, None):
-            heapq.heappush(heads, (-following.priority, following.id, following, lane))
+            turn.line_up(following, lane)
     return decisions
 
 

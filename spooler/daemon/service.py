@@ -3,37 +3,43 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import signal
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from spooler.daemon import doctor
 from spooler.daemon.admission import admit
-from spooler.daemon.attempt import Site
 from spooler.daemon.books import Books
 from spooler.daemon.cards import Cards
 from spooler.daemon.claim import Claim
 from spooler.daemon.confinement import Confinement
 from spooler.daemon.control import Control
-from spooler.daemon.desk import Desk
 from spooler.daemon.dispatch import Dispatcher
 from spooler.daemon.intake import Intake
-from spooler.daemon.launchers import Launchers
 from spooler.daemon.ledger import Ledger
-from spooler.daemon.logins import Logins
 from spooler.daemon.logs import Logs
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.patrol import Patrol
 from spooler.daemon.pickup import SCAN_EVERY, Pickup
 from spooler.daemon.requests import Requests
 from spooler.daemon.resources import Resources
+from spooler.daemon.site import Site
+from spooler.daemon.users import User, Users
+from spooler.daemon.watch import Observer
+from spooler.host import rights
 from spooler.host.account import Account
+from spooler.host.notify import Notifier
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
-from spooler.model.settings import read_settings
+from spooler.model.settings import Settings, read_settings
 from spooler.model.units import plural
 
 log = logging.getLogger(__name__)
+
+_HOUSEKEEPING_EVERY = 60.0
+_THREADS = 64
 
 
 class _Stopping(Exception):
@@ -44,88 +50,156 @@ class Service:
     def __init__(self, layout: Layout, logs: Logs) -> None:
         self._layout = layout
         self._logs = logs
-        self._account = Account.own()
+        self._notifier = Notifier()
         self._first_settings = read_settings(layout.settings)
-        self._claim = Claim(layout, self._account)
+        self._claim = Claim(layout, Account.own(), self._first_settings.shared)
         self._stop = asyncio.Event()
+        self._recovered = asyncio.Event()
+        self._observer = Observer()
         logs.open(self._first_settings)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, initializer=rights.reset_thread))
         with contextlib.closing(self._claim), contextlib.closing(Ledger(self._layout.ledger)) as ledger:
+            self._observer.start()
             try:
-                async with asyncio.TaskGroup() as tasks:
-                    await self._serve(ledger, tasks, on_ready)
+                async with asyncio.TaskGroup() as self._tasks:
+                    self._assemble(ledger)
+                    await self._recover()
+                    await self._serve(on_ready)
             except ExceptionGroup as errors:
                 if faults := [error for error in errors.exceptions if not isinstance(error, _Stopping)]:
                     raise faults[0] from None
+            finally:
+                self._observer.stop()
+                self._observer.join()
+            await self._wind_down()
         log.info("stopped; running jobs go on")
 
-    async def _serve(self, ledger: Ledger, tasks: asyncio.TaskGroup, on_ready: Callable[[], None]) -> None:
-        layout, account, outbox = self._layout, self._account, Outbox(self._layout.boxes)
-        confinement = Confinement(layout, self._first_settings)  # first: it may move us, and our children must follow
-        books = Books(ledger, outbox)
+    def _settings(self) -> Settings:
+        return self._site.resources.settings
+
+    def _assemble(self, ledger: Ledger) -> None:
+        layout, settings = self._layout, self._first_settings
+        confinement = Confinement(layout, settings, self._notifier.is_service)  # it may move us, so before any child
+        users = Users(layout, self._settings, self._serve_user)
+        books = Books(ledger, lambda name: users[name].outbox)
         cards = Cards(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
-        resources = Resources(layout, self._first_settings, cards)
-        site = Site(layout, account, books, outbox, resources, confinement, Launchers(account), Logins(account))
-        dispatcher = Dispatcher(site, tasks)
-        patrol = Patrol(dispatcher, resources)
-        intake = Intake(account, books, outbox, partial(admit, resources=resources, books=books))
-        pickup = Pickup(account, outbox, intake, lambda: resources.settings)
-        desk = Desk(account.name, books, pickup, dispatcher.backlog)
-        control = Control(
-            layout.socket, account.uid, Requests(site, desk, pickup, dispatcher, patrol, tasks, self._stop.set)
-        )
+        self._site = Site(layout, books, users, Resources(layout, settings, cards), confinement)
+        self._dispatcher = Dispatcher(self._site, self._tasks)
+        self._patrol = Patrol(self._dispatcher, self._site.resources)
 
-        books.recover(except_for=intake.unfinished)
-        dispatcher.adopt_running()
-        await patrol.check_cards()  # before any drop is judged by the capacity
-        intake.resume()
+    def _serve_user(self, outbox: Outbox) -> User:
+        site = self._site
+        intake = Intake(site.books, outbox, partial(admit, resources=site.resources, books=site.books))
+        user = User(outbox, intake, Pickup(outbox, intake, self._observer, self._settings, lambda: user.barred))
 
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGHUP, self._reload, site, dispatcher)
+        async def pick_up() -> None:
+            await self._recovered.wait()
+            await user.pickup.run()
+
+        with outbox.account.acting():
+            intake.recover()
+        self._tasks.create_task(pick_up())
+        return user
+
+    async def _recover(self) -> None:
+        site = self._site
+        site.users.open()
+        if not site.books.ledger.last_id():  # a new ledger beside old outboxes must not give out the old ids
+            site.books.skip_ids_up_to(max((user.outbox.last_id() for user in site.users), default=0))
+        site.books.recover(except_for={job_id for user in site.users for job_id in user.intake.unfinished})
+        self._dispatcher.adopt_running()
+        await self._patrol.check_cards()  # before any drop is judged by the capacity
+        for user in site.users:
+            with user.account.acting():
+                user.intake.resume()
+        self._log_in_early()
+        self._recovered.set()
+
+    def _log_in_early(self) -> None:
+        """So that the owner's first drop seldom waits for a slow profile."""
+        for user in () if self._settings().shared else self._site.users:
+            with contextlib.suppress(OSError):
+                user.logins.get(user.account, partial(self._site.confinement.placer, user.account)).cancel()
+
+    async def _serve(self, on_ready: Callable[[], None]) -> None:
+        site, loop = self._site, asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, lambda: self._stop.is_set() or self._tasks.create_task(self._reload()))
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop.set)
-        stages = [books.keep_committing, books.keep_syncing_copies, dispatcher.run, pickup.run, self._keep_claim]
-        for stage in (*stages, patrol.keep_checking_cards, patrol.keep_watching_jobs):
-            tasks.create_task(stage())
+        stages = [site.books.keep_committing, site.books.keep_syncing_copies, self._dispatcher.run]
+        stages += [self._patrol.keep_checking_cards, self._patrol.keep_watching_jobs]
+        for stage in (*stages, self._keep_claim, self._keep_house):
+            self._tasks.create_task(stage())
+        control = Control(
+            self._layout.socket, Requests(site, self._dispatcher, self._patrol, self._tasks, self._stop.set)
+        )
         await control.open()
         try:
-            facts = dict(doctor.report(resources, confinement, None))
-            log.info(
-                "ready, with %s; limits by %s; %s",
-                facts["capacity"],
-                facts["means"],
-                plural(len(books.live), "live job"),
-            )
+            facts = dict(doctor.report(site.resources, site.confinement, None))
+            live = plural(len(site.books.live), "live job")
+            log.info("ready, with %s; limits by %s; %s", facts["capacity"], facts["means"], live)
             on_ready()
+            self._notifier.tell("READY=1", f"STATUS={facts['capacity']}")
             await self._stop.wait()
         finally:
+            self._stop.set()
+            self._notifier.tell("STOPPING=1")
             control.close()
-            books.commit()
+            site.books.commit()
         raise _Stopping
 
     async def _keep_claim(self) -> None:
         while True:
-            await asyncio.sleep(SCAN_EVERY)
+            await asyncio.sleep(min(SCAN_EVERY, (self._notifier.watchdog or SCAN_EVERY * 4) / 4))
+            if self._notifier.watchdog:
+                self._notifier.tell("WATCHDOG=1")
             with contextlib.suppress(OSError):  # the stages that need a folder say that it is missing
                 self._claim.check()
                 self._claim.make_folders()
 
-    def _reload(self, site: Site, dispatcher: Dispatcher) -> None:
-        faults = []
+    async def _keep_house(self) -> None:
+        while True:
+            self._tidy()
+            await asyncio.sleep(_HOUSEKEEPING_EVERY)
+            await self._site.users.refresh()
+            self._dispatcher.wake()
+
+    def _tidy(self) -> None:
+        with contextlib.suppress(OSError):
+            self._dispatcher.save_use()
+        busy = {self._site.users[attempt.status.user].account.uid for attempt in self._dispatcher.attempts.values()}
+        self._site.confinement.tidy(busy)
+
+    async def _wind_down(self) -> None:
+        await asyncio.gather(*(user.launchers.close() for user in self._site.users))
+        self._tidy()
+
+    async def _reload(self) -> None:
+        site, faults = self._site, []
+        self._notifier.tell("RELOADING=1")
         try:
-            site.resources.settings = read_settings(self._layout.settings)
+            settings = read_settings(self._layout.settings)
+            if settings.shared != self._first_settings.shared:
+                raise SpoolError(f"{self._layout.settings}: shared cannot change while the daemon runs")
+            site.resources.settings = settings
         except SpoolError as error:
             faults.append(f"{error} (the old settings stay)")
         try:
-            self._logs.open(site.resources.settings)
+            self._logs.open(self._settings())
         except OSError as error:
             faults.append(f"cannot open the logs again: {explain(error)}")
+        site.confinement.choose(self._settings())
+        await site.users.refresh()
+        for user in site.users:
+            user.logins.forget()
+            user.launchers.dismiss_idle()
+        self._log_in_early()
+        self._dispatcher.wake()
         for fault in faults:
             log.error("%s", fault)
         if not faults:
             log.info("reloaded the settings and reopened the logs")
-        site.confinement.choose(site.resources.settings)
-        site.logins.refresh()
-        site.launchers.dismiss_idle()
-        dispatcher.wake()
+        self._notifier.tell("READY=1")

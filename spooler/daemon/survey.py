@@ -1,6 +1,7 @@
 """One look at an inbox entry: what is in it, when it last changed, and whether it is still being written."""
 
 import contextlib
+import itertools
 import os
 import stat
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from spooler.model import durable
 from spooler.model.options import Options
 
 _SMALL_ENTRIES = 32
-_SMALL_BYTES = 4 << 20
+_SMALL_BYTES = 1 << 20
 
 
 class TooLarge(Exception):
@@ -75,7 +76,10 @@ def _list(entry: Path, uid: int, small_only: bool) -> Contents:
                 size += found.st_size
             elif stat.S_ISDIR(found.st_mode) and (path != entry or found.st_uid == uid):
                 folders.append(path)
-                paths += (path / name for name in os.listdir(path))
+                with os.scandir(path) as inside:
+                    paths += (
+                        Path(found.path) for found in itertools.islice(inside, _SMALL_ENTRIES if small_only else None)
+                    )
         except OSError:
             if path == entry and not folders:
                 raise

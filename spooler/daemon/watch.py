@@ -1,12 +1,14 @@
 """File events from an inbox. They are hints: the pickup's scan finds whatever they miss."""
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from watchdog.events import FileSystemEvent, FileSystemEventHandler
+from watchdog.observers.api import ObservedWatch
 from watchdog.observers.inotify import InotifyFullEmitter, InotifyObserver
 from watchdog.observers.inotify_c import InotifyConstants, Mask
 
@@ -22,41 +24,38 @@ class _ArrivalEmitter(InotifyFullEmitter):
         return Mask(InotifyConstants.IN_MOVED_TO | InotifyConstants.IN_CREATE | InotifyConstants.IN_DELETE_SELF)
 
 
-class _ArrivalObserver(InotifyObserver):
+class Observer(InotifyObserver):
+    """One for all inboxes, since a user may have only so many inotify instances."""
+
     def __init__(self) -> None:
         super().__init__(timeout=30)
         self._emitter_class = _ArrivalEmitter
 
 
 class Watch(FileSystemEventHandler):
-    def __init__(self, inbox: Path, on_arrival: Callable[[str, bool], None]) -> None:
+    def __init__(self, observer: Observer, inbox: Path, on_arrival: Callable[[str, bool], None]) -> None:
         """``on_arrival(name, renamed_in)`` is called in the loop's thread, with no name if events were lost."""
+        self._observer = observer
         self._inbox = inbox
         self._on_arrival = on_arrival
         self._loop = asyncio.get_running_loop()
-        self._observer: InotifyObserver | None = None
-        self._watched: int | None = None
+        self._watch: ObservedWatch | None = None
+        self._inode: int | None = None
 
     def renew(self) -> None:
-        """An observer goes deaf when its folder is deleted and made again."""
+        """A watch goes deaf when its folder is deleted and made again."""
         inode = self._inbox.stat().st_ino
-        if inode == self._watched and (not self._observer or all(e.is_alive() for e in self._observer.emitters)):
+        emitters = (emitter for emitter in self._observer.emitters if emitter.watch == self._watch)
+        if inode == self._inode and (not self._watch or any(emitter.is_alive() for emitter in emitters)):
             return
-        self.stop()
-        self._watched = inode
-        self._observer = _ArrivalObserver()
-        self._observer.start()
+        if self._watch:
+            with contextlib.suppress(KeyError):
+                self._observer.unschedule(self._watch)
+        self._inode, self._watch = inode, None
         try:
-            self._observer.schedule(self, os.path.realpath(self._inbox))
+            self._watch = self._observer.schedule(self, os.path.realpath(self._inbox))
         except OSError as error:
             log.warning("no file events from %s, so drops wait for the next scan: %s", self._inbox, explain(error))
-            self.stop()
-
-    def stop(self) -> None:
-        if self._observer:
-            self._observer.stop()
-            self._observer.join()
-        self._observer = None
 
     def dispatch(self, event: FileSystemEvent) -> None:
         if event.event_type in ("moved", "created"):

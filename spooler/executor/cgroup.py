@@ -38,16 +38,19 @@ def _counters(folder: str | None, name: str) -> dict[str, int]:
     return dict(zip(words[::2], map(int, words[1::2])))
 
 
+def doors(group: Cgroup) -> list[str]:
+    """The files by which a process with one thread joins. On v1, moving a thread spares a lock on all forks."""
+    return [os.path.join(folder, "tasks" if group.version == 1 else "cgroup.procs") for folder in folders(group)]
+
+
 def join(group: Cgroup) -> None:
-    """For a process with one thread. On v1, moving just that thread spares a lock on the whole machine's forks."""
-    for folder in folders(group):
-        write(folder, "tasks" if group.version == 1 else "cgroup.procs", 0)
+    for door in doors(group):
+        write(*os.path.split(door), 0)
 
 
 def members(group: Cgroup) -> list[int]:
-    return sorted(
-        {int(pid) for folder, _, _ in os.walk(group.pids) for pid in read(folder, "cgroup.procs").split()} - {0}
-    )
+    below = (folder for top in folders(group) for folder, _, _ in os.walk(top))
+    return sorted({int(pid) for folder in below for pid in read(folder, "cgroup.procs").split()} - {0})
 
 
 def kill(group: Cgroup) -> None:

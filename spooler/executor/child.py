@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import resource
 import signal
 from typing import NoReturn
 
@@ -34,6 +35,8 @@ def become_job(launch: Launch, record: int, group: Cgroup | None) -> None:
 def _confine(launch: Launch, group: Cgroup | None) -> None:
     if group:
         cgroup.join(group)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))  # the daemon raised its own
     if launch.cores:
         os.sched_setaffinity(0, launch.cores)
     # If the machine itself runs out of memory, a job should go before a launcher, the daemon or a login does.

@@ -60,7 +60,9 @@ def replace(path: str, write: Callable[[BinaryIO], object], synced: bool = True)
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name[:200]}.new")
     try:
-        with open(temporary, "wb") as file:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+        with open(temporary, "xb") as file:
             write(file)
             file.flush()
             if synced:

@@ -20,7 +20,7 @@ ORDER_SIGNAL = signal.SIGUSR1
 """Tells a launcher to read its record again."""
 DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
-MAX_RECORD = 1 << 20
+MAX_RECORD = 32 << 10
 
 
 class CallFiles(NamedTuple):
@@ -45,6 +45,7 @@ class Launch(NamedTuple):
     output: str | None
     max_output: int
     cores: list[int]
+    open_files: int
     time: float | None
     grace: float
 
@@ -72,6 +73,7 @@ class Cgroup(NamedTuple):
     pids: str
     cpu: str | None
     cpuset: str | None
+    devices: str | None = None
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
@@ -106,6 +108,8 @@ class Record(NamedTuple):
     boot: str | None = None
     cgroup: Cgroup | None = None
     launcher: Process | None = None
+    sent: float | None = None
+    """When the launcher was given the attempt, by the monotonic clock."""
     started: Process | None = None
     """Written by the job's process before it runs anything of the user's."""
     stop: Stop | None = None
@@ -164,6 +168,9 @@ def _part(key: str, value: Any) -> Any:
     part = kind(**{name: value[name] for name in kind._fields if name in value})
     for name, annotation in kind.__annotations__.items():
         allowed = getattr(annotation, "__forward_arg__", annotation).split(" | ")
-        if not any(type(getattr(part, name)) in _TYPES[word] for word in allowed):
+        found = getattr(part, name)
+        if not any(type(found) in _TYPES[word] for word in allowed):
             raise TypeError(name)
+        if type(found) in (int, float) and not 0 <= found < 2**62:
+            raise ValueError(name)
     return part

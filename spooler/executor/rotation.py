@@ -121,6 +121,15 @@ def _lock(file: BinaryIO, how: int) -> None:
     return None
 
 
+def piece(log: str, position: int, most: int) -> tuple[int, bytes, int]:
+    """As ``read``, and where the output ends for now."""
+    try:
+        end = offset(log) + os.stat(log).st_size
+        return (*read(log, position, most), end) if position < end else (position, b"", end)
+    except FileNotFoundError:  # not started yet, or just moved away by a retry
+        return position, b"", position
+
+
 def read(log: str, position: int, most: int) -> tuple[int, bytes]:
     """Bytes of the job's whole output from ``position`` on, and where they start: later, if some were dropped."""
     if not os.path.isfile(log):

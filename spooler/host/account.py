@@ -4,8 +4,26 @@ import contextlib
 import os
 import pwd
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
+
+from spooler.host.rights import Rights, acting_as
+
+# Runs as the user, but is ours and has no environment. It waits for the word to go, then becomes what is in the file.
+_GATE = """
+import os, sys
+go, file, count = map(int, sys.argv[1:])
+if os.read(go, 1):
+    words = os.pread(file, os.fstat(file).st_size, 0).split(b"\\0")
+    os.close(go), os.close(file)
+    try:
+        os.execvpe(words[0], words[:count], dict(word.split(b"=", 1) for word in words[count:]))
+    except OSError as error:
+        sys.exit(error.strerror)
+"""
 
 
 @dataclass(frozen=True)
@@ -14,6 +32,8 @@ class Account:
     uid: int
     home: str
     shell: str
+    rights: Rights | None = None
+    """None for the daemon's own account."""
 
     @classmethod
     def own(cls) -> "Account":
@@ -27,13 +47,50 @@ class Account:
                 home = os.environ["HOME"]
         return cls(name, uid, home, shell)
 
+    @classmethod
+    def look_up(cls, user: str | int) -> "Account | None":
+        """May wait for a directory server."""
+        try:
+            entry = pwd.getpwuid(user) if isinstance(user, int) else pwd.getpwnam(user)
+        except KeyError:
+            return None
+        rights = Rights(entry.pw_uid, entry.pw_gid, tuple(sorted(os.getgrouplist(entry.pw_name, entry.pw_gid))))
+        return cls(entry.pw_name, entry.pw_uid, entry.pw_dir, entry.pw_shell or "/bin/sh", rights)
+
+    def acting(self) -> AbstractContextManager[None]:
+        return acting_as(self.rights)
+
     def expand(self, path: str) -> str:
         return self.home + path[1:] if path == "~" or path.startswith("~/") else os.path.expanduser(path)
 
     def start(
-        self, argv: Sequence[str], env: Mapping[str, str], *, stdin: int, stdout: int, stderr: int, umask: int = -1
+        self, argv: Sequence[str], env: Mapping[str, str], place: Callable[[int], None] | None, **streams: Any
     ) -> subprocess.Popen[bytes]:
-        """In a session of its own, and with none of the daemon's descriptors."""
-        return subprocess.Popen(
-            argv, env=env, cwd="/", stdin=stdin, stdout=stdout, stderr=stderr, umask=umask, start_new_session=True
-        )
+        """In a session of its own, with none of the daemon's descriptors.
+
+        ``place`` is given the pid, to put it in its cgroups, before ``argv`` or ``env`` have any effect.
+        """
+        if self.rights:
+            streams |= {"user": self.rights.uid, "group": self.rights.gid, "extra_groups": self.rights.groups}
+        streams |= {"cwd": "/", "umask": 0o022, "start_new_session": True}
+        if not place:
+            return subprocess.Popen(argv, env=env, **streams)
+        reading, writing = os.pipe()
+        with open(reading, "rb"), open(writing, "wb", 0) as go, open(os.memfd_create("command"), "wb") as file:
+            file.write(b"\0".join(map(os.fsencode, [*argv, *(f"{name}={value}" for name, value in env.items())])))
+            file.flush()
+            gate = [sys.executable, "-I", "-S", "-c", _GATE, str(reading), str(file.fileno()), str(len(argv))]
+            process = subprocess.Popen(gate, env=libraries(), pass_fds=(reading, file.fileno()), **streams)
+            try:
+                place(process.pid)
+            except BaseException:
+                process.kill()
+                process.wait()
+                raise
+            go.write(b"!")
+        return process
+
+
+def libraries() -> dict[str, str]:
+    """All the environment that our own Python may need to start."""
+    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}

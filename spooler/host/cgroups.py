@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from spooler.executor import cgroup
 from spooler.executor.protocol import Cgroup
@@ -22,10 +23,10 @@ class NoCgroups(SpoolError):
         self.remedy = remedy
 
 
-def own_folders() -> dict[str, Path]:
-    """This process's cgroup for each v1 controller, and under "" its v2 one."""
+def own_folders(pid: int | str = "self") -> dict[str, Path]:
+    """A process's cgroup for each v1 controller, and under "" its v2 one."""
     paths: dict[str, Path] = {}
-    for line in cgroup.read("/proc/self", "cgroup").splitlines():
+    for line in cgroup.read(f"/proc/{pid}", "cgroup").splitlines():
         _, controllers, own = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(own))
     folders = {}
@@ -68,10 +69,26 @@ class Cgroups:
     parent: Cgroup
 
     def named(self, name: str) -> Cgroup:
-        version, memory, pids, cpu, cpuset = self.parent
-        return Cgroup(
-            version, f"{memory}/{name}", f"{pids}/{name}", cpu and f"{cpu}/{name}", cpuset and f"{cpuset}/{name}"
-        )
+        folders: list[Any] = [folder and f"{folder}/{name}" for folder in self.parent[1:]]
+        return Cgroup(self.parent.version, *folders)
+
+    def branch(self, name: str) -> "Cgroups":
+        """A group that holds only groups. It is made if it is missing."""
+        group = self.ensure(name)
+        if group.version == 2:
+            controllers = cgroup.read(group.memory, "cgroup.controllers").split()
+            cgroup.write(group.memory, "cgroup.subtree_control", " ".join(f"+{name}" for name in controllers))
+        return Cgroups(group)
+
+    def ensure(self, name: str) -> Cgroup:
+        """A group with no limits of its own."""
+        group = self.named(name)
+        for folder in cgroup.folders(group):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder)
+        if group.cpuset and not cgroup.read(group.cpuset, "cpuset.cpus"):
+            self._set_cores(group.cpuset, "")
+        return group
 
     def create(self, group: Cgroup, cores: Sequence[int], mem: int | None, processes: int) -> None:
         try:
@@ -106,17 +123,22 @@ class Cgroups:
                 cgroup.write(folder, name, value)
 
 
-def find() -> Cgroups:
-    """The strongest that this process may use, proven by making one. Under v2 it moves this process."""
-    folders = own_folders()
+def find(anchor: int | None = None) -> Cgroups:
+    """The strongest that we may use, proven by making one. Under v2 it moves a process into a leaf.
+
+    They lie beneath this process's own, or beneath that of the ``anchor`` of a scope that systemd has delegated.
+    """
+    folders = own_folders(anchor or "self")
     try:
         if "memory" in folders and "pids" in folders:
             usable = {name: str(folder) for name, folder in folders.items() if os.access(folder, os.W_OK)}
             if not {"memory", "pids"} <= usable.keys():
                 raise NoCgroups(f"this user may not write to {folders['memory']}", "run the daemon as root")
-            found = Cgroups(Cgroup(1, usable["memory"], usable["pids"], usable.get("cpuacct"), usable.get("cpuset")))
+            found = Cgroups(
+                Cgroup(1, usable["memory"], usable["pids"], *map(usable.get, ("cpuacct", "cpuset", "devices")))
+            )
         elif _UNIFIED in folders:
-            found = Cgroups(_take_over(folders[_UNIFIED]))
+            found = Cgroups(_take_over(folders[_UNIFIED], anchor))
         else:
             raise NoCgroups("no cgroup filesystem is mounted", "mount one at /sys/fs/cgroup")
         probe = found.named(f"spooler-probe-{os.getpid()}")
@@ -129,13 +151,14 @@ def find() -> Cgroups:
     return found
 
 
-def _take_over(folder: Path) -> Cgroup:
+def _take_over(folder: Path, anchor: int | None) -> Cgroup:
     """A v2 group can hand controllers to its children only while it holds no process, so we move into a leaf."""
     if folder.name == _DAEMON_LEAF:
         folder = folder.parent
-    is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(os.getpid())}
+    pid = anchor or os.getpid()
+    is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(pid)}
     is_root = not (folder / "cgroup.type").exists()
-    if systemd.is_running() and not (is_alone and systemd.has_delegated(folder)):
+    if not anchor and systemd.is_running() and not (is_alone and systemd.has_delegated(folder)):
         try:
             systemd.enter_new_scope()
         except systemd.NoScope as error:
@@ -154,6 +177,6 @@ def _take_over(folder: Path) -> Cgroup:
         )
     if not is_root:
         (folder / _DAEMON_LEAF).mkdir(exist_ok=True)
-        cgroup.write(str(folder / _DAEMON_LEAF), "cgroup.procs", os.getpid())
+        cgroup.write(str(folder / _DAEMON_LEAF), "cgroup.procs", pid)
     cgroup.write(path, "cgroup.subtree_control", " ".join(f"+{name}" for name in sorted(controllers)))
-    return Cgroup(2, path, path, path, path if "cpuset" in controllers else None)
+    return Cgroup(2, path, path, path, path if "cpuset" in controllers else None, None if os.geteuid() else path)

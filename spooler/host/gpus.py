@@ -18,6 +18,8 @@ class Card:
     name: str = "GPU"
     uuid: str = ""
     mem: int | None = None
+    minor: int | None = None
+    """The N of its /dev/nvidiaN."""
     processes: tuple[tuple[int, int], ...] = ()
     """The pid and the bytes of each that computes on it."""
     trouble: str | None = None

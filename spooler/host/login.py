@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,12 +31,12 @@ def fingerprint(account: Account) -> list[int]:
     """Changes when one of the usual profiles does."""
     stamps = []
     for path in (*_SYSTEM_FILES, "/etc/profile", "/etc/profile.d", *(f"{account.home}/{name}" for name in _PROFILES)):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), account.acting():
             stamps.append(os.stat(path).st_ctime_ns)
     return stamps
 
 
-def log_in(account: Account) -> Login:
+def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
     base = _before_the_profile(account)
     shell = account.shell if Path(account.shell).name in _SHELLS else "bash"
     # A file, since a pipe would stay open in whatever the profile leaves running.
@@ -44,14 +44,15 @@ def log_in(account: Account) -> Login:
         try:
             quiet = subprocess.DEVNULL
             process = account.start(
-                [shell, "-l", "-c", _REPORT], base, stdin=quiet, stdout=report.fileno(), stderr=quiet, umask=0o022
+                [shell, "-l", "-c", _REPORT], base, place, stdin=quiet, stdout=report.fileno(), stderr=quiet
             )
         except OSError as error:
             return Login(base, trouble=f"{shell} cannot be run: {error.strerror}")
         try:
             process.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             return Login(base, trouble=f"{shell} -l did not finish in {TIMEOUT:g}s")
         report.seek(0)
@@ -61,7 +62,7 @@ def log_in(account: Account) -> Login:
         return Login(base, trouble=f"{shell} -l ended before it ran a command")
     for name in ("PWD", "OLDPWD", "SHLVL", "_"):
         environment.pop(name, None)
-    return Login(environment, int(umask, 8))
+    return Login(environment, int(umask, 8) & 0o777)
 
 
 def _before_the_profile(account: Account) -> dict[str, str]:

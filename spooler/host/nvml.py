@@ -16,6 +16,7 @@ def _card(index: int) -> dict[str, Any]:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         card |= {"uuid": pynvml.nvmlDeviceGetUUID(handle), "name": pynvml.nvmlDeviceGetName(handle)}
+        card["minor"] = _if_supported(pynvml.nvmlDeviceGetMinorNumber, handle)
         memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
         card["mem"] = memory and memory.total
         processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()

@@ -49,6 +49,13 @@ class Strays:
         return pids
 
 
+def owner_of(pid: int) -> int | None:
+    try:
+        return int(psutil.Process(pid).uids().real)
+    except (psutil.Error, OverflowError):
+        return None
+
+
 def families(roots: Iterable[int]) -> dict[int, list[int]]:
     """The descendants of each root, from one pass over the machine's processes."""
     children = tree.children_by_parent()

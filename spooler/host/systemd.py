@@ -29,21 +29,48 @@ def has_delegated(folder: Path) -> bool:
 
 def enter_new_scope() -> None:
     """Move this process into a delegated scope, which lasts for as long as it holds a process."""
-    account, pid = Account.own(), os.getpid()
+    account = Account.own()
     # Otherwise the user's systemd stops at their last logout, and takes the scope's jobs with it.
     if account.uid and not os.path.exists(f"/var/lib/systemd/linger/{account.name}"):
         raise NoScope("a cgroup from systemd would end, with its jobs, when this user logs out")
+    _make_scope(os.getpid())
+
+
+class Scope:
+    """A delegated scope beside the daemon's service, where jobs are safe from its restarts.
+
+    A scope vanishes when it is empty, so an anchor sits in it for as long as the daemon lives.
+    """
+
+    def __init__(self) -> None:
+        self._anchor = subprocess.Popen(
+            ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+        )
+        self.anchor = self._anchor.pid
+        try:
+            _make_scope(self.anchor)
+        except NoScope:
+            self._anchor.communicate()
+            raise
+
+    def is_anchored(self) -> bool:
+        return self._anchor.poll() is None
+
+
+def _make_scope(pid: int) -> None:
+    uid = os.geteuid()
     unit = f"spooler-{pid}-{os.urandom(3).hex()}.scope"
     properties = [
         ["PIDs", "au", "1", str(pid)],
+        ["Description", "s", "Spooler jobs"],
         ["Delegate", "b", "true"],
         ["TasksMax", "t", str(2**64 - 1)],
         ["CollectMode", "s", "inactive-or-failed"],
         ["OOMPolicy", "s", "continue"],  # from systemd 253 on, one job's lack of memory would stop the whole scope
     ]
-    call = ["busctl", "--user" if account.uid else "--system", "call", "org.freedesktop.systemd1"]
+    call = ["busctl", "--user" if uid else "--system", "call", "org.freedesktop.systemd1"]
     call += ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"]
-    environment = {"XDG_RUNTIME_DIR": f"/run/user/{account.uid}", "PATH": "/usr/bin:/bin"}
+    environment = {"XDG_RUNTIME_DIR": f"/run/user/{uid}", "PATH": "/usr/bin:/bin"}
     for known in (properties, properties[:-1]):  # an older systemd refuses the last
         words = [*call, unit, "fail", str(len(known)), *(word for item in known for word in item), "0"]
         try:
@@ -55,7 +82,7 @@ def enter_new_scope() -> None:
     else:
         raise NoScope(f"systemd gave no cgroup: {done.stderr.strip()}")
     deadline = time.monotonic() + _PATIENCE
-    while unit not in Path("/proc/self/cgroup").read_text():
+    while unit not in Path(f"/proc/{pid}/cgroup").read_text():
         if time.monotonic() > deadline:
-            raise NoScope(f"systemd did not move the daemon into {unit}")
+            raise NoScope(f"systemd did not move pid {pid} into {unit}")
         time.sleep(0.01)

@@ -1,9 +1,13 @@
 """Every path in a spool, each spelled once."""
 
 import os
+import pwd
 import re
+import stat
 from dataclasses import dataclass
 from pathlib import Path
+
+from spooler.model.errors import SpoolError
 
 SYSTEM_SPOOL = Path("/var/spool/spooler")
 MAX_NAME_BYTES = 200
@@ -94,6 +98,8 @@ class Layout:
         self.root = root
         self.settings = root / "spooler.toml"
         self.boxes = Boxes(root / "inbox", root / "outbox")
+        """A personal spool's."""
+        self.users = root / "users"
         self.logs = root / "logs"
         self.all_log = self.logs / "all.log"
         self.err_log = self.logs / "err.log"
@@ -101,16 +107,46 @@ class Layout:
         self.lock = self.state / "daemon.lock"
         self.socket = self.state / "control.sock"
         self.ledger = self.state / "ledger.sqlite"
+        self.service = self.state / "service"
+        """Holds --system or --user, if the daemon is that systemd's to start."""
         self.records = self.state / "attempts"
+
+    def boxes_of(self, user: str) -> Boxes:
+        return Boxes(self.users / user / "inbox", self.users / user / "outbox")
 
     def record(self, job_id: int, attempt: int) -> Path:
         return self.records / f"{job_id}-{attempt}"
 
 
+def personal_spool() -> Path:
+    state_home = os.environ.get("XDG_STATE_HOME", "")
+    return Path(os.path.expanduser(state_home if os.path.isabs(state_home) else "~/.local/state"), "spooler")
+
+
 def find_spool(given: str | None) -> Layout:
-    chosen = given or os.environ.get("SPOOL_DIR")
-    if not chosen:
-        state_home = os.environ.get("XDG_STATE_HOME", "")
-        personal = Path(state_home if os.path.isabs(state_home) else "~/.local/state", "spooler")
-        chosen = str(SYSTEM_SPOOL if SYSTEM_SPOOL.exists() else personal)
+    chosen = given or os.environ.get("SPOOL_DIR") or (SYSTEM_SPOOL if SYSTEM_SPOOL.exists() else personal_spool())
     return Layout(Path(os.path.realpath(os.path.expanduser(chosen))))
+
+
+def hidden_spool(given: str | None) -> Path | None:
+    """The caller's personal spool, if it has been used and the system's is now found in its place."""
+    if given or os.environ.get("SPOOL_DIR") or not SYSTEM_SPOOL.exists():
+        return None
+    return personal_spool() if os.path.exists(Layout(personal_spool()).ledger) else None
+
+
+def own_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
+def check_only_root_can_change(path: Path) -> None:
+    """Whoever can replace a part of a shared spool's path can send the daemon anywhere."""
+    for part in (*reversed(path.parents), path):
+        if os.path.lexists(part):
+            found = part.lstat()
+            is_guarded = found.st_mode & stat.S_ISVTX and part != path  # such as /tmp
+            if found.st_uid != 0 or (found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_guarded):
+                raise SpoolError(f"others than root can change {part}; a shared spool must lie where only root can")

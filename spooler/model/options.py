@@ -9,7 +9,7 @@ from typing import Any
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import normal_key
-from spooler.model.units import parse_count, parse_duration, parse_size
+from spooler.model.units import parse_count, parse_duration, parse_size, parse_time_limit
 
 DEFAULT_GRACE = 30.0
 
@@ -109,12 +109,6 @@ def _env(value: object) -> dict[str, str]:
 _memory = partial(parse_size, least=1 << 20)
 
 
-def _time(value: object) -> float:
-    if (seconds := round(parse_duration(value, needs_unit=True), 3)) <= 0:
-        raise ValueError("leaves no time; leave it out for no limit")
-    return seconds
-
-
 def _jobs(value: object) -> tuple[str, ...]:
     """Commas part ids and tickets only, since a name may hold one."""
     jobs: list[str] = []
@@ -144,7 +138,7 @@ OPTIONS = {
     "mem": Option(_memory, "SIZE", "memory for all its processes, such as 8G"),
     "gpus": Option(parse_count, "N", "GPUs of its own"),
     "gpu_mem": Option(_memory, "SIZE", "share GPUs, using this much of each"),
-    "time": Option(_time, "TIME", "how long it may run, such as 1h30m"),
+    "time": Option(parse_time_limit, "TIME", "how long it may run, such as 1h30m"),
     "grace": Option(parse_duration, "TIME", "time from TERM to KILL (default: 30s)"),
     "priority": Option(partial(parse_count, least=-1_000_000), "N", "higher goes first (default: 0)"),
     "after": Option(_jobs, "JOB", "start once JOB has completed; may be repeated", repeats=True),

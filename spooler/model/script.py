@@ -12,6 +12,7 @@ from spooler.model.options import Options
 from spooler.model.text import decode, read_start
 
 MAX_TEXT = 4 << 20  # beyond this a script carries a payload, and is run byte for byte
+MAX_HEADER = 64 << 10
 
 _DIRECTIVE = re.compile(r"#(?: ?(SPOOL)|(SBATCH))(?:\s+(.*))?", re.IGNORECASE)
 _ANY_PYTHON = re.compile(r"(/usr)?/bin/env\s+python3?")
@@ -30,7 +31,7 @@ def is_script(path: Path) -> bool:
 
 
 def read_script(path: Path, overrides: Options | None = None) -> Script:
-    text = decode(read_start(path, MAX_TEXT))
+    text = decode(read_start(path, MAX_HEADER))
     if not text.strip():
         raise SpoolError(f"{path.name} is empty")
     lines = text.split("\n")

@@ -1,15 +1,30 @@
 """spooler.toml."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from spooler.model.errors import SpoolError, explain, quote, suggest
 from spooler.model.text import normal_key, read_toml
-from spooler.model.units import parse_count, parse_duration, parse_size
+from spooler.model.units import parse_count, parse_duration, parse_size, parse_time_limit
+
+
+@dataclass(frozen=True)
+class UserLimits:
+    """The first four cap all of a user's jobs together, and the rest each job."""
+
+    cpus: int | None = None
+    mem: int | None = None
+    gpus: int | None = None
+    queued: int | None = None
+    default_mem: int | None = None
+    max_mem: int | None = None
+    default_time: float | None = None
+    max_time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -17,6 +32,8 @@ class Settings:
     """A key of a table is the field ``table_key``. None means detected."""
 
     shared: bool = False
+    admin_group: str | None = None
+    allowed_group: str | None = None
     settle: float = 2.0
     abandon_after: float = 3600.0
     retry_backoff: float = 5.0
@@ -30,6 +47,13 @@ class Settings:
     limits_min_free_disk: int = 200 << 20
     logs_max_size: int = 10 << 20
     logs_keep: int = 5
+    shares_half_life: float = 3 * 86400
+    shares_gpu_weight: int | None = None
+    users: UserLimits = UserLimits()
+    exceptions: Mapping[str, UserLimits] = field(default_factory=dict)
+
+    def limits_of(self, user: str) -> UserLimits:
+        return self.exceptions.get(user, self.users)
 
 
 def _switch(value: object) -> bool:
@@ -38,10 +62,10 @@ def _switch(value: object) -> bool:
     return value
 
 
-def _shared(value: object) -> bool:
-    if _switch(value):
-        raise ValueError("is not supported by this version of Spooler")
-    return False
+def _group(value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable() or not value.strip():
+        raise ValueError("is not the name of a group")
+    return value.strip()
 
 
 def _cards(value: object) -> tuple[int, ...]:
@@ -54,7 +78,9 @@ def _cards(value: object) -> tuple[int, ...]:
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
-    "shared": _shared,
+    "shared": _switch,
+    "admin_group": _group,
+    "allowed_group": _group,
     "settle": parse_duration,
     "abandon_after": parse_duration,
     "retry_backoff": parse_duration,
@@ -68,6 +94,14 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "limits.min_free_disk": parse_size,
     "logs.max_size": partial(parse_size, least=1 << 10),
     "logs.keep": partial(parse_count, least=1, most=1000),
+    "shares.half_life": parse_time_limit,
+    "shares.gpu_weight": partial(parse_count, least=1),
+}
+
+_USER_PARSERS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(("cpus", "gpus", "queued"), partial(parse_count, most=10**9)),
+    **dict.fromkeys(("mem", "default_mem", "max_mem"), partial(parse_size, least=1 << 20)),
+    **dict.fromkeys(("default_time", "max_time"), parse_time_limit),
 }
 
 
@@ -79,6 +113,37 @@ def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
             yield normal_key(key), value
 
 
+def _parse(
+    pairs: Iterable[tuple[str, object]], parsers: Mapping[str, Callable[[object], object]], within: str = ""
+) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key not in parsers:
+            misplaced = [known for known in parsers if known.rpartition(".")[2] == key.rpartition(".")[2]]
+            hint = f"did you mean {misplaced[0]}?" if misplaced else suggest(key, parsers)
+            raise SpoolError(f"unknown key {within}{key}; {hint}")
+        if (name := key.replace(".", "_")) in values:
+            raise SpoolError(f"{within}{key} is given twice")
+        try:
+            values[name] = parsers[key](value)
+        except ValueError as error:
+            raise SpoolError(f"{within}{key} = {quote(value)} {error}") from None
+    return values
+
+
+def _user_limits(table: Mapping[str, Any], base: UserLimits, within: str) -> UserLimits:
+    """``false`` lifts for one user what [users] sets for all."""
+    lifted = {
+        normal_key(key): None for key, value in table.items() if value is False and normal_key(key) in _USER_PARSERS
+    }
+    pairs = ((normal_key(key), value) for key, value in table.items() if normal_key(key) not in lifted)
+    limits = replace(base, **lifted, **_parse(pairs, _USER_PARSERS, within))
+    for default, most in (("default_mem", "max_mem"), ("default_mem", "mem"), ("default_time", "max_time")):
+        if (getattr(limits, default) or 0) > (getattr(limits, most) or math.inf):
+            raise SpoolError(f"{within}{default} is more than {most}")
+    return limits
+
+
 def read_settings(path: Path) -> Settings:
     if not os.path.lexists(path):
         return Settings()
@@ -86,16 +151,13 @@ def read_settings(path: Path) -> Settings:
         table = read_toml(path, str(path))
     except OSError as error:
         raise SpoolError(explain(error)) from None
-    values: dict[str, Any] = {}
-    for key, value in _flatten(table):
-        if key not in _PARSERS:
-            misplaced = [known for known in _PARSERS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-            hint = f"did you mean {misplaced[0]}?" if misplaced else suggest(key, _PARSERS)
-            raise SpoolError(f"{path}: unknown key {key}; {hint}")
-        if (field := key.replace(".", "_")) in values:
-            raise SpoolError(f"{path}: {key} is given twice")
-        try:
-            values[field] = _PARSERS[key](value)
-        except ValueError as error:
-            raise SpoolError(f"{path}: {key} = {quote(value)} {error}") from None
-    return Settings(**values)
+    users: dict[str, Any] = next(
+        (table.pop(key) for key in list(table) if normal_key(key) == "users" and isinstance(table[key], dict)), {}
+    )
+    own = {name: users.pop(name) for name in list(users) if isinstance(users[name], dict)}
+    try:
+        everyone = _user_limits(users, UserLimits(), "users.")
+        exceptions = {name: _user_limits(limits, everyone, f"users.{name}.") for name, limits in own.items()}
+        return Settings(**_parse(_flatten(table), _PARSERS), users=everyone, exceptions=exceptions)
+    except SpoolError as error:
+        raise SpoolError(f"{path}: {error}") from None

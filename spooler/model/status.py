@@ -90,6 +90,14 @@ class Status:
         fresh = {"attempt": self.attempt + bool(self.started), "allocation": Allocation(), "usage": Usage()}
         return self.becomes(State.QUEUED, reason_code, reason, **unknown | fresh | changes)
 
+    def public(self) -> "Status":
+        """What other users may know: who, what resources and how long, but nothing that tells what it does."""
+        is_telling = self.state.is_final or self.reason_code in ("backoff", "dependency")
+        reason = self.state.value if is_telling else self.reason
+        code = self.state.value if self.state.is_final else self.reason_code
+        hidden: dict[str, Any] = dict.fromkeys(("exit_code", "signal", "kind", "command"))
+        return replace(self, name="-", drop="", notes=(), reason=reason, reason_code=code, **hidden)
+
     def to_json(self) -> dict[str, Any]:
         parts = {name: _as_dict(getattr(self, name)) for name in _PARTS}
         if self.request.gpu_mem is None:

@@ -13,7 +13,7 @@ from spooler.model.options import Options, parse_options
 from spooler.model.text import read_start
 
 FORMAT = 1
-MAX_BYTES = 32 << 20
+MAX_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Submission:
     umask: int
     interpreter: str
     options: Options
-    """Those that job.toml must not show (``env``) or cannot spell (bytes that are not UTF-8)."""
+    """Those that job.toml must not show (``env``) or cannot hold (very long ones, or bytes that are not UTF-8)."""
     script: tuple[str, ...] = ()
     """The name of a script in the drop, and its arguments."""
 

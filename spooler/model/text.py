@@ -11,16 +11,24 @@ from typing import Any
 
 from spooler.model.errors import SpoolError
 
-MAX_TOML = 4 << 20  # twice what the kernel usually allows a command line
+MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 
 
 def read_start(path: Path, limit: int) -> bytes:
     """At most ``limit`` bytes of a regular file. Never hangs on a FIFO or a device."""
     if stat.S_ISREG(path.stat().st_mode):
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and _is_within_reach(file.fileno()):
                 return file.read(limit)
     raise SpoolError(f"{path.name} is not a regular file")
+
+
+def _is_within_reach(descriptor: int) -> bool:
+    """For the daemon in a user's rights: a link into /proc/self leads past folders that the user could not enter."""
+    if os.geteuid() == os.getuid():
+        return True
+    real = os.readlink(f"/proc/self/fd/{descriptor}")
+    return not real.startswith("/proc/") and os.path.samestat(os.stat(real), os.fstat(descriptor))
 
 
 def decode(data: bytes) -> str:
@@ -41,7 +49,7 @@ def is_unicode(text: str) -> bool:
 def read_toml(path: Path, label: str) -> dict[str, Any]:
     data = read_start(path, MAX_TOML + 1)
     if len(data) > MAX_TOML:
-        raise SpoolError(f"{label} is larger than {MAX_TOML >> 20} MiB")
+        raise SpoolError(f"{label} is larger than {MAX_TOML >> 10}K")
     text = decode(data)
     for number, line in enumerate(text.split("\n"), 1):
         if not line.isascii() and not line.lstrip().startswith("#") and not is_unicode(line):

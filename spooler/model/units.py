@@ -66,6 +66,12 @@ def parse_duration(value: object, needs_unit: bool = False) -> float:
     return float(seconds)
 
 
+def parse_time_limit(value: object) -> float:
+    if (seconds := round(parse_duration(value, needs_unit=True), 3)) <= 0:
+        raise ValueError("leaves no time; leave it out for no limit")
+    return seconds
+
+
 def format_size(size: float) -> str:
     for unit in "BKMG":
         if size < 1024:

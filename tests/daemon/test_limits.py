@@ -7,13 +7,12 @@ import sys
 import psutil
 import pytest
 
-from harness import bundle, is_alive, lack_of_cgroups, until
+from harness import bundle, is_alive, lack_of_cgroups, needs_cgroups, until
 from spooler.executor import cgroup
 from spooler.host import cgroups
 
 CORES = sorted(os.sched_getaffinity(0))
 two_cores = pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
-needs_cgroups = pytest.mark.skipif("lack_of_cgroups()", reason="needs cgroups")
 
 SHOW_CORES = "import os, time; print(*sorted(os.sched_getaffinity(0))); time.sleep(600)"
 FORKS = """

@@ -1,15 +1,19 @@
 """The scheduler as a pure function, on a simulated clock."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from itertools import cycle
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from simulation import Arrival, queued, simulate
-from spooler.daemon.scheduler import MAX_WITHOUT_CPUS, Capacity, misfit, schedule
+from spooler.daemon.scheduler import MAX_WITHOUT_CPUS, Capacity, Standing, misfit, schedule
+from spooler.daemon.shares import Shares
 from spooler.host.gpus import Card
+from spooler.model.settings import UserLimits
 from spooler.model.status import Request
 
 MACHINE = Capacity(4, (0, 1, 2, 3), 100, (Card(0, mem=10), Card(1, mem=10)))
@@ -74,6 +78,48 @@ def test_job_whose_card_is_kept_for_another_holds_up_no_cpu_job():
 def test_no_card_is_kept_for_a_job_that_needs_more_than_are_in_service():
     sick = replace(MACHINE, cards=(Card(0, trouble="lost"), Card(1)))
     assert starts((0, 10, {"gpus": 2}), (1, 10, {"gpus": 1}), capacity=sick) == [None, 1]
+
+
+def lane(user, ids, priority=0, **asks):
+    return [replace(queued(number, Request(**asks), priority), user=user) for number in ids]
+
+
+def order(lanes, capacity=MACHINE, **users):
+    decisions = schedule(lanes, [], capacity, 0, lambda user: users.get(user, Standing()))
+    return [job.id for job, _ in decisions.starts], {job_id: wait.reason for job_id, wait in decisions.waits.items()}
+
+
+def test_newcomer_goes_ahead_of_a_thousand_whatever_their_priority():
+    lanes = [lane("busy", range(1, 1001), priority=1000), lane("new", [1001], priority=-5)]
+    assert order(lanes, busy=Standing(use=1))[0] == [1001, 1, 2, 3]
+
+
+def test_users_of_equal_use_take_turns_and_a_gpu_weighs_more():
+    assert order([lane("a", range(1, 9)), lane("b", range(11, 19))])[0] == [1, 11, 2, 12]
+    lanes = [lane("a", range(1, 9), gpus=1), lane("b", range(11, 19))]
+    assert order(lanes, replace(MACHINE, gpu_weight=4))[0] == [1, 11, 12, 13]
+
+
+def test_user_at_a_cap_holds_up_their_own_later_jobs_and_nobody_elses():
+    lanes = [lane("a", [1]), lane("a", [2], cpus=2), lane("a", [3], mem=1), lane("b", [4, 5], mem=30)]
+    starts, waits = order(lanes, a=Standing(caps=UserLimits(cpus=2)), b=Standing(use=9e9, caps=UserLimits(mem=50)))
+    assert starts == [1, 4]
+    assert waits == {
+        n: f"waiting at its owner's cap of {cap}" for n, cap in ((2, "2 CPUs"), (3, "2 CPUs"), (5, "50B of memory"))
+    }
+
+
+def test_cap_on_gpus_counts_a_shared_card_once():
+    assert order([lane("a", range(1, 5), gpus=1, gpu_mem=4)], a=Standing(caps=UserLimits(gpus=1)))[0] == [1, 2]
+
+
+def test_use_fades_by_half_and_does_not_depend_on_how_often_it_is_charged():
+    once, often, running = Shares({"old": 80}, 0), Shares({}, 0), {"a": [Request(cpus=2)]}
+    once.advance(300, running, MACHINE, half_life=100)
+    for now in range(1, 301):
+        often.advance(now, running, MACHINE, half_life=100)
+    assert once.use == {"old": pytest.approx(10), "a": pytest.approx(often.use["a"])}
+    assert often.use["a"] == pytest.approx(2 * 100 / math.log(2) * (1 - 1 / 8))
 
 
 def test_jobs_without_cpus_are_bounded_too():

@@ -1,56 +1,20 @@
 """GPUs, through the real binding and a stand-in for NVIDIA's library."""
 
-import fcntl
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from harness import until
+from nvml import Driver, G
 
-G = 1 << 30
 DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH = 9, 15, 18
 
 
-@pytest.fixture(scope="session")
-def library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler, for the stand-in NVML library")
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).with_name("nvml_stand_in.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
-
-
-class Driver:
-    def __init__(self, folder):
-        folder.mkdir()
-        self.path = folder / "state"
-        self.set()
-
-    def set(self, cards=((16 * G, 0, 0),) * 2, processes=(), error=0):
-        lines = [f"driver {error}", *("card {} {} {}".format(*card) for card in cards)]
-        lines += ["process {} {} {}".format(*process) for process in processes]
-        self.path.with_name("new").write_text("\n".join(lines) + "\n")
-        self.path.with_name("new").rename(self.path)
-
-    def is_open(self):
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        finally:
-            os.close(folder)
-        return False
-
-
 @pytest.fixture
-def driver(library, idle):
+def driver(nvml_library, idle):
     driver = Driver(idle.scratch / "driver")
-    idle.env |= {"LD_LIBRARY_PATH": str(library), "NVML_STAND_IN": str(driver.path)}
+    idle.env |= {"LD_LIBRARY_PATH": str(nvml_library), "NVML_STAND_IN": str(driver.path)}
     idle.configure(cpus=8)
     return driver
 

@@ -81,6 +81,13 @@ int nvmlDeviceGetName(long handle, char *text, unsigned size) {
     return check(handle);
 }
 
+/* The other way round from the indices, as on many real machines the two orders differ. */
+int nvmlDeviceGetMinorNumber(long handle, unsigned *minor) {
+    int error = check(handle);
+    *minor = card_count - handle;
+    return error;
+}
+
 int nvmlDeviceGetMemoryInfo(long handle, bytes total_free_used[3]) {
     int error = check(handle);
     total_free_used[0] = total_free_used[1] = cards[handle - 1].total;

@@ -1,4 +1,4 @@
-"""Measuring and deleting job folders, with the user's own rights. Links are never followed."""
+"""Measuring and deleting job folders. Called in a thread, with the owner's rights. Links are never followed."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import shutil
 import stat
 from pathlib import Path
 
+from spooler.daemon.outbox import make_writable
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Boxes
 
@@ -13,7 +14,7 @@ from spooler.model.layout import Boxes
 def size_of(folder: Path) -> int:
     """What deleting it would free, so a file that has another name elsewhere does not count."""
     total = 0
-    for parent, folders, files in os.walk(folder):
+    for parent, folders, files in () if folder.is_symlink() else os.walk(folder):
         for name in (*folders, *files):
             with contextlib.suppress(OSError):
                 found = os.lstat(os.path.join(parent, name))
@@ -23,17 +24,16 @@ def size_of(folder: Path) -> int:
 
 def empty(boxes: Boxes) -> None:
     """Also finishes what an interrupted ``clean`` began."""
-    for entry in boxes.trash.iterdir() if boxes.trash.is_dir() else ():
+    for entry in boxes.trash.iterdir() if boxes.trash.is_dir() and not boxes.trash.is_symlink() else ():
         try:
-            if entry.is_symlink():
+            if entry.is_symlink() or not entry.is_dir():
                 entry.unlink()
                 continue
             for parent, folders, _ in os.walk(entry):
-                for path in (os.path.join(parent, name) for name in folders):
-                    if not os.path.islink(path) and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-                        os.chmod(path, stat.S_IRWXU)
+                for name in folders:
+                    make_writable(Path(parent, name))
             shutil.rmtree(entry)
         except FileNotFoundError:
             pass  # another clean is at it
-        except OSError as error:
+        except (OSError, RecursionError) as error:
             raise SpoolError(f"cannot delete all of {entry}: {explain(error)}") from None

@@ -1,0 +1,56 @@
+"""Finding the caller's own inbox and outbox, with no settings of theirs."""
+
+import contextlib
+import os
+
+from spooler.client.connection import DaemonDown, ask
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Boxes, Layout, own_name
+
+
+def is_shared(layout: Layout) -> bool:
+    if os.path.isdir(layout.users):
+        return True
+    if os.path.isdir(layout.boxes.inbox) or not os.path.exists(layout.settings):
+        return False
+    from spooler.model.settings import read_settings  # only a spool that has never been started gets this far
+
+    try:
+        return read_settings(layout.settings).shared
+    except SpoolError:
+        return False
+
+
+def own_boxes(layout: Layout) -> Boxes:
+    """On a shared spool they may not exist yet."""
+    if not is_shared(layout):
+        return layout.boxes
+    with contextlib.suppress(FileNotFoundError):
+        for name in (own_name(), *os.listdir(layout.users)):
+            if is_own(layout.boxes_of(name)):
+                return layout.boxes_of(name)
+    return layout.boxes_of(own_name())
+
+
+def is_own(boxes: Boxes) -> bool:
+    try:
+        return boxes.inbox.stat().st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
+def inbox_for_drop(layout: Layout) -> Boxes:
+    """The caller's boxes, made now if this is their first contact."""
+    if is_shared(layout):
+        try:
+            return layout.boxes_of(ask(layout, "enrol")["user"])
+        except DaemonDown as down:
+            if not is_own(boxes := own_boxes(layout)):
+                raise SpoolError(f"{down}, and you have no inbox there yet; ask an admin to start it") from None
+            return boxes
+    marks = [path for path in (layout.boxes.inbox, layout.root) if path.exists()]
+    if marks and marks[0].stat().st_uid not in (os.geteuid(), 0 if marks[0] == layout.root else None):
+        raise SpoolError(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR")
+    durable.make_folder(layout.boxes.inbox, 0o700)
+    return layout.boxes

@@ -1,0 +1,57 @@
+"""Whether this installation can serve a shared spool: everyone must be able to run it, and only root to change it."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import spooler
+from spooler.model.errors import SpoolError
+
+_RECIPE = (
+    "install one that serves: sudo sh -c 'umask 022 && /usr/bin/python3 -m venv /opt/spooler"
+    " && /opt/spooler/bin/pip install PATH_TO_THE_CLONE && /opt/spooler/bin/spoolctl install'"
+)
+
+
+def check() -> None:
+    for path in _parts():
+        if fault := _fault(path, is_above=Path(sys.prefix).is_relative_to(path) and path != Path(sys.prefix)):
+            raise SpoolError(f"{sys.executable} cannot serve a shared spool, since {fault}; {_RECIPE}")
+
+
+def _parts() -> Iterator[Path]:
+    """All that the daemon and the launchers load, and each folder and link on the way to it."""
+    package = Path(spooler.__file__).parent
+    libraries = {Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)} | {package}
+    programs = [Path(sys.executable), Path(sys.executable).with_name("spoolctl"), Path(sys.prefix, "pyvenv.cfg")]
+    ways = [*filter(os.path.lexists, programs), *sorted(libraries)]
+    seen = set()
+    for way in ways:
+        for path in (*reversed(way.parents), way):
+            if path not in seen:
+                seen.add(path)
+                ways += [path.parent / path.readlink()] if path.is_symlink() else []
+                yield path
+    for library in libraries:
+        for folder, folders, files in os.walk(library):
+            yield from (Path(folder, name) for name in (*folders, *files))
+
+
+def _fault(path: Path, is_above: bool) -> str | None:
+    try:
+        found = path.lstat()
+    except FileNotFoundError:
+        return None
+    if found.st_uid != 0:
+        return f"uid {found.st_uid} owns {path}, and could run code as root"
+    if stat.S_ISLNK(found.st_mode):
+        return None
+    is_open = found.st_mode & stat.S_IWOTH or (found.st_mode & stat.S_IWGRP and found.st_gid != 0)
+    if is_open and not (is_above and found.st_mode & stat.S_ISVTX):  # there, what is root's stays root's
+        return f"others than root can write to {path}, and could run code as root"
+    needed = stat.S_IROTH | (stat.S_IXOTH if found.st_mode & stat.S_IXUSR else 0)
+    if found.st_mode & needed != needed and "__pycache__" not in path.parts:
+        return f"users cannot {'read' if not found.st_mode & stat.S_IROTH else 'run'} {path}"
+    return None

@@ -1,0 +1,76 @@
+"""Taking on a user's rights in one thread, so that the kernel decides what the daemon may touch on their behalf.
+
+The effective ids change, and with them go all of root's capabilities. The real uid stays 0, so the user cannot signal
+or trace the daemon meanwhile. The calls are made raw because libc's would change every thread.
+"""
+
+import ctypes
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from spooler.model.errors import SpoolError
+
+_CALLS = {  # setgroups, setresgid, setresuid, bpf
+    "x86_64": (116, 119, 117, 321),
+    "aarch64": (159, 149, 147, 280),
+    "riscv64": (159, 149, 147, 280),
+    "ppc64le": (81, 169, 164, 361),
+}
+_NUMBERS = dict(zip(("setgroups", "setresgid", "setresuid", "bpf"), _CALLS.get(platform.machine(), ()), strict=False))
+_libc = ctypes.CDLL(None, use_errno=True)
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Rights:
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+
+
+_OWN = Rights(os.geteuid(), os.getegid(), tuple(os.getgroups()))
+
+
+def check_machine() -> None:
+    if not _NUMBERS:
+        raise SpoolError(f"a shared spool runs on {', '.join(_CALLS)}, and this machine is {platform.machine()}")
+
+
+def system_call(name: str, *arguments: object) -> int:
+    values = (ctypes.c_long(value) if isinstance(value, int) else value for value in (_NUMBERS[name], *arguments))
+    if (result := int(_libc.syscall(*values))) < 0:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+@contextmanager
+def acting_as(rights: Rights | None) -> Iterator[None]:
+    """None is the daemon's own. Never hold this across an ``await``: other tasks share the thread."""
+    before = getattr(_thread, "rights", None)
+    if rights == before:
+        yield
+        return
+    try:
+        _take(rights)
+        yield
+    finally:
+        _take(before)
+
+
+def reset_thread() -> None:
+    """For a new thread, which has the rights that its maker had at that moment."""
+    if os.geteuid() != _OWN.uid:
+        _take(None)
+
+
+def _take(rights: Rights | None) -> None:
+    wanted = rights or _OWN
+    system_call("setresuid", -1, _OWN.uid, -1)
+    system_call("setgroups", len(wanted.groups), (ctypes.c_uint32 * len(wanted.groups))(*wanted.groups))
+    system_call("setresgid", -1, wanted.gid, -1)
+    system_call("setresuid", -1, wanted.uid, -1)
+    _thread.rights = rights
