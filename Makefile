@@ -3,13 +3,17 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint wheel
+.PHONY: demo test test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
 
 test: lint $(READY)-dev
 	$(BIN)/pytest -n 4
+
+test-system: $(READY)-dev
+	@$(BIN)/python tests/system/image.py
+	$(BIN)/pytest tests/system
 
 lint: $(READY)-dev
 	$(BIN)/ruff check .

@@ -12,6 +12,8 @@ from harness import Gate, Spool, is_alive, lack_of_cgroups, until
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
+collect_ignore = ["system"]  # they take minutes, and run when named: make test-system
+
 PR_SET_CHILD_SUBREAPER = 36
 
 
