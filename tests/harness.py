@@ -25,6 +25,7 @@ from spooler.model.layout import Layout
 SPOOLCTL = str(Path(sys.executable).with_name("spoolctl"))
 REPOSITORY = Path(__file__).parent.parent
 LIVE = ("incomplete", "queued", "held", "running")
+SLOWDOWN = float(os.environ.get("TEST_SLOWDOWN", 1))  # stretches every wait, for an emulated machine
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 needs_no_root = pytest.mark.skipif(os.geteuid() == 0, reason="root is refused nothing")
@@ -32,10 +33,10 @@ needs_no_root = pytest.mark.skipif(os.geteuid() == 0, reason="root is refused no
 
 def until(condition, timeout=40):
     """Wait for a state, and return it."""
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + timeout * SLOWDOWN
     while not (value := condition()):
         assert time.monotonic() < deadline, f"line {condition.__code__.co_firstlineno}: the state never came"
-        time.sleep(0.01)
+        time.sleep(0.01 * SLOWDOWN)
     return value
 
 
