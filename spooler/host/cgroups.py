@@ -116,7 +116,11 @@ def find() -> Cgroups:
                 raise NoCgroups(f"this user may not write to {folders['memory']}", "run the daemon as root")
             found = Cgroups(Cgroup(1, usable["memory"], usable["pids"], usable.get("cpuacct"), usable.get("cpuset")))
         elif _UNIFIED in folders:
-            found = Cgroups(_take_over(folders[_UNIFIED]))
+            cores = os.sched_getaffinity(0)
+            try:
+                found = Cgroups(_take_over(folders[_UNIFIED]))
+            finally:
+                os.sched_setaffinity(0, cores)  # before Linux 6.2, entering a cpuset resets it
         else:
             raise NoCgroups("no cgroup filesystem is mounted", "mount one at /sys/fs/cgroup")
         probe = found.named(f"spooler-probe-{os.getpid()}")
