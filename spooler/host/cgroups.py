@@ -139,7 +139,8 @@ def _take_over(folder: Path) -> Cgroup:
         folder = folder.parent
     is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(os.getpid())}
     is_root = not (folder / "cgroup.type").exists()
-    if systemd.is_running() and not (is_alone and systemd.has_delegated(folder)):
+    is_in_job = (folder.parent / _DAEMON_LEAF).is_dir()  # a scope would take us out of that job's limits
+    if systemd.is_running() and not is_in_job and not (is_alone and systemd.has_delegated(folder)):
         try:
             systemd.enter_new_scope()
         except systemd.NoScope as error:
