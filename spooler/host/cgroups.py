@@ -138,7 +138,11 @@ def find(anchor: int | None = None) -> Cgroups:
                 Cgroup(1, usable["memory"], usable["pids"], *map(usable.get, ("cpuacct", "cpuset", "devices")))
             )
         elif _UNIFIED in folders:
-            found = Cgroups(_take_over(folders[_UNIFIED], anchor))
+            cores = os.sched_getaffinity(0)
+            try:
+                found = Cgroups(_take_over(folders[_UNIFIED], anchor))
+            finally:
+                os.sched_setaffinity(0, cores)  # before Linux 6.2, entering a cpuset resets it
         else:
             raise NoCgroups("no cgroup filesystem is mounted", "mount one at /sys/fs/cgroup")
         probe = found.named(f"spooler-probe-{os.getpid()}")
@@ -158,7 +162,8 @@ def _take_over(folder: Path, anchor: int | None) -> Cgroup:
     pid = anchor or os.getpid()
     is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(pid)}
     is_root = not (folder / "cgroup.type").exists()
-    if not anchor and systemd.is_running() and not (is_alone and systemd.has_delegated(folder)):
+    is_in_job = (folder.parent / _DAEMON_LEAF).is_dir()  # a scope would take us out of that job's limits
+    if not anchor and systemd.is_running() and not is_in_job and not (is_alone and systemd.has_delegated(folder)):
         try:
             systemd.enter_new_scope()
         except systemd.NoScope as error:
