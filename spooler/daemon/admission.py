@@ -8,7 +8,7 @@ from spooler.model.errors import SpoolError
 from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.status import Status
 from spooler.model.target import no_such_job, parse_target
-from spooler.model.units import plural
+from spooler.model.units import format_duration, plural
 
 
 class Refused(SpoolError):
@@ -39,11 +39,18 @@ def admit(status: Status, options: Options, ahead: int, resources: Resources, bo
     request = resources.resolve(options, status.user)
     if reason := resources.misfit(request, status.user):
         raise Refused("too_large", reason)
+    grace = DEFAULT_GRACE if options.grace is None else options.grace
+    if resources.settings.shared and grace > (most := resources.settings.limits_of(status.user).max_grace):
+        if options.grace:
+            raise Refused(
+                "too_large", f"asks for a grace of {format_duration(grace)}, and a job may have {format_duration(most)}"
+            )
+        grace = most
     check_room_in_queue(status.user, ahead + 1, resources, books)
     return replace(
         status,
         request=request,
-        grace=DEFAULT_GRACE if options.grace is None else options.grace,
+        grace=grace,
         priority=options.priority or 0,
         after=bind("after", options.after),
         after_any=bind("after_any", options.after_any),

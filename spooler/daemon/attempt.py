@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _LAUNCHERS_TO_TRY = 4
 _SHUTDOWN_TAKES = 5.0
+_START_PATIENCE = 60.0
 
 
 class Attempt:
@@ -48,6 +49,7 @@ class Attempt:
         self._books = site.books
         self._user = site.users[status.user]
         self._tries = 0
+        self._began = time.monotonic()
         is_shared = site.resources.settings.shared
         self._backstop = (
             Backstop(self.record, self._user.account.uid, self._user.outbox.folder(status)) if is_shared else None
@@ -74,8 +76,11 @@ class Attempt:
 
     def _order(self, stop: Stop) -> None:
         """The launcher holds the deadline, so the KILL comes even if the daemon is gone by then."""
-        with contextlib.suppress(FileNotFoundError):
+        try:
             self.record.append(stop=stop)
+        except OSError:
+            if self.record.read().stop != stop and self.record.path.exists():
+                raise  # if only the user's copy is spoilt, the backstop carries the order out
         record, spawned = self.record.read(), self.record.spawned()
         self._arm(record)
         if record.boot != boot_id():
@@ -148,7 +153,8 @@ class Attempt:
             try:
                 await self._launch()
             except Exception as error:  # whatever one job's plan provokes must not stop the daemon
-                if may_pass(error):
+                # Others are waiting for what this job has booked, so its owner's full quota cannot hold that for ever.
+                if may_pass(error) and not (self._backstop and time.monotonic() > self._began + _START_PATIENCE):
                     raise
                 return error if isinstance(error, CannotStart) else CannotStart("cannot_start", explain(error))
 

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from spooler.daemon.record import RecordFile
+from spooler.daemon.scheduler import LEAST_COST
 from spooler.executor import cgroup
 from spooler.executor.protocol import Cgroup
 from spooler.host import cgroups, devices, systemd
@@ -34,7 +35,7 @@ class Confinement:
         self.cgroups: Cgroups | None = None
         self.lack: NoCgroups | None = None
         self._prefix = f"spooler-{hashlib.sha256(os.fsencode(layout.root)).hexdigest()[:10]}"
-        self._scope = systemd.Scope() if is_service and systemd.is_running() else None
+        self._scope = systemd.Scope(self._prefix) if is_service and systemd.is_running() else None
         self.choose(settings)
 
     def choose(self, settings: Settings) -> None:
@@ -42,7 +43,10 @@ class Confinement:
         try:
             if not settings.limits_cgroups:
                 raise NoCgroups("limits.cgroups is false", "take that line out of spooler.toml")
-            self.cgroups, self.lack = self.cgroups or cgroups.find(self._scope.anchor if self._scope else None), None
+            self.cgroups, self.lack = (
+                self.cgroups or cgroups.find(self._prefix, self._scope.anchor if self._scope else None),
+                None,
+            )
         except NoCgroups as lack:
             self.cgroups, self.lack = None, lack
 
@@ -52,7 +56,7 @@ class Confinement:
             return False
         log.warning("the jobs' scope was stopped; asking systemd for another")
         try:
-            self._scope, self.cgroups = systemd.Scope(), None
+            self._scope, self.cgroups = systemd.Scope(self._prefix), None
         except systemd.NoScope as error:
             raise BlockingIOError(errno.EAGAIN, str(error)) from None
         self.choose(self._settings)
@@ -98,6 +102,8 @@ class Confinement:
             record.append(cgroup=group)
             cgroup.remove(group)  # left by an earlier spool at this path
             branch.create(group, status.allocation.cpus, status.request.mem, self._settings.limits_processes)
+            if self._settings.shared and not status.request.cpus:
+                branch.throttle(group, LEAST_COST)
             if self._is_ruled(cards):
                 devices.deny(group, devices.cards_other_than([card.minor or 0 for card in cards]))
             for door in cgroup.doors(group) if account.rights else ():

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 256
 """For each user."""
 _PATIENCE = 30.0
-_WAITS = ("wait", "accept", "ping")
+_LIGHT = ("wait", "accept", "ping", "enrol")
 
 
 class Control:
@@ -71,11 +71,15 @@ class Control:
 
     async def _reply(self, line: bytes, uid: int, writer: asyncio.StreamWriter) -> None:
         """A user's costly requests go one at a time, so a flood or an unread answer holds up only them."""
-        is_light = len(line) < 200 and any(line.startswith(wire.encode({"ask": ask})[:-2]) for ask in _WAITS)
-        async with contextlib.nullcontext() if is_light else self._turns[uid]:
-            answer = await self._answer(line, uid)
-            with contextlib.suppress(OSError):
-                await _send(writer, answer)
+        if _is_light(line):
+            await _send(writer, await self._answer(line, uid))
+            return
+        async with self._turns[uid]:
+            answer = asyncio.create_task(self._answer(line, uid))
+            try:
+                await _send(writer, await asyncio.shield(answer))
+            finally:
+                await asyncio.wait([answer])  # a hang-up would not stop its thread, so it must not end the turn
 
     async def _answer(self, line: bytes, uid: int) -> dict[str, Any]:
         try:
@@ -87,11 +91,19 @@ class Control:
             return {"error": f"the daemon does not understand the request ({error!r}); after an upgrade, restart it"}
 
 
+def _is_light(line: bytes) -> bool:
+    try:
+        return len(line) < 200 and json.loads(line)["ask"] in _LIGHT
+    except (ValueError, LookupError, TypeError):
+        return True
+
+
 async def _send(writer: asyncio.StreamWriter, answer: dict[str, Any]) -> None:
     writer.transport.set_write_buffer_limits(0)
     writer.write(wire.encode(answer))
-    async with asyncio.timeout(_PATIENCE):
-        await writer.drain()
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(_PATIENCE):
+            await writer.drain()
 
 
 async def _unless_hung_up(reader: asyncio.StreamReader, work: Coroutine[Any, Any, None]) -> None:

@@ -20,6 +20,7 @@ class Desk:
     """One caller's view of the jobs."""
 
     def __init__(self, caller: Caller, site: Site, backlog: Backlog) -> None:
+        self.is_admin = caller.is_admin
         self._caller = caller
         self._users = site.users
         self._books = site.books

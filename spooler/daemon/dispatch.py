@@ -22,6 +22,8 @@ from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
 
+_WITHOUT_CPUS_EACH = 16
+
 
 class Dispatcher:
     def __init__(self, site: Site, tasks: asyncio.TaskGroup) -> None:
@@ -59,8 +61,9 @@ class Dispatcher:
             self._has_unsaved_use = False
 
     def _standing(self, user: str) -> Standing:
-        limits = self._resources.settings.limits_of(user)
-        return Standing(self.shares.use.get(user, 0.0), limits, self._site.users[user].barred)
+        settings = self._resources.settings
+        most = _WITHOUT_CPUS_EACH if settings.shared else None
+        return Standing(self.shares.use.get(user, 0.0), settings.limits_of(user), self._site.users[user].barred, most)
 
     def _note(self, status: Status) -> None:
         self.backlog.note(status.id)

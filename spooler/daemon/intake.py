@@ -130,7 +130,7 @@ class Intake:
             self._renumber()
             self._commit([job_id for job_id in self.unfinished if not self._books.ledger.get(job_id)])
             self._place_all()
-        except OSError as error:
+        except Exception as error:  # or one user's drop would stop the daemon at each start
             self.trouble.report(error)
         else:
             self.trouble.clear()

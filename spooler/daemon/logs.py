@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import os
 import sys
+from io import TextIOWrapper
 from logging.handlers import MemoryHandler, RotatingFileHandler
 from pathlib import Path
 
@@ -24,6 +26,12 @@ class _Format(logging.Formatter):
 
 
 class _File(RotatingFileHandler):
+    def _open(self) -> TextIOWrapper:
+        stream = super()._open()
+        with contextlib.suppress(OSError):
+            os.fchmod(stream.fileno(), 0o600)
+        return stream
+
     def emit(self, record: logging.LogRecord) -> None:
         with acting_as(None):  # the message may come while we have a user's rights, which cannot rotate the file
             super().emit(record)

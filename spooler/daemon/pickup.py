@@ -139,7 +139,7 @@ class Pickup:
                     self._look()
                 self._trouble.clear()
                 due = min([self._scan_due, *(arrival.due for arrival in self._arrivals.values())])
-            except (OSError, SpoolError) as error:
+            except Exception as error:  # whatever one user's inbox provokes must not stop the daemon
                 self._trouble.report(error)
                 due = time.monotonic() + RETRY_AFTER
             for listener in list(self.listeners):
@@ -169,7 +169,7 @@ class Pickup:
                     ripe[name] = ("incomplete", arrival.reason) if arrival.reason else None
             except FileNotFoundError:
                 self._forget(name)
-            except OSError as error:
+            except Exception as error:
                 self._set_back(name, explain(error))
             if time.monotonic() > now + _TURN:
                 break
@@ -263,7 +263,7 @@ class Pickup:
 
         async def look_in_thread() -> None:
             async with self._threads:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(Exception):
                     arrival.survey = await asyncio.to_thread(look, False)
             arrival.due = time.monotonic() + (0 if arrival.survey else RETRY_AFTER)
             self._wake.set()

@@ -94,6 +94,8 @@ class Requests:
                 return {"jobs": desk.shown([await desk.wait(parse_count(request["id"], most=2**62))])}
             case "read":  # for an admin, who cannot enter another's outbox
                 (job,) = desk.to_act_on([str(request["id"])])
+                if not desk.is_admin:
+                    raise SpoolError("only an admin reads through the daemon")
                 attempt, position = (parse_count(request[key], most=2**62) for key in ("attempt", "position"))
                 return await asyncio.to_thread(
                     _read, self.site.users[job.user].outbox, job, attempt, request["file"], position

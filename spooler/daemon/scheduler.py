@@ -21,7 +21,8 @@ MAX_WITHOUT_CPUS = 256
 """How many jobs with ``cpus = 0`` may run at once. Nothing else would bound them."""
 LOOK_AHEAD = 600.0
 """A running job counts as if it had run this much longer, so that users of equal use take turns within one pass."""
-_LEAST_COST = 0.1
+LEAST_COST = 0.25
+"""What a job with ``cpus = 0`` is charged in CPUs, and on a shared spool held to."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Capacity:
         """In CPUs. Memory counts as the CPUs that it leaves without any."""
         card = request.gpu_mem and max((card.mem or 0 for card in self.cards), default=0)
         cards = request.gpus * (min(1, request.gpu_mem / card) if request.gpu_mem and card else 1)
-        return max(request.cpus, (request.mem or 0) / self.mem * self.cpus, _LEAST_COST) + cards * self.gpu_weight
+        return max(request.cpus, (request.mem or 0) / self.mem * self.cpus, LEAST_COST) + cards * self.gpu_weight
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Standing:
     """In CPU-seconds, with the past faded."""
     caps: UserLimits = field(default_factory=UserLimits)
     barred: str | None = None
+    most_without_cpus: int | None = None
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,7 @@ class _Turn:
         self.heads: list[tuple[int, int, Status, Iterator[Status]]] = []
         self._capacity = capacity
         self._use = standing.use
-        self._cpus = self._mem = 0
+        self._cpus = self._mem = self._without_cpus = 0
         self._cards: set[int] = set()
         self._at_cap: set[str] = set()
         for job in running:
@@ -199,6 +201,7 @@ class _Turn:
     def note_start(self, job: Running) -> None:
         self._use += self._capacity.cost(job.request) * LOOK_AHEAD
         self._cpus += job.request.cpus
+        self._without_cpus += not job.request.cpus
         self._mem += job.request.mem or 0
         self._cards.update(job.allocation.gpus)
 
@@ -212,6 +215,7 @@ class _Turn:
             ("GPU", request.gpus, held, caps.gpus),
             ("memory", request.mem, self._mem + (request.mem or 0), caps.mem),
             ("CPU", request.cpus, self._cpus + request.cpus, caps.cpus),
+            ("CPU-less job", not request.cpus, self._without_cpus + 1, self.standing.most_without_cpus),
         ):
             if asked and cap is not None and (total > cap or name in self._at_cap):
                 self._at_cap.add(name)

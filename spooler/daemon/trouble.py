@@ -3,7 +3,7 @@
 import errno
 import logging
 
-from spooler.model.errors import explain
+from spooler.model.errors import SpoolError, explain
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,9 @@ class Trouble:
         self.cause: str | None = None
 
     def report(self, error: BaseException) -> None:
+        is_a_bug = not isinstance(error, OSError | SpoolError)
         if self.cause is None:
-            log.error("cannot %s, and will keep trying: %s", self._activity, explain(error))
+            log.error("cannot %s, and will keep trying: %s", self._activity, explain(error), exc_info=is_a_bug)
         self.cause = explain(error)
 
     def clear(self) -> None:

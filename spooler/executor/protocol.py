@@ -74,6 +74,7 @@ class Cgroup(NamedTuple):
     cpu: str | None
     cpuset: str | None
     devices: str | None = None
+    quota: str | None = None
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"

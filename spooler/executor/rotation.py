@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import stat
@@ -47,8 +48,18 @@ def size(log: str) -> int:
 
 
 def _open(path: str, mode: str = "rb") -> BinaryIO:
-    """Never waits for a FIFO's other end."""
-    return open(path, mode, buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY))  # type: ignore[return-value]
+    return open(path, mode, buffering=0, opener=_open_with_care)  # type: ignore[return-value]
+
+
+def _open_with_care(path: str, flags: int) -> int:
+    """Never waits for a FIFO's other end. In a daemon that has a user's rights, follows no link through /proc."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+    if os.geteuid() != os.getuid():
+        real = os.readlink(f"/proc/self/fd/{descriptor}")
+        if real.startswith("/proc/") or not os.path.isfile(real):
+            os.close(descriptor)
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    return descriptor
 
 
 def _extents(file: BinaryIO, gone: int) -> list[range]:

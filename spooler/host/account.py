@@ -63,6 +63,13 @@ class Account:
     def expand(self, path: str) -> str:
         return self.home + path[1:] if path == "~" or path.startswith("~/") else os.path.expanduser(path)
 
+    def private_file(self) -> int:
+        """In memory. Its own mode is all that guards it from a link into the daemon's /proc/self/fd."""
+        descriptor = os.memfd_create("spooler")
+        os.fchmod(descriptor, 0o600)
+        os.fchown(descriptor, self.uid, -1)
+        return descriptor
+
     def start(
         self, argv: Sequence[str], env: Mapping[str, str], place: Callable[[int], None] | None, **streams: Any
     ) -> subprocess.Popen[bytes]:
@@ -76,7 +83,7 @@ class Account:
         if not place:
             return subprocess.Popen(argv, env=env, **streams)
         reading, writing = os.pipe()
-        with open(reading, "rb"), open(writing, "wb", 0) as go, open(os.memfd_create("command"), "wb") as file:
+        with open(reading, "rb"), open(writing, "wb", 0) as go, open(self.private_file(), "wb") as file:
             file.write(b"\0".join(map(os.fsencode, [*argv, *(f"{name}={value}" for name, value in env.items())])))
             file.flush()
             gate = [sys.executable, "-I", "-S", "-c", _GATE, str(reading), str(file.fileno()), str(len(argv))]

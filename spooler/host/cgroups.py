@@ -14,7 +14,7 @@ from spooler.host import systemd
 from spooler.model.errors import SpoolError, explain
 
 _UNIFIED = ""
-_DAEMON_LEAF = "spooler-daemon"
+_PERIOD = 100_000  # of a new group's CPU quota, in microseconds
 
 
 class NoCgroups(SpoolError):
@@ -102,6 +102,10 @@ class Cgroups:
             cgroup.remove(group)
             raise
 
+    def throttle(self, group: Cgroup, cpus: float) -> None:
+        if group.quota:
+            cgroup.write(group.quota, "cpu.cfs_quota_us" if group.version == 1 else "cpu.max", int(cpus * _PERIOD))
+
     def _set_cores(self, folder: str, cores: str) -> None:
         if self.parent.version == 1:  # a new v1 cpuset is empty, where v2's inherits
             cgroup.write(folder, "cpuset.mems", cgroup.read(self.parent.cpuset, "cpuset.mems"))
@@ -123,10 +127,11 @@ class Cgroups:
                 cgroup.write(folder, name, value)
 
 
-def find(anchor: int | None = None) -> Cgroups:
+def find(scope: str, anchor: int | None = None) -> Cgroups:
     """The strongest that we may use, proven by making one. Under v2 it moves a process into a leaf.
 
     They lie beneath this process's own, or beneath that of the ``anchor`` of a scope that systemd has delegated.
+    With no anchor, under systemd, this process enters the scope of that name itself.
     """
     folders = own_folders(anchor or "self")
     try:
@@ -135,12 +140,12 @@ def find(anchor: int | None = None) -> Cgroups:
             if not {"memory", "pids"} <= usable.keys():
                 raise NoCgroups(f"this user may not write to {folders['memory']}", "run the daemon as root")
             found = Cgroups(
-                Cgroup(1, usable["memory"], usable["pids"], *map(usable.get, ("cpuacct", "cpuset", "devices")))
+                Cgroup(1, usable["memory"], usable["pids"], *map(usable.get, ("cpuacct", "cpuset", "devices", "cpu")))
             )
         elif _UNIFIED in folders:
             cores = os.sched_getaffinity(0)
             try:
-                found = Cgroups(_take_over(folders[_UNIFIED], anchor))
+                found = Cgroups(_take_over(folders[_UNIFIED], scope, anchor))
             finally:
                 os.sched_setaffinity(0, cores)  # before Linux 6.2, entering a cpuset resets it
         else:
@@ -155,33 +160,37 @@ def find(anchor: int | None = None) -> Cgroups:
     return found
 
 
-def _take_over(folder: Path, anchor: int | None) -> Cgroup:
+def _above_leaf(folder: Path) -> Path:
+    return folder.parent if folder.name == systemd.LEAF else folder
+
+
+def _take_over(folder: Path, scope: str, anchor: int | None) -> Cgroup:
     """A v2 group can hand controllers to its children only while it holds no process, so we move into a leaf."""
-    if folder.name == _DAEMON_LEAF:
-        folder = folder.parent
+    folder = _above_leaf(folder)
     pid = anchor or os.getpid()
     is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(pid)}
     is_root = not (folder / "cgroup.type").exists()
-    is_in_job = (folder.parent / _DAEMON_LEAF).is_dir()  # a scope would take us out of that job's limits
+    is_in_job = folder.name.startswith("spooler-") and not folder.suffix  # a scope would take us out of its limits
     if not anchor and systemd.is_running() and not is_in_job and not (is_alone and systemd.has_delegated(folder)):
         try:
-            systemd.enter_new_scope()
+            systemd.enter_scope(scope)
         except systemd.NoScope as error:
             raise NoCgroups(str(error), error.remedy) from None
-        folder, is_root = own_folders()[_UNIFIED], False
+        folder, is_root = _above_leaf(own_folders()[_UNIFIED]), False
     elif not os.access(folder, os.W_OK) or not (is_alone or is_root):
         cause = "holds other processes" if os.access(folder, os.W_OK) else "is not writable by this user"
         raise NoCgroups(
             f"the daemon's cgroup, {folder}, {cause}", "start the daemon alone in a cgroup that it may write to"
         )
     path = str(folder)
-    controllers = {"memory", "pids", "cpuset"} & set(cgroup.read(path, "cgroup.controllers").split())
+    controllers = {"memory", "pids", "cpuset", "cpu"} & set(cgroup.read(path, "cgroup.controllers").split())
     if lacking := {"memory", "pids"} - controllers:
         raise NoCgroups(
             f"{folder} lacks the {min(lacking)} controller", "enable it in the parent's cgroup.subtree_control"
         )
     if not is_root:
-        (folder / _DAEMON_LEAF).mkdir(exist_ok=True)
-        cgroup.write(str(folder / _DAEMON_LEAF), "cgroup.procs", pid)
+        (folder / systemd.LEAF).mkdir(exist_ok=True)
+        cgroup.write(str(folder / systemd.LEAF), "cgroup.procs", pid)
     cgroup.write(path, "cgroup.subtree_control", " ".join(f"+{name}" for name in sorted(controllers)))
-    return Cgroup(2, path, path, path, path if "cpuset" in controllers else None, None if os.geteuid() else path)
+    cpuset, quota = (path if name in controllers else None for name in ("cpuset", "cpu"))
+    return Cgroup(2, path, path, path, cpuset, None if os.geteuid() else path, quota)

@@ -40,7 +40,7 @@ def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
     base = _before_the_profile(account)
     shell = account.shell if Path(account.shell).name in _SHELLS else "bash"
     # A file, since a pipe would stay open in whatever the profile leaves running.
-    with open(os.memfd_create("login"), "rb") as report:
+    with open(account.private_file(), "rb") as report:
         try:
             quiet = subprocess.DEVNULL
             process = account.start(

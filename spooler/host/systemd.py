@@ -9,6 +9,9 @@ from pathlib import Path
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain
 
+LEAF = "spooler-daemon"
+"""Under v2, where in the scope the daemon or its anchor sits."""
+
 _PATIENCE = 20.0
 
 
@@ -27,13 +30,13 @@ def has_delegated(folder: Path) -> bool:
     return False
 
 
-def enter_new_scope() -> None:
+def enter_scope(name: str) -> None:
     """Move this process into a delegated scope, which lasts for as long as it holds a process."""
     account = Account.own()
     # Otherwise the user's systemd stops at their last logout, and takes the scope's jobs with it.
     if account.uid and not os.path.exists(f"/var/lib/systemd/linger/{account.name}"):
         raise NoScope("a cgroup from systemd would end, with its jobs, when this user logs out")
-    _make_scope(os.getpid())
+    _put_in_scope(name, os.getpid())
 
 
 class Scope:
@@ -42,13 +45,13 @@ class Scope:
     A scope vanishes when it is empty, so an anchor sits in it for as long as the daemon lives.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self._anchor = subprocess.Popen(
             ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
         )
         self.anchor = self._anchor.pid
         try:
-            _make_scope(self.anchor)
+            _put_in_scope(name, self.anchor)
         except NoScope:
             self._anchor.communicate()
             raise
@@ -57,9 +60,13 @@ class Scope:
         return self._anchor.poll() is None
 
 
-def _make_scope(pid: int) -> None:
+def _put_in_scope(name: str, pid: int) -> None:
+    """An earlier daemon's jobs may have kept the scope alive, and then we join it.
+
+    systemd removes a scope as it empties. Were we in another, a job's count of OOM kills could go before we read it.
+    """
     uid = os.geteuid()
-    unit = f"spooler-{pid}-{os.urandom(3).hex()}.scope"
+    unit = f"{name}.scope"
     properties = [
         ["PIDs", "au", "1", str(pid)],
         ["Description", "s", "Spooler jobs"],
@@ -69,12 +76,15 @@ def _make_scope(pid: int) -> None:
         ["OOMPolicy", "s", "continue"],  # from systemd 253 on, one job's lack of memory would stop the whole scope
     ]
     call = ["busctl", "--user" if uid else "--system", "call", "org.freedesktop.systemd1"]
-    call += ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"]
+    call += ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     environment = {"XDG_RUNTIME_DIR": f"/run/user/{uid}", "PATH": "/usr/bin:/bin"}
+    requests = [["AttachProcessesToUnit", "ssau", unit, place, "1", str(pid)] for place in (f"/{LEAF}", "/")]
     for known in (properties, properties[:-1]):  # an older systemd refuses the last
-        words = [*call, unit, "fail", str(len(known)), *(word for item in known for word in item), "0"]
+        words = [str(len(known)), *(word for item in known for word in item)]
+        requests.append(["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", *words, "0"])
+    for request in requests * 2:  # again, in case another process was making the scope, or systemd removing it
         try:
-            done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=_PATIENCE)
+            done = subprocess.run(call + request, env=environment, capture_output=True, text=True, timeout=_PATIENCE)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise NoScope(f"cannot ask systemd for a cgroup: {explain(error)}") from None
         if not done.returncode:

@@ -67,6 +67,10 @@ def _argument(value: object) -> str:
         raise ValueError("holds a value that is not text; put it in quotes")
     if "\0" in str(value):
         raise ValueError("holds a NUL character")
+    try:
+        str(value).encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise ValueError("holds half of a Unicode character") from None
     return str(value)
 
 
@@ -103,7 +107,7 @@ def _env(value: object) -> dict[str, str]:
             pairs.append((name, text))
     if any(not name or "=" in name or "\0" in name for name, _ in pairs):
         raise ValueError("has a variable whose name is empty or holds =")
-    return {name: _argument(text) for name, text in pairs}
+    return {_argument(name): _argument(text) for name, text in pairs}
 
 
 _memory = partial(parse_size, least=1 << 20)

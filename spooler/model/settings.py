@@ -25,6 +25,8 @@ class UserLimits:
     max_mem: int | None = None
     default_time: float | None = None
     max_time: float | None = None
+    max_grace: float = 600.0
+    """On a shared spool only, where a long grace would undo max_time."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ _USER_PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("cpus", "gpus", "queued"), partial(parse_count, most=10**9)),
     **dict.fromkeys(("mem", "default_mem", "max_mem"), partial(parse_size, least=1 << 20)),
     **dict.fromkeys(("default_time", "max_time"), parse_time_limit),
+    "max_grace": parse_duration,
 }
 
 
@@ -133,8 +136,10 @@ def _parse(
 
 def _user_limits(table: Mapping[str, Any], base: UserLimits, within: str) -> UserLimits:
     """``false`` lifts for one user what [users] sets for all."""
-    lifted = {
-        normal_key(key): None for key, value in table.items() if value is False and normal_key(key) in _USER_PARSERS
+    lifted: dict[str, Any] = {
+        normal_key(key): None
+        for key, value in table.items()
+        if value is False and normal_key(key) in _USER_PARSERS.keys() - {"max_grace"}
     }
     pairs = ((normal_key(key), value) for key, value in table.items() if normal_key(key) not in lifted)
     limits = replace(base, **lifted, **_parse(pairs, _USER_PARSERS, within))

@@ -40,7 +40,7 @@ class Submission:
                 int(data["umask"]) & 0o777,
                 str(data["interpreter"]),
                 parse_options(data["options"]),
-                tuple(map(str, data["script"])),
+                tuple(parse_options({"command": list(data["script"])}).command or ()) if data["script"] else (),
             )
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise SpoolError(f"{path.name} is damaged; submit the job again") from None

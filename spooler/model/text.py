@@ -13,6 +13,8 @@ from spooler.model.errors import SpoolError
 
 MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}""")
+
 
 def read_start(path: Path, limit: int) -> bytes:
     """At most ``limit`` bytes of a regular file. Never hangs on a FIFO or a device."""
@@ -54,6 +56,8 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.isascii() and not line.lstrip().startswith("#") and not is_unicode(line):
             raise SpoolError(f"{label}: line {number} is not UTF-8; save the file as UTF-8")
+    if _DEEP_KEY.search(text):  # the parser's memory grows with the square of a key's parts
+        raise SpoolError(f"{label} is nested too deeply")
     try:
         return tomllib.loads(text)
     except RecursionError:

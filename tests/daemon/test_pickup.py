@@ -195,6 +195,7 @@ def test_name_option_cannot_lead_out_of_the_outbox(spool):
     assert spool.folder(spool.run("a.toml", 'command = "true"\nname = "../../x"')) == spool.outbox / "_._.._x@1"
 
 
+SUBMISSION = '{"format": 1, "environment": {}, "umask": 18, "interpreter": "", "options": %s, "script": %s}'
 BAD_DROPS = {
     "notes.txt": ("hello", "notes.txt is not a job"),
     "empty.sh": ("", "empty.sh is empty"),
@@ -209,6 +210,9 @@ BAD_DROPS = {
     "half": ({"function": "x"}, "argument is missing"),
     "nothing": ({"data": "x"}, "neither function and argument nor a job.toml"),
     "both": ({"function": "x", "argument": "x", "job.toml": 'command = "true"'}, "both a function and"),
+    "dotted.toml": ('a."b".' * 2000 + "c = 1", "dotted.toml is nested too deeply"),
+    "torn": ({".submission.json": SUBMISSION % ('{"name": "x\\ud800", "command": "true"}', "[]")}, "half of a Unicode"),
+    "torn-script": ({".submission.json": SUBMISSION % ("{}", '["x\\ud800"]')}, "half of a Unicode"),
     "forged": ({"job.toml": 'command = "true"', ".submission.json": "[1"}, ".submission.json is damaged"),
 }
 

@@ -64,6 +64,44 @@ def test_job_folder_swapped_for_a_link_is_not_written_read_or_deleted(shared, va
     assert "deleted 4 job folders" in shared.ctl("clean", "--yes").stdout
 
 
+def test_links_into_the_daemons_own_descriptors_reveal_nothing(shared):
+    alice = shared.start().user("alice")
+    log = alice.folder(alice.run("job.sh", "true")) / "stdout.log"
+    with pytest.raises(SpoolError, match="only an admin"):
+        alice.ask("read", id=1, attempt=1, file="stdout.log", position=0)
+    for name in ("maps", "environ", *(f"fd/{number}" for number in os.listdir(f"/proc/{shared.pid()}/fd"))):
+        with alice.acting():
+            log.unlink()
+            log.symlink_to(f"/proc/self/{name}")
+        with contextlib.suppress(SpoolError):
+            assert shared.ask("read", id=1, attempt=1, file="stdout.log", position=0)["data"] == ""
+
+
+def test_record_that_its_owner_has_spoilt_does_not_keep_an_admin_from_killing(shared):
+    alice = shared.start().user("alice")
+    alice.pids(alice.drop("job.sh", "echo 1; sleep 600"))
+    with open(shared.layout.record(1, 1), "r+b") as record:  # as its launcher could, which holds it open
+        size = 0
+        for bit in reversed(range(63)):
+            with contextlib.suppress(OSError):
+                size = record.truncate(size | 1 << bit)
+    shared.kill(1, grace=0)
+    assert shared.final(1)["state"] == "cancelled"
+
+
+@needs_cgroups
+def test_job_that_books_no_cpu_gets_little(shared):
+    alice = shared.start().user("alice")
+    alice.pids(alice.drop("job.sh", "#SPOOL --cpus 0\necho 1; sleep 600"))
+    files = [
+        path
+        for branch in shared.cgroups()
+        for name in ("cpu.max", "cpu.cfs_quota_us")
+        for path in branch.glob(f"*-1-1/{name}")
+    ]
+    assert [path.read_text().split()[0] for path in files] == ["25000"]
+
+
 def test_swapped_intake_and_trash_stop_only_their_owner(shared, vault):
     alice, bob = map(shared.start().user, ("alice", "bob"))
     alice.run("first.sh", "true")

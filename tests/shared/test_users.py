@@ -171,6 +171,7 @@ def test_caps_and_default_and_largest_limits(shared):
     for flags, reason in (
         ("--cpus 2", "asks for 2 CPUs, and its owner's cap is 1 CPU"),
         ("--mem 2G", "asks for 2G of memory, and a job may have 1G"),
+        ("--grace 2d", "asks for a grace of 2d, and a job may have 10m"),
         ("--time 2d", "asks for 2d, and a job may have 1d"),
     ):
         assert alice.run("big.sh", f"#SPOOL {flags}\ntrue")["reason"] == reason

@@ -44,7 +44,9 @@ class Server:
 
 def uninstall(guest):
     guest.run("systemctl disable --now spooler; systemctl kill -s KILL 'spooler-*.scope'", check=False)
-    guest.run("rm -rf /data /var/spool/spooler /usr/local/bin/spoolctl /etc/systemd/system/spooler.service /dev/nvidia?")
+    guest.run(
+        "rm -rf /data /var/spool/spooler /usr/local/bin/spoolctl /etc/systemd/system/spooler.service /dev/nvidia?"
+    )
     guest.run("systemctl daemon-reload")
 
 
@@ -83,7 +85,10 @@ def test_personal_service_keeps_its_jobs_through_a_logout_and_a_restart(guest):
 
 
 def test_install_puts_all_in_place_and_tells_a_user_whose_spool_it_hides(guest, server):
-    assert guest.run("readlink /var/spool/spooler; systemctl is-enabled spooler").stdout.split() == ["/data/spool", "enabled"]
+    assert guest.run("readlink /var/spool/spooler; systemctl is-enabled spooler").stdout.split() == [
+        "/data/spool",
+        "enabled",
+    ]
     assert guest.run("systemd-analyze verify /etc/systemd/system/spooler.service").stderr == ""
     guest.run("mkdir -p .local/state/spooler/state; touch .local/state/spooler/state/ledger.sqlite", "bob")
     assert "--spool /home/bob/.local/state/spooler" in server.ctl("bob", "status").stderr
@@ -95,7 +100,9 @@ def test_two_users_jobs_run_as_themselves_and_are_their_own(guest, server):
     assert server.output("alice", "-- sh -c 'id -un; echo $HOME'") == "alice\n/home/alice\n"
     guest.run("spoolctl status; echo 'id -un' > job.sh; cp job.sh /var/spool/spooler/users/bob/inbox/", "bob")
     status = server.final("bob", "job.sh")
-    assert guest.run("cd /data/spool/users/bob/outbox/job.sh; cat stdout.log; stat -c %U *").stdout.split() == ["bob"] * 5
+    assert (
+        guest.run("cd /data/spool/users/bob/outbox/job.sh; cat stdout.log; stat -c %U *").stdout.split() == ["bob"] * 5
+    )
     assert server.status("alice", status["id"])["name"] == "-"
     assert "belongs to bob" in server.ctl("alice", f"logs {status['id']}", check=False).stderr
     assert "only an admin" in server.ctl("alice", "stop", check=False).stderr
@@ -121,8 +128,11 @@ def test_each_limit_holds(guest, server):
     widen = "import os; os.sched_setaffinity(0, [0, 1]); print(len(os.sched_getaffinity(0)))"
     assert server.output("alice", f"-- python3 -c '{widen}'") == "1\n"
     leave = "for up in .. ../.. ../launchers ../../spooler-daemon; do echo $$ > /sys/fs/cgroup$g/$up/cgroup.procs; done"
-    line = f"g=$(cut -d: -f3 /proc/self/cgroup); {leave}; echo max > /sys/fs/cgroup$g/memory.max; grep -c $g /proc/$$/cgroup"
-    assert server.output("alice", f"--mem 100M --command '{line}; cat /sys/fs/cgroup$g/memory.max'") == f"1\n{100 << 20}\n"
+    line = f"g=$(cut -d: -f3 /proc/self/cgroup); {leave}; "
+    line += "echo max > /sys/fs/cgroup$g/memory.max; grep -c $g /proc/$$/cgroup"
+    assert (
+        server.output("alice", f"--mem 100M --command '{line}; cat /sys/fs/cgroup$g/memory.max'") == f"1\n{100 << 20}\n"
+    )
     assert server.output("bob", "--command 'head -c1 /dev/zero | wc -c; head -c1 /dev/nvidia0 2>&1; true'") == (
         "1\nhead: cannot open '/dev/nvidia0' for reading: Operation not permitted\n"
     )
@@ -141,7 +151,8 @@ def test_each_limit_holds(guest, server):
     [
         "systemctl restart spooler",
         "systemctl kill -s KILL --kill-whom=main spooler",
-        "systemctl stop spooler; sudo -u alice touch ~alice/gate; while [ -d /proc/$pid ]; do sleep 1; done; spoolctl start",
+        "systemctl stop spooler; touch ~alice/gate; chown alice ~alice/gate;"
+        "while [ -d /proc/$pid ]; do sleep 1; done; spoolctl start",
         "/opt/spooler/bin/pip install -q --no-index --no-deps --force-reinstall /opt/dist/*.whl && spoolctl install",
     ],
     ids=["restart", "kill-9", "ends while stopped", "upgrade"],
@@ -179,14 +190,14 @@ done
 
 
 def test_power_cut_in_mid_load_loses_no_acknowledged_job(guest, server):
-    server.configure('retry_backoff = 0\n[capacity]\ncpus = 3')
+    server.configure("retry_backoff = 0\n[capacity]\ncpus = 3")
     guest.run("rm -rf ran gate; mkdir ran; sync", "alice")
     once = "sh -c 'echo $SPOOL_ATTEMPT; [ $SPOOL_ATTEMPT = 2 ] || exec sleep 6000'"
     plain, retried = server.submit("bob", f"-- {once}"), server.submit("bob", f"--retries 1 -- {once}")
     guest.until(f"spoolctl logs {plain} | grep 1 && spoolctl logs {retried} | grep 1", "bob")
     guest.run(f"({LOAD}) >/dev/null 2>&1 </dev/null &", "alice")
     inbox = "/data/spool/users/alice/inbox"
-    burst = f"for n in $(seq 40); do echo 'mkdir ~/ran/$SPOOL_JOB_ID-$SPOOL_ATTEMPT' > {inbox}/.x; mv {inbox}/.x {inbox}/$n.sh; done"
+    burst = f"cd {inbox}; for n in $(seq 40); do echo 'mkdir ~/ran/$SPOOL_JOB_ID-1' > .x; mv .x $n.sh; done"
     guest.until("[ $(wc -l < /dev/shm/acknowledged) -ge 5 ]")
     seen = guest.run(
         f"{burst}; cd {inbox}/../outbox; until [ -e 10.sh/status.json ]; do sleep 0.1; done;"
@@ -205,5 +216,5 @@ def test_power_cut_in_mid_load_loses_no_acknowledged_job(guest, server):
     load = [job for job in jobs.values() if job["id"] > retried and job["id"] in acknowledged]
     assert {job["state"] for job in load} <= {"completed", "lost"}  # a second run's mkdir would have failed
     assert sum(job["state"] == "lost" for job in load) <= 1
-    files = guest.run("python3 -c \"import glob, json; print(json.dumps([json.load(open(p)) for p in glob.glob('/data/spool/users/*/outbox/*@*/status.json')]))\"")
-    assert {job["id"]: job for job in json.loads(files.stdout)} == jobs
+    files = guest.run("for file in /data/spool/users/*/outbox/*@*/status.json; do tr -d '\\n' < $file; echo; done")
+    assert {job["id"]: job for job in map(json.loads, files.stdout.splitlines())} == jobs
