@@ -67,6 +67,7 @@ def test_job_folder_swapped_for_a_link_is_not_written_read_or_deleted(shared, va
 def test_links_into_the_daemons_own_descriptors_reveal_nothing(shared):
     alice = shared.start().user("alice")
     log = alice.folder(alice.run("job.sh", "true")) / "stdout.log"
+    (shared.scratch / "daemon.stderr").chmod(0o600)
     with pytest.raises(SpoolError, match="only an admin"):
         alice.ask("read", id=1, attempt=1, file="stdout.log", position=0)
     for name in ("maps", "environ", *(f"fd/{number}" for number in os.listdir(f"/proc/{shared.pid()}/fd"))):
