@@ -28,7 +28,7 @@ class Confinement:
         try:
             if not settings.limits_cgroups:
                 raise NoCgroups("limits.cgroups is false", "take that line out of spooler.toml")
-            self.cgroups, self.lack = self.cgroups or cgroups.find(), None
+            self.cgroups, self.lack = self.cgroups or cgroups.find(self._prefix), None
         except NoCgroups as lack:
             self.cgroups, self.lack = None, lack
 

@@ -106,8 +106,11 @@ class Cgroups:
                 cgroup.write(folder, name, value)
 
 
-def find() -> Cgroups:
-    """The strongest that this process may use, proven by making one. Under v2 it moves this process."""
+def find(scope: str) -> Cgroups:
+    """The strongest that this process may use, proven by making one.
+
+    Under v2 it moves this process, and under systemd into the scope of that name.
+    """
     folders = own_folders()
     try:
         if "memory" in folders and "pids" in folders:
@@ -118,7 +121,7 @@ def find() -> Cgroups:
         elif _UNIFIED in folders:
             cores = os.sched_getaffinity(0)
             try:
-                found = Cgroups(_take_over(folders[_UNIFIED]))
+                found = Cgroups(_take_over(folders[_UNIFIED], scope))
             finally:
                 os.sched_setaffinity(0, cores)  # before Linux 6.2, entering a cpuset resets it
         else:
@@ -133,19 +136,22 @@ def find() -> Cgroups:
     return found
 
 
-def _take_over(folder: Path) -> Cgroup:
+def _above_leaf(folder: Path) -> Path:
+    return folder.parent if folder.name == _DAEMON_LEAF else folder
+
+
+def _take_over(folder: Path, scope: str) -> Cgroup:
     """A v2 group can hand controllers to its children only while it holds no process, so we move into a leaf."""
-    if folder.name == _DAEMON_LEAF:
-        folder = folder.parent
+    folder = _above_leaf(folder)
     is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(os.getpid())}
     is_root = not (folder / "cgroup.type").exists()
     is_in_job = (folder.parent / _DAEMON_LEAF).is_dir()  # a scope would take us out of that job's limits
     if systemd.is_running() and not is_in_job and not (is_alone and systemd.has_delegated(folder)):
         try:
-            systemd.enter_new_scope()
+            systemd.enter_scope(scope, _DAEMON_LEAF)
         except systemd.NoScope as error:
             raise NoCgroups(str(error), error.remedy) from None
-        folder, is_root = own_folders()[_UNIFIED], False
+        folder, is_root = _above_leaf(own_folders()[_UNIFIED]), False
     elif not os.access(folder, os.W_OK) or not (is_alone or is_root):
         cause = "holds other processes" if os.access(folder, os.W_OK) else "is not writable by this user"
         raise NoCgroups(

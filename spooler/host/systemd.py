@@ -27,13 +27,16 @@ def has_delegated(folder: Path) -> bool:
     return False
 
 
-def enter_new_scope() -> None:
-    """Move this process into a delegated scope, which lasts for as long as it holds a process."""
+def enter_scope(name: str, leaf: str) -> None:
+    """Move this process into a delegated scope, or into its ``leaf`` if an earlier daemon's jobs have kept it alive.
+
+    systemd removes a scope as it empties. Were we in another, a job's count of OOM kills could go before we read it.
+    """
     account, pid = Account.own(), os.getpid()
     # Otherwise the user's systemd stops at their last logout, and takes the scope's jobs with it.
     if account.uid and not os.path.exists(f"/var/lib/systemd/linger/{account.name}"):
         raise NoScope("a cgroup from systemd would end, with its jobs, when this user logs out")
-    unit = f"spooler-{pid}-{os.urandom(3).hex()}.scope"
+    unit = f"{name}.scope"
     properties = [
         ["PIDs", "au", "1", str(pid)],
         ["Delegate", "b", "true"],
@@ -42,12 +45,15 @@ def enter_new_scope() -> None:
         ["OOMPolicy", "s", "continue"],  # from systemd 253 on, one job's lack of memory would stop the whole scope
     ]
     call = ["busctl", "--user" if account.uid else "--system", "call", "org.freedesktop.systemd1"]
-    call += ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"]
+    call += ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     environment = {"XDG_RUNTIME_DIR": f"/run/user/{account.uid}", "PATH": "/usr/bin:/bin"}
+    requests = [["AttachProcessesToUnit", "ssau", unit, f"/{leaf}", "1", str(pid)]]
     for known in (properties, properties[:-1]):  # an older systemd refuses the last
-        words = [*call, unit, "fail", str(len(known)), *(word for item in known for word in item), "0"]
+        words = [str(len(known)), *(word for item in known for word in item)]
+        requests.append(["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", *words, "0"])
+    for request in requests * 2:  # again, in case another process was making the scope, or systemd removing it
         try:
-            done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=_PATIENCE)
+            done = subprocess.run(call + request, env=environment, capture_output=True, text=True, timeout=_PATIENCE)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise NoScope(f"cannot ask systemd for a cgroup: {explain(error)}") from None
         if not done.returncode:
