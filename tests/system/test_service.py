@@ -208,8 +208,12 @@ def test_power_cut_in_mid_load_loses_no_acknowledged_job(guest, server):
     guest.boot()
 
     acknowledged = {int(word) for word in seen.stdout.split()}
-    guest.until("""spoolctl status --all --json > jobs && ! grep -E '"state": "(queued|running|incomplete)"' jobs""")
-    jobs = {job["id"]: job for job in json.loads(guest.run("cat jobs").stdout)}
+    # A drop that was neither synced nor acknowledged may have come back empty, and then stays incomplete.
+    guest.until(
+        "spoolctl status --all > table && ! grep -E 'queued|running|incomplete' table | grep -v 'is empty$'",
+        timeout=150,
+    )
+    jobs = {job["id"]: job for job in json.loads(server.ctl("root", "status --all --json").stdout) if job["id"]}
     assert len(acknowledged) >= 15
     assert acknowledged <= jobs.keys()
     assert (jobs[plain]["state"], jobs[retried]["state"], jobs[retried]["attempt"]) == ("lost", "completed", 2)
