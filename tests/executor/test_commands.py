@@ -23,7 +23,8 @@ def test_command_inherits_no_signal_state_or_descriptor_from_the_daemon(idle):
     with open(os.devnull) as extra:
         spool = idle.start(preexec_fn=as_under_nohup, pass_fds=[extra.fileno()])
     masks = spool.stdout(spool.run("a.toml", 'command = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]'))
-    assert masks.split()[1::2] == ["0" * 16] * 2
+    libcs_own = 0b11 << 31  # signals 32 and 33: its posix_spawn leaves them ignored, and no program may set them
+    assert [int(mask, 16) & ~libcs_own for mask in masks.split()[1::2]] == [0, 0]
     assert spool.stdout(spool.run("b.toml", 'command = ["ls", "/proc/self/fd"]')).split() == ["0", "1", "2", "3"]
     assert spool.stdout(spool.run("c.sh", "cat; readlink /proc/$$/fd/0")) == "/dev/null\n"
 
