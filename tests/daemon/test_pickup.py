@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import bundle, needs_no_root, needs_root, until, write
+from spooler.model.layout import own_name
 
 SFTP_SERVER = next(
     (p for p in ("/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server") if Path(p).exists()), None
@@ -88,6 +89,8 @@ def test_bundle_waits_for_its_argument_and_its_listed_files(spool):
 def test_slow_copy_runs_only_when_whole(idle, tool):
     if not shutil.which(tool) or (tool == "scp" and not SFTP_SERVER):
         pytest.skip(f"needs {tool}" + (" and an sftp-server" if tool == "scp" else ""))
+    if tool == "scp" and own_name().isdecimal():
+        pytest.skip("scp needs a uid that has an account")
     spool = idle.configure(settle=1).start()
     data = {f"part{number}": os.urandom(50_000) for number in range(60)}
     source = write(spool.scratch / "big", {"job.toml": 'command = "cat z/* | wc -c"', "z": data})
