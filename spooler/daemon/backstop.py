@@ -25,6 +25,7 @@ class Backstop:
         """Why the job was killed, if the daemon had to do it."""
         self.given_up = asyncio.Event()
         """Set when the launcher is no longer worth waiting for."""
+        self._has_struck = False
         self._record = record
         self._uid = uid
         self._folder = folder
@@ -32,7 +33,7 @@ class Backstop:
 
     def arm(self, kill_at: float) -> None:
         """The monotonic time by which the launcher should have killed the job."""
-        if kill_at + SLACK < (self._timer.when() if self._timer else math.inf):
+        if not self._has_struck and kill_at + SLACK < (self._timer.when() if self._timer else math.inf):
             self.disarm()
             self._timer = asyncio.get_running_loop().call_at(kill_at + SLACK, self._force)
 
@@ -41,6 +42,7 @@ class Backstop:
             self._timer.cancel()
 
     def _force(self) -> None:
+        self._has_struck = True  # from here on, no further order can put off the end
         with contextlib.suppress(OSError):
             record, launcher = self._record.read(), self._record.spawned()
             launcher = launcher if launcher and tree.is_alive(launcher) else None

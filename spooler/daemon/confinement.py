@@ -97,6 +97,8 @@ class Confinement:
         """The record names the group before it exists, so that no crash can leave one that nobody will remove."""
         try:
             if not (branch := self._branch(account)):
+                if record.read().cgroup:  # named by an earlier daemon, which had cgroups
+                    record.append(cgroup=None)
                 return None
             group = branch.named(f"{self._prefix}-{status.id}-{status.attempt}")
             record.append(cgroup=group)
