@@ -28,8 +28,8 @@ class StartFailed(SpoolError):
         super().__init__(cause.removeprefix("spoolctl: ") or "the daemon ended as it started; see its err.log")
 
 
-def _command(layout: Layout) -> list[str]:
-    return [sys.executable, "-P", "-X", "utf8", "-m", "spooler.daemon", str(layout.root)]
+def _command(layout: Layout, module: str = "spooler.daemon") -> list[str]:
+    return [sys.executable, "-P", "-X", "utf8", "-m", module, str(layout.root)]
 
 
 def become_daemon(layout: Layout) -> NoReturn:
@@ -117,7 +117,7 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
         answer = ask(layout, "doctor")
     except DaemonDown as down:
         warn(f"{down}; this is what one would find if it were started here")
-        command = [sys.executable, "-P", "-X", "utf8", "-m", "spooler.daemon.doctor", str(layout.root)]
+        command = _command(layout, "spooler.daemon.doctor")
         answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout or '{"error": "the check failed"}')
         if "error" in answer:
             raise SpoolError(answer["error"]) from None

@@ -4,17 +4,11 @@ from dataclasses import replace
 
 from spooler.daemon.books import Books
 from spooler.daemon.resources import Resources
-from spooler.model.errors import SpoolError
+from spooler.model.errors import Refused, SpoolError
 from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.status import Status
 from spooler.model.target import no_such_job, parse_target
 from spooler.model.units import format_duration, plural
-
-
-class Refused(SpoolError):
-    def __init__(self, code: str, reason: str) -> None:
-        super().__init__(reason)
-        self.code = code
 
 
 def check_room_in_queue(user: str, more: int, resources: Resources, books: Books) -> None:

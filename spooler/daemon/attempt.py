@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from spooler.daemon.backstop import Backstop
-from spooler.daemon.launch import CannotStart, prepare
+from spooler.daemon.launch import prepare
 from spooler.daemon.launchers import Interpreter, Launcher
 from spooler.daemon.orphan import Orphan
 from spooler.daemon.outcome import STOPPING, conclude
@@ -25,7 +25,7 @@ from spooler.host.gpus import Card
 from spooler.host.login import Login
 from spooler.host.machine import boot_id
 from spooler.host.processes import owner_of
-from spooler.model.errors import explain
+from spooler.model.errors import Refused, explain
 from spooler.model.states import State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.units import format_duration
@@ -136,7 +136,7 @@ class Attempt:
         seen = replace(seen, peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
         return conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=seen)
 
-    async def _until_over(self, adopted: bool) -> CannotStart | None:
+    async def _until_over(self, adopted: bool) -> Refused | None:
         if adopted:
             self.cgroup = (record := self.record.read()).cgroup
             self._arm(record)
@@ -156,7 +156,7 @@ class Attempt:
                 # Others are waiting for what this job has booked, so its owner's full quota cannot hold that for ever.
                 if may_pass(error) and not (self._backstop and time.monotonic() > self._began + _START_PATIENCE):
                     raise
-                return error if isinstance(error, CannotStart) else CannotStart("cannot_start", explain(error))
+                return error if isinstance(error, Refused) else Refused("cannot_start", explain(error))
 
     def _has_given_up(self) -> bool:
         return bool(self._backstop and self._backstop.given_up.is_set())
@@ -197,7 +197,8 @@ class Attempt:
         is_free = False
         try:
             self.record.append(launcher=launcher.identity, sent=time.monotonic())
-            self._arm(self.record.read())
+            if self._backstop:
+                self._arm(self.record.read())
             with self.record.locked() as descriptor:
                 await self._unless_given_up(launcher.send(launch, descriptor))
             log.debug("job %d is handed to launcher %s", self.job_id, launcher.identity and launcher.identity.pid)
@@ -217,7 +218,7 @@ class Attempt:
             was_broken or self._tries >= _LAUNCHERS_TO_TRY
         ):
             cause = words or f"it exited with code {code}"
-            raise CannotStart("bad_interpreter", f"{interpreter.argv[0]} cannot run jobs: {cause}")
+            raise Refused("bad_interpreter", f"{interpreter.argv[0]} cannot run jobs: {cause}")
 
     async def _wind_up(self, record: Record) -> Record:
         """The launcher is done or dead. What it left undone falls to the daemon."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 from spooler.daemon.books import Books
 from spooler.daemon.scheduler import Wait
 from spooler.model.states import State
-from spooler.model.status import Request, Status, seconds_of
+from spooler.model.status import IN_LINE, Request, Status, seconds_of
 from spooler.model.units import plural
 
 MAX_BACKOFF = 600.0
@@ -83,7 +83,7 @@ class Backlog:
         if lane != self._lane_of.get(job_id):
             self._move(job_id, lane)
             if status and lane:
-                self._give_reason(status, "queue", "waiting for its turn")
+                self._give_reason(status, "queue", IN_LINE)
         if not status:
             for follower in self._followers.pop(job_id, ()):
                 self._strike_off(follower, job_id)

@@ -13,7 +13,7 @@ from spooler.daemon.site import Site
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options
 from spooler.model.states import State
-from spooler.model.status import Request, Status
+from spooler.model.status import IN_LINE, Request, Status
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Care:
 
     def release(self, jobs: Sequence[Status]) -> None:
         for job in _among(jobs, "released", State.HELD, State.QUEUED):
-            self._books.change(job.becomes(State.QUEUED, "queue", "waiting for its turn", retry_at=None))
+            self._books.change(job.becomes(State.QUEUED, "queue", IN_LINE, retry_at=None))
 
     def can_retry(self, job: Status) -> bool:
         return not self._books.ledger.is_cleaned(job.id) and self._users[job.user].outbox.has_folder(job)
@@ -95,7 +95,7 @@ class Care:
             log.info("job %d (%s) is queued again", job.id, job.name)
             self._users[job.user].outbox.keep_status(job)
             retries = self._books.ledger.plan(job.id).options.retries or 0
-            self._books.change(job.again("queue", "waiting for its turn", request=request, retries_left=retries))
+            self._books.change(job.again("queue", IN_LINE, request=request, retries_left=retries))
         return sorted(ids), left_out
 
 

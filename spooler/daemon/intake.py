@@ -17,7 +17,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from spooler.daemon.admission import Refused
 from spooler.daemon.books import Books
 from spooler.daemon.drops import Drop, is_own_folder, read_drop
 from spooler.daemon.outbox import Outbox, make_writable
@@ -25,11 +24,11 @@ from spooler.daemon.plan import Plan
 from spooler.daemon.trouble import Trouble, may_pass
 from spooler.host.account import Account
 from spooler.model import durable
-from spooler.model.errors import SpoolError, explain
+from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options
 from spooler.model.states import State
-from spooler.model.status import Status, timestamp
+from spooler.model.status import IN_LINE, Status, timestamp
 from spooler.model.text import read_start
 
 log = logging.getLogger(__name__)
@@ -173,9 +172,7 @@ class Intake:
         name = self.unfinished[job_id]
         entry = self._stage(job_id) / name
         now = timestamp()
-        status = Status(
-            job_id, name, self._account.name, State.QUEUED, "waiting for its turn", "queue", submitted=now, drop=name
-        )
+        status = Status(job_id, name, self._account.name, State.QUEUED, IN_LINE, "queue", submitted=now, drop=name)
         refusal = None
         with contextlib.suppress(FileNotFoundError, SpoolError):
             code, _, reason = os.fsdecode(read_start(self._refusal(job_id), _MOST_REFUSAL)).partition(" ")

@@ -14,17 +14,10 @@ from spooler.daemon.plan import Plan
 from spooler.executor.protocol import CallFiles, Launch
 from spooler.host.login import Login
 from spooler.model import durable, threads
-from spooler.model.errors import SpoolError
+from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
 from spooler.model.script import cleaned_text
 from spooler.model.status import Status
-
-
-class CannotStart(SpoolError):
-    def __init__(self, code: str, reason: str) -> None:
-        super().__init__(reason)
-        self.code = code
-
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 """The limit that the daemon was started with, before it raised its own."""
@@ -36,7 +29,7 @@ def prepare(
     """Called with the owner's rights. ``cards`` are the job's, as CUDA will number them."""
     options, folder, account = plan.options, outbox.folder(status), outbox.account
     if not folder.path.is_dir():
-        raise CannotStart("cannot_start", f"its folder is gone: {folder.path}")
+        raise Refused("cannot_start", f"its folder is gone: {folder.path}")
     if account.rights:  # a submitter may lack them, and the job must not be left to guess
         login = replace(
             login,
@@ -106,4 +99,4 @@ def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:
     for candidate in candidates:
         if os.path.isfile(candidate):
             return candidate
-    raise CannotStart("missing_interpreter", f"python: no interpreter, venv or conda prefix at {path}")
+    raise Refused("missing_interpreter", f"python: no interpreter, venv or conda prefix at {path}")

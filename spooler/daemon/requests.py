@@ -22,7 +22,6 @@ from spooler.daemon.site import Site
 from spooler.executor import rotation
 from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
-from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.units import parse_count, parse_duration
 
@@ -145,7 +144,7 @@ class Requests:
         use, rows = self.dispatcher.shares.use, []
         running = [attempt.status for attempt in self.dispatcher.attempts.values()]
         for name in sorted({*use, *(job.user for job in running), *+self.site.books.waiting}):
-            jobs = [job for job in running if job.user == name and job.state is State.RUNNING]
+            jobs = [job for job in running if job.user == name]
             rows.append(
                 {
                     "user": name,

@@ -81,7 +81,7 @@ def misfit(request: Request, capacity: Capacity) -> str | None:
         return f"asks for {plural(request.gpus, 'GPU')}, and the spool has {len(capacity.cards) or 'none'}"
     if request.gpu_mem and sum((card.mem or 0) >= request.gpu_mem for card in capacity.cards) < request.gpus:
         sizes = ", ".join(format_size(card.mem) if card.mem else "unknown" for card in capacity.cards)
-        return f"asks for {_cards_wanted(request)}, and the memory of the spool's cards is {sizes}"
+        return f"asks for {request.cards_in_words}, and the memory of the spool's cards is {sizes}"
     if request.cpus > capacity.cpus:
         return f"asks for {plural(request.cpus, 'CPU')}, and the spool has {capacity.cpus}"
     if request.mem and request.mem > capacity.mem:
@@ -310,11 +310,6 @@ def schedule(
     return decisions
 
 
-def _cards_wanted(request: Request) -> str:
-    cards = plural(request.gpus, "GPU")
-    return f"{format_size(request.gpu_mem)} on {cards}" if request.gpu_mem else cards
-
-
 def condition(card: Card) -> str | None:
     """Why a card is passed over."""
     if card.trouble:
@@ -326,7 +321,7 @@ def _shortage(resource: str, request: Request, capacity: Capacity) -> Wait:
     if resource == "gpus":
         return Wait(
             resource,
-            "; ".join([f"waiting for {_cards_wanted(request)}", *filter(None, map(condition, capacity.cards))]),
+            "; ".join([f"waiting for {request.cards_in_words}", *filter(None, map(condition, capacity.cards))]),
         )
     if resource == "mem":
         return Wait(resource, f"waiting for {format_size(request.mem or 0)} of memory")

@@ -7,6 +7,14 @@ class SpoolError(Exception):
     """One line that names the thing, the cause and, where there is one, the way out."""
 
 
+class Refused(SpoolError):
+    """Why a job is not accepted or not started, with the reason code for its status."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
 def explain(error: BaseException) -> str:
     """An error as a user should read it, without ``[Errno 2]``."""
     if isinstance(error, OSError) and error.strerror:

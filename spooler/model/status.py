@@ -11,6 +11,8 @@ from spooler.model.states import MOVES, State
 from spooler.model.units import format_duration, format_size, plural
 
 FORMAT = 1
+IN_LINE = "waiting for its turn"
+"""The reason of a queued job that the scheduler has not spoken of."""
 
 _T = TypeVar("_T")
 
@@ -24,12 +26,16 @@ class Request:
     gpu_mem: int | None = None
     """Of each card. In JSON only where it is set."""
 
+    @property
+    def cards_in_words(self) -> str:
+        cards = plural(self.gpus, "GPU")
+        return f"{format_size(self.gpu_mem)} on {cards}" if self.gpu_mem else cards
+
     def __str__(self) -> str:
-        cards = plural(self.gpus, "GPU") if self.gpus else ""
         parts = (
             plural(self.cpus, "CPU"),
             self.mem and f"{format_size(self.mem)} of memory",
-            f"{format_size(self.gpu_mem)} on {cards}" if self.gpu_mem else cards,
+            self.gpus and self.cards_in_words,
             self.time and f"up to {format_duration(self.time)}",
         )
         return ", ".join(str(part) for part in parts if part)
