@@ -1,0 +1,63 @@
+"""For code inside a job: its folder, checkpoints, metrics and logs, and whether it has been told to stop.
+
+Outside a job the same code works on ``./spool-local``. Like the executor, this runs under the job's interpreter
+(Python 3.9 and newer) and needs only the standard library.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from .executor import checkpoints, metrics, place, term
+
+if TYPE_CHECKING:
+    from logging import Logger
+    from pathlib import Path
+
+__all__ = ["dir", "load_checkpoint", "log_metrics", "logger", "save_checkpoint", "stopping"]
+
+dir: Path
+"""The job's folder, which every attempt shares."""
+
+stopping: bool
+"""True once TERM has come. From its first reading in the main thread, TERM no longer ends the process."""
+
+
+def save_checkpoint(obj: object, step: SupportsIndex | None = None) -> Path:
+    """Pickle ``obj`` into ``checkpoints/``, whole or not at all, and return the file. The newest three are kept."""
+    folder = place.folder()
+    metrics.sync(folder)  # what came before a checkpoint is not logged again after a power cut
+    return checkpoints.save(folder, obj, step)
+
+
+def load_checkpoint(step: SupportsIndex | None = None) -> Any:
+    """What was saved last, or None if nothing was. With ``step``, that checkpoint, or FileNotFoundError."""
+    term.catch_if_mentioned(sys._getframe().f_back)
+    return checkpoints.load(place.folder(), step)
+
+
+def log_metrics(step: SupportsIndex | None = None, **values: object) -> None:
+    """Add a row to ``metrics.csv``. Left out, ``step`` is the last row's plus one."""
+    metrics.log(place.folder(), step, values)
+
+
+def logger(name: str | None = None) -> Logger:
+    """That logger, by default the root, now writing to the job's ``all.log`` and ``err.log`` too."""
+    from .executor import joblog  # importing logging is slow, and registers hooks
+
+    return joblog.attach(name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name == "dir":
+            return place.folder()
+        if name == "stopping":
+            return term.read_by(sys._getframe(1))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,86 @@
+"""Noting TERM for code that asks whether it has come. Other code must still die of it, so nothing is caught unasked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import opcode
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+_IMPORTS = ("IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1")  # the last is `import *` from 3.12 on
+
+_has_come = False
+_forking: set[int] = set()
+
+
+class _Handler:
+    def __init__(self, earlier: Any) -> None:
+        self.earlier = signal.SIG_DFL if earlier is None else earlier
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        global _has_come
+        _has_come = True
+        if callable(self.earlier):
+            self.earlier(number, frame)
+
+
+class _Live:
+    """What ``from spooler.current import stopping`` binds, where a bool would stay false for ever."""
+
+    def __bool__(self) -> bool:
+        _catch()
+        return _has_come
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) == other
+
+    def __repr__(self) -> str:
+        return repr(_has_come)
+
+
+def read_by(frame: FrameType) -> bool | _Live:
+    return _Live() if opcode.opname[frame.f_code.co_code[frame.f_lasti]] in _IMPORTS else bool(_Live())
+
+
+def catch_if_mentioned(frame: FrameType | None) -> None:
+    while frame and "stopping" not in frame.f_code.co_names:
+        frame = frame.f_back
+    if frame:
+        _catch()
+
+
+def _catch() -> None:
+    """Looks each time, since a library may have put its own handler in the place of ours."""
+    if not isinstance(earlier := signal.getsignal(signal.SIGTERM), _Handler):
+        _watch_forks()
+        with contextlib.suppress(ValueError):  # only the main thread may
+            signal.signal(signal.SIGTERM, _Handler(earlier))
+
+
+@functools.cache
+def _watch_forks() -> None:
+    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_give_back)
+
+
+def _hold() -> None:
+    """A TERM that reached the child before it had the earlier handler back would be lost."""
+    if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]):
+        _forking.add(threading.get_ident())
+
+
+def _release() -> None:
+    if threading.get_ident() in _forking:
+        _forking.remove(threading.get_ident())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _give_back() -> None:
+    """``Pool.terminate`` waits for its workers to die of TERM."""
+    if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
+        signal.signal(signal.SIGTERM, handler.earlier)
+    _release()
+    _forking.clear()
