@@ -1,10 +1,14 @@
 """The typer application that the commands hang on."""
 
+import inspect
+import os
 from typing import Annotated
 
 import typer
 
 from spooler import __version__
+from spooler.cli import completion
+from spooler.cli.submit import FLAGS
 from spooler.cli.terminal import warn
 from spooler.client.queue import Queue
 from spooler.model.errors import SpoolError, quote
@@ -12,14 +16,20 @@ from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
 
 app = typer.Typer(
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Job = Annotated[str, typer.Argument(metavar="JOB", help="An id, a name or a ticket.")]
-Jobs = Annotated[list[str], typer.Argument(metavar="JOB...", help="Ids, names or tickets.")]
+Job = Annotated[
+    str, typer.Argument(metavar="JOB", help="An id, ID.TASK, a name or a ticket.", autocompletion=completion.jobs)
+]
+Jobs = Annotated[
+    list[str], typer.Argument(metavar="JOB...", help="Ids, names or tickets.", autocompletion=completion.jobs)
+]
+SomeJobs = Annotated[
+    list[str] | None, typer.Argument(metavar="[JOB]...", help="Ids, names or tickets.", autocompletion=completion.jobs)
+]
 
 
 def queue_of(context: typer.Context) -> Queue:
@@ -52,6 +62,14 @@ def spoolctl(
 
 
 @app.command()
-def submit() -> None:
+def submit(**_: object) -> None:
     """Queue a command or a script, and print the job's id."""
     raise SpoolError("write spoolctl submit [OPTIONS] -- COMMAND")  # here for the help's sake: main() runs the real one
+
+
+submit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]  # so that the shell can complete its flags
+    [
+        inspect.Parameter(flag[2:].replace("-", "_"), inspect.Parameter.KEYWORD_ONLY, default="", annotation=str)
+        for flag in (FLAGS if "_SPOOLCTL_COMPLETE" in os.environ else ())
+    ]
+)

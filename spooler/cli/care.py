@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from spooler.cli import render
-from spooler.cli.app import Jobs, app, duration, queue_of
+from spooler.cli.app import Jobs, SomeJobs, app, duration, queue_of
 from spooler.cli.terminal import warn
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.options import parse_options
@@ -18,8 +18,6 @@ from spooler.model.units import format_size, plural
 _KILL_REPORT_AFTER = 2.0
 _CLEAN_AT_ONCE = 2000  # so that the daemon attends to others in between
 _CLEANABLE = [state for state in State if state.is_final]
-
-SomeJobs = Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Ids, names or tickets.")]
 
 
 @app.command()
@@ -59,7 +57,9 @@ def release(context: typer.Context, jobs: Jobs) -> None:
 def retry(
     context: typer.Context,
     jobs: SomeJobs = None,
-    failed: Annotated[bool, typer.Option("--failed", help="Only jobs that failed; with no JOB, all that did.")] = False,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="Only jobs and tasks that failed; with no JOB, all.")
+    ] = False,
     mem: Annotated[str | None, typer.Option(metavar="SIZE", help="A new memory limit.")] = None,
     time: Annotated[str | None, typer.Option(metavar="TIME", help="A new time limit.")] = None,
 ) -> None:
@@ -69,7 +69,8 @@ def retry(
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
     answer = queue_of(context).command("retry", jobs=jobs or [], failed=failed, limits=limits.spelled())
     for job in answer["jobs"]:
-        queued = f"{render.label(job)} is queued again, as attempt {job.attempt}, with {job.request}"
+        how = render.progress(job) if job.tasks else f"as attempt {job.attempt}"
+        queued = f"{render.label(job)} is queued again, {how}, with {job.request}"
         print(render.outcome(job) if job.state.is_final else queued)
     for job in answer["left_out"]:
         warn(f"not retried: {job.reason}")

@@ -1,26 +1,32 @@
-"""The commands that only look: status, logs, result and wait."""
+"""The commands that only look: status, logs, result, wait, top and plot.
+
+Each loads what it draws with only when it draws, since rich alone takes longer to import than a status takes.
+"""
 
 import json
 import os
-import shutil
 import sys
 from typing import Annotated
 
 import typer
 
 from spooler.cli import render
-from spooler.cli.app import Job, Jobs, app, queue_of
-from spooler.cli.terminal import warn
+from spooler.cli.app import Job, Jobs, SomeJobs, app, queue_of
+from spooler.cli.terminal import is_in_front, warn
 from spooler.client import output
+from spooler.client.queue import POLL, Queue
 from spooler.model.errors import SpoolError
-from spooler.model.states import State
+from spooler.model.states import FAILURES, State
+from spooler.model.status import Status
 from spooler.model.text import printable
+
+_FAILURES_SHOWN = 10
 
 
 @app.command()
 def status(
     context: typer.Context,
-    jobs: Annotated[list[str] | None, typer.Argument(metavar="[JOB]...", help="Show these in full.")] = None,
+    jobs: SomeJobs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of status objects.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Include all finished jobs, not only the newest.")] = False,
     users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
@@ -36,12 +42,23 @@ def status(
     if as_json:
         print(json.dumps([job.to_json() for job in found], indent=2))
     elif jobs:
-        folders = (path if os.path.isdir(path := queue.folder(job).path) else None for job in found)
-        print("\n\n".join(map(render.details, found, folders)))
+        print("\n\n".join(_details(queue, job) for job in found))
     else:
-        print(render.table(found, shutil.get_terminal_size().columns if sys.stdout.isatty() else None, queue.is_shared))
+        if sys.stdout.isatty():
+            from spooler.cli.styled import print_table
+
+            print_table(found, queue.is_shared)
+        else:
+            print(render.table(found, queue.is_shared))
         for line in queue.notices():
             print(printable(line))
+
+
+def _details(queue: Queue, job: Status) -> str:
+    folder = queue.folder(job).path
+    has_failures = FAILURES.intersection(job.tasks or ()) and not queue.is_anothers(job)
+    failed = queue.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
+    return render.details(job, folder if os.path.isdir(folder) else None, failed)
 
 
 @app.command()
@@ -50,55 +67,100 @@ def logs(
     job: Job,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")] = False,
 ) -> None:
-    """Print a job's stdout to stdout, and its stderr to stderr."""
+    """Print a job's stdout to stdout, and its stderr to stderr. Of a sweep, each task's in turn."""
     queue = queue_of(context)
     (found,) = queue.find([job])
     if not found.started and (found.state.is_final or not follow):
         earlier = f"; the last attempt's are in {queue.folder(found).attempt(found.attempt - 1).path}"
-        warn(f"no logs: {render.outcome(found)}{earlier if found.attempt > 1 else ''}")
-    for stream, piece in output.read_logs(queue, found, follow):
-        target = sys.stdout if stream == output.STDOUT else sys.stderr
-        target.buffer.write(piece)
-        target.buffer.flush()
+        warn(f"no logs: {render.outcome(found)}{earlier if found.attempt > 1 and not found.tasks else ''}")
+    while follow and not found.id and not found.state.is_final:  # it may turn out to be a sweep
+        found = queue.wait(found, POLL)
+    for part in queue.tasks(found) if found.tasks else [found]:
+        part, has_title = queue.refresh(part) if follow else part, not found.tasks
+        for stream, piece in output.read_logs(queue, part, follow):
+            if not has_title:
+                print(f"==> {part.key} <==", file=sys.stderr, flush=True)
+                has_title = True
+            target = sys.stdout if stream == output.STDOUT else sys.stderr
+            target.buffer.write(piece)
+            target.buffer.flush()
 
 
 @app.command()
 def result(
     context: typer.Context,
     job: Job,
+    as_csv: Annotated[bool, typer.Option("--csv", help="A row for each task or call, with its inputs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The same, as a list of objects.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Write a function's result file, without unpickling it.")] = False,
 ) -> None:
-    """Print a function's value or a command's stdout. Exit 0 only if the job completed."""
+    """Print a function's value, a command's stdout or a sweep's table. Exit 0 only if the job completed."""
+    from spooler.cli import export
+    from spooler.client.rows import rows_of
+
+    if as_csv + as_json + raw > 1:
+        raise SpoolError("give only one of --csv, --json and --raw")
     queue = queue_of(context)
     (found,) = queue.find([job])
-    if not found.state.is_final:
+    rows = []
+    if not found.state.is_final and not found.tasks:
         raise SpoolError(f"no result yet: {render.outcome(found)}")
-    if found.kind != "function" or raw:
+    if found.tasks and raw:
+        raise SpoolError(f"{render.label(found)} is a sweep; --raw takes one task, such as {found.id}.0")
+    if as_csv or as_json or found.tasks:
+        rows = list(rows_of(queue, found))
+        (export.print_json if as_json else export.print_csv)(rows)
+    elif found.kind != "function" or raw:
         folder = queue.folder(found)
         file = folder.result if found.kind == "function" else folder.stdout
-        sys.stdout.buffer.writelines(piece for _, piece in output.pieces(queue, found, file.name, found.attempt))
-        sys.stdout.flush()
+        pieces = output.pieces(queue, found, file.name, found.attempt) if found.started else ()
+        sys.stdout.buffer.writelines(piece for _, piece in pieces)
     elif found.state is State.COMPLETED:
-        if queue.is_anothers(found):
-            raise SpoolError(f"job {found.id} belongs to another user, and unpickling could run their code; see --raw")
-        value = output.load_result(output.folder_of(queue, found))
-        try:
-            print(value if isinstance(value, str) else repr(value))
-        except OSError:
-            raise
-        except Exception as error:
-            raise SpoolError(f"the result, a {type(value).__name__}, cannot be shown: {error}") from None
+        rows = list(rows_of(queue, found, "text"))
+        sys.stdout.writelines(f"{row.result}\n" for row in rows if not row.error)
+    sys.stdout.flush()
     if found.state is not State.COMPLETED:
-        raise SpoolError(render.outcome(found) + (f"; see spoolctl logs {found.id}" if found.started else ""))
+        see = f"; see spoolctl {'status' if found.tasks else 'logs'} {found.key}"
+        raise SpoolError(render.outcome(found) + (see if found.started else ""))
+    if unread := next((row for row in rows if row.error), None):
+        raise SpoolError(f"{render.label(unread.job)}: {unread.error}")
 
 
 @app.command()
 def wait(context: typer.Context, jobs: Jobs) -> None:
     """Wait for jobs to end. Exit 0 only if all completed."""
     queue = queue_of(context)
-    unsuccessful = False
-    for job in queue.find(jobs):
+    found, unsuccessful = queue.find(jobs), False
+    if is_in_front(sys.stderr):
+        from spooler.cli.progress import wait_in_view
+
+        found = wait_in_view(queue, found)
+    for job in found:
         if (ended := queue.wait(job)).state is not State.COMPLETED:
             warn(render.outcome(ended))
             unsuccessful = True
     raise typer.Exit(int(unsuccessful))
+
+
+@app.command()
+def top(context: typer.Context) -> None:
+    """Watch the CPUs, the memory, the GPUs, the queue and the chosen job's log."""
+    from spooler.cli.top import top
+
+    top(queue_of(context))
+
+
+@app.command()
+def plot(
+    context: typer.Context,
+    jobs: Jobs,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="What to draw, if not loss; may be repeated.")
+    ] = None,
+    log: Annotated[bool, typer.Option("--log", help="Use a logarithmic scale.")] = False,
+) -> None:
+    """Draw the metrics that jobs, or all the tasks of a sweep, have logged."""
+    from spooler.cli.plot import plot
+
+    queue = queue_of(context)
+    plot(queue, queue.find(jobs), metric or (), log)

@@ -12,11 +12,11 @@ from spooler.model.status import Status, seconds_of
 from spooler.model.text import printable
 from spooler.model.units import format_duration, format_size, plural
 
-_NAME_WIDTH = 24
+_HEADINGS = ("ID", "USER", "NAME", "STATE", "CPUS", "MEM", "GPUS", "TIME", "REASON")
 
 
 def label(status: Status) -> str:
-    return printable(f"job {status.id} ({status.name})" if status.id else f"the drop {status.name}")
+    return printable(f"job {status.key} ({status.name})" if status.id else f"the drop {status.name}")
 
 
 def outcome(status: Status) -> str:
@@ -25,20 +25,43 @@ def outcome(status: Status) -> str:
     return f"{label(status)} is {status.state}{reason}"
 
 
-def table(jobs: Sequence[Status], width: int | None, with_users: bool) -> str:
-    """With a ``width``, long names and reasons are cut to it."""
-    rows = [("ID", "USER", "NAME", "STATE", "CPUS", "MEM", "GPUS", "TIME", "REASON")]
-    for job in jobs:
-        name = _cut(printable(job.name), width and _NAME_WIDTH)
-        reason = "" if job.reason == job.state else printable(job.reason)
-        request = job.request
-        cpus = str(request.cpus) if job.id and job.state is not State.REJECTED else "-"
-        mem = format_size(request.mem) if request.mem else "-"
-        gpus = f"{request.gpus}x{format_size(request.gpu_mem)}" if request.gpu_mem else str(request.gpus or "-")
-        rows.append(
-            (str(job.id or "-"), printable(job.user), name, job.state, cpus, mem, gpus, _run_time(job) or "-", reason)
-        )
-    return "\n".join(_cut(line, width) for line in _aligned([row if with_users else row[:1] + row[2:] for row in rows]))
+def ended_tasks(sweep: Status) -> int:
+    return sum(count for state, count in (sweep.tasks or {}).items() if State(state).is_final)
+
+
+def progress(sweep: Status) -> str:
+    """What went wrong comes first, since a narrow table cuts the end."""
+    counts = sweep.tasks or {}
+    states = [state for state in State if state.is_final and state is not State.COMPLETED] + [State.RUNNING, State.HELD]
+    parts = [f"{counts[state]} {state}" for state in states if state in counts]
+    return ", ".join([f"{counts.get(State.COMPLETED, 0)}/{sum(counts.values())} done", *parts])
+
+
+def headings(with_users: bool) -> list[str]:
+    return [heading for heading in _HEADINGS if with_users or heading != "USER"]
+
+
+def cells(job: Status) -> dict[str, str]:
+    request = job.request
+    reason = "" if job.reason == job.state or (job.tasks and job.reason_code == "tasks") else job.reason
+    values = (
+        str(job.key) if job.id else "-",
+        job.user,
+        job.name,
+        job.state,
+        str(request.cpus) if job.id and job.state is not State.REJECTED else "-",
+        format_size(request.mem) if request.mem else "-",
+        f"{request.gpus}x{format_size(request.gpu_mem)}" if request.gpu_mem else str(request.gpus or "-"),
+        _run_time(job) or "-",
+        "; ".join(filter(None, (progress(job) if job.tasks else "", reason))),
+    )
+    return dict(zip(_HEADINGS, map(printable, values), strict=True))
+
+
+def table(jobs: Sequence[Status], with_users: bool) -> str:
+    """For a pipe: nothing is cut, and every column is there."""
+    shown = headings(with_users)
+    return "\n".join(_aligned([shown, *([row[heading] for heading in shown] for row in map(cells, jobs))]))
 
 
 def users(found: Sequence[Mapping[str, Any]]) -> str:
@@ -68,16 +91,25 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows]
 
 
-def details(job: Status, folder: Path | None) -> str:
+def details(job: Status, folder: Path | None, failed: Sequence[Status]) -> str:
+    """``failed`` are some of a sweep's tasks."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
     rows = [
-        ("id", job.id),
+        ("id", job.id and job.key),
         ("name", job.name),
         ("user", job.user),
         ("state", job.state),
         ("reason", job.reason),
+        ("tasks", job.tasks and progress(job) + (f"; at most {job.at_once} at once" if job.at_once else "")),
+        *((f"{task.key}", f"{task.state}: {task.reason}") for task in failed),
         ("command", command),
-        ("attempt", (job.attempt > 1 or job.retries_left) and f"{job.attempt}, with {job.retries_left} more allowed"),
+        *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
+        (
+            "attempt",
+            (job.attempt > 1 or job.retries_left)
+            and not job.tasks
+            and f"{job.attempt}, with {job.retries_left} more allowed",
+        ),
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),
@@ -100,7 +132,7 @@ def _request_and_use(job: Status) -> list[tuple[str, str]]:
     cpu_time = None
     if usage.cpu_seconds is not None:
         cpu_time = f"used {format_duration(usage.cpu_seconds)} of CPU time"
-        if request.cpus and (seconds := _seconds_run(job)) >= 1:
+        if request.cpus and not job.tasks and (seconds := seconds_run(job)) >= 1:
             cpu_time += f" ({usage.cpu_seconds / seconds / request.cpus:.0%} of the request)"
     cards = request.gpus and f"requested {request.gpus}" + (
         f" with {format_size(request.gpu_mem)} each" if request.gpu_mem else ""
@@ -124,17 +156,13 @@ def _given(noun: str, numbers: Sequence[int]) -> str:
     return f"on {plural(len(numbers), noun).partition(' ')[2]} {' '.join(map(str, numbers))}" if numbers else ""
 
 
-def _cut(text: str, width: int | None) -> str:
-    return text[: width - 3] + "..." if width and len(text) > width else text
-
-
 def _local(stamp: str | None) -> str | None:
     return stamp and datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
-def _seconds_run(job: Status) -> float:
+def seconds_run(job: Status) -> float:
     return max(0, (seconds_of(job.ended) if job.ended else time.time()) - seconds_of(job.started)) if job.started else 0
 
 
 def _run_time(job: Status) -> str | None:
-    return job.started and format_duration(_seconds_run(job))
+    return job.started and format_duration(seconds_run(job))

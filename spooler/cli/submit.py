@@ -8,13 +8,14 @@ from spooler.cli.terminal import warn
 from spooler.client.boxes import own_boxes
 from spooler.client.drop import drop_command, drop_script
 from spooler.client.queue import Queue
-from spooler.model.errors import SpoolError, explain
+from spooler.model.errors import SpoolError
 from spooler.model.flags import parse_flags
 from spooler.model.layout import Layout, find_spool
 from spooler.model.options import OPTIONS, parse_options
 from spooler.model.script import is_script
-from spooler.model.states import State
+from spooler.model.units import plural
 
+FLAGS = {f"--{key.replace('_', '-')}": OPTIONS[key] for key in OPTIONS if key not in ("files", "chunksize", "preload")}
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
        spoolctl submit [OPTIONS] SCRIPT [ARGUMENT]...
@@ -28,29 +29,14 @@ Options:"""
 
 def submit(spool: str | None, words: list[str]) -> int:
     if words[:1] in (["--help"], ["-h"]):
-        rows = (
-            f"  {f'--{key} {option.metavar}':<18} {option.help}" for key, option in OPTIONS.items() if key != "files"
-        )
-        print(_USAGE, *(row.replace("_", "-") for row in rows), sep="\n")
+        print(_USAGE, *(f"  {f'{flag} {one.metavar}':<18} {one.help}" for flag, one in FLAGS.items()), sep="\n")
         return 0
     layout = find_spool(spool)
-    ticket = _drop(layout, words)
-    try:
-        status = Queue(layout, warn).hand_in(ticket)
-        cause = status.reason
-    except (SpoolError, OSError) as error:
-        status, cause = None, explain(error)
-    if not status or not status.id:
-        warn(f"the job is safe in the inbox, but not accepted yet: {cause}")
-        print(ticket)
-        return 0
-    if status.state is State.REJECTED:
-        raise SpoolError(f"job {status.id} is rejected: {status.reason}")
-    for note in status.notes:
-        warn(note)
-    if sys.stderr.isatty():
-        warn(f"job {status.id} asks for {status.request}")
-    print(status.id)
+    status = Queue(layout, warn).submitted(_drop(layout, words))
+    if status.id and sys.stderr.isatty():
+        tasks = f"has {plural(sum(status.tasks.values()), 'task')}, and each " if status.tasks else ""
+        warn(f"job {status.id} {tasks}asks for {status.request}")
+    print(status.id or status.drop)
     return 0
 
 

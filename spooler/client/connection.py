@@ -21,11 +21,20 @@ class NoAnswerYet(DaemonDown):
     pass
 
 
+def connect(layout: Layout) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with wire.address(layout.socket) as address:
+            connection.connect(address)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
 def ask(layout: Layout, what: str, patience: float | None = PATIENCE, **fields: Any) -> dict[str, Any]:
     try:
-        with socket.socket(socket.AF_UNIX) as connection:
-            with wire.address(layout.socket) as address:
-                connection.connect(address)
+        with connect(layout) as connection:
             connection.settimeout(patience)
             with contextlib.suppress(BrokenPipeError):  # it may have refused us already, and said why
                 connection.sendall(wire.encode({"ask": what, **fields}))

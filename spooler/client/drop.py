@@ -1,10 +1,12 @@
 """Making a drop as anyone might: a folder, written under a hidden name, synced, and renamed into the inbox."""
 
+import contextlib
+import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from spooler.model.layout import JobFolder, Layout
 from spooler.model.options import Options, parse_options
 from spooler.model.script import read_script
 from spooler.model.submission import Submission
+from spooler.model.sweep import MAX_LIST, lines_in
 from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import is_unicode
 
@@ -28,28 +31,34 @@ _LONG = 8000  # keeps job.toml within its size
 _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 
 
-def drop_command(layout: Layout, options: Options) -> str:
+def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None) -> str:
     """Returns the ticket, once the drop is safe on the disk."""
     assert options.command
-    options = replace(options, name=options.name or _name_of(options.command))
-    return _drop(layout, _from_here(options), _inherited(os.environ), script=())
+    options = from_here(replace(options, name=options.name or _name_of(options.command)))
+    with new_drop(layout) as folder:
+        return seal(folder, options, inherited(os.environ), pool=pool)
 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
     """The job runs a copy, so that editing the script does not change jobs that wait."""
-    if script.name in (JobFolder(Path()).manifest.name, JobFolder(Path()).submission.name):
+    names = JobFolder(Path())
+    if script.name in (names.manifest.name, names.submission.name, names.each.name):
         raise SpoolError(f"a script cannot be called {script.name}")
     header = read_script(script, options)
-    environment = _inherited(os.environ)
+    options, environment = from_here(header.options), inherited(os.environ)
     if not header.interpreter or "python" in header.interpreter[0]:  # the copy must still find the modules beside it
         paths = [str(script.resolve().parent), environment.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return _drop(layout, _from_here(header.options), environment, script=(str(script), *arguments))
+    with new_drop(layout) as folder:
+        durable.create(folder.path / script.name, script.read_bytes(), script.stat().st_mode & 0o777 | 0o600)
+        return seal(folder, options, environment, script=(script.name, *arguments))
 
 
-def _inherited(environment: Mapping[str, str]) -> dict[str, str]:
+def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     kept = threads.without_counts(environment)
     kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
+    if "SPOOL_JOB_ID" in environment:  # what the spool set for an outer script with #SBATCH lines
+        kept = {name: value for name, value in kept.items() if not name.startswith("SLURM_")}
     if kept.get("LC_CTYPE") == "C.UTF-8" and b"LC_CTYPE=" not in Path("/proc/self/environ").read_bytes():
         del kept["LC_CTYPE"]  # Python put it there, on finding no locale
     if re.search("inline|ipympl|nbagg", kept.get("MPLBACKEND", ""), re.IGNORECASE):  # it needs the notebook
@@ -57,7 +66,7 @@ def _inherited(environment: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
-def _from_here(options: Options) -> Options:
+def from_here(options: Options) -> Options:
     if options.files:
         raise SpoolError(
             "files is for folders that are copied into the inbox; a submitted job reads its files in place"
@@ -80,39 +89,61 @@ def _name_of(command: tuple[str, ...] | str) -> str:
     return (scripts[0] if scripts and _RUNNERS.fullmatch(words[0]) else words[0].strip() or "job")[:200]
 
 
-def _drop(layout: Layout, options: Options, environment: dict[str, str], script: tuple[str, ...]) -> str:
+@contextlib.contextmanager
+def new_drop(layout: Layout) -> Iterator[JobFolder]:
+    """A hidden folder to fill and ``seal``. If that is not reached, it goes."""
+    folder = JobFolder(inbox_for_drop(layout).inbox / f".{TICKET_PREFIX}{os.urandom(8).hex()}")
+    try:
+        folder.path.mkdir()
+        yield folder
+    except BaseException as error:
+        is_sealed = folder.path.with_name(folder.path.name[1:]).exists()
+        shutil.rmtree(folder.path, ignore_errors=True)
+        if isinstance(error, OSError) and not is_sealed:
+            raise SpoolError(f"cannot write to the inbox, so nothing was submitted: {explain(error)}") from None
+        raise
+
+
+def seal(
+    folder: JobFolder,
+    options: Options,
+    environment: dict[str, str],
+    python: str | None = None,
+    script: tuple[str, ...] = (),
+    pool: tuple[str, int] | None = None,
+) -> str:
+    """Add the options and the submitter's surroundings, and hand the folder in. Returns its ticket."""
+    if options.each:
+        durable.create(folder.each, _read_list(options.each))
+        options = replace(options, each=folder.each.name)
     given = options.spelled()
-    texts = {key: "".join(map(str, _listed(value))) for key, value in given.items()}
+    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in given.items()}
     private = {
         key: given[key] for key, text in texts.items() if key == "env" or len(text) > _LONG or not is_unicode(text)
     }
-    umask = os.umask(0o077)
-    os.umask(umask)
-    submission = Submission(
-        environment,
-        umask,
-        interpreter=shutil.which("python") or shutil.which("python3") or sys.executable,
-        options=parse_options(private),
-        script=(os.path.basename(script[0]), *script[1:]) if script else (),
-    )
-    inbox, ticket = inbox_for_drop(layout).inbox, f"{TICKET_PREFIX}{os.urandom(8).hex()}"
-    folder = JobFolder(inbox / f".{ticket}")
-    try:
-        folder.path.mkdir()
-        manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in private})
-        durable.create(folder.manifest, manifest.encode())
-        durable.create(folder.submission, submission.encode(), 0o600)
-        if script:
-            mode = os.stat(script[0]).st_mode & 0o777 | 0o600
-            durable.create(folder.path / submission.script[0], Path(script[0]).read_bytes(), mode)
-        durable.sync(folder.path)
-        durable.rename(folder.path, inbox / ticket)
-    except OSError as error:
-        shutil.rmtree(folder.path, ignore_errors=True)
-        raise SpoolError(f"cannot write to the inbox, so nothing was submitted: {explain(error)}") from None
+    python = python or shutil.which("python") or shutil.which("python3") or sys.executable
+    submission = Submission(environment, _umask(), python, parse_options(private), script, pool)
+    durable.create(folder.manifest, tomli_w.dumps({key: given[key] for key in given if key not in private}).encode())
+    durable.create(folder.submission, submission.encode(), 0o600)
+    durable.sync(folder.path)
+    inbox, ticket = folder.path.parent, folder.path.name[1:]
+    durable.rename(folder.path, inbox / ticket)
     durable.sync(inbox)
     return ticket
 
 
-def _listed(value: object) -> tuple[object, ...]:
-    return value if isinstance(value, tuple) else (value,)
+def _read_list(name: str) -> bytes:
+    """It may be a pipe."""
+    try:
+        with open(0 if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:
+            data = file.read(MAX_LIST + 1)
+    except OSError as error:
+        raise SpoolError(f"each: cannot read {name}: {error.strerror}") from None
+    lines_in(data, "stdin" if name == "-" else name)
+    return data
+
+
+def _umask() -> int:
+    """Asking by setting it would change it for the program's other threads."""
+    with open("/proc/self/status", "rb") as file:
+        return int(file.read().partition(b"\nUmask:")[2].split()[0], 8)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from spooler.model.errors import SpoolError
 from spooler.model.layout import Boxes, JobFolder, id_in, is_drop
 from spooler.model.options import Options, parse_options
 from spooler.model.script import read_script
+from spooler.model.states import State
 from spooler.model.status import Status, incomplete
 from spooler.model.target import RECENT, no_such_job, parse_target
 from spooler.model.text import read_start, read_toml
@@ -27,13 +29,34 @@ def find(boxes: Boxes, job: str) -> Status:
         if target in (drop.name, drop.drop):
             return drop
     for job_id, folder in reversed(_folders(boxes)):
-        if (status := _read(folder) if target == job_id or isinstance(target, str) else None) and target in (
-            status.id,
-            status.name,
-            status.drop,
-        ):
-            return status
+        if isinstance(target, str):
+            if (status := _read(folder)) and target in (status.name, status.drop):
+                return status
+        elif job_id == target.id and (status := _read(folder)):
+            if not target.is_task:
+                return status
+            if task := _task(status, JobFolder(folder), target.task):
+                return task
     raise no_such_job(job)
+
+
+def tasks(boxes: Boxes, sweep: Status) -> Iterator[Status]:
+    """Only those that have started."""
+    folder = boxes.folder(sweep.name, sweep.id)
+    top = folder.task(0).path.parent.parent
+    numbers = (name for thousand in _names(top) for name in _names(top / thousand))
+    for number in sorted(map(int, filter(str.isdecimal, numbers))):
+        if status := _read(folder.task(number).path, sweep.id):
+            yield status
+
+
+def _task(sweep: Status, folder: JobFolder, number: int) -> Status | None:
+    if status := _read(folder.task(number).path, sweep.id):
+        return status
+    if not sweep.tasks or sweep.state.is_final:
+        return None
+    waiting = {"state": State.QUEUED, "reason_code": "daemon_down", "reason": "waiting for the daemon to start"}
+    return Status.from_json(sweep.to_json() | waiting | {"task": number, "tasks": None, "started": None, "attempt": 1})
 
 
 def _names(folder: Path) -> list[str]:
@@ -47,12 +70,12 @@ def _folders(boxes: Boxes) -> list[tuple[int, Path]]:
     return sorted((job_id, boxes.outbox / name) for name in _names(boxes.outbox) if (job_id := id_in(name)))
 
 
-def _read(folder: Path) -> Status | None:
+def _read(folder: Path, job_id: int | None = None) -> Status | None:
     try:
         status = Status.from_json(json.loads(read_start(JobFolder(folder).status, 32 << 20)))
     except (OSError, ValueError, LookupError, TypeError):
         return None  # the daemon writes it again when it starts
-    return status if status.id == id_in(folder.name) else None
+    return status if status.id == (job_id or id_in(folder.name)) else None
 
 
 def _drops(boxes: Boxes) -> list[Status]:

@@ -2,7 +2,6 @@
 
 import base64
 import math
-import os
 import time
 from collections.abc import Iterator
 
@@ -20,7 +19,7 @@ def read_logs(queue: Queue, status: Status, follow: bool) -> Iterator[tuple[int,
     """Pieces of stdout and of stderr; with ``follow``, as they come, through retries, until the job has ended."""
     attempt, positions = status.attempt, {STDOUT: 0, STDERR: 0}
     while True:
-        if status.id:
+        if status.id and (status.task is None or status.started or status.attempt > 1):
             folder = queue.folder(status)
             for stream, path in ((STDOUT, folder.stdout), (STDERR, folder.stderr)):
                 for position, piece in pieces(queue, status, path.name, attempt, positions[stream]):
@@ -38,7 +37,7 @@ def read_logs(queue: Queue, status: Status, follow: bool) -> Iterator[tuple[int,
 def folder_of(queue: Queue, status: Status) -> JobFolder:
     folder = queue.folder(status)
     if not folder.path.is_dir():
-        raise SpoolError(f"the folder of job {status.id} is gone: {folder.path}")
+        raise SpoolError(f"the folder of job {status.key} is gone: {folder.path}")
     return folder
 
 
@@ -46,13 +45,7 @@ def pieces(queue: Queue, status: Status, file: str, attempt: int, position: int 
     """Each with the position after it. Ends where the file ends now, so that a fast writer cannot keep us here."""
     end = math.inf
     while position < end:
-        if queue.is_anothers(status):
-            answer = queue.command("read", id=status.id, attempt=attempt, file=file, position=position)
-            start, piece, end_now = answer["start"], base64.b64decode(answer["data"]), answer["end"]
-        else:
-            folder = folder_of(queue, status)
-            path = (folder if attempt == status.attempt else folder.attempt(attempt)).path / file
-            start, piece, end_now = rotation.piece(str(path), position, 1 << 16)
+        start, piece, end_now = _piece(queue, status, file, attempt, position)
         if start > position:
             queue.warn(f"{format_size(start - position)} of {file} were rotated away here")
         position, end = start + len(piece), min(end, end_now)
@@ -61,15 +54,19 @@ def pieces(queue: Queue, status: Status, file: str, attempt: int, position: int 
             break
 
 
-def load_result(folder: JobFolder) -> object:
-    """Unpickling runs code, so only a file that no one else can have written is loaded."""
-    from spooler.executor import failures, pickles
+def _piece(queue: Queue, status: Status, file: str, attempt: int, position: int) -> tuple[int, bytes, int]:
+    if queue.is_anothers(status):
+        answer = queue.command("read", id=str(status.key), attempt=attempt, file=file, position=position)
+        return answer["start"], base64.b64decode(answer["data"]), answer["end"]
+    folder = folder_of(queue, status)
+    path = (folder if attempt == status.attempt else folder.attempt(attempt)).path / file
+    return rotation.piece(str(path), position, 1 << 16)
 
-    with open(os.open(folder.result, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-        if {os.fstat(file.fileno()).st_uid, folder.path.stat().st_uid} != {os.geteuid()}:
-            raise SpoolError(f"{folder.result} belongs to another user, and loading it could run their code as you")
-        try:
-            return pickles.load_from(file)
-        except Exception as error:
-            cause = failures.summary(error)
-            raise SpoolError(f"cannot load {folder.result} here ({cause}); load it in the job's own Python") from None
+
+def tails(queue: Queue, status: Status, most: int) -> Iterator[tuple[str, str]]:
+    """The name and the end of each log that has anything in it."""
+    folder = queue.folder(status)
+    for file in (folder.stdout.name, folder.stderr.name):
+        end = _piece(queue, status, file, status.attempt, 1 << 60)[2]
+        if data := _piece(queue, status, file, status.attempt, max(0, end - most))[1]:
+            yield file, data.decode(errors="replace").removesuffix("\n")

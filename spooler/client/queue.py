@@ -1,19 +1,22 @@
 """The queue as a client sees it, whether the daemon is up or not."""
 
 import contextlib
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from spooler.client import files, lifecycle
 from spooler.client.boxes import is_own, is_shared, own_boxes
 from spooler.client.connection import PATIENCE, DaemonDown, NoAnswerYet, ask
-from spooler.model.errors import SpoolError, quote
-from spooler.model.layout import Boxes, JobFolder, Layout
-from spooler.model.status import Status, timestamp
+from spooler.model.errors import SpoolError, explain, quote
+from spooler.model.layout import Boxes, JobFolder, Layout, own_name
+from spooler.model.states import State
+from spooler.model.status import Status, incomplete, timestamp
 
 POLL = 0.1
+_PAGE = 500
 _POLL_WHILE_DOWN = 0.5
 
 
@@ -25,7 +28,7 @@ class Queue:
         self._opened = timestamp()
 
     def folder(self, status: Status) -> JobFolder:
-        return self.boxes(status).folder(status.name, status.id)
+        return self.boxes(status).folder(status.name, status.id, status.task)
 
     def boxes(self, status: Status) -> Boxes:
         return self.layout.boxes_of(status.user) if self.is_shared else self.layout.boxes
@@ -38,8 +41,25 @@ class Queue:
     def is_shared(self) -> bool:
         return is_shared(self.layout)
 
-    def hand_in(self, ticket: str) -> Status:
-        """Have a new drop accepted, starting the daemon if need be. Raises why not; the drop stays either way."""
+    def submitted(self, ticket: str) -> Status:
+        """Have a new drop accepted, starting the daemon if need be. If it has to stay in the inbox, it has no id."""
+        try:
+            status = self._hand_in(ticket)
+        except (SpoolError, OSError) as error:
+            status = incomplete(ticket, own_name(), "daemon_down", explain(error))
+        if not status.id:
+            self.warn(f"the job is safe in the inbox, but not accepted yet: {status.reason}")
+        if status.state is State.REJECTED:
+            raise SpoolError(f"job {status.id} is rejected: {status.reason}")
+        for note in status.notes:
+            self.warn(note)
+        return status
+
+    def cancel(self, job: str) -> Status:
+        """Unless it is running."""
+        return self._ask("cancel", job=job)[0]
+
+    def _hand_in(self, ticket: str) -> Status:
         try:
             return self._ask("accept", ticket=ticket)[0]
         except NoAnswerYet:
@@ -64,6 +84,30 @@ class Queue:
             self._note(down)
             return [files.find(own_boxes(self.layout), job) for job in jobs]
 
+    def tasks(self, sweep: Status) -> Iterator[Status]:
+        start = 0
+        try:
+            while page := self._ask("tasks", id=sweep.id, start=start, most=_PAGE, states=[]):
+                yield from page
+                if len(page) < _PAGE:
+                    return
+                start = page[-1].key.task + 1
+        except DaemonDown as down:
+            self._note(down)
+            found = list(files.tasks(self.boxes(sweep), sweep))
+            if len(found) < sum((sweep.tasks or {}).values()):
+                raise SpoolError(
+                    f"{down}, and only it knows the tasks that have no folder; run spoolctl start"
+                ) from None
+            yield from (task for task in found if task.key.task >= start)
+
+    def some_tasks(self, sweep: Status, states: Collection[State], most: int) -> list[Status]:
+        """The first few in these states, of those that have started or were named in a command."""
+        try:
+            return self._ask("tasks", id=sweep.id, start=0, most=most, states=list(states))
+        except DaemonDown:
+            return list(itertools.islice((t for t in files.tasks(self.boxes(sweep), sweep) if t.state in states), most))
+
     def notices(self) -> list[str]:
         """What holds up the spool as a whole: a pause, a full disk, cards that are passed over."""
         try:
@@ -85,7 +129,7 @@ class Queue:
     def refresh(self, status: Status) -> Status:
         """The same job as it is now, even if a newer one has taken its name."""
         if status.id:
-            return self.find([str(status.id)])[0]
+            return self.find([str(status.key)])[0]
         with contextlib.suppress(SpoolError):
             (now,) = self.find([f"{status.drop}@"])
             # A drop that was deleted leaves its name to an earlier job.
@@ -102,7 +146,7 @@ class Queue:
                 break
             if status.id:
                 with contextlib.suppress(DaemonDown):
-                    return self._ask("wait", patience=left, id=status.id)[0]
+                    return self._ask("wait", patience=left, id=str(status.key))[0]
             pause = _POLL_WHILE_DOWN if self._is_down else POLL
             time.sleep(pause if deadline is None else max(0, min(pause, deadline - time.monotonic())))
             status = self.refresh(status)

@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 from spooler.daemon.books import Books
+from spooler.daemon.plan import Plan
 from spooler.daemon.resources import Resources
 from spooler.model.errors import Refused, SpoolError
-from spooler.model.options import DEFAULT_GRACE, Options
+from spooler.model.options import DEFAULT_GRACE
+from spooler.model.placeholders import fill_command, uses
+from spooler.model.states import State
 from spooler.model.status import Status
+from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
 from spooler.model.target import no_such_job, parse_target
 from spooler.model.units import format_duration, plural
 
@@ -17,19 +21,21 @@ def check_room_in_queue(user: str, more: int, resources: Resources, books: Books
         raise Refused("too_many", f"{user} may have {plural(most, 'job')} queued at a time")
 
 
-def admit(status: Status, options: Options, ahead: int, resources: Resources, books: Books) -> Status:
+def admit(status: Status, plan: Plan, ahead: int, resources: Resources, books: Books) -> Status:
     """``ahead`` is how many of the user's drops are being accepted just before this one."""
+    options = plan.options
 
-    def bind(option: str, jobs: tuple[str, ...]) -> tuple[int, ...]:
+    def bind(option: str, jobs: tuple[str, ...]) -> tuple[int | str, ...]:
         ids = []
         for job in jobs:
             if not (found := books.ledger.find(status.user, parse_target(job))):
                 raise SpoolError(f"{option}: {no_such_job(job)}")
             if found.user != status.user:
                 raise SpoolError(f"{option}: job {found.id} is another user's")
-            ids.append(found.id)
+            ids.append(found.key.plain())
         return tuple(dict.fromkeys(ids))
 
+    status = _with_tasks(status, plan)
     request = resources.resolve(options, status.user)
     if reason := resources.misfit(request, status.user):
         raise Refused("too_large", reason)
@@ -50,3 +56,23 @@ def admit(status: Status, options: Options, ahead: int, resources: Resources, bo
         after_any=bind("after_any", options.after_any),
         retries_left=options.retries or 0,
     )
+
+
+def _with_tasks(status: Status, plan: Plan) -> Status:
+    options, is_function = plan.options, status.kind == "function"
+    for name in ("param", "each") if is_function else ("chunksize", "preload"):
+        if getattr(options, name):
+            way_out = "commands and scripts; use spool.sweep" if is_function else "Python functions, not commands"
+            raise SpoolError(f"{name} is for {way_out}")
+    if not options.is_sweep:
+        return status
+    shape = Shape.of(options.array, options.param, len(plan.lines))
+    words = plan.words()
+    notes = [
+        f"{{{name}}} is not in the command; a task has it as ${variable_of(name)}"
+        for name in options.param
+        if not uses([*words, *options.env.values()], name) and not plan.script
+    ]
+    fill_command(words, dict.fromkeys((*BUILT_IN, *options.param, *[EACH] * bool(plan.lines)), ""))  # may refuse it
+    tasks = {State.QUEUED.value: len(shape.numbers)}
+    return replace(status, tasks=tasks, at_once=shape.at_once, notes=(*status.notes, *notes))

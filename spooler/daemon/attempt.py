@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from spooler.daemon.backstop import Backstop
-from spooler.daemon.launch import prepare
+from spooler.daemon.launch import Setting, prepare
 from spooler.daemon.launchers import Interpreter, Launcher
 from spooler.daemon.orphan import Orphan
 from spooler.daemon.outcome import STOPPING, conclude
@@ -28,6 +28,7 @@ from spooler.host.processes import owner_of
 from spooler.model.errors import Refused, explain
 from spooler.model.states import State
 from spooler.model.status import Status, Usage, timestamp
+from spooler.model.target import Key
 from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -39,8 +40,8 @@ _START_PATIENCE = 60.0
 
 class Attempt:
     def __init__(self, site: Site, status: Status) -> None:
-        self.job_id = status.id
-        self.record = RecordFile(site.layout.record(status.id, status.attempt))
+        self.key = status.key
+        self.record = RecordFile(site.layout.record(status.key, status.attempt))
         self.cgroup: Cgroup | None = None
         self.orphan: Orphan | None = None
         self.peak_mem = 0
@@ -57,13 +58,13 @@ class Attempt:
 
     @property
     def status(self) -> Status:
-        return self._books.live[self.job_id]
+        return self._books.live[self.key]
 
     def cancel(self, grace: float | None) -> None:
         status = self.status
         grace = status.grace if grace is None else grace
         self._order(Stop(grace))
-        log.info("job %d (%s) is told to stop", status.id, status.name)
+        log.info("job %s (%s) is told to stop", status.key, status.name)
         self._books.change(
             status.becomes(State.RUNNING, STOPPING, f"stopping: TERM, then KILL after {format_duration(grace)}")
         )
@@ -117,7 +118,7 @@ class Attempt:
         """Returns the final status, for the caller to book, once no process of the attempt is left."""
         if booked:
             await booked.wait()
-        trouble = Trouble(f"see to job {self.job_id}")
+        trouble = Trouble(f"see to job {self.key}")
         while True:
             try:
                 failure = await self._until_over(adopted=not booked)
@@ -174,15 +175,18 @@ class Attempt:
         if site.confinement.renew_scope():
             for other in site.users:
                 other.launchers.dismiss_idle()
-        plan = self._books.ledger.plan(self.job_id)
+        plan = self._books.ledger.plan(self.key.id)
         login = Login(plan.environment or {}, plan.umask or 0)
         if plan.environment is None:
             login = await user.logins.get(user.account, partial(site.confinement.placer, user.account))
         status, known = self.status, {card.index: card for card in reversed(site.resources.capacity().cards)}
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
         seen, max_output = site.confinement.cards_as_seen(cards), site.resources.settings.limits_output
+        followed = [self._books.get(Key.of(job)) for job in status.after] if status.kind == "function" else []
+        shape = None if status.task is None else self._books.roster(status.id).shape
+        setting = Setting(site.layout.root, max_output, seen, list(filter(None, followed)), shape)
         with user.account.acting():
-            prepared = prepare(status, plan, login, user.outbox, site.layout.root, max_output, seen)
+            prepared = prepare(status, plan, login, user.outbox, setting)
         user.outbox.put_away_last_attempt(status)
         self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
         return prepared
@@ -201,7 +205,7 @@ class Attempt:
                 self._arm(self.record.read())
             with self.record.locked() as descriptor:
                 await self._unless_given_up(launcher.send(launch, descriptor))
-            log.debug("job %d is handed to launcher %s", self.job_id, launcher.identity and launcher.identity.pid)
+            log.debug("job %s is handed to launcher %s", self.key, launcher.identity and launcher.identity.pid)
             self._tries += 1
             is_free = await self._unless_given_up(launcher.done())
             if is_free and is_swept:
@@ -226,7 +230,7 @@ class Attempt:
             return record
         if record.started and not record.ending:
             status = self.status
-            log.warning("the launcher of job %d (%s) died", status.id, status.name)
+            log.warning("the launcher of job %s (%s) died", status.key, status.name)
             if status.reason_code != STOPPING:
                 self._books.change(status.becomes(State.RUNNING, "launcher_died", "running, but its launcher died"))
             self.orphan = Orphan(status, self.record, self._user.outbox, self._site.resources.settings.limits_output)

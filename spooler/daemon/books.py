@@ -12,10 +12,12 @@ from collections.abc import Callable, Container
 
 from spooler.daemon.ledger import Ledger
 from spooler.daemon.outbox import Outbox
+from spooler.daemon.roster import Roster
 from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
 from spooler.model.errors import explain
 from spooler.model.states import State
 from spooler.model.status import Status
+from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
 
@@ -26,30 +28,31 @@ _SYNC_COPIES_EVERY = 30.0  # by then the kernel has written most of them anyway
 class Books:
     def __init__(self, ledger: Ledger, outbox_of: Callable[[str], Outbox]) -> None:
         self.ledger = ledger
-        self.live: dict[int, Status] = {}
-        """Holds what has been decided, which may be a moment ahead of the ledger."""
+        self.live: dict[Key, Status] = {}
+        """Holds what has been decided, which may be a moment ahead of the ledger. Untouched tasks are not here."""
         self.waiting: Counter[str] = Counter()
-        """How many of each user's jobs are queued or held."""
+        """How many of each user's jobs are queued or held. A sweep counts as one."""
         self.listeners: list[Callable[[Status], None]] = []
         """Told of each change once it is in the ledger."""
         self.on_decision: Callable[[Status], None] = lambda _: None
         self.trouble = Trouble("record changes")
         self._outbox_of = outbox_of
         self._last_id = ledger.last_id()
-        self._uncommitted: dict[int, Status] = {}
+        self._rosters: dict[int, Roster] = {}
+        self._uncommitted: dict[Key, Status] = {}
         self._committed = asyncio.Event()
         self._wake = asyncio.Event()
-        self._unwritten: dict[int, tuple[Status, bool]] = {}
-        self._unsynced: dict[int, Status] = {}
+        self._unwritten: dict[Key, tuple[Status, bool]] = {}
+        self._unsynced: dict[Key, Status] = {}
 
     def recover(self, except_for: Container[int]) -> None:
         """Load the live jobs, and write again each status.json that a crash may have left behind the ledger."""
-        for status in self.ledger.live():
+        for status in (*self.ledger.live(), *self.ledger.live_tasks()):
             if status.id not in except_for:
                 self._decide(status)
         for status in self.ledger.uncopied():
             if status.id not in except_for:
-                self._copy(status, link=True)
+                self._copy(status, link=status.task is None)
 
     def enter(self, status: Status) -> None:
         """Take on a job that is in the ledger and has its folder."""
@@ -57,22 +60,58 @@ class Books:
         self._copy(status, link=True)
         self._announce(status)
 
-    def get(self, job_id: int) -> Status | None:
-        return self.live.get(job_id) or self._uncommitted.get(job_id) or self.ledger.get(job_id)
+    def get(self, key: Key) -> Status | None:
+        found = self.live.get(key) or self._uncommitted.get(key)
+        if not found and (roster := self._rosters.get(key.id)) and roster.is_untouched(key.task):
+            return roster.untouched(self._sweep(key.id), key.task)
+        return found or self.ledger.get(key)
+
+    def _sweep(self, job_id: int) -> Status:
+        sweep = self.get(Key(job_id))
+        assert sweep
+        return sweep
+
+    def roster(self, job_id: int) -> Roster:
+        """Of a sweep that is live, or about to be."""
+        if job_id not in self._rosters:
+            roster = self.ledger.roster(job_id)
+            assert roster
+            self._rosters[job_id] = roster
+        return self._rosters[job_id]
 
     def change(self, status: Status) -> asyncio.Event:
-        """The event is set once the change is in the ledger."""
-        self._uncommitted[status.id] = status
+        """The event is set once the change is in the ledger. A task's change brings its sweep's along."""
+        if status.task is not None:
+            sweep = self.roster(status.id).count(self._sweep(status.id), self.get(status.key), status)
+            self._enlist(status)
+            status = sweep
+        self._enlist(status)
         self._wake.set()
-        self._decide(status)
         return self._committed
 
+    def change_untouched(self, job_id: int, state: State, code: str, reason: str) -> None:
+        """All the tasks of a sweep to which nothing has happened yet, in one step."""
+        self.change(self.roster(job_id).move_rest(self._sweep(job_id), state, code, reason))
+
+    def _enlist(self, status: Status) -> None:
+        self._uncommitted.pop(status.key, None)  # so that a sweep's status.json is written after its tasks'
+        self._uncommitted[status.key] = status
+        self._decide(status)
+
     def _decide(self, status: Status) -> None:
-        before = self.live.pop(status.id, None)
+        before = self.live.pop(status.key, None)
         if not status.state.is_final:
-            self.live[status.id] = status
-        self.waiting[status.user] += (status.state in _WAITING) - bool(before and before.state in _WAITING)
+            self.live[status.key] = status
+        if status.task is None:
+            self.waiting[status.user] += (status.state in _WAITING) - bool(before and before.state in _WAITING)
+        else:
+            live = self.roster(status.id).live
+            live.discard(status.task) if status.state.is_final else live.add(status.task)
         self.on_decision(status)
+
+    def live_tasks(self, job_id: int) -> list[Status]:
+        """Those that are not untouched."""
+        return [self.live[Key(job_id, task)] for task in sorted(self.roster(job_id).live)]
 
     def new_id(self) -> int:
         self._last_id += 1
@@ -89,7 +128,7 @@ class Books:
         if not self._uncommitted:
             return
         try:
-            self.ledger.update(self._uncommitted.values())
+            self.ledger.update(self._uncommitted.values(), self._rosters)
         except OSError as error:
             self.trouble.report(error)
             return
@@ -98,7 +137,10 @@ class Books:
         self._committed.set()
         self._committed = asyncio.Event()
         for status in changes.values():
+            if status.tasks and status.state.is_final:
+                self._rosters.pop(status.id, None)
             self._copy(status, link=False)
+        for status in changes.values():
             self._announce(status)
 
     async def keep_committing(self) -> None:
@@ -120,10 +162,10 @@ class Books:
             if batch := list(self._unsynced.values()):
                 with contextlib.suppress(OSError):  # they stay marked, for the next round
                     await asyncio.to_thread(self._sync, [(self._outbox_of(status.user), status) for status in batch])
-                    done = [s.id for s in batch if self._unsynced.get(s.id) is s and s.id not in self._unwritten]
+                    done = [s.key for s in batch if self._unsynced.get(s.key) is s and s.key not in self._unwritten]
                     self.ledger.mark_copied(done)
-                    for job_id in done:
-                        del self._unsynced[job_id]
+                    for key in done:
+                        del self._unsynced[key]
 
     @staticmethod
     def _sync(batch: list[tuple[Outbox, Status]]) -> None:
@@ -135,20 +177,20 @@ class Books:
                     raise
 
     def _copy(self, status: Status, link: bool) -> bool:
-        _, link_is_owed = self._unwritten.get(status.id, (None, False))
+        _, link_is_owed = self._unwritten.get(status.key, (None, False))
         try:
             self._outbox_of(status.user).write_status(status)
             if link or link_is_owed:
                 self._outbox_of(status.user).link(status)
         except OSError as error:
-            if status.id not in self._unwritten:
-                log.warning("job %d: cannot write its status.json: %s", status.id, explain(error))
+            if status.key not in self._unwritten:
+                log.warning("job %s: cannot write its status.json: %s", status.key, explain(error))
                 self._wake.set()
             if may_pass(error):
-                self._unwritten[status.id] = status, link or link_is_owed
+                self._unwritten[status.key] = status, link or link_is_owed
                 return False
-        self._unwritten.pop(status.id, None)
-        self._unsynced[status.id] = status
+        self._unwritten.pop(status.key, None)
+        self._unsynced[status.key] = status
         return True
 
     def _announce(self, status: Status) -> None:

@@ -13,6 +13,7 @@ from spooler.daemon.scheduler import condition
 from spooler.host import processes
 from spooler.host.gpus import Card, NoNvml, Nvml
 from spooler.model.status import Status
+from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ Owners = Callable[[], Awaitable[Mapping[int, Status]]]
 class Cards:
     def __init__(self, known: Iterable[dict[str, Any]], remember: Callable[[list[dict[str, Any]]], None]) -> None:
         self.no_nvml: str | None = None
-        self.use: dict[int, int] = {}
+        self.use: dict[Key, int] = {}
         """For each job, the most memory that it has on any one of its cards."""
         self._keep = remember
         self._nvml = Nvml()
@@ -82,16 +83,16 @@ class Cards:
 
     def _with_holder(self, card: Card, jobs: Mapping[int, Status]) -> Card:
         outsiders = []
-        used: dict[int, int] = {}
+        used: dict[Key, int] = {}
         for pid, size in card.processes:
             job = jobs.get(pid)
             if job and card.index in job.allocation.gpus:
-                used[job.id] = used.get(job.id, 0) + size
+                used[job.key] = used.get(job.key, 0) + size
             else:
                 outsiders.append(
-                    f"job {job.id}, which was not given it" if job else f"{processes.describe(pid)}, outside the queue"
+                    f"job {job.key}, which was not given it" if job else f"{processes.describe(pid)}, outside the queue"
                 )
-        self.use |= {job_id: max(size, self.use.get(job_id, 0)) for job_id, size in used.items()}
+        self.use |= {key: max(size, self.use.get(key, 0)) for key, size in used.items()}
         return replace(card, holder=outsiders[0] if outsiders else None)
 
     def _remember(self) -> None:

@@ -53,7 +53,7 @@ class Cleaning:
         matching = [
             job
             for job in jobs
-            if job.ended and job.id not in self._books.live and not self._books.ledger.is_cleaned(job.id)
+            if job.ended and job.key not in self._books.live and not self._books.ledger.is_cleaned(job.id)
             if (not states or job.state in states) and (not older_than or seconds_of(job.ended) <= newest)
         ]
         needed = self._needed(matching)
@@ -76,8 +76,8 @@ class Cleaning:
         needed: set[int] = set()
         names: dict[str, set[str]] = {job.user: set() for job in jobs}
         for live in self._books.live.values():
-            if live.user in names:
-                needed.update(live.after, live.after_any)
+            if live.user in names and live.task is None:
+                needed.update(other.id for other in live.followed)
                 names[live.user] |= self._named_by(live)
         for job in jobs:
             outbox, named = self._outbox(job), names[job.user]
@@ -91,6 +91,7 @@ class Cleaning:
         options = plan.options
         command = [options.command] if isinstance(options.command, str) else options.command or ()
         texts = [options.cwd, options.python, options.output, *command, *plan.script[1:]]
+        texts += [value for values in options.param.values() for value in values]
         texts += {**(plan.environment or {}), **options.env}.values()
         with contextlib.suppress(OSError, SpoolError), self._outbox(job).account.acting():
             texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in plan.script[:1]]

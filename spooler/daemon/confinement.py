@@ -100,7 +100,7 @@ class Confinement:
                 if record.read().cgroup:  # named by an earlier daemon, which had cgroups
                     record.append(cgroup=None)
                 return None
-            group = branch.named(f"{self._prefix}-{status.id}-{status.attempt}")
+            group = branch.named(f"{self._prefix}-{status.key}-{status.attempt}")
             record.append(cgroup=group)
             cgroup.remove(group)  # left by an earlier spool at this path
             branch.create(group, status.allocation.cpus, status.request.mem, self._settings.limits_processes)
@@ -114,7 +114,7 @@ class Confinement:
         except OSError as error:
             if self._settings.shared:  # there, others rely on this job's limits
                 raise
-            log.warning("job %d gets no cgroup, so its limits are only watched: %s", status.id, explain(error))
+            log.warning("job %s gets no cgroup, so its limits are only watched: %s", status.key, explain(error))
             record.append(cgroup=None)
             return None
 

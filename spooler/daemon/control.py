@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
+from spooler.daemon.feed import Feed
 from spooler.daemon.requests import Requests
 from spooler.model import wire
 from spooler.model.errors import SpoolError, explain
@@ -28,6 +29,7 @@ class Control:
         self._path = path
         self._requests = requests
         self._connections: Counter[int] = Counter()
+        self._followed: Counter[int] = Counter()
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._clients: set[asyncio.Task[None]] = set()
 
@@ -52,7 +54,7 @@ class Control:
         client.add_done_callback(self._clients.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """One request a connection."""
+        """One request a connection, or a feed."""
         credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         _, uid, _ = struct.unpack("iII", credentials)
         self._connections[uid] += 1
@@ -63,11 +65,20 @@ class Control:
                     return
                 async with asyncio.timeout(_PATIENCE):
                     line = await reader.readline()
-                if line:
+                if line == wire.FOLLOW:
+                    await self._follow(uid, reader, writer)
+                elif line:
                     await _unless_hung_up(reader, self._reply(line, uid, writer))
         finally:
             self._connections[uid] -= 1
             writer.transport.abort()
+
+    async def _follow(self, uid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            feed = Feed(await self._requests.desk_for(uid), self._requests.site.books, self._followed, uid)
+            await feed.serve(reader, writer)
+        except (SpoolError, LookupError, TypeError, RecursionError) as error:
+            await _send(writer, {"error": explain(error)})
 
     async def _reply(self, line: bytes, uid: int, writer: asyncio.StreamWriter) -> None:
         """A user's costly requests go one at a time, so a flood or an unread answer holds up only them."""

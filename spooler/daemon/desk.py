@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from spooler.daemon.backlog import Backlog
+from spooler.daemon.outcome import STOPPING
 from spooler.daemon.site import Site
 from spooler.daemon.users import Caller, User
 from spooler.model.errors import SpoolError, quote
 from spooler.model.states import FAILURES
 from spooler.model.status import Status
-from spooler.model.target import RECENT, no_such_job, parse_target
+from spooler.model.target import RECENT, Key, no_such_job, parse_target
 
 _COMMIT_PATIENCE = 10.0
 
@@ -40,7 +41,7 @@ class Desk:
     def find(self, job: str) -> Status:
         """A name is one of the caller's own."""
         target, user = parse_target(job), self._caller.user
-        if isinstance(target, int):
+        if isinstance(target, Key):
             status = self._ledger.get(target)
         else:
             status = (user.pickup.waiting(target) or self._ledger.find(user.account.name, target)) if user else None
@@ -50,7 +51,8 @@ class Desk:
 
     def to_act_on(self, jobs: Iterable[str]) -> list[Status]:
         """As they are in memory, which is what a change must start from."""
-        found = list(dict.fromkeys(self._books.get(status.id) or status for status in map(self.find, jobs)))
+        named = {(status.key, status.drop): status for status in map(self.find, jobs)}
+        found = [self._books.get(status.key) or status for status in named.values()]
         for job in found:
             if not self._caller.may_see(job.user):
                 raise SpoolError(f"job {job.id} belongs to {job.user}")
@@ -69,11 +71,21 @@ class Desk:
     def finished(self) -> list[Status]:
         """The caller's own; for root, who has none, everyone's."""
         user = self._caller.user
-        jobs = (job for job in self._ledger.finished(None) if job.id not in self._books.live)
+        jobs = (job for job in self._ledger.finished(None) if job.key not in self._books.live)
         return [job for job in jobs if (self._users[job.user] is user if user else self._caller.is_admin)][::-1]
 
     def failures(self, jobs: list[str]) -> list[Status]:
-        return [job for job in (self.to_act_on(jobs) if jobs else self.finished()) if job.state in FAILURES]
+        """With the sweeps that have a failed task."""
+        found = self.to_act_on(jobs) if jobs else self.finished()
+        return [job for job in found if FAILURES.intersection(job.tasks or [job.state])]
+
+    def tasks(self, job_id: int, start: int, most: int, states: list[str]) -> list[Status]:
+        """With ``states``, only tasks that have a row of their own."""
+        self.to_act_on([str(job_id)])
+        found = (
+            self._ledger.tasks_in(job_id, states, start, most) if states else self._ledger.tasks(job_id, start, most)
+        )
+        return list(map(self._backlog.explained, found))
 
     def listing(self, everything: bool) -> list[Status]:
         live = map(self._backlog.explained, self._ledger.live())
@@ -88,19 +100,28 @@ class Desk:
             await _next_call(self.user.pickup.listeners, lambda: True)
         return status
 
-    async def wait(self, job_id: int) -> Status:
-        while not (status := self.find(str(job_id))).state.is_final:
-            await _next_call(self._books.listeners, lambda changed: changed.id == job_id)
+    async def wait(self, key: Key) -> Status:
+        while not (status := self.find(str(key))).state.is_final:
+            await _next_call(self._books.listeners, lambda changed: concerns(changed, key))
         return status
 
-    async def committed(self, job_ids: Iterable[int] = ()) -> list[Status]:
+    async def committed(self, jobs: Iterable[Key] = ()) -> list[Status]:
         """These jobs, once all that has been decided is on the disk."""
         try:
             async with asyncio.timeout(_COMMIT_PATIENCE):
                 await self._books.all_committed()
         except TimeoutError:
             raise SpoolError(f"the change holds, but is not on the disk yet: {self._books.trouble.cause}") from None
-        return [self.find(str(job_id)) for job_id in job_ids]
+        return [self.find(str(key)) for key in jobs]
+
+
+def concerns(changed: Status, key: Key) -> bool:
+    """Untouched tasks are cancelled without a word of their own."""
+    return changed.key == key or (changed.id == key.id and ends_untouched(changed))
+
+
+def ends_untouched(changed: Status) -> bool:
+    return bool(changed.tasks) and (changed.state.is_final or changed.reason_code == STOPPING)
 
 
 async def _next_call(listeners: list[Callable[..., None]], matters: Callable[..., bool]) -> None:

@@ -17,7 +17,8 @@ from spooler.daemon.site import Site
 from spooler.daemon.trouble import RETRY_AFTER, Trouble
 from spooler.host.machine import boot_id
 from spooler.model.states import RETRIED, State
-from spooler.model.status import Allocation, Request, Status, seconds_of, timestamp
+from spooler.model.status import ON_HOLD, Allocation, Request, Status, seconds_of, timestamp
+from spooler.model.target import Key
 from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _WITHOUT_CPUS_EACH = 16
 
 class Dispatcher:
     def __init__(self, site: Site, tasks: asyncio.TaskGroup) -> None:
-        self.attempts: dict[int, Attempt] = {}
+        self.attempts: dict[Key, Attempt] = {}
         self.backlog = Backlog(site.books)
         self.listeners: list[Callable[[], None]] = []
         self.pause: str | None = site.books.ledger.fact("pause")
@@ -36,11 +37,12 @@ class Dispatcher:
         self._books = site.books
         self._resources = site.resources
         self._tasks = tasks
-        self._running: dict[int, Running] = {}
+        self._running: dict[Key, Running] = {}
         self._has_unsaved_use = False
         self._wake = asyncio.Event()
         self._trouble = Trouble("start jobs")
         self._books.on_decision = self._note
+        self._books.listeners.append(_log_end_of_sweep)
         self._saved_use = self._books.ledger.fact("use") or {"use": {}, "at": time.time(), "boot": None}
         self.shares = Shares(self._saved_use["use"], time.monotonic() - max(0, time.time() - self._saved_use["at"]))
 
@@ -66,7 +68,7 @@ class Dispatcher:
         return Standing(self.shares.use.get(user, 0.0), settings.limits_of(user), self._site.users[user].barred, most)
 
     def _note(self, status: Status) -> None:
-        self.backlog.note(status.id)
+        self.backlog.note(status.key)
         self.wake()
 
     def wake(self) -> None:
@@ -92,8 +94,8 @@ class Dispatcher:
         if self._saved_use["boot"] != boot_id():
             self.charge()  # before they are known, since they did not run while the machine was down
         for status in self._books.live.values():
-            if status.state is State.RUNNING:
-                log.info("job %d (%s) was running when the last daemon ended; adopting it", status.id, status.name)
+            if status.state is State.RUNNING and not status.tasks:
+                log.info("job %s (%s) was running when the last daemon ended; adopting it", status.key, status.name)
                 age = max(0.0, time.time() - seconds_of(status.started or timestamp()))
                 self._follow(Attempt(self._site, status), status, time.monotonic() - age, booked=None)
         in_use = {path for attempt in self.attempts.values() for path in (attempt.record.path, attempt.record.booking)}
@@ -121,7 +123,7 @@ class Dispatcher:
         self.charge()
         due = self.backlog.sort(now)
         if hindrance := self.hindrance():
-            self.backlog.explain(lambda _: hindrance)
+            self.backlog.explain(hindrance)
             return due if self.pause is not None else min(due, now + RETRY_AFTER)
         decisions = schedule(
             self.backlog.lanes(), list(self._running.values()), self._resources.capacity(), now, self._standing
@@ -132,7 +134,7 @@ class Dispatcher:
             if are_cards_known or not allocation.gpus:
                 self._start(job, allocation, now)
         self.backlog.sort(now)
-        self.backlog.explain(decisions.waits.get)
+        self.backlog.explain(decisions.waits)
         return due
 
     def _start(self, job: Status, allocation: Allocation, now: float) -> None:
@@ -144,8 +146,10 @@ class Dispatcher:
         self._follow(attempt, started, now, booked=self._books.change(started))
 
     def _follow(self, attempt: Attempt, status: Status, since: float, booked: asyncio.Event | None) -> None:
-        self.attempts[status.id] = attempt
-        self._running[status.id] = Running(status.request, status.allocation, ends_by(status, since), status.user)
+        self.attempts[status.key] = attempt
+        self._running[status.key] = Running(
+            status.request, status.allocation, ends_by(status, since), status.user, tuple(status.caps)
+        )
         self._tasks.create_task(self._see_through(attempt, booked))
 
     async def _see_through(self, attempt: Attempt, booked: asyncio.Event | None) -> None:
@@ -153,9 +157,8 @@ class Dispatcher:
         was_killed = attempt.status.reason_code == STOPPING
         self.charge()
         self._has_unsaved_use = True
-        del self.attempts[final.id], self._running[final.id]
-        level = logging.WARNING if final.state is State.LOST else logging.INFO
-        log.log(level, "job %d (%s) ended %s: %s", final.id, final.name, final.state, final.reason)
+        del self.attempts[final.key], self._running[final.key]
+        _log_end(final)
         is_retried = final.state in RETRIED and final.retries_left and not was_killed
         await self._books.change(self._backed_off(final) if is_retried else final).wait()
         attempt.record.remove()
@@ -167,6 +170,19 @@ class Dispatcher:
         reason = (
             f"attempt {ended.attempt} ended {ended.state} ({ended.reason}); backing off for {format_duration(pause)}"
         )
-        return ended.again(
+        again = ended.again(
             "backoff", reason, retries_left=ended.retries_left - 1, retry_at=timestamp(time.time() + pause)
         )
+        is_held = ended.task is not None and self._books.roster(ended.id).rest.state == State.HELD
+        return again.becomes(State.HELD, "held", ON_HOLD) if is_held else again
+
+
+def _log_end(job: Status) -> None:
+    is_routine = job.task is not None and job.state is State.COMPLETED
+    level = logging.WARNING if job.state is State.LOST else logging.DEBUG if is_routine else logging.INFO
+    log.log(level, "job %s (%s) ended %s: %s", job.key, job.name, job.state, job.reason)
+
+
+def _log_end_of_sweep(job: Status) -> None:
+    if job.tasks and job.state.is_final:
+        _log_end(job)

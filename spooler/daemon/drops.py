@@ -9,11 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from spooler.daemon.plan import Plan
-from spooler.model.errors import SpoolError, explain
+from spooler.host.account import Account
+from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options, parse_options
 from spooler.model.script import is_script, read_script
 from spooler.model.submission import Submission
+from spooler.model.sweep import read_lines
 from spooler.model.text import read_toml
 
 
@@ -30,6 +32,7 @@ class Drop:
     kind: str
     plan: Plan = field(default_factory=Plan)
     notes: tuple[str, ...] = ()
+    pool: tuple[str, int] | None = None
 
 
 def is_own_folder(entry: Path, uid: int) -> bool:
@@ -87,7 +90,13 @@ def _read_options(manifest: Path) -> Options:
 
 def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
     script = read_script(path, plan.options)
-    plan = replace(plan, options=script.options, script=(path.name, *arguments), script_interpreter=script.interpreter)
+    plan = replace(
+        plan,
+        options=script.options,
+        script=(path.name, *arguments),
+        script_interpreter=script.interpreter,
+        is_for_slurm=script.is_for_slurm,
+    )
     return Drop("script", plan, script.notes)
 
 
@@ -97,9 +106,10 @@ def _read_bundle(folder: JobFolder, uid: int) -> Drop:
     for part in present:
         _check_owner(part, uid)
     plan = Plan(_read_options(folder.manifest) if folder.manifest in present else Options())
+    pool = None
     if folder.submission in present:
         sent = Submission.read(folder.submission)
-        options = plan.options.overridden_by(sent.options)
+        options, pool = plan.options.overridden_by(sent.options), sent.pool
         plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=sent.environment)
         if sent.script:
             return _read_script(folder.path / PurePath(sent.script[0]).name, sent.script[1:], plan)
@@ -117,4 +127,20 @@ def _read_bundle(folder: JobFolder, uid: int) -> Drop:
     for name in plan.options.files:
         if not os.path.exists(folder.path / name):
             raise Lacking(f"{name}, which files lists, is missing", plan.options)
-    return Drop("command" if plan.options.command else "function", plan)
+    if (each := plan.options.each) and not each.startswith(("/", "~")) and not os.path.exists(folder.path / each):
+        raise Lacking(f"{each}, which each names, is missing", plan.options)
+    if plan.options.chunksize and not plan.options.command and not folder.inputs.exists():
+        raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")
+    return Drop("command" if plan.options.command else "function", plan, pool=pool)
+
+
+def read_each(entry: Path, options: Options, account: Account) -> list[str]:
+    if not options.each:
+        return []
+    start = entry if entry.is_dir() else Path(account.expand(options.cwd or ""))
+    if not (path := start / account.expand(options.each)).is_absolute():
+        raise SpoolError(f"each = {quote(options.each)} is not in the drop; give its full path, or drop a folder")
+    try:
+        return read_lines(path)
+    except OSError as error:
+        raise SpoolError(f"each: cannot read {options.each}: {error.strerror}") from None

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from spooler.daemon.books import Books
-from spooler.daemon.drops import Drop, is_own_folder, read_drop
+from spooler.daemon.drops import Drop, is_own_folder, read_drop, read_each
 from spooler.daemon.outbox import Outbox, make_writable
 from spooler.daemon.plan import Plan
 from spooler.daemon.trouble import Trouble, may_pass
@@ -26,16 +26,16 @@ from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.layout import JobFolder
-from spooler.model.options import Options
 from spooler.model.states import State
 from spooler.model.status import IN_LINE, Status, timestamp
+from spooler.model.target import Key
 from spooler.model.text import read_start
 
 log = logging.getLogger(__name__)
 
 _MOST_REFUSAL = 4096
 
-Admission = Callable[[Status, Options, int], Status]
+Admission = Callable[[Status, Plan, int], Status]
 
 
 class Intake:
@@ -62,7 +62,7 @@ class Intake:
         except OSError:
             return
         for number in sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]{0,17}", name)):
-            known = self._books.ledger.get(number)
+            known = self._books.ledger.get(Key(number))
             if not known or known.user != self._account.name:
                 self._unnumbered.append(number)
             elif known.attempt == 1 and not known.started:
@@ -120,14 +120,14 @@ class Intake:
 
     def unrecorded(self) -> list[str]:
         """The drops that have left the inbox and are not in the ledger yet."""
-        return [name for job_id, name in self.unfinished.items() if not self._books.ledger.get(job_id)]
+        return [name for job_id, name in self.unfinished.items() if not self._books.ledger.get(Key(job_id))]
 
     def resume(self) -> None:
         if not self.unfinished and not self._unnumbered:
             return
         try:
             self._renumber()
-            self._commit([job_id for job_id in self.unfinished if not self._books.ledger.get(job_id)])
+            self._commit([job_id for job_id in self.unfinished if not self._books.ledger.get(Key(job_id))])
             self._place_all()
         except Exception as error:  # or one user's drop would stop the daemon at each start
             self.trouble.report(error)
@@ -180,7 +180,8 @@ class Intake:
         try:
             drop = read_drop(entry, self._account.uid)
             status = self._described(status, drop, entry)
-            status = self._admit(status, drop.plan.options, self._admitted)
+            plan = replace(drop.plan, lines=read_each(entry, drop.plan.options, self._account))
+            status = self._admit(status, plan, self._admitted)
             self._admitted += not refusal
         except SpoolError as error:
             refusal = refusal or (
@@ -192,8 +193,8 @@ class Intake:
             log.exception("job %d: cannot read the drop %s", job_id, name)
             refusal = refusal or (State.REJECTED, "bad_drop", f"cannot read the drop: {explain(error)}")
         if refusal:
-            return replace(status, state=refusal[0], reason_code=refusal[1], reason=refusal[2], ended=now), Plan()
-        plan = drop.plan
+            state, code, reason = refusal
+            return replace(status, state=state, reason_code=code, reason=reason, ended=now, tasks=None), Plan()
         if plan.script and plan.script[0] in JobFolder.RESERVED:
             plan = replace(plan, script=(JobFolder.aside(plan.script[0]), *plan.script[1:]))
         return status, plan
@@ -209,13 +210,18 @@ class Intake:
         default_name = script[0] if script else status.name
         command = script or options.command
         return replace(
-            status, name=options.name or default_name, kind=drop.kind, command=command, notes=(*drop.notes, *moved)
+            status,
+            name=options.name or default_name,
+            kind=drop.kind,
+            command=command,
+            notes=(*drop.notes, *moved),
+            pool=drop.pool,
         )
 
     def _place_all(self) -> None:
         placed, failure = [], None
         for job_id in self.unfinished:
-            status = self._books.ledger.get(job_id)
+            status = self._books.ledger.get(Key(job_id))
             assert status
             try:
                 self._place(status)

@@ -4,10 +4,11 @@ import os
 import resource
 import shutil
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from spooler.daemon import slurm
 from spooler.daemon.launchers import Interpreter
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.plan import Plan
@@ -16,18 +17,35 @@ from spooler.host.login import Login
 from spooler.model import durable, threads
 from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
+from spooler.model.placeholders import fill, fill_command, uses
 from spooler.model.script import cleaned_text
 from spooler.model.status import Status
+from spooler.model.sweep import EACH, Shape, variable_of
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 """The limit that the daemon was started with, before it raised its own."""
 
 
-def prepare(
-    status: Status, plan: Plan, login: Login, outbox: Outbox, spool: Path, max_output: int, cards: Sequence[int]
-) -> tuple[Interpreter, Launch]:
-    """Called with the owner's rights. ``cards`` are the job's, as CUDA will number them."""
+@dataclass(frozen=True)
+class Setting:
+    spool: Path
+    max_output: int
+    cards: Sequence[int]
+    """The job's, as CUDA will number them."""
+    followed: Sequence[Status]
+    """The jobs whose results a function may be given."""
+    shape: Shape | None
+    """Of a task's sweep."""
+
+
+def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: Setting) -> tuple[Interpreter, Launch]:
+    """Called with the owner's rights. A task has a folder of its own, and finds the drop's files in its sweep's."""
     options, folder, account = plan.options, outbox.folder(status), outbox.account
+    bundle = outbox.boxes.folder(status.name, status.id)
+    values = {"id": str(status.id)}
+    if status.task is not None and bundle.path.is_dir():
+        outbox.make_task_folder(status)
+        values |= {"task": str(status.task), "dir": str(folder.path), **(status.inputs or {})}
     if not folder.path.is_dir():
         raise Refused("cannot_start", f"its folder is gone: {folder.path}")
     if account.rights:  # a submitter may lack them, and the job must not be left to guess
@@ -35,9 +53,10 @@ def prepare(
             login,
             environment={"HOME": account.home, "USER": account.name, "LOGNAME": account.name, **login.environment},
         )
-    cwd = str(folder.path / account.expand(options.cwd or "."))
+    cwd = str(bundle.path / account.expand(options.cwd or "."))
     # Python holds back what it prints to a file, and the logs should show it as it comes.
     env = {"PYTHONUNBUFFERED": "1", **login.environment, **options.env}
+    env |= {name: fill(text, values) for name, text in options.env.items()} if setting.shape else {}
     env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
     python = plan.python or sys.executable
     if options.python:
@@ -49,20 +68,30 @@ def prepare(
         env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
     own = {
         "PWD": os.path.normpath(cwd),
-        "SPOOL_DIR": str(spool),
-        "SPOOL_JOB_ID": str(status.id),
+        "SPOOL_DIR": str(setting.spool),
         "SPOOL_JOB_DIR": str(folder.path),
         "SPOOL_ATTEMPT": str(status.attempt),
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, cards)),  # empty means none, and unset all
+        **{variable_of(name): value for name, value in values.items()},
+        **(slurm.variables(status, cwd, setting.shape) if plan.is_for_slurm else {}),
     }
+    cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, setting.cards))}  # empty means none, and unset all
     if status.allocation.gpus:
-        own["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
-    argv = _argv(plan, folder, python)
-    files = CallFiles(str(folder.map), str(folder.function), str(folder.argument), str(folder.result))
-    output = options.output and os.path.join(cwd, account.expand(options.output.replace("{id}", str(status.id))))
+        cards["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
+    own |= cards
+    env |= cards if options.preload else {}  # a library may read them as it is imported
+    argv = _argv(plan, bundle, folder, python, values if setting.shape else None)
+    files = CallFiles(*map(str, (bundle.map, bundle.function, bundle.argument, folder.result)))
+    output = options.output and os.path.join(cwd, fill(account.expand(options.output), values))
     launch = Launch(
         argv=argv,
         call=[] if argv else list(files),
+        task=status.task,
+        followed={
+            name: str(outbox.folder(job).path)
+            for job in setting.followed
+            for name in (str(job.key), job.drop if job.task is None else f"{job.drop}.{job.task}")
+        },
+        preload=list(options.preload),
         verdict=str(folder.verdict),
         env=env | own if argv else own,
         cwd=cwd,
@@ -70,24 +99,29 @@ def prepare(
         stdout=str(folder.stdout),
         stderr=str(folder.stderr),
         output=output,
-        max_output=max_output,
+        max_output=setting.max_output,
         open_files=OPEN_FILES,
         cores=list(status.allocation.cpus),
         time=status.request.time,
         grace=status.grace,
     )
-    return Interpreter.for_commands() if argv else Interpreter.for_functions(python, env), launch
+    return Interpreter.for_commands() if argv else Interpreter.for_functions(python, env, options.preload), launch
 
 
-def _argv(plan: Plan, folder: JobFolder, python: str) -> list[str]:
-    if plan.script:
-        script = folder.path / plan.script[0]
-        if cleaned := cleaned_text(script):
-            script = folder.cleaned_script
-            durable.replace(script, cleaned, synced=False)
-        return [*(plan.script_interpreter or [python]), str(script), *plan.script[1:]]
-    command = plan.options.command
-    return ["bash", "-c", command] if isinstance(command, str) else list(command or ())
+def _argv(plan: Plan, bundle: JobFolder, folder: JobFolder, python: str, values: Mapping[str, str] | None) -> list[str]:
+    words = plan.words()
+    if values and words + list(plan.script):
+        if EACH in values and not uses([*words, *plan.options.env.values()], EACH):  # as xargs does
+            is_line = isinstance(plan.options.command, str) and not plan.script
+            words = [*words[:-1], f"{words[-1].rstrip()} {{}}"] if is_line else [*words, "{}"]
+        words = fill_command(words, values)
+    if not plan.script:
+        return words
+    script = bundle.path / plan.script[0]
+    if cleaned := cleaned_text(script):
+        script = folder.cleaned_script
+        durable.replace(script, cleaned, synced=False)
+    return [*(plan.script_interpreter or [python]), str(script), *words]
 
 
 def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:

@@ -8,7 +8,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from spooler import executor
@@ -34,10 +34,10 @@ class Interpreter:
         return cls((sys.executable, "-I", "-S", "-X", "utf8", _BOOT), tuple(libraries().items()))
 
     @classmethod
-    def for_functions(cls, python: str, environment: dict[str, str]) -> "Interpreter":
+    def for_functions(cls, python: str, environment: dict[str, str], preload: Sequence[str]) -> "Interpreter":
         spec = importlib.util.find_spec("cloudpickle")  # found, not imported
         assert spec and spec.origin
-        return cls((python, _BOOT, os.path.dirname(spec.origin)), tuple(sorted(environment.items())))
+        return cls((python, _BOOT, os.path.dirname(spec.origin), *preload), tuple(sorted(environment.items())))
 
 
 class Launcher:

@@ -4,17 +4,22 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from spooler.daemon.plan import Plan
+from spooler.daemon.roster import Rest, Roster
 from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.status import Status
+from spooler.model.sweep import Shape
+from spooler.model.target import Key
 
 _LIVE = "state IN ('queued', 'held', 'running')"
+_LINES_IN_BLOCK = 200
 
 # Entry N takes a ledger from format N to N + 1. A released entry never changes.
 MIGRATIONS = (
@@ -37,6 +42,20 @@ MIGRATIONS = (
     CREATE INDEX jobs_by_drop ON jobs (user, drop_name);
     CREATE INDEX live_jobs ON jobs (id) WHERE state IN ('queued', 'held', 'running');
     CREATE INDEX uncopied_jobs ON jobs (id) WHERE uncopied;
+    """,
+    """
+    CREATE TABLE sweeps (job INTEGER PRIMARY KEY, shape TEXT NOT NULL, rest TEXT NOT NULL);
+    CREATE TABLE tasks (  -- only those to which something has happened; see roster.py
+        job INTEGER,
+        task INTEGER,
+        state TEXT NOT NULL,
+        status TEXT NOT NULL,
+        uncopied INTEGER NOT NULL,
+        PRIMARY KEY (job, task)
+    );
+    CREATE TABLE lines (job INTEGER, block INTEGER, text BLOB NOT NULL, PRIMARY KEY (job, block));
+    CREATE INDEX live_tasks ON tasks (job, task) WHERE state IN ('queued', 'held', 'running');
+    CREATE INDEX uncopied_tasks ON tasks (job, task) WHERE uncopied;
     """,
 )
 
@@ -83,7 +102,7 @@ class Ledger:
                 names = os.fsencode(status.name), os.fsencode(status.drop)
                 row = status.id, status.user, *names, status.state, _encode(status)
                 self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, 1, 0)", row)
-                followed = ((other, status.id) for other in {*status.after, *status.after_any})
+                followed = {(other.id, status.id) for other in status.followed}
                 self._db.executemany("INSERT INTO followers VALUES (?, ?)", followed)
                 digest = None
                 if plan.environment is not None:
@@ -91,22 +110,40 @@ class Ledger:
                     digest = hashlib.sha256(variables.encode()).digest()
                     self._db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, variables))
                 self._db.execute("INSERT INTO plans VALUES (?, ?, ?)", (status.id, json.dumps(plan.to_json()), digest))
+                if status.tasks:
+                    self._add_sweep(status.id, plan)
 
-    def update(self, statuses: Iterable[Status]) -> None:
-        with self._commit():
-            rows = ((status.state, _encode(status), status.id) for status in statuses)
-            self._db.executemany("UPDATE jobs SET state = ?, status = ?, uncopied = 1 WHERE id = ?", rows)
+    def _add_sweep(self, job_id: int, plan: Plan) -> None:
+        shape = json.dumps([plan.options.array, plan.options.param, len(plan.lines)])
+        self._db.execute("INSERT INTO sweeps VALUES (?, ?, ?)", (job_id, shape, json.dumps(Rest())))
+        for block, start in enumerate(range(0, len(plan.lines), _LINES_IN_BLOCK)):
+            text = os.fsencode("\n".join(plan.lines[start : start + _LINES_IN_BLOCK]))
+            self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (job_id, block, text))
 
-    def mark_copied(self, job_ids: Iterable[int]) -> None:
+    def update(self, statuses: Iterable[Status], rosters: Mapping[int, Roster]) -> None:
         with self._commit():
-            self._db.executemany("UPDATE jobs SET uncopied = 0 WHERE id = ?", ((job_id,) for job_id in job_ids))
+            for status in statuses:
+                row = status.id, status.task, status.state, _encode(status)
+                if status.task is not None:
+                    self._db.execute("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, 1)", row)
+                    continue
+                self._db.execute("UPDATE jobs SET state = ?3, status = ?4, uncopied = 1 WHERE id = ?1", row)
+                if roster := rosters.get(status.id):
+                    self._db.execute("UPDATE sweeps SET rest = ? WHERE job = ?", (json.dumps(roster.rest), status.id))
+
+    def mark_copied(self, jobs: Sequence[Key]) -> None:
+        with self._commit():
+            self._db.executemany("UPDATE jobs SET uncopied = 0 WHERE id = ?", (k[:1] for k in jobs if not k.is_task))
+            tasks = (key for key in jobs if key.is_task)
+            self._db.executemany("UPDATE tasks SET uncopied = 0 WHERE job = ? AND task = ?", tasks)
 
     def mark_cleaned(self, job_ids: Iterable[int]) -> None:
-        """Their plans go, and with them the environments that no other job has."""
+        """Their plans and tasks go, and with them the environments that no other job has."""
         rows = [(job_id,) for job_id in job_ids]
         with self._commit():
             self._db.executemany("UPDATE jobs SET cleaned = 1, uncopied = 0 WHERE id = ?", rows)
-            self._db.executemany("DELETE FROM plans WHERE job = ?", rows)
+            for table in ("plans", "sweeps", "tasks", "lines"):
+                self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
             in_use = "SELECT environment FROM plans WHERE environment IS NOT NULL"
             self._db.execute(f"DELETE FROM environments WHERE digest NOT IN ({in_use})")
 
@@ -132,11 +169,47 @@ class Ledger:
         plan, variables = self._db.execute(query, (job_id,)).fetchone()
         return Plan.from_json(json.loads(plan), None if variables is None else json.loads(variables))
 
-    def get(self, job_id: int) -> Status | None:
-        return next(self._select("id = ?", job_id), None)
+    def roster(self, job_id: int) -> Roster | None:
+        if not (row := self._db.execute("SELECT shape, rest FROM sweeps WHERE job = ?", (job_id,)).fetchone()):
+            return None
+        shape, rest = Shape.of(*json.loads(row[0])), Rest(*json.loads(row[1]))
+        beyond = self._db.execute("SELECT task FROM tasks WHERE job = ? AND task >= ?", (job_id, rest.first))
+        block = lru_cache(maxsize=1)(partial(self._block_of_lines, job_id))
+        return Roster(
+            shape, rest, {task for (task,) in beyond}, lambda n: block(n // _LINES_IN_BLOCK)[n % _LINES_IN_BLOCK]
+        )
 
-    def find(self, user: str, target: int | str) -> Status | None:
-        return self.get(target) if isinstance(target, int) else next(self.named(user, target), None)
+    def _block_of_lines(self, job_id: int, block: int) -> list[str]:
+        (text,) = self._db.execute("SELECT text FROM lines WHERE job = ? AND block = ?", (job_id, block)).fetchone()
+        return os.fsdecode(text).split("\n")
+
+    def get(self, key: Key) -> Status | None:
+        if not key.is_task:
+            return next(self._select("id = ?", key.id), None)
+        found = next(self._select("job = ? AND task = ?", *key, table="tasks"), None) or next(
+            iter(self.tasks(key.id, key.task, 1)), None
+        )
+        return found if found and found.key == key else None
+
+    def tasks(self, job_id: int, start: int, most: int) -> list[Status]:
+        """A sweep's tasks from this number on, with or without a row."""
+        sweep, roster = self.get(Key(job_id)), self.roster(job_id)
+        if not sweep or not roster or not (numbers := roster.numbers_from(start)[:most]):
+            return []
+        rows = self._select("job = ? AND task BETWEEN ? AND ?", job_id, start, numbers[-1], table="tasks")
+        known = {status.task: status for status in rows}
+        return [known.get(number) or roster.untouched(sweep, number) for number in numbers]
+
+    def tasks_in(self, job_id: int, states: Iterable[str], start: int, most: int) -> list[Status]:
+        """Only those that have a row."""
+        condition = "job = ? AND task >= ? AND state IN (SELECT value FROM json_each(?)) ORDER BY task LIMIT ?"
+        return list(self._select(condition, job_id, start, json.dumps(list(states)), most, table="tasks"))
+
+    def live_tasks(self) -> Iterator[Status]:
+        return self._select(f"{_LIVE} ORDER BY job, task", table="tasks")
+
+    def find(self, user: str, target: Key | str) -> Status | None:
+        return self.get(target) if isinstance(target, Key) else next(self.named(user, target), None)
 
     def named(self, user: str, name: str, *, live: bool = False) -> Iterator[Status]:
         """The jobs that have this name or came from a drop that had it, newest first."""
@@ -150,10 +223,11 @@ class Ledger:
         return self._select(f"NOT {_LIVE} AND NOT cleaned ORDER BY id DESC LIMIT ?", -1 if newest is None else newest)
 
     def uncopied(self) -> Iterator[Status]:
-        return self._select("uncopied ORDER BY id")
+        yield from self._select("uncopied ORDER BY id")
+        yield from self._select("uncopied ORDER BY job, task", table="tasks")
 
-    def _select(self, condition: str, *values: object) -> Iterator[Status]:
-        for (text,) in self._db.execute(f"SELECT status FROM jobs WHERE {condition}", values):
+    def _select(self, condition: str, *values: object, table: str = "jobs") -> Iterator[Status]:
+        for (text,) in self._db.execute(f"SELECT status FROM {table} WHERE {condition}", values):
             yield Status.from_json(json.loads(text))
 
 

@@ -19,6 +19,7 @@ from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import explain
 from spooler.model.layout import Boxes, JobFolder, id_in
+from spooler.model.states import State
 from spooler.model.status import Status
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Outbox:
         return os.path.isdir(self.folder(status).path)
 
     def folder(self, status: Status) -> JobFolder:
-        return self.boxes.folder(status.name, status.id)
+        return self.boxes.folder(status.name, status.id, status.task)
 
     @_as_owner
     def last_id(self) -> int:
@@ -63,6 +64,10 @@ class Outbox:
     def write_status(self, status: Status) -> None:
         """Not synced, since the ledger has it. See ``sync_status``."""
         folder = self.folder(status)
+        if status.task is not None and not folder.path.exists():
+            if status.state is not State.RUNNING:  # it gets a folder when it starts
+                return
+            self.make_task_folder(status)
         make_writable(folder.path)
         if not status.started:
             with contextlib.suppress(OSError):  # the next start insists
@@ -70,11 +75,20 @@ class Outbox:
         durable.replace(folder.status, _encode(status), synced=False)
 
     @_as_owner
+    def make_task_folder(self, task: Status) -> None:
+        """Only within a sweep's folder that is still there."""
+        path = self.folder(task).path
+        for folder in (path.parent.parent, path.parent, path):
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+
+    @_as_owner
     def sync_status(self, status: Status) -> None:
         folder = self.folder(status)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             durable.sync(folder.status)
-            durable.sync(folder.path)
+            for path in (folder.path, *folder.path.parents[: 0 if status.task is None else 2]):
+                durable.sync(path)
 
     @_as_owner
     def keep_status(self, ended: Status) -> None:
@@ -83,9 +97,9 @@ class Outbox:
         try:
             if ended.started and self.folder(ended).path.is_dir():
                 earlier.path.mkdir(parents=True, exist_ok=True)
-                durable.replace(earlier.status, _encode(ended))
+                durable.replace(earlier.status, _encode(ended), synced=ended.task is None)
         except OSError as error:
-            log.warning("job %d: cannot keep the status of attempt %d: %s", ended.id, ended.attempt, explain(error))
+            log.warning("job %s: cannot keep the status of attempt %d: %s", ended.key, ended.attempt, explain(error))
 
     @_as_owner
     def put_away_last_attempt(self, status: Status) -> None:

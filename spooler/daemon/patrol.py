@@ -47,8 +47,8 @@ class Patrol:
             await self._cards.let_go()
             return
         await self._cards.check(self._owners)
-        for job_id, used in self._cards.use.items():
-            attempt = self._dispatcher.attempts.get(job_id)
+        for key, used in self._cards.use.items():
+            attempt = self._dispatcher.attempts.get(key)
             if attempt and used > (attempt.status.request.gpu_mem or used):
                 attempt.stop_over_limit(protocol.GPU_MEMORY, used, min(attempt.status.grace, _GPU_GRACE))
         self._dispatcher.wake()
@@ -78,7 +78,7 @@ class Patrol:
             limits = {attempt: attempt.status.request.mem for attempt in unconfined}
             cost, measures = await asyncio.to_thread(_measure, limits)
             for attempt, (memory, threads) in measures.items():
-                if attempts.get(attempt.job_id) is attempt:
+                if attempts.get(attempt.key) is attempt:
                     attempt.peak_mem = max(attempt.peak_mem, memory)
                     if memory > (limits[attempt] or memory):
                         attempt.stop_over_limit(protocol.MEMORY, memory, grace=0)

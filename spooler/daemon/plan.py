@@ -1,6 +1,6 @@
 """How an accepted job is to be run: all that the ledger keeps besides its status."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,13 +21,25 @@ class Plan:
     umask: int | None = None
     environment: Mapping[str, str] | None = field(default=None, repr=False)
     """The submitter's. None means the owner's login environment."""
+    is_for_slurm: bool = False
+    lines: Sequence[str] = field(default=(), repr=False)
+    """Of an ``each`` list, on their way into the ledger."""
+
+    def words(self) -> list[str]:
+        """A command as it is run, or a script's arguments. Here a task's placeholders stand."""
+        command = self.options.command
+        if self.script:
+            return list(self.script[1:])
+        return ["bash", "-c", command] if isinstance(command, str) else list(command or ())
 
     def to_json(self) -> dict[str, Any]:
-        """All but the environment, which many jobs share."""
-        return vars(self) | {"options": self.options.spelled(), "environment": None}
+        """All but the environment and the lines, which the ledger keeps apart."""
+        return vars(self) | {"options": self.options.spelled(), "environment": None, "lines": None}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], environment: Mapping[str, str] | None) -> "Plan":
         options = parse_options(data["options"])
         script, interpreter = tuple(data["script"]), tuple(data["script_interpreter"])
-        return cls(options, script, interpreter, data["python"], data["umask"], environment)
+        return cls(
+            options, script, interpreter, data["python"], data["umask"], environment, data.get("is_for_slurm", False)
+        )

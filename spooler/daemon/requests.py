@@ -17,18 +17,22 @@ from spooler.daemon.desk import Desk
 from spooler.daemon.dispatch import Dispatcher
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.patrol import Patrol
+from spooler.daemon.retry import Retry
 from spooler.daemon.scheduler import condition
 from spooler.daemon.site import Site
 from spooler.executor import rotation
 from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
+from spooler.model.states import State
 from spooler.model.status import Status
+from spooler.model.target import Key
 from spooler.model.units import parse_count, parse_duration
 
 log = logging.getLogger(__name__)
 
 _CARDS_PATIENCE = 2.0
 _PIECE = 1 << 20
+_TASKS_AT_ONCE = 1000
 
 Message = dict[str, Any]
 
@@ -41,15 +45,18 @@ class Requests:
     tasks: asyncio.TaskGroup
     stop: Callable[[], None]
 
-    async def carry_out(self, request: Message, uid: int) -> Message:
-        caller, ask = await self.site.users.caller(uid), request["ask"]
+    async def desk_for(self, uid: int) -> Desk:
+        caller = await self.site.users.caller(uid)
         if not caller.user and not self.site.resources.settings.shared:
             raise SpoolError("this spool belongs to another user")
+        return Desk(caller, self.site, self.dispatcher.backlog)
+
+    async def carry_out(self, request: Message, uid: int) -> Message:
+        desk, ask = await self.desk_for(uid), request["ask"]
         if ask in ("stop", "pause", "resume"):
-            if not caller.is_admin:
+            if not desk.is_admin:
                 raise SpoolError(f"only an admin can {ask} the spool")
             log.info("uid %d asks to %s", uid, ask)
-        desk = Desk(caller, self.site, self.dispatcher.backlog)
         for answer in (self._about_spool, self._look, self._change):
             if (found := await answer(request, desk)) is not None:
                 return found
@@ -79,6 +86,9 @@ class Requests:
             case "doctor":
                 await self._freshen_cards()
                 return {"rows": doctor.report(site.resources, site.confinement, self.dispatcher.hindrance())}
+            case "load":
+                await self._freshen_cards()
+                return self._load()
             case "users":
                 return {"users": self._users()}
         return None
@@ -90,7 +100,11 @@ class Requests:
             case "find":
                 return {"jobs": desk.shown(map(desk.find, request["jobs"]))}
             case "wait":
-                return {"jobs": desk.shown([await desk.wait(parse_count(request["id"], most=2**62))])}
+                return {"jobs": desk.shown([await desk.wait(Key.of(request["id"]))])}
+            case "tasks":
+                job_id, start = (parse_count(request[key], most=2**62) for key in ("id", "start"))
+                most = parse_count(request["most"], most=_TASKS_AT_ONCE)
+                return {"jobs": desk.shown(desk.tasks(job_id, start, most, list(map(str, request["states"]))))}
             case "read":  # for an admin, who cannot enter another's outbox
                 (job,) = desk.to_act_on([str(request["id"])])
                 if not desk.is_admin:
@@ -101,6 +115,8 @@ class Requests:
                 )
             case "cleanable":
                 jobs = desk.to_act_on(request["jobs"]) if request["jobs"] else desk.finished()
+                if tasks := [job for job in jobs if job.task is not None]:
+                    raise SpoolError(f"{tasks[0].key} is a task; only its whole sweep can be cleaned")
                 if live := [job for job in jobs if not job.state.is_final]:
                     raise SpoolError(f"{live[0].name} is {live[0].state}; only a job that has ended can be cleaned")
                 cleaning = Cleaning(self.site)
@@ -120,24 +136,49 @@ class Requests:
                     care.cancel(job, grace) if job.id else desk.user.pickup.withdraw(job.drop)
                 await desk.committed()
                 return {"jobs": desk.shown(jobs)}
+            case "cancel":  # only what is not running; answers with the job as it is afterwards
+                (job,) = desk.to_act_on([request["job"]])
+                if job.state is not State.RUNNING:
+                    care.cancel(job, None) if job.id else desk.user.pickup.withdraw(job.drop)
+                await desk.committed()
+                return {"jobs": desk.shown([desk.find(request["job"])])}
             case "hold" | "release" as ask:
                 jobs = desk.to_act_on(request["jobs"])
                 (care.hold if ask == "hold" else care.release)(jobs)
-                return {"jobs": desk.shown(await desk.committed(job.id for job in jobs))}
+                return {"jobs": desk.shown(await desk.committed(job.key for job in jobs))}
             case "retry":
                 named = request["jobs"]
                 jobs = desk.failures(named) if request["failed"] else desk.to_act_on(named)
-                ids, left_out = care.retry(jobs, parse_options(request["limits"]), bool(named))
+                retry = Retry(self.site, self.dispatcher.backlog, parse_options(request["limits"]), bool(named))
+                ids, left_out = await retry.carry_out(jobs, only_failed=bool(request["failed"]))
                 return {"jobs": desk.shown(await desk.committed(ids)), "left_out": desk.shown(left_out)}
             case "clean":  # by id and by the end that was shown, since a job may have been retried meanwhile
                 shown = dict(request["jobs"])
                 cleaning = Cleaning(self.site)
                 jobs = cleaning.discard(
-                    [job for job in desk.to_act_on(map(str, shown)) if job.ended == shown.get(job.id)]
+                    [
+                        job
+                        for job in desk.to_act_on(map(str, shown))
+                        if job.task is None and job.ended == shown.get(job.id)
+                    ]
                 )
                 await cleaning.empty_trash(job.user for job in jobs)
                 return {"jobs": desk.shown(jobs)}
         return None
+
+    def _load(self) -> Message:
+        capacity = self.site.resources.capacity()
+        running = [attempt.status for attempt in self.dispatcher.attempts.values()]
+        cards = [
+            {name: getattr(card, name) for name in ("index", "name", "mem", "used", "busy")}
+            | {"jobs": [str(job.key) for job in running if card.index in job.allocation.gpus], "note": condition(card)}
+            for card in capacity.cards
+        ]
+        return {
+            "cpus": [sum(job.request.cpus for job in running), capacity.cpus],
+            "mem": [sum(job.request.mem or 0 for job in running), capacity.mem],
+            "cards": cards,
+        }
 
     def _users(self) -> list[Message]:
         self.dispatcher.charge()

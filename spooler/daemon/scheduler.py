@@ -9,12 +9,14 @@ its cards are free they stay so, or short GPU jobs and long CPU jobs could take 
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from spooler.host.gpus import Card
 from spooler.model.settings import UserLimits
 from spooler.model.status import Allocation, Request, Status
+from spooler.model.target import Key
 from spooler.model.units import format_size, plural
 
 MAX_WITHOUT_CPUS = 256
@@ -56,6 +58,7 @@ class Running:
     allocation: Allocation
     ends_by: float
     user: str = ""
+    groups: tuple[int | str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,8 @@ class Wait:
 @dataclass(frozen=True)
 class Decisions:
     starts: list[tuple[Status, Allocation]] = field(default_factory=list)
-    waits: dict[int, Wait] = field(default_factory=dict)
-    """By the id of the first job left in each lane. The rest of its lane wait for the same reason."""
+    waits: dict[Key, Wait] = field(default_factory=dict)
+    """By the key of the first job left in each lane. The rest of its lane wait for the same reason."""
 
 
 def ends_by(job: Status, started: float) -> float:
@@ -183,23 +186,25 @@ class _Turn:
 
     def __init__(self, standing: Standing, running: Iterable[Running], capacity: Capacity) -> None:
         self.standing = standing
-        self.heads: list[tuple[int, int, Status, Iterator[Status]]] = []
+        self.heads: list[tuple[int, Key, Status, Iterator[Status]]] = []
         self._capacity = capacity
         self._use = standing.use
         self._cpus = self._mem = self._without_cpus = 0
+        self.running_in: Counter[int | str] = Counter()
         self._cards: set[int] = set()
         self._at_cap: set[str] = set()
         for job in running:
             self.note_start(job)
 
-    def rank(self) -> tuple[float, int]:
+    def rank(self) -> tuple[float, Key]:
         return self._use, self.heads[0][1]
 
     def line_up(self, job: Status, lane: Iterator[Status]) -> None:
-        heapq.heappush(self.heads, (-job.priority, job.id, job, lane))
+        heapq.heappush(self.heads, (-job.priority, job.key, job, lane))
 
     def note_start(self, job: Running) -> None:
         self._use += self._capacity.cost(job.request) * LOOK_AHEAD
+        self.running_in.update(job.groups)
         self._cpus += job.request.cpus
         self._without_cpus += not job.request.cpus
         self._mem += job.request.mem or 0
@@ -253,7 +258,7 @@ def schedule(
     now: float,
     users: Callable[[str], Standing] = lambda _: Standing(),
 ) -> Decisions:
-    """A lane is jobs of one user, one priority and one request, in order of arrival.
+    """A lane is jobs of one user, one priority and one request, in order of arrival. A limited sweep has its own.
 
     What stops a lane's first job stops the rest, so the cost is by lanes and starts, however long the queue.
     """
@@ -273,26 +278,31 @@ def schedule(
                 )
             turns[first.user].line_up(first, lane)
     while turn := min((turn for turn in turns.values() if turn.heads), key=_Turn.rank, default=None):
-        _, _, job, lane = heapq.heappop(turn.heads)
+        _, key, job, lane = heapq.heappop(turn.heads)
         request = job.request
+        if full := [cap for group, cap in job.caps.items() if turn.running_in[group] >= cap]:
+            decisions.waits[key] = Wait("at_once", f"waiting at its limit of {full[0]} at once")
+            continue
         if reason := misfit(request, capacity) or over_cap(request, turn.standing.caps):  # lowered since its acceptance
-            decisions.waits[job.id] = Wait("too_large", reason)
+            decisions.waits[key] = Wait("too_large", reason)
             continue
         if wait := turn.obstacle(request, free.pick_cards(request)):
-            decisions.waits[job.id] = wait
+            decisions.waits[key] = wait
             continue
         lacking = free.lacks(request)
         cores = () if lacking else tuple(sorted(sorted(loads, key=loads.__getitem__)[: request.cpus]))
-        started = Running(request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now), job.user)
+        started = Running(
+            request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now), job.user, tuple(job.caps)
+        )
         # A job whose cards are kept for another is waiting for those, whatever else it lacks.
         rivals = reservations.values() if started.allocation.gpus or not lacking else ()
         if ahead := next((held.job for held in rivals if held.is_delayed_by(started, free, bool(lacking))), None):
             why = "it could run too long" if request.time else "it has no time limit"
             why = "the free cards are kept for it" if request.gpus and free.pick_cards(ahead.request) else why
-            decisions.waits[job.id] = Wait("reserved", f"waiting behind job {ahead.id}, which it might delay: {why}")
+            decisions.waits[key] = Wait("reserved", f"waiting behind job {ahead.key}, which it might delay: {why}")
             continue
         if lacking:
-            decisions.waits[job.id] = _shortage(lacking[0], request, capacity)
+            decisions.waits[key] = _shortage(lacking[0], request, capacity)
             # There is no point in keeping cards for a job that needs more than are in service.
             if (kind := (lacking[0], bool(request.gpus))) not in reservations and not idle.lacks(request):
                 reservations[kind] = _Reservation(job, lacking[0] == "gpus", capacity, running)

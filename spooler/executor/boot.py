@@ -1,6 +1,7 @@
-"""The script that the daemon runs to start a launcher: ``python boot.py [CLOUDPICKLE_FOLDER]``.
+"""The script that the daemon runs to start a launcher: ``python boot.py [CLOUDPICKLE_FOLDER [MODULE...]]``.
 
 It loads this folder under a private name, so that none of the daemon's packages is put on a job's ``sys.path``.
+With ``--show`` first, it runs ``show.py`` for a client.
 """
 
 import os
@@ -24,7 +25,11 @@ if __name__ == "__main__":
         sys.exit("jobs need Python 3.9 or newer, and this is " + sys.version.split()[0])
     if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
         del sys.path[0]
-    load("launcher").main(sys.argv[1:])  # type: ignore[no-untyped-call]
+    if sys.argv[1:2] == ["--show"]:
+        load("show").main(*sys.argv[2:])  # type: ignore[no-untyped-call]
+    else:
+        load("launcher").main(sys.argv[1:])  # type: ignore[no-untyped-call]
 elif __name__ == "__mp_main__":
     # multiprocessing's "spawn" and "forkserver" run a program's main file again in each worker; see script.py.
+    load("program").prepare_worker()  # type: ignore[no-untyped-call]
     __getattr__ = load("script").definition_in_worker  # type: ignore[no-untyped-call]

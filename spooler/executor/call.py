@@ -1,7 +1,8 @@
-"""One call: load a bundle, call its function, and write the value or the exception to its result."""
+"""One call, or a chunk of them: load a bundle, call its function, and write the value or the exception."""
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 import pickle
@@ -9,18 +10,23 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Callable
 
-from . import disk, failures, pathmap, pickles, script
+from . import disk, failures, pathmap, pickles, results, script
 from .bytecode import ForeignCode
+from .inputs import Inputs
 from .protocol import CallFiles, Verdict
 
 _RETURNED = Verdict(True, "returned", "the function returned")
+_ALL_RETURNED = Verdict(True, "returned", "every call returned")
+CALL_VARIABLE = "SPOOL_CALL"
 
 
-def run(files: CallFiles, wait_for_room: bool = False) -> tuple[Verdict, int]:
+def run(
+    files: CallFiles, task: int | None = None, prepare: Callable[[], None] | None = None, wait_for_room: bool = False
+) -> tuple[Verdict, int]:
     """How it went, and the exit code of a script that ended that way."""
     pid = os.getpid()
     parsl = pickles.is_parsl(files.function)
-    verdict, outcome = _call(files)
+    verdict, outcome = _call(files, task, prepare)
     if os.getpid() == pid:  # a function that forks may return in both processes
         verdict = _save(files.result, verdict, outcome, parsl, wait_for_room)
     if verdict.code == "sys_exit" and not verdict.ok and isinstance(outcome.code, int):
@@ -47,18 +53,28 @@ def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room:
             save(lambda file: pickles.dump(outcome, file, parsl))
             return verdict
         except pickles.Unpicklable as error:
-            reason = f"the function's result cannot be pickled: {failures.summary(error.__cause__ or error)}"
-            verdict, outcome = Verdict(False, "unpicklable_result", reason), pickle.PicklingError(reason)
-    data, trouble = failures.report(outcome, parsl)
+            is_chunk = verdict is _ALL_RETURNED
+            verdict, outcome = (
+                _failed_chunk([(_RETURNED, each) for each in outcome]) if is_chunk else _unpicklable(error)
+            )
+    data, trouble = failures.report(outcome, parsl, is_told=results.CHUNK in getattr(outcome, "__dict__", ()))
     save(lambda file: file.write(data))
     if trouble:
         return Verdict(False, "unpicklable_exception", f"{verdict.reason} (the exception {trouble})")
     return verdict
 
 
-def _call(files: CallFiles) -> tuple[Verdict, Any]:
-    stage = "function"
+def _unpicklable(error: pickles.Unpicklable) -> tuple[Verdict, Any]:
+    reason = f"the function's result cannot be pickled: {failures.summary(error.__cause__ or error)}"
+    return Verdict(False, "unpicklable_result", reason), pickle.PicklingError(reason)
+
+
+def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None) -> tuple[Verdict, Any]:
+    stage = "its modules"
     try:
+        if prepare:
+            prepare()
+        stage = "function"
         function = script.load(files.function)
         if not callable(function):
             raise TypeError(f"it holds a {type(function).__name__}, which cannot be called")
@@ -67,8 +83,50 @@ def _call(files: CallFiles) -> tuple[Verdict, Any]:
         stage = "map"
         if os.path.lexists(files.map):
             args, kwargs = pathmap.apply(pickles.load(files.map), args, kwargs)
+        stage = "inputs"
+        path = os.path.join(os.path.dirname(files.function), results.INPUTS)
+        calls: dict[int, dict[str, Any]] = {0: {}}
+        is_grid = is_chunk = False
+        if task is not None and os.path.exists(path):
+            with open(path, "rb") as file:
+                inputs = Inputs(file, script.load_from)
+                is_grid, is_chunk = inputs.is_grid, inputs.chunksize > 1
+                calls = {call: inputs.of_call(call) for call in inputs.calls_of(task)}
     except BaseException as error:
         return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
+    pid, outcomes = os.getpid(), []
+    for call, given in calls.items():
+        if is_chunk:
+            os.environ[CALL_VARIABLE] = str(call)
+        outcomes.append(
+            _invoke(function, args, kwargs | given) if is_grid else _invoke(function, [*args, *given.values()], kwargs)
+        )
+        if not is_chunk or os.getpid() != pid:
+            return outcomes[-1]
+    if all(verdict.ok for verdict, _ in outcomes):
+        return _ALL_RETURNED, [value for _, value in outcomes]
+    return _failed_chunk(outcomes)
+
+
+def _failed_chunk(outcomes: list[tuple[Verdict, Any]]) -> tuple[Verdict, Any]:
+    """Its result is its first exception, which carries what became of every call."""
+    packed, failed = [], []
+    for verdict, outcome in outcomes:
+        buffer = io.BytesIO()
+        try:
+            if verdict.ok:
+                pickles.dump(outcome, buffer, parsl=False)
+        except pickles.Unpicklable as error:
+            verdict, outcome = _unpicklable(error)
+        packed.append((verdict.ok, buffer.getvalue() if verdict.ok else failures.report(outcome, parsl=False)[0]))
+        failed += [] if verdict.ok else [(verdict, packed[-1][1])]
+    verdict, data = failed[0]
+    first = pickles.load_from(io.BytesIO(data))
+    vars(first)[results.CHUNK] = packed
+    return verdict._replace(reason=f"{len(failed)} of {len(packed)} calls failed; the first: {verdict.reason}"), first
+
+
+def _invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:
     try:
         value = function(*args, **kwargs)
     except SystemExit as error:

@@ -37,7 +37,7 @@ def _message(error: BaseException) -> str:
         return "<a message that cannot be shown>"
 
 
-def report(error: Any, parsl: bool) -> tuple[bytes, str | None]:
+def report(error: Any, parsl: bool, is_told: bool = False) -> tuple[bytes, str | None]:
     """Print the traceback and pickle the exception. If a stand-in had to take its place, also say why."""
     if is_parsl_wrapper(error):
         error = error.get_exception()
@@ -46,9 +46,9 @@ def report(error: Any, parsl: bool) -> tuple[bytes, str | None]:
         frames = frames.tb_next
     if isinstance(error, ForeignCode):  # a class that the reader does not have
         error = RuntimeError(str(error))
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    text = error.remote_traceback if is_told else "".join(traceback.format_exception(type(error), error, frames))
     with contextlib.suppress(Exception):  # the job may have closed it
-        sys.stderr.write(text)
+        sys.stderr.write("" if is_told else text)
     try:
         return _pickle(error, text, frames, parsl), None
     except Exception as problem:

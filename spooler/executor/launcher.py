@@ -26,7 +26,7 @@ _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
 def main(arguments: list[str]) -> None:
-    """With the folder of a cloudpickle to fall back on, this launcher runs functions; without, commands."""
+    """With the folder of a cloudpickle to fall back on, and modules to preload, it runs functions; else commands."""
     _take_signals()
     if _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
     if arguments:
         from . import program
 
-        program.warm_up(arguments[0])
+        program.warm_up(arguments[0], arguments[1:])
     gc.freeze()
     launch = _serve()
     # Only a function's process gets here, with nothing of the launcher's left on its stack.

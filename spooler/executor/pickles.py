@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, Callable
 
 from . import bytecode
 
+_INSTALLED_AS = "spooler.executor."
 PARSL_DATA = b"02\n"
 _PARSL_HEADERS = (b"C2\n", PARSL_DATA, b"01\n")
 
@@ -44,21 +45,23 @@ def _dill() -> ModuleType | None:
     return importlib.import_module("dill") if importlib.util.find_spec("dill") else None
 
 
-def load(path: str, intercept: Intercept | None = None) -> Any:
+def load(path: str) -> Any:
     with open(path, "rb") as file:
-        return load_from(file, intercept)
+        return load_from(file)
 
 
 def load_from(file: BinaryIO, intercept: Intercept | None = None) -> Any:
-    start = file.read(3)
+    position, start = file.tell(), file.read(3)
     if not start:
         raise EOFError("the file is empty")
     if start not in _PARSL_HEADERS:
-        file.seek(0)
+        file.seek(position)
     base: Any = ((start in _PARSL_HEADERS and _dill()) or pickle).Unpickler
 
     class Unpickler(base):  # type: ignore[misc]
         def find_class(self, module: str, name: str) -> Any:
+            if module.startswith(_INSTALLED_AS):
+                module = f"{__package__}.{module[len(_INSTALLED_AS) :]}"
             found = bytecode.guard(module, name, super().find_class(module, name))
             return intercept(module, name, found) if intercept else found
 

@@ -10,24 +10,46 @@ import io
 import os
 import sys
 import threading
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import NoReturn
 
-from . import call, disk, pickles, protocol, script
+from . import call, disk, pickles, preload, protocol, results, script
 from .protocol import CallFiles, Launch
+from .sources import Sources
 
+_SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
-def warm_up(spare_cloudpickle: str) -> None:
+class _Lender:
+    """Lets a job import ``spooler.current`` where Spooler is not installed."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        above = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+        return PathFinder.find_spec(name, [above]) if name == "spooler" else None
+
+
+def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
     pickles.import_cloudpickle(spare_cloudpickle)
+    sys.meta_path.append(_Lender)
+    if modules:
+        preload.in_launcher(modules)
+
+
+def prepare_worker() -> None:
+    """For a process that multiprocessing has spawned, which gets the import path but not the finders."""
+    sys.meta_path.append(_Lender)
+    if path := os.environ.get(_SOURCES_VARIABLE):
+        Sources(path).install()
 
 
 def run(launch: Launch) -> NoReturn:
     pid, modules = os.getpid(), len(sys.modules)
     files = CallFiles(*launch.call)
-    _look_for_modules_in(launch.cwd, os.path.dirname(files.function))
     script.become_main(files.function)
-    verdict, exit_code = call.run(files, wait_for_room=True)
+    results.followed.update(launch.followed)
+    verdict, exit_code = call.run(files, launch.task, lambda: _prepare(launch), wait_for_room=True)
     if os.getpid() == pid:
         text = protocol.line(verdict=verdict)
         disk.when_there_is_room(lambda: disk.replace(launch.verdict, lambda file: file.write(text), synced=False))
@@ -36,12 +58,26 @@ def run(launch: Launch) -> NoReturn:
     sys.exit(exit_code)
 
 
-def _look_for_modules_in(cwd: str, job_folder: str) -> None:
+def _prepare(launch: Launch) -> None:
+    bundle = os.path.dirname(CallFiles(*launch.call).function)
+    path = os.path.join(bundle, results.SOURCES)
+    _resolve_import_path()
+    if os.path.exists(path):  # the submitter's own import path leads
+        os.environ[_SOURCES_VARIABLE] = path
+        (sources := Sources(path)).install()
+        sources.forget_loaded(launch.preload)
+        sys.path += [launch.cwd] * (launch.cwd not in sys.path)
+    else:
+        sys.path[:0] = dict.fromkeys((launch.cwd, bundle))
+    importlib.invalidate_caches()
+    preload.in_call(launch.preload)
+
+
+def _resolve_import_path() -> None:
     # Python resolved PYTHONPATH's relative entries against the launcher's directory, which is the root.
     entries = os.environ["PYTHONPATH"].split(":") if os.environ.get("PYTHONPATH") else []
     moved = {os.path.normpath("/" + entry): os.path.abspath(entry) for entry in entries if not os.path.isabs(entry)}
-    sys.path[:] = [*dict.fromkeys((cwd, job_folder)), *(moved.get(path.replace("//", "/"), path) for path in sys.path)]
-    importlib.invalidate_caches()
+    sys.path[:] = [moved.get(path.replace("//", "/"), path) for path in sys.path]
 
 
 def _has_open_files() -> bool:

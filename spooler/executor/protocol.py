@@ -35,6 +35,9 @@ class Launch(NamedTuple):
     """Empty for a function."""
     call: list[str]
     """The fields of ``CallFiles``; empty for a command."""
+    task: int | None
+    followed: dict[str, str]
+    preload: list[str]
     verdict: str
     env: dict[str, str]
     """All of a command's environment; for a function, what differs from its launcher's."""

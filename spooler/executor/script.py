@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import types
-from typing import Any
+from typing import Any, BinaryIO
 
 from . import pickles
 
@@ -33,10 +33,16 @@ def become_main(name: str) -> None:
 
 
 def load(path: str) -> Any:
+    with open(path, "rb") as file:
+        return load_from(file, path)
+
+
+def load_from(file: BinaryIO, path: str | None = None) -> Any:
+    """A spawned worker can load again only what has a ``path`` to itself."""
     made: list[types.FunctionType] = []
 
     def intercept(module: str, name: str, found: Any) -> Any:
-        if name.startswith(("_make_function", "_make_skeleton", "_create_function", "_create_type")):
+        if path and name.startswith(("_make_function", "_make_skeleton", "_create_function", "_create_type")):
             _note_definitions_in(path)
         if name != "_make_function" or "cloudpickle" not in module:
             return found
@@ -49,7 +55,7 @@ def load(path: str) -> Any:
 
         return make_function
 
-    value = pickles.load(path, intercept)
+    value = pickles.load_from(file, intercept)
     for function in made:  # one that both files hold must be one object, or pickle will refuse the other
         twin = function.__globals__.get(function.__qualname__)
         if twin is not function and _are_alike(function, twin):

@@ -26,6 +26,9 @@ class Card:
     """Why it is out of service."""
     holder: str | None = None
     """Who uses it without having been given it."""
+    used: int | None = None
+    busy: int | None = None
+    """The share of the last moment in which it computed, in percent."""
 
 
 class NoNvml(SpoolError):

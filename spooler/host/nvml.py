@@ -4,6 +4,7 @@ NVML gets a process of its own because a sick card can hang a call, and because 
 library and lets go of the old one.
 """
 
+import contextlib
 import json
 import sys
 from typing import Any
@@ -18,7 +19,9 @@ def _card(index: int) -> dict[str, Any]:
         card |= {"uuid": pynvml.nvmlDeviceGetUUID(handle), "name": pynvml.nvmlDeviceGetName(handle)}
         card["minor"] = _if_supported(pynvml.nvmlDeviceGetMinorNumber, handle)
         memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        card["mem"] = memory and memory.total
+        card |= {"mem": memory and memory.total, "used": memory and memory.used}
+        with contextlib.suppress(pynvml.NVMLError):  # only for the eyes, so no reason to give up a card
+            card["busy"] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
         card["processes"] = [(process.pid, process.usedGpuMemory or 0) for process in processes]
         kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC

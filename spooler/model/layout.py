@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spooler.model.errors import SpoolError
+from spooler.model.target import Key
 
 SYSTEM_SPOOL = Path("/var/spool/spooler")
 MAX_NAME_BYTES = 200
+SNAPSHOTS = ".sources"
+"""In an inbox: sources by their digest, for clients to link into their drops."""
 
 _LEFT_ALONE = re.compile(
     r"\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
@@ -37,31 +40,51 @@ def id_in(folder_name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+class _Entry:
+    """A path within a job's folder, which is put together only if it is asked for."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "JobFolder", _: object) -> Path:
+        return folder.path / self._name
+
+
 class JobFolder:
-    """A job's folder, or a bundle on its way to becoming one."""
+    """A job's folder, a task's, or a bundle on its way to becoming one."""
 
     RESERVED = (
         *("status.json", "result", "tasks", "attempts"),
         *("stdout.log", "stdout.log.1", ".stdout.log.offset", "stderr.log", "stderr.log.1", ".stderr.log.offset"),
     )
+    manifest = _Entry("job.toml")
+    submission = _Entry(".submission.json")
+    function = _Entry("function")
+    argument = _Entry("argument")
+    map = _Entry("map")
+    each = _Entry("each.txt")
+    """Where a client puts its copy of the list."""
+    inputs = _Entry(".inputs")
+    sources = _Entry(".sources")
+    cleaned_script = _Entry(".spool-script")
+    verdict = _Entry(".spool-verdict")
+    status = _Entry("status.json")
+    result = _Entry("result")
+    stdout = _Entry("stdout.log")
+    stderr = _Entry("stderr.log")
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = path / "job.toml"
-        self.submission = path / ".submission.json"
-        self.function = path / "function"
-        self.argument = path / "argument"
-        self.map = path / "map"
-        self.cleaned_script = path / ".spool-script"
-        self.verdict = path / ".spool-verdict"
-        self.status = path / "status.json"
-        self.result = path / "result"
-        self.stdout = path / "stdout.log"
-        self.stderr = path / "stderr.log"
 
     def attempt(self, number: int) -> "JobFolder":
         """Where an earlier attempt's logs, result and status are kept."""
         return JobFolder(self.path / "attempts" / str(number))
+
+    def metrics(self, call: int | None) -> Path:
+        return self.path / ("metrics.csv" if call is None else f"calls/{call}/metrics.csv")
+
+    def task(self, number: int) -> "JobFolder":
+        return JobFolder(self.path / f"tasks/{number // 1000}/{number}")
 
     @staticmethod
     def aside(name: str) -> str:
@@ -86,8 +109,9 @@ class Boxes:
         """Holds the folders that ``clean`` is about to delete."""
         return self.outbox / ".trash"
 
-    def folder(self, name: str, job_id: int) -> JobFolder:
-        return JobFolder(self.outbox / f"{disk_name(name)}@{job_id}")
+    def folder(self, name: str, job_id: int, task: int | None = None) -> JobFolder:
+        folder = JobFolder(self.outbox / f"{disk_name(name)}@{job_id}")
+        return folder if task is None else folder.task(task)
 
     def link(self, name: str) -> Path:
         return self.outbox / disk_name(name)
@@ -114,8 +138,8 @@ class Layout:
     def boxes_of(self, user: str) -> Boxes:
         return Boxes(self.users / user / "inbox", self.users / user / "outbox")
 
-    def record(self, job_id: int, attempt: int) -> Path:
-        return self.records / f"{job_id}-{attempt}"
+    def record(self, job: Key, attempt: int) -> Path:
+        return self.records / f"{job}-{attempt}".replace(".", "_")
 
 
 def personal_spool() -> Path:

@@ -1,12 +1,15 @@
 """A job's options: one name and one parser each, for job.toml, flags and script headers alike."""
 
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.sweep import BUILT_IN, EACH, MAX_TASKS, parse_array, variable_of
 from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import normal_key
 from spooler.model.units import parse_count, parse_duration, parse_size, parse_time_limit
@@ -35,6 +38,15 @@ class Options:
     after: tuple[str, ...] = ()
     after_any: tuple[str, ...] = ()
     retries: int | None = None
+    array: str | None = None
+    param: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    each: str | None = None
+    chunksize: int | None = None
+    preload: tuple[str, ...] = ()
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.array or self.param or self.each)
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if value not in (None, (), {})}
@@ -46,15 +58,20 @@ class Options:
 
     def extended_by(self, other: "Options") -> "Options":
         """As if the other's flags followed on the same line: lists grow, and the rest is replaced."""
-        lists = {key: getattr(self, key) + getattr(other, key) for key in ("files", "after", "after_any")}
+        lists = {key: getattr(self, key) + getattr(other, key) for key in ("files", "after", "after_any", "preload")}
         return replace(self.overridden_by(other), **lists)
 
     def overridden_by(self, other: "Options") -> "Options":
-        return replace(replace(self, **other.given()), env={**self.env, **other.env})
+        tables: dict[str, Any] = {"env": {**self.env, **other.env}, "param": {**self.param, **other.param}}
+        return replace(self, **other.given() | tables)
+
+
+def _listed(value: object) -> Sequence[object]:
+    return value if isinstance(value, list | tuple | range) else [value]
 
 
 def _text(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int):
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise ValueError("is not text; put it in quotes")
     if not str(value).strip():
         raise ValueError("is empty")
@@ -62,6 +79,7 @@ def _text(value: object) -> str:
 
 
 def _argument(value: object) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     # A float is refused because 1e-3 or 3.10 would reach the job spelled another way.
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("holds a value that is not text; put it in quotes")
@@ -89,22 +107,24 @@ def _command(value: object) -> tuple[str, ...] | str:
 
 
 def _files(value: object) -> tuple[str, ...]:
-    names = tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+    names = tuple(map(_text, _listed(value)))
     if any(path.is_absolute() or ".." in path.parts for path in map(PurePosixPath, names)):
         raise ValueError("names a file outside the drop; list paths within its folder")
     return names
 
 
-def _env(value: object) -> dict[str, str]:
-    pairs: list[tuple[str, object]] = []
+def _pairs(value: object, form: str) -> list[tuple[str, object]]:
+    """From a table, or from flags."""
     if isinstance(value, Mapping):
-        pairs += value.items()
-    else:
-        for item in value if isinstance(value, list | tuple) else [value]:
-            name, equals, text = _text(item).partition("=")
-            if not equals:
-                raise ValueError("needs NAME=VALUE")
-            pairs.append((name, text))
+        return list(value.items())
+    parts = [_text(item).partition("=") for item in _listed(value)]
+    if not all(equals for _, equals, _ in parts):
+        raise ValueError(f"needs {form}")
+    return [(name, text) for name, _, text in parts]
+
+
+def _env(value: object) -> dict[str, str]:
+    pairs = _pairs(value, "NAME=VALUE")
     if any(not name or "=" in name or "\0" in name for name, _ in pairs):
         raise ValueError("has a variable whose name is empty or holds =")
     return {_argument(name): _argument(text) for name, text in pairs}
@@ -116,10 +136,51 @@ _memory = partial(parse_size, least=1 << 20)
 def _jobs(value: object) -> tuple[str, ...]:
     """Commas part ids and tickets only, since a name may hold one."""
     jobs: list[str] = []
-    for text in map(_text, value if isinstance(value, list | tuple) else [value]):
+    for text in map(_text, _listed(value)):
         parts = [part.strip() for part in text.split(",")]
-        jobs += parts if all(part.isdecimal() or part.startswith(TICKET_PREFIX) for part in parts) else [text]
+        jobs += parts if all(re.fullmatch(rf"\d+(\.\d+)?|{TICKET_PREFIX}.*", part) for part in parts) else [text]
     return tuple(jobs)
+
+
+def _array(value: object) -> str:
+    if isinstance(value, range) and value:
+        value = f"{value[0]}-{value[-1]}:{value.step}"
+    elif isinstance(value, list | tuple):
+        value = ",".join(map(_text, value))
+    elif isinstance(value, int) and not isinstance(value, bool):  # a count to some, and one task's number to Slurm
+        raise ValueError(f'is a bare number; write "0-{max(value, 1) - 1}" for that many tasks, or "{value}" for one')
+    parse_array(text := _text(value))
+    return text
+
+
+def _param(value: object) -> dict[str, tuple[str, ...]]:
+    grid: dict[str, tuple[str, ...]] = {}
+    for name, choices in _pairs(value, "NAME=VALUE,VALUE"):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,99}", str(name)):
+            raise ValueError(f"has the name {quote(name)}; use letters, digits, _ and -")
+        if name in (*BUILT_IN, EACH):
+            raise ValueError(f"has the name {name}, which the spool fills in itself; choose another")
+        if variable_of(name) in map(variable_of, grid):
+            raise ValueError(f"gives {name} twice; write {name}=A,B")
+        if isinstance(choices, str):
+            choices = [part.strip().replace("\\,", ",") for part in re.split(r"(?<!\\),", choices)]
+            if "" in choices:
+                raise ValueError(f"has an empty value for {name}")
+        if not (values := tuple(map(_choice, _listed(choices)))):
+            raise ValueError(f"has no value for {name}")
+        grid[name] = values
+    return grid
+
+
+def _choice(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool | float) else _argument(value)
+
+
+def _modules(value: object) -> tuple[str, ...]:
+    names = [name.strip() for text in map(_text, _listed(value)) for name in text.split(",")]
+    if wrong := [name for name in names if not all(part.isidentifier() for part in name.split("."))]:
+        raise ValueError(f"holds {quote(wrong[0])}, which is not the name of a module")
+    return tuple(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -137,7 +198,7 @@ OPTIONS = {
     "cwd": Option(_text, "DIR", "where the job runs (default: here)"),
     "env": Option(_env, "NAME=VALUE", "set a variable; may be repeated", repeats=True),
     "python": Option(_text, "PATH", "an interpreter, venv or conda prefix, whose bin leads PATH"),
-    "output": Option(_text, "FILE", "append stdout and stderr here; {id} is the job's id"),
+    "output": Option(_text, "FILE", "append stdout and stderr here; {id} and {task} are filled in"),
     "cpus": Option(parse_count, "N", "cores of its own (default: 1, more with GPUs)"),
     "mem": Option(_memory, "SIZE", "memory for all its processes, such as 8G"),
     "gpus": Option(parse_count, "N", "GPUs of its own"),
@@ -148,10 +209,15 @@ OPTIONS = {
     "after": Option(_jobs, "JOB", "start once JOB has completed; may be repeated", repeats=True),
     "after_any": Option(_jobs, "JOB", "start once JOB has ended, however", repeats=True),
     "retries": Option(partial(parse_count, most=1000), "N", "more attempts if it fails, times out or is lost"),
+    "array": Option(_array, "RANGE", "a sweep of numbered tasks: 0-99, or 0-99%4 for 4 at once"),
+    "param": Option(_param, "NAME=A,B", "a task for each value, put in for {NAME}; repeat for a grid", repeats=True),
+    "each": Option(_text, "FILE", "a task for each line, put in for {}; - is stdin"),
+    "chunksize": Option(partial(parse_count, least=1, most=MAX_TASKS), "N", "calls that one task makes"),
+    "preload": Option(_modules, "MODULE", "import it once, and not in each call", repeats=True),
 }
 
 # Refused by name, because running a job without what it asked for would be a lie.
-UNSUPPORTED = frozenset({"array", "param", "each", "chunksize", "preload", "dask"})
+UNSUPPORTED = frozenset({"dask"})
 
 
 def find_option(spelling: str) -> str:

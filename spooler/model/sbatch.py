@@ -43,7 +43,7 @@ def translate(flags: dict[str, str], script_name: str) -> tuple[Options, list[st
     if (nodes := count("nodes", left.pop("nodes", "1").partition("-")[0])) > 1:
         raise SpoolError(f"--nodes asks for {nodes} machines, and a spool has one")
     if "array" in left:
-        raise SpoolError("--array is not supported by this version of Spooler")
+        values["array"] = left.pop("array")
     sizes = {
         name: count(name, left.pop(name)) for name in ("cpus-per-task", "ntasks", "ntasks-per-node") if name in left
     }
@@ -71,7 +71,8 @@ def translate(flags: dict[str, str], script_name: str) -> tuple[Options, list[st
         values["cwd"] = left.pop("chdir")
     if "output" in left:
         fields = {"j": "{id}", "A": "{id}", "x": str(values.get("name", script_name)), "%": "%"}
-        values["output"] = re.sub(r"%([jAx%])", lambda match: fields[match[1]], left.pop("output"))
+        fields |= {"j": "{id}_{task}", "a": "{task}"} if "array" in values else {"a": "0"}
+        values["output"] = re.sub(r"%[0-9]*([jAax%])", lambda match: fields[match[1]], left.pop("output"))
     notes = [f"#SBATCH {'--' if len(name) > 1 else '-'}{name} has no effect here" for name in left]
     return parse_options(values), notes
 

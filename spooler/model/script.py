@@ -24,6 +24,7 @@ class Script:
     """The words before the script's path. Empty means the job's Python."""
     options: Options
     notes: tuple[str, ...]
+    is_for_slurm: bool
 
 
 def is_script(path: Path) -> bool:
@@ -35,9 +36,9 @@ def read_script(path: Path, overrides: Options | None = None) -> Script:
     if not text.strip():
         raise SpoolError(f"{path.name} is empty")
     lines = text.split("\n")
-    options, notes = _read_header(lines, path.name)
+    options, notes, is_for_slurm = _read_header(lines, path.name)
     options = options.overridden_by(overrides or Options())
-    return Script(_interpreter(path, lines[0], options), options, tuple(notes))
+    return Script(_interpreter(path, lines[0], options), options, tuple(notes), is_for_slurm)
 
 
 def cleaned_text(path: Path) -> bytes | None:
@@ -56,7 +57,7 @@ def _interpreter(path: Path, first_line: str, options: Options) -> tuple[str, ..
     return tuple(shebang.split(None, 1)) or ("bash",)  # the kernel, too, passes the rest as one argument
 
 
-def _read_header(lines: list[str], name: str) -> tuple[Options, list[str]]:
+def _read_header(lines: list[str], name: str) -> tuple[Options, list[str], bool]:
     options = Options()
     slurm: dict[str, str] = {}
     notes = []
@@ -82,7 +83,7 @@ def _read_header(lines: list[str], name: str) -> tuple[Options, list[str]]:
         translated, ignored = sbatch.translate(slurm, name)
     except SpoolError as error:
         raise SpoolError(f"{name}, #SBATCH: {error}") from None
-    return translated.overridden_by(options), ignored + notes
+    return translated.overridden_by(options), ignored + notes, bool(slurm)
 
 
 def _split(text: str) -> list[str]:

@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 from spooler.model.errors import SpoolError
 from spooler.model.options import DEFAULT_GRACE
 from spooler.model.states import MOVES, State
+from spooler.model.target import Key
 from spooler.model.units import format_duration, format_size, plural
 
 FORMAT = 1
 IN_LINE = "waiting for its turn"
 """The reason of a queued job that the scheduler has not spoken of."""
+ON_HOLD = "held until spoolctl release"
 
 _T = TypeVar("_T")
 
@@ -78,14 +80,37 @@ class Status:
     notes: tuple[str, ...] = ()
     grace: float = DEFAULT_GRACE
     priority: int = 0
-    after: tuple[int, ...] = ()
-    after_any: tuple[int, ...] = ()
+    after: tuple[int | str, ...] = ()
+    after_any: tuple[int | str, ...] = ()
     retries_left: int = 0
     retry_at: str | None = None
+    tasks: Mapping[str, int] | None = None
+    """Of a sweep: how many are in each state. This and the fields below are in JSON only where they are set."""
+    at_once: int | None = None
+    task: int | None = None
+    """Of a task, whose ``id`` is its sweep's."""
+    inputs: Mapping[str, str] | None = None
+    pool: tuple[str, int] | None = None
+    """A name that the jobs of one executor share, and how many of them may run at once."""
+
+    @property
+    def caps(self) -> dict[int | str, int]:
+        """How many may run at once in each group that it belongs to: its sweep, by id, and its pool, by name."""
+        caps: dict[int | str, int] = {self.id: self.at_once} if self.at_once else {}
+        return caps | ({self.pool[0]: self.pool[1]} if self.pool else {})
+
+    @property
+    def key(self) -> Key:
+        return Key(self.id) if self.task is None else Key(self.id, self.task)
+
+    @property
+    def followed(self) -> dict[Key, bool]:
+        """The jobs that it comes after, and whether each must complete."""
+        return dict.fromkeys(map(Key.of, self.after_any), False) | dict.fromkeys(map(Key.of, self.after), True)
 
     def becomes(self, state: State, reason_code: str, reason: str, **changes: Any) -> "Status":
         if state not in MOVES.get(self.state, ()):
-            raise AssertionError(f"job {self.id} cannot go from {self.state} to {state}")
+            raise AssertionError(f"job {self.key} cannot go from {self.state} to {state}")
         if state.is_final:
             changes.setdefault("ended", timestamp())
         return replace(self, state=state, reason_code=reason_code, reason=reason, **changes)
@@ -101,14 +126,18 @@ class Status:
         is_telling = self.state.is_final or self.reason_code in ("backoff", "dependency")
         reason = self.state.value if is_telling else self.reason
         code = self.state.value if self.state.is_final else self.reason_code
-        hidden: dict[str, Any] = dict.fromkeys(("exit_code", "signal", "kind", "command"))
+        hidden: dict[str, Any] = dict.fromkeys(("exit_code", "signal", "kind", "command", "inputs"))
         return replace(self, name="-", drop="", notes=(), reason=reason, reason_code=code, **hidden)
 
     def to_json(self) -> dict[str, Any]:
         parts = {name: _as_dict(getattr(self, name)) for name in _PARTS}
         if self.request.gpu_mem is None:
             del parts["request"]["gpu_mem"]
-        return {"format": FORMAT} | _as_dict(self) | parts | {"id": self.id or None}
+        data = {"format": FORMAT} | _as_dict(self) | parts | {"id": self.id or None}
+        for name in ("tasks", "at_once", "task", "inputs", "pool"):
+            if data[name] is None:
+                del data[name]
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Status":

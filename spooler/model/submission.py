@@ -11,6 +11,7 @@ from pathlib import Path
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options, parse_options
 from spooler.model.text import read_start
+from spooler.model.units import parse_count
 
 FORMAT = 1
 MAX_BYTES = 8 << 20
@@ -25,6 +26,7 @@ class Submission:
     """Those that job.toml must not show (``env``) or cannot hold (very long ones, or bytes that are not UTF-8)."""
     script: tuple[str, ...] = ()
     """The name of a script in the drop, and its arguments."""
+    pool: tuple[str, int] | None = None
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT} | vars(self) | {"options": self.options.spelled()}).encode()
@@ -41,6 +43,7 @@ class Submission:
                 str(data["interpreter"]),
                 parse_options(data["options"]),
                 tuple(parse_options({"command": list(data["script"])}).command or ()) if data["script"] else (),
+                (str(pool[0])[:32], parse_count(pool[1], least=1)) if (pool := data.get("pool")) else None,
             )
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise SpoolError(f"{path.name} is damaged; submit the job again") from None

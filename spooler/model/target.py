@@ -1,19 +1,43 @@
-"""JOB, as commands take it: an id, or the name of a job or of its drop."""
+"""JOB, as commands take it: an id, ID.TASK, or the name of a job or of its drop."""
 
 import re
+from typing import NamedTuple
 
 from spooler.model.errors import SpoolError, quote
 
 TICKET_PREFIX = "ticket-"
 RECENT = 20  # finished jobs in a listing that does not ask for all
 
+_KEY = re.compile(r"([1-9][0-9]{0,17})(?:\.(0|[1-9][0-9]{0,8}))?")
 
-def parse_target(text: str) -> int | str:
-    if re.fullmatch(r"[1-9][0-9]{0,17}", text):
-        return int(text)
-    return text[:-1] if text.endswith("@") else text
+
+class Key(NamedTuple):
+    """A job, or one task of a sweep. A sweep sorts just before its tasks."""
+
+    id: int
+    task: int = -1
+
+    @property
+    def is_task(self) -> bool:
+        return self.task >= 0
+
+    def __str__(self) -> str:
+        return f"{self.id}.{self.task}" if self.is_task else str(self.id)
+
+    def plain(self) -> int | str:
+        """As JSON has it."""
+        return str(self) if self.is_task else self.id
+
+    @classmethod
+    def of(cls, plain: int | str) -> "Key":
+        return cls(*map(int, str(plain).split(".")))
+
+
+def parse_target(text: str) -> Key | str:
+    return Key.of(text) if _KEY.fullmatch(text) else text.removesuffix("@")
 
 
 def no_such_job(text: str) -> SpoolError:
-    target = parse_target(text)
-    return SpoolError(f"there is no job {target}" if isinstance(target, int) else f"no job is named {quote(target)}")
+    if isinstance(target := parse_target(text), str):
+        return SpoolError(f"no job is named {quote(target)}")
+    return SpoolError(f"there is no {'task' if target.is_task else 'job'} {target}")

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 MAX_REQUEST = 4 << 20
+FOLLOW = b'{"ask": "follow"}\n'
+"""Opens a feed, on which each later line names a job, and its status comes back whenever its state changes."""
 
 
 def encode(message: dict[str, Any]) -> bytes:

@@ -1,0 +1,28 @@
+"""What the shell offers for a JOB."""
+
+import contextlib
+import re
+
+import typer
+
+from spooler.client.queue import Queue
+from spooler.model.errors import SpoolError
+from spooler.model.layout import find_spool
+from spooler.model.target import Key, parse_target
+
+_NEEDS_NO_QUOTES = re.compile(r"[\w.+,@%][\w.+,@%-]*")
+
+
+def jobs(context: typer.Context, incomplete: str) -> list[str]:
+    """Names, or with a digit typed, ids too. The shell would not quote a name, so an odd one gives way to its id."""
+    with contextlib.suppress(SpoolError, OSError):
+        queue = Queue(find_spool(context.find_root().params.get("spool")), lambda _: None)
+        words = []
+        for job in queue.listing(everything=False):
+            if not queue.is_anothers(job):
+                is_plain = _NEEDS_NO_QUOTES.fullmatch(job.name)
+                is_ambiguous = isinstance(parse_target(job.name), Key) or job.name.endswith("@")
+                words += [job.name + "@" * is_ambiguous] if is_plain else []
+                words += [str(job.id)] if job.id and (incomplete or not is_plain) else []
+        return sorted({word for word in words if word.startswith(incomplete)})
+    return []

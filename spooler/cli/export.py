@@ -1,0 +1,37 @@
+"""Results with their inputs, as CSV and as JSON."""
+
+import csv
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from spooler.client.rows import Row
+from spooler.executor.cells import cell
+
+
+def print_json(rows: Sequence[Row]) -> None:
+    print("[" + ",\n ".join(json.dumps(_fields(row)) for row in rows) + "]")
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    return {"task": row.job.task, "inputs": row.inputs, "state": row.state, "result": row.result, "error": row.error}
+
+
+def print_csv(rows: Sequence[Row]) -> None:
+    """Where every result is a dict, each key gets a column. A name that is taken gets a prefix."""
+    inputs = list(dict.fromkeys(name for row in rows for name in row.inputs))
+    are_tables = all(isinstance(row.result, dict) for row in rows if not row.error)
+    keys = list(dict.fromkeys(key for row in rows if are_tables for key in row.result or ()))
+    own = ("task", "state", "error", *["result"] * (not keys))
+    header = ["task", *(f"inputs.{name}" if name in own else name for name in inputs), "state"]
+    header += [f"result.{key}" if key in (*own, *inputs) else key for key in keys] or ["result"]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(cell, [*header, "error"]))
+    for row in rows:
+        results = map((row.result or {}).get, keys) if keys else [row.result]
+        writer.writerow(map(_cell, [row.job.task, *map(row.inputs.get, inputs), row.state.value, *results, row.error]))
+
+
+def _cell(value: object) -> str:
+    return cell(json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value)

@@ -1,0 +1,107 @@
+"""``spoolctl plot``: the curves in jobs' metrics.csv."""
+
+import math
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import plotext
+from rich.console import Console
+from rich.text import Text
+
+from spooler.cli import render
+from spooler.cli.terminal import warn
+from spooler.client.output import folder_of
+from spooler.client.queue import Queue
+from spooler.client.rows import rows_of
+from spooler.executor import metrics
+from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.states import State
+from spooler.model.status import Status
+from spooler.model.text import printable
+
+MOST_CURVES = 100
+
+_COLOURS = (33, 208, 34, 160, 135, 130, 205, 244, 142, 44)  # of the 256, those that show on dark and on light
+_SYMBOLS = "*o+x#@%=~^"
+_HEIGHT, _POINTS_TO_A_COLUMN = 22, 4
+
+Points = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class _Run:
+    label: str
+    columns: dict[str, Points]
+
+
+def plot(queue: Queue, jobs: Sequence[Status], wanted: Sequence[str], log: bool) -> None:
+    runs = [run for job in jobs for run in _runs(queue, job)]
+    if not (names := list(dict.fromkeys(name for run in runs for name in run.columns))):
+        whose = render.label(jobs[0]) if len(jobs) == 1 else "these jobs"
+        raise SpoolError(f"no numbers in a metrics.csv of {whose}; a job logs them with spooler.current.log_metrics")
+    if unknown := [name for name in wanted if name not in names]:
+        raise SpoolError(f"there is no metric {quote(unknown[0])}; {suggest(unknown[0], names)}")
+    chosen = wanted or ["loss" if "loss" in names else names[0]]
+    for name in chosen:
+        _draw(name, [(run.label, run.columns[name]) for run in runs if name in run.columns], log)
+    if not wanted and len(names) > 1:
+        warn(f"--metric draws the others: {', '.join(name for name in names if name not in chosen)}")
+
+
+def _runs(queue: Queue, job: Status) -> Iterator[_Run]:
+    if queue.is_anothers(job):
+        raise SpoolError(f"job {job.key} belongs to {job.user}")
+    if not job.id or (job.task is not None and not job.started and job.attempt == 1):
+        return
+    folder_of(queue, job)
+    parts = queue.some_tasks(job, list(State), MOST_CURVES + 1) if job.tasks else [job]
+    found = 0
+    for row in rows_of(queue, job, "none", parts):
+        path = queue.folder(row.job).metrics(row.call if row.is_in_chunk else None)
+        if path.is_file():
+            if (found := found + 1) > MOST_CURVES:
+                break
+            inputs = " ".join(f"{name}={value}" for name, value in row.inputs.items())
+            yield _Run(printable(f"{row.job.key} {inputs or job.name}"), metrics.read(path))
+    if max(found, len(parts)) > MOST_CURVES:
+        warn(f"only the first {MOST_CURVES} of {render.label(job)} are drawn; name others as ID.TASK")
+
+
+def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:
+    """Without colours, each curve has a symbol of its own."""
+    console, (width, lines) = Console(highlight=False), shutil.get_terminal_size()
+    has_colour = sys.stdout.isatty() and not console.no_color and console.color_system is not None
+    figure, legend, levels = plotext.figure, [], set[float]()
+    figure.clear()
+    plotext.terminal.limit(False, False)
+    figure.plot_size(width, max(12, min(_HEIGHT, lines - min(len(curves), 8) - 3)))
+    figure.theme("simple")
+    for index, (label, points) in enumerate(curves):
+        colour, symbol = _COLOURS[index % len(_COLOURS)], _SYMBOLS[index % len(_SYMBOLS)]
+        is_dotted = has_colour or len(curves) == 1
+        marker = plotext.marker("braille" if is_dotted else symbol, plotext.pixel(foreground=colour))
+        shown = [(x, y) for x, y in points if abs(x) < 1e300 and abs(y) < 1e300 and (y > 0 or not log)]
+        if shown := _thinned(shown, width * _POINTS_TO_A_COLUMN):
+            levels.update(y for _, y in shown)
+            figure.draw(figure.signal(*map(list, zip(*shown, strict=True)), marker=marker).lines())
+        step, last = points[-1]
+        mark = Text("━━" if is_dotted else symbol * 2, f"color({colour})")
+        legend.append(Text.assemble(mark, f" {label[: max(20, width - 32)]}", (f"  {last:.4g} at step {step}", "dim")))
+    console.print(Text(name, "bold"))
+    if levels:
+        figure.ruler("y").scale("log" if log and len(levels) > 1 else "linear")  # plotext draws no flat line on it
+        print(figure.build().string(colorless=not has_colour).rstrip("\n"))
+    for line in legend:
+        console.print(line, soft_wrap=True)
+
+
+def _thinned(points: Points, most: int) -> Points:
+    """Each stretch keeps its lowest and its highest point, so a spike still shows."""
+    if len(points) <= most:
+        return points
+    size = math.ceil(len(points) / most * 2)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    ends = ({min(part, key=lambda p: p[1]), max(part, key=lambda p: p[1])} for part in stretches)
+    return [point for pair in ends for point in sorted(pair)]

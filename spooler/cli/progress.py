@@ -1,0 +1,64 @@
+"""What ``wait`` shows at a terminal."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from spooler.cli import render, styled
+from spooler.client.queue import Queue
+from spooler.model.states import State
+from spooler.model.status import Status, seconds_of
+from spooler.model.text import printable
+from spooler.model.units import format_duration
+
+_EVERY = 0.25
+_MOST_ASKED = 200  # jobs looked at in one round
+_PACE_OVER = 200  # the last changes of the count, by which the pace is judged
+
+
+def wait_in_view(queue: Queue, jobs: Sequence[Status]) -> list[Status]:
+    jobs, console = list(jobs), Console(stderr=True, highlight=False)
+    first = min((seconds_of(job.started) for job in jobs if job.started and job.attempt == 1), default=None)
+    marks: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _PACE_OVER)
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        while pending := [index for index, job in enumerate(jobs) if not job.state.is_final]:
+            done = sum(render.ended_tasks(job) if job.tasks else job.state.is_final for job in jobs)
+            if any(job.started for job in jobs) and (not marks or marks[-1][1] != done):
+                marks.append((time.time(), done))
+            live.update(_line(jobs, jobs[pending[0]], done, marks, console.width), refresh=True)
+            queue.wait(jobs[pending[0]], _EVERY)
+            for index in pending[:_MOST_ASKED]:
+                jobs[index] = queue.refresh(jobs[index])
+    return jobs
+
+
+def _line(jobs: Sequence[Status], first: Status, done: int, marks: Sequence[tuple[float, int]], width: int) -> Text:
+    total = sum(sum(job.tasks.values()) if job.tasks else 1 for job in jobs)
+    completed = sum(job.tasks.get(State.COMPLETED, 0) if job.tasks else job.state is State.COMPLETED for job in jobs)
+    parts, whole = [(float(done - completed), "red"), (completed, "green")], float(total)
+    words = [f"{done}/{total}", *[f"{done - completed} did not complete"] * (done > completed)]
+    if total == 1:  # all that is known of one job is its limit
+        ran, limit = render.seconds_run(first), first.request.time
+        parts, whole = [(ran if limit else 0, "cyan")], limit or 1
+        words = [f"ran {format_duration(round(ran))}"] if first.started else []
+        words += [f"at most {format_duration(round(max(0, limit - ran)))} left"] if limit and first.started else []
+    elif len(marks) > 1 and (gained := marks[-1][1] - marks[0][1]) > 0:
+        left = (total - done) * (marks[-1][0] - marks[0][0]) / gained - (time.time() - marks[-1][0])
+        words.append(
+            f"about {format_duration(round(left))} left"
+            if left >= 1
+            else "nearly done"
+            if left > -5
+            else "taking longer"
+        )
+    if not any(job.state is State.RUNNING for job in jobs):
+        words.append(printable(first.reason))
+    label = Text(render.label(first) if len(jobs) == 1 else f"{len(jobs)} jobs")
+    label.truncate(width // 3, overflow="ellipsis")
+    line = Text.assemble(label, " ", styled.bar(parts, whole, width // 5), " ", ", ".join(words))
+    line.truncate(width, overflow="ellipsis")
+    return line

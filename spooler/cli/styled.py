@@ -1,0 +1,64 @@
+"""The queue for a terminal, in rich's terms. Users' text is only ever wrapped in ``Text``, which reads no markup."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from spooler.cli import render
+from spooler.model.states import FAILURES, State
+from spooler.model.status import Status
+
+_COLOURS = {
+    State.RUNNING: "cyan",
+    State.COMPLETED: "green",
+    State.QUEUED: "yellow",
+    State.HELD: "magenta",
+    **dict.fromkeys((*FAILURES, State.REJECTED), "red"),
+}
+_LEAST_NAME, _ROOM_FOR_REASON, _MOST_USER = 12, 34, 10
+
+
+def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
+    """Of amounts, each with its style. One that is not zero always shows."""
+    text, filled = Text(), 0.0
+    for amount, style in parts:
+        filled += amount
+        cells = max(int(width * filled / (total or 1)) - len(text), bool(amount))
+        text.append("━" * min(cells, width - len(text)), style)
+    return text.append("─" * (width - len(text)), "dim")
+
+
+def cells(job: Status, with_bar: bool = True) -> dict[str, Text]:
+    found = {heading: Text(value) for heading, value in render.cells(job).items()}
+    found["STATE"].stylize(_COLOURS.get(job.state, "dim"))
+    if with_bar and job.tasks and job.started and not job.state.is_final:
+        completed = job.tasks.get(State.COMPLETED, 0)
+        parts = [(render.ended_tasks(job) - completed, "red"), (completed, "green")]
+        found["REASON"] = Text.assemble(bar(parts, sum(job.tasks.values()), 6), " ", found["REASON"])
+    return found
+
+
+def print_table(jobs: Sequence[Status], with_users: bool) -> None:
+    """A line for each job. Columns that say nothing give their room to the reasons, and so do long names."""
+    console, rows = Console(highlight=False), list(map(cells, jobs))
+    idle = {"MEM": "-", "GPUS": "-", "CPUS": "1"}
+    headings = [
+        heading
+        for heading in render.headings(with_users)
+        if heading not in idle or any(row[heading].plain not in (idle[heading], "-") for row in rows)
+    ]
+    widths = {h: max(map(cell_len, (h, *(row[h].plain for row in rows)))) for h in headings}
+    widths |= {"USER": min(widths["USER"], _MOST_USER)} if with_users else {}
+    room = console.width - sum(width + 2 for heading, width in widths.items() if heading not in ("NAME", "REASON")) - 2
+    widths["NAME"] = min(widths["NAME"], max(_LEAST_NAME, room - min(widths["REASON"], _ROOM_FOR_REASON)))
+    widths["REASON"] = min(widths["REASON"], max(len("REASON"), room - widths["NAME"]))
+    table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="bold")
+    for heading in headings:
+        justify = "right" if heading in ("ID", "CPUS", "MEM", "GPUS", "TIME") else "left"
+        table.add_column(heading, width=widths[heading], no_wrap=True, justify=justify)  # type: ignore[arg-type]
+    for row in rows:
+        table.add_row(*(row[heading] for heading in headings))
+    console.print(table)

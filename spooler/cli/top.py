@@ -1,0 +1,183 @@
+"""``spoolctl top``: the machine, the queue and one job's log, as they change."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import psutil
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+from textual import work
+from textual.app import App, ComposeResult
+from textual.binding import BindingType
+from textual.widgets import DataTable, Footer, Log, Static
+
+from spooler.cli import render, styled
+from spooler.client import output
+from spooler.client.queue import Queue
+from spooler.model.errors import SpoolError, explain
+from spooler.model.states import FAILURES, State
+from spooler.model.status import Status
+from spooler.model.text import printable
+from spooler.model.units import format_size, plural
+
+_EVERY = 1.0
+_MOST_JOBS, _TASKS_OF_A_SWEEP, _LOG_BYTES = 300, 8, 16 << 10
+_ORDER = {State.RUNNING: 0, State.QUEUED: 1, State.HELD: 2, State.INCOMPLETE: 3}
+_MOST_NAME = 20
+
+
+@dataclass(frozen=True)
+class _View:
+    machine: Group
+    jobs: list[Status]
+
+
+def top(queue: Queue) -> None:
+    """Piped, it prints the view once."""
+    queue.warn = lambda _: None  # the view says itself that the daemon is down
+    if sys.stdout.isatty() and sys.stdin.isatty():
+        psutil.cpu_percent()
+        Top(queue).run()
+    else:
+        view = _look(queue, psutil.cpu_percent(0.2))
+        Console(width=200).print(view.machine)
+        print(render.table(view.jobs, queue.is_shared))
+
+
+def _look(queue: Queue, cpu_percent: float) -> _View:
+    found, jobs = queue.listing(everything=False), []
+    for job in sorted(found, key=lambda job: (_ORDER.get(job.state, 9), -job.id if job.state.is_final else job.id)):
+        jobs.append(job)
+        if job.tasks and job.state is State.RUNNING and not queue.is_anothers(job):
+            jobs += queue.some_tasks(job, [State.RUNNING], _TASKS_OF_A_SWEEP)
+    try:
+        load, notices = queue.command("load"), [line for line in queue.notices() if not line.startswith("GPU ")]
+    except SpoolError:
+        load, notices = {}, ["the daemon is not running; going by its files, which may be out of date"]
+    return _View(Group(_gauges(load, cpu_percent), *(Text(printable(n), "yellow") for n in notices)), jobs[:_MOST_JOBS])
+
+
+def _gauges(load: dict[str, Any], cpu_percent: float) -> Table:
+    memory, table = psutil.virtual_memory(), Table.grid(padding=(0, 1))
+    for _ in range(3):
+        table.add_column(no_wrap=True)
+
+    def add(label: str, used: float, total: float, words: Sequence[object]) -> None:
+        text = Text(printable(", ".join(str(part) for part in words if part)))
+        text.truncate(52, overflow="ellipsis") if sys.stdout.isatty() and Console().width <= 80 else None
+        table.add_row(Text(label, "bold"), styled.bar([(used, "cyan")], total, 20), text)
+
+    add("CPUs", cpu_percent, 100, [f"{cpu_percent:.0f}% busy", load and "{} of {} booked".format(*load["cpus"])])
+    booked = load and "{} of {} booked".format(*map(format_size, load["mem"]))
+    used = memory.total - memory.available
+    add("Memory", used, memory.total, [f"{format_size(used)} of {format_size(memory.total)} used", booked])
+    for card in load.get("cards", ()):
+        size = card["used"] is not None and card["mem"] and f"{format_size(card['used'])} of {format_size(card['mem'])}"
+        jobs = card["jobs"] and f"{plural(len(card['jobs']), 'job').partition(' ')[2]} {' '.join(card['jobs'])}"
+        state = (card["note"] or "").partition(" is ")[2] or jobs or "free"
+        busy = card["busy"] is not None and f"{card['busy']}% busy"
+        add(f"GPU {card['index']}", card["used"] or 0, card["mem"] or 0, [busy, size, state, card["name"]])
+    return table
+
+
+def _log_of(queue: Queue, job: Status) -> tuple[str, list[str]]:
+    """A title, and the last lines. For a sweep they are a task's: one that runs, else one that failed, else any."""
+    for states in ([State.RUNNING], FAILURES, list(State)) if job.tasks else ():
+        if tasks := queue.some_tasks(job, states, 1):
+            job = tasks[0]
+            break
+    lines: list[str] = []
+    for name, text in output.tails(queue, job, _LOG_BYTES) if job.started and not job.tasks else ():
+        lines += [f"── {name} ──"] if lines else []
+        # A progress bar redraws its line after a carriage return.
+        lines += [printable(line.rstrip("\r").rpartition("\r")[2].expandtabs()) for line in text.split("\n")]
+    return render.outcome(job), lines
+
+
+class Top(App[None]):
+    CSS = """
+    #machine { height: auto; }
+    DataTable { height: 1fr; margin-top: 1; overflow-x: hidden; }
+    #title { height: 1; background: $panel; }
+    Log { height: 1fr; overflow-x: hidden; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [("q,ctrl+c", "quit", "quit"), ("tab", "focus_next", "queue or log")]
+    ENABLE_COMMAND_PALETTE = False
+
+    def __init__(self, queue: Queue) -> None:
+        super().__init__()
+        self._queue = queue
+        self._jobs: list[Status] = []
+        self._lines: list[str] = []
+        self._is_looking = False
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="machine")
+        yield DataTable(cursor_type="row", cursor_foreground_priority="renderable")
+        yield Static(id="title")
+        yield Log()
+        yield Footer()
+
+    def on_mount(self) -> None:
+        self.query_one(DataTable).add_columns(*render.headings(self._queue.is_shared))
+        self._tick()
+        self.set_interval(_EVERY, self._tick)
+
+    def on_data_table_row_highlighted(self) -> None:
+        self._tick()
+
+    def _chosen(self) -> Status | None:
+        return next(iter(self._jobs[self.query_one(DataTable).cursor_row :]), None)
+
+    def _tick(self) -> None:
+        if not self._is_looking:
+            self._is_looking = True
+            self._fetch(self._chosen())
+
+    @work(thread=True)
+    def _fetch(self, chosen: Status | None) -> None:
+        view, title, lines = None, "", list[str]()
+        try:
+            view = _look(self._queue, psutil.cpu_percent())
+            if chosen := _same(chosen, view.jobs) or next(iter(view.jobs), None):
+                title, lines = _log_of(self._queue, chosen)
+        except (SpoolError, OSError) as error:
+            title = printable(explain(error))
+        with contextlib.suppress(RuntimeError):  # it has quit meanwhile
+            self.call_from_thread(self._show, view, chosen, title, lines)
+
+    def _show(self, view: _View | None, logged: Status | None, title: str, lines: list[str]) -> None:
+        self._is_looking = False
+        if view:
+            self.query_one("#machine", Static).update(view.machine)
+            self._fill(view.jobs)
+        self.query_one("#title", Static).update(Text(title, no_wrap=True))
+        if lines != self._lines:
+            self._lines, log = lines, self.query_one(Log)
+            at_end, offset = log.is_vertical_scroll_end, log.scroll_y
+            log.clear().write_lines(lines, scroll_end=at_end)
+            if not at_end:
+                log.scroll_to(y=offset, animate=False)
+        if view and (chosen := self._chosen()) and not _same(logged, [chosen]):
+            self._tick()
+
+    def _fill(self, jobs: list[Status]) -> None:
+        """The cursor stays with its job, wherever that has moved."""
+        table: DataTable[Text] = self.query_one(DataTable)
+        chosen, offset = _same(self._chosen(), jobs), table.scroll_y
+        row, self._jobs = jobs.index(chosen) if chosen else table.cursor_row, jobs
+        with table.prevent(DataTable.RowHighlighted):
+            table.clear()
+            for cells in map(styled.cells, jobs):
+                cells["NAME"].truncate(_MOST_NAME, overflow="ellipsis")
+                table.add_row(*(cells[heading] for heading in render.headings(self._queue.is_shared)))
+            table.scroll_to(y=offset, animate=False, immediate=True)
+            table.move_cursor(row=row, scroll=False)
+
+
+def _same(job: Status | None, jobs: Sequence[Status]) -> Status | None:
+    return next((other for other in jobs if job and (other.key, other.drop) == (job.key, job.drop)), None)

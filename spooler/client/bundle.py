@@ -1,0 +1,112 @@
+"""Making a function bundle of a Python call, or of a sweep of them."""
+
+import functools
+import math
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from spooler.client.drop import from_here, inherited, new_drop, seal
+from spooler.client.job import Job
+from spooler.client.snapshot import Project
+from spooler.executor import failures, inputs, pickles, results
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.layout import SNAPSHOTS, Layout
+from spooler.model.options import Options
+from spooler.model.sweep import MAX_TASKS, parse_array
+
+_project = Project()
+os.register_at_fork(after_in_child=lambda: Project.__init__(_project))  # another thread may have held its lock
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    axes: dict[str, Sequence[Any]] | None = None
+    is_grid: bool = False
+
+    @property
+    def count(self) -> int:
+        lengths = list(map(len, (self.axes or {}).values()))
+        return math.prod(lengths if self.is_grid else lengths[:1])
+
+
+class _Packer:
+    """Pickles, and notes on the way which jobs are among the values and which names the code uses."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.jobs: dict[str, None] = {}
+        self.names: set[str] = set()
+        self._layout = layout
+
+    def dump(self, value: object, file: BinaryIO, what: str) -> None:
+        try:
+            pickles.dump(value, file, parsl=False, reducer=self._reduce)
+        except pickles.Unpicklable as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, SpoolError) or not isinstance(cause, Exception):
+                raise cause from None
+            raise pickle.PicklingError(f"{what} cannot be pickled: {failures.summary(cause)}") from cause
+
+    def save(self, path: Path, write: Callable[[BinaryIO], None]) -> None:
+        with open(path, "xb") as file:
+            write(file)
+        durable.sync(path)
+
+    def _reduce(self, found: object) -> Any:
+        if issubclass(type(found), Job):
+            assert isinstance(found, Job)
+            self.jobs[reference := found._reference_in(self._layout)] = None
+            return results.result_of, (reference,)
+        if type(found) is types.CodeType:
+            texts = (*found.co_names, *(text for text in found.co_consts if isinstance(text, str) and len(text) < 200))
+            self.names.update(part for text in texts for part in text.split("."))
+        return None
+
+
+def drop_call(
+    layout: Layout, options: Options, call: Call, snapshot_cap: int | None, pool: tuple[str, int] | None
+) -> str:
+    """Returns the ticket, once the drop is safe on the disk."""
+    options = from_here(replace(options, name=options.name or _name_of(call.function)))
+    chunksize, packer = options.chunksize or 1, _Packer(layout)
+    if call.axes:
+        options = replace(options, array=_array(options, math.ceil(call.count / chunksize)))
+    with new_drop(layout) as folder:
+        argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
+        packer.save(folder.function, lambda file: packer.dump(call.function, file, "the function"))
+        packer.save(folder.argument, lambda file: packer.dump(argument, file, "an argument"))
+        if axes := call.axes:
+            packer.save(
+                folder.inputs,
+                lambda file: inputs.write(
+                    file, axes, call.is_grid, chunksize, lambda values: packer.dump(values, file, "an input")
+                ),
+            )
+        store = folder.path.with_name(SNAPSHOTS)
+        _project.snapshot(packer.names, snapshot_cap).put(folder.sources, store)
+        options = replace(options, after=(*options.after, *packer.jobs))
+        return seal(folder, options, inherited(os.environ), sys.executable, pool=pool)
+
+
+def _array(options: Options, tasks: int) -> str:
+    given = parse_array(options.array) if options.array else None
+    if given and given.numbers:
+        raise SpoolError('the inputs number the tasks, so array can only limit them; write array="%4"')
+    if tasks > MAX_TASKS:
+        raise SpoolError(f"the sweep has more than {MAX_TASKS} tasks; give it a chunksize")
+    return f"0-{tasks - 1}" + (f"%{given.at_once}" if given else "")
+
+
+def _name_of(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")[:200] or "call"

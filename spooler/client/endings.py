@@ -1,0 +1,123 @@
+"""What a job that has ended gives its future: a value, its own exception, or one of ours."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+from spooler.client.output import folder_of
+from spooler.client.queue import Queue
+from spooler.executor import failures, results
+from spooler.executor.sources import Sources
+from spooler.model.errors import SpoolError
+from spooler.model.states import State
+from spooler.model.status import Status
+from spooler.model.text import printable
+
+_STDERR_BYTES, _STDERR_LINES = 4000, 20
+
+_T = TypeVar("_T")
+
+Outcome = tuple[bool, Any]
+"""Whether it returned, and the value or the exception."""
+
+
+class JobFailed(SpoolError):
+    """A job ended without a result, and without an exception of its own."""
+
+    status: dict[str, Any]
+    """As in status.json."""
+    stderr: str
+    """The end of it, which is in the message too."""
+
+
+class JobOutOfMemory(JobFailed):
+    pass
+
+
+class JobTimeout(JobFailed):
+    """The job ran past its ``time``. Giving up a wait raises the built-in TimeoutError instead."""
+
+
+class JobLost(JobFailed):
+    pass
+
+
+class RemoteTraceback(Exception):
+    """Stands as the cause of a job's exception, so that Python prints where it was raised."""
+
+
+_ERRORS = {State.OUT_OF_MEMORY: JobOutOfMemory, State.TIMEOUT: JobTimeout, State.LOST: JobLost}
+
+
+def as_plain(job: Status) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(job.to_json())))
+
+
+def outcome_of(queue: Queue, job: Status) -> Outcome:
+    if job.state is State.CANCELLED:
+        return False, CancelledError(f"job {job.key} is cancelled: {job.reason}")
+    try:
+        if queue.is_anothers(job):
+            raise SpoolError(f"job {job.key} belongs to {job.user}")
+        if job.state is State.COMPLETED and job.kind != "function":
+            return True, results.text_of(str(folder_of(queue, job).path), job.attempt)
+        if job.state is State.COMPLETED:
+            return True, _load(queue, job)
+    except SpoolError as error:
+        return False, error
+    if job.state is State.FAILED and job.kind == "function":
+        with contextlib.suppress(SpoolError):  # the reason and stderr tell of it, too
+            if isinstance(raised := _load(queue, job), BaseException):
+                return False, _traced(raised, job)
+    return False, _failure(queue, job)
+
+
+def outcomes_of_chunk(queue: Queue, task: Status, calls: int) -> list[Outcome]:
+    returned, value = outcome_of(queue, task)
+    if returned:
+        return [(True, each) for each in value]
+    with contextlib.suppress(Exception):
+        if outcomes := with_sources(queue, task, lambda: results.outcomes_in(value)):
+            return [(ok, each if ok else _traced(each, task)) for ok, each in outcomes]
+    return [(False, value)] * calls
+
+
+def with_sources(queue: Queue, job: Status, load: Callable[[], _T]) -> _T:
+    """A module that this process cannot import may be among the sources that the job was submitted with."""
+    try:
+        return load()
+    except ModuleNotFoundError:
+        if not os.path.exists(path := str(queue.boxes(job).folder(job.name, job.id).sources)):
+            raise
+    results.open_own(path).close()
+    with Sources(path).as_last_resort():
+        return load()
+
+
+def _load(queue: Queue, job: Status) -> Any:
+    folder = folder_of(queue, job)
+    try:
+        return with_sources(queue, job, lambda: results.load_result(str(folder.path), job.attempt))
+    except results.NotOwn as error:
+        raise SpoolError(str(error)) from None
+    except Exception as error:
+        raise SpoolError(f"cannot load the result of job {job.key} here: {failures.summary(error)}") from error
+
+
+def _traced(error: BaseException, job: Status) -> BaseException:
+    if text := vars(error).get("remote_traceback"):
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"in job {job.key}:\n{text.rstrip()}"))
+    return error
+
+
+def _failure(queue: Queue, job: Status) -> JobFailed:
+    stderr = results.text_of(str(queue.folder(job).path), job.attempt, "stderr.log", last=_STDERR_BYTES)
+    lines = stderr.splitlines()[-_STDERR_LINES:]
+    evidence = ["The end of its stderr:", *(f"  {printable(line.expandtabs())}" for line in lines)] if lines else []
+    summary = printable(f"job {job.key} ({job.name}) ended {job.state}: {job.reason}")
+    error = _ERRORS.get(job.state, JobFailed)("\n".join([summary, *evidence]))
+    error.status, error.stderr = as_plain(job), "\n".join(lines)
+    return error

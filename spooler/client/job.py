@@ -1,0 +1,148 @@
+"""A job as a future."""
+
+import contextlib
+import threading
+import time
+from concurrent.futures import CancelledError, Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from spooler.client import endings
+from spooler.client.connection import DaemonDown
+from spooler.client.endings import Outcome, as_plain
+from spooler.client.follower import Follower, Interest
+from spooler.client.queue import Queue
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Layout
+from spooler.model.states import State
+from spooler.model.status import Status
+
+_T = TypeVar("_T")
+
+
+class Job(Future[_T]):
+    """The future of one run of a job: after ``spoolctl retry``, ask ``spool.job`` for a new one.
+
+    A job can be killed while it runs, which a Future cannot be. So to its base class it is pending until it ends.
+    The result is loaded only when it is asked for.
+    """
+
+    def __init__(self, queue: Queue, status: Status) -> None:
+        super().__init__()
+        self._queue = queue
+        self._status = status
+        self._outcome: Outcome | None = None
+        self._is_over = False
+        self._news = threading.Condition()
+        self._loading = threading.Lock()
+        if status.state.is_final:
+            self._hear(status)
+        else:
+            Follower.of(queue.layout).follow(Interest(lambda: str(self.id), self._hear))
+
+    @property
+    def id(self) -> int | str:
+        """A number; for a task, ID.TASK; a ticket until the daemon has accepted the job. Each serves as JOB."""
+        return self._status.key.plain() if self._status.id else self._status.drop
+
+    @property
+    def dir(self) -> Path:
+        """Its folder in the outbox."""
+        return self._queue.folder(self._accepted(None)).path
+
+    def status(self) -> dict[str, Any]:
+        """As ``spoolctl status --json`` would give it now."""
+        return as_plain(self._queue.find([str(self.id)])[0])
+
+    def kill(self) -> None:
+        """Cancel it even if it is running. It is done once its processes are gone."""
+        self._queue.command("kill", jobs=[str(self.id)], grace=None)
+
+    def running(self) -> bool:
+        return self._status.state is State.RUNNING and not self.done()
+
+    def cancel(self) -> bool:
+        """Only a job that is not running, and only while the daemon is."""
+        if not self.done():
+            with contextlib.suppress(DaemonDown):
+                if (status := self._queue.cancel(str(self.id))).state is State.CANCELLED:
+                    self._hear(status)
+        return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> _T:
+        returned, value = self._await_outcome(timeout)
+        if not returned:
+            raise value
+        return value  # type: ignore[no-any-return]
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        returned, value = self._await_outcome(timeout)
+        return None if returned else value
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} {self._status.name!r} {self._status.state}>"
+
+    def __reduce__(self) -> Any:
+        from spooler.client.spool import reattach
+
+        return reattach, (str(self._queue.layout.root), self.id)
+
+    def _reference_in(self, layout: Layout) -> str:
+        if layout.root != self._queue.layout.root:
+            raise SpoolError(f"job {self.id} is in another spool, {self._queue.layout.root}; pass its result instead")
+        return str(self.id)
+
+    def _hear(self, news: Status | SpoolError) -> None:
+        with self._news:
+            if self._is_over:
+                return
+            if isinstance(news, Status):
+                self._status = news
+            else:
+                self._outcome = False, news
+            self._is_over = is_over = isinstance(news, SpoolError) or news.state.is_final
+            self._news.notify_all()
+        if not is_over:
+            return
+        if self._status.state is State.COMPLETED:
+            self.set_result(None)  # type: ignore[arg-type]
+        elif self._status.state is State.CANCELLED:
+            try:
+                super().cancel()
+            finally:
+                self.set_running_or_notify_cancel()  # tells wait() and as_completed()
+        else:
+            self.set_exception(SpoolError(self._status.reason))
+
+    def _await_end(self, timeout: float | None) -> None:
+        if Follower.of(self._queue.layout).is_here() and not self._is_over:
+            self._hear(self._queue.wait(self._status, timeout))
+            timeout = None if self._is_over else 0
+        with contextlib.suppress(CancelledError):
+            super().exception(timeout)
+
+    def _await_outcome(self, timeout: float | None) -> Outcome:
+        try:
+            self._await_end(timeout)
+        except TimeoutError:
+            raise TimeoutError(f"job {self.id} is still {self._status.state}, and goes on") from None
+        if self.cancelled():
+            raise endings.outcome_of(self._queue, self._status)[1]
+        with self._loading:
+            self._outcome = self._outcome or self._load()
+            return self._outcome
+
+    def _load(self) -> Outcome:
+        return endings.outcome_of(self._queue, self._status)
+
+    def _accepted(self, deadline: float | None) -> Status:
+        with self._news:
+            if not self._news.wait_for(lambda: self._status.id or self._is_over, time_left(deadline)):
+                raise TimeoutError(f"the drop {self.id} has not been accepted yet, and stays in the inbox")
+        if not self._status.id:
+            raise self._await_outcome(None)[1]
+        return self._status
+
+
+def time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(0.0, deadline - time.monotonic())

@@ -1,0 +1,98 @@
+"""A job's results as plain data, a row for each call. Pickles are loaded in the submitter's Python."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from spooler import executor
+from spooler.client.output import folder_of, pieces
+from spooler.client.queue import Queue
+from spooler.executor import results
+from spooler.executor.sources import Sources
+from spooler.model.errors import SpoolError
+from spooler.model.states import State
+from spooler.model.status import Status
+
+Form = Literal["data", "text", "none"]
+
+
+@dataclass(frozen=True)
+class Row:
+    job: Status
+    state: State
+    call: int | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    error: str | None = None
+    """Why there is no result."""
+    is_in_chunk: bool = False
+
+
+def rows_of(queue: Queue, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None) -> Iterator[Row]:
+    """Of all a sweep's tasks, or of those given."""
+    parts = tasks if tasks is not None else queue.tasks(job) if job.tasks else [job]
+    if job.kind != "function":
+        yield from (_of_command(queue, part, form) for part in parts)
+        return
+    with _shown(queue, job, form) as calls_of:
+        for part in parts:
+            for call in calls_of(part):
+                state = State.COMPLETED if "result" in call else part.state
+                error = None if "result" in call else call.get("trouble") or call.get("error") or part.reason
+                yield Row(
+                    part,
+                    state,
+                    call.get("call"),
+                    call.get("inputs", {}),
+                    call.get("result"),
+                    error,
+                    call.get("is_in_chunk", False),
+                )
+
+
+def _of_command(queue: Queue, job: Status, form: Form) -> Row:
+    row = Row(job, job.state, inputs=dict(job.inputs or {}), error=None if job.state is State.COMPLETED else job.reason)
+    if form == "none" or not job.started or not job.state.is_final:
+        return row
+    try:
+        stdout = b"".join(piece for _, piece in pieces(queue, job, queue.folder(job).stdout.name, job.attempt))
+    except SpoolError as error:
+        return replace(row, error=str(error))
+    return replace(row, result=stdout.decode(errors="replace").removesuffix("\n"))
+
+
+@contextlib.contextmanager
+def _shown(queue: Queue, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
+    if queue.is_anothers(job):
+        raise SpoolError(f"job {job.key} belongs to another user, and unpickling could run their code; see --raw")
+    bundle, python = folder_of(queue, replace(job, task=None)), sys.executable
+    try:
+        for path in filter(os.path.exists, (bundle.sources, bundle.inputs)):
+            results.open_own(str(path)).close()
+        if bundle.sources.exists() and os.access(theirs := Sources(str(bundle.sources)).python, os.X_OK):
+            python = theirs
+    except (results.NotOwn, ValueError) as error:
+        raise SpoolError(str(error)) from None
+    spare = importlib.util.find_spec("cloudpickle")
+    assert spare and spare.origin
+    boot = os.path.join(os.path.dirname(executor.__file__), "boot.py")
+    command = [python, boot, "--show", os.path.dirname(spare.origin), str(bundle.path), form]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        assert process.stdin and process.stdout
+        questions, answers = process.stdin, io.BufferedReader(process.stdout)  # type: ignore[type-var]
+
+        def calls_of(part: Status) -> list[dict[str, Any]]:
+            with contextlib.suppress(BrokenPipeError):
+                questions.write(json.dumps([str(queue.folder(part).path), part.to_json()]).encode() + b"\n")
+            if not (line := answers.readline()):
+                raise SpoolError(f"{python} died while it loaded the result of job {part.key}")
+            return list(json.loads(line))
+
+        yield calls_of

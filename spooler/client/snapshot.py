@@ -1,0 +1,189 @@
+"""Taking a copy of the submitter's own Python sources, and of nothing that is installed.
+
+The import path may hold a home folder, or a project with a million data files. So of the folders on it, only packages
+are entered, and those that some import names.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import site
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from spooler.executor import sources
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.units import format_size
+
+DEFAULT_CAP = 20 << 20
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_IMPORT = re.compile(rb"\b(?:from|import|import_module)\b[^\n]*")
+_TICK = 50_000_000  # nanoseconds within which a second edit might leave a file's times as they are
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class _Source:
+    text: bytes
+    imported: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    data: bytes
+    digest: str
+
+    def put(self, target: Path, store: Path) -> None:
+        """Jobs with the same sources share one file. The store keeps a link to it for as long as a job has one."""
+        kept = store / self.digest
+        with contextlib.suppress(OSError):
+            if kept.stat().st_size == len(self.data):
+                os.link(kept, target)
+                return
+        durable.create(target, self.data, 0o400)
+        with contextlib.suppress(OSError):  # the next job then gets a copy of its own, too
+            store.mkdir(0o700, exist_ok=True)
+            for entry in store.iterdir():
+                if entry == kept or entry.stat().st_nlink == 1:
+                    entry.unlink()
+            os.link(target, kept)
+
+
+class Project:
+    """Remembers what it has read, so that a later snapshot costs a ``stat`` for each file."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._read: dict[str, tuple[object, Any]] = {}
+        self._modules: tuple[object, dict[str, str]] = None, {}
+        self._last: tuple[object, Snapshot] | None = None
+
+    def snapshot(self, names: Collection[str], cap: int | None) -> Snapshot:
+        """``names`` are those that the pickled code uses. With no ``cap``, only the import path is taken."""
+        with self._lock:
+            before, after = _import_path()
+            roots = [entry for entry in (*before, *after) if not _is_installed(entry)]
+            loaded = self._loaded(roots) if cap else {}
+            named = {name: file for name, file in loaded.items() if not _is_found(name, file, roots, loaded)}
+            texts = self._texts(roots, loaded, names, cap) if cap else {}
+            content = before, after, texts, named
+            if not self._last or self._last[0] != content:
+                data = sources.encode(*content)
+                self._last = content, Snapshot(data, hashlib.sha256(data).hexdigest())
+            return self._last[1]
+
+    def _loaded(self, roots: list[str]) -> dict[str, str]:
+        """The file of each of the project's modules that has been imported."""
+        if self._modules[0] != (state := (len(sys.modules), next(reversed(sys.modules)), roots)):
+            specs = {name: _spec_of(module) for name, module in list(sys.modules.items())}
+            files = {name: str(spec.origin) for name, spec in specs.items() if getattr(spec, "name", None) == name}
+            own = {name: os.path.abspath(file) for name, file in files.items() if file.endswith(".py")}
+            self._modules = state, {name: file for name, file in own.items() if not _is_installed(file)}
+        return self._modules[1]
+
+    def _texts(self, roots: list[str], loaded: dict[str, str], names: Collection[str], cap: int) -> dict[str, bytes]:
+        wanted = {*names, *(part for name in loaded for part in name.split("."))}
+        packages = (os.path.dirname(file) for file in loaded.values() if file.endswith("/__init__.py"))
+        files, folders, seen = list(loaded.values()), [*roots, *packages], set()
+        passed_over: set[str] = set()
+        texts: dict[str, bytes] = {}
+        size = 0
+        while files or folders:
+            for file in files:
+                if file not in texts and (source := self._remembered(file, lambda path: _source(path, cap))):
+                    texts[file] = source.text
+                    wanted |= source.imported
+                    if (size := size + len(source.text)) > cap:
+                        raise _too_large(texts, roots, cap)
+            files = []
+            for folder in folders:
+                if (real := os.path.realpath(folder) if os.path.islink(folder) else folder) not in seen:
+                    seen.add(real)
+                    found, inner = self._remembered(folder, _listing) or ((), ())
+                    files += found
+                    passed_over.update(inner)
+            folders = [f for f in passed_over if os.path.basename(f) in wanted or os.path.isfile(f"{f}/__init__.py")]
+            passed_over.difference_update(folders)
+        return dict(sorted(texts.items()))
+
+    def _remembered(self, path: str, read: Callable[[str], _T]) -> _T | None:
+        try:
+            found, now = os.stat(path), time.time_ns()
+            stamp = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+            if self._read.get(path, (None,))[0] != stamp:
+                self._read[path] = stamp if now - found.st_ctime_ns > _TICK else None, read(path)
+        except OSError:
+            return None  # nor could it be imported
+        value: _T = self._read[path][1]
+        return value
+
+
+def _spec_of(module: object) -> Any:
+    """Without waking a module that loads itself when it is touched."""
+    try:
+        return object.__getattribute__(module, "__spec__")
+    except AttributeError:
+        return None
+
+
+def _import_path() -> tuple[list[str], list[str]]:
+    """What the submitter has added, before the standard library and after it."""
+    entries = list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)))
+    standard = os.path.dirname(os.__file__)
+    split = entries.index(standard) if standard in entries else 0
+    usual = (standard, f"{standard}/lib-dynload", site.getusersitepackages(), *site.getsitepackages())
+    added = {e for e in entries if e not in usual and not re.search(r"/python\d+t?\.zip$|\.__path_hook__$", e)}
+    return [e for e in entries[:split] if e in added], [e for e in entries[split:] if e in added]
+
+
+def _is_installed(path: str) -> bool:
+    folder = f"{path}/"
+    is_known = folder.startswith((f"{os.path.dirname(os.__file__)}/", f"{_OURS}/"))
+    return is_known or "/site-packages/" in folder or "/dist-packages/" in folder
+
+
+def _is_found(name: str, file: str, roots: list[str], loaded: dict[str, str]) -> bool:
+    """False for a module that was loaded by its path, or by the finder of an editable install."""
+    stem = file.removesuffix(".py").removesuffix("/__init__")
+    parent, _, last = name.rpartition(".")
+    beside = loaded.get(parent, "").removesuffix("__init__.py") + last
+    return stem == beside or any(stem == os.path.join(root, *name.split(".")) for root in roots)
+
+
+def _listing(folder: str) -> tuple[list[str], list[str]]:
+    with os.scandir(folder) as found:
+        entries = [entry for entry in found if entry.name.removesuffix(".py").isidentifier()]
+    folders = [e.path for e in entries if e.is_dir() and e.name != "__pycache__" and not _is_installed(e.path)]
+    return [entry.path for entry in entries if entry.name.endswith(".py") and entry.is_file()], folders
+
+
+def _source(path: str, cap: int) -> _Source:
+    if (size := os.path.getsize(path)) > cap:
+        raise _refusal(cap, f"{path} alone has {format_size(size)}")
+    text = Path(path).read_bytes()
+    return _Source(text, frozenset(re.findall(r"\w+", b" ".join(_IMPORT.findall(text)).decode(errors="replace"))))
+
+
+def _too_large(texts: dict[str, bytes], roots: list[str], cap: int) -> SpoolError:
+    sizes: Counter[str] = Counter()
+    for path, text in texts.items():
+        root = max((root for root in roots if path.startswith(f"{root}/")), key=len, default=os.path.dirname(path))
+        sizes[f"{root}/{path[len(root) + 1 :].partition('/')[0]}"] += len(text)
+    return _refusal(cap, f"most of it is in {sizes.most_common(1)[0][0]}")
+
+
+def _refusal(cap: int, evidence: str) -> SpoolError:
+    return SpoolError(
+        f"the project's Python sources come to more than {format_size(cap)} ({evidence}), so nothing was submitted; "
+        'allow more with Spool(snapshot="200M"), or import them in place with Spool(snapshot=False)'
+    )

@@ -1,0 +1,228 @@
+"""``spooler.Spool``: the queue as an executor."""
+
+import contextlib
+import copy
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Set, ValuesView
+from concurrent import futures
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from spooler.client.bundle import Call, drop_call
+from spooler.client.drop import drop_command
+from spooler.client.follower import log
+from spooler.client.job import Job
+from spooler.client.queue import Queue
+from spooler.client.snapshot import DEFAULT_CAP
+from spooler.client.sweep import Sweep, Task
+from spooler.model.errors import SpoolError, quote
+from spooler.model.layout import find_spool
+from spooler.model.options import Options, find_option, parse_options
+from spooler.model.status import Status
+from spooler.model.units import parse_size
+
+_T = TypeVar("_T")
+
+
+class _Scope:
+    """What one executor has submitted, with those that ``options`` made of it."""
+
+    def __init__(self) -> None:
+        self.is_shut = False
+        self.live: set[Job[Any]] = set()
+        self.submitting = 0
+
+
+class Spool(futures.Executor):
+    """Runs Python calls as jobs. They go on when this process ends, and ``job`` finds them again.
+
+    ``max_workers`` is how many of its jobs and tasks may run at once.
+    ``snapshot`` is whether the project's own sources are copied at each submit, or the most that they may come to.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None = None, *, max_workers: int | None = None, snapshot: bool | str = True
+    ) -> None:
+        if max_workers is not None and max_workers <= 0:
+            raise ValueError("max_workers must be greater than 0")
+        self._pool = (os.urandom(8).hex(), min(int(max_workers), 1_000_000)) if max_workers else None
+        self._queue = Queue(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
+        self._options = Options()
+        self._scopes: tuple[_Scope, ...] = (_Scope(),)
+        self._changed = threading.Condition()
+        try:
+            self._cap = (DEFAULT_CAP if snapshot else None) if isinstance(snapshot, bool) else parse_size(snapshot)
+        except ValueError as error:
+            raise SpoolError(f"snapshot = {quote(snapshot)} {error}") from None
+
+    def options(self, **options: Any) -> Self:
+        """An executor on the same spool whose jobs have these options too. None takes one back."""
+        for key in options.keys() & {"after", "after_any"}:
+            jobs = options[key] if isinstance(options[key], list | tuple | set) else [options[key]]
+            options[key] = [j._reference_in(self._queue.layout) if isinstance(j, Job) else j for j in jobs if j] or None
+        kept = self._options.given()
+        for key in options:
+            if options[key] is None:
+                kept.pop(find_option(key), None)
+        other = copy.copy(self)
+        other._options = Options(**kept).overridden_by(
+            parse_options({k: v for k, v in options.items() if v is not None})
+        )
+        other._scopes = (*self._scopes, _Scope())
+        return other
+
+    def submit(self, fn: Callable[..., _T] | None = None, /, *args: Any, **kwargs: Any) -> Job[_T]:
+        """Returns once the job is safe on the disk. With the option ``command``, it takes no arguments."""
+        if fn is None and not args and not kwargs and self._options.command:
+            return self._hand_in(
+                lambda: drop_command(self._queue.layout, self._options, self._pool), self._options.is_sweep
+            )
+        if self._options.chunksize:
+            raise SpoolError("chunksize is for map and sweep")
+        return self._call(self._options, Call(self._checked(fn), args, kwargs))
+
+    def sweep(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sweep:
+        """One job that calls ``fn`` for each combination of the keywords that list values. The rest is passed on."""
+        axes = {name: _listed(values) for name, values in kwargs.items() if _is_axis(values)}
+        if not axes:
+            raise TypeError("sweep() needs a keyword with a list of values, such as lr=[0.1, 0.01]")
+        if empty := [name for name, values in axes.items() if not values]:
+            raise ValueError(f"{empty[0]} has no values, so there is nothing to run")
+        if signature := _signature(self._checked(fn)):
+            signature.bind(*args, **kwargs)  # one error now, and not one in each task
+        same = {name: value for name, value in kwargs.items() if name not in axes}
+        sweep = self._call(self._options, Call(fn, args, same, axes, is_grid=True))
+        assert isinstance(sweep, Sweep)
+        return sweep
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+    ) -> Iterator[_T]:
+        """One sweep, whose values come in order. It goes on if the iterator is dropped, or raises."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if chunksize is not None and chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
+        options = replace(self._options, chunksize=chunksize or self._options.chunksize)
+        columns = (
+            [_listed(iterables[0])] if len(iterables) == 1 else list(zip(*zip(*iterables, strict=False), strict=True))
+        )
+        if not columns or not columns[0]:
+            with self._submitting():
+                return iter(())
+        axes = dict(zip(_parameter_names(self._checked(fn), len(columns)), columns, strict=True))
+        sweep = self._call(options, Call(fn, (), {}, axes))
+        assert isinstance(sweep, Sweep)
+        return sweep._values(len(columns[0]), options.chunksize or 1, deadline)
+
+    def job(self, job: int | str) -> Job[Any]:
+        """By id, ID.TASK, ticket or name. A sweep comes as a Sweep."""
+        if isinstance(job, float):
+            raise TypeError(f'write a task as text, "{job}", since 17.10 would be 17.1')
+        (status,) = self._queue.find([str(job)])
+        return self._future(status, bool(status.tasks))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Concerns the jobs that were submitted through this executor, or through one that ``options`` made of it."""
+        scope = self._scopes[-1]
+        with self._changed:
+            scope.is_shut = True
+            self._changed.wait_for(lambda: not scope.submitting)
+            live = list(scope.live)
+        for job in sorted(live, key=lambda job: job._status.id, reverse=True) if cancel_futures else ():
+            job.cancel()
+        if wait:
+            futures.wait(live)
+
+    def __repr__(self) -> str:
+        return f"<Spool {self._queue.layout.root}>"
+
+    def __reduce__(self) -> Any:
+        return _reopen, (str(self._queue.layout.root), self._cap, self._pool, self._options.spelled())
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def _checked(self, fn: Callable[..., _T] | None) -> Callable[..., _T]:
+        if not callable(fn):
+            raise TypeError(f"the first argument must be a function, not {type(fn).__name__}")
+        for name in ("command", "param", "each"):
+            if getattr(self._options, name):
+                raise SpoolError(f"the option {name} is for commands; give submit() no function, or use sweep()")
+        return fn
+
+    def _call(self, options: Options, call: Call) -> Job[Any]:
+        return self._hand_in(
+            lambda: drop_call(self._queue.layout, options, call, self._cap, self._pool),
+            bool(call.axes) or options.is_sweep,
+        )
+
+    @contextlib.contextmanager
+    def _submitting(self) -> Iterator[None]:
+        with self._changed:
+            if any(scope.is_shut for scope in self._scopes):
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            for scope in self._scopes:
+                scope.submitting += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                for scope in self._scopes:
+                    scope.submitting -= 1
+                self._changed.notify_all()
+
+    def _hand_in(self, drop: Callable[[], str], is_sweep: bool) -> Job[Any]:
+        with self._submitting():
+            job = self._future(self._queue.submitted(drop()), is_sweep)
+            for scope in self._scopes:
+                scope.live.add(job)
+                job.add_done_callback(scope.live.discard)
+            return job
+
+    def _future(self, status: Status, is_sweep: bool) -> Job[Any]:
+        return (Sweep if is_sweep else Job if status.task is None else Task)(self._queue, status)
+
+
+def reattach(path: str, job: int | str) -> Job[Any]:
+    """A pickled Job is a call of this, and a pickled Spool one of the next. Spools hold both names."""
+    return Spool(path).job(job)
+
+
+def _reopen(path: str, cap: int | None, pool: tuple[str, int] | None, options: dict[str, Any]) -> Spool:
+    spool = Spool(path).options(**options)
+    spool._cap, spool._pool = cap, pool
+    return spool
+
+
+def _is_axis(value: object) -> bool:
+    """A table or a matrix is one value, though it can be iterated over."""
+    is_listing = isinstance(value, Sequence | Set | KeysView | ValuesView | Iterator)
+    return (is_listing and not isinstance(value, str | bytes | bytearray)) or getattr(value, "ndim", None) == 1
+
+
+def _listed(values: Iterable[Any]) -> Sequence[Any]:
+    return values if isinstance(values, range) else list(values)
+
+
+def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(fn, follow_wrapped=False)
+    except (ValueError, TypeError):
+        return None
+
+
+def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+    parameters = signature.parameters.values() if (signature := _signature(fn)) else ()
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return names[:count] if len(names) >= count else [f"arg{index}" for index in range(count)]

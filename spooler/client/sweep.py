@@ -1,0 +1,106 @@
+"""A sweep as a future, and its tasks as futures."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from spooler.client import endings
+from spooler.client.endings import Outcome
+from spooler.client.job import Job, time_left
+from spooler.client.output import folder_of
+from spooler.client.queue import Queue
+from spooler.executor import failures, results
+from spooler.model.errors import SpoolError
+from spooler.model.states import State
+from spooler.model.status import Status
+
+_AHEAD = 64  # tasks that map follows at a time
+
+Pair = tuple[dict[str, Any], Any]
+
+
+class Task(Job[Any]):
+    @property
+    def inputs(self) -> Any:
+        """By name. With ``chunksize`` a list, with an entry for each call, as the result is."""
+        ((_, given, is_chunk),) = _with_inputs(self._queue, replace(self._status, task=None), [self._status])
+        return given if is_chunk else given[0]
+
+
+class Sweep(Job[list[Pair]]):
+    def result(self, timeout: float | None = None, *, return_exceptions: bool = False) -> list[Pair]:
+        """``(inputs, value)`` for each call, in order, once every task has ended.
+
+        Raises the exception of the first call that failed, unless exceptions are to stand in place of values.
+        """
+        if not return_exceptions:
+            return super().result(timeout)
+        self._await_end(timeout)
+        if not self._status.tasks or not self._status.state.is_final:
+            return super().result(timeout)
+        return [(given, value) for given, (_, value) in self._pairs()]
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        """A future for each task, for taking results as they come."""
+        return [Task(self._queue, task) for task in self._queue.tasks(self._accepted(None))]
+
+    def _load(self) -> Outcome:
+        if not self._status.tasks:  # rejected
+            return super()._load()
+        pairs = []
+        try:
+            for given, (returned, value) in self._pairs():
+                if returned:
+                    pairs.append((given, value))
+                elif not isinstance(value, CancelledError):  # a sweep with nothing worse is cancelled itself
+                    return False, value
+        except SpoolError as error:
+            return False, error
+        return (True, pairs) if self._status.state is State.COMPLETED else super()._load()
+
+    def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
+        for task, given, is_chunk in _with_inputs(self._queue, self._status, self._queue.tasks(self._status)):
+            if not task.state.is_final:
+                raise SpoolError(f"job {task.id} is being retried; wait for it anew with spool.job({task.id})")
+            yield from zip(given, _outcomes(self._queue, task, len(given) if is_chunk else None), strict=True)
+
+    def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
+        """For ``map``: each as soon as it and those before it are there."""
+        sweep = replace(self._accepted(deadline), state=State.QUEUED, tasks=None)
+        coming = (Task(self._queue, replace(sweep, task=n)) for n in range(-(-calls // chunksize)))
+        ahead = deque(itertools.islice(coming, _AHEAD))
+        while ahead:
+            ahead.extend(itertools.islice(coming, 1))
+            task = ahead.popleft()
+            task._await_end(time_left(deadline))
+            if task._outcome:  # the daemon no longer knows it
+                raise task._outcome[1]
+            size = min(chunksize, calls - task._status.key.task * chunksize) if chunksize > 1 else None
+            outcomes = _outcomes(self._queue, task._status, size)[::-1]
+            while outcomes:
+                if not outcomes[-1][0]:
+                    raise outcomes[-1][1]
+                yield outcomes.pop()[1]
+
+
+def _outcomes(queue: Queue, task: Status, chunk: int | None) -> list[Outcome]:
+    return endings.outcomes_of_chunk(queue, task, chunk) if chunk else [endings.outcome_of(queue, task)]
+
+
+def _with_inputs(
+    queue: Queue, sweep: Status, tasks: Iterable[Status]
+) -> Iterator[tuple[Status, list[dict[str, Any]], bool]]:
+    try:
+        with results.inputs_of(str(folder_of(queue, sweep).path)) as inputs:
+            for task in tasks:
+                given = endings.with_sources(queue, task, partial(results.given_to, task.to_json(), inputs))
+                yield task, given, bool(inputs and inputs.chunksize > 1)
+    except SpoolError:
+        raise
+    except Exception as error:
+        raise SpoolError(f"cannot load the inputs of job {sweep.id} here: {failures.summary(error)}") from error

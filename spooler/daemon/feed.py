@@ -1,0 +1,107 @@
+"""A client's standing interest in jobs, on one connection: ``[TOKEN, JOB]`` in, ``[TOKEN, STATUS]`` out.
+
+A status is sent at once and then whenever the state changes, until it is final. In its place may stand an error's text.
+"""
+
+import asyncio
+import json
+from collections import Counter
+
+from spooler.daemon.books import Books
+from spooler.daemon.desk import Desk, ends_untouched
+from spooler.model.errors import SpoolError
+from spooler.model.states import State
+from spooler.model.status import Status
+from spooler.model.target import TICKET_PREFIX
+
+MAX_FOLLOWED = 1_000_000
+"""For each user."""
+_BATCH = 100
+_MOST_NAME = 200
+
+
+class Feed:
+    def __init__(self, desk: Desk, books: Books, followed_by: Counter[int], uid: int) -> None:
+        self._desk = desk
+        self._books = books
+        self._followed_by = followed_by
+        self._uid = uid
+        self._jobs: dict[int, tuple[str, State | None]] = {}
+        """By token: JOB, and the state that was last sent."""
+        self._tokens: dict[int | str, dict[int | None, set[int]]] = {}
+        """By id, or by ticket until there is one; then by task."""
+        self._due: dict[int, Status | None] = {}
+        """Holds each token once, so a client that reads slowly costs no more memory."""
+        self._wake = asyncio.Event()
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._books.listeners.append(self._note)
+        sending = asyncio.create_task(self._send(writer))
+        try:
+            while not sending.done() and (line := await reader.readline()):
+                token, job = json.loads(line)
+                if self._followed_by[self._uid] >= MAX_FOLLOWED:
+                    raise SpoolError(f"you are waiting for {MAX_FOLLOWED} jobs already")
+                self._followed_by[self._uid] += int(token) not in self._jobs
+                self._jobs[int(token)], self._due[int(token)] = (str(job)[:_MOST_NAME], None), None
+                self._wake.set()
+                if len(self._due) % _BATCH == 0:
+                    await asyncio.sleep(0)
+        finally:
+            sending.cancel()
+            self._books.listeners.remove(self._note)
+            self._followed_by[self._uid] -= len(self._jobs)
+
+    def _note(self, changed: Status) -> None:
+        if changed.task is None:
+            for tokens in self._tokens.pop(changed.drop, {}).values():
+                self._due |= dict.fromkeys(tokens)
+        tasks = self._tokens.get(changed.id, {})
+        for task in list(tasks) if ends_untouched(changed) else [changed.task]:
+            self._due |= dict.fromkeys(tasks.get(task, ()), changed if task == changed.task else None)
+        if self._due:
+            self._wake.set()
+
+    async def _send(self, writer: asyncio.StreamWriter) -> None:
+        try:
+            while await self._wake.wait():
+                self._wake.clear()
+                tokens = list(self._due)
+                for start in range(0, len(tokens), _BATCH):
+                    writer.write(b"".join(self._line(token) for token in tokens[start : start + _BATCH]))
+                    await writer.drain()
+                    await asyncio.sleep(0)
+        except OSError:
+            writer.transport.abort()
+
+    def _line(self, token: int) -> bytes:
+        status = self._due.pop(token)
+        if token not in self._jobs:
+            return b""
+        job, told = self._jobs[token]
+        try:
+            if job.startswith(TICKET_PREFIX) and not told:
+                self._desk.user.pickup.notice(job, renamed_in=True)
+            status = status or self._desk.find(job)
+        except SpoolError as error:
+            self._forget(token)
+            return json.dumps([token, str(error)]).encode() + b"\n"
+        if status.state.is_final:
+            self._forget(token)
+            self._unlist(token, status)
+        else:
+            self._jobs[token] = str(status.key) if status.id else job, status.state
+            self._tokens.setdefault(status.id or status.drop, {}).setdefault(status.task, set()).add(token)
+        return b"" if status.state is told else json.dumps([token, *self._desk.shown([status])]).encode() + b"\n"
+
+    def _unlist(self, token: int, ended: Status) -> None:
+        tasks = self._tokens.get(ended.id, {})
+        tasks.get(ended.task, set()).discard(token)
+        if not tasks.get(ended.task):
+            tasks.pop(ended.task, None)
+        if not tasks:
+            self._tokens.pop(ended.id, None)
+
+    def _forget(self, token: int) -> None:
+        del self._jobs[token]
+        self._followed_by[self._uid] -= 1

@@ -1,0 +1,126 @@
+"""A sweep's tasks, and its status as the sum of theirs.
+
+A task gets a status of its own only when something happens to it: it starts, or its owner names it. Until then it is
+**untouched**, and shares one state with the rest. So accepting, holding or killing a million tasks is one change.
+"""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from spooler.daemon.outcome import STOPPING
+from spooler.model.states import FAILURES, State
+from spooler.model.status import IN_LINE, ON_HOLD, Status, Usage, timestamp
+from spooler.model.sweep import EACH, Shape
+from spooler.model.units import plural
+
+
+class Rest(NamedTuple):
+    """The untouched tasks."""
+
+    state: str = State.QUEUED
+    code: str = "queue"
+    reason: str = IN_LINE
+    first: int = 0
+    """No task below this number is among them."""
+
+
+class Roster:
+    def __init__(self, shape: Shape, rest: Rest, touched: set[int], line: Callable[[int], str]) -> None:
+        self.shape = shape
+        self.rest = rest
+        self.live: set[int] = set()
+        """The tasks that have a status of their own and have not ended."""
+        self._touched = touched
+        """From ``rest.first`` on."""
+        self._line = line
+
+    def numbers_from(self, start: int) -> Sequence[int]:
+        return self.shape.numbers[bisect.bisect_left(self.shape.numbers, start) :]
+
+    @property
+    def left(self) -> int:
+        return len(self.numbers_from(self.rest.first)) - len(self._touched)
+
+    def is_untouched(self, number: int) -> bool:
+        return number >= self.rest.first and number not in self._touched and number in self.numbers_from(number)[:1]
+
+    def in_line(self, sweep: Status) -> Iterator[Status]:
+        numbers = itertools.filterfalse(self._touched.__contains__, self.numbers_from(self.rest.first))
+        return (self.untouched(sweep, number) for number in numbers)
+
+    def untouched(self, sweep: Status, number: int) -> Status:
+        line, values = self.shape.values(number)
+        state = State(self.rest.state)
+        return replace(
+            sweep,
+            state=state,
+            reason_code=self.rest.code,
+            reason=self.rest.reason,
+            attempt=1,
+            started=None,
+            ended=sweep.ended if state.is_final else None,
+            usage=Usage(),
+            notes=(),
+            tasks=None,
+            task=number,
+            inputs=({EACH: self._line(line)} if self.shape.lines else {}) | values or None,
+        )
+
+    def count(self, sweep: Status, before: Status | None, task: Status) -> Status:
+        """The sweep after this change to one of its tasks."""
+        assert before and task.task is not None
+        if self.is_untouched(task.task):
+            self._touched.add(task.task)
+            while (first := self.numbers_from(self.rest.first)[:1]) and first[0] in self._touched:
+                self._touched.remove(first[0])
+                self.rest = self.rest._replace(first=first[0] + 1)
+        usage = sweep.usage
+        if task.state.is_final and task.usage != Usage():
+            cpu_seconds = round((usage.cpu_seconds or 0) + (task.usage.cpu_seconds or 0), 3)
+            usage = Usage(cpu_seconds, max(usage.peak_mem or 0, task.usage.peak_mem or 0) or None)
+        if before.state.is_final and self.rest.state == State.CANCELLED:  # a retry, so it is no longer being stopped
+            sweep = replace(sweep, reason_code="queue")
+        sweep = replace(sweep, usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)
+        return self._summed(sweep, before.state, task.state, 1)
+
+    def move_rest(self, sweep: Status, state: State, code: str, reason: str) -> Status:
+        before, self.rest = self.rest.state, Rest(state, code, reason, self.rest.first)
+        sweep = replace(sweep, reason_code=STOPPING if code == "cancelled" else code, reason=reason)
+        return self._summed(replace(sweep, started=None) if sweep.state.is_final else sweep, before, state, self.left)
+
+    def _summed(self, sweep: Status, before: str, after: str, moved: int) -> Status:
+        counts = Counter(sweep.tasks)
+        counts[before] -= moved
+        counts[after] += moved
+        state, code, reason = self._standing(sweep, counts)
+        return replace(
+            sweep,
+            state=state,
+            reason_code=code,
+            reason=reason,
+            attempt=sweep.attempt + (sweep.state.is_final and not state.is_final),
+            ended=timestamp() if state.is_final else None,
+            tasks={state.value: counts[state] for state in State if counts[state]},
+        )
+
+    def _standing(self, sweep: Status, counts: Counter[str]) -> tuple[State, str, str]:
+        total, was_killed = counts.total(), self.rest.state == State.CANCELLED
+        if counts[State.RUNNING]:
+            is_stopping = was_killed and sweep.reason_code == STOPPING
+            return (State.RUNNING, STOPPING, "stopping") if is_stopping else (State.RUNNING, "running", "running")
+        if counts[State.QUEUED]:
+            is_known = sweep.state is State.QUEUED and sweep.reason_code != STOPPING
+            return (State.QUEUED, sweep.reason_code, sweep.reason) if is_known else (State.QUEUED, "queue", IN_LINE)
+        if counts[State.HELD]:
+            return State.HELD, "held", ON_HOLD
+        if counts[State.COMPLETED] == total:
+            return State.COMPLETED, "tasks", f"all {total} tasks completed" if total > 1 else "its task completed"
+        if was_killed and counts[State.CANCELLED]:
+            return State.CANCELLED, self.rest.code, self.rest.reason
+        how = ", ".join(f"{counts[state]} {state}" for state in State if counts[state] and state != State.COMPLETED)
+        reason = f"{total - counts[State.COMPLETED]} of {plural(total, 'task')} did not complete: {how}"
+        return State.FAILED if any(counts[state] for state in FAILURES) else State.CANCELLED, "tasks", reason

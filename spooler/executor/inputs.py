@@ -1,0 +1,80 @@
+"""The inputs of a Python sweep, stored so that a task reads only its own.
+
+Each axis is a run of records, each a pickled list of ``per`` values, and then a table of their offsets. The file ends
+with a line of JSON that says where the tables are.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any, BinaryIO, Callable
+
+FORMAT = 1
+_OFFSET = struct.Struct("<Q")
+_SMALL_PER_RECORD = 1000
+_SMALL_TEXT = 200
+_MOST_HEADER = 1 << 16
+
+
+def write(
+    file: BinaryIO, axes: dict[str, Sequence[Any]], is_grid: bool, chunksize: int, dump: Callable[[object], None]
+) -> None:
+    """A grid's axes are keywords, in every combination. Otherwise they are positional, and go side by side."""
+    described = []
+    for name, values in axes.items():
+        per = _SMALL_PER_RECORD if _are_small(values) else 1 if is_grid else chunksize
+        offsets = []
+        for start in range(0, len(values), per):
+            offsets.append(file.tell())
+            dump(list(values[start : start + per]))
+        described.append({"name": name, "length": len(values), "per": per, "table": file.tell()})
+        file.write(b"".join(map(_OFFSET.pack, offsets)))
+    header = {"format": FORMAT, "grid": is_grid, "chunksize": chunksize, "axes": described}
+    file.write(b"\n" + json.dumps(header).encode())
+
+
+def _are_small(values: Sequence[Any]) -> bool:
+    kinds = set(map(type, values))
+    if kinds <= {str, bytes}:
+        return max(map(len, values)) <= _SMALL_TEXT
+    return all(
+        kind in (int, float, bool, type(None)) or (kind.__module__ == "numpy" and hasattr(kind, "is_integer"))
+        for kind in kinds
+    )
+
+
+class Inputs:
+    def __init__(self, file: BinaryIO, load: Callable[[BinaryIO], Any]) -> None:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _MOST_HEADER))
+        header = json.loads(file.read().rpartition(b"\n")[2])
+        if header["format"] > FORMAT:
+            raise ValueError("the inputs were written by a newer Spooler")
+        self.is_grid: bool = header["grid"]
+        self.chunksize: int = header["chunksize"]
+        self._file = file
+        self._load = load
+        self._axes = header["axes"]
+        self._records: dict[str, tuple[int, list[Any]]] = {}
+        self.count: int = math.prod(axis["length"] for axis in self._axes[: None if self.is_grid else 1])
+
+    def calls_of(self, task: int) -> range:
+        return range(self.count)[task * self.chunksize : (task + 1) * self.chunksize]
+
+    def of_call(self, call: int) -> dict[str, Any]:
+        """In a grid the last axis varies fastest."""
+        values = {}
+        for axis in reversed(self._axes):
+            call, index = divmod(call, axis["length"]) if self.is_grid else (call, call)
+            values[axis["name"]] = self._record(axis, index // axis["per"])[index % axis["per"]]
+        return dict(reversed(values.items())) if len(values) > 1 else values
+
+    def _record(self, axis: dict[str, Any], number: int) -> list[Any]:
+        if self._records.get(axis["name"], (None,))[0] != number:
+            self._file.seek(axis["table"] + number * _OFFSET.size)
+            self._file.seek(*_OFFSET.unpack(self._file.read(_OFFSET.size)))
+            self._records[axis["name"]] = number, self._load(self._file)
+        return self._records[axis["name"]][1]

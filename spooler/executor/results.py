@@ -1,0 +1,123 @@
+"""Reading what jobs left: for a job that takes another as an argument, for the Python API, and for ``spoolctl``.
+
+Unpickling runs code, so only a file that no one else can have written is loaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Callable
+
+from . import failures, pickles, rotation
+from .inputs import Inputs
+
+INPUTS, SOURCES = ".inputs", ".sources"
+CHUNK = "spool_chunk"
+"""The attribute in which a chunk's first exception carries what became of each call: (returned, its pickle)."""
+
+Load = Callable[[BinaryIO], Any]
+
+followed: dict[str, str] = {}
+"""In a job's process: the folder of each job that it came after, by id and by ticket."""
+
+
+class NotOwn(Exception):
+    pass
+
+
+def open_own(path: str) -> BinaryIO:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    if {os.fstat(descriptor).st_uid, os.stat(os.path.dirname(path)).st_uid} != {os.geteuid()}:
+        os.close(descriptor)
+        raise NotOwn(f"{path} belongs to another user, and loading it could run their code as you")
+    return open(descriptor, "rb")
+
+
+def _of_attempt(folder: str, attempt: int, name: str) -> str:
+    """A retry may have put the file away since the status was read."""
+    earlier = os.path.join(folder, "attempts", str(attempt), name)
+    return earlier if os.path.lexists(earlier) else os.path.join(folder, name)
+
+
+def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None = None) -> str:
+    path, pieces, position = _of_attempt(folder, attempt, log), [], 0
+    if last:
+        position = max(0, rotation.piece(path, 0, 0)[2] - last)
+    while True:
+        start, piece, end = rotation.piece(path, position, 1 << 20)
+        pieces.append(piece)
+        position = start + len(piece)
+        if not piece or position >= end:
+            return b"".join(pieces).decode(errors="replace")
+
+
+def load_result(folder: str, attempt: int, load: Load = pickles.load_from) -> Any:
+    with open_own(_of_attempt(folder, attempt, "result")) as file:
+        value = load(file)
+    return value.get_exception() if failures.is_parsl_wrapper(value) else value
+
+
+def outcomes_in(error: BaseException) -> list[tuple[bool, Any]] | None:
+    """Of a chunk in which a call raised."""
+    chunk = vars(error).get(CHUNK)
+    return chunk and [(returned, pickles.load_from(io.BytesIO(data))) for returned, data in chunk]
+
+
+@contextlib.contextmanager
+def inputs_of(sweep_folder: str) -> Iterator[Inputs | None]:
+    """As a sweep's results are paired with them: a job among them is named, not loaded."""
+
+    def intercept(module: str, name: str, found: Any) -> Any:
+        return "job {}".format if found is result_of else found
+
+    if not os.path.exists(path := os.path.join(sweep_folder, INPUTS)):
+        yield None
+        return
+    with open_own(path) as file:
+        yield Inputs(file, lambda file: pickles.load_from(file, intercept))
+
+
+def given_to(task: dict[str, Any], inputs: Inputs | None) -> list[dict[str, Any]]:
+    """The inputs of each call that the task with this status makes."""
+    if inputs:
+        return list(map(inputs.of_call, inputs.calls_of(task["task"])))
+    return [task.get("inputs") or {"task": task["task"]}]
+
+
+def result_of(job: str) -> Any:
+    """A job that is passed as an argument is pickled as a call of this. Spools hold its name, so it cannot move."""
+    if not followed:  # a spawned worker, which loads the arguments only for the definitions in them
+        return None
+    status = _status(folder := followed[job])
+    if "tasks" not in status:
+        return _value(folder, status)
+    pairs: list[tuple[dict[str, Any], Any]] = []
+    top = os.path.join(folder, "tasks")
+    with inputs_of(folder) as inputs:
+        for task in (task for thousand in _numbered(top) for task in _numbered(thousand)):
+            value = _value(task, task_status := _status(task))
+            pairs += zip(given_to(task_status, inputs), value if inputs and inputs.chunksize > 1 else [value])
+            status["tasks"]["completed"] -= 1
+    if status["tasks"]["completed"]:
+        raise FileNotFoundError(f"some tasks' folders are gone from {top}")
+    return pairs
+
+
+def _numbered(folder: str) -> list[str]:
+    return [os.path.join(folder, name) for name in sorted(filter(str.isdecimal, os.listdir(folder)), key=int)]
+
+
+def _status(folder: str) -> Any:
+    with open(os.path.join(folder, "status.json"), "rb") as file:
+        status = json.load(file)
+    if status["state"] != "completed":
+        raise RuntimeError(f"the job in {folder} is {status['state']} now, so its result cannot be passed on")
+    return status
+
+
+def _value(folder: str, status: dict[str, Any]) -> Any:
+    return (load_result if status["kind"] == "function" else text_of)(folder, status["attempt"])

@@ -1,0 +1,137 @@
+"""Importing the submitter's own modules as they were at the submit, under the paths that they had.
+
+The file has a line of JSON with the submitter's interpreter and import path, a line with the index, and then the texts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import linecache
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType
+from typing import Any
+
+FORMAT = 1
+
+
+def encode(before: Sequence[str], after: Sequence[str], texts: Mapping[str, bytes], named: Mapping[str, str]) -> bytes:
+    """``before`` and ``after`` stand around the standard import path. ``named`` are modules that are not on it."""
+    files, offset = {}, 0
+    for path, text in texts.items():
+        files[path] = offset, len(text)
+        offset += len(text)
+    header = {"format": FORMAT, "python": sys.executable, "before": before, "after": after}
+    lines = (json.dumps(line).encode() + b"\n" for line in (header, {"files": files, "named": named}))
+    return b"".join([*lines, *texts.values()])
+
+
+class Sources:
+    """A finder for ``sys.meta_path``."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with open(path, "rb") as file:
+            header = json.loads(file.readline())
+        if header["format"] > FORMAT:
+            raise ValueError("the sources were saved by a newer Spooler")
+        self.python: str = header["python"]
+        self._before, self._after = header["before"], header["after"]
+
+    def install(self) -> None:
+        known = [entry for entry in sys.path if entry not in self._after]
+        sys.path[:] = dict.fromkeys([*self._before, *known, *self._after])
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    @contextlib.contextmanager
+    def as_last_resort(self) -> Iterator[None]:
+        """For loading a result in a process that cannot import the project."""
+        finder = _LastResort(self, [*self._before, *self._after])
+        sys.meta_path.append(finder)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(finder)
+
+    def forget_loaded(self, names: Sequence[str]) -> None:
+        """If one of these modules was imported ahead and is the project's own, it may be of another day."""
+
+        def is_own(name: str) -> bool:
+            return getattr(sys.modules.get(name), "__dict__", {}).get("__file__") in self._index["files"]
+
+        if any(map(is_own, names)):
+            for name in list(filter(is_own, sys.modules)):
+                del sys.modules[name]
+
+    @cached_property
+    def _index(self) -> dict[str, Any]:
+        with open(self._path, "rb") as file:
+            file.readline()
+            return {**json.loads(file.readline()), "start": file.tell()}
+
+    def text_of(self, path: str) -> bytes | None:
+        if path not in self._index["files"]:
+            return None
+        offset, size = self._index["files"][path]
+        with open(self._path, "rb") as file:
+            file.seek(self._index["start"] + offset)
+            return file.read(size)
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        files, entries = self._index["files"], list(sys.path if path is None else path)
+        if name in self._index["named"]:
+            return self._spec(name, self._index["named"][name])
+        stems = [f"{entry}/{name.rpartition('.')[2]}" for entry in entries] if files else []
+        for position, stem in enumerate(stems):
+            for file in filter(files.__contains__, (f"{stem}/__init__.py", f"{stem}.py")):
+                earlier = PathFinder.find_spec(name, entries[:position])
+                is_compiled = any(os.path.exists(file[:-3] + suffix) for suffix in EXTENSION_SUFFIXES)
+                return None if is_compiled or (earlier and earlier.origin) else self._spec(name, file)
+        gone = [stem for stem in stems if stem in self._folders and not os.path.isdir(stem)]
+        if gone and not PathFinder.find_spec(name, entries):
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = gone
+            return spec
+        return None
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        folders: set[str] = set()
+        for path in self._index["files"]:
+            while (path := os.path.dirname(path)) not in folders:
+                folders.add(path)
+        return folders
+
+    def _spec(self, name: str, file: str) -> ModuleSpec | None:
+        return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, self))
+
+
+class _LastResort:
+    def __init__(self, sources: Sources, entries: list[str]) -> None:
+        self._sources, self._entries = sources, entries
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        entries = self._entries if path is None else path
+        return self._sources.find_spec(name, entries) or PathFinder.find_spec(name, entries)
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, sources: Sources) -> None:
+        super().__init__(name, path)
+        self._sources = sources
+
+    def get_data(self, path: str) -> bytes:
+        text = self._sources.text_of(path)
+        return super().get_data(path) if text is None else text
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Passes over ``__pycache__``, which is of the file as it is now. Tracebacks get the saved lines, too."""
+        text = self.get_data(self.path)
+        lines = [f"{line}\n" for line in importlib.util.decode_source(text).removesuffix("\n").split("\n")]
+        linecache.cache[self.path] = len(text), None, lines, self.path
+        return compile(text, self.path, "exec", dont_inherit=True)
