@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 import lab
+import spooler
 from harness import Gate, Spool, is_alive, skip_without_cgroups, until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -111,3 +112,9 @@ def shared(public_python):
     """A shared spool whose daemon has not been started."""
     with lab.shared_spool(public_python) as spool:
         yield spool
+
+
+@pytest.fixture
+def executor(spool):
+    """Functions for it are defined inside their tests, so that they are pickled by value."""
+    return spooler.Spool(spool.root, snapshot=False)

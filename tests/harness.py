@@ -92,6 +92,17 @@ class Gate:
     def open(self):
         self.path.touch()
 
+    @property
+    def function(self):
+        path = str(self.path)
+
+        def held(value=None):
+            while not os.path.exists(path):
+                time.sleep(0.02)
+            return value
+
+        return held
+
 
 class Spool:
     def __init__(self, root, scratch):
@@ -154,6 +165,12 @@ class Spool:
         assert done.returncode == code, done.stderr
         return done
 
+    def python(self, *words, code=0, **run):
+        run = {"cwd": self.scratch, "text": True, "env": self.env} | run
+        done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, **run)
+        assert done.returncode == code, done.stderr
+        return done
+
     def submit(self, *words, **run):
         return int(self.ctl("submit", *words, **run).stdout)
 
@@ -172,6 +189,9 @@ class Spool:
     def status(self, job):
         return self.ask("find", jobs=[job + "@" if isinstance(job, str) else str(job)])["jobs"][0]
 
+    def tasks(self, job):
+        return self.ask("tasks", id=job, start=0, most=1000, states=[])["jobs"]
+
     def jobs(self):
         return self.ask("list", all=True)["jobs"]
 
@@ -186,7 +206,7 @@ class Spool:
 
     def folder(self, job):
         status = job if isinstance(job, dict) else self.status(job)
-        return self.boxes.folder(status["name"], status["id"]).path
+        return self.boxes.folder(status["name"], status["id"], status.get("task")).path
 
     def on_disk(self, status):
         return json.loads((self.folder(status) / "status.json").read_text())

@@ -15,6 +15,7 @@ from spooler.daemon.shares import Shares
 from spooler.host.gpus import Card
 from spooler.model.settings import UserLimits
 from spooler.model.status import Request
+from spooler.model.target import Key
 
 MACHINE = Capacity(4, (0, 1, 2, 3), 100, (Card(0, mem=10), Card(1, mem=10)))
 
@@ -86,7 +87,7 @@ def lane(user, ids, priority=0, **asks):
 
 def order(lanes, capacity=MACHINE, **users):
     decisions = schedule(lanes, [], capacity, 0, lambda user: users.get(user, Standing()))
-    return [job.id for job, _ in decisions.starts], {job_id: wait.reason for job_id, wait in decisions.waits.items()}
+    return [job.id for job, _ in decisions.starts], {key.id: wait.reason for key, wait in decisions.waits.items()}
 
 
 def test_newcomer_goes_ahead_of_a_thousand_whatever_their_priority():
@@ -125,7 +126,7 @@ def test_use_fades_by_half_and_does_not_depend_on_how_often_it_is_charged():
 def test_jobs_without_cpus_are_bounded_too():
     decisions = schedule([[queued(number, Request(cpus=0)) for number in range(1, 300)]], [], MACHINE, 0)
     assert len(decisions.starts) == MAX_WITHOUT_CPUS
-    assert decisions.waits[MAX_WITHOUT_CPUS + 1].code == "job_limit"
+    assert decisions.waits[Key(MAX_WITHOUT_CPUS + 1)].code == "job_limit"
 
 
 def test_more_cpus_than_cores_are_spread_evenly():
@@ -187,5 +188,7 @@ def test_no_endless_stream_of_later_jobs_starves_the_first_in_line(pattern, cpus
 @given(workloads())
 def test_each_job_starts_or_has_a_reason(arrivals):
     decisions = schedule([[arrival.job] for arrival in arrivals], [], MACHINE, 0)
-    assert sorted([*(job.id for job, _ in decisions.starts), *decisions.waits]) == [a.job.id for a in arrivals]
+    assert sorted([*(job.id for job, _ in decisions.starts), *(key.id for key in decisions.waits)]) == [
+        a.job.id for a in arrivals
+    ]
     assert all(wait.reason.startswith(("waiting ", "asks for ")) for wait in decisions.waits.values())

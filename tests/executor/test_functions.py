@@ -355,7 +355,7 @@ def test_interpreter_needs_nothing_installed_and_sees_what_is_installed_later(sp
     def probe():
         from importlib.util import find_spec
 
-        return sys.prefix, [name for name in ("spooler", "typer", "launcher", "late") if find_spec(name)]
+        return sys.prefix, [name for name in ("psutil", "typer", "launcher", "late") if find_spec(name)]
 
     venv = spool.scratch / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)

@@ -1,0 +1,99 @@
+import csv
+import json
+import subprocess
+
+from spooler import current
+from spooler.model.target import Key
+from terminal import Terminal
+
+
+def test_results_come_with_their_inputs_as_csv_and_json_and_text_stays_text(spool, executor):
+    def run(state, x):
+        import numpy
+
+        return {"x": numpy.float32(1 / x), "note": "=1+1\x1b[2J", "list": [x]}
+
+    executor.options(chunksize=2).sweep(run, state=["-a"], x=[2, 0, 4]).exception()
+    done = spool.ctl("result", 1, "--csv", code=1)
+    assert list(csv.reader(done.stdout.splitlines())) == [
+        ["task", "inputs.state", "x", "state", "result.x", "note", "list", "error"],
+        ["0", "'-a", "2", "completed", "0.5", r"'=1+1\x1b[2J", "[2]", ""],
+        ["0", "'-a", "0", "failed", "", "", "", "ZeroDivisionError: division by zero"],
+        ["1", "'-a", "4", "completed", "0.25", r"'=1+1\x1b[2J", "[4]", ""],
+    ]
+    assert "1.0        failed: 1 of 2 calls failed" in spool.ctl("status", 1).stdout
+    job = spool.submit("--each", "-", "--param", "n=1", "--", "echo", "{n}", input="a b\n$(c)\n")
+    spool.final(job)
+    spool.end()
+    assert json.loads(spool.ctl("result", job, "--json").stdout) == [
+        {"task": task, "inputs": {"each": line, "n": "1"}, "state": "completed", "result": f"1 {line}", "error": None}
+        for task, line in enumerate(["a b", "$(c)"])
+    ]
+    assert spool.ctl("logs", job).stdout == "1 a b\n1 $(c)\n"
+
+
+def test_status_fits_80_columns_at_a_terminal_and_is_plain_when_piped(spool, gate):
+    name = "[red]漢字\x1b[2J" + "long" * 20
+    job = spool.submit(
+        "--name", name, "--mem", "1G", "--array", "0-9", "--command", f"[ {{task}} -gt 2 ] && {gate.wait}"
+    )
+    spool.when(job, tasks={"queued": 5, "running": 2, "failed": 3})
+    spool.when(spool.submit("--cpus", 2, "--", "true"), reason_code="cpus")
+    with Terminal(spool, "status") as terminal:
+        heading, sweep, waiting = terminal.ended().split("\n")
+    assert heading.split() == ["ID", "NAME", "STATE", "CPUS", "MEM", "TIME", "REASON"]
+    assert "[red]漢" in sweep and "━" in sweep and "0/10 done, 3 failed" in sweep
+    assert waiting.endswith("waiting for 2 CPUs")
+    piped = spool.ctl("status").stdout
+    assert "\x1b" not in piped and "long" * 20 in piped and "0/10 done, 3 failed, 2 running" in piped
+
+
+def test_wait_shows_progress_and_the_time_left(spool, gate):
+    job = spool.submit("--array", "0-999%1", "--command", f"[ {{task}} -lt 2 ] || {gate.wait}")
+    with Terminal(spool, "wait", job) as terminal:
+        terminal.shows("━", "2/1000, about ", " left")
+        spool.kill(job, grace=0)
+        assert terminal.ended().endswith("is cancelled")
+        assert terminal.process.returncode == 1
+
+
+def test_top_shows_the_machine_the_queue_and_the_chosen_log(idle, gate):
+    spool = idle.configure(capacity="gpus = [3]").start()
+    spool.submit("--name", "[b]one", "--gpus", 1, "--command", f"printf 'first \\033[2Jlog'; {gate.wait}")
+    spool.submit("--array", "0-1", "--command", f"echo task-{{task}}-log >&2; {gate.wait}")
+    with Terminal(spool, "top") as terminal:
+        terminal.shows("2 of 2 booked", "Memory", "GPU 3", "job 1", "[b]one", "2.0", r"first \x1b[2Jlog")
+        terminal.press("\x1b[B")
+        terminal.shows("task-0-log")
+        spool.end()
+        terminal.shows("is not running")
+        terminal.press("q")
+        terminal.ended()
+        assert terminal.process.returncode == 0
+    spool.start()
+
+
+def test_plot_draws_each_task_and_names_what_it_cannot(spool, executor):
+    def train(rate):
+        for step in range(5):
+            current.log_metrics(step=step, loss=rate**step if step != 2 else float("nan"), other=1)
+
+    executor.sweep(train, rate=[0.5, 0.9]).result()
+    drawn = spool.ctl("plot", 1).stdout
+    assert "** 1.0 rate=0.5  0.0625 at step 4" in drawn and "oo 1.1 rate=0.9  0.6561 at step 4" in drawn
+    assert drawn.count("*") > 30 and "\x1b" not in drawn and max(map(len, drawn.split("\n"))) == 80
+    with Terminal(spool, "plot", Key(1, 1), "--metric", "other", "--log") as terminal:
+        assert any("\u2801" <= character <= "\u28ff" for character in terminal.ended())
+    assert "did you mean loss?" in spool.ctl("plot", 1, "--metric", "los", code=1).stderr
+
+
+def test_bash_completes_commands_flags_and_job_names(spool):
+    for name in ("train.sh", "tr ap$(x).sh"):
+        spool.run(name, "true")
+    script = f"""
+        ctl={spool.spoolctl}; eval "$(_SPOOLCTL_COMPLETE=source_bash $ctl)"
+        offer() {{ COMP_WORDS=(spoolctl "$@"); COMP_CWORD=$#; _spoolctl_completion $ctl; echo "${{COMPREPLY[@]}}"; }}
+        offer sta; offer logs ""; offer submit --gp
+    """
+    offered = subprocess.check_output(["bash", "-c", script], env=spool.env, text=True)
+    assert offered.split("\n") == ["status start", "2 train.sh", "--gpus --gpu-mem", ""]

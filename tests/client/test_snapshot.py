@@ -1,0 +1,84 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import write
+
+SUBMIT = """
+import multiprocessing, sys, spooler, helper
+
+def work():
+    from plain.deep import inner
+    from package import late
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return helper.version(), inner.VERSION, late.VERSION, pool.apply(helper.version), helper.data()
+
+if __name__ == "__main__":
+    spool = spooler.Spool(snapshot=eval(sys.argv[1]))
+    for function in (work, helper.fail, helper.Thing):
+        spool.submit(function)
+"""
+HELPER = """
+import pathlib
+class Thing: pass
+class Trouble(Exception): pass
+def version(): return 1
+def data(): return pathlib.Path(__file__).with_name("data.txt").read_text()
+def fail():
+    raise Trouble("as first written")
+"""
+
+
+@pytest.fixture
+def project(spool, tmp_path):
+    spool.ask("pause", reason="")
+    files = {"submit.py": SUBMIT, "helper.py": HELPER, "data.txt": "live", "unrelated": {"big.py": "#" * 50_000}}
+    modules = {"plain": {"deep": {"inner.py": "VERSION = 1"}}, "package": {"__init__.py": "", "late.py": "VERSION = 1"}}
+    return write(tmp_path / "project", files | modules)
+
+
+def test_queued_jobs_keep_their_sources_through_edits_and_deletion(spool, project):
+    spool.python(project / "submit.py", "'10K'", cwd="/")
+    (project / "helper.py").write_text("raise SystemExit\n" * 20)
+    (project / "package/late.py").write_text("VERSION = 2")
+    shutil.rmtree(project / "plain")
+    spool.ask("resume")
+    assert spool.result(spool.final(1)) == (1, 1, 1, 1, "live")
+    assert 'raise Trouble("as first written")' in spool.stderr(spool.final(2))
+    code = "import spooler; s = spooler.Spool(); print(type(s.job(2).exception()), type(s.job(3).result()))"
+    assert spool.python("-c", code).stdout == "<class 'helper.Trouble'> <class 'helper.Thing'>\n"
+    assert spool.ctl("result", 3).stdout.startswith("<helper.Thing object")
+    assert len({(spool.folder(job) / ".sources").stat().st_ino for job in (2, 3)}) == 1
+
+
+def test_without_a_snapshot_modules_are_imported_in_place(spool, project):
+    assert "more than 500B" in spool.python(project / "submit.py", "'500B'", code=1).stderr
+    spool.python(project / "submit.py", "False")
+    (project / "package/late.py").write_text("VERSION = 2")
+    spool.ask("resume")
+    assert spool.result(spool.final(1)) == (1, 1, 2, 1, "live")
+
+
+def test_notebook_sees_each_edit_in_the_next_job_and_in_no_earlier_one(spool, project):
+    cell = """
+import pathlib, spooler
+def look():
+    import package.late
+    return package.late.VERSION
+for version in (1, 2):
+    pathlib.Path("package/late.py").write_text(f"VERSION = {version}")
+    spooler.Spool().options(cwd="/", preload="package.late").submit(look)
+"""
+    spool.python("-c", cell, cwd=project, env=spool.env | {"PYTHONPATH": str(project)})
+    spool.ask("resume")
+    assert [spool.result(spool.final(job)) for job in (1, 2)] == [1, 2]
+
+
+def test_current_can_be_imported_where_spooler_is_not_installed(executor, tmp_path):
+    import spooler
+
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    job = executor.options(python=tmp_path / "bare").submit(lambda: (sys.prefix, spooler.current.dir))
+    assert job.result() == (str(tmp_path / "bare"), job.dir)

@@ -1,0 +1,194 @@
+import asyncio
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from concurrent import futures
+
+import pytest
+
+import spooler
+from harness import until
+
+
+def test_futures_work_with_wait_as_completed_callbacks_and_asyncio(executor, gate):
+    slow, quick, broken = executor.submit(gate.function, 1), executor.submit(pow, 2, exp=3), executor.submit(int, "x")
+    called = []
+    slow.add_done_callback(lambda job: called.append((job.result(), executor.submit(abs, -5).result())))
+    assert broken in futures.wait([slow, broken], return_when=futures.FIRST_EXCEPTION).done
+    assert next(futures.as_completed([slow, quick])).result() == 8
+    with pytest.raises(TimeoutError, match="job 1 is still"):
+        slow.result(0)
+    until(slow.running)
+    gate.open()
+    assert until(lambda: called) == [(1, 5)]
+
+    async def main():
+        return await asyncio.get_running_loop().run_in_executor(executor, divmod, 7, 2)
+
+    assert asyncio.run(main()) == (3, 1)
+
+
+def test_cancel_takes_only_a_waiting_job_and_kill_a_running_one(executor, gate):
+    running, waiting = (executor.options(cpus=2).submit(gate.function) for _ in range(2))
+    until(running.running)
+    assert (running.cancel(), waiting.cancel(), waiting.status()["state"]) == (False, True, "cancelled")
+    running.kill()
+    assert not futures.wait([running, waiting]).not_done
+    with pytest.raises(futures.CancelledError):
+        running.result()
+    assert running.cancelled()
+
+
+def test_shutdown_covers_what_options_made_but_not_the_other_way(executor, gate):
+    with executor.options(name="inner") as inner:
+        done = inner.submit(abs, -1)
+    assert done.done()
+    wide = executor.options(cpus=2)
+    running, waiting = wide.submit(gate.function, 1), wide.submit(abs, 1)
+    until(running.running)
+    executor.shutdown(wait=False, cancel_futures=True)
+    assert waiting.cancelled()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        wide.submit(abs, 1)
+    gate.open()
+    executor.shutdown()
+    assert running.result(0) == 1
+
+
+def test_max_workers_holds_across_jobs_and_tasks_but_not_for_others(spool, executor, gate):
+    narrow = spooler.Spool(spool.root, max_workers=1, snapshot=False)
+    first, sweep = narrow.submit(gate.function), narrow.options(name="more").sweep(gate.function, value=[1, 2])
+    assert executor.submit(abs, -1).result() == 1
+    assert (first.status()["state"], sweep.status()["reason_code"]) == ("running", "at_once")
+
+
+def test_futures_ride_out_a_restart_and_results_need_no_daemon(spool, executor, gate):
+    job, values = executor.options(name="long").submit(gate.function, 1), executor.map(gate.function, "abc")
+    until(job.running)
+    spool.crash()
+    gate.open()
+    spool.start()
+    assert (job.result(), list(values)) == (1, list("abc"))
+    spool.end()
+    code = (
+        "import spooler; s = spooler.Spool(); print(s.job('long').result(), s.job(2).result()[2], s.job('2.1').inputs)"
+    )
+    assert spool.python("-c", code).stdout == "1 ({'value': 'c'}, 'c') {'value': 'b'}\n"
+
+
+def test_jobs_submitted_while_the_daemon_cannot_start_run_once_it_does(idle, monkeypatch):
+    monkeypatch.setenv("SPOOL_JOB_DIR", "/a/job/starts/no/daemon")
+    executor = spooler.Spool(idle.root, snapshot=False)
+    first = executor.submit(abs, -2)
+    second = executor.submit(pow, first, 3)
+    assert first.id.startswith("ticket-")
+    idle.start()
+    assert (second.result(), first.id) == (8, 1)
+
+
+def test_exception_has_its_own_type_and_the_remote_traceback(executor):
+    class Odd(Exception):
+        def __init__(self, one, two):
+            super().__init__(f"{one} and {two}")
+
+    def deep_inside():
+        raise Odd(1, 2)
+
+    with pytest.raises(Odd, match="1 and 2") as raised:
+        executor.submit(deep_inside).result()
+    assert "in deep_inside" in str(raised.value.__cause__)
+    assert isinstance(executor.submit(ValueError, "returned").result(), ValueError)
+
+
+def test_memory_time_loss_and_crash_raise_errors_of_their_own_with_stderr(executor):
+    def fail(how):
+        print("last words", file=sys.stderr)
+        kept = b"x" * (300 << 20) if how == "mem" else None
+        if how == "lost":
+            os.kill(os.getppid(), signal.SIGKILL)
+        if how in ("lost", "crash"):
+            os._exit(9)
+        time.sleep(60)
+        return kept
+
+    jobs = {
+        spooler.JobOutOfMemory: executor.options(mem="50M").submit(fail, "mem"),
+        spooler.JobTimeout: executor.options(time="1s").submit(fail, "time"),
+        spooler.JobLost: executor.submit(fail, "lost"),
+        spooler.JobFailed: executor.submit(fail, "crash"),
+    }
+    for kind, job in jobs.items():
+        error = pickle.loads(pickle.dumps(job.exception()))
+        assert (type(error), error.stderr, error.status["id"]) == (kind, "last words", job.id)
+        assert str(error).endswith("last words")
+
+
+def test_job_as_an_argument_is_a_dependency_and_arrives_as_its_result(executor, gate):
+    held, grid = executor.submit(gate.function, 2), executor.options(chunksize=2).sweep(dict, x=[1, 2, 3])
+    command = executor.options(command=["echo", "hi"]).submit()
+    job = executor.submit(lambda *args, **kwargs: (args, kwargs), [held], grid.tasks[1], grid, said=command)
+    assert job.status()["after"] == [held.id, f"{grid.id}.1", grid.id, command.id]
+    each = executor.sweep(lambda x: x + 1, x=[held, 5])
+    gate.open()
+    assert job.result() == (([2], [{"x": 3}], [({"x": x}, {"x": x}) for x in (1, 2, 3)]), {"said": "hi\n"})
+    assert each.result() == [({"x": f"job {held.id}"}, 3), ({"x": 5}, 6)]
+    with pytest.raises(futures.CancelledError, match="which had to complete first, ended failed"):
+        executor.submit(abs, executor.submit(int, "x")).result()
+
+
+def test_result_is_of_its_own_run_though_the_job_was_retried_since(spool, executor):
+    job = executor.submit(os.getenv, "SPOOL_ATTEMPT")
+    futures.wait([job])
+    spool.ctl("retry", job.id)
+    assert (executor.job(job.id).result(), job.result()) == ("2", "1")
+
+
+def test_job_can_be_handed_the_spool_and_return_a_job(executor):
+    assert executor.submit(lambda spool: spool.submit(abs, -3), executor).result().result() == 3
+
+
+def test_mistakes_raise_at_once_and_leave_nothing_in_the_inbox(spool, executor):
+    for kind, message, mistake in (
+        (pickle.PicklingError, "an argument cannot be pickled", lambda: executor.submit(id, threading.Lock())),
+        (spooler.SpoolError, "did you mean cpus", lambda: executor.options(cpu=2)),
+        (spooler.SpoolError, "rejected: asks for 99 CPUs", lambda: executor.options(cpus=99).submit(id, 1)),
+        (spooler.SpoolError, "no job is named", lambda: executor.job("nothing")),
+        (TypeError, "must be a function", lambda: executor.submit(fn=id)),
+        (TypeError, "unexpected keyword", lambda: executor.sweep(lambda x: x, x=[1], chunksize=5)),
+        (ValueError, "x has no values", lambda: executor.sweep(dict, x=[])),
+    ):
+        with pytest.raises(kind, match=message):
+            mistake()
+    assert [path.name for path in spool.inbox.iterdir() if path.name != ".sources"] == []
+
+
+def test_sweep_pairs_results_with_inputs_and_one_crash_spares_the_rest(executor):
+    def run(base, a, b, text):
+        return os._exit(1) if (a, b) == (1, 1) else (base + a * b, text)
+
+    sweep = executor.sweep(run, 100, a=[1, 2], b=iter(range(2)), text="same")
+    with pytest.raises(spooler.JobFailed, match=r"job 1\.1 "):
+        sweep.result()
+    pairs = sweep.result(return_exceptions=True)
+    assert [inputs for inputs, _ in pairs] == [{"a": a, "b": b} for a in (1, 2) for b in (0, 1)]
+    assert (pairs[3][1], type(pairs[1][1])) == ((102, "same"), spooler.JobFailed)
+    assert [task.inputs for task in futures.as_completed(sweep.tasks) if task.exception()] == [{"a": 1, "b": 1}]
+
+
+def test_chunk_shares_a_process_but_not_a_folder_or_a_failure(executor):
+    def call(x, y):
+        return threading.Lock() if x == 7 else (y // (x - 5), os.getpid(), spooler.current.dir.name)
+
+    values = executor.map(call, range(9), iter(lambda: 60, None), chunksize=3)
+    first = [next(values) for _ in range(5)]
+    assert [(value, folder) for value, _, folder in first] == [(60 // (x - 5), str(x)) for x in range(5)]
+    assert len({pid for _, pid, _ in first}) == 2
+    with pytest.raises(ZeroDivisionError):
+        next(values)
+    kinds = [type(value) for _, value in executor.job("call").result(return_exceptions=True)]
+    assert kinds == [*[tuple] * 5, ZeroDivisionError, tuple, pickle.PicklingError, tuple]
+    assert list(executor.map(abs, range(0, -2500, -1), chunksize=700)) == list(range(2500))
+    assert list(executor.map(abs, [])) == []
