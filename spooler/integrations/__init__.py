@@ -1,0 +1,1 @@
+"""Other libraries on the spool. Each needs an extra of its own."""

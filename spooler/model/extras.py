@@ -1,0 +1,41 @@
+"""Saying how to install what an integration needs."""
+
+import contextlib
+import json
+import shlex
+import sys
+from collections.abc import Iterator
+
+from spooler.model.errors import SpoolError
+
+
+class MissingExtra(SpoolError, ImportError):
+    pass
+
+
+@contextlib.contextmanager
+def needs(extra: str) -> Iterator[None]:
+    """Around the imports of an extra's libraries."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(f"{error.name} is not installed; run {install_line(extra)}") from None
+
+
+def install_line(extra: str) -> str:
+    """From wherever this copy came, since the name on PyPI is not ours."""
+    from importlib import metadata
+    from urllib.parse import unquote
+
+    try:
+        origin = json.loads(metadata.distribution("batch-spooler").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        origin = {}
+    url, flags = origin.get("url", "PATH_TO_THE_CLONE"), ["-e"] * origin.get("dir_info", {}).get("editable", False)
+    if vcs := origin.get("vcs_info"):
+        what = f"batch-spooler[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
+    elif url.startswith("http"):
+        what = f"batch-spooler[{extra}] @ {url}"
+    else:
+        what = f"{unquote(url.removeprefix('file://'))}[{extra}]"
+    return shlex.join([sys.executable, "-m", "pip", "install", *flags, what])
