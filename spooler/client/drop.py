@@ -1,6 +1,7 @@
 """Making a drop as anyone might: a folder, written under a hidden name, synced, and renamed into the inbox."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from spooler.client.boxes import inbox_for_drop
 from spooler.model import durable, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
-from spooler.model.options import Options, parse_options
+from spooler.model.options import Options, is_scheduler_file, parse_options
 from spooler.model.script import read_script
 from spooler.model.submission import Submission
 from spooler.model.sweep import MAX_LIST, lines_in
@@ -79,7 +80,10 @@ def from_here(options: Options) -> Options:
     python = options.python and os.path.expanduser(options.python)
     if python and ("/" in python or os.path.exists(python)):
         python = os.path.abspath(python)
-    return replace(options, cwd=cwd, python=python)
+    dask = options.dask
+    if dask and is_scheduler_file(dask):
+        dask = os.path.abspath(os.path.expanduser(dask))
+    return replace(options, cwd=cwd, python=python, dask=dask)
 
 
 def _name_of(command: tuple[str, ...] | str) -> str:
@@ -121,6 +125,8 @@ def seal(
     private = {
         key: given[key] for key, text in texts.items() if key == "env" or len(text) > _LONG or not is_unicode(text)
     }
+    if options.dask and importlib.util.find_spec("distributed"):  # only the relay runs here
+        python = sys.executable
     python = python or shutil.which("python") or shutil.which("python3") or sys.executable
     submission = Submission(environment, _umask(), python, parse_options(private), script, pool)
     durable.create(folder.manifest, tomli_w.dumps({key: given[key] for key in given if key not in private}).encode())

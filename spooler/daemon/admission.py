@@ -5,11 +5,11 @@ from dataclasses import replace
 from spooler.daemon.books import Books
 from spooler.daemon.plan import Plan
 from spooler.daemon.resources import Resources
-from spooler.model.errors import Refused, SpoolError
-from spooler.model.options import DEFAULT_GRACE
+from spooler.model.errors import Refused, SpoolError, quote
+from spooler.model.options import DEFAULT_GRACE, Options, is_scheduler_file
 from spooler.model.placeholders import fill_command, uses
 from spooler.model.states import State
-from spooler.model.status import Status
+from spooler.model.status import Request, Status
 from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
 from spooler.model.target import no_such_job, parse_target
 from spooler.model.units import format_duration, plural
@@ -36,8 +36,11 @@ def admit(status: Status, plan: Plan, ahead: int, resources: Resources, books: B
         return tuple(dict.fromkeys(ids))
 
     status = _with_tasks(status, plan)
-    request = resources.resolve(options, status.user)
-    if reason := resources.misfit(request, status.user):
+    if options.dask:
+        status = _for_dask(status, options)
+    else:
+        status = replace(status, request=resources.resolve(options, status.user))
+    if reason := resources.misfit(status.booking, status.user):
         raise Refused("too_large", reason)
     grace = DEFAULT_GRACE if options.grace is None else options.grace
     if resources.settings.shared and grace > (most := resources.settings.limits_of(status.user).max_grace):
@@ -49,13 +52,23 @@ def admit(status: Status, plan: Plan, ahead: int, resources: Resources, books: B
     check_room_in_queue(status.user, ahead + 1, resources, books)
     return replace(
         status,
-        request=request,
         grace=grace,
         priority=options.priority or 0,
         after=bind("after", options.after),
         after_any=bind("after_any", options.after_any),
         retries_left=options.retries or 0,
     )
+
+
+def _for_dask(status: Status, options: Options) -> Status:
+    """What it asks for is the cluster's to give, so this machine's defaults and limits do not apply."""
+    assert options.dask
+    if options.gpu_mem:
+        raise SpoolError("gpu_mem does not work with dask, which gives out whole GPUs")
+    if is_scheduler_file(options.dask) and not options.dask.startswith(("/", "~")):
+        raise SpoolError(f"dask = {quote(options.dask)} is a relative path; give the scheduler file's full one")
+    request = Request(1 if options.cpus is None else options.cpus, options.mem, options.gpus or 0, options.time)
+    return replace(status, request=request, dask=options.dask)
 
 
 def _with_tasks(status: Status, plan: Plan) -> Status:

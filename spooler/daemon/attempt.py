@@ -7,14 +7,13 @@ import os
 import time
 from collections.abc import Coroutine
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from spooler.daemon.backstop import Backstop
 from spooler.daemon.launch import Setting, prepare
 from spooler.daemon.launchers import Interpreter, Launcher
 from spooler.daemon.orphan import Orphan
-from spooler.daemon.outcome import STOPPING, conclude
+from spooler.daemon.outcome import RELAYING, STOPPING, conclude
 from spooler.daemon.record import POLL, RecordFile
 from spooler.daemon.scheduler import ends_by
 from spooler.daemon.site import Site
@@ -22,13 +21,13 @@ from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
 from spooler.executor import cgroup, protocol, tree
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
 from spooler.host.gpus import Card
-from spooler.host.login import Login
 from spooler.host.machine import boot_id
 from spooler.host.processes import owner_of
-from spooler.model.errors import Refused, explain
+from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.states import State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.target import Key
+from spooler.model.text import decode, read_start
 from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -119,6 +118,7 @@ class Attempt:
         if booked:
             await booked.wait()
         trouble = Trouble(f"see to job {self.key}")
+        notes = asyncio.create_task(self._pass_on_notes()) if self.status.dask else None
         while True:
             try:
                 failure = await self._until_over(adopted=not booked)
@@ -127,6 +127,8 @@ class Attempt:
             except OSError as error:
                 trouble.report(error)
                 await asyncio.sleep(RETRY_AFTER)
+        if notes:
+            notes.cancel()
         if self._backstop:
             self._backstop.disarm()
             if self._backstop.forced and record.ending:
@@ -136,6 +138,17 @@ class Attempt:
         seen = self.orphan.usage if self.orphan else Usage()
         seen = replace(seen, peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
         return conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=seen)
+
+    async def _pass_on_notes(self) -> None:
+        """A relay says whether its job has found a worker yet."""
+        while self.status.reason_code == RELAYING:
+            await asyncio.sleep(POLL)
+            with contextlib.suppress(OSError, SpoolError), self._user.account.acting():
+                note = decode(read_start(self._user.outbox.folder(self.status).note, 300))
+                if (status := self.status).reason_code == RELAYING and note.startswith("running"):
+                    self._books.change(status.becomes(State.RUNNING, "running", note, started=timestamp()))
+                elif status.reason_code == RELAYING and note != status.reason:
+                    self._books.change(status.becomes(State.RUNNING, RELAYING, note))
 
     async def _until_over(self, adopted: bool) -> Refused | None:
         if adopted:
@@ -176,9 +189,7 @@ class Attempt:
             for other in site.users:
                 other.launchers.dismiss_idle()
         plan = self._books.ledger.plan(self.key.id)
-        login = Login(plan.environment or {}, plan.umask or 0)
-        if plan.environment is None:
-            login = await user.logins.get(user.account, partial(site.confinement.placer, user.account))
+        login = await site.login_for(user, plan)
         status, known = self.status, {card.index: card for card in reversed(site.resources.capacity().cards)}
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
         seen, max_output = site.confinement.cards_as_seen(cards), site.resources.settings.limits_output

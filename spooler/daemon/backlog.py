@@ -66,7 +66,10 @@ class Backlog:
             yield from self._books.roster(job.id).in_line(job) if job.tasks else (job,)
 
     def wants_cards(self) -> bool:
-        return any(request.gpus for _, _, request, *_ in self._lanes)
+        return any(job.booking.gpus for job in self.firsts())
+
+    def firsts(self) -> Iterator[Status]:
+        return (job for keys in self._lanes.values() if (job := self._books.live.get(keys[0])))
 
     def explain(self, waits: Mapping[Key, Wait] | Wait) -> None:
         """Each wait is that of a lane's first job, or one is everybody's."""
@@ -106,7 +109,7 @@ class Backlog:
         lane = None
         if status and self._is_queued(status):
             if self._is_free_of_others(status) and self._has_backed_off(status, now):
-                lane = status.user, status.priority, status.request, status.grace, tuple(status.caps)
+                lane = status.user, status.priority, status.request, status.grace, status.groups
         else:
             self._awaited.pop(key, None)
             self._backing_off.pop(key, None)

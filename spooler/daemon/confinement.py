@@ -103,8 +103,8 @@ class Confinement:
             group = branch.named(f"{self._prefix}-{status.key}-{status.attempt}")
             record.append(cgroup=group)
             cgroup.remove(group)  # left by an earlier spool at this path
-            branch.create(group, status.allocation.cpus, status.request.mem, self._settings.limits_processes)
-            if self._settings.shared and not status.request.cpus:
+            branch.create(group, status.allocation.cpus, status.booking.mem, self._settings.limits_processes)
+            if self._settings.shared and not status.booking.cpus:
                 branch.throttle(group, LEAST_COST)
             if self._is_ruled(cards):
                 devices.deny(group, devices.cards_other_than([card.minor or 0 for card in cards]))

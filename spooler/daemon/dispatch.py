@@ -10,7 +10,8 @@ from collections.abc import Callable
 from spooler.daemon.attempt import Attempt
 from spooler.daemon.backlog import MAX_BACKOFF, Backlog
 from spooler.daemon.cards import FRESH_FOR
-from spooler.daemon.outcome import STOPPING
+from spooler.daemon.clusters import Clusters
+from spooler.daemon.outcome import RELAYING, STOPPING
 from spooler.daemon.scheduler import Running, Standing, Wait, ends_by, schedule
 from spooler.daemon.shares import Shares
 from spooler.daemon.site import Site
@@ -38,6 +39,7 @@ class Dispatcher:
         self._resources = site.resources
         self._tasks = tasks
         self._running: dict[Key, Running] = {}
+        self._clusters = Clusters(site, tasks, self.wake)
         self._has_unsaved_use = False
         self._wake = asyncio.Event()
         self._trouble = Trouble("start jobs")
@@ -65,7 +67,8 @@ class Dispatcher:
     def _standing(self, user: str) -> Standing:
         settings = self._resources.settings
         most = _WITHOUT_CPUS_EACH if settings.shared else None
-        return Standing(self.shares.use.get(user, 0.0), settings.limits_of(user), self._site.users[user].barred, most)
+        barred, clusters = self._site.users[user].barred, self._clusters.of(user)
+        return Standing(self.shares.use.get(user, 0.0), settings.limits_of(user), barred, most, clusters)
 
     def _note(self, status: Status) -> None:
         self.backlog.note(status.key)
@@ -122,6 +125,7 @@ class Dispatcher:
         now = time.monotonic()
         self.charge()
         due = self.backlog.sort(now)
+        self._clusters.look_for(job for job in self.backlog.firsts() if job.dask)
         if hindrance := self.hindrance():
             self.backlog.explain(hindrance)
             return due if self.pause is not None else min(due, now + RETRY_AFTER)
@@ -138,9 +142,8 @@ class Dispatcher:
         return due
 
     def _start(self, job: Status, allocation: Allocation, now: float) -> None:
-        started = job.becomes(
-            State.RUNNING, "running", "running", started=timestamp(), allocation=allocation, retry_at=None
-        )
+        code, reason = (RELAYING, "on its way to Dask") if job.dask else ("running", "running")
+        started = job.becomes(State.RUNNING, code, reason, started=timestamp(), allocation=allocation, retry_at=None)
         attempt = Attempt(self._site, started)
         attempt.record.create()
         self._follow(attempt, started, now, booked=self._books.change(started))
@@ -148,7 +151,7 @@ class Dispatcher:
     def _follow(self, attempt: Attempt, status: Status, since: float, booked: asyncio.Event | None) -> None:
         self.attempts[status.key] = attempt
         self._running[status.key] = Running(
-            status.request, status.allocation, ends_by(status, since), status.user, tuple(status.caps)
+            status.booking, status.allocation, ends_by(status, since), status.user, status.groups
         )
         self._tasks.create_task(self._see_through(attempt, booked))
 

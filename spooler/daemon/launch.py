@@ -5,21 +5,21 @@ import resource
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from spooler.daemon import slurm
 from spooler.daemon.launchers import Interpreter
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.plan import Plan
-from spooler.executor.protocol import CallFiles, Launch
+from spooler.executor.protocol import CallFiles, Launch, Relay
 from spooler.host.login import Login
 from spooler.model import durable, threads
 from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command, uses
 from spooler.model.script import cleaned_text
-from spooler.model.status import Status
+from spooler.model.status import Status, seconds_of
 from spooler.model.sweep import EACH, Shape, variable_of
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -48,24 +48,9 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         values |= {"task": str(status.task), "dir": str(folder.path), **(status.inputs or {})}
     if not folder.path.is_dir():
         raise Refused("cannot_start", f"its folder is gone: {folder.path}")
-    if account.rights:  # a submitter may lack them, and the job must not be left to guess
-        login = replace(
-            login,
-            environment={"HOME": account.home, "USER": account.name, "LOGNAME": account.name, **login.environment},
-        )
-    cwd = str(bundle.path / account.expand(options.cwd or "."))
-    # Python holds back what it prints to a file, and the logs should show it as it comes.
-    env = {"PYTHONUNBUFFERED": "1", **login.environment, **options.env}
-    env |= {name: fill(text, values) for name, text in options.env.items()} if setting.shape else {}
-    env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
-    python = plan.python or sys.executable
-    if options.python:
-        python = _find_python(account.expand(options.python), cwd, env)
-        env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path(env)])
-    elif (
-        plan.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
-    ):
-        env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
+    cwd, python, env = surroundings(status, plan, login, outbox)
+    given = {name: fill(text, values) if setting.shape else text for name, text in options.env.items()}
+    env |= {name: text for name, text in given.items() if text != options.env[name]}
     own = {
         "PWD": os.path.normpath(cwd),
         "SPOOL_DIR": str(setting.spool),
@@ -105,7 +90,47 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         time=status.request.time,
         grace=status.grace,
     )
+    if status.dask:
+        theirs = {"PYTHONUNBUFFERED": "1", **threads.counts_for(given, max(1, status.request.cpus)), **given, **own}
+        del theirs["SPOOL_DIR"]
+        relay = Relay(
+            cluster=status.dask,
+            needs=status.request.as_dask_resources(),
+            priority=status.priority,
+            argv=argv,
+            call=launch.call,
+            env=theirs,
+            cwd=cwd,
+            python=python,
+            is_python_chosen=bool(options.python),
+            time=launch.time,
+            bundle=str(bundle.path),
+            accepted=seconds_of(status.submitted or "") + 0.001,
+            note=str(folder.note),
+        )
+        here = launch._replace(argv=[], call=list(files), env=own, cwd=str(folder.path), time=None)
+        return Interpreter.for_functions(python, env, ["distributed"]), here._replace(relay=relay._asdict())
     return Interpreter.for_commands() if argv else Interpreter.for_functions(python, env, options.preload), launch
+
+
+def surroundings(status: Status, plan: Plan, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
+    """The directory, the Python, and the environment as far as it is the same for all of a job's tasks."""
+    options, account = plan.options, outbox.account
+    cwd = str(outbox.boxes.folder(status.name, status.id).path / account.expand(options.cwd or "."))
+    # A submitter may lack these, and the job must not be left to guess.
+    identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
+    # Python holds back what it prints to a file, and the logs should show it as it comes.
+    env = {"PYTHONUNBUFFERED": "1", **identity, **login.environment, **options.env}
+    env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
+    python = plan.python or sys.executable
+    if options.python:
+        python = _find_python(account.expand(options.python), cwd, env)
+        env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path(env)])
+    elif (
+        plan.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
+    ):
+        env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
+    return cwd, python, env
 
 
 def _argv(plan: Plan, bundle: JobFolder, folder: JobFolder, python: str, values: Mapping[str, str] | None) -> list[str]:

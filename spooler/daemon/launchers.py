@@ -19,7 +19,7 @@ from spooler.host.account import Account, libraries
 IDLE_FOR = 60.0
 MAX_IDLE = 32
 
-_BOOT = os.path.join(os.path.dirname(executor.__file__), "boot.py")
+BOOT = os.path.join(os.path.dirname(executor.__file__), "boot.py")
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class Interpreter:
 
     @classmethod
     def for_commands(cls) -> "Interpreter":
-        return cls((sys.executable, "-I", "-S", "-X", "utf8", _BOOT), tuple(libraries().items()))
+        return cls((sys.executable, "-I", "-S", "-X", "utf8", BOOT), tuple(libraries().items()))
 
     @classmethod
     def for_functions(cls, python: str, environment: dict[str, str], preload: Sequence[str]) -> "Interpreter":
         spec = importlib.util.find_spec("cloudpickle")  # found, not imported
         assert spec and spec.origin
-        return cls((python, _BOOT, os.path.dirname(spec.origin), *preload), tuple(sorted(environment.items())))
+        return cls((python, BOOT, os.path.dirname(spec.origin), *preload), tuple(sorted(environment.items())))
 
 
 class Launcher:

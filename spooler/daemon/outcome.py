@@ -13,6 +13,8 @@ from spooler.model.units import format_duration, format_size, plural
 
 STOPPING = "stopping"
 """The reason code of a running job that its owner has killed."""
+RELAYING = "dask"
+"""That of one whose relay has not started it on a worker yet."""
 
 _AT_ITS_LIMIT = 0.75  # the kernel charges in batches, and may refuse a large page before the limit is reached
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
@@ -23,12 +25,13 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Sta
     ending = record.ending
     if not ending:
         return status.becomes(*_without_ending(status, record, rebooted, seen), usage=seen)
-    ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
+    if not status.dask:  # or it would be the relay that was seen
+        ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     facts: dict[str, Any] = {
         "exit_code": ending.exit_code,
         "signal": ending.signal,
         "ended": timestamp(min(max(ending.time, seconds_of(status.started or timestamp())), time.time())),
-        "usage": Usage(ending.cpu_seconds, ending.peak_mem),
+        "usage": Usage(ending.cpu_seconds, ending.peak_mem) if ending.peak_mem else Usage(),
     }
     notes = [
         ending.leftovers and not ending.stopped and f"ended {plural(ending.leftovers, 'process')} that it left running",
@@ -70,7 +73,7 @@ def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage)
     if record.stop and record.stop.why != protocol.CANCELLED and not rebooted:
         return _stopped(status, record.stop.why, record.stop, seen.peak_mem or 0)
     if record.verdict and not rebooted:
-        return State.COMPLETED if record.verdict.ok else State.FAILED, record.verdict.code, record.verdict.reason
+        return _told(record.verdict)
     if (record.stop and record.stop.why == protocol.CANCELLED) or status.reason_code == STOPPING:
         never_ran = record.boot and not record.started and not rebooted
         return State.CANCELLED, "cancelled", "cancelled before it started" if never_ran else "cancelled"
@@ -83,7 +86,7 @@ def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage)
 
 def _by_itself(status: Status, ending: Ending, verdict: Verdict | None) -> tuple[State, str, str]:
     if verdict and not verdict.ok:
-        return State.FAILED, verdict.code, verdict.reason
+        return _told(verdict)
     if verdict and ending.exit_code == 0:
         return State.COMPLETED, verdict.code, verdict.reason
     code, how = "signal" if ending.signal else "exit_code", _how(ending)
@@ -106,7 +109,14 @@ def _by_itself(status: Status, ending: Ending, verdict: Verdict | None) -> tuple
     return State.FAILED, code, how
 
 
+def _told(verdict: Verdict) -> tuple[State, str, str]:
+    is_unknown = verdict.code in (protocol.WORKER_DIED, protocol.RELAY_DIED)
+    return State.COMPLETED if verdict.ok else State.LOST if is_unknown else State.FAILED, verdict.code, verdict.reason
+
+
 def _how(ending: Ending) -> str:
+    if ending.signal is None and ending.exit_code is None:
+        return "its relay has ended, and its worker kills what is left"
     return f"killed by {_signal_name(ending.signal)}" if ending.signal else f"exit code {ending.exit_code}"
 
 

@@ -75,7 +75,7 @@ class Patrol:
             if not (unconfined := [attempt for attempt in attempts.values() if not attempt.cgroup]):
                 self._look_at_jobs.clear()
                 continue
-            limits = {attempt: attempt.status.request.mem for attempt in unconfined}
+            limits = {attempt: attempt.status.booking.mem for attempt in unconfined}
             cost, measures = await asyncio.to_thread(_measure, limits)
             for attempt, (memory, threads) in measures.items():
                 if attempts.get(attempt.key) is attempt:
@@ -111,9 +111,9 @@ def _measure(limits: Mapping[Attempt, int | None]) -> tuple[float, dict[Attempt,
     began = time.thread_time()
     measures = {}
     for attempt, pids in _pids(list(limits)).items():
-        memory = processes.memory_of(pids)
+        memory = tree.memory_of(pids)
         if len(pids) > 1 and memory > min(attempt.peak_mem * 1.5, limits[attempt] or memory):
             time.sleep(0.02)  # between vfork and exec a child shows all its parent's memory as its own
-            memory = min(memory, processes.memory_of(pids))
+            memory = min(memory, tree.memory_of(pids))
         measures[attempt] = memory, processes.threads_of(pids)
     return time.thread_time() - began, measures

@@ -175,8 +175,8 @@ class Requests:
             for card in capacity.cards
         ]
         return {
-            "cpus": [sum(job.request.cpus for job in running), capacity.cpus],
-            "mem": [sum(job.request.mem or 0 for job in running), capacity.mem],
+            "cpus": [sum(job.booking.cpus for job in running), capacity.cpus],
+            "mem": [sum(job.booking.mem or 0 for job in running), capacity.mem],
             "cards": cards,
         }
 
@@ -191,8 +191,8 @@ class Requests:
                     "user": name,
                     "running": len(jobs),
                     "waiting": self.site.books.waiting[name],
-                    "cpus": sum(job.request.cpus for job in jobs),
-                    "mem": sum(job.request.mem or 0 for job in jobs),
+                    "cpus": sum(job.booking.cpus for job in jobs),
+                    "mem": sum(job.booking.mem or 0 for job in jobs),
                     "gpus": len({card for job in jobs for card in job.allocation.gpus}),
                     "use": use.get(name, 0.0),
                 }

@@ -85,7 +85,7 @@ class Retry:
             return f"{label(job)} is {job.state}; {way_out}{', or give --failed' if job.tasks else ''}"
         if not self._has_folder(job):
             return f"the folder of {label(job)} is gone; submit it anew"
-        if reason := self._resources.misfit(request, job.user):
+        if reason := self._resources.misfit(replace(job, request=request).booking, job.user):
             return f"{label(job)} {reason}"
         for other in filter(None, (self._books.get(Key.of(plain)) for plain in job.after)):
             is_along = other.key in together or Key(other.id) in together

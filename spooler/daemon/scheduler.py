@@ -44,12 +44,29 @@ class Capacity:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """What is known of a Dask cluster."""
+
+    trouble: str | None = "it has not answered yet"
+    workers: tuple[tuple[int, Mapping[str, int]], ...] = ()
+    """The threads and the resources of each."""
+
+    def places_for(self, request: Request) -> int:
+        """One more than fit, so that a cluster which grows with its work sees that there is more."""
+        needs = request.as_dask_resources()
+        declared = {"GPU", *(name for _, has in self.workers for name in has)}
+        needs = {name: amount for name, amount in needs.items() if name in declared}
+        return 1 + sum(min([n, *(has.get(name, 0) // needs[name] for name in needs)]) for n, has in self.workers)
+
+
+@dataclass(frozen=True)
 class Standing:
     use: float = 0.0
     """In CPU-seconds, with the past faded."""
     caps: UserLimits = field(default_factory=UserLimits)
     barred: str | None = None
     most_without_cpus: int | None = None
+    clusters: Mapping[str, Reach] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -75,7 +92,7 @@ class Decisions:
 
 
 def ends_by(job: Status, started: float) -> float:
-    return started + (job.request.time or math.inf) + job.grace
+    return started + (job.booking.time or math.inf) + job.grace
 
 
 def misfit(request: Request, capacity: Capacity) -> str | None:
@@ -154,7 +171,7 @@ class _Reservation:
             before = self._free
             for other in ending:
                 before = before.less(other.request, other.allocation.gpus)
-            if self._needs.intersection(before.lacks(job.request)):
+            if self._needs.intersection(before.lacks(job.booking)):
                 # Jobs with no limit may hold on for ever, so what they hold cannot be counted on.
                 self._at, self._free = end, before if end == math.inf else self._free
                 break
@@ -162,13 +179,13 @@ class _Reservation:
 
     def is_delayed_by(self, job: Running, free: _Free, only_cards: bool) -> bool:
         after = free.less(job.request, job.allocation.gpus)
-        if free.pick_cards(self.job.request) and not after.pick_cards(self.job.request):
+        if free.pick_cards(self.job.booking) and not after.pick_cards(self.job.booking):
             return True
         if self._has_ended(job):
             return False
         takes = {"gpus": job.request.gpus, "mem": job.request.mem, "cpus": job.request.cpus}
         takes["job_limit"] = not job.request.cpus
-        lacking = self._free.less(job.request, job.allocation.gpus).lacks(self.job.request)
+        lacking = self._free.less(job.request, job.allocation.gpus).lacks(self.job.booking)
         return any(
             takes[resource] for resource in self._needs.intersection(lacking) if resource == "gpus" or not only_cards
         )
@@ -209,6 +226,15 @@ class _Turn:
         self._without_cpus += not job.request.cpus
         self._mem += job.request.mem or 0
         self._cards.update(job.allocation.gpus)
+
+    def limit_of_group(self, job: Status) -> Wait | None:
+        if full := [cap for group, cap in job.caps.items() if self.running_in[group] >= cap]:
+            return Wait("at_once", f"waiting at its limit of {full[0]} at once")
+        if job.dask:
+            reach = self.standing.clusters.get(job.dask, Reach())
+            if reach.trouble or self.running_in[job.groups[-1]] >= reach.places_for(job.request):
+                return Wait("dask", f"waiting for Dask: {reach.trouble or f'no worker of {job.dask} has room for it'}")
+        return None
 
     def obstacle(self, request: Request, cards: tuple[int, ...] | None) -> Wait | None:
         """Once a job has met a cap, the user's later jobs stay behind it, or they could starve it."""
@@ -279,9 +305,9 @@ def schedule(
             turns[first.user].line_up(first, lane)
     while turn := min((turn for turn in turns.values() if turn.heads), key=_Turn.rank, default=None):
         _, key, job, lane = heapq.heappop(turn.heads)
-        request = job.request
-        if full := [cap for group, cap in job.caps.items() if turn.running_in[group] >= cap]:
-            decisions.waits[key] = Wait("at_once", f"waiting at its limit of {full[0]} at once")
+        request = job.booking
+        if wait := turn.limit_of_group(job):
+            decisions.waits[key] = wait
             continue
         if reason := misfit(request, capacity) or over_cap(request, turn.standing.caps):  # lowered since its acceptance
             decisions.waits[key] = Wait("too_large", reason)
@@ -292,13 +318,13 @@ def schedule(
         lacking = free.lacks(request)
         cores = () if lacking else tuple(sorted(sorted(loads, key=loads.__getitem__)[: request.cpus]))
         started = Running(
-            request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now), job.user, tuple(job.caps)
+            request, Allocation(cores, free.pick_cards(request) or ()), ends_by(job, now), job.user, job.groups
         )
         # A job whose cards are kept for another is waiting for those, whatever else it lacks.
         rivals = reservations.values() if started.allocation.gpus or not lacking else ()
         if ahead := next((held.job for held in rivals if held.is_delayed_by(started, free, bool(lacking))), None):
             why = "it could run too long" if request.time else "it has no time limit"
-            why = "the free cards are kept for it" if request.gpus and free.pick_cards(ahead.request) else why
+            why = "the free cards are kept for it" if request.gpus and free.pick_cards(ahead.booking) else why
             decisions.waits[key] = Wait("reserved", f"waiting behind job {ahead.key}, which it might delay: {why}")
             continue
         if lacking:

@@ -1,11 +1,14 @@
 """The parts that all stages of a running daemon share."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from spooler.daemon.books import Books
 from spooler.daemon.confinement import Confinement
+from spooler.daemon.plan import Plan
 from spooler.daemon.resources import Resources
-from spooler.daemon.users import Users
+from spooler.daemon.users import User, Users
+from spooler.host.login import Login
 from spooler.model.layout import Layout
 
 
@@ -16,3 +19,8 @@ class Site:
     users: Users
     resources: Resources
     confinement: Confinement
+
+    async def login_for(self, user: User, plan: Plan) -> Login:
+        if plan.environment is None:
+            return await user.logins.get(user.account, partial(self.confinement.placer, user.account))
+        return Login(plan.environment, plan.umask or 0)

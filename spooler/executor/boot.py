@@ -1,7 +1,7 @@
 """The script that the daemon runs to start a launcher: ``python boot.py [CLOUDPICKLE_FOLDER [MODULE...]]``.
 
 It loads this folder under a private name, so that none of the daemon's packages is put on a job's ``sys.path``.
-With ``--show`` first, it runs ``show.py`` for a client.
+With ``--show`` first, it runs ``show.py`` for a client, and with ``--probe`` it looks at a Dask cluster.
 """
 
 import os
@@ -27,6 +27,8 @@ if __name__ == "__main__":
         del sys.path[0]
     if sys.argv[1:2] == ["--show"]:
         load("show").main(*sys.argv[2:])  # type: ignore[no-untyped-call]
+    elif sys.argv[1:2] == ["--probe"]:
+        load("relay.cluster").probe(sys.argv[2])  # type: ignore[no-untyped-call]
     else:
         load("launcher").main(sys.argv[1:])  # type: ignore[no-untyped-call]
 elif __name__ == "__mp_main__":

@@ -18,8 +18,9 @@ import sys
 from typing import Any
 
 from . import cgroup, child, disk, monitor, protocol, rotation, tree
-from .protocol import Launch
+from .protocol import Launch, Verdict
 
+_RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
@@ -41,6 +42,10 @@ def main(arguments: list[str]) -> None:
     launch = _serve()
     # Only a function's process gets here, with nothing of the launcher's left on its stack.
     _prctl(_PR_SET_NAME, own_name)
+    if launch.relay:
+        from .relay import attempt
+
+        attempt.run(launch)
     program.run(launch)
 
 
@@ -119,7 +124,14 @@ def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
     for path in (launch.stdout, launch.stderr):
         disk.sync(path)
     fields: dict[str, object] = {}
-    verdict = protocol.parse(_tail(launch.verdict)).verdict if launch.call else None
+    left = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
+    verdict = left.verdict
+    if launch.relay and left.ending:  # how it ended on its worker
+        stopped = ending.stopped or left.ending.stopped
+        ending = left.ending._replace(time=ending.time, stopped=stopped, interrupted=ending.interrupted)
+    elif launch.relay:
+        ending = ending._replace(exit_code=None, signal=None, cpu_seconds=0, peak_mem=0)
+        verdict = verdict if verdict and not verdict.ok else Verdict(False, protocol.RELAY_DIED, _RELAY_DIED)
     if verdict:
         fields["verdict"] = verdict
     elif ending.exit_code:
@@ -127,7 +139,7 @@ def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
         words = _tail(log, max(0, -rotation.offset(log))).rstrip().rpartition(b"\n")[2]
         ending = ending._replace(last_words=words.decode("utf-8", "replace")[:300])
     disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
-    if not _daemon_is_there():
+    if not monitor.is_daemon_there():
         os.fsync(record)  # otherwise the ledger is about to make it durable
     _forget_verdict(launch)
 
@@ -136,14 +148,6 @@ def _forget_verdict(launch: Launch) -> None:
     if launch.call:
         with contextlib.suppress(OSError):
             os.unlink(launch.verdict)
-
-
-def _daemon_is_there() -> bool:
-    try:
-        os.write(0, b"")
-    except OSError:
-        return False
-    return True
 
 
 def _tail(path: str, start: int = 0) -> bytes:

@@ -17,6 +17,14 @@ _SHUTDOWN_WINDOW = 300.0
 _SHORTEST_POLL, _LONGEST_POLL = 0.05, 2.0
 
 
+def is_daemon_there() -> bool:
+    try:
+        os.write(0, b"")
+    except OSError:
+        return False
+    return True
+
+
 class Monitor:
     def __init__(self, pid: int, record: int, launch: Launch, group: Cgroup | None) -> None:
         self._pid = pid
@@ -122,6 +130,8 @@ class Monitor:
             self._poll()
 
     def _poll(self) -> None:
+        if self._launch.is_tied and not is_daemon_there():
+            self._stop(protocol.CANCELLED, 0)
         if self._group and self._memory:
             self._memory.sample()
             # The kernel kills one process, and the rest may hang without it or even exit 0.

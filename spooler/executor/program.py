@@ -27,19 +27,21 @@ class _Lender:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         above = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        return PathFinder.find_spec(name, [above]) if name == "spooler" else None
+        if name != "spooler" or getattr(PathFinder.find_spec(name), "origin", None):  # a mere folder has none
+            return None
+        return PathFinder.find_spec(name, [above])
 
 
 def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
     pickles.import_cloudpickle(spare_cloudpickle)
-    sys.meta_path.append(_Lender)
+    sys.meta_path.insert(0, _Lender)
     if modules:
         preload.in_launcher(modules)
 
 
 def prepare_worker() -> None:
     """For a process that multiprocessing has spawned, which gets the import path but not the finders."""
-    sys.meta_path.append(_Lender)
+    sys.meta_path.insert(0, _Lender)
     if path := os.environ.get(_SOURCES_VARIABLE):
         Sources(path).install()
 

@@ -21,6 +21,8 @@ ORDER_SIGNAL = signal.SIGUSR1
 DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
 MAX_RECORD = 32 << 10
+WORKER_DIED, RELAY_DIED = "worker_died", "relay_died"
+"""Verdicts that mean that the attempt's fate is unknown."""
 
 
 class CallFiles(NamedTuple):
@@ -51,6 +53,29 @@ class Launch(NamedTuple):
     open_files: int
     time: float | None
     grace: float
+    relay: dict[str, Any] | None = None
+    """The fields of ``Relay``, for a job that runs on a Dask cluster."""
+    is_tied: bool = False
+    """On a Dask worker: the job must not outlive whoever started its launcher."""
+
+
+class Relay(NamedTuple):
+    cluster: str
+    needs: dict[str, int]
+    """As Dask's worker resources."""
+    priority: int
+    argv: list[str]
+    call: list[str]
+    env: dict[str, str]
+    """What is added to the worker's own."""
+    cwd: str
+    python: str
+    is_python_chosen: bool
+    time: float | None
+    bundle: str
+    accepted: float
+    note: str
+    """Where the relay says what it is waiting for."""
 
 
 class Process(NamedTuple):

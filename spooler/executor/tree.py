@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .protocol import Process
+
+_WHOLE = (b"RssAnon", b"RssShmem", b"VmSwap")
+_PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
 
 
 def _stat(pid: int) -> list[bytes] | None:
@@ -52,3 +55,16 @@ def send(pids: Iterable[int], *signals: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             for number in signals:
                 os.kill(pid, number)
+
+
+def memory_of(pids: Sequence[int]) -> int:
+    """As a cgroup counts it: shared pages once, and nothing for mapped files, which the kernel can drop."""
+    alone = len(pids) == 1  # then there is nothing to share, and no need to walk its pages
+    source, keys = ("status", _WHOLE) if alone else ("smaps_rollup", _PROPORTIONAL)
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/{source}", "rb") as file:
+            fields = dict(line.partition(b":")[::2] for line in file)
+            found = keys if all(key in fields for key in keys) else (b"Pss", b"VmRSS")  # an older kernel
+            total += sum(int(fields[key].split()[0]) << 10 for key in found if key in fields)
+    return total

@@ -10,8 +10,6 @@ import psutil
 from spooler.executor import tree
 from spooler.executor.protocol import Process
 
-_PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
-
 
 class Strays:
     """The processes of a job whose launcher is no longer there to be their ancestor.
@@ -60,19 +58,6 @@ def families(roots: Iterable[int]) -> dict[int, list[int]]:
     """The descendants of each root, from one pass over the machine's processes."""
     children = tree.children_by_parent()
     return {root: tree.descendants(root, children) for root in roots}
-
-
-def memory_of(pids: Sequence[int]) -> int:
-    """As a cgroup counts it: shared pages once, and nothing for mapped files, which the kernel can drop."""
-    alone = len(pids) == 1  # then there is nothing to share, and no need to walk its pages
-    source, keys = ("status", (b"RssAnon", b"RssShmem", b"VmSwap")) if alone else ("smaps_rollup", _PROPORTIONAL)
-    total = 0
-    for pid in pids:
-        with contextlib.suppress(OSError, psutil.Error):
-            lines = (line.partition(b":") for line in Path(f"/proc/{pid}/{source}").read_bytes().split(b"\n"))
-            sizes = [int(value.split()[0]) << 10 for key, _, value in lines if key in keys]
-            total += sum(sizes) if len(sizes) == len(keys) else psutil.Process(pid).memory_full_info().pss
-    return total
 
 
 def threads_of(pids: Sequence[int]) -> int:

@@ -68,6 +68,7 @@ class JobFolder:
     sources = _Entry(".sources")
     cleaned_script = _Entry(".spool-script")
     verdict = _Entry(".spool-verdict")
+    note = _Entry(".spool-note")
     status = _Entry("status.json")
     result = _Entry("result")
     stdout = _Entry("stdout.log")

@@ -43,6 +43,7 @@ class Options:
     each: str | None = None
     chunksize: int | None = None
     preload: tuple[str, ...] = ()
+    dask: str | None = None
 
     @property
     def is_sweep(self) -> bool:
@@ -176,6 +177,14 @@ def _choice(value: object) -> str:
     return str(value).lower() if isinstance(value, bool | float) else _argument(value)
 
 
+def _cluster(value: object) -> str:
+    return _name(value).strip()
+
+
+def is_scheduler_file(cluster: str) -> bool:
+    return "://" not in cluster and ("/" in cluster or cluster.endswith(".json"))
+
+
 def _modules(value: object) -> tuple[str, ...]:
     names = [name.strip() for text in map(_text, _listed(value)) for name in text.split(",")]
     if wrong := [name for name in names if not all(part.isidentifier() for part in name.split("."))]:
@@ -214,16 +223,12 @@ OPTIONS = {
     "each": Option(_text, "FILE", "a task for each line, put in for {}; - is stdin"),
     "chunksize": Option(partial(parse_count, least=1, most=MAX_TASKS), "N", "calls that one task makes"),
     "preload": Option(_modules, "MODULE", "import it once, and not in each call", repeats=True),
+    "dask": Option(_cluster, "CLUSTER", "run it on Dask: an address, a scheduler file or a name"),
 }
-
-# Refused by name, because running a job without what it asked for would be a lie.
-UNSUPPORTED = frozenset({"dask"})
 
 
 def find_option(spelling: str) -> str:
     key = normal_key(spelling)
-    if key in UNSUPPORTED:
-        raise SpoolError(f"{key} is not supported by this version of Spooler")
     if key not in OPTIONS:
         raise SpoolError(f"unknown option {quote(spelling)}; {suggest(key, OPTIONS)}")
     return key

@@ -33,6 +33,9 @@ class Request:
         cards = plural(self.gpus, "GPU")
         return f"{format_size(self.gpu_mem)} on {cards}" if self.gpu_mem else cards
 
+    def as_dask_resources(self) -> dict[str, int]:
+        return {name: n for name, n in (("CPU", self.cpus), ("MEMORY", self.mem), ("GPU", self.gpus)) if n}
+
     def __str__(self) -> str:
         parts = (
             plural(self.cpus, "CPU"),
@@ -41,6 +44,9 @@ class Request:
             self.time and f"up to {format_duration(self.time)}",
         )
         return ", ".join(str(part) for part in parts if part)
+
+
+_RELAY = Request(cpus=0, mem=256 << 20)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +98,17 @@ class Status:
     inputs: Mapping[str, str] | None = None
     pool: tuple[str, int] | None = None
     """A name that the jobs of one executor share, and how many of them may run at once."""
+    dask: str | None = None
+
+    @property
+    def booking(self) -> Request:
+        """What it takes of this machine."""
+        return _RELAY if self.dask else self.request
+
+    @property
+    def groups(self) -> tuple[int | str, ...]:
+        """Those whose running jobs are counted: the ones in ``caps``, and its cluster."""
+        return (*self.caps, f"dask {self.dask}") if self.dask else tuple(self.caps)
 
     @property
     def caps(self) -> dict[int | str, int]:
@@ -123,18 +140,20 @@ class Status:
 
     def public(self) -> "Status":
         """What other users may know: who, what resources and how long, but nothing that tells what it does."""
-        is_telling = self.state.is_final or self.reason_code in ("backoff", "dependency")
+        is_telling = self.state.is_final or self.dask or self.reason_code in ("backoff", "dependency")
         reason = self.state.value if is_telling else self.reason
         code = self.state.value if self.state.is_final else self.reason_code
         hidden: dict[str, Any] = dict.fromkeys(("exit_code", "signal", "kind", "command", "inputs"))
-        return replace(self, name="-", drop="", notes=(), reason=reason, reason_code=code, **hidden)
+        return replace(
+            self, name="-", drop="", notes=(), reason=reason, reason_code=code, dask=self.dask and "-", **hidden
+        )
 
     def to_json(self) -> dict[str, Any]:
         parts = {name: _as_dict(getattr(self, name)) for name in _PARTS}
         if self.request.gpu_mem is None:
             del parts["request"]["gpu_mem"]
         data = {"format": FORMAT} | _as_dict(self) | parts | {"id": self.id or None}
-        for name in ("tasks", "at_once", "task", "inputs", "pool"):
+        for name in ("tasks", "at_once", "task", "inputs", "pool", "dask"):
             if data[name] is None:
                 del data[name]
         return data

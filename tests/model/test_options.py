@@ -73,7 +73,7 @@ def test_resources_and_order_as_flags(tmp_path):
         ("#SPOOL --cpus", "--cpus needs a value"),
         ("#SPOOL --name 'open", "No closing quotation"),
         ("#SPOOL --env A", "env needs NAME=VALUE"),
-        ("#SPOOL --dask x", "dask is not supported"),
+        ("#SPOOL --array 3-1", "has no task"),
         ("#SPOOL --files ../x", "outside the drop"),
         ("#SBATCH --nodes=4", "asks for 4 machines"),
         ("#SBATCH -c many", '--cpus-per-task "many" is not a whole number'),

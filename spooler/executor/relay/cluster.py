@@ -1,0 +1,81 @@
+"""Finding a cluster, and telling the daemon whether it can be reached."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import logging
+import os
+import re
+import select
+import sys
+from typing import Any
+
+_CONNECT_WITHIN, _LOOK_EVERY = 5.0, 1.0
+
+
+class Unreachable(Exception):
+    pass
+
+
+def connect(name: str) -> Any:
+    distributed = importlib.import_module("distributed")
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it would write into the job's stderr
+    address = _address(name)
+    try:
+        return distributed.Client(address, timeout=_CONNECT_WITHIN, set_as_default=False, name="spooler")
+    except Exception as error:
+        cause = "no answer" if isinstance(error, OSError) else " ".join(str(error).split())[:200]
+        raise Unreachable(f"cannot reach {address}: {cause}") from None
+
+
+def _address(name: str) -> str:
+    if not re.search(r"[:/]|\.json$", name):
+        home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        path = os.path.join(home, "spooler", "clusters.toml")
+        name = _field(path, importlib.import_module("tomllib").loads, name)
+    if name.startswith(("/", "~")):
+        return _field(os.path.expanduser(name), json.loads, "address")
+    return name
+
+
+def _field(path: str, parse: Any, key: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(1 << 20)
+        value = parse(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")).get(key)
+    except (OSError, ValueError, AttributeError) as error:
+        raise Unreachable(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if not isinstance(value, str) or not value:
+        raise Unreachable(f'{path} has no line such as {key} = "tcp://host:8786"')
+    return value
+
+
+def workers(client: Any) -> list[tuple[int, dict[str, float]]]:
+    """The threads and the resources of each."""
+    found = client.sync(client.scheduler.identity, callback_timeout=_CONNECT_WITHIN)["workers"].values()
+    return [(worker["nthreads"], dict(worker["resources"])) for worker in found]
+
+
+def probe(name: str) -> None:
+    """A line of JSON on the daemon's socket whenever what it finds changes, until the daemon closes that."""
+    client, said = None, None
+    while True:
+        try:
+            client = client or connect(name)
+            found: dict[str, Any] = {
+                "workers": [[n, {k.upper(): v for k, v in has.items()}] for n, has in workers(client)]
+            }
+        except ImportError:
+            sys.exit(1)  # the job's own relay will say what to install
+        except Exception as error:
+            found = {"trouble": str(error) if isinstance(error, Unreachable) else "the connection was lost"}
+            with contextlib.suppress(Exception):
+                client and client.close(timeout=1)
+            client = None
+        if found != said:
+            with contextlib.suppress(OSError):
+                os.write(0, json.dumps(said := found).encode() + b"\n")
+        if select.select([0], [], [], _LOOK_EVERY)[0]:
+            os._exit(0)
