@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import cloudpickle
+
 from spooler.client.drop import from_here, inherited, new_drop, seal
 from spooler.client.job import Job
 from spooler.client.snapshot import Project
@@ -20,6 +22,8 @@ from spooler.model.errors import SpoolError
 from spooler.model.layout import SNAPSHOTS, Layout
 from spooler.model.options import Options
 from spooler.model.sweep import MAX_TASKS, parse_array
+
+_NO_FILE = "<dynamic-code>"  # what cloudpickle puts for a file's name, which leaves tracebacks without their lines
 
 _project = Project()
 os.register_at_fork(after_in_child=lambda: Project.__init__(_project))  # another thread may have held its lock
@@ -45,6 +49,7 @@ class _Packer:
     def __init__(self, layout: Layout) -> None:
         self.jobs: dict[str, None] = {}
         self.names: set[str] = set()
+        self.origins: set[str] = set()
         self._layout = layout
 
     def dump(self, value: object, file: BinaryIO, what: str) -> None:
@@ -69,6 +74,11 @@ class _Packer:
         if type(found) is types.CodeType:
             texts = (*found.co_names, *(text for text in found.co_consts if isinstance(text, str) and len(text) < 200))
             self.names.update(part for text in texts for part in text.split("."))
+            self.origins.add(found.co_filename)
+            make, fields = cloudpickle.Pickler.dispatch_table[types.CodeType](found)
+            return make, tuple(
+                found.co_filename if isinstance(field, str) and field == _NO_FILE else field for field in fields
+            )
         return None
 
 
@@ -92,7 +102,7 @@ def drop_call(
                 ),
             )
         store = folder.path.with_name(SNAPSHOTS)
-        _project.snapshot(packer.names, snapshot_cap).put(folder.sources, store)
+        _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, store)
         options = replace(options, after=(*options.after, *packer.jobs))
         return seal(folder, options, inherited(os.environ), sys.executable, pool=pool)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 from spooler.client.output import folder_of
 from spooler.client.queue import Queue
 from spooler.executor import failures, results
-from spooler.executor.sources import Sources
+from spooler.executor.sources import load_with
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -86,15 +85,7 @@ def outcomes_of_chunk(queue: Queue, task: Status, calls: int) -> list[Outcome]:
 
 
 def with_sources(queue: Queue, job: Status, load: Callable[[], _T]) -> _T:
-    """A module that this process cannot import may be among the sources that the job was submitted with."""
-    try:
-        return load()
-    except ModuleNotFoundError:
-        if not os.path.exists(path := str(queue.boxes(job).folder(job.name, job.id).sources)):
-            raise
-    results.open_own(path).close()
-    with Sources(path).as_last_resort():
-        return load()
+    return load_with(str(queue.boxes(job).folder(job.name, job.id).path), load)
 
 
 def _load(queue: Queue, job: Status) -> Any:

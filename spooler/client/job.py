@@ -59,10 +59,10 @@ class Job(Future[_T]):
         self._queue.command("kill", jobs=[str(self.id)], grace=None)
 
     def running(self) -> bool:
-        return self._status.state is State.RUNNING and not self.done()
+        return bool(self._status.started) and not self.done()
 
     def cancel(self) -> bool:
-        """Only a job that is not running, and only while the daemon is."""
+        """Only a job that is not running or a sweep that has not begun, and only while the daemon is."""
         if not self.done():
             with contextlib.suppress(DaemonDown):
                 if (status := self._queue.cancel(str(self.id))).state is State.CANCELLED:
@@ -78,6 +78,13 @@ class Job(Future[_T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         returned, value = self._await_outcome(timeout)
         return None if returned else value
+
+    def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
+        """From Python 3.15 on, asyncio reads this and not ``result``."""
+        if not self.done() or self.cancelled():
+            return self.done(), self.cancelled(), None, None
+        returned, value = self._await_outcome(0)
+        return True, False, value if returned else None, None if returned else value
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self._status.name!r} {self._status.state}>"

@@ -55,9 +55,9 @@ class Queue:
             self.warn(note)
         return status
 
-    def cancel(self, job: str) -> Status:
-        """Unless it is running."""
-        return self._ask("cancel", job=job)[0]
+    def cancel(self, job: str, waiting_tasks: bool = False) -> Status:
+        """Unless it has begun. Of a sweep that has, it can still take the tasks that wait."""
+        return self._ask("cancel", job=job, waiting_tasks=waiting_tasks)[0]
 
     def _hand_in(self, ticket: str) -> Status:
         try:

@@ -6,6 +6,7 @@ are entered, and those that some import names.
 
 import contextlib
 import hashlib
+import linecache
 import os
 import re
 import site
@@ -25,7 +26,6 @@ from spooler.model.units import format_size
 
 DEFAULT_CAP = 20 << 20
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _IMPORT = re.compile(rb"\b(?:from|import|import_module)\b[^\n]*")
 _TICK = 50_000_000  # nanoseconds within which a second edit might leave a file's times as they are
 
@@ -66,17 +66,20 @@ class Project:
         self._lock = threading.Lock()
         self._read: dict[str, tuple[object, Any]] = {}
         self._modules: tuple[object, dict[str, str]] = None, {}
+        self._origins: dict[str, str | None] = {}
         self._last: tuple[object, Snapshot] | None = None
 
-    def snapshot(self, names: Collection[str], cap: int | None) -> Snapshot:
-        """``names`` are those that the pickled code uses. With no ``cap``, only the import path is taken."""
+    def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> Snapshot:
+        """``names`` and ``origins`` are what the pickled code uses and is from. No ``cap`` means no sources."""
         with self._lock:
             before, after = _import_path()
-            roots = [entry for entry in (*before, *after) if not _is_installed(entry)]
+            roots = [entry for entry in (*before, *after) if not sources.is_installed(entry)]
             loaded = self._loaded(roots) if cap else {}
+            texts, loaded = self._texts(roots, loaded, names, cap) if cap else ({}, {})
             named = {name: file for name, file in loaded.items() if not _is_found(name, file, roots, loaded)}
-            texts = self._texts(roots, loaded, names, cap) if cap else {}
-            content = before, after, texts, named
+            cells = {name: "".join(linecache.getlines(name)) for name in sorted(origins) if cap and name not in texts}
+            texts |= {name: text.encode(errors="replace") for name, text in cells.items() if text}
+            content = before, after, texts, named, sorted(texts.keys() & origins)
             if not self._last or self._last[0] != content:
                 data = sources.encode(*content)
                 self._last = content, Snapshot(data, hashlib.sha256(data).hexdigest())
@@ -88,10 +91,13 @@ class Project:
             specs = {name: _spec_of(module) for name, module in list(sys.modules.items())}
             files = {name: str(spec.origin) for name, spec in specs.items() if getattr(spec, "name", None) == name}
             own = {name: os.path.abspath(file) for name, file in files.items() if file.endswith(".py")}
-            self._modules = state, {name: file for name, file in own.items() if not _is_installed(file)}
+            self._modules = state, {name: file for name, file in own.items() if not sources.is_installed(file)}
         return self._modules[1]
 
-    def _texts(self, roots: list[str], loaded: dict[str, str], names: Collection[str], cap: int) -> dict[str, bytes]:
+    def _texts(
+        self, roots: list[str], loaded: dict[str, str], names: Collection[str], cap: int
+    ) -> tuple[dict[str, bytes], dict[str, str]]:
+        """With the modules that are loaded, it returns those that an editable install would give."""
         wanted = {*names, *(part for name in loaded for part in name.split("."))}
         packages = (os.path.dirname(file) for file in loaded.values() if file.endswith("/__init__.py"))
         files, folders, seen = list(loaded.values()), [*roots, *packages], set()
@@ -105,7 +111,11 @@ class Project:
                     wanted |= source.imported
                     if (size := size + len(source.text)) > cap:
                         raise _too_large(texts, roots, cap)
-            files = []
+            editable = (
+                {name: top for name in wanted - loaded.keys() if (top := self._editable(name))} if _finders() else {}
+            )
+            loaded, files = loaded | editable, list(editable.values())
+            folders += [os.path.dirname(file) for file in files if file.endswith("/__init__.py")]
             for folder in folders:
                 if (real := os.path.realpath(folder) if os.path.islink(folder) else folder) not in seen:
                     seen.add(real)
@@ -114,7 +124,14 @@ class Project:
                     passed_over.update(inner)
             folders = [f for f in passed_over if os.path.basename(f) in wanted or os.path.isfile(f"{f}/__init__.py")]
             passed_over.difference_update(folders)
-        return dict(sorted(texts.items()))
+        return dict(sorted(texts.items())), loaded
+
+    def _editable(self, name: str) -> str | None:
+        if name not in self._origins:
+            specs = (finder.find_spec(name, None) for finder in _finders() if name.isidentifier())
+            origin = next((str(spec.origin) for spec in specs if spec), "")
+            self._origins[name] = origin if origin.endswith(".py") and not sources.is_installed(origin) else None
+        return self._origins[name]
 
     def _remembered(self, path: str, read: Callable[[str], _T]) -> _T | None:
         try:
@@ -126,6 +143,11 @@ class Project:
             return None  # nor could it be imported
         value: _T = self._read[path][1]
         return value
+
+
+def _finders() -> list[Any]:
+    """Those of editable installs. Asking any other might set something off."""
+    return [finder for finder in sys.meta_path if "editable" in getattr(finder, "__module__", "")]
 
 
 def _spec_of(module: object) -> Any:
@@ -146,12 +168,6 @@ def _import_path() -> tuple[list[str], list[str]]:
     return [e for e in entries[:split] if e in added], [e for e in entries[split:] if e in added]
 
 
-def _is_installed(path: str) -> bool:
-    folder = f"{path}/"
-    is_known = folder.startswith((f"{os.path.dirname(os.__file__)}/", f"{_OURS}/"))
-    return is_known or "/site-packages/" in folder or "/dist-packages/" in folder
-
-
 def _is_found(name: str, file: str, roots: list[str], loaded: dict[str, str]) -> bool:
     """False for a module that was loaded by its path, or by the finder of an editable install."""
     stem = file.removesuffix(".py").removesuffix("/__init__")
@@ -162,8 +178,8 @@ def _is_found(name: str, file: str, roots: list[str], loaded: dict[str, str]) ->
 
 def _listing(folder: str) -> tuple[list[str], list[str]]:
     with os.scandir(folder) as found:
-        entries = [entry for entry in found if entry.name.removesuffix(".py").isidentifier()]
-    folders = [e.path for e in entries if e.is_dir() and e.name != "__pycache__" and not _is_installed(e.path)]
+        entries = [e for e in found if e.name.isidentifier() or (e.name.endswith(".py") and e.name[0] != ".")]
+    folders = [e.path for e in entries if e.is_dir() and e.name != "__pycache__" and not sources.is_installed(e.path)]
     return [entry.path for entry in entries if entry.name.endswith(".py") and entry.is_file()], folders
 
 

@@ -138,7 +138,7 @@ class Spool(futures.Executor):
             self._changed.wait_for(lambda: not scope.submitting)
             live = list(scope.live)
         for job in sorted(live, key=lambda job: job._status.id, reverse=True) if cancel_futures else ():
-            job.cancel()
+            job._cancel_what_waits() if isinstance(job, Sweep) else job.cancel()
         if wait:
             futures.wait(live)
 

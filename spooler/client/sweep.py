@@ -1,5 +1,6 @@
 """A sweep as a future, and its tasks as futures."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from spooler.client import endings
+from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome
 from spooler.client.job import Job, time_left
 from spooler.client.output import folder_of
@@ -48,6 +50,11 @@ class Sweep(Job[list[Pair]]):
     def tasks(self) -> list[Task]:
         """A future for each task, for taking results as they come."""
         return [Task(self._queue, task) for task in self._queue.tasks(self._accepted(None))]
+
+    def _cancel_what_waits(self) -> None:
+        if not self.cancel():
+            with contextlib.suppress(DaemonDown):
+                self._queue.cancel(str(self.id), waiting_tasks=True)
 
     def _load(self) -> Outcome:
         if not self._status.tasks:  # rejected

@@ -81,6 +81,8 @@ def _with_tasks(status: Status, plan: Plan) -> Status:
         return status
     shape = Shape.of(options.array, options.param, len(plan.lines))
     words = plan.words()
+    if options.each and not uses([*words, *options.env.values()], EACH):
+        raise SpoolError("a task's line cannot be added to the end of this command; write {} where it goes")
     notes = [
         f"{{{name}}} is not in the command; a task has it as ${variable_of(name)}"
         for name in options.param

@@ -193,14 +193,29 @@ class Attempt:
         status, known = self.status, {card.index: card for card in reversed(site.resources.capacity().cards)}
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
         seen, max_output = site.confinement.cards_as_seen(cards), site.resources.settings.limits_output
-        followed = [self._books.get(Key.of(job)) for job in status.after] if status.kind == "function" else []
         shape = None if status.task is None else self._books.roster(status.id).shape
-        setting = Setting(site.layout.root, max_output, seen, list(filter(None, followed)), shape)
+        setting = Setting(site.layout.root, max_output, seen, self._followed(), shape)
         with user.account.acting():
             prepared = prepare(status, plan, login, user.outbox, setting)
         user.outbox.put_away_last_attempt(status)
         self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
         return prepared
+
+    def _followed(self) -> dict[str, str]:
+        """The folders of the jobs whose results a function may be given, by id and by ticket."""
+        whole = self._books.live[Key(self.key.id)]
+        roster = self._books.roster(whole.id) if whole.tasks else None
+        if roster and roster.followed is not None:
+            return roster.followed
+        jobs = filter(None, (self._books.get(Key.of(job)) for job in whole.after if whole.kind == "function"))
+        followed = {
+            name: str(self._user.outbox.folder(job).path)
+            for job in jobs
+            for name in (str(job.key), *[job.drop] * (job.task is None))
+        }
+        if roster:
+            roster.followed = followed
+        return followed
 
     async def _launch(self) -> None:
         """Returns once the launcher is done with the attempt, or dead."""

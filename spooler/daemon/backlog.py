@@ -118,7 +118,7 @@ class Backlog:
             if status and lane:
                 self._give_reason(status, "queue", IN_LINE)
         if followed := self._followers.get(key.id):
-            is_over = not status or bool(status.tasks and self._books.roster(key.id).rest.state == State.CANCELLED)
+            is_over = not status or self._books.has_ended_untouched(status)
             for other in () if not is_over else [key] if key.is_task else list(followed):
                 for follower in followed.pop(other, ()) if self._has_ended(other) else ():
                     self._strike_off(follower, other)
@@ -140,11 +140,13 @@ class Backlog:
             bisect.insort(self._lanes.setdefault(lane, []), key)
 
     def _is_free_of_others(self, status: Status) -> bool:
-        if not status.after and not status.after_any:
+        """A task follows what its sweep does, until it has once started."""
+        whole = self._books.live[Key(status.id)] if status.task is not None and status.attempt == 1 else status
+        if not whole.after and not whole.after_any:
             return True
         if (key := status.key) not in self._awaited:
-            self._awaited[key] = status.followed
-            for other in status.followed:
+            self._awaited[key] = whole.followed
+            for other in list(self._awaited[key]):
                 if self._has_ended(other):
                     self._strike_off(key, other)
                 else:

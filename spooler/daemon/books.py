@@ -89,9 +89,13 @@ class Books:
         self._wake.set()
         return self._committed
 
-    def change_untouched(self, job_id: int, state: State, code: str, reason: str) -> None:
+    def change_untouched(self, job_id: int, state: State, code: str, reason: str, is_kill: bool = False) -> None:
         """All the tasks of a sweep to which nothing has happened yet, in one step."""
-        self.change(self.roster(job_id).move_rest(self._sweep(job_id), state, code, reason))
+        self.change(self.roster(job_id).move_rest(self._sweep(job_id), state, code, reason, is_kill))
+
+    def has_ended_untouched(self, changed: Status) -> bool:
+        """Untouched tasks are cancelled without a word of their own, so their sweep's changes must stand for it."""
+        return bool(changed.tasks) and (changed.state.is_final or self.roster(changed.id).rest.state == State.CANCELLED)
 
     def _enlist(self, status: Status) -> None:
         self._uncommitted.pop(status.key, None)  # so that a sweep's status.json is written after its tasks'

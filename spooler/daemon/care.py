@@ -22,7 +22,7 @@ class Care:
         if job.state.is_final:
             return
         if job.tasks:
-            self._books.change_untouched(job.id, State.CANCELLED, "cancelled", "cancelled")
+            self._books.change_untouched(job.id, State.CANCELLED, "cancelled", "cancelled", is_kill=True)
             for task in self._books.live_tasks(job.id):
                 self.cancel(task, grace)
         elif job.state is State.RUNNING:
@@ -31,6 +31,12 @@ class Care:
             log.info("job %s (%s) is cancelled", job.key, job.name)
             what = f"attempt {job.attempt}" if job.attempt > 1 else "it"
             self._books.change(job.becomes(State.CANCELLED, "cancelled", f"cancelled before {what} started"))
+
+    def cancel_waiting_tasks(self, sweep: Status) -> None:
+        self._books.change_untouched(sweep.id, State.CANCELLED, "cancelled", "cancelled")
+        for task in self._books.live_tasks(sweep.id):
+            if task.state is not State.RUNNING:
+                self.cancel(task, None)
 
     def hold(self, jobs: Sequence[Status]) -> None:
         self._move(jobs, "held", State.QUEUED, State.HELD, "held", ON_HOLD)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from spooler.daemon.backlog import Backlog
-from spooler.daemon.outcome import STOPPING
 from spooler.daemon.site import Site
 from spooler.daemon.users import Caller, User
 from spooler.model.errors import SpoolError, quote
@@ -101,8 +100,11 @@ class Desk:
         return status
 
     async def wait(self, key: Key) -> Status:
+        def concerns(changed: Status) -> bool:
+            return changed.key == key or (changed.id == key.id and self._books.has_ended_untouched(changed))
+
         while not (status := self.find(str(key))).state.is_final:
-            await _next_call(self._books.listeners, lambda changed: concerns(changed, key))
+            await _next_call(self._books.listeners, concerns)
         return status
 
     async def committed(self, jobs: Iterable[Key] = ()) -> list[Status]:
@@ -113,15 +115,6 @@ class Desk:
         except TimeoutError:
             raise SpoolError(f"the change holds, but is not on the disk yet: {self._books.trouble.cause}") from None
         return [self.find(str(key)) for key in jobs]
-
-
-def concerns(changed: Status, key: Key) -> bool:
-    """Untouched tasks are cancelled without a word of their own."""
-    return changed.key == key or (changed.id == key.id and ends_untouched(changed))
-
-
-def ends_untouched(changed: Status) -> bool:
-    return bool(changed.tasks) and (changed.state.is_final or changed.reason_code == STOPPING)
 
 
 async def _next_call(listeners: list[Callable[..., None]], matters: Callable[..., bool]) -> None:

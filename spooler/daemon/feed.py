@@ -8,7 +8,7 @@ import json
 from collections import Counter
 
 from spooler.daemon.books import Books
-from spooler.daemon.desk import Desk, ends_untouched
+from spooler.daemon.desk import Desk
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -57,7 +57,7 @@ class Feed:
             for tokens in self._tokens.pop(changed.drop, {}).values():
                 self._due |= dict.fromkeys(tokens)
         tasks = self._tokens.get(changed.id, {})
-        for task in list(tasks) if ends_untouched(changed) else [changed.task]:
+        for task in list(tasks) if tasks and self._books.has_ended_untouched(changed) else [changed.task]:
             self._due |= dict.fromkeys(tasks.get(task, ()), changed if task == changed.task else None)
         if self._due:
             self._wake.set()

@@ -17,10 +17,10 @@ from spooler.host.login import Login
 from spooler.model import durable, threads
 from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
-from spooler.model.placeholders import fill, fill_command, uses
+from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
 from spooler.model.status import Status, seconds_of
-from spooler.model.sweep import EACH, Shape, variable_of
+from spooler.model.sweep import Shape, variable_of
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 """The limit that the daemon was started with, before it raised its own."""
@@ -32,8 +32,7 @@ class Setting:
     max_output: int
     cards: Sequence[int]
     """The job's, as CUDA will number them."""
-    followed: Sequence[Status]
-    """The jobs whose results a function may be given."""
+    followed: dict[str, str]
     shape: Shape | None
     """Of a task's sweep."""
 
@@ -71,11 +70,7 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         argv=argv,
         call=[] if argv else list(files),
         task=status.task,
-        followed={
-            name: str(outbox.folder(job).path)
-            for job in setting.followed
-            for name in (str(job.key), job.drop if job.task is None else f"{job.drop}.{job.task}")
-        },
+        followed=setting.followed,
         preload=list(options.preload),
         verdict=str(folder.verdict),
         env=env | own if argv else own,
@@ -134,12 +129,7 @@ def surroundings(status: Status, plan: Plan, login: Login, outbox: Outbox) -> tu
 
 
 def _argv(plan: Plan, bundle: JobFolder, folder: JobFolder, python: str, values: Mapping[str, str] | None) -> list[str]:
-    words = plan.words()
-    if values and words + list(plan.script):
-        if EACH in values and not uses([*words, *plan.options.env.values()], EACH):  # as xargs does
-            is_line = isinstance(plan.options.command, str) and not plan.script
-            words = [*words[:-1], f"{words[-1].rstrip()} {{}}"] if is_line else [*words, "{}"]
-        words = fill_command(words, values)
+    words = fill_command(plan.words(), values) if values else plan.words()
     if not plan.script:
         return words
     script = bundle.path / plan.script[0]

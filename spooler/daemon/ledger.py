@@ -6,7 +6,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from spooler.model.sweep import Shape
 from spooler.model.target import Key
 
 _LIVE = "state IN ('queued', 'held', 'running')"
-_LINES_IN_BLOCK = 200
+_BLOCK = 64 << 10  # of an each list
 
 # Entry N takes a ledger from format N to N + 1. A released entry never changes.
 MIGRATIONS = (
@@ -44,7 +44,8 @@ MIGRATIONS = (
     CREATE INDEX uncopied_jobs ON jobs (id) WHERE uncopied;
     """,
     """
-    CREATE TABLE sweeps (job INTEGER PRIMARY KEY, shape TEXT NOT NULL, rest TEXT NOT NULL);
+    CREATE TABLE sweeps (job INTEGER PRIMARY KEY, rest TEXT NOT NULL);
+    CREATE TABLE shapes (job INTEGER PRIMARY KEY, shape TEXT NOT NULL);  -- long, and never changed
     CREATE TABLE tasks (  -- only those to which something has happened; see roster.py
         job INTEGER,
         task INTEGER,
@@ -63,6 +64,8 @@ MIGRATIONS = (
 class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._shape = lru_cache(maxsize=32)(self._read_shape)
+        self._block = lru_cache(maxsize=32)(self._read_block)
         # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         try:
@@ -114,10 +117,12 @@ class Ledger:
                     self._add_sweep(status.id, plan)
 
     def _add_sweep(self, job_id: int, plan: Plan) -> None:
-        shape = json.dumps([plan.options.array, plan.options.param, len(plan.lines)])
-        self._db.execute("INSERT INTO sweeps VALUES (?, ?, ?)", (job_id, shape, json.dumps(Rest())))
-        for block, start in enumerate(range(0, len(plan.lines), _LINES_IN_BLOCK)):
-            text = os.fsencode("\n".join(plan.lines[start : start + _LINES_IN_BLOCK]))
+        per_block = max(1, _BLOCK // max(map(len, plan.lines), default=1))
+        shape = json.dumps([per_block, plan.options.array, plan.options.param, len(plan.lines)])
+        self._db.execute("INSERT INTO sweeps VALUES (?, ?)", (job_id, json.dumps(Rest())))
+        self._db.execute("INSERT INTO shapes VALUES (?, ?)", (job_id, shape))
+        for block, start in enumerate(range(0, len(plan.lines), per_block)):
+            text = os.fsencode("\n".join(plan.lines[start : start + per_block]))
             self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (job_id, block, text))
 
     def update(self, statuses: Iterable[Status], rosters: Mapping[int, Roster]) -> None:
@@ -142,7 +147,7 @@ class Ledger:
         rows = [(job_id,) for job_id in job_ids]
         with self._commit():
             self._db.executemany("UPDATE jobs SET cleaned = 1, uncopied = 0 WHERE id = ?", rows)
-            for table in ("plans", "sweeps", "tasks", "lines"):
+            for table in ("plans", "sweeps", "shapes", "tasks", "lines"):
                 self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
             in_use = "SELECT environment FROM plans WHERE environment IS NOT NULL"
             self._db.execute(f"DELETE FROM environments WHERE digest NOT IN ({in_use})")
@@ -169,17 +174,21 @@ class Ledger:
         plan, variables = self._db.execute(query, (job_id,)).fetchone()
         return Plan.from_json(json.loads(plan), None if variables is None else json.loads(variables))
 
-    def roster(self, job_id: int) -> Roster | None:
-        if not (row := self._db.execute("SELECT shape, rest FROM sweeps WHERE job = ?", (job_id,)).fetchone()):
+    def roster(self, job_id: int, to_change: bool = True) -> Roster | None:
+        """Only one that is to be changed needs to know which tasks have rows."""
+        if not (row := self._db.execute("SELECT rest FROM sweeps WHERE job = ?", (job_id,)).fetchone()):
             return None
-        shape, rest = Shape.of(*json.loads(row[0])), Rest(*json.loads(row[1]))
-        beyond = self._db.execute("SELECT task FROM tasks WHERE job = ? AND task >= ?", (job_id, rest.first))
-        block = lru_cache(maxsize=1)(partial(self._block_of_lines, job_id))
-        return Roster(
-            shape, rest, {task for (task,) in beyond}, lambda n: block(n // _LINES_IN_BLOCK)[n % _LINES_IN_BLOCK]
-        )
+        (shape, per_block), rest = self._shape(job_id), Rest(*json.loads(row[0]))
+        query = "SELECT task FROM tasks WHERE job = ? AND task >= ?"
+        touched = {task for (task,) in self._db.execute(query, (job_id, rest.first))} if to_change else set()
+        return Roster(shape, rest, touched, lambda line: self._block(job_id, line // per_block)[line % per_block])
 
-    def _block_of_lines(self, job_id: int, block: int) -> list[str]:
+    def _read_shape(self, job_id: int) -> tuple[Shape, int]:
+        (text,) = self._db.execute("SELECT shape FROM shapes WHERE job = ?", (job_id,)).fetchone()
+        per_block, *shape = json.loads(text)
+        return Shape.of(*shape), per_block
+
+    def _read_block(self, job_id: int, block: int) -> list[str]:
         (text,) = self._db.execute("SELECT text FROM lines WHERE job = ? AND block = ?", (job_id, block)).fetchone()
         return os.fsdecode(text).split("\n")
 
@@ -193,7 +202,7 @@ class Ledger:
 
     def tasks(self, job_id: int, start: int, most: int) -> list[Status]:
         """A sweep's tasks from this number on, with or without a row."""
-        sweep, roster = self.get(Key(job_id)), self.roster(job_id)
+        sweep, roster = self.get(Key(job_id)), self.roster(job_id, to_change=False)
         if not sweep or not roster or not (numbers := roster.numbers_from(start)[:most]):
             return []
         rows = self._select("job = ? AND task BETWEEN ? AND ?", job_id, start, numbers[-1], table="tasks")

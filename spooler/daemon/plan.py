@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spooler.model.options import Options, parse_options
+from spooler.model.placeholders import uses
+from spooler.model.sweep import EACH
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class Plan:
 
     def words(self) -> list[str]:
         """A command as it is run, or a script's arguments. Here a task's placeholders stand."""
-        command = self.options.command
-        if self.script:
-            return list(self.script[1:])
-        return ["bash", "-c", command] if isinstance(command, str) else list(command or ())
+        command = self.script[1:] if self.script else self.options.command or ()
+        words = ["bash", "-c", command] if isinstance(command, str) else list(command)
+        if self.options.each and not uses([*words, *self.options.env.values()], EACH):  # as xargs does
+            return [*words[:-1], f"{command.rstrip()} {{}}"] if isinstance(command, str) else [*words, "{}"]
+        return words
 
     def to_json(self) -> dict[str, Any]:
         """All but the environment and the lines, which the ledger keeps apart."""

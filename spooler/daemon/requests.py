@@ -23,7 +23,6 @@ from spooler.daemon.site import Site
 from spooler.executor import rotation
 from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
-from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.target import Key
 from spooler.model.units import parse_count, parse_duration
@@ -31,6 +30,7 @@ from spooler.model.units import parse_count, parse_duration
 log = logging.getLogger(__name__)
 
 _CARDS_PATIENCE = 2.0
+MAX_NAMED = 10_000
 _PIECE = 1 << 20
 _TASKS_AT_ONCE = 1000
 
@@ -53,6 +53,8 @@ class Requests:
 
     async def carry_out(self, request: Message, uid: int) -> Message:
         desk, ask = await self.desk_for(uid), request["ask"]
+        if len(request.get("jobs", ())) > MAX_NAMED:
+            raise SpoolError(f"one command can name {MAX_NAMED} jobs; give the rest to another")
         if ask in ("stop", "pause", "resume"):
             if not desk.is_admin:
                 raise SpoolError(f"only an admin can {ask} the spool")
@@ -138,8 +140,10 @@ class Requests:
                 return {"jobs": desk.shown(jobs)}
             case "cancel":  # only what is not running; answers with the job as it is afterwards
                 (job,) = desk.to_act_on([request["job"]])
-                if job.state is not State.RUNNING:
+                if not job.started:
                     care.cancel(job, None) if job.id else desk.user.pickup.withdraw(job.drop)
+                elif job.tasks and request["waiting_tasks"] and not job.state.is_final:
+                    care.cancel_waiting_tasks(job)
                 await desk.committed()
                 return {"jobs": desk.shown([desk.find(request["job"])])}
             case "hold" | "release" as ask:

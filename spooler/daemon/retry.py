@@ -87,7 +87,8 @@ class Retry:
             return f"the folder of {label(job)} is gone; submit it anew"
         if reason := self._resources.misfit(replace(job, request=request).booking, job.user):
             return f"{label(job)} {reason}"
-        for other in filter(None, (self._books.get(Key.of(plain)) for plain in job.after)):
+        whole = self._books.get(Key(job.id)) or job
+        for other in filter(None, (self._books.get(Key.of(plain)) for plain in whole.after)):
             is_along = other.key in together or Key(other.id) in together
             if not is_along and other.state.is_final and other.state is not State.COMPLETED:
                 way_out = "retry that one" if self._has_folder(other) else "submit them anew"

@@ -34,6 +34,8 @@ class Roster:
         self.rest = rest
         self.live: set[int] = set()
         """The tasks that have a status of their own and have not ended."""
+        self.followed: dict[str, str] | None = None
+        """Kept for the next task's start."""
         self._touched = touched
         """From ``rest.first`` on."""
         self._line = line
@@ -65,6 +67,8 @@ class Roster:
             ended=sweep.ended if state.is_final else None,
             usage=Usage(),
             notes=(),
+            after=(),
+            after_any=(),
             tasks=None,
             task=number,
             inputs=({EACH: self._line(line)} if self.shape.lines else {}) | values or None,
@@ -87,9 +91,9 @@ class Roster:
         sweep = replace(sweep, usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)
         return self._summed(sweep, before.state, task.state, 1)
 
-    def move_rest(self, sweep: Status, state: State, code: str, reason: str) -> Status:
+    def move_rest(self, sweep: Status, state: State, code: str, reason: str, is_kill: bool) -> Status:
         before, self.rest = self.rest.state, Rest(state, code, reason, self.rest.first)
-        sweep = replace(sweep, reason_code=STOPPING if code == "cancelled" else code, reason=reason)
+        sweep = replace(sweep, reason_code=STOPPING if is_kill else code, reason=reason)
         return self._summed(replace(sweep, started=None) if sweep.state.is_final else sweep, before, state, self.left)
 
     def _summed(self, sweep: Status, before: str, after: str, moved: int) -> Status:

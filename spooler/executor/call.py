@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import os
-import pickle
 import sys
 from collections.abc import Mapping
 from typing import Any, Callable
 
-from . import disk, failures, pathmap, pickles, results, script
+from . import chunk, disk, failures, pathmap, pickles, results, script
 from .bytecode import ForeignCode
 from .inputs import Inputs
 from .protocol import CallFiles, Verdict
 
 _RETURNED = Verdict(True, "returned", "the function returned")
-_ALL_RETURNED = Verdict(True, "returned", "every call returned")
-CALL_VARIABLE = "SPOOL_CALL"
 
 
 def run(
@@ -53,20 +49,12 @@ def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room:
             save(lambda file: pickles.dump(outcome, file, parsl))
             return verdict
         except pickles.Unpicklable as error:
-            is_chunk = verdict is _ALL_RETURNED
-            verdict, outcome = (
-                _failed_chunk([(_RETURNED, each) for each in outcome]) if is_chunk else _unpicklable(error)
-            )
+            verdict, outcome = failures.unpicklable(error)
     data, trouble = failures.report(outcome, parsl, is_told=results.CHUNK in getattr(outcome, "__dict__", ()))
     save(lambda file: file.write(data))
     if trouble:
         return Verdict(False, "unpicklable_exception", f"{verdict.reason} (the exception {trouble})")
     return verdict
-
-
-def _unpicklable(error: pickles.Unpicklable) -> tuple[Verdict, Any]:
-    reason = f"the function's result cannot be pickled: {failures.summary(error.__cause__ or error)}"
-    return Verdict(False, "unpicklable_result", reason), pickle.PicklingError(reason)
 
 
 def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None) -> tuple[Verdict, Any]:
@@ -94,36 +82,12 @@ def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None
                 calls = {call: inputs.of_call(call) for call in inputs.calls_of(task)}
     except BaseException as error:
         return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
-    pid, outcomes = os.getpid(), []
-    for call, given in calls.items():
-        if is_chunk:
-            os.environ[CALL_VARIABLE] = str(call)
-        outcomes.append(
-            _invoke(function, args, kwargs | given) if is_grid else _invoke(function, [*args, *given.values()], kwargs)
-        )
-        if not is_chunk or os.getpid() != pid:
-            return outcomes[-1]
-    if all(verdict.ok for verdict, _ in outcomes):
-        return _ALL_RETURNED, [value for _, value in outcomes]
-    return _failed_chunk(outcomes)
 
+    def invoke(given: dict[str, Any], fresh: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+        positional, keywords = (args, kwargs | given) if is_grid else ([*args, *given.values()], kwargs)
+        return _invoke(function, fresh(positional), fresh(keywords))
 
-def _failed_chunk(outcomes: list[tuple[Verdict, Any]]) -> tuple[Verdict, Any]:
-    """Its result is its first exception, which carries what became of every call."""
-    packed, failed = [], []
-    for verdict, outcome in outcomes:
-        buffer = io.BytesIO()
-        try:
-            if verdict.ok:
-                pickles.dump(outcome, buffer, parsl=False)
-        except pickles.Unpicklable as error:
-            verdict, outcome = _unpicklable(error)
-        packed.append((verdict.ok, buffer.getvalue() if verdict.ok else failures.report(outcome, parsl=False)[0]))
-        failed += [] if verdict.ok else [(verdict, packed[-1][1])]
-    verdict, data = failed[0]
-    first = pickles.load_from(io.BytesIO(data))
-    vars(first)[results.CHUNK] = packed
-    return verdict._replace(reason=f"{len(failed)} of {len(packed)} calls failed; the first: {verdict.reason}"), first
+    return chunk.run(calls, invoke) if is_chunk else invoke(next(iter(calls.values())), lambda same: same)
 
 
 def _invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:

@@ -8,12 +8,14 @@ import importlib
 import io
 import operator
 import os
+import pickle
 import sys
 import traceback
 from typing import Any
 
 from . import pickles
 from .bytecode import ForeignCode
+from .protocol import Verdict
 
 _PARSL_ERRORS = "parsl.app.errors"
 _WRAPPER = "RemoteExceptionWrapper"
@@ -35,6 +37,11 @@ def _message(error: BaseException) -> str:
         return str(error)
     except Exception:
         return "<a message that cannot be shown>"
+
+
+def unpicklable(error: pickles.Unpicklable) -> tuple[Verdict, Exception]:
+    reason = f"the function's result cannot be pickled: {summary(error.__cause__ or error)}"
+    return Verdict(False, "unpicklable_result", reason), pickle.PicklingError(reason)
 
 
 def report(error: Any, parsl: bool, is_told: bool = False) -> tuple[bytes, str | None]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
+import importlib.util
 import os
 import signal
 import sys
@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from . import disk, protocol
+from .sources import is_installed
 
 _PATIENCE = 300.0
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # with it, torch.cuda.is_available() does not start CUDA
@@ -28,22 +29,29 @@ def in_launcher(names: Sequence[str]) -> None:
     watch = threading.Thread(target=_watch, args=(left,), daemon=True)
     watch.start()
     is_ours = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
     for name in names:
-        os.environ.setdefault(_NVML_CHECK, "1")
         try:
-            importlib.import_module(name)
+            if _is_installed(name):  # the user's own may be edited before the next call
+                importlib.import_module(name)
             can_fork = threading.active_count() == 2 and not _has_cuda_started()
         except BaseException:
             can_fork = False
-        if is_ours:
-            os.environ.pop(_NVML_CHECK, None)
         if not can_fork:
             _start_again_without(name)
         left.remove(name)
+    if is_ours:
+        del os.environ[_NVML_CHECK]
     signal.pthread_kill(watch.ident or 0, protocol.ORDER_SIGNAL)
     watch.join()
     for stream in (sys.stdout, sys.stderr):  # or each call would print it again
         stream.flush()
+
+
+def _is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name.partition(".")[0])
+    places = spec and (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location)
+    return places is not None and all(map(is_installed, places))
 
 
 def _watch(left: list[str]) -> None:

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from . import call, disk, pickles, preload, protocol, results, script
 from .protocol import CallFiles, Launch
-from .sources import Sources
+from .sources import SOURCES, Sources
 
 _SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -62,12 +62,11 @@ def run(launch: Launch) -> NoReturn:
 
 def _prepare(launch: Launch) -> None:
     bundle = os.path.dirname(CallFiles(*launch.call).function)
-    path = os.path.join(bundle, results.SOURCES)
+    path = os.path.join(bundle, SOURCES)
     _resolve_import_path()
     if os.path.exists(path):  # the submitter's own import path leads
         os.environ[_SOURCES_VARIABLE] = path
-        (sources := Sources(path)).install()
-        sources.forget_loaded(launch.preload)
+        Sources(path).install()
         sys.path += [launch.cwd] * (launch.cwd not in sys.path)
     else:
         sys.path[:0] = dict.fromkeys((launch.cwd, bundle))

@@ -14,8 +14,9 @@ from typing import Any, BinaryIO, Callable
 
 from . import failures, pickles, rotation
 from .inputs import Inputs
+from .sources import load_with
 
-INPUTS, SOURCES = ".inputs", ".sources"
+INPUTS = ".inputs"
 CHUNK = "spool_chunk"
 """The attribute in which a chunk's first exception carries what became of each call: (returned, its pickle)."""
 
@@ -92,7 +93,13 @@ def result_of(job: str) -> Any:
     """A job that is passed as an argument is pickled as a call of this. Spools hold its name, so it cannot move."""
     if not followed:  # a spawned worker, which loads the arguments only for the definitions in them
         return None
-    status = _status(folder := followed[job])
+    folder = followed[job]
+    bundle = os.path.normpath(folder + "/../../..") if "." in job else folder
+    return load_with(bundle, lambda: _result_in(folder))
+
+
+def _result_in(folder: str) -> Any:
+    status = _status(folder)
     if "tasks" not in status:
         return _value(folder, status)
     pairs: list[tuple[dict[str, Any], Any]] = []

@@ -16,7 +16,7 @@ from typing import Any
 
 from . import failures, pickles, results
 from .inputs import Inputs
-from .sources import Sources
+from .sources import SOURCES, Sources
 
 _DEEPEST = 20
 
@@ -26,7 +26,7 @@ def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # importing the project may print
     pickles.import_cloudpickle(spare_cloudpickle)
-    if os.path.exists(sources := os.path.join(bundle, results.SOURCES)):
+    if os.path.exists(sources := os.path.join(bundle, SOURCES)):
         Sources(sources).install()
     with results.inputs_of(bundle) as inputs:
         for line in sys.stdin:

@@ -15,20 +15,52 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 FORMAT = 1
+SOURCES = ".sources"
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_T = TypeVar("_T")
 
 
-def encode(before: Sequence[str], after: Sequence[str], texts: Mapping[str, bytes], named: Mapping[str, str]) -> bytes:
-    """``before`` and ``after`` stand around the standard import path. ``named`` are modules that are not on it."""
+def encode(
+    before: Sequence[str],
+    after: Sequence[str],
+    texts: Mapping[str, bytes],
+    named: Mapping[str, str],
+    shown: Sequence[str],
+) -> bytes:
+    """``before`` and ``after`` stand around the standard import path. ``named`` are modules that are not on it.
+
+    ``shown`` are the scripts and notebook cells that the pickled code came from.
+    """
     files, offset = {}, 0
     for path, text in texts.items():
         files[path] = offset, len(text)
         offset += len(text)
-    header = {"format": FORMAT, "python": sys.executable, "before": before, "after": after}
+    header = {"format": FORMAT, "python": sys.executable, "before": before, "after": after, "shown": shown}
     lines = (json.dumps(line).encode() + b"\n" for line in (header, {"files": files, "named": named}))
     return b"".join([*lines, *texts.values()])
+
+
+def is_installed(path: str) -> bool:
+    """As against a part of the user's own project."""
+    folder = f"{path}/"
+    is_known = folder.startswith((f"{os.path.dirname(os.__file__)}/", f"{_OURS}/"))
+    return is_known or "/site-packages/" in folder or "/dist-packages/" in folder
+
+
+def load_with(bundle: str, load: Callable[[], _T]) -> _T:
+    """A module that this process cannot import may be among the sources that a job was submitted with."""
+    try:
+        return load()
+    except ModuleNotFoundError:
+        path = os.path.join(bundle, SOURCES)
+        if not os.path.exists(path) or os.lstat(path).st_uid != os.geteuid():
+            raise
+    with Sources(path).as_last_resort():
+        return load()
 
 
 class Sources:
@@ -42,11 +74,21 @@ class Sources:
             raise ValueError("the sources were saved by a newer Spooler")
         self.python: str = header["python"]
         self._before, self._after = header["before"], header["after"]
+        self._shown = header["shown"]
 
     def install(self) -> None:
         known = [entry for entry in sys.path if entry not in self._after]
         sys.path[:] = dict.fromkeys([*self._before, *known, *self._after])
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        for path in self._shown:
+            self.show(path)
+
+    def show(self, path: str) -> None:
+        """Tracebacks then quote the saved lines, and not the file as it is now."""
+        text = self.text_of(path) or b""
+        with contextlib.suppress(SyntaxError, ValueError):
+            lines = [f"{line}\n" for line in importlib.util.decode_source(text).removesuffix("\n").split("\n")]
+            linecache.cache[path] = len(text), None, lines, path
 
     @contextlib.contextmanager
     def as_last_resort(self) -> Iterator[None]:
@@ -57,16 +99,6 @@ class Sources:
             yield
         finally:
             sys.meta_path.remove(finder)
-
-    def forget_loaded(self, names: Sequence[str]) -> None:
-        """If one of these modules was imported ahead and is the project's own, it may be of another day."""
-
-        def is_own(name: str) -> bool:
-            return getattr(sys.modules.get(name), "__dict__", {}).get("__file__") in self._index["files"]
-
-        if any(map(is_own, names)):
-            for name in list(filter(is_own, sys.modules)):
-                del sys.modules[name]
 
     @cached_property
     def _index(self) -> dict[str, Any]:
@@ -130,8 +162,6 @@ class _Loader(SourceFileLoader):
         return super().get_data(path) if text is None else text
 
     def get_code(self, fullname: str) -> CodeType:
-        """Passes over ``__pycache__``, which is of the file as it is now. Tracebacks get the saved lines, too."""
-        text = self.get_data(self.path)
-        lines = [f"{line}\n" for line in importlib.util.decode_source(text).removesuffix("\n").split("\n")]
-        linecache.cache[self.path] = len(text), None, lines, self.path
-        return compile(text, self.path, "exec", dont_inherit=True)
+        """Passes over ``__pycache__``, which is of the file as it is now."""
+        self._sources.show(self.path)
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)

@@ -42,6 +42,10 @@ class _Live:
         return repr(_has_come)
 
 
+def has_come() -> bool:
+    return _has_come
+
+
 def read_by(frame: FrameType) -> bool | _Live:
     return _Live() if opcode.opname[frame.f_code.co_code[frame.f_lasti]] in _IMPORTS else bool(_Live())
 

@@ -11,7 +11,9 @@ from spooler.model.errors import SpoolError
 from spooler.model.sweep import EACH, variable_of
 
 _PLACEHOLDER = re.compile(r"\{([\w-]*)\}")
-_SHELLS = re.compile(r"(ba|da|z|k|a)?sh")
+_SHELLS = re.compile(r"(r?ba|da|z|mk|k|a|ya)?sh")
+_OTHER_SHELLS = ("csh", "tcsh", "fish")
+_WRAPPERS = ("flock", "su", "runuser", "sg", "script")  # they hand what follows -c to a shell
 _TOKEN = re.compile(
     r"""(?P<here><<-?[ \t]*(?P<quoted>['"\\]?)(?P<end>\w+)['"]?)|<<<|\$\{|\$\(|\$'|\{[\w-]*\}|\\.|.""", re.DOTALL
 )
@@ -32,6 +34,9 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
     scripts = _shell_lines(words)
+    for index, shell in scripts.items():
+        if shell in _OTHER_SHELLS and fill(words[index], values) != words[index]:
+            raise SpoolError(f"a placeholder cannot be filled in safely for {shell}; pass it as an argument")
     return [_refer(word, values) if index in scripts else fill(word, values) for index, word in enumerate(words)]
 
 
@@ -39,22 +44,26 @@ def uses(words: Sequence[str], name: str) -> bool:
     return fill_command(words, {name: "\0"}) != list(words)
 
 
-def _shell_lines(words: Sequence[str]) -> set[int]:
-    """Which words stand where LINE does in ``bash -e -c LINE``, also behind ``env`` or ``nice``."""
-    found = set()
+def _shell_lines(words: Sequence[str]) -> dict[int, str]:
+    """Which words stand where LINE does in ``bash -e -c LINE``, also behind ``env`` or ``nice``, and for what shell."""
+    found, shell, is_wrapped = {}, "", False
     in_flags = has_c = is_value = False
     for index, word in enumerate(words):
-        if is_value:
+        if is_wrapped and re.fullmatch("-[a-z]*c|--command", words[index - 1]):
+            found[index] = "sh"
+        elif is_value:
             is_value = False
         elif in_flags and word.startswith(("-", "+")):
             is_short = not word.startswith("--")
             has_c |= is_short and "c" in word
             is_value = word[-1] in "oO" if is_short else word in ("--rcfile", "--init-file")
         elif in_flags and has_c:
-            found.add(index)
+            found[index] = shell
             in_flags = False
         else:
-            in_flags, has_c = bool(_SHELLS.fullmatch(os.path.basename(word))), False
+            shell = os.path.basename(word)
+            in_flags, has_c = bool(_SHELLS.fullmatch(shell)) or shell in _OTHER_SHELLS, False
+            is_wrapped = (is_wrapped or shell in _WRAPPERS) and not in_flags
     return found
 
 

@@ -49,6 +49,8 @@ def test_queued_jobs_keep_their_sources_through_edits_and_deletion(spool, projec
     assert 'raise Trouble("as first written")' in spool.stderr(spool.final(2))
     code = "import spooler; s = spooler.Spool(); print(type(s.job(2).exception()), type(s.job(3).result()))"
     assert spool.python("-c", code).stdout == "<class 'helper.Trouble'> <class 'helper.Thing'>\n"
+    code = "import spooler; s = spooler.Spool(); print(s.submit(repr, s.job(3)).result())"
+    assert spool.python("-c", code).stdout.startswith("<helper.Thing object")
     assert spool.ctl("result", 3).stdout.startswith("<helper.Thing object")
     assert len({(spool.folder(job) / ".sources").stat().st_ino for job in (2, 3)}) == 1
 
@@ -74,6 +76,22 @@ for version in (1, 2):
     spool.python("-c", cell, cwd=project, env=spool.env | {"PYTHONPATH": str(project)})
     spool.ask("resume")
     assert [spool.result(spool.final(job)) for job in (1, 2)] == [1, 2]
+
+
+def test_editable_install_with_a_finder_is_taken_before_it_is_imported(spool, project):
+    finder = f"""
+import importlib.machinery, sys
+class Finder:
+    def find_spec(name, path=None, target=None):
+        return importlib.machinery.PathFinder.find_spec(name, [{str(project)!r}]) if name == "package" else None
+sys.meta_path.append(Finder)
+"""
+    (spool.scratch / "__editable___finder.py").write_text(finder)
+    call = "lambda: importlib.import_module('package.late').VERSION"
+    spool.python("-c", f"import __editable___finder, importlib, spooler; spooler.Spool().submit({call})")
+    shutil.rmtree(project / "package")
+    spool.ask("resume")
+    assert spool.result(spool.final(1)) == 1
 
 
 def test_current_can_be_imported_where_spooler_is_not_installed(executor, tmp_path):

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import types
 from concurrent import futures
 
 import pytest
@@ -29,6 +30,7 @@ def test_futures_work_with_wait_as_completed_callbacks_and_asyncio(executor, gat
         return await asyncio.get_running_loop().run_in_executor(executor, divmod, 7, 2)
 
     assert asyncio.run(main()) == (3, 1)
+    assert (quick._get_snapshot(), type(broken._get_snapshot()[3])) == ((True, False, 8, None), ValueError)
 
 
 def test_cancel_takes_only_a_waiting_job_and_kill_a_running_one(executor, gate):
@@ -99,7 +101,8 @@ def test_exception_has_its_own_type_and_the_remote_traceback(executor):
 
     with pytest.raises(Odd, match="1 and 2") as raised:
         executor.submit(deep_inside).result()
-    assert "in deep_inside" in str(raised.value.__cause__)
+    assert f'File "{__file__}"' in str(raised.value.__cause__)
+    assert "in deep_inside\n    raise Odd(1, 2)" in str(raised.value.__cause__)
     assert isinstance(executor.submit(ValueError, "returned").result(), ValueError)
 
 
@@ -192,3 +195,33 @@ def test_chunk_shares_a_process_but_not_a_folder_or_a_failure(executor):
     assert kinds == [*[tuple] * 5, ZeroDivisionError, tuple, pickle.PicklingError, tuple]
     assert list(executor.map(abs, range(0, -2500, -1), chunksize=700)) == list(range(2500))
     assert list(executor.map(abs, [])) == []
+
+
+def test_calls_of_a_chunk_do_not_change_each_others_inputs_or_results(executor):
+    def call(plain, shared, n):
+        shared.n = n
+        return plain["options"].pop("key"), shared
+
+    sweep = executor.options(chunksize=3).sweep(call, {"options": {"key": 1}}, types.SimpleNamespace(), n=range(3))
+    assert [(key, shared.n) for _, (key, shared) in sweep.result()] == [(1, 0), (1, 1), (1, 2)]
+
+
+def test_chunk_begins_no_call_once_it_is_stopping(executor):
+    def call(n):
+        if not spooler.current.stopping and n == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return n
+
+    pairs = executor.options(chunksize=3).sweep(call, n=range(3)).result(return_exceptions=True)
+    assert [value if type(value) is int else type(value) for _, value in pairs] == [0, 1, InterruptedError]
+
+
+def test_shutdown_cancels_a_sweeps_waiting_tasks_which_cancel_does_not(executor, gate):
+    sweep = executor.options(array="%1").sweep(gate.function, value=range(3))
+    until(sweep.running)
+    first, *waiting = sweep.tasks
+    assert not sweep.cancel()
+    executor.shutdown(wait=False, cancel_futures=True)
+    assert all(task.cancelled() for task in futures.wait(waiting).done)
+    gate.open()
+    assert first.result() == 0

@@ -134,8 +134,15 @@ def test_sweep_that_cannot_run_is_rejected_with_the_cause(spool):
         ('array = "%2"', "there is none"),
         ('array = "0-1"\nparam = "a=1"', "would both number"),
         ('each = "list"', "is not in the drop"),
+        ('each = "/dev/null"', "not a regular file"),
         ("chunksize = 5", "for Python functions"),
         ('array = "0-1"\ncpus = 99', "99 CPUs"),
     ):
         ended = spool.final(sweep(spool, "true", options))
         assert (ended["state"], cause in ended["reason"], "tasks" in ended) == ("rejected", True, False)
+    for command, cause in (
+        ("echo # comment", "write {} where it goes"),
+        (["fish", "-c", "echo {}"], "safely for fish"),
+    ):
+        ended = spool.run("each", {"job.toml": f"command = {json.dumps(command)}\neach = 'list'", "list": "a"})
+        assert (ended["state"], cause in ended["reason"]) == ("rejected", True)

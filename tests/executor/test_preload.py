@@ -13,7 +13,7 @@ from harness import until, write
 def with_module(executor, tmp_path):
     def with_module(text):
         folder = write(
-            tmp_path / "library", {"heavy.py": f"open({str(tmp_path / 'imports')!r}, 'a').write('x')\n{text}"}
+            tmp_path / "site-packages", {"heavy.py": f"open({str(tmp_path / 'imports')!r}, 'a').write('x')\n{text}"}
         )
         return executor.options(preload=["heavy"], env={"PYTHONPATH": folder}, cpus=2)
 

@@ -67,7 +67,10 @@ def test_only_declared_names_are_filled_and_values_are_not_filled_again():
     assert fill_command(words, {"x": "{id}", "id": "7"}) == ["{id}", "-{id}-7", "{}", "{y}", "{{id}}", *words[-2:]]
 
 
-@pytest.mark.parametrize("shell", [["bash", "-c"], ["sh", "-ec"], ["env", "A=1", "bash", "-o", "pipefail", "-c"]])
+@pytest.mark.parametrize(
+    "shell",
+    [["bash", "-c"], ["sh", "-ec"], ["env", "A=1", "bash", "-o", "pipefail", "-c"], ["flock", "-s", "/dev/null", "-c"]],
+)
 @pytest.mark.parametrize(
     "line",
     [
