@@ -1,0 +1,147 @@
+"""One job of a SpoolCluster: a script that becomes its Dask workers."""
+
+# mypy: allow-untyped-calls
+
+import asyncio
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from spooler.client.drop import drop_script
+from spooler.client.follower import log
+from spooler.client.job import Job
+from spooler.client.output import tails
+from spooler.client.queue import POLL, Queue
+from spooler.model.errors import SpoolError, explain, quote
+from spooler.model.extras import needs
+from spooler.model.options import Options
+from spooler.model.status import Status
+from spooler.model.text import printable
+from spooler.model.units import parse_count, parse_time_limit
+
+with needs("dask"):
+    import dask.config
+    import dask_jobqueue.core
+    from distributed.deploy.spec import ProcessInterface
+
+_GRACE = 5  # at a program's exit Dask gives a cluster 10 s to close
+_PATIENCE = 60
+_LOG_BYTES, _LOG_LINES = 6000, 30
+
+# dask-jobqueue reads each of these, and has no default of its own for any.
+_UNSET = "cores memory processes gpus walltime interface extra env-extra local-directory log-directory"
+_DEFAULTS = {
+    "name": "dask-worker",
+    "python": shlex.quote(sys.executable),
+    "shebang": "#!/usr/bin/env bash",
+    "death-timeout": 60,
+    "worker-command": "distributed.cli.dask_worker",
+    "worker-extra-args": [],
+    "job-script-prologue": [],
+    "job-extra": None,
+}
+dask.config.update_defaults({"jobqueue": {"spool": dict.fromkeys(_UNSET.split()) | _DEFAULTS}})
+
+
+class WorkerJob(dask_jobqueue.core.Job):
+    """``lifeline`` is a folder that the cluster keeps locked for as long as it lives."""
+
+    config_name = "spool"
+
+    def __init__(
+        self,
+        scheduler: str,
+        name: str,
+        *,
+        queue: Queue,
+        lifeline: str,
+        gpus: int | None,
+        walltime: str | None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(scheduler, shlex.quote(name), **keywords)
+        self.name = name
+        self.has_connected = False
+        self.failure: SpoolError | None = None
+        self._queue = queue
+        self._job: Job[Any] | None = None
+        self.job_header = "\n".join(f"#SPOOL {line}" for line in self._directives(gpus, walltime))
+        # Left to itself, a worker would hold its cores for up to a minute while it calls a scheduler that is gone.
+        watch = f'{{ flock -s 0 && echo "its cluster is gone" >&2 && kill -KILL $$; }} <{shlex.quote(lifeline)} &'
+        self._command_template: str = f"{watch}\nexec {self._command_template}"
+
+    @property
+    def worker_process_memory(self) -> str:
+        """Exact, where the base class rounds."""
+        return f"{self.worker_memory // self.worker_processes}B"
+
+    async def start(self) -> None:
+        """Never raises, since Dask would only log it."""
+        try:
+            status = await asyncio.to_thread(self._submit)
+        except (SpoolError, OSError) as error:
+            self.fail(f"cannot start: {explain(error)}")
+        else:
+            self._job = Job(self._queue, status)
+            self.job_id = str(self._job.id)
+        await ProcessInterface.start(self)
+
+    async def close(self) -> None:
+        """Uses no thread, since none can be started at a program's exit."""
+        if self._job and not self._job.done():
+            try:
+                self._job.kill()
+            except SpoolError as error:
+                log.warning("cannot cancel job %s, which will end by itself with its cluster: %s", self.job_id, error)
+            else:
+                deadline = time.monotonic() + _PATIENCE
+                while not self._job.done() and time.monotonic() < deadline:
+                    await asyncio.sleep(POLL / 5)
+        await ProcessInterface.close(self)
+
+    def has_ended(self) -> bool:
+        return bool(self._job and self._job.done())
+
+    def has_broken(self) -> bool:
+        """It ended, and neither by its own choice nor by anyone's."""
+        return bool(self._job and self._job.done() and not self._job.cancelled() and self._job.exception())
+
+    def ending(self) -> str:
+        """How it ended, and the end of its log."""
+        try:
+            (status,) = self._queue.find([str(self.job_id)])
+            lines = [line for _, text in tails(self._queue, status, _LOG_BYTES) for line in text.splitlines()]
+        except (SpoolError, OSError) as error:
+            return f"job {self.job_id} has ended: {explain(error)}"
+        evidence = ["The end of its log:", *(f"  {line.expandtabs()}" for line in lines[-_LOG_LINES:])] if lines else []
+        return "\n".join(map(printable, [f"job {status.key} ended {status.state}: {status.reason}", *evidence]))
+
+    def fail(self, what: str) -> None:
+        self.failure = SpoolError(f"the Dask worker {self.name} {what}")
+        log.warning("%s", self.failure)
+
+    def _submit(self) -> Status:
+        with self.job_file() as script:
+            return self._queue.submitted(drop_script(self._queue.layout, Options(), Path(script), []))
+
+    def _directives(self, gpus: int | None, walltime: str | None) -> list[str]:
+        own = {
+            "name": self.job_name,
+            "cpus": self.worker_cores,
+            "mem": f"{self.worker_memory}B",  # a GB is 10^9 bytes to Dask, and 2^30 to the spool
+            "gpus": gpus,
+            "time": walltime,
+            "grace": _GRACE,
+            "output": self.log_directory and f"{self.log_directory}/{self.job_name}-{{id}}.log",
+        }
+        for key, value, parse in (("gpus", gpus, parse_count), ("walltime", walltime, parse_time_limit)):
+            try:
+                if value is not None:
+                    parse(value)
+            except ValueError as error:
+                raise SpoolError(f"{key} = {quote(value)} {error}") from None
+        lines = [f"--{key} {shlex.quote(str(value))}" for key, value in own.items() if value]
+        kept = [line for line in lines if not any(skipped in line for skipped in self.job_directives_skip)]
+        return [*kept, *self.job_extra_directives]
