@@ -1,0 +1,56 @@
+"""Open MPI's settings for a job. Left alone, it counts and binds by the whole machine, whatever the affinity mask."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from spooler.model.errors import SpoolError
+from spooler.model.text import read_start
+
+_OURS = "SPOOL_MPI"
+"""Lists the settings that the spool made, to tell them from the user's when a job submits another."""
+_PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")  # for Open MPI 4 and 5
+_FILES = (".openmpi/mca-params.conf", ".prte/mca-params.conf")
+_IN_FILE = re.compile(r"^[ \t]*+(\w++)[ \t]*+=", re.MULTILINE)
+
+
+def settings_for(environment: Mapping[str, str], cpus: int) -> dict[str, str]:
+    """A job with no cores of its own is not pinned, and gets none."""
+    if not cpus:
+        return {}
+    # Each goes with the parameters by which a user may have decided the same thing.
+    wanted = {
+        r"hwloc_(base|default)_(bind|cpu_)\w+": {
+            "OMPI_MCA_hwloc_base_binding_policy": "none",
+            "PRTE_MCA_hwloc_default_binding_policy": "none",
+        },
+        r"[op]rte_set_default_slots": {
+            "OMPI_MCA_orte_set_default_slots": str(cpus),
+            "PRTE_MCA_prte_set_default_slots": str(cpus),
+        },
+        r"rmaps_(base|default)_((no_)?oversubscribe|mapping_policy)": {
+            "OMPI_MCA_rmaps_base_oversubscribe": "1",
+            "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        },
+    }
+    users = _set_by_user(environment)
+    settings: dict[str, str] = {}
+    for rivals, variables in wanted.items():
+        settings |= {} if any(re.fullmatch(rivals, name) for name in users) else variables
+    return settings | {_OURS: " ".join(f"{name}={value}" for name, value in settings.items())}
+
+
+def without_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    ours = environment.get(_OURS, "").split()
+    return {name: value for name, value in environment.items() if f"{name}={value}" not in ours}
+
+
+def _set_by_user(environment: Mapping[str, str]) -> list[str]:
+    """The files count too, since a variable would overrule them."""
+    names = [name.partition("_MCA_")[2] for name in environment if name.startswith(_PREFIXES)]
+    for file in _FILES if environment.get("HOME", "").startswith("/") else ():
+        try:
+            names += _IN_FILE.findall(read_start(Path(environment["HOME"], file), 1 << 16).decode(errors="replace"))
+        except (OSError, SpoolError):
+            continue
+    return names
