@@ -13,7 +13,7 @@ from pathlib import Path
 import tomli_w
 
 from spooler.client.boxes import inbox_for_drop
-from spooler.model import durable, threads
+from spooler.model import durable, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
 from spooler.model.options import Options, parse_options
@@ -55,7 +55,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
-    kept = threads.without_counts(environment)
+    kept = mpi.without_settings(threads.without_counts(environment))
     kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
     if "SPOOL_JOB_ID" in environment:  # what the spool set for an outer script with #SBATCH lines
         kept = {name: value for name, value in kept.items() if not name.startswith("SLURM_")}

@@ -14,7 +14,7 @@ from spooler.daemon.outbox import Outbox
 from spooler.daemon.plan import Plan
 from spooler.executor.protocol import CallFiles, Launch
 from spooler.host.login import Login
-from spooler.model import durable, threads
+from spooler.model import durable, mpi, threads
 from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command, uses
@@ -73,6 +73,7 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         "SPOOL_ATTEMPT": str(status.attempt),
         **{variable_of(name): value for name, value in values.items()},
         **(slurm.variables(status, cwd, setting.shape) if plan.is_for_slurm else {}),
+        **mpi.settings_for(env, len(status.allocation.cpus)),
     }
     cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, setting.cards))}  # empty means none, and unset all
     if status.allocation.gpus:
