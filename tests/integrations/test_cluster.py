@@ -45,7 +45,7 @@ def live(spool):
     return sorted(job["state"] for job in spool.jobs() if job["state"] in LIVE)
 
 
-def test_workers_are_jobs_that_scale_up_and_down_and_keep_their_results(spool, connect):
+def test_workers_are_jobs_that_scale_up_and_down_keep_their_results_and_raise_when_the_last_dies(spool, connect):
     cluster, client = connect(walltime="0:10:00", nanny=False, job_extra_directives=["--priority 3"])
     cluster.scale(3)
     client.wait_for_workers(2)
@@ -62,6 +62,8 @@ def test_workers_are_jobs_that_scale_up_and_down_and_keep_their_results(spool, c
     cluster.scale(1)
     until(lambda: live(spool) == ["running"])
     assert client.gather(kept) == addresses
+    with pytest.raises(SpoolError, match=r"is gone: job . ended failed: exit code 4"):
+        client.submit(os._exit, 4).result()
 
 
 def test_adapt_waits_its_turn_with_one_whole_job_that_admits_no_stranger_and_then_goes(spool, connect, gate):
@@ -99,37 +101,29 @@ def test_adapt_waits_its_turn_with_one_whole_job_that_admits_no_stranger_and_the
     assert [step["status"] for _, step in adaptive.log] == ["up", "down"]
 
 
-@pytest.mark.parametrize(
-    ("keywords", "evidence"),
-    [
-        ({"gpus": 99}, "cannot start: job . is rejected: .*99"),
-        ({"job_script_prologue": ["echo bye; exit"], "log_directory": "logs"}, "(?s)ended completed.*bye"),
-    ],
-)
-def test_worker_that_cannot_start_raises_with_its_log_and_is_not_submitted_for_ever(spool, connect, keywords, evidence):
-    cluster, client = connect(**keywords)
+def test_worker_that_is_rejected_raises_and_is_not_submitted_for_ever(spool, connect):
+    cluster, client = connect(gpus=99, security=False)
     cluster.adapt(minimum_jobs=1, maximum_jobs=1, interval="20ms")
-    total = client.submit(sum, client.map(abs, range(20)))
-    with pytest.raises(SpoolError, match=evidence):
-        total.result()
-    with pytest.raises(SpoolError, match=evidence):
+    with pytest.raises(SpoolError, match=r"cannot start: job 1 is rejected: .*99"):
+        client.submit(sum, client.map(abs, range(20))).result()
+    with pytest.raises(SpoolError, match="job 1 is rejected"):
         client.wait_for_workers(1)
     assert len(spool.jobs()) == 1
 
 
-def test_scale_replaces_a_failed_job_and_one_that_dies_later_raises_too(spool, connect):
-    cluster, client = connect(n_workers=1, nanny=False, security=False, job_script_prologue=["ls mended || exit 3"])
-    with pytest.raises(SpoolError, match=r"(?s)did not start: job 1 ended failed: exit code 3.*ls: .*mended"):
+def test_worker_that_ends_before_it_connects_raises_with_its_log_and_scale_replaces_it(spool, connect):
+    cluster, client = connect(n_workers=1, security=False, job_script_prologue=["ls gone; exit"], log_directory="logs")
+    with pytest.raises(SpoolError, match=r"(?s)did not start: job 1 ended failed: exit code 2.*ls: .*gone"):
         client.wait_for_workers(1)
-    (spool.scratch / "mended").touch()
+    (spool.scratch / "gone").touch()
     cluster.scale(1)
-    with pytest.raises(SpoolError, match="is gone: job 2 ended failed: exit code 4"):
-        client.submit(os._exit, 4).result()
+    with pytest.raises(SpoolError, match="did not start: job 2 ended completed"):
+        client.submit(abs, -1).result()
 
 
 def test_closing_cancels_jobs_that_are_still_queued(spool, connect):
     spool.ask("pause", reason="")
-    cluster, client = connect(n_workers=2)
+    cluster, client = connect(n_workers=2, security=False)
     until(lambda: len(live(spool)) == 2)
     client.close()
     cluster.close()
