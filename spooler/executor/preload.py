@@ -50,7 +50,7 @@ def in_launcher(names: Sequence[str]) -> None:
 
 def _is_installed(name: str) -> bool:
     spec = importlib.util.find_spec(name.partition(".")[0])
-    places = spec and (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location)
+    places = (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location) if spec else None
     return places is not None and all(map(is_installed, places))
 
 

@@ -7,6 +7,7 @@ import hashlib
 import os
 import pickle
 import time
+from concurrent import futures
 from typing import Any, Callable
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -58,16 +59,14 @@ class Line:
     def __init__(self, client: Any, package: str, worker: str, folder: str) -> None:
         self.worker, self.folder = worker, folder
         self._client, self._package = client, package
+        self._threads = futures.ThreadPoolExecutor()
 
     def ask(self, name: str, *arguments: object, may_repeat: bool = True) -> Any:
         """Calls a function of ``place.py``. A worker that is only slow, or cut off for a moment, is waited for."""
         request, deadline = pickle.dumps((name, (self.folder, *arguments), None)), time.monotonic() + _PATIENCE
         while True:
             try:
-                asked = self._client.run(
-                    caller(), self._package, request, workers=[self.worker], callback_timeout=_PATIENCE
-                )
-                return pickle.loads(asked[self.worker])
+                return pickle.loads(self._run(request, deadline))
             except Exception as error:
                 if isinstance(error, OSError) and error.errno and error.filename:
                     raise  # the worker's disk, not the line
@@ -80,8 +79,16 @@ class Line:
                     raise Gone from error
             time.sleep(0.2)
 
+    def _run(self, request: bytes, deadline: float) -> Any:
+        """The scheduler would go on trying to reach a dead worker for half a minute."""
+        asked = self._threads.submit(self._client.run, caller(), self._package, request, workers=[self.worker])
+        while not futures.wait([asked], 0.5).done:
+            if time.monotonic() > deadline or not self._is_known():
+                raise TimeoutError
+        return asked.result()[self.worker]
+
     def _is_known(self) -> bool:
         try:
-            return self.worker in self._client.nthreads()
+            return self.worker in self._client.nthreads(callback_timeout=_PATIENCE)
         except Exception:
             return False
