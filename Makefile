@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+BENCH := build/bench
 
-.PHONY: demo test test-system lint wheel
+.PHONY: bench demo test test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
@@ -32,4 +33,14 @@ $(READY): pyproject.toml
 
 $(READY)-dev: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@
+
+bench: $(BENCH)/.ready
+	$(BENCH)/bin/python -m pip install --quiet --force-reinstall --no-deps .
+	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH:$(CURDIR)/$(BENCH)/tsp/usr/bin" $(BENCH)/bin/python benchmarks/compare.py $(ONLY)
+
+$(BENCH)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python -m pip install --quiet '.[dask]' hyperqueue numpy
+	command -v tsp || (cd $(BENCH) && apt-get download task-spooler && dpkg -x task-spooler_*.deb tsp)
 	@touch $@
