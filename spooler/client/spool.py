@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Se
 from concurrent import futures
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from spooler.client.bundle import Call, drop_call
 from spooler.client.drop import drop_command
@@ -35,6 +35,23 @@ class _Scope:
         self.is_shut = False
         self.live: set[Job[Any]] = set()
         self.submitting = 0
+
+
+class Route:
+    """What the submits of every executor in this process pass through. A workflow's run puts its own here."""
+
+    current: ClassVar["Route"]
+
+    def submit(self, queue: Queue, options: Options, call: Call | None, queued: Callable[[], Job[Any]]) -> Job[Any]:
+        """``call`` is None for a command."""
+        return queued()
+
+    def find(self, job: str) -> Job[Any] | None:
+        """A job that the spool does not know of."""
+        return None
+
+
+Route.current = Route()
 
 
 class Spool(futures.Executor):
@@ -78,9 +95,7 @@ class Spool(futures.Executor):
     def submit(self, fn: Callable[..., _T] | None = None, /, *args: Any, **kwargs: Any) -> Job[_T]:
         """Returns once the job is safe on the disk. With the option ``command``, it takes no arguments."""
         if fn is None and not args and not kwargs and self._options.command:
-            return self._hand_in(
-                lambda: drop_command(self._queue.layout, self._options, self._pool), self._options.is_sweep
-            )
+            return self._hand_in(lambda: drop_command(self._queue.layout, self._options, self._pool), self._options)
         if self._options.chunksize:
             raise SpoolError("chunksize is for map and sweep")
         return self._call(self._options, Call(self._checked(fn), args, kwargs))
@@ -127,6 +142,8 @@ class Spool(futures.Executor):
         """By id, ID.TASK, ticket or name. A sweep comes as a Sweep."""
         if isinstance(job, float):
             raise TypeError(f'write a task as text, "{job}", since 17.10 would be 17.1')
+        if found := Route.current.find(str(job)):
+            return found
         (status,) = self._queue.find([str(job)])
         return self._future(status, bool(status.tasks))
 
@@ -162,10 +179,7 @@ class Spool(futures.Executor):
         return fn
 
     def _call(self, options: Options, call: Call) -> Job[Any]:
-        return self._hand_in(
-            lambda: drop_call(self._queue.layout, options, call, self._cap, self._pool),
-            bool(call.axes) or options.is_sweep,
-        )
+        return self._hand_in(lambda: drop_call(self._queue.layout, options, call, self._cap, self._pool), options, call)
 
     @contextlib.contextmanager
     def _submitting(self) -> Iterator[None]:
@@ -182,9 +196,12 @@ class Spool(futures.Executor):
                     scope.submitting -= 1
                 self._changed.notify_all()
 
-    def _hand_in(self, drop: Callable[[], str], is_sweep: bool) -> Job[Any]:
+    def _hand_in(self, drop: Callable[[], str], options: Options, call: Call | None = None) -> Job[Any]:
+        def queued() -> Job[Any]:
+            return self._future(self._queue.submitted(drop()), options.is_sweep or bool(call and call.axes))
+
         with self._submitting():
-            job = self._future(self._queue.submitted(drop()), is_sweep)
+            job = Route.current.submit(self._queue, options, call, queued)
             for scope in self._scopes:
                 scope.live.add(job)
                 job.add_done_callback(scope.live.discard)
