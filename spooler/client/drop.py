@@ -25,6 +25,7 @@ from spooler.model.text import is_unicode
 
 _SUBMITTERS_OWN = re.compile(
     r"SPOOL_.*|JPY_.*|LISTEN_(FDS|PID|FDNAMES)|NOTIFY_SOCKET|WATCHDOG_(PID|USEC)|_|PWD|OLDPWD|TMUX(_PANE)?|STY|(SSH|GPG)_TTY"
+    r"|PYTEST_CURRENT_TEST"  # or each test would need a warm interpreter of its own
 )
 _RUNNERS = re.compile(r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|perl|node|torchrun|mpirun|uv|env|nice|time")
 _LONG = 8000  # keeps job.toml within its size
