@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PARSL_VENV := build/parsl-venv
 
-.PHONY: demo test test-system lint wheel
+.PHONY: demo test test-parsl test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
 
 test: lint $(READY)-dev
 	$(BIN)/pytest -n 4
+
+test-parsl: $(PARSL_VENV)/.ready
+	sh tests/integrations/parsl_suite.sh $(PARSL_VENV)
 
 test-system: $(READY)-dev
 	@$(BIN)/python tests/system/image.py
@@ -32,4 +36,10 @@ $(READY): pyproject.toml
 
 $(READY)-dev: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# Parsl's suite does not run under pytest 9.
+$(PARSL_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(PARSL_VENV)
+	$(PARSL_VENV)/bin/python -m pip install --quiet --editable '.[parsl]' 'pytest>=8,<9' pandas sqlalchemy
 	@touch $@

@@ -1,0 +1,23 @@
+"""Ending the jobs of a program that will not be there to take their results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from spooler.client.job import Job
+from spooler.model.errors import SpoolError
+
+
+def kill_all(jobs: Sequence[Job[Any]], warn: Callable[[str], None]) -> list[Job[Any]]:
+    """Returns those that it killed, for waiting until they are gone."""
+    killed, left, cause = [], [], None
+    for job in sorted(jobs, key=lambda job: job.running()):  # or the waiting ones would start in the freed places
+        try:
+            if not job.done():
+                job.kill()
+                killed.append(job)
+        except SpoolError as error:
+            left.append(str(job.id))
+            cause = error
+    if left:
+        warn(f"some jobs could not be killed ({cause}): spoolctl kill {' '.join(left)}")
+    return killed
