@@ -76,7 +76,7 @@ def drop_call(
     layout: Layout, options: Options, call: Call, snapshot_cap: int | None, pool: tuple[str, int] | None
 ) -> str:
     """Returns the ticket, once the drop is safe on the disk."""
-    options = from_here(replace(options, name=options.name or _name_of(call.function)))
+    options = from_here(replace(options, name=options.name or name_of(call.function)))
     chunksize, packer = options.chunksize or 1, _Packer(layout)
     if call.axes:
         options = replace(options, array=_array(options, math.ceil(call.count / chunksize)))
@@ -106,7 +106,7 @@ def _array(options: Options, tasks: int) -> str:
     return f"0-{tasks - 1}" + (f"%{given.at_once}" if given else "")
 
 
-def _name_of(function: object) -> str:
+def name_of(function: object) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")[:200] or "call"
