@@ -2,7 +2,7 @@
 
 import typer
 
-from spooler.cli import care, looking, running  # noqa: F401  (they add their commands)
+from spooler.cli import care, looking, running, workflow  # noqa: F401  (they add their commands)
 from spooler.cli.app import app
 from spooler.cli.terminal import warn
 

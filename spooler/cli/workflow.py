@@ -1,0 +1,83 @@
+"""``spoolctl workflow``: its flags. What it needs beyond them is imported only when it runs."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from spooler.cli.app import app, queue_of
+from spooler.client.queue import Queue
+from spooler.model.errors import SpoolError, quote
+
+
+class Scheduler(StrEnum):
+    SPOOL = "spool"
+    INLINE = "inline"
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """typer has no repeated option with two values, so each ``-a NAME VALUE`` becomes two of one."""
+        words, rest = [], list(args)
+        while rest and rest[0] != "--":
+            if (word := rest.pop(0)) not in ("-a", "--arg"):
+                if word.startswith(("-a", "--arg=")):
+                    raise SpoolError(f"{quote(word)} is not a name and a value; write -a NAME VALUE")
+                words.append(word)
+            elif len(rest) < 2 or "=" in rest[0]:
+                raise SpoolError(f"{word} needs a name and a value; write -a NAME VALUE")
+            else:
+                words += [word, rest.pop(0), word, rest.pop(0)]
+        return super().parse_args(ctx, words + rest)
+
+
+@app.command(cls=_Command)
+def workflow(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A Python file that defines WORKFLOW.")],
+    inputs: Annotated[
+        Path | None, typer.Option("--inputs", "-i", metavar="INPUTS_FILE", help="A Python file that defines INPUTS.")
+    ] = None,
+    arg: Annotated[
+        list[str] | None,
+        typer.Option("--arg", "-a", metavar="NAME VALUE", help="An input: a Python literal, or text; may be repeated."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT", help="Pickle the result to this file.")
+    ] = None,
+    scheduler: Annotated[Scheduler, typer.Option(help="inline runs the steps in this process.")] = Scheduler.SPOOL,
+    debug: Annotated[bool, typer.Option("--debug", help="Show each step, and tracebacks.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Make the run itself a job, and print its id.")] = False,
+) -> int:
+    """Run a workflow file, whose steps are jobs, and print its result."""
+    from spooler.cli.steps import run_workflow
+    from spooler.integrations.workflow import files
+
+    queue, is_inline = queue_of(context), scheduler is Scheduler.INLINE
+    given = dict(zip((arg or [])[::2], (arg or [])[1::2], strict=True))
+    for path in filter(None, (file, inputs)):
+        if not path.is_fifo():
+            path.open("rb").close()
+    output = output and files.writable(output)
+    if not detach:
+        os.environ["SPOOL_DIR"] = str(queue.layout.root)
+        return run_workflow(file, inputs, given, output, is_inline, debug)
+    words = [f"--scheduler={scheduler}", *["--debug"] * debug]
+    words += [f"{flag}={path}" for flag, path in (("--inputs", inputs), ("--output", output)) if path]
+    words += [word for name, text in given.items() for word in ("-a", name, text)]
+    return _detach(queue, file, words, cpus=int(is_inline))
+
+
+def _detach(queue: Queue, file: Path, words: list[str], cpus: int) -> int:
+    from spooler.client.drop import drop_command
+    from spooler.model.options import parse_options
+
+    command = [sys.executable, os.path.abspath(sys.argv[0]), "workflow", *words, "--", str(file)]
+    options = parse_options({"command": command, "name": file.name, "cpus": cpus})
+    status = queue.submitted(drop_command(queue.layout, options))
+    print(status.id or status.drop)
+    return 0

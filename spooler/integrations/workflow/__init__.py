@@ -1,0 +1,1 @@
+"""What ``spoolctl workflow`` is made of. Only a WOW:-P workflow needs an extra."""

@@ -1,0 +1,69 @@
+"""The futures of steps that were carried out inline, and so had ended before there was a future."""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from spooler.client.endings import Outcome, as_plain
+from spooler.client.job import Job
+from spooler.client.queue import Queue
+from spooler.client.sweep import Sweep, Task
+from spooler.executor import place
+from spooler.executor.failures import summary
+from spooler.model.layout import own_name
+from spooler.model.states import State
+from spooler.model.status import Status
+
+
+class EndedJob(Job[Any]):
+    def __init__(self, queue: Queue, id: str, name: str, outcome: Outcome) -> None:
+        returned, value = self._ending = outcome
+        if returned:
+            ending = State.COMPLETED, "the function returned", "returned"
+        elif isinstance(value, CancelledError):
+            ending = State.CANCELLED, str(value), "dependency"
+        else:
+            ending = State.FAILED, summary(value), "exception"
+        super().__init__(queue, Status(0, name, own_name(), *ending, drop=id))
+
+    @property
+    def dir(self) -> Path:
+        return place.folder()
+
+    def status(self) -> dict[str, Any]:
+        return as_plain(self._status)
+
+    def kill(self) -> None:
+        pass
+
+    def _await_outcome(self, timeout: float | None) -> Outcome:
+        return self._ending
+
+
+class EndedTask(EndedJob, Task):
+    def __init__(self, queue: Queue, id: str, name: str, outcome: Outcome, given: dict[str, Any]) -> None:
+        super().__init__(queue, id, name, outcome)
+        self._given = given
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return self._given
+
+
+class EndedSweep(EndedJob, Sweep):
+    def __init__(self, queue: Queue, id: str, name: str, tasks: list[EndedTask]) -> None:
+        self._tasks, self.tasks = tasks, list(tasks)
+        failures = [outcome for _, outcome in self._pairs() if not outcome[0]]
+        failures.sort(key=lambda outcome: isinstance(outcome[1], CancelledError))
+        pairs = [(given, value) for given, (_, value) in self._pairs()]
+        super().__init__(queue, id, name, failures[0] if failures else (True, pairs))
+        self._status = replace(self._status, tasks=dict(Counter(task._status.state.value for task in tasks)))
+
+    def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
+        return ((task.inputs, task._ending) for task in self._tasks)
+
+    def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
+        return (task.result() for task in self._tasks)

@@ -1,0 +1,124 @@
+"""One run of a workflow: which jobs are its own, and that none of them outlives it."""
+
+import contextlib
+import copy
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from typing import Any
+
+from spooler.client.bundle import Call
+from spooler.client.job import Job
+from spooler.client.queue import Queue
+from spooler.client.spool import Route, Spool
+from spooler.integrations.killing import kill_all
+from spooler.model.options import Options
+from spooler.model.units import plural
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopped(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class Run(Route):
+    """``watch`` is given each step as it is submitted."""
+
+    in_threads = True
+
+    def __init__(self, watch: Callable[[Job[Any]], None], warn: Callable[[str], None]) -> None:
+        self.steps: list[Job[Any]] = []
+        self._killed: list[Job[Any]] = []
+        self._watch, self._warn = watch, warn
+        self._submitting = threading.Lock()
+        self._is_over = self._is_deferring = False
+        self._stop: Stopped | None = None
+
+    def result_of(self, workflow: Any, inputs: Mapping[str, Any]) -> Any:
+        """Returns once every step has ended."""
+        if (wowp := sys.modules.get("wowp")) and isinstance(workflow, wowp.Component):
+            from spooler.integrations.wowp import fire
+
+            result = fire(workflow, inputs, Spool(), self.in_threads)
+        else:
+            result = workflow(**inputs)
+        returned: set[Job[Any]] = set()
+        _replaced(result, returned.add)
+        for job in futures.as_completed(returned):  # the first failure ends the run, whatever its place
+            job.result()
+        result = _replaced(result, lambda job: job.result())
+        while live := [step for step in self.steps if not step.done()]:
+            futures.wait(live)
+        return result
+
+    def begin(self) -> None:
+        """For the rest of the process's life."""
+        Route.current = self
+        for number in _STOPS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+
+    def end(self) -> None:
+        with self._deferring():
+            self._kill()
+        futures.wait(self._killed)
+
+    def submit(self, queue: Queue, options: Options, call: Call | None, queued: Callable[[], Job[Any]]) -> Job[Any]:
+        with self._deferring(), self._submitting:
+            if self._is_over:
+                raise RuntimeError("cannot submit a step after the workflow's run has ended")
+            return self._add(queued())
+
+    def _kill(self) -> None:
+        with self._submitting:
+            if not self._is_over:
+                self._is_over, self._killed = True, kill_all(self.steps, self._warn)
+                if self._killed:
+                    self._warn(f"cancelled {plural(len(self._killed), 'job')} of the run")
+
+    def _add(self, step: Job[Any]) -> Job[Any]:
+        self.steps.append(step)
+        self._watch(step)
+        return step
+
+    @contextlib.contextmanager
+    def _deferring(self) -> Iterator[None]:
+        """A stop in the middle of a submit would leave a job that no one knows of. A second one does not wait."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self._is_deferring = True
+        try:
+            yield
+        finally:
+            self._is_deferring = False
+            stop, self._stop = self._stop, None
+            if stop:
+                raise stop
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        # Not left to end(): on its way there, the exception may leave a "with" block that waits for the jobs.
+        threading.Thread(target=self._kill, daemon=True).start()
+        if self._stop or not self._is_deferring:
+            raise Stopped(number)
+        self._stop = Stopped(number)
+
+
+def _replaced(value: Any, by: Callable[[Job[Any]], Any]) -> Any:
+    """What holds no job stays the object that it is."""
+    if isinstance(value, Job):
+        return by(value)
+    if not isinstance(value, list | tuple | dict):
+        return value
+    before = list(value.items() if isinstance(value, dict) else enumerate(value))
+    changes = [(key, new) for key, old in before if (new := _replaced(old, by)) is not old]
+    if not changes:
+        return value
+    other: Any = list(value) if isinstance(value, tuple) else copy.copy(value)
+    for key, new in changes:
+        other[key] = new
+    return getattr(value, "_make", tuple)(other) if isinstance(value, tuple) else other
