@@ -15,9 +15,8 @@ from spooler.client.job import Job
 from spooler.client.output import tails
 from spooler.client.sweep import Sweep
 from spooler.executor.failures import summary
-from spooler.integrations.workflow import files
+from spooler.integrations.workflow import files, inline
 from spooler.integrations.workflow.ended import EndedJob
-from spooler.integrations.workflow.inline import InlineRun
 from spooler.integrations.workflow.run import Run, Stopped
 from spooler.model.errors import SpoolError
 from spooler.model.states import FAILURES
@@ -30,7 +29,7 @@ _MOST_SHOWN, _LOG_BYTES, _LOG_LINES = 5, 4000, 20
 def run_workflow(
     file: Path, inputs: Path | None, given: Mapping[str, str], output: Path | None, is_inline: bool, debug: bool
 ) -> int:
-    run = (InlineRun if is_inline else Run)(_trace if debug else lambda step: None, warn)
+    run = (inline.InlineRun if is_inline else Run)(_trace if debug else lambda step: None, warn)
     own = {os.path.abspath(path) for path in (file, inputs) if path}
     try:
         run.begin()
@@ -85,7 +84,9 @@ def _name_failed(steps: list[Job[Any]]) -> bool:
     failed = [(step, status) for step in steps if (status := _failure_of(step))]
     for step, status in failed[:_MOST_SHOWN]:
         warn(f"step {status.key if status.id else step.id} ({status.name}) ended {status.state}: {status.reason}")
-        if status.id:
+        if isinstance(step, EndedJob):
+            _show_traceback(step._ending[1])
+        else:
             _show_logs(step, status)
     if rest := failed[_MOST_SHOWN:]:
         warn(f"these steps failed too: {' '.join(str(step.id) for step, _ in rest)}")
@@ -105,6 +106,13 @@ def _show_logs(step: Job[Any], status: Status) -> None:
     for name, text in tails(step._queue, status, _LOG_BYTES) if folder.is_dir() else ():
         lines = (f"  {printable(line.expandtabs())}" for line in text.splitlines()[-_LOG_LINES:])
         print(printable(f"The end of {folder / name}:"), *lines, sep="\n", file=sys.stderr)
+
+
+def _show_traceback(error: BaseException) -> None:
+    """It is all the log that an inline step has. The frames that led to the step, or raised it again, are left out."""
+    frames = traceback.extract_tb(error.__traceback__)
+    first = max((index + 1 for index, frame in enumerate(frames) if frame.filename == inline.__file__), default=0)
+    sys.stderr.writelines(traceback.format_list(frames[first:]))
 
 
 def _is_of_a_step(error: BaseException, steps: list[Job[Any]]) -> bool:

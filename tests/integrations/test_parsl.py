@@ -23,10 +23,12 @@ def loaded(spool):
     return parsl.load(parsl.Config([executor], run_dir=str(spool.scratch / "runinfo"), initialize_logging=False))
 
 
-def test_manuals_example_runs_as_jobs_named_after_the_apps(spool):
+def test_manuals_example_runs_as_jobs_named_after_the_apps(spool, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/parsl.md").read_text(), re.DOTALL)
-    (spool.scratch / "example.py").write_text(example)
-    assert spool.python("example.py").stdout.splitlines() == re.findall(r"# → (.*)", example)
+    monkeypatch.chdir(spool.scratch)
+    monkeypatch.setenv("SPOOL_DIR", str(spool.root))
+    exec(example, {"__name__": "__main__"})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"# → (.*)", example)
     assert [(job["name"], job["request"]["time"]) for job in spool.jobs()] == [("count", 3600), ("total", 3600)]
     assert "seq 100" in (spool.scratch / "count.err").read_text()
 
