@@ -3,14 +3,18 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 BENCH := build/bench
+PARSL_VENV := build/parsl-venv
 
-.PHONY: bench demo test test-system lint wheel
+.PHONY: bench demo test test-parsl test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
 
 test: lint $(READY)-dev
 	$(BIN)/pytest -n 4
+
+test-parsl: $(PARSL_VENV)/.ready
+	sh tests/integrations/parsl_suite.sh $(PARSL_VENV)
 
 test-system: $(READY)-dev
 	@$(BIN)/python tests/system/image.py
@@ -43,4 +47,10 @@ $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)
 	$(BENCH)/bin/python -m pip install --quiet '.[dask]' hyperqueue numpy
 	command -v tsp || (cd $(BENCH) && apt-get download task-spooler && dpkg -x task-spooler_*.deb tsp)
+	@touch $@
+
+# Parsl's suite does not run under pytest 9.
+$(PARSL_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(PARSL_VENV)
+	$(PARSL_VENV)/bin/python -m pip install --quiet --editable '.[parsl]' 'pytest>=8,<9' pandas sqlalchemy
 	@touch $@

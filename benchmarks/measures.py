@@ -45,7 +45,9 @@ def milliseconds(count, once):
 
 
 def process(*command, count=20):
-    return statistics.median(milliseconds(count, lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True)))
+    return statistics.median(
+        milliseconds(count, lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True))
+    )
 
 
 @contextlib.contextmanager
@@ -103,7 +105,9 @@ def spooler_map():
 def dask_map():
     def batched(xs):
         chunks = [list(xs[start : start + CHUNK]) for start in range(0, len(xs), CHUNK)]
-        held = client.map(lambda chunk: list(map(nothing, json.loads(chunk))), list(map(json.dumps, chunks)), pure=False)
+        held = client.map(
+            lambda chunk: list(map(nothing, json.loads(chunk))), list(map(json.dumps, chunks)), pure=False
+        )
         return [value for chunk in client.gather(held) for value in chunk]
 
     with dask() as client:  # as text, or Dask would search each list for futures
