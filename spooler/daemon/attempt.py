@@ -40,7 +40,8 @@ _START_PATIENCE = 60.0
 class Attempt:
     def __init__(self, site: Site, status: Status) -> None:
         self.key = status.key
-        self.record = RecordFile(site.layout.record(status.key, status.attempt))
+        is_shared = site.resources.settings.shared
+        self.record = RecordFile(site.layout.record(status.key, status.attempt), is_shared)
         self.cgroup: Cgroup | None = None
         self.orphan: Orphan | None = None
         self.peak_mem = 0
@@ -50,7 +51,6 @@ class Attempt:
         self._user = site.users[status.user]
         self._tries = 0
         self._began = time.monotonic()
-        is_shared = site.resources.settings.shared
         self._backstop = (
             Backstop(self.record, self._user.account.uid, self._user.outbox.folder(status)) if is_shared else None
         )
@@ -121,8 +121,8 @@ class Attempt:
         notes = asyncio.create_task(self._pass_on_notes()) if self.status.dask else None
         while True:
             try:
-                failure = await self._until_over(adopted=not booked)
-                record = await self._wind_up(self.record.read())
+                record, failure = await self._until_over(adopted=not booked)
+                record = await self._wind_up(record)
                 break
             except OSError as error:
                 trouble.report(error)
@@ -150,7 +150,7 @@ class Attempt:
                 elif status.reason_code == RELAYING and note != status.reason:
                     self._books.change(status.becomes(State.RUNNING, RELAYING, note))
 
-    async def _until_over(self, adopted: bool) -> Refused | None:
+    async def _until_over(self, adopted: bool) -> tuple[Record, Refused | None]:
         if adopted:
             self.cgroup = (record := self.record.read()).cgroup
             self._arm(record)
@@ -159,7 +159,7 @@ class Attempt:
                 await asyncio.sleep(POLL)
             record = self.record.read()
             if record.boot != boot_id() or record.started or record.ending or record.stop or self._has_given_up():
-                return None
+                return record, None
             await self._empty(record)
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
@@ -170,7 +170,8 @@ class Attempt:
                 # Others are waiting for what this job has booked, so its owner's full quota cannot hold that for ever.
                 if may_pass(error) and not (self._backstop and time.monotonic() > self._began + _START_PATIENCE):
                     raise
-                return error if isinstance(error, Refused) else Refused("cannot_start", explain(error))
+                failure = error if isinstance(error, Refused) else Refused("cannot_start", explain(error))
+                return self.record.read(), failure
 
     def _has_given_up(self) -> bool:
         return bool(self._backstop and self._backstop.given_up.is_set())
@@ -197,7 +198,8 @@ class Attempt:
         setting = Setting(site.layout.root, max_output, seen, self._followed(), shape)
         with user.account.acting():
             prepared = prepare(status, plan, login, user.outbox, setting)
-        user.outbox.put_away_last_attempt(status)
+        if status.attempt > 1:
+            user.outbox.put_away_last_attempt(status)
         self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
         return prepared
 
@@ -226,12 +228,11 @@ class Attempt:
         is_swept = self._backstop and not self.cgroup
         is_free = False
         try:
-            self.record.append(launcher=launcher.identity, sent=time.monotonic())
+            self.record.append(spawned=launcher.identity, sent=time.monotonic())
             if self._backstop:
                 self._arm(self.record.read())
             with self.record.locked() as descriptor:
                 await self._unless_given_up(launcher.send(launch, descriptor))
-            log.debug("job %s is handed to launcher %s", self.key, launcher.identity and launcher.identity.pid)
             self._tries += 1
             is_free = await self._unless_given_up(launcher.done())
             if is_free and is_swept:

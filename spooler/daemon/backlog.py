@@ -68,6 +68,9 @@ class Backlog:
     def wants_cards(self) -> bool:
         return any(job.booking.gpus for job in self.firsts())
 
+    def has_lanes(self) -> bool:
+        return bool(self._lanes)
+
     def firsts(self) -> Iterator[Status]:
         return (job for keys in self._lanes.values() if (job := self._books.live.get(keys[0])))
 

@@ -7,9 +7,11 @@ it, until it is in the ledger.
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Container
 
+from spooler.daemon.bell import Bell
 from spooler.daemon.ledger import Ledger
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.roster import Roster
@@ -22,7 +24,13 @@ from spooler.model.target import Key
 log = logging.getLogger(__name__)
 
 _WAITING = (State.QUEUED, State.HELD)
+_COPY_AFTER = 0.1
 _SYNC_COPIES_EVERY = 30.0  # by then the kernel has written most of them anyway
+
+
+def _is_passing(status: Status) -> bool:
+    """Such a status.json is written a moment later. By then a short job has ended, and a sweep has counted on."""
+    return status.state is State.RUNNING or (status.state is State.QUEUED and status.attempt == 1)
 
 
 class Books:
@@ -35,14 +43,18 @@ class Books:
         self.listeners: list[Callable[[Status], None]] = []
         """Told of each change once it is in the ledger."""
         self.on_decision: Callable[[Status], None] = lambda _: None
+        self.before_commit: Callable[[], None] = lambda: None
+        """So that one job's end and the next one's start share a commit."""
         self.trouble = Trouble("record changes")
         self._outbox_of = outbox_of
         self._last_id = ledger.last_id()
         self._rosters: dict[int, Roster] = {}
         self._uncommitted: dict[Key, Status] = {}
         self._committed = asyncio.Event()
-        self._wake = asyncio.Event()
+        self._wake = Bell()
         self._unwritten: dict[Key, tuple[Status, bool]] = {}
+        self._passing: dict[Key, Status] = {}
+        self._copying: asyncio.TimerHandle | None = None
         self._unsynced: dict[Key, Status] = {}
 
     def recover(self, except_for: Container[int]) -> None:
@@ -143,20 +155,28 @@ class Books:
         for status in changes.values():
             if status.tasks and status.state.is_final:
                 self._rosters.pop(status.id, None)
-            self._copy(status, link=False)
+            if _is_passing(status):
+                self._passing[status.key] = status
+                self._copying = self._copying or asyncio.get_running_loop().call_later(_COPY_AFTER, self.copy_passing)
+            else:
+                self._copy(status, link=False)
         for status in changes.values():
             self._announce(status)
 
+    def copy_passing(self) -> None:
+        self._copying = None
+        for status in sorted(self._passing.values(), key=lambda status: status.task is None):
+            self._copy(status, link=False)
+
     async def keep_committing(self) -> None:
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(RETRY_AFTER if self._uncommitted or self._unwritten else None):
-                    await self._wake.wait()
+            await self._wake.wait(RETRY_AFTER if self._uncommitted or self._unwritten else math.inf)
+            self.before_commit()
             self._wake.clear()
             self.commit()
             stuck = set()  # one user's full quota must not keep another's files back
             for status, link in list(self._unwritten.values()):
-                if status.user not in stuck and not self._copy(status, link):
+                if status.user not in stuck and not self._copy(self._passing.get(status.key, status), link):
                     stuck.add(status.user)
 
     async def keep_syncing_copies(self) -> None:
@@ -166,7 +186,8 @@ class Books:
             if batch := list(self._unsynced.values()):
                 with contextlib.suppress(OSError):  # they stay marked, for the next round
                     await asyncio.to_thread(self._sync, [(self._outbox_of(status.user), status) for status in batch])
-                    done = [s.key for s in batch if self._unsynced.get(s.key) is s and s.key not in self._unwritten]
+                    done = [s.key for s in batch if self._unsynced.get(s.key) is s]
+                    done = [key for key in done if key not in self._unwritten and key not in self._passing]
                     self.ledger.mark_copied(done)
                     for key in done:
                         del self._unsynced[key]
@@ -181,6 +202,7 @@ class Books:
                     raise
 
     def _copy(self, status: Status, link: bool) -> bool:
+        self._passing.pop(status.key, None)
         _, link_is_owed = self._unwritten.get(status.key, (None, False))
         try:
             self._outbox_of(status.user).write_status(status)

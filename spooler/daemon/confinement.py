@@ -101,8 +101,9 @@ class Confinement:
                     record.append(cgroup=None)
                 return None
             group = branch.named(f"{self._prefix}-{status.key}-{status.attempt}")
+            if not self._settings.shared:  # v1 has a hierarchy for each, and these two would only cost time
+                group = group._replace(devices=None, quota=None)
             record.append(cgroup=group)
-            cgroup.remove(group)  # left by an earlier spool at this path
             branch.create(group, status.allocation.cpus, status.booking.mem, self._settings.limits_processes)
             if self._settings.shared and not status.booking.cpus:
                 branch.throttle(group, LEAST_COST)

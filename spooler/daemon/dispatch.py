@@ -1,7 +1,6 @@
 """Carrying out the scheduler's decisions, and booking what becomes of each attempt."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import time
@@ -9,6 +8,7 @@ from collections.abc import Callable
 
 from spooler.daemon.attempt import Attempt
 from spooler.daemon.backlog import MAX_BACKOFF, Backlog
+from spooler.daemon.bell import Bell
 from spooler.daemon.cards import FRESH_FOR
 from spooler.daemon.clusters import Clusters
 from spooler.daemon.outcome import RELAYING, STOPPING
@@ -41,7 +41,8 @@ class Dispatcher:
         self._running: dict[Key, Running] = {}
         self._clusters = Clusters(site, tasks, self.wake)
         self._has_unsaved_use = False
-        self._wake = asyncio.Event()
+        self._wake = Bell()
+        self._is_behind, self._due = True, math.inf
         self._trouble = Trouble("start jobs")
         self._books.on_decision = self._note
         self._books.listeners.append(_log_end_of_sweep)
@@ -75,6 +76,7 @@ class Dispatcher:
         self.wake()
 
     def wake(self) -> None:
+        self._is_behind = True
         self._wake.set()
 
     def set_pause(self, reason: str | None) -> None:
@@ -101,24 +103,32 @@ class Dispatcher:
                 log.info("job %s (%s) was running when the last daemon ended; adopting it", status.key, status.name)
                 age = max(0.0, time.time() - seconds_of(status.started or timestamp()))
                 self._follow(Attempt(self._site, status), status, time.monotonic() - age, booked=None)
-        in_use = {path for attempt in self.attempts.values() for path in (attempt.record.path, attempt.record.booking)}
+        in_use = {path for attempt in self.attempts.values() for path in attempt.record.paths}
         for path in set(self._site.layout.records.iterdir()) - in_use:
             path.unlink()
 
     async def run(self) -> None:
-        while True:
+        self._books.before_commit = self._catch_up
+        try:
+            while True:
+                self._is_behind |= time.monotonic() >= self._due
+                self._catch_up()
+                self._wake.clear()
+                await self._wake.wait(self._due - time.monotonic())
+        finally:
+            self._books.before_commit = lambda: None
+
+    def _catch_up(self) -> None:
+        if self._is_behind:
             try:
-                due = self._dispatch()
+                self._due = self._dispatch()
                 self._trouble.clear()
             except OSError as error:
                 self._trouble.report(error)
-                due = time.monotonic() + RETRY_AFTER
-            self._wake.clear()
+                self._due = time.monotonic() + RETRY_AFTER
+            self._is_behind = False
             for listener in self.listeners:
                 listener()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None if due == math.inf else due - time.monotonic()):
-                    await self._wake.wait()
 
     def _dispatch(self) -> float:
         """Returns when to look again if nothing else happens."""
@@ -126,6 +136,8 @@ class Dispatcher:
         self.charge()
         due = self.backlog.sort(now)
         self._clusters.look_for(job for job in self.backlog.firsts() if job.dask)
+        if not self.backlog.has_lanes():
+            return due
         if hindrance := self.hindrance():
             self.backlog.explain(hindrance)
             return due if self.pause is not None else min(due, now + RETRY_AFTER)
@@ -181,9 +193,9 @@ class Dispatcher:
 
 
 def _log_end(job: Status) -> None:
-    is_routine = job.task is not None and job.state is State.COMPLETED
-    level = logging.WARNING if job.state is State.LOST else logging.DEBUG if is_routine else logging.INFO
-    log.log(level, "job %s (%s) ended %s: %s", job.key, job.name, job.state, job.reason)
+    if job.task is None or job.state is not State.COMPLETED:  # or one sweep would push all else out of the log
+        level = logging.WARNING if job.state is State.LOST else logging.INFO
+        log.log(level, "job %s (%s) ended %s: %s", job.key, job.name, job.state, job.reason)
 
 
 def _log_end_of_sweep(job: Status) -> None:

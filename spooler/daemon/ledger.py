@@ -61,9 +61,13 @@ MIGRATIONS = (
 )
 
 
+_environment = lru_cache(maxsize=16)(json.loads)
+
+
 class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.plan = lru_cache(maxsize=16)(self._read_plan)
         self._shape = lru_cache(maxsize=32)(self._read_shape)
         self._block = lru_cache(maxsize=32)(self._read_block)
         # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
@@ -103,7 +107,7 @@ class Ledger:
         with self._commit():
             for status, plan in jobs:
                 names = os.fsencode(status.name), os.fsencode(status.drop)
-                row = status.id, status.user, *names, status.state, _encode(status)
+                row = status.id, status.user, *names, status.state, status.encode()
                 self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, 1, 0)", row)
                 followed = {(other.id, status.id) for other in status.followed}
                 self._db.executemany("INSERT INTO followers VALUES (?, ?)", followed)
@@ -128,7 +132,7 @@ class Ledger:
     def update(self, statuses: Iterable[Status], rosters: Mapping[int, Roster]) -> None:
         with self._commit():
             for status in statuses:
-                row = status.id, status.task, status.state, _encode(status)
+                row = status.id, status.task, status.state, status.encode()
                 if status.task is not None:
                     self._db.execute("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?, 1)", row)
                     continue
@@ -169,10 +173,10 @@ class Ledger:
     def last_id(self) -> int:
         return int(self._db.execute("SELECT coalesce(max(id), 0) FROM jobs").fetchone()[0])
 
-    def plan(self, job_id: int) -> Plan:
+    def _read_plan(self, job_id: int) -> Plan:
         query = "SELECT plan, variables FROM plans LEFT JOIN environments ON environment = digest WHERE job = ?"
         plan, variables = self._db.execute(query, (job_id,)).fetchone()
-        return Plan.from_json(json.loads(plan), None if variables is None else json.loads(variables))
+        return Plan.from_json(json.loads(plan), None if variables is None else _environment(variables))
 
     def roster(self, job_id: int, to_change: bool = True) -> Roster | None:
         """Only one that is to be changed needs to know which tasks have rows."""
@@ -238,7 +242,3 @@ class Ledger:
     def _select(self, condition: str, *values: object, table: str = "jobs") -> Iterator[Status]:
         for (text,) in self._db.execute(f"SELECT status FROM {table} WHERE {condition}", values):
             yield Status.from_json(json.loads(text))
-
-
-def _encode(status: Status) -> str:
-    return json.dumps(status.to_json())

@@ -6,7 +6,6 @@ relied on.
 
 import contextlib
 import functools
-import json
 import logging
 import os
 import stat
@@ -19,7 +18,6 @@ from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import explain
 from spooler.model.layout import Boxes, JobFolder, id_in
-from spooler.model.states import State
 from spooler.model.status import Status
 
 log = logging.getLogger(__name__)
@@ -65,11 +63,11 @@ class Outbox:
         """Not synced, since the ledger has it. See ``sync_status``."""
         folder = self.folder(status)
         if status.task is not None and not folder.path.exists():
-            if status.state is not State.RUNNING:  # it gets a folder when it starts
+            if not status.started:  # it gets a folder when it starts
                 return
             self.make_task_folder(status)
         make_writable(folder.path)
-        if not status.started:
+        if not status.started and status.attempt > 1:
             with contextlib.suppress(OSError):  # the next start insists
                 self.put_away_last_attempt(status)
         durable.replace(folder.status, _encode(status), synced=False)
@@ -78,7 +76,7 @@ class Outbox:
     def make_task_folder(self, task: Status) -> None:
         """Only within a sweep's folder that is still there."""
         path = self.folder(task).path
-        for folder in (path.parent.parent, path.parent, path):
+        for folder in [path] if path.parent.is_dir() else (path.parent.parent, path.parent, path):
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
 
@@ -107,7 +105,7 @@ class Outbox:
         folder = self.folder(status)
         earlier = folder.attempt(status.attempt - 1).path
         logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in rotation.files(str(path)))
-        if paths := [path for path in (folder.result, *logs) if status.attempt > 1 and os.path.lexists(path)]:
+        if paths := [path for path in (folder.result, *logs) if os.path.lexists(path)]:
             earlier.mkdir(parents=True, exist_ok=True)
             for path in paths:
                 durable.rename(path, earlier / path.name)
@@ -160,4 +158,4 @@ def make_writable(folder: Path) -> None:
 
 
 def _encode(status: Status) -> bytes:
-    return (json.dumps(status.to_json(), indent=2) + "\n").encode()
+    return f"{status.encode()}\n".encode()

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 
+from spooler.daemon.bell import Bell
 from spooler.daemon.intake import Intake
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.survey import Survey, TooLarge, survey
@@ -69,7 +70,7 @@ class Pickup:
         self._settings = settings
         self._barred = barred
         self._arrivals: dict[str, _Arrival] = {}
-        self._wake = asyncio.Event()
+        self._wake = Bell()
         self._scan_due = 0.0
         self._scanning: Iterator[bool] | None = None
         self._threads = asyncio.Semaphore(_THREADS)
@@ -147,9 +148,7 @@ class Pickup:
             # With more to do on a shared spool, rest for as long as this took, which leaves the loop to the others.
             is_flooded = self._settings().shared and (due <= time.monotonic() or self._wake.is_set())
             await asyncio.sleep(time.monotonic() - began if is_flooded else 0)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(max(0.0, due - time.monotonic())):
-                    await self._wake.wait()
+            await self._wake.wait(due - time.monotonic())
 
     def _look(self) -> None:
         if time.monotonic() >= self._scan_due:

@@ -19,19 +19,24 @@ _OURS = ("format", "boot", "cgroup", "sent", "stop")
 
 
 class RecordFile:
-    """The owner of a job can write to its record. So what the daemon puts there it also keeps in a **booking**, a file
-    that it hands to no one, and reads back from there.
+    """The owner of a job can write to its record. So on a shared spool, what the daemon puts there it also keeps in a
+    **booking**, a file that it hands to no one, and reads back from there.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_shared: bool) -> None:
         self.path = path
-        self.booking = path.with_suffix(".booking")
+        self.booking = path.with_suffix(".booking") if is_shared else None
+        self.paths = [self.booking, path] if self.booking else [path]
 
     def create(self) -> None:
         """Not synced: after a reboot the attempt is lost, whether its record is there or not."""
-        for path in (self.booking, self.path):
-            path.unlink(missing_ok=True)
-            durable.create(path, protocol.line(format=protocol.FORMAT, boot=boot_id()), 0o600, synced=False)
+        header = protocol.line(format=protocol.FORMAT, boot=boot_id())
+        for path in self.paths:
+            try:
+                durable.create(path, header, 0o600, synced=False)
+            except FileExistsError:  # of a start that was never committed
+                path.unlink()
+                durable.create(path, header, 0o600, synced=False)
 
     @contextlib.contextmanager
     def _open(self, path: Path) -> Iterator[int]:
@@ -49,15 +54,18 @@ class RecordFile:
             return protocol.Record()
 
     def read(self) -> protocol.Record:
-        ours, theirs = self._read(self.booking), self._read(self.path)
-        return theirs._replace(**{name: getattr(ours, name) for name in _OURS}) if self.path.exists() else theirs
+        theirs = self._read(self.path)
+        if not self.booking or not self.path.exists():
+            return theirs
+        ours = self._read(self.booking)
+        return theirs._replace(**{name: getattr(ours, name) for name in _OURS})
 
     def spawned(self) -> protocol.Process | None:
-        """The launcher that the daemon started, whatever the record may claim."""
-        return self._read(self.booking).launcher
+        """The launcher that the daemon started, whatever a wrapper's child or another user's record may claim."""
+        return self._read(self.booking or self.path).spawned
 
     def append(self, **fields: Any) -> None:
-        for path in (self.booking, self.path):
+        for path in self.paths:
             with self._open(path) as descriptor:
                 protocol.append(descriptor, **fields)
 
@@ -78,6 +86,6 @@ class RecordFile:
             return True
 
     def remove(self) -> None:
-        for path in (self.booking, self.path):
+        for path in self.paths:
             with contextlib.suppress(OSError):  # the next start sweeps up
                 path.unlink()

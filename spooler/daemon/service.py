@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -65,8 +66,11 @@ class Service:
             self._observer.start()
             try:
                 async with asyncio.TaskGroup() as self._tasks:
+                    gc.disable()  # what is loaded now stays, so looking through it again and again would be in vain
                     self._assemble(ledger)
                     await self._recover()
+                    gc.freeze()
+                    gc.enable()
                     await self._serve(on_ready)
             except ExceptionGroup as errors:
                 if faults := [error for error in errors.exceptions if not isinstance(error, _Stopping)]:
@@ -149,6 +153,7 @@ class Service:
             self._notifier.tell("STOPPING=1")
             control.close()
             site.books.commit()
+            site.books.copy_passing()
         raise _Stopping
 
     async def _keep_claim(self) -> None:

@@ -9,6 +9,7 @@ import signal
 from . import tree
 from .protocol import Cgroup
 
+_DOOR = {1: "tasks", 2: "cgroup.procs"}
 _V1_MEMORY = ("total_rss", "total_cache", "total_shmem", "total_mapped_file")
 
 
@@ -17,7 +18,7 @@ def folders(group: Cgroup) -> list[str]:
 
 
 def write(folder: str, name: str, value: object) -> None:
-    descriptor = os.open(os.path.join(folder, name), os.O_WRONLY)
+    descriptor = os.open(f"{folder}/{name}", os.O_WRONLY)
     try:
         os.write(descriptor, str(value).encode())
     finally:
@@ -27,25 +28,28 @@ def write(folder: str, name: str, value: object) -> None:
 def read(folder: str | None, name: str) -> str:
     """Empty where the kernel has no such file, or the group is gone."""
     try:
-        with open(f"{folder}/{name}", "rb", buffering=0) as file:
-            return file.read().decode().strip()
+        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 8192), b"")).decode().strip()
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
 
 
-def _counters(folder: str | None, name: str) -> dict[str, int]:
-    words = read(folder, name).split()
-    return dict(zip(words[::2], map(int, words[1::2])))
+def _counters(folder: str | None, name: str, *keys: str) -> list[int]:
+    text = f"\n{read(folder, name)}\n"
+    return [int(text.partition(f"\n{key} ")[2].partition("\n")[0] or 0) for key in keys]
 
 
 def doors(group: Cgroup) -> list[str]:
     """The files by which a process with one thread joins. On v1, moving a thread spares a lock on all forks."""
-    return [os.path.join(folder, "tasks" if group.version == 1 else "cgroup.procs") for folder in folders(group)]
+    return [f"{folder}/{_DOOR[group.version]}" for folder in folders(group)]
 
 
 def join(group: Cgroup) -> None:
-    for door in doors(group):
-        write(*os.path.split(door), 0)
+    for folder in folders(group):
+        write(folder, _DOOR[group.version], 0)
 
 
 def members(group: Cgroup) -> list[int]:
@@ -64,30 +68,32 @@ def kill(group: Cgroup) -> None:
 
 def remove(group: Cgroup) -> bool:
     """False while it has a process."""
+    is_gone = True
     for top in folders(group):
         try:
             os.rmdir(top)
+        except FileNotFoundError:
+            pass
         except OSError:
             for folder, _, _ in os.walk(top, topdown=False):  # a job of root's may have made groups of its own
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
-    return not any(map(os.path.exists, folders(group)))
+            is_gone = is_gone and not os.path.exists(top)
+    return is_gone
 
 
 def was_out_of_memory(group: Cgroup) -> bool:
-    return (
-        _counters(group.memory, "memory.oom_control" if group.version == 1 else "memory.events").get("oom_kill", 0) > 0
-    )
+    return any(_counters(group.memory, "memory.oom_control" if group.version == 1 else "memory.events", "oom_kill"))
 
 
 def refused_forks(group: Cgroup) -> bool:
-    return _counters(group.pids, "pids.events").get("max", 0) > 0
+    return any(_counters(group.pids, "pids.events", "max"))
 
 
 def cpu_seconds(group: Cgroup) -> float:
     if group.version == 1:
         return int(read(group.cpu, "cpuacct.usage") or 0) / 1e9
-    return _counters(group.cpu, "cpu.stat").get("usage_usec", 0) / 1e6
+    return _counters(group.cpu, "cpu.stat", "usage_usec")[0] / 1e6
 
 
 class PeakMemory:
@@ -98,9 +104,8 @@ class PeakMemory:
         self._most_used = self._most_cached = self._most_mapped = 0
 
     def sample(self) -> None:
-        stat = _counters(self._group.memory, "memory.stat")
         keys = _V1_MEMORY if self._group.version == 1 else ("anon", "file", "shmem", "file_mapped")
-        private, cached, shared, mapped = (stat.get(key, 0) for key in keys)
+        private, cached, shared, mapped = _counters(self._group.memory, "memory.stat", *keys)
         self._most_used = max(self._most_used, private + shared)
         self._most_cached = max(self._most_cached, cached - shared)
         self._most_mapped = max(self._most_mapped, mapped)

@@ -38,6 +38,7 @@ class Monitor:
         self._poll_every = _SHORTEST_POLL
         self._poll_at = time.monotonic() + self._poll_every
         self._log_sizes = 0
+        self._rotated: set[str] = set()
         self._termed = False
         self._stopped = ""
         self._interrupted_at = -math.inf
@@ -71,7 +72,7 @@ class Monitor:
             leftovers=self._leftovers,
             last_words="",
             forks_refused=bool(group and not self._stopped and cgroup.refused_forks(group)),
-            output_dropped=rotation.dropped(self._launch.stdout) + rotation.dropped(self._launch.stderr),
+            output_dropped=sum(map(rotation.dropped, self._rotated)),
         )
 
     def _reap(self) -> bool:
@@ -93,8 +94,8 @@ class Monitor:
         """At every waking, since a daemon may die between writing an order and signalling."""
         size = os.fstat(self._record).st_size
         if size != self._record_size:
-            self._record_size = size
-            stop = protocol.read(self._record).stop
+            self._record_size, data = size, os.pread(self._record, protocol.MAX_RECORD, 0)
+            stop = b'"stop"' in data and protocol.parse(data).stop
             if stop:
                 self._stop(stop.why, stop.grace)
 
@@ -143,6 +144,7 @@ class Monitor:
         for log, size in sizes.items():
             if size > limit:
                 rotation.rotate(log, limit)
+                self._rotated.add(log)
         is_flooding = abs(sum(sizes.values()) - self._log_sizes) > limit / 8 or max(sizes.values()) > limit
         self._log_sizes = sum(sizes.values())
         self._poll_every = _SHORTEST_POLL if is_flooding else min(self._poll_every * 1.25, _LONGEST_POLL)

@@ -136,6 +136,8 @@ class Record(NamedTuple):
     format: int | None = None
     boot: str | None = None
     cgroup: Cgroup | None = None
+    spawned: Process | None = None
+    """What the daemon started, which may be a wrapper of the launcher."""
     launcher: Process | None = None
     sent: float | None = None
     """When the launcher was given the attempt, by the monotonic clock."""
@@ -148,6 +150,7 @@ class Record(NamedTuple):
 
 _PARTS: dict[str, Any] = {
     "cgroup": Cgroup,
+    "spawned": Process,
     "launcher": Process,
     "started": Process,
     "stop": Stop,
@@ -160,6 +163,15 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
     "str": (str,),
     "None": (type(None),),
+}
+
+
+_ALLOWED = {
+    key: [
+        {kind for word in getattr(hint, "__forward_arg__", hint).split(" | ") for kind in _TYPES[word]}
+        for hint in part.__annotations__.values()
+    ]
+    for key, part in _PARTS.items()
 }
 
 
@@ -180,14 +192,14 @@ def read(descriptor: int) -> Record:
 
 def parse(data: bytes) -> Record:
     """Later lines win. The job's owner can write here, so a line of the wrong shape is passed over."""
-    record = Record()
-    for text in data.split(b"\n"):
+    found: dict[str, Any] = {}
+    for text in filter(None, data.split(b"\n")):
         try:
-            fields = json.loads(text).items() if text else ()
-            record = record._replace(**{key: _part(key, value) for key, value in fields if key in Record._fields})
+            fields = json.loads(text.decode()).items()
+            found.update({key: _part(key, value) for key, value in fields if key in Record._fields})
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             continue
-    return record
+    return Record(**found)
 
 
 def _part(key: str, value: Any) -> Any:
@@ -195,11 +207,7 @@ def _part(key: str, value: Any) -> Any:
         return value
     kind = _PARTS[key]
     part = kind(**{name: value[name] for name in kind._fields if name in value})
-    for name, annotation in kind.__annotations__.items():
-        allowed = getattr(annotation, "__forward_arg__", annotation).split(" | ")
-        found = getattr(part, name)
-        if not any(type(found) in _TYPES[word] for word in allowed):
-            raise TypeError(name)
-        if type(found) in (int, float) and not 0 <= found < 2**62:
-            raise ValueError(name)
+    for found, allowed in zip(part, _ALLOWED[key]):
+        if type(found) not in allowed or (type(found) in (int, float) and not 0 <= found < 2**62):
+            raise ValueError(key)
     return part

@@ -93,7 +93,11 @@ class Cgroups:
     def create(self, group: Cgroup, cores: Sequence[int], mem: int | None, processes: int) -> None:
         try:
             for folder in cgroup.folders(group):
-                os.mkdir(folder)
+                try:
+                    os.mkdir(folder)
+                except FileExistsError:  # left by an earlier spool at this path
+                    os.rmdir(folder)
+                    os.mkdir(folder)
             cgroup.write(group.pids, "pids.max", processes)
             if group.cpuset:
                 self._set_cores(group.cpuset, ",".join(map(str, cores)))

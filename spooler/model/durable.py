@@ -19,8 +19,12 @@ def sync(path: Path) -> None:
 
 
 def create(path: Path, data: bytes, mode: int = 0o666, *, synced: bool = True) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(data)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
     if synced:
         sync(path)
 

@@ -5,6 +5,7 @@ import pwd
 import re
 import stat
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from spooler.model.errors import SpoolError
@@ -46,8 +47,12 @@ class _Entry:
     def __init__(self, name: str) -> None:
         self._name = name
 
+    def __set_name__(self, _: type, attribute: str) -> None:
+        self._attribute = attribute
+
     def __get__(self, folder: "JobFolder", _: object) -> Path:
-        return folder.path / self._name
+        path = vars(folder)[self._attribute] = folder.path / self._name
+        return path
 
 
 class JobFolder:
@@ -84,6 +89,7 @@ class JobFolder:
     def metrics(self, call: int | None) -> Path:
         return self.path / ("metrics.csv" if call is None else f"calls/{call}/metrics.csv")
 
+    @lru_cache(maxsize=64)  # noqa: B019  (paths are slow to put together)
     def task(self, number: int) -> "JobFolder":
         return JobFolder(self.path / f"tasks/{number // 1000}/{number}")
 
@@ -91,6 +97,11 @@ class JobFolder:
     def aside(name: str) -> str:
         """What a dropped entry is renamed to if the folder needs its name."""
         return f"{name}.dropped"
+
+
+@lru_cache(maxsize=64)
+def _job_folder(outbox: Path, name: str, job_id: int) -> JobFolder:
+    return JobFolder(outbox / f"{disk_name(name)}@{job_id}")
 
 
 @dataclass(frozen=True)
@@ -111,7 +122,7 @@ class Boxes:
         return self.outbox / ".trash"
 
     def folder(self, name: str, job_id: int, task: int | None = None) -> JobFolder:
-        folder = JobFolder(self.outbox / f"{disk_name(name)}@{job_id}")
+        folder = _job_folder(self.outbox, name, job_id)
         return folder if task is None else folder.task(task)
 
     def link(self, name: str) -> Path:

@@ -1,9 +1,12 @@
 """A job's status: what status.json, the ledger and ``spoolctl status --json`` all hold."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from functools import lru_cache
+from operator import attrgetter, itemgetter
+from typing import Any
 
 from spooler.model.errors import SpoolError
 from spooler.model.options import DEFAULT_GRACE
@@ -15,8 +18,6 @@ FORMAT = 1
 IN_LINE = "waiting for its turn"
 """The reason of a queued job that the scheduler has not spoken of."""
 ON_HOLD = "held until spoolctl release"
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +109,8 @@ class Status:
     @property
     def groups(self) -> tuple[int | str, ...]:
         """Those whose running jobs are counted: the ones in ``caps``, and its cluster."""
-        return (*self.caps, f"dask {self.dask}") if self.dask else tuple(self.caps)
+        capped = tuple(self.caps) if self.at_once or self.pool else ()
+        return (*capped, f"dask {self.dask}") if self.dask else capped
 
     @property
     def caps(self) -> dict[int | str, int]:
@@ -148,38 +150,51 @@ class Status:
             self, name="-", drop="", notes=(), reason=reason, reason_code=code, dask=self.dask and "-", **hidden
         )
 
+    def encode(self) -> str:
+        """As the ledger and status.json hold it."""
+        return json.dumps(self.to_json())
+
     def to_json(self) -> dict[str, Any]:
-        parts = {name: _as_dict(getattr(self, name)) for name in _PARTS}
-        if self.request.gpu_mem is None:
-            del parts["request"]["gpu_mem"]
-        data = {"format": FORMAT} | _as_dict(self) | parts | {"id": self.id or None}
-        for name in ("tasks", "at_once", "task", "inputs", "pool", "dask"):
+        data = {"format": FORMAT, **dict(zip(_FIELDS, _values(self), strict=True)), "id": self.id or None}
+        request, allocation, usage = self.request, self.allocation, self.usage
+        data["request"] = {"cpus": request.cpus, "mem": request.mem, "gpus": request.gpus, "time": request.time}
+        data["request"] |= {"gpu_mem": request.gpu_mem} if request.gpu_mem else {}
+        data["allocation"] = {"cpus": allocation.cpus, "gpus": allocation.gpus}
+        data["usage"] = {"cpu_seconds": usage.cpu_seconds, "peak_mem": usage.peak_mem}
+        for name in _ONLY_IF_SET:
             if data[name] is None:
                 del data[name]
         return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Status":
+        """Fields that a later release added are passed over, and those that an earlier one lacked take their defaults.
+
+        What many jobs have alike is kept once, since the daemon may hold a hundred thousand.
+        """
         if data["format"] > FORMAT:
             raise SpoolError(
                 f"job {data.get('id')} has a status of format {data['format']}; upgrade Spooler to read it"
             )
-        parts: dict[str, Any] = {name: _from_dict(part, data[name]) for name, part in _PARTS.items()}
-        return _from_dict(cls, {**data, **parts, "id": data["id"] or 0, "state": State(data["state"])})
+        known = {**_DEFAULTS, **data, "id": data["id"] or 0, "state": State(data["state"])}
+        request, allocation, usage = data["request"], data["allocation"], data["usage"]
+        known["request"] = _request(*_asked(request), request.get("gpu_mem"))
+        known["allocation"] = _allocation(tuple(allocation["cpus"]), tuple(allocation["gpus"]))
+        known["usage"] = _usage(usage["cpu_seconds"], usage["peak_mem"])
+        for name in ("command", "notes", "after", "after_any", "pool"):
+            if type(known[name]) is list:
+                known[name] = tuple(known[name])
+        for name in ("user", "reason", "reason_code", "kind", "grace"):
+            known[name] = _shared(known[name])
+        return cls(*_in_order(known))
 
 
-_PARTS: dict[str, type] = {"request": Request, "allocation": Allocation, "usage": Usage}
-_FIELDS = {kind: tuple(field.name for field in fields(kind)) for kind in (Status, *_PARTS.values())}
-
-
-def _as_dict(value: object) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in _FIELDS[type(value)]}
-
-
-def _from_dict(kind: type[_T], data: Mapping[str, Any]) -> _T:
-    """Fields that a later release added are passed over, and those that an earlier one lacked take their defaults."""
-    known = ((name, data[name]) for name in _FIELDS[kind] if name in data)
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in known})
+_FIELDS = tuple(field.name for field in fields(Status))
+_DEFAULTS = {field.name: field.default for field in fields(Status) if field.default is not MISSING}
+_ONLY_IF_SET = _FIELDS[_FIELDS.index("tasks") :]
+_values, _in_order, _asked = attrgetter(*_FIELDS), itemgetter(*_FIELDS), itemgetter("cpus", "mem", "gpus", "time")
+_request, _allocation, _usage = (lru_cache(maxsize=256, typed=True)(kind) for kind in (Request, Allocation, Usage))
+_shared = lru_cache(maxsize=256, typed=True)(lambda value: value)
 
 
 def incomplete(drop: str, user: str, reason_code: str, reason: str) -> Status:
