@@ -1,7 +1,6 @@
 """``spoolctl submit``. It reads its flags with the parser of script headers, and loads no typer."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from spooler.cli.terminal import warn
@@ -55,5 +54,5 @@ def _drop(layout: Layout, words: list[str]) -> str:
         if first.suffix in (".sh", ".py") and not first.exists():
             raise SpoolError(f"{first}: no such script; for a command on PATH, put -- before it")
     return drop_command(
-        layout, replace(options, command=options.command or parse_options({"command": command}).command)
+        layout, options._replace(command=options.command or parse_options({"command": command}).command)
     )

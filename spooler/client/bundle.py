@@ -7,7 +7,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,7 +17,6 @@ from spooler.client.drop import from_here, inherited, new_drop, seal
 from spooler.client.job import Job
 from spooler.client.snapshot import Project
 from spooler.executor import failures, inputs, pickles, results
-from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.layout import SNAPSHOTS, Layout
 from spooler.model.options import Options
@@ -64,7 +63,6 @@ class _Packer:
     def save(self, path: Path, write: Callable[[BinaryIO], None]) -> None:
         with open(path, "xb") as file:
             write(file)
-        durable.sync(path)
 
     def _reduce(self, found: object) -> Any:
         if issubclass(type(found), Job):
@@ -86,10 +84,10 @@ def drop_call(
     layout: Layout, options: Options, call: Call, snapshot_cap: int | None, pool: tuple[str, int] | None
 ) -> str:
     """Returns the ticket, once the drop is safe on the disk."""
-    options = from_here(replace(options, name=options.name or name_of(call.function)))
+    options = from_here(options._replace(name=options.name or name_of(call.function)))
     chunksize, packer = options.chunksize or 1, _Packer(layout)
     if call.axes:
-        options = replace(options, array=_array(options, math.ceil(call.count / chunksize)))
+        options = options._replace(array=_array(options, math.ceil(call.count / chunksize)))
     with new_drop(layout) as folder:
         argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
         packer.save(folder.function, lambda file: packer.dump(call.function, file, "the function"))
@@ -103,7 +101,7 @@ def drop_call(
             )
         store = folder.path.with_name(SNAPSHOTS)
         _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, store)
-        options = replace(options, after=(*options.after, *packer.jobs))
+        options = options._replace(after=(*options.after, *packer.jobs))
         return seal(folder, options, inherited(os.environ), sys.executable, pool=pool)
 
 

@@ -1,14 +1,11 @@
 """Making a drop as anyone might: a folder, written under a hidden name, synced, and renamed into the inbox."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import tomli_w
@@ -36,7 +33,7 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None) -> str:
     """Returns the ticket, once the drop is safe on the disk."""
     assert options.command
-    options = from_here(replace(options, name=options.name or _name_of(options.command)))
+    options = from_here(options._replace(name=options.name or _name_of(options.command)))
     with new_drop(layout) as folder:
         return seal(folder, options, inherited(os.environ), pool=pool)
 
@@ -52,7 +49,9 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
         paths = [str(script.resolve().parent), environment.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with new_drop(layout) as folder:
-        durable.create(folder.path / script.name, script.read_bytes(), script.stat().st_mode & 0o777 | 0o600)
+        durable.create(
+            folder.path / script.name, script.read_bytes(), script.stat().st_mode & 0o777 | 0o600, synced=False
+        )
         return seal(folder, options, environment, script=(script.name, *arguments))
 
 
@@ -84,7 +83,7 @@ def from_here(options: Options) -> Options:
     dask = options.dask
     if dask and is_scheduler_file(dask):
         dask = os.path.abspath(os.path.expanduser(dask))
-    return replace(options, cwd=cwd, python=python, dask=dask)
+    return options._replace(cwd=cwd, python=python, dask=dask)
 
 
 def _name_of(command: tuple[str, ...] | str) -> str:
@@ -103,7 +102,10 @@ def new_drop(layout: Layout) -> Iterator[JobFolder]:
         yield folder
     except BaseException as error:
         is_sealed = folder.path.with_name(folder.path.name[1:]).exists()
-        shutil.rmtree(folder.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for entry in folder.path.iterdir():
+                entry.unlink()
+            folder.path.rmdir()
         if isinstance(error, OSError) and not is_sealed:
             raise SpoolError(f"cannot write to the inbox, so nothing was submitted: {explain(error)}") from None
         raise
@@ -119,24 +121,35 @@ def seal(
 ) -> str:
     """Add the options and the submitter's surroundings, and hand the folder in. Returns its ticket."""
     if options.each:
-        durable.create(folder.each, _read_list(options.each))
-        options = replace(options, each=folder.each.name)
+        durable.create(folder.each, _read_list(options.each), synced=False)
+        options = options._replace(each=folder.each.name)
     given = options.spelled()
     texts = {key: json.dumps(value, ensure_ascii=False) for key, value in given.items()}
     private = {
         key: given[key] for key, text in texts.items() if key == "env" or len(text) > _LONG or not is_unicode(text)
     }
-    if options.dask and importlib.util.find_spec("distributed"):  # only the relay runs here
-        python = sys.executable
-    python = python or shutil.which("python") or shutil.which("python3") or sys.executable
+    python = python or _python_for(options)
     submission = Submission(environment, _umask(), python, parse_options(private), script, pool)
-    durable.create(folder.manifest, tomli_w.dumps({key: given[key] for key in given if key not in private}).encode())
-    durable.create(folder.submission, submission.encode(), 0o600)
-    durable.sync(folder.path)
+    durable.create(
+        folder.manifest, tomli_w.dumps({key: given[key] for key in given if key not in private}).encode(), synced=False
+    )
+    durable.create(folder.submission, submission.encode(), 0o600, synced=False)
+    for path in (*folder.path.iterdir(), folder.path):  # all written before any is synced, they share the disk's work
+        durable.sync(path)
     inbox, ticket = folder.path.parent, folder.path.name[1:]
     durable.rename(folder.path, inbox / ticket)
     durable.sync(inbox)
     return ticket
+
+
+def _python_for(options: Options) -> str:
+    if options.dask:  # only the relay runs here
+        from importlib.util import find_spec
+
+        if find_spec("distributed"):
+            return sys.executable
+    on_path = (os.path.join(folder, name) for name in ("python", "python3") for folder in os.get_exec_path())
+    return next((path for path in on_path if os.access(path, os.X_OK) and os.path.isfile(path)), sys.executable)
 
 
 def _read_list(name: str) -> bytes:

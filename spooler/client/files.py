@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from spooler.model.errors import SpoolError
@@ -86,7 +85,7 @@ def _drops(boxes: Boxes) -> list[Status]:
             arrived = entry.lstat().st_ctime_ns
             status = incomplete(entry.name, _owner(entry), "daemon_down", "waiting for the daemon to start")
             with contextlib.suppress(OSError, SpoolError):
-                status = replace(status, name=_options(entry).name or entry.name)
+                status = status._replace(name=_options(entry).name or entry.name)
             drops.append((arrived, status))
     return [status for _, status in sorted(drops, key=lambda drop: drop[0])]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from spooler.client import files, lifecycle
+from spooler.client import files
 from spooler.client.boxes import is_own, is_shared, own_boxes
 from spooler.client.connection import PATIENCE, DaemonDown, NoAnswerYet, ask
 from spooler.model.errors import SpoolError, explain, quote
@@ -67,6 +67,8 @@ class Queue:
         except DaemonDown:
             if self.is_shared:
                 raise
+            from spooler.client import lifecycle
+
             lifecycle.start_unasked(self.layout, self.warn)
             return self._ask("accept", ticket=ticket)[0]
 

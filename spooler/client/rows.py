@@ -72,7 +72,7 @@ def _of_command(queue: Queue, job: Status, form: Form) -> Row:
 def _shown(queue: Queue, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
     if queue.is_anothers(job):
         raise SpoolError(f"job {job.key} belongs to another user, and unpickling could run their code; see --raw")
-    bundle, python = folder_of(queue, replace(job, task=None)), sys.executable
+    bundle, python = folder_of(queue, job._replace(task=None)), sys.executable
     try:
         for path in filter(os.path.exists, (bundle.sources, bundle.inputs)):
             results.open_own(str(path)).close()

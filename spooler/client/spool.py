@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Set, ValuesView
 from concurrent import futures
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -126,7 +125,7 @@ class Spool(futures.Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         if chunksize is not None and chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
-        options = replace(self._options, chunksize=chunksize or self._options.chunksize)
+        options = self._options._replace(chunksize=chunksize or self._options.chunksize)
         columns = (
             [_listed(iterables[0])] if len(iterables) == 1 else list(zip(*zip(*iterables, strict=False), strict=True))
         )

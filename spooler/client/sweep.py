@@ -5,7 +5,6 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,7 +28,7 @@ class Task(Job[Any]):
     @property
     def inputs(self) -> Any:
         """By name. With ``chunksize`` a list, with an entry for each call, as the result is."""
-        ((_, given, is_chunk),) = _with_inputs(self._queue, replace(self._status, task=None), [self._status])
+        ((_, given, is_chunk),) = _with_inputs(self._queue, self._status._replace(task=None), [self._status])
         return given if is_chunk else given[0]
 
 
@@ -78,8 +77,8 @@ class Sweep(Job[list[Pair]]):
 
     def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
         """For ``map``: each as soon as it and those before it are there."""
-        sweep = replace(self._accepted(deadline), state=State.QUEUED, tasks=None)
-        coming = (Task(self._queue, replace(sweep, task=n)) for n in range(-(-calls // chunksize)))
+        sweep = self._accepted(deadline)._replace(state=State.QUEUED, tasks=None)
+        coming = (Task(self._queue, sweep._replace(task=n)) for n in range(-(-calls // chunksize)))
         ahead = deque(itertools.islice(coming, _AHEAD))
         while ahead:
             ahead.extend(itertools.islice(coming, 1))

@@ -1,7 +1,5 @@
 """What is settled about a job when it is accepted: what it books, and which jobs it follows."""
 
-from dataclasses import replace
-
 from spooler.daemon.books import Books
 from spooler.daemon.plan import Plan
 from spooler.daemon.resources import Resources
@@ -39,7 +37,7 @@ def admit(status: Status, plan: Plan, ahead: int, resources: Resources, books: B
     if options.dask:
         status = _for_dask(status, options)
     else:
-        status = replace(status, request=resources.resolve(options, status.user))
+        status = status._replace(request=resources.resolve(options, status.user))
     if reason := resources.misfit(status.booking, status.user):
         raise Refused("too_large", reason)
     grace = DEFAULT_GRACE if options.grace is None else options.grace
@@ -50,8 +48,7 @@ def admit(status: Status, plan: Plan, ahead: int, resources: Resources, books: B
             )
         grace = most
     check_room_in_queue(status.user, ahead + 1, resources, books)
-    return replace(
-        status,
+    return status._replace(
         grace=grace,
         priority=options.priority or 0,
         after=bind("after", options.after),
@@ -68,7 +65,7 @@ def _for_dask(status: Status, options: Options) -> Status:
     if is_scheduler_file(options.dask) and not options.dask.startswith(("/", "~")):
         raise SpoolError(f"dask = {quote(options.dask)} is a relative path; give the scheduler file's full one")
     request = Request(1 if options.cpus is None else options.cpus, options.mem, options.gpus or 0, options.time)
-    return replace(status, request=request, dask=options.dask)
+    return status._replace(request=request, dask=options.dask)
 
 
 def _with_tasks(status: Status, plan: Plan) -> Status:
@@ -90,4 +87,4 @@ def _with_tasks(status: Status, plan: Plan) -> Status:
     ]
     fill_command(words, dict.fromkeys((*BUILT_IN, *options.param, *[EACH] * bool(plan.lines)), ""))  # may refuse it
     tasks = {State.QUEUED.value: len(shape.numbers)}
-    return replace(status, tasks=tasks, at_once=shape.at_once, notes=(*status.notes, *notes))
+    return status._replace(tasks=tasks, at_once=shape.at_once, notes=(*status.notes, *notes))

@@ -6,7 +6,6 @@ import logging
 import os
 import time
 from collections.abc import Coroutine
-from dataclasses import replace
 from typing import Any
 
 from spooler.daemon.backstop import Backstop
@@ -100,7 +99,7 @@ class Attempt:
             if record.sent:
                 self._backstop.arm(ends_by(self.status, record.sent))
             if record.stop:
-                self._backstop.arm(time.monotonic() + record.stop.grace)
+                self._backstop.arm(time.monotonic() + record.stop.grace + protocol.TO_FETCH * bool(self.status.dask))
 
     async def _unless_given_up(self, waiting: Coroutine[Any, Any, bool]) -> bool:
         if not self._backstop:
@@ -136,7 +135,7 @@ class Attempt:
         if failure:
             return self.status.becomes(State.FAILED, failure.code, str(failure))
         seen = self.orphan.usage if self.orphan else Usage()
-        seen = replace(seen, peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
+        seen = seen._replace(peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
         return conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=seen)
 
     async def _pass_on_notes(self) -> None:
@@ -163,7 +162,7 @@ class Attempt:
             await self._empty(record)
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
-                self._books.change(replace(self.status, started=timestamp()))
+                self._books.change(self.status._replace(started=timestamp()))
             try:
                 await self._launch()
             except Exception as error:  # whatever one job's plan provokes must not stop the daemon

@@ -5,7 +5,6 @@ import heapq
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 
 from spooler.daemon.books import Books
 from spooler.daemon.scheduler import Wait
@@ -89,10 +88,10 @@ class Backlog:
         if status.state is not State.QUEUED:
             return status
         if (lane := self._lane_for(status.key)) and (wait := self._waits.get(lane)):
-            return replace(status, reason_code=wait.code, reason=wait.reason)
+            return status._replace(reason_code=wait.code, reason=wait.reason)
         if status.key not in self._books.live and (sweep := self._books.live.get(Key(status.id))):
             return (
-                replace(status, reason_code=sweep.reason_code, reason=sweep.reason)
+                status._replace(reason_code=sweep.reason_code, reason=sweep.reason)
                 if sweep.reason_code == DEPENDENCY
                 else status
             )

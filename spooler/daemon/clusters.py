@@ -17,7 +17,6 @@ from spooler.daemon.launch import surroundings
 from spooler.daemon.launchers import BOOT
 from spooler.daemon.scheduler import Reach
 from spooler.daemon.site import Site
-from spooler.model.errors import SpoolError
 from spooler.model.status import Status
 
 log = logging.getLogger(__name__)
@@ -51,9 +50,7 @@ class Clusters:
 
     async def _watch(self, job: Status, cluster: str) -> None:
         try:
-            with contextlib.suppress(
-                OSError, SpoolError, ValueError, LookupError, TypeError, AttributeError, OverflowError
-            ):
+            with contextlib.suppress(Exception):  # whatever the user's process says must not stop the daemon
                 await self._listen(job, cluster)
                 return
             # The probe cannot run. A job's own relay will say why, or do without it.

@@ -38,6 +38,10 @@ _MOST_REFUSAL = 4096
 Admission = Callable[[Status, Plan, int], Status]
 
 
+def _reserved_in(folder: Path) -> list[str]:
+    return [name for name in JobFolder.RESERVED if os.path.lexists(f"{folder}/{name}")]
+
+
 class Intake:
     """Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is believed."""
 
@@ -194,23 +198,18 @@ class Intake:
             refusal = refusal or (State.REJECTED, "bad_drop", f"cannot read the drop: {explain(error)}")
         if refusal:
             state, code, reason = refusal
-            return replace(status, state=state, reason_code=code, reason=reason, ended=now, tasks=None), Plan()
+            return status._replace(state=state, reason_code=code, reason=reason, ended=now, tasks=None), Plan()
         if plan.script and plan.script[0] in JobFolder.RESERVED:
             plan = replace(plan, script=(JobFolder.aside(plan.script[0]), *plan.script[1:]))
         return status, plan
 
     def _described(self, status: Status, drop: Drop, entry: Path) -> Status:
         options, script = drop.plan.options, drop.plan.script
-        held = [
-            name
-            for name in JobFolder.RESERVED
-            if (name == entry.name and entry.is_file()) or os.path.lexists(entry / name)
-        ]
+        held = _reserved_in(entry) if entry.is_dir() else [name for name in JobFolder.RESERVED if name == entry.name]
         moved = [f"the drop's own {name} was moved aside" for name in held]
         default_name = script[0] if script else status.name
         command = script or options.command
-        return replace(
-            status,
+        return status._replace(
             name=options.name or default_name,
             kind=drop.kind,
             command=command,
@@ -256,10 +255,9 @@ class Intake:
     def _make_room(self, folder: JobFolder, status: Status) -> None:
         if folder.submission.is_file() or folder.submission.is_symlink():
             folder.submission.unlink()
-        for name in JobFolder.RESERVED:
-            if os.path.lexists(folder.path / name):
-                others = (f"{JobFolder.aside(name)}.{number}" for number in itertools.count(2))
-                free = next(
-                    n for n in itertools.chain([JobFolder.aside(name)], others) if not os.path.lexists(folder.path / n)
-                )
-                durable.rename(folder.path / name, folder.path / free)
+        for name in _reserved_in(folder.path):
+            others = (f"{JobFolder.aside(name)}.{number}" for number in itertools.count(2))
+            free = next(
+                n for n in itertools.chain([JobFolder.aside(name)], others) if not os.path.lexists(folder.path / n)
+            )
+            durable.rename(folder.path / name, folder.path / free)

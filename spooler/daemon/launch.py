@@ -50,6 +50,7 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
     cwd, python, env = surroundings(status, plan, login, outbox)
     given = {name: fill(text, values) if setting.shape else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
+    env |= mpi.settings_for(env, len(status.allocation.cpus))
     own = {
         "PWD": os.path.normpath(cwd),
         "SPOOL_DIR": str(setting.spool),
@@ -57,7 +58,6 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         "SPOOL_ATTEMPT": str(status.attempt),
         **{variable_of(name): value for name, value in values.items()},
         **(slurm.variables(status, cwd, setting.shape) if plan.is_for_slurm else {}),
-        **mpi.settings_for(env, len(status.allocation.cpus)),
     }
     cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, setting.cards))}  # empty means none, and unset all
     if status.allocation.gpus:

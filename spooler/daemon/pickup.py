@@ -8,7 +8,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from spooler.daemon.bell import Bell
 from spooler.daemon.intake import Intake
@@ -107,7 +107,7 @@ class Pickup:
             arrival = self._arrivals[entry]
             code = "stuck" if self._trouble.cause or arrival.stuck else "arriving"
             status = incomplete(entry, self._account.name, code, self._trouble.cause or arrival.reason)
-            return replace(status, name=arrival.job_name or entry)
+            return status._replace(name=arrival.job_name or entry)
         if name in self._intake.unrecorded():
             return incomplete(name, self._account.name, "stuck", self._intake.trouble.cause or "being accepted")
         return None

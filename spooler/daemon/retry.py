@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 from spooler.daemon.admission import check_room_in_queue
@@ -45,7 +44,7 @@ class Retry:
             elif self._were_named:
                 raise SpoolError(reason)
             else:
-                left_out.append(replace(job, reason=reason))
+                left_out.append(job._replace(reason=reason))
         asked, keys = set(again), list(again)
         for key in keys:
             for follower in self._followers(key):
@@ -72,10 +71,10 @@ class Retry:
         def chosen(old: _N | None, new: _N | None) -> _N | None:
             return old if not new or (not self._were_named and (not old or old > new)) else new
 
-        return replace(old, mem=chosen(old.mem, self._limits.mem), time=chosen(old.time, self._limits.time))
+        return old._replace(mem=chosen(old.mem, self._limits.mem), time=chosen(old.time, self._limits.time))
 
     def _has_folder(self, job: Status) -> bool:
-        whole = replace(job, task=None)
+        whole = job._replace(task=None)
         return not self._books.ledger.is_cleaned(job.id) and self._users[job.user].outbox.has_folder(whole)
 
     def _obstacle(self, job: Status, request: Request, together: Container[Key], may_be_live: bool) -> str | None:
@@ -85,7 +84,7 @@ class Retry:
             return f"{label(job)} is {job.state}; {way_out}{', or give --failed' if job.tasks else ''}"
         if not self._has_folder(job):
             return f"the folder of {label(job)} is gone; submit it anew"
-        if reason := self._resources.misfit(replace(job, request=request).booking, job.user):
+        if reason := self._resources.misfit(job._replace(request=request).booking, job.user):
             return f"{label(job)} {reason}"
         whole = self._books.get(Key(job.id)) or job
         for other in filter(None, (self._books.get(Key.of(plain)) for plain in whole.after)):
@@ -107,7 +106,7 @@ class Retry:
         states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
         await self._books.all_committed()
-        self._books.change(replace(self._books.get(sweep.key) or sweep, request=request))
+        self._books.change((self._books.get(sweep.key) or sweep)._replace(request=request))
         if not only_failed:
             self._books.change_untouched(sweep.id, State.QUEUED, "queue", IN_LINE)
         start = 0

@@ -8,7 +8,6 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from spooler.daemon.outcome import STOPPING
@@ -57,8 +56,7 @@ class Roster:
     def untouched(self, sweep: Status, number: int) -> Status:
         line, values = self.shape.values(number)
         state = State(self.rest.state)
-        return replace(
-            sweep,
+        return sweep._replace(
             state=state,
             reason_code=self.rest.code,
             reason=self.rest.reason,
@@ -87,22 +85,21 @@ class Roster:
             cpu_seconds = round((usage.cpu_seconds or 0) + (task.usage.cpu_seconds or 0), 3)
             usage = Usage(cpu_seconds, max(usage.peak_mem or 0, task.usage.peak_mem or 0) or None)
         if before.state.is_final and self.rest.state == State.CANCELLED:  # a retry, so it is no longer being stopped
-            sweep = replace(sweep, reason_code="queue")
-        sweep = replace(sweep, usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)
+            sweep = sweep._replace(reason_code="queue")
+        sweep = sweep._replace(usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)
         return self._summed(sweep, before.state, task.state, 1)
 
     def move_rest(self, sweep: Status, state: State, code: str, reason: str, is_kill: bool) -> Status:
         before, self.rest = self.rest.state, Rest(state, code, reason, self.rest.first)
-        sweep = replace(sweep, reason_code=STOPPING if is_kill else code, reason=reason)
-        return self._summed(replace(sweep, started=None) if sweep.state.is_final else sweep, before, state, self.left)
+        sweep = sweep._replace(reason_code=STOPPING if is_kill else code, reason=reason)
+        return self._summed(sweep._replace(started=None) if sweep.state.is_final else sweep, before, state, self.left)
 
     def _summed(self, sweep: Status, before: str, after: str, moved: int) -> Status:
         counts = Counter(sweep.tasks)
         counts[before] -= moved
         counts[after] += moved
         state, code, reason = self._standing(sweep, counts)
-        return replace(
-            sweep,
+        return sweep._replace(
             state=state,
             reason_code=code,
             reason=reason,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import resource
@@ -12,6 +13,7 @@ from typing import NoReturn
 from . import cgroup, disk, protocol, rotation, tree
 from .protocol import Cgroup, Launch, Verdict
 
+_PR_SET_PDEATHSIG = 1
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 
 
@@ -21,6 +23,8 @@ def become_job(launch: Launch, record: int, group: Cgroup | None) -> None:
         os.setsid()
         disk.when_there_is_room(lambda: protocol.append(record, started=tree.identify(os.getpid())))
         _confine(launch, group)
+        if launch.is_tied:
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
         _open_streams(launch, record)

@@ -40,6 +40,7 @@ class Monitor:
         self._log_sizes = 0
         self._rotated: set[str] = set()
         self._termed = False
+        self._may_fetch = bool(launch.relay)
         self._stopped = ""
         self._interrupted_at = -math.inf
         self._cpu_seconds = 0.0
@@ -122,6 +123,9 @@ class Monitor:
                 tree.send(pids, signal.SIGTERM, signal.SIGCONT)  # a suspended process cannot act on TERM
             self._leftovers = 0 if self._wait_status is None else len(pids)
             self._term_at, self._termed = math.inf, True
+        if now >= self._kill_at and self._may_fetch and self._wait_status is None:
+            tree.send([self._pid], protocol.KILL_THERE)
+            self._may_fetch, self._kill_at = False, now + protocol.TO_FETCH
         if now >= self._kill_at:
             if self._group:
                 cgroup.kill(self._group)

@@ -18,6 +18,9 @@ from typing import Any, NamedTuple
 FORMAT = 1
 ORDER_SIGNAL = signal.SIGUSR1
 """Tells a launcher to read its record again."""
+KILL_THERE = signal.SIGUSR2
+"""Tells a relay that its job's grace is over. It then has ``TO_FETCH`` seconds for the job's last files."""
+TO_FETCH = 120.0
 DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
 MAX_RECORD = 32 << 10

@@ -4,9 +4,9 @@ import os
 import pwd
 import re
 import stat
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from spooler.model.errors import SpoolError
 from spooler.model.target import Key
@@ -104,8 +104,7 @@ def _job_folder(outbox: Path, name: str, job_id: int) -> JobFolder:
     return JobFolder(outbox / f"{disk_name(name)}@{job_id}")
 
 
-@dataclass(frozen=True)
-class Boxes:
+class Boxes(NamedTuple):
     """One user's inbox and outbox."""
 
     inbox: Path

@@ -3,10 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.sweep import BUILT_IN, EACH, MAX_TASKS, parse_array, variable_of
@@ -15,17 +14,17 @@ from spooler.model.text import normal_key
 from spooler.model.units import parse_count, parse_duration, parse_size, parse_time_limit
 
 DEFAULT_GRACE = 30.0
+_NONE: Mapping[str, Any] = {}
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """What a job asks for. None, or an empty value, means that it did not say."""
 
     command: tuple[str, ...] | str | None = None
     name: str | None = None
     files: tuple[str, ...] = ()
     cwd: str | None = None
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    env: Mapping[str, str] = _NONE
     python: str | None = None
     output: str | None = None
     cpus: int | None = None
@@ -39,7 +38,7 @@ class Options:
     after_any: tuple[str, ...] = ()
     retries: int | None = None
     array: str | None = None
-    param: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    param: Mapping[str, tuple[str, ...]] = _NONE
     each: str | None = None
     chunksize: int | None = None
     preload: tuple[str, ...] = ()
@@ -49,8 +48,11 @@ class Options:
     def is_sweep(self) -> bool:
         return bool(self.array or self.param or self.each)
 
+    def __repr__(self) -> str:
+        return f"Options({', '.join(self.given())})"  # env may hold secrets
+
     def given(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if value not in (None, (), {})}
+        return {key: value for key, value in self._asdict().items() if value not in (None, (), {})}
 
     def spelled(self) -> dict[str, Any]:
         """The options that were given, as plain values that ``parse_options`` reads back."""
@@ -60,11 +62,11 @@ class Options:
     def extended_by(self, other: "Options") -> "Options":
         """As if the other's flags followed on the same line: lists grow, and the rest is replaced."""
         lists = {key: getattr(self, key) + getattr(other, key) for key in ("files", "after", "after_any", "preload")}
-        return replace(self.overridden_by(other), **lists)
+        return self.overridden_by(other)._replace(**lists)
 
     def overridden_by(self, other: "Options") -> "Options":
         tables: dict[str, Any] = {"env": {**self.env, **other.env}, "param": {**self.param, **other.param}}
-        return replace(self, **other.given() | tables)
+        return self._replace(**other.given() | tables)
 
 
 def _listed(value: object) -> Sequence[object]:
@@ -192,8 +194,7 @@ def _modules(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     parse: Callable[[object], object]
     metavar: str
     help: str

@@ -2,8 +2,8 @@
 
 import re
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from spooler.model import sbatch
 from spooler.model.errors import SpoolError, quote
@@ -18,8 +18,7 @@ _DIRECTIVE = re.compile(r"#(?: ?(SPOOL)|(SBATCH))(?:\s+(.*))?", re.IGNORECASE)
 _ANY_PYTHON = re.compile(r"(/usr)?/bin/env\s+python3?")
 
 
-@dataclass(frozen=True)
-class Script:
+class Script(NamedTuple):
     interpreter: tuple[str, ...]
     """The words before the script's path. Empty means the job's Python."""
     options: Options

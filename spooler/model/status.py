@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import lru_cache
-from operator import attrgetter, itemgetter
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from spooler.model.errors import SpoolError
 from spooler.model.options import DEFAULT_GRACE
@@ -20,8 +19,7 @@ IN_LINE = "waiting for its turn"
 ON_HOLD = "held until spoolctl release"
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     cpus: int = 1
     mem: int | None = None
     gpus: int = 0
@@ -50,20 +48,17 @@ class Request:
 _RELAY = Request(cpus=0, mem=256 << 20)
 
 
-@dataclass(frozen=True, slots=True)
-class Allocation:
+class Allocation(NamedTuple):
     cpus: tuple[int, ...] = ()
     gpus: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(NamedTuple):
     cpu_seconds: float | None = None
     peak_mem: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Status:
+class Status(NamedTuple):
     id: int
     """0 for a drop that has not been accepted, which JSON shows as null."""
     name: str
@@ -108,9 +103,9 @@ class Status:
 
     @property
     def groups(self) -> tuple[int | str, ...]:
-        """Those whose running jobs are counted: the ones in ``caps``, and its cluster."""
+        """Those whose running jobs are counted: the ones in ``caps``, and those that ask the same of its cluster."""
         capped = tuple(self.caps) if self.at_once or self.pool else ()
-        return (*capped, f"dask {self.dask}") if self.dask else capped
+        return (*capped, f"dask {self.dask} {self.request}") if self.dask else capped
 
     @property
     def caps(self) -> dict[int | str, int]:
@@ -132,7 +127,7 @@ class Status:
             raise AssertionError(f"job {self.key} cannot go from {self.state} to {state}")
         if state.is_final:
             changes.setdefault("ended", timestamp())
-        return replace(self, state=state, reason_code=reason_code, reason=reason, **changes)
+        return self._replace(state=state, reason_code=reason_code, reason=reason, **changes)
 
     def again(self, reason_code: str, reason: str, **changes: Any) -> "Status":
         """An ended job, queued once more. An attempt that never started does not use up a number."""
@@ -146,8 +141,8 @@ class Status:
         reason = self.state.value if is_telling else self.reason
         code = self.state.value if self.state.is_final else self.reason_code
         hidden: dict[str, Any] = dict.fromkeys(("exit_code", "signal", "kind", "command", "inputs"))
-        return replace(
-            self, name="-", drop="", notes=(), reason=reason, reason_code=code, dask=self.dask and "-", **hidden
+        return self._replace(
+            name="-", drop="", notes=(), reason=reason, reason_code=code, dask=self.dask and "-", **hidden
         )
 
     def encode(self) -> str:
@@ -155,7 +150,7 @@ class Status:
         return json.dumps(self.to_json())
 
     def to_json(self) -> dict[str, Any]:
-        data = {"format": FORMAT, **dict(zip(_FIELDS, _values(self), strict=True)), "id": self.id or None}
+        data = {"format": FORMAT, **self._asdict(), "id": self.id or None}
         request, allocation, usage = self.request, self.allocation, self.usage
         data["request"] = {"cpus": request.cpus, "mem": request.mem, "gpus": request.gpus, "time": request.time}
         data["request"] |= {"gpu_mem": request.gpu_mem} if request.gpu_mem else {}
@@ -176,7 +171,7 @@ class Status:
             raise SpoolError(
                 f"job {data.get('id')} has a status of format {data['format']}; upgrade Spooler to read it"
             )
-        known = {**_DEFAULTS, **data, "id": data["id"] or 0, "state": State(data["state"])}
+        known = {**cls._field_defaults, **data, "id": data["id"] or 0, "state": State(data["state"])}
         request, allocation, usage = data["request"], data["allocation"], data["usage"]
         known["request"] = _request(*_asked(request), request.get("gpu_mem"))
         known["allocation"] = _allocation(tuple(allocation["cpus"]), tuple(allocation["gpus"]))
@@ -186,13 +181,11 @@ class Status:
                 known[name] = tuple(known[name])
         for name in ("user", "reason", "reason_code", "kind", "grace"):
             known[name] = _shared(known[name])
-        return cls(*_in_order(known))
+        return cls._make(_in_order(known))
 
 
-_FIELDS = tuple(field.name for field in fields(Status))
-_DEFAULTS = {field.name: field.default for field in fields(Status) if field.default is not MISSING}
-_ONLY_IF_SET = _FIELDS[_FIELDS.index("tasks") :]
-_values, _in_order, _asked = attrgetter(*_FIELDS), itemgetter(*_FIELDS), itemgetter("cpus", "mem", "gpus", "time")
+_ONLY_IF_SET = Status._fields[Status._fields.index("tasks") :]
+_in_order, _asked = itemgetter(*Status._fields), itemgetter("cpus", "mem", "gpus", "time")
 _request, _allocation, _usage = (lru_cache(maxsize=256, typed=True)(kind) for kind in (Request, Allocation, Usage))
 _shared = lru_cache(maxsize=256, typed=True)(lambda value: value)
 

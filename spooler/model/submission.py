@@ -5,8 +5,9 @@ Only the owner can read the file, and the daemon moves it into the ledger before
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options, parse_options
@@ -17,9 +18,14 @@ FORMAT = 1
 MAX_BYTES = 8 << 20
 
 
-@dataclass(frozen=True)
-class Submission:
-    environment: Mapping[str, str] = field(repr=False)
+@lru_cache(maxsize=16)
+def _checked(*variables: tuple[str, str]) -> Mapping[str, str]:
+    """One submitter's jobs mostly have the same."""
+    return parse_options({"env": dict(variables)}).env
+
+
+class Submission(NamedTuple):
+    environment: Mapping[str, str]
     umask: int
     interpreter: str
     options: Options
@@ -28,8 +34,11 @@ class Submission:
     """The name of a script in the drop, and its arguments."""
     pool: tuple[str, int] | None = None
 
+    def __repr__(self) -> str:
+        return "Submission(...)"  # the environment may hold secrets
+
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT} | vars(self) | {"options": self.options.spelled()}).encode()
+        return json.dumps({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}).encode()
 
     @classmethod
     def read(cls, path: Path) -> "Submission":
@@ -38,7 +47,7 @@ class Submission:
             if data["format"] > FORMAT:
                 raise SpoolError("the drop was made by a newer Spooler; restart the daemon and submit it again")
             return cls(
-                parse_options({"env": data["environment"]}).env,
+                _checked(*data["environment"].items()),
                 int(data["umask"]) & 0o777,
                 str(data["interpreter"]),
                 parse_options(data["options"]),

@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from spooler.model.errors import SpoolError, quote
 from spooler.model.text import decode, read_start
@@ -21,8 +21,7 @@ _MAX_LINE = 100_000  # the kernel takes 128K in one argument
 _SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(NamedTuple):
     numbers: Sequence[int]
     """In rising order. Empty if only the limit was given."""
     at_once: int | None
@@ -66,8 +65,7 @@ def lines_in(data: bytes, label: str) -> list[str]:
     return lines
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     numbers: Sequence[int]
     at_once: int | None
     param: Mapping[str, Sequence[str]]

@@ -4,8 +4,6 @@ import codecs
 import os
 import re
 import stat
-import tomllib
-import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ from spooler.model.errors import SpoolError
 
 MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 
-_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}""")
+_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}"""
 
 
 def read_start(path: Path, limit: int) -> bytes:
@@ -21,7 +19,9 @@ def read_start(path: Path, limit: int) -> bytes:
     if stat.S_ISREG(path.stat().st_mode):
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
             if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and _is_within_reach(file.fileno()):
-                return file.read(limit)
+                size = os.fstat(file.fileno()).st_size  # asking for the limit would allocate all of it
+                data = file.read(min(limit, size + 1))
+                return data + file.read(limit - len(data)) if len(data) > size else data
     raise SpoolError(f"{path.name} is not a regular file")
 
 
@@ -45,10 +45,12 @@ def decode(data: bytes) -> str:
 
 def is_unicode(text: str) -> bool:
     """False for text that holds undecodable bytes, as file names and arguments may."""
-    return not any("\ud800" <= character <= "\udfff" for character in text)
+    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
 
 
 def read_toml(path: Path, label: str) -> dict[str, Any]:
+    import tomllib  # a submit does without it
+
     data = read_start(path, MAX_TOML + 1)
     if len(data) > MAX_TOML:
         raise SpoolError(f"{label} is larger than {MAX_TOML >> 10}K")
@@ -56,7 +58,7 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.isascii() and not line.lstrip().startswith("#") and not is_unicode(line):
             raise SpoolError(f"{label}: line {number} is not UTF-8; save the file as UTF-8")
-    if _DEEP_KEY.search(text):  # the parser's memory grows with the square of a key's parts
+    if re.search(_DEEP_KEY, text):  # the parser's memory grows with the square of a key's parts
         raise SpoolError(f"{label} is nested too deeply")
     try:
         return tomllib.loads(text)
@@ -71,6 +73,8 @@ def _look_alike(text: str, error: str) -> str:
     if place := re.search(r"line (\d+), column (\d+)", error):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not character.isascii():
+            import unicodedata
+
             return f", where there is a {unicodedata.name(character, 'control character').lower()}"
     return ""
 
@@ -81,4 +85,8 @@ def normal_key(key: str) -> str:
 
 def printable(text: str) -> str:
     """One line with no escape codes: what a terminal or a log would act on is spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    )

@@ -82,7 +82,7 @@ def test_no_card_is_kept_for_a_job_that_needs_more_than_are_in_service():
 
 
 def lane(user, ids, priority=0, **asks):
-    return [replace(queued(number, Request(**asks), priority), user=user) for number in ids]
+    return [queued(number, Request(**asks), priority)._replace(user=user) for number in ids]
 
 
 def order(lanes, capacity=MACHINE, **users):
@@ -181,7 +181,7 @@ def test_with_true_limits_later_jobs_never_delay_the_first_that_waits(arrivals):
 def test_no_endless_stream_of_later_jobs_starves_the_first_in_line(pattern, cpus, gpus):
     """It waits for what runs, then for what filled the gap, once for its cards and once for the rest."""
     wide = Arrival(40.5, queued(10_000, Request(cpus, 100, gpus), priority=9), 1)
-    stream = [replace(a, at=at, job=replace(a.job, id=at + 1)) for at, a in zip(range(400), cycle(pattern))]
+    stream = [replace(a, at=at, job=a.job._replace(id=at + 1)) for at, a in zip(range(400), cycle(pattern))]
     assert next(now for now, arrival, _ in simulate([wide, *stream], MACHINE) if arrival is wide) < 40.5 + 4 * 60
 
 

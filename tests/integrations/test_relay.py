@@ -24,7 +24,8 @@ def cluster(idle, tmp_path_factory):
 def test_jobs_wait_for_their_cluster_and_then_run_there_as_they_would_here(spool, executor, cluster):
     """One cluster serves many promises, since it takes seconds to start."""
     write(spool.home / ".config", {"spooler": {"clusters.toml": f'lab = "{cluster.file}"'}})
-    line = "cat data; echo oops >&2; echo $A $CUDA_VISIBLE_DEVICES > made; exit 3"
+    line = "cat data; echo oops >&2; echo $A $CUDA_VISIBLE_DEVICES > file; ln -s file made; mkdir empty; "
+    line += f"{sys.executable} -c 'import spooler.current' && exit 3"
     manifest = f'dask = "lab"\ngpus = 1\nenv = {{A = "a"}}\ncommand = "{line}"'
     spool.drop("bundle", {"job.toml": manifest, "data": "travelled"})
     until(lambda: "cannot read" in spool.status("bundle")["reason"])
@@ -36,6 +37,9 @@ def test_jobs_wait_for_their_cluster_and_then_run_there_as_they_would_here(spool
     assert (ended["state"], ended["exit_code"], ended["allocation"]["cpus"]) == ("failed", 3, [])
     assert (spool.stdout(ended), spool.stderr(ended)) == ("travelled", "oops\n")
     assert (spool.folder(ended) / "made").read_text() == "a 0\n"
+    assert (spool.folder(ended) / "made").is_symlink() and (spool.folder(ended) / "empty").is_dir()
+    both = spool.folder(spool.run("both.toml", 'dask = "lab"\narray = "0-1"\ncommand = "echo {task} >> all"'))
+    assert sorted(path.read_text() for path in both.rglob("all")) == ["0\n", "1\n"]
 
     there = executor.options(dask=cluster.address)
     big = there.submit(bytes.upper, executor.submit(bytes.__mul__, b"ab", 3 << 20))
@@ -50,7 +54,7 @@ def test_jobs_wait_for_their_cluster_and_then_run_there_as_they_would_here(spool
         (pid,) = spool.pids(job)
         spool.kill(job, grace=grace)
         assert (spool.final(job)["state"], spool.stdout(job).split()[1:]) == ("cancelled", said.split())
-        until(lambda pid=pid: not is_alive(pid))
+        assert not is_alive(pid)
 
     (snippet,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/dask.md").read_text(), re.DOTALL)
     printed = spool.python("-c", snippet, env=spool.env | {"MY_SCHEDULER": cluster.address}).stdout
@@ -91,3 +95,10 @@ def test_python_without_distributed_fails_with_the_line_that_installs_it(spool, 
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     ended = spool.run("a.toml", f'command = "true"\ndask = "127.0.0.1:1"\npython = "{tmp_path}/bare"')
     assert (ended["state"], ended["reason"].partition(" -m ")[2]) == ("failed", "pip install distributed")
+
+
+def test_probe_that_talks_nonsense_stops_only_its_own_job(spool, tmp_path):
+    python = write(tmp_path / "python", "#!/bin/sh\n[ $2 = --probe ] && printf '%0200000d\\n' 0 | tr 0 [ >&0; exit 1")
+    python.chmod(0o755)
+    ended = spool.run("a.toml", f'command = "true"\ndask = "nowhere"\npython = "{python}"')
+    assert ended["reason_code"] == "bad_interpreter"

@@ -19,6 +19,7 @@ from . import cluster, line, place
 from .files import Files
 from .line import Gone, Line
 
+_MOST_FALSE_STARTS = 5
 _SHORTEST_POLL, _LONGEST_POLL, _FETCH_EVERY = 0.01, 1.0, 2.0
 
 
@@ -44,8 +45,11 @@ class _Attempt:
         self.has_started = False
         self.note = relay.note
         self._launch, self._relay = launch, relay
-        self._is_told_to_stop = self._lacks_cwd = False
+        self._lacks_cwd = False
         self._said = ""
+        self._false_starts = 0
+        self._grace: float | None = None
+        """Set once it is told to stop."""
 
     def run(self) -> bytes:
         """Returns the lines for the attempt's record."""
@@ -64,13 +68,17 @@ class _Attempt:
                     worker.ask("leave", may_repeat=False)
                     held.result(5)
                 return report
-            except Gone:
+            except Gone as gone:
+                self._false_starts += bool(worker)
+                if not self.has_started and self._false_starts >= _MOST_FALSE_STARTS:
+                    raise gone.__cause__ or gone from None
                 if self.has_started and worker:
                     reason = f"its Dask worker, {worker.worker}, died or was cut off, so its fate is unknown"
                     return protocol.line(verdict=Verdict(False, protocol.WORKER_DIED, reason))
             finally:
                 with contextlib.suppress(Exception):
                     client.close(timeout=2)
+            time.sleep(1)
 
     def _say(self, text: str) -> None:
         """For the status."""
@@ -96,6 +104,8 @@ class _Attempt:
                 return held, Line(client, package, offer["worker"], offer["folder"])
             if held.status == "error" and type(error := held.exception()).__name__ != "KilledWorker":
                 raise error
+            if held.status == "finished" and (trouble := pickle.loads(held.result())[0]):
+                raise RuntimeError(f"on the worker: {trouble}")
             if held.done() or client.status != "running":
                 raise Gone
             wanted = ", ".join(f"{name}={amount}" for name, amount in needs.items())
@@ -105,18 +115,21 @@ class _Attempt:
         relay = self._relay
         files = Files(worker, relay.bundle, os.path.dirname(self._launch.stderr))
         launch, python = self._as_there(worker, files, files.send(relay.accepted, self._launch.followed))
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_told_to_stop", True))
+        signal.signal(
+            signal.SIGTERM, lambda *_: setattr(self, "_grace", launch.grace if self._grace is None else self._grace)
+        )
+        signal.signal(protocol.KILL_THERE, lambda *_: setattr(self, "_grace", 0))
         self.has_started = True  # from here on, nothing is tried again
         worker.ask("start", json.dumps(launch), python, relay.needs.get("MEMORY"), may_repeat=False)
         self._say(f"running on {worker.worker}")
         positions, pause, fetch_at = [0, 0], _SHORTEST_POLL, time.monotonic() + _FETCH_EVERY
         while True:
-            pieces, report = worker.ask("news", positions, launch.grace if self._is_told_to_stop else None)
+            pieces, report = worker.ask("news", positions, self._grace)
             for stream, (start, data) in enumerate(pieces):
                 positions[stream] = start + len(data)
                 with contextlib.suppress(OSError), open(stream + 1, "wb", closefd=False) as log:
                     log.write(data)
-            if report is not None or self._is_told_to_stop or time.monotonic() >= fetch_at:
+            if report is not None or self._grace or time.monotonic() >= fetch_at:
                 began = time.monotonic()
                 files.fetch(is_over=report is not None)
                 fetch_at = time.monotonic() + max(_FETCH_EVERY, 10 * (time.monotonic() - began))
@@ -125,7 +138,13 @@ class _Attempt:
                     disk.tell(f"{worker.worker} has no {relay.cwd}, so the job ran in a copy of its folder")
                 return bytes(report)
             pause = 0 if any(len(data) == place.PIECE for _, data in pieces) else min(pause * 1.1 + 0.01, _LONGEST_POLL)
-            time.sleep(min(pause, 0.1) if self._is_told_to_stop else pause)
+            self._sleep(pause)
+
+    def _sleep(self, seconds: float) -> None:
+        """Until an order comes, at the most."""
+        grace, until = self._grace, time.monotonic() + (seconds if self._grace is None else min(seconds, 0.05))
+        while self._grace == grace and (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
 
     def _as_there(self, worker: Line, files: Files, followed: dict[str, str]) -> tuple[Launch, str]:
         """The directory and the interpreter are the job's own where the worker has them."""

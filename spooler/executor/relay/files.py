@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import re
 import stat
@@ -19,6 +20,7 @@ JOB = "job"
 _THE_SPOOLS = re.compile(
     r"status\.json|attempts|tasks|result|\.?std(out|err)\.log(\..*)?|\.spool-(verdict|note)|\..*\.new"
 )
+_NOT_FETCHED = re.compile(r"\.?std(out|err)\.log(\.1|\.offset)?|\.+spool-verdict.*|\.result\.new")
 _OF_A_RESULT = re.compile(r"status\.json|result|stdout\.log|\.inputs|tasks|\d+")
 _KEPT_FRESH = re.compile(r"(.*/)?(checkpoints/[^./][^/]*|metrics\.csv|all\.log|err\.log)")
 
@@ -32,6 +34,7 @@ class Files:
         """``folder`` is a task's own, or else the ``bundle``."""
         self._line, self._bundle, self._folder = line, bundle, folder
         self._known: dict[str, tuple[int, int, int]] = {}
+        self._shared: dict[str, int | None] = {}
 
     def there(self, text: str) -> str:
         return text.replace(self._bundle, os.path.join(self._line.folder, JOB))
@@ -44,6 +47,7 @@ class Files:
         copies = {folder: f"after/{number}" for number, folder in enumerate(set(followed.values()))}
         for folder, copy in copies.items():
             paths += [(path, copy + path[len(folder) :]) for path in _walk(folder, False)]
+        self._shared = {path: _changed_at(path) for path, _ in paths}
         batch, size = [], 0
         for piece in (piece for path, name in paths for piece in _pieces(path, name)):
             batch.append(piece)
@@ -60,13 +64,12 @@ class Files:
     def fetch(self, is_over: bool) -> None:
         """While it runs, only what a retry or a plot would need. What it has deleted of that goes here too."""
         found = self._line.ask("listing", JOB)
-        result = self._name(os.path.join(self._folder, "result"))
-        for name in sorted(found, key=result.__eq__):
-            is_ours = name != result and any(
-                _THE_SPOOLS.fullmatch(name[len(top) + 1 :].partition("/")[0])
-                for top in [self._name(self._folder) if name.startswith(self._name(self._folder) + "/") else JOB]
+        own = self._name(self._folder)
+        for name in sorted(found, key=f"{own}/result".__eq__):
+            is_wanted = (is_over or _KEPT_FRESH.fullmatch(name)) and not _NOT_FETCHED.fullmatch(
+                name.removeprefix(f"{own}/")
             )
-            if found[name] != self._known.get(name) and not is_ours and (is_over or _KEPT_FRESH.fullmatch(name)):
+            if is_wanted and found[name] != self._known.get(name):
                 try:
                     self._fetch(name, found[name])
                 except _Changed:
@@ -92,9 +95,28 @@ class Files:
                 file.write(data)
             os.fchmod(file.fileno(), mode & 0o777 | 0o600)
 
-        os.makedirs(os.path.dirname(path := self._here(name)), exist_ok=True)
-        disk.when_there_is_room(lambda: disk.replace(path, write))
+        path = self._here(name)
+        path += ".dropped" * (path in (f"{self._bundle}/status.json", f"{self._folder}/status.json"))
+        with contextlib.ExitStack() as held:
+            if not path.startswith(self._folder + "/") and not stat.S_ISDIR(mode):  # other tasks may write it too
+                held.callback(os.close, lock := os.open(self._bundle, os.O_RDONLY))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if _changed_at(path) != self._shared.get(path):
+                    disk.tell(f"{path} has been written since this task began, so its own is in {self._folder}")
+                    path = self._folder + path[len(self._bundle) :]
+            os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
+            if stat.S_ISLNK(mode) and (link := self._line.ask("get", name, 0)):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+                os.symlink(os.fsdecode(link[0]).replace(self.there(self._bundle), self._bundle), path)
+            elif stat.S_ISREG(mode):
+                disk.when_there_is_room(lambda: disk.replace(path, write))
+            self._shared[path] = _changed_at(path)
         self._known[name] = stamp
+
+
+def _changed_at(path: str) -> int | None:
+    return os.lstat(path).st_ctime_ns if os.path.lexists(path) else None
 
 
 def _walk(top: str, is_own: bool, before: float | None = None) -> Iterator[str]:
@@ -106,13 +128,17 @@ def _walk(top: str, is_own: bool, before: float | None = None) -> Iterator[str]:
             elif not is_own:
                 names[:] = filter(_OF_A_RESULT.fullmatch, names)
         yield parent
+        links = (os.path.join(parent, name) for name in (*folders, *files))
+        yield from (path for path in links if os.path.islink(path) and not os.path.isfile(path))
         for path in filter(os.path.isfile, (os.path.join(parent, name) for name in files)):
             if before is None or min((found := os.stat(path)).st_mtime, found.st_ctime) <= before:
                 yield path
 
 
 def _pieces(path: str, name: str) -> Iterator[tuple[str, int, bytes]]:
-    yield name, (mode := os.stat(path).st_mode), b""
+    """A link to a file goes as that file, and any other as a link."""
+    mode = (os.stat if os.path.isfile(path) else os.lstat)(path).st_mode
+    yield name, mode, os.fsencode(os.readlink(path)) if stat.S_ISLNK(mode) else b""
     if stat.S_ISREG(mode):
         with open(path, "rb") as file:
             while data := file.read(PIECE):

@@ -50,7 +50,10 @@ def caller() -> Callable[..., bytes]:
             module.__spec__, module.__path__ = importlib.machinery.ModuleSpec(package, None, is_package=True), [top]
             sys.modules.setdefault(package, module)
         place = importlib.import_module(f"{package}.executor.relay.place")
-        return pickle.dumps(getattr(place, name)(*arguments))
+        try:
+            return pickle.dumps((None, getattr(place, name)(*arguments)))
+        except OSError as error:  # the worker's disk, which must not pass for a fault of the line
+            return pickle.dumps((str(error), None))
 
     return spooler_job
 
@@ -66,10 +69,9 @@ class Line:
         request, deadline = pickle.dumps((name, (self.folder, *arguments), None)), time.monotonic() + _PATIENCE
         while True:
             try:
-                return pickle.loads(self._run(request, deadline))
+                trouble, answer = pickle.loads(self._run(request, deadline))
+                break
             except Exception as error:
-                if isinstance(error, OSError) and error.errno and error.filename:
-                    raise  # the worker's disk, not the line
                 if (
                     not may_repeat
                     or isinstance(error, (KeyError, ImportError))
@@ -78,6 +80,9 @@ class Line:
                 ):
                     raise Gone from error
             time.sleep(0.2)
+        if trouble:
+            raise RuntimeError(f"on {self.worker}: {trouble}")
+        return answer
 
     def _run(self, request: bytes, deadline: float) -> Any:
         """The scheduler would go on trying to reach a dead worker for half a minute."""

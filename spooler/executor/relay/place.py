@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import shutil
@@ -90,6 +90,12 @@ def _cards(worker: Any, count: int) -> Iterator[list[str]]:
 
 def _run(place: _Place, launch: Launch, cards: list[str]) -> bytes:
     env = {**os.environ, **launch.env, "CUDA_VISIBLE_DEVICES": ",".join(cards), "PWD": launch.cwd}
+    if place.python != sys.executable:
+        env["PATH"] = os.pathsep.join([os.path.dirname(place.python), *os.get_exec_path(env)])
+    if not getattr(importlib.util.find_spec("spooler"), "origin", None):  # for spooler.current
+        env["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [env.get("PYTHONPATH"), os.path.dirname(os.path.dirname(_EXECUTOR))])
+        )
     spare = os.path.dirname(importlib.import_module("cloudpickle").__file__ or "")
     argv = [place.python, os.path.join(_EXECUTOR, "boot.py"), *[spare] * bool(launch.call)]
     ours, theirs = socket.socketpair()
@@ -149,7 +155,9 @@ def put(folder: str, pieces: list[tuple[str, int, bytes]]) -> None:
     for name, mode, data in pieces:
         path = os.path.join(_place(folder).folder, os.fsdecode(name))
         os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
-        if not stat.S_ISDIR(mode):
+        if stat.S_ISLNK(mode):
+            os.symlink(data, path)
+        elif not stat.S_ISDIR(mode):
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode & 0o777 | 0o600), "wb") as file:
                 file.write(data)
 
@@ -176,12 +184,12 @@ def news(folder: str, positions: list[int], grace: float | None) -> tuple[list[t
 
 
 def listing(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
-    """The size, time and mode of each file beneath ``top``."""
+    """The size, time and mode of each file, link and folder beneath ``top``."""
     found = {}
-    for parent, _, names in os.walk(os.path.join(_place(folder).folder, top)):
-        for path in (os.path.join(parent, name) for name in names):
+    for parent, folders, names in os.walk(os.path.join(_place(folder).folder, top)):
+        for path in (os.path.join(parent, name) for name in (*folders, *names)):
             with contextlib.suppress(OSError):
-                if stat.S_ISREG((file := os.lstat(path)).st_mode):
+                if stat.S_IFMT((file := os.lstat(path)).st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
                     found[os.path.relpath(path, folder)] = file.st_size, file.st_mtime_ns, file.st_mode
     return found
 
@@ -189,7 +197,9 @@ def listing(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
 def get(folder: str, name: str, offset: int) -> tuple[bytes, int] | None:
     """With the file's time. None if it has gone."""
     try:
-        with open(os.path.join(_place(folder).folder, name), "rb") as file:
+        if os.path.islink(path := os.path.join(_place(folder).folder, name)):
+            return os.fsencode(os.readlink(path)), 0
+        with open(path, "rb") as file:
             return os.pread(file.fileno(), PIECE, offset), os.fstat(file.fileno()).st_mtime_ns
     except FileNotFoundError:
         return None

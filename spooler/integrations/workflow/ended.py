@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,7 @@ class EndedSweep(EndedJob, Sweep):
         failures.sort(key=lambda outcome: isinstance(outcome[1], CancelledError))
         pairs = [(given, value) for given, (_, value) in self._pairs()]
         super().__init__(queue, id, name, failures[0] if failures else (True, pairs))
-        self._status = replace(self._status, tasks=dict(Counter(task._status.state.value for task in tasks)))
+        self._status = self._status._replace(tasks=dict(Counter(task._status.state.value for task in tasks)))
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
         return ((task.inputs, task._ending) for task in self._tasks)
