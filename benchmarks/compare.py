@@ -1,11 +1,13 @@
 """Spooler beside its peers, as the tables of docs/performance.md: make bench, or make bench ONLY="speed"."""
 
 import json
+import os
 import platform
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -105,6 +107,7 @@ if __name__ == "__main__":
     tsp = subprocess.run(["tsp", "-V"], capture_output=True, text=True).stdout.split(" - ")[0]
     peers = ", ".join(f"{name} {version(name)}" for name in ("distributed", "hyperqueue", "numpy"))
     print(f"Python {platform.python_version()}, Linux {platform.release()}, {peers}, {tsp}\n")
-    for table in sys.argv[1:] or ("speed", "size"):
-        {"speed": speed, "size": size}[table]()
-        print(flush=True)
+    with tempfile.TemporaryDirectory(prefix="spooler-bench-") as os.environ["TMPDIR"]:
+        for table in sys.argv[1:] or ("speed", "size"):
+            {"speed": speed, "size": size}[table]()
+            print(flush=True)

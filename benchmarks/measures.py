@@ -206,12 +206,11 @@ def commands():
 
 
 def main(measures):
-    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        os.chdir(folder)
-        os.environ["SPOOL_DIR"] = f"{folder}/spool"
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-        print(json.dumps(measures[sys.argv[1]]()))
-        os.chdir("/")
+    """The folder is left for compare.py to delete at the end: for minutes after a deletion, ext4 makes files slowly."""
+    os.chdir(folder := tempfile.mkdtemp(prefix="bench-"))
+    os.environ["SPOOL_DIR"] = f"{folder}/spool"
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    print(json.dumps(measures[sys.argv[1]]()))
 
 
 if __name__ == "__main__":

@@ -99,10 +99,9 @@ def asleep():
         while sweep.status()["tasks"] != {"running": 256}:
             time.sleep(0.5)
         time.sleep(35)
-        ours = [daemon(), *launchers()]
+        ours = [daemon(), *(launcher for launcher in launchers() if launcher.children())]
         found = {"cpu": percent_of_a_core(ours, 30), "memory": sum(p.memory_full_info().pss for p in ours) / MB}
         sweep.kill()
-        ctl("status")
         while not sweep.done():
             time.sleep(0.1)
         return found

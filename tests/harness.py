@@ -19,6 +19,7 @@ import psutil
 import pytest
 
 from spooler.client.connection import DaemonDown, ask
+from spooler.client.queue import Queue
 from spooler.host.cgroups import own_folders
 from spooler.model.layout import Layout
 
@@ -193,7 +194,7 @@ class Spool:
         return self.ask("tasks", id=job, start=0, most=1000, states=[])["jobs"]
 
     def jobs(self):
-        return self.ask("list", all=True)["jobs"]
+        return json.loads(json.dumps([job.to_json() for job in Queue(self.layout, print).listing(everything=True)]))
 
     def when(self, job, **fields):
         return until(lambda: (status := self.status(job)) and fields.items() <= status.items() and status)

@@ -1,5 +1,6 @@
 """``spoolctl``."""
 
+import gc
 import os
 import signal
 import sys
@@ -20,9 +21,12 @@ def main() -> int:
         if hidden := hidden_spool(spool):
             warn(f"the shared spool hides your personal one; reach that with --spool {hidden}, or move it away")
         if words[:1] == ["submit"]:  # people call it in loops, and loading typer takes longer than all the rest
+            gc.disable()
             from spooler.cli.submit import submit
 
             code = submit(spool, words[1:])
+            sys.stdout.flush()
+            os._exit(code)  # all is on the disk, and Python's teardown would add a tenth
         else:
             from spooler.cli.commands import run
 

@@ -18,7 +18,7 @@ def jobs(context: typer.Context, incomplete: str) -> list[str]:
     with contextlib.suppress(SpoolError, OSError):
         queue = Queue(find_spool(context.find_root().params.get("spool")), lambda _: None)
         words = []
-        for job in queue.listing(everything=False):
+        for job in queue.overview()[0]:
             if not queue.is_anothers(job):
                 is_plain = _NEEDS_NO_QUOTES.fullmatch(job.name)
                 is_ambiguous = isinstance(parse_target(job.name), Key) or job.name.endswith("@")

@@ -28,7 +28,7 @@ def status(
     context: typer.Context,
     jobs: SomeJobs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of status objects.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Include all finished jobs, not only the newest.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Leave out no finished or waiting job.")] = False,
     users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
 ) -> None:
     """Show the queue, or some jobs in full."""
@@ -38,7 +38,8 @@ def status(
             raise SpoolError("--users takes no JOB, --json or --all")
         print(render.users(queue.command("users")["users"]))
         return
-    found = queue.find(jobs) if jobs else queue.listing(everything)
+    is_whole = jobs or as_json or everything
+    found, more = (queue.find(jobs) if jobs else queue.listing(everything), 0) if is_whole else queue.overview()
     if as_json:
         print(json.dumps([job.to_json() for job in found], indent=2))
     elif jobs:
@@ -50,7 +51,7 @@ def status(
             print_table(found, queue.is_shared)
         else:
             print(render.table(found, queue.is_shared))
-        for line in queue.notices():
+        for line in [f"and {more} more that wait; --all shows them"] * bool(more) + queue.notices():
             print(printable(line))
 
 

@@ -11,7 +11,6 @@ from spooler.model.errors import SpoolError
 from spooler.model.flags import parse_flags
 from spooler.model.layout import Layout, find_spool
 from spooler.model.options import OPTIONS, parse_options
-from spooler.model.script import is_script
 from spooler.model.units import plural
 
 FLAGS = {f"--{key.replace('_', '-')}": OPTIONS[key] for key in OPTIONS if key not in ("files", "chunksize", "preload")}
@@ -46,6 +45,8 @@ def _drop(layout: Layout, words: list[str]) -> str:
         problem = "give --command or a command after --, not both" if command else "nothing to run"
         raise SpoolError(f"{problem}; write spoolctl submit [OPTIONS] -- COMMAND")
     if command and rest[0] != "--":
+        from spooler.model.script import is_script
+
         first = Path(command[0])
         if first.is_file() and is_script(first):
             return drop_script(layout, options, first, command[1:])

@@ -49,7 +49,7 @@ def top(queue: Queue) -> None:
 
 
 def _look(queue: Queue, cpu_percent: float) -> _View:
-    found, jobs = queue.listing(everything=False), []
+    found, jobs = queue.overview()[0], []
     for job in sorted(found, key=lambda job: (_ORDER.get(job.state, 9), -job.id if job.state.is_final else job.id)):
         jobs.append(job)
         if job.tasks and job.state is State.RUNNING and not queue.is_anothers(job):

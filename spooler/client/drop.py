@@ -15,7 +15,6 @@ from spooler.model import durable, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
 from spooler.model.options import Options, is_scheduler_file, parse_options
-from spooler.model.script import read_script
 from spooler.model.submission import Submission
 from spooler.model.sweep import MAX_LIST, lines_in
 from spooler.model.target import TICKET_PREFIX
@@ -40,6 +39,8 @@ def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
     """The job runs a copy, so that editing the script does not change jobs that wait."""
+    from spooler.model.script import read_script  # a plain submit does not pay for it
+
     names = JobFolder(Path())
     if script.name in (names.manifest.name, names.submission.name, names.each.name):
         raise SpoolError(f"a script cannot be called {script.name}")

@@ -9,7 +9,6 @@ from pathlib import Path
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Boxes, JobFolder, id_in, is_drop
 from spooler.model.options import Options, parse_options
-from spooler.model.script import read_script
 from spooler.model.states import State
 from spooler.model.status import Status, incomplete
 from spooler.model.target import RECENT, no_such_job, parse_target
@@ -91,6 +90,8 @@ def _drops(boxes: Boxes) -> list[Status]:
 
 
 def _options(entry: Path) -> Options:
+    from spooler.model.script import read_script  # a plain submit does not pay for it
+
     if entry.is_dir() or entry.suffix.lower() == ".toml":
         return parse_options(read_toml(JobFolder(entry).manifest if entry.is_dir() else entry, entry.name))
     return read_script(entry).options

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -73,11 +74,32 @@ class Queue:
             return self._ask("accept", ticket=ticket)[0]
 
     def listing(self, everything: bool) -> list[Status]:
+        found: list[Status] = []
+        after = 0
         try:
-            return self._ask("list", all=everything)
+            while after is not None:
+                answer = ask(self.layout, "list", all=everything, after=after)
+                found += map(Status.from_json, answer["jobs"])
+                after = answer["after"]
         except DaemonDown as down:
             self._note(down)
             return files.listing(own_boxes(self.layout), everything)
+        return self._in_order(found)
+
+    def overview(self) -> tuple[list[Status], int]:
+        """Without the middle of a long queue, and how many jobs that is."""
+        try:
+            answer = ask(self.layout, "overview")
+        except DaemonDown:
+            return self.listing(everything=False), 0
+        return self._in_order(map(Status.from_json, answer["jobs"])), answer["more"]
+
+    def _in_order(self, jobs: Iterable[Status]) -> list[Status]:
+        """Drops come last. A job that ended between two pages is in both, and the later word holds."""
+        self._is_down = False
+        return sorted(
+            {job.id or (job.user, job.drop): job for job in jobs}.values(), key=lambda job: job.id or math.inf
+        )
 
     def find(self, jobs: Sequence[str]) -> list[Status]:
         try:

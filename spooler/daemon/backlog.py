@@ -117,7 +117,7 @@ class Backlog:
             self._backing_off.pop(key, None)
         if lane != self._lane_of.get(key):
             self._move(key, lane)
-            if status and lane:
+            if status and lane and status.reason_code in (DEPENDENCY, "backoff"):
                 self._give_reason(status, "queue", IN_LINE)
         if followed := self._followers.get(key.id):
             is_over = not status or self._books.has_ended_untouched(status)
@@ -138,8 +138,9 @@ class Backlog:
             if not keys:
                 del self._lanes[old]
         if lane:
-            self._lane_of[key] = lane
-            bisect.insort(self._lanes.setdefault(lane, []), key)
+            keys = self._lanes.setdefault(lane, [])
+            self._lane_of[key] = self._lane_of[keys[0]] if keys else lane  # one copy for all
+            bisect.insort(keys, key)
 
     def _is_free_of_others(self, status: Status) -> bool:
         """A task follows what its sweep does, until it has once started."""

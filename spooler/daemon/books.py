@@ -6,6 +6,7 @@ it, until it is in the ledger.
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import math
 from collections import Counter
@@ -30,7 +31,7 @@ _SYNC_COPIES_EVERY = 30.0  # by then the kernel has written most of them anyway
 
 def _is_passing(status: Status) -> bool:
     """Such a status.json is written a moment later. By then a short job has ended, and a sweep has counted on."""
-    return status.state is State.RUNNING or (status.state is State.QUEUED and status.attempt == 1)
+    return status.state is State.RUNNING or (status.state is State.QUEUED and bool(status.tasks and status.started))
 
 
 class Books:
@@ -42,7 +43,7 @@ class Books:
         """How many of each user's jobs are queued or held. A sweep counts as one."""
         self.listeners: list[Callable[[Status], None]] = []
         """Told of each change once it is in the ledger."""
-        self.on_decision: Callable[[Status], None] = lambda _: None
+        self.on_decision: Callable[[Key], None] = lambda _: None
         self.before_commit: Callable[[], None] = lambda: None
         """So that one job's end and the next one's start share a commit."""
         self.trouble = Trouble("record changes")
@@ -59,7 +60,7 @@ class Books:
 
     def recover(self, except_for: Container[int]) -> None:
         """Load the live jobs, and write again each status.json that a crash may have left behind the ledger."""
-        for status in (*self.ledger.live(), *self.ledger.live_tasks()):
+        for status in itertools.chain(self.ledger.live(), self.ledger.live_tasks()):
             if status.id not in except_for:
                 self._decide(status)
         for status in self.ledger.uncopied():
@@ -115,15 +116,15 @@ class Books:
         self._decide(status)
 
     def _decide(self, status: Status) -> None:
-        before = self.live.pop(status.key, None)
+        before = self.live.pop(key := status.key, None)
         if not status.state.is_final:
-            self.live[status.key] = status
+            self.live[key] = status
         if status.task is None:
             self.waiting[status.user] += (status.state in _WAITING) - bool(before and before.state in _WAITING)
         else:
             live = self.roster(status.id).live
             live.discard(status.task) if status.state.is_final else live.add(status.task)
-        self.on_decision(status)
+        self.on_decision(key)
 
     def live_tasks(self, job_id: int) -> list[Status]:
         """Those that are not untouched."""

@@ -22,6 +22,11 @@ _MOST_SCRIPT = 256 << 10
 _WORD = re.compile(r"""[^\s"'`=:;,()<>|&]+""")
 
 
+def is_match(states: Collection[str], older_than: float, job: Status) -> bool:
+    is_old = not older_than or bool(job.ended and seconds_of(job.ended) <= time.time() - older_than)
+    return is_old and (not states or job.state in states)
+
+
 class Cleaning:
     def __init__(self, site: Site) -> None:
         self._books = site.books
@@ -45,17 +50,10 @@ class Cleaning:
         for user in set(users):
             await asyncio.to_thread(empty, self._users[user].outbox)
 
-    def choose(
-        self, jobs: Iterable[Status], states: Collection[str], older_than: float
-    ) -> tuple[list[Status], list[Status]]:
-        """The jobs that match and can go, and those that match but are needed."""
-        newest = time.time() - older_than
-        matching = [
-            job
-            for job in jobs
-            if job.ended and job.key not in self._books.live and not self._books.ledger.is_cleaned(job.id)
-            if (not states or job.state in states) and (not older_than or seconds_of(job.ended) <= newest)
-        ]
+    def choose(self, jobs: Iterable[Status]) -> tuple[list[Status], list[Status]]:
+        """The jobs that can go, and those that could but are needed."""
+        ended = (job for job in jobs if job.ended and job.key not in self._books.live)
+        matching = [job for job in ended if not self._books.ledger.is_cleaned(job.id)]
         needed = self._needed(matching)
         return [job for job in matching if job.id not in needed], [job for job in matching if job.id in needed]
 
@@ -63,7 +61,7 @@ class Cleaning:
         """Move the folders to the trash, but for those that have become needed."""
         removed = []
         try:
-            for job in self.choose(jobs, (), 0)[0]:
+            for job in self.choose(jobs)[0]:
                 self._outbox(job).discard(job)
                 removed.append(job)
         finally:

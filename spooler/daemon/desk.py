@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,10 +10,12 @@ from spooler.daemon.backlog import Backlog
 from spooler.daemon.site import Site
 from spooler.daemon.users import Caller, User
 from spooler.model.errors import SpoolError, quote
-from spooler.model.states import FAILURES
+from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
 from spooler.model.target import RECENT, Key, no_such_job, parse_target
 
+PAGE = 1000
+_FIRST_SHOWN, _LAST_SHOWN = 90, 10
 _COMMIT_PATIENCE = 10.0
 
 
@@ -67,16 +70,23 @@ class Desk:
                     raise SpoolError(f"{len(live)} live jobs are named {quote(name)} ({shown}); kill them by id")
         return self.to_act_on(jobs)
 
-    def finished(self) -> list[Status]:
+    async def finished(self, matters: Callable[[Status], object]) -> list[Status]:
         """The caller's own; for root, who has none, everyone's."""
-        user = self._caller.user
-        jobs = (job for job in self._ledger.finished(None) if job.key not in self._books.live)
-        return [job for job in jobs if (self._users[job.user] is user if user else self._caller.is_admin)][::-1]
+        user, found, after = self._caller.user, list[Status](), 0
+        while page := self._ledger.page(after, PAGE, live=False, finished=True):
+            own = (job for job in page if (self._users[job.user] is user if user else self._caller.is_admin))
+            found += filter(matters, own)
+            after = page[-1].id
+            await asyncio.sleep(0)
+        return [job for job in found if job.key not in self._books.live]
 
-    def failures(self, jobs: list[str]) -> list[Status]:
+    async def failures(self, jobs: list[str]) -> list[Status]:
         """With the sweeps that have a failed task."""
-        found = self.to_act_on(jobs) if jobs else self.finished()
-        return [job for job in found if FAILURES.intersection(job.tasks or [job.state])]
+
+        def has_failed(job: Status) -> bool:
+            return bool(FAILURES.intersection(job.tasks or [job.state]))
+
+        return list(filter(has_failed, self.to_act_on(jobs))) if jobs else await self.finished(has_failed)
 
     def tasks(self, job_id: int, start: int, most: int, states: list[str]) -> list[Status]:
         """With ``states``, only tasks that have a row of their own."""
@@ -86,11 +96,32 @@ class Desk:
         )
         return list(map(self._backlog.explained, found))
 
-    def listing(self, everything: bool) -> list[Status]:
-        live = map(self._backlog.explained, self._ledger.live())
-        jobs = sorted([*self._ledger.finished(None if everything else RECENT), *live], key=lambda status: status.id)
+    def listing(self, everything: bool, after: int) -> tuple[list[Status], int | None]:
+        """A page, and the id after which the next begins. The last has what is not in order of id as well."""
+        page = self._ledger.page(after, PAGE, live=True, finished=everything)
+        jobs = list(map(self._backlog.explained, page))
+        return (jobs, page[-1].id) if len(page) == PAGE else (jobs + self._others(not everything), None)
+
+    def overview(self) -> tuple[list[Status], int]:
+        """For the eyes: of each user's waiting jobs only the first and the last. Also how many are left out."""
+        waiting: defaultdict[str, list[int]] = defaultdict(list)
+        ids: list[int] = []
+        for key, job in self._books.live.items():
+            if key.task < 0:
+                (ids if job.state is State.RUNNING else waiting[job.user]).append(key.id)
+        total = len(ids) + sum(map(len, waiting.values()))
+        for queue in map(sorted, waiting.values()):
+            ids += {*queue[:_FIRST_SHOWN], *queue[-_LAST_SHOWN:]}
+        found = filter(None, (self._ledger.get(Key(job_id)) for job_id in ids))
+        live = [self._backlog.explained(job) for job in found if not job.state.is_final]
+        return live + self._others(True), total - len(ids)
+
+    def _others(self, with_recent: bool) -> list[Status]:
         users = (user for user in self._users if self._caller.may_see(user.account.name))
-        return jobs + [drop for user in users for drop in user.pickup.all_waiting()]
+        return [
+            *self._ledger.newest_finished(RECENT * with_recent),
+            *(d for u in users for d in u.pickup.all_waiting()),
+        ]
 
     async def accept(self, ticket: str) -> Status:
         """The job that a drop just renamed into the inbox became, or the drop if it cannot be taken now."""

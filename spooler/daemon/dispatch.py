@@ -71,8 +71,8 @@ class Dispatcher:
         barred, clusters = self._site.users[user].barred, self._clusters.of(user)
         return Standing(self.shares.use.get(user, 0.0), settings.limits_of(user), barred, most, clusters)
 
-    def _note(self, status: Status) -> None:
-        self.backlog.note(status.key)
+    def _note(self, key: Key) -> None:
+        self.backlog.note(key)
         self.wake()
 
     def wake(self) -> None:

@@ -4,22 +4,33 @@ import asyncio
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from spooler import executor
 from spooler.executor import protocol, tree
 from spooler.executor.protocol import Launch
 from spooler.host.account import Account, libraries
 
+log = logging.getLogger(__name__)
+
 IDLE_FOR = 60.0
 MAX_IDLE = 32
 
 BOOT = os.path.join(os.path.dirname(executor.__file__), "boot.py")
+
+
+@cache
+def _spare_cloudpickle() -> str:
+    spec = importlib.util.find_spec("cloudpickle")  # found, not imported
+    assert spec and spec.origin
+    return os.path.dirname(spec.origin)
 
 
 @dataclass(frozen=True)
@@ -35,9 +46,7 @@ class Interpreter:
 
     @classmethod
     def for_functions(cls, python: str, environment: dict[str, str], preload: Sequence[str]) -> "Interpreter":
-        spec = importlib.util.find_spec("cloudpickle")  # found, not imported
-        assert spec and spec.origin
-        return cls((python, BOOT, os.path.dirname(spec.origin), *preload), tuple(sorted(environment.items())))
+        return cls((python, BOOT, _spare_cloudpickle(), *preload), tuple(sorted(environment.items())))
 
 
 class Launcher:
@@ -61,6 +70,7 @@ class Launcher:
                 raise
         self._socket.setblocking(False)
         self.identity = tree.identify(self._process.pid)
+        log.debug("started launcher %d for %s", self._process.pid, account.name)
 
     async def send(self, launch: Launch, record: int) -> bool:
         data = json.dumps(launch).encode() + b"\n"

@@ -1,6 +1,8 @@
 """The ledger: every job there has been, in SQLite. It is the truth that status.json copies."""
 
 import hashlib
+import heapq
+import itertools
 import json
 import os
 import sqlite3
@@ -19,6 +21,7 @@ from spooler.model.sweep import Shape
 from spooler.model.target import Key
 
 _LIVE = "state IN ('queued', 'held', 'running')"
+_FINISHED = f"NOT {_LIVE} AND NOT cleaned"
 _BLOCK = 64 << 10  # of an each list
 
 # Entry N takes a ledger from format N to N + 1. A released entry never changes.
@@ -55,6 +58,7 @@ MIGRATIONS = (
         PRIMARY KEY (job, task)
     );
     CREATE TABLE lines (job INTEGER, block INTEGER, text BLOB NOT NULL, PRIMARY KEY (job, block));
+    CREATE INDEX finished_jobs ON jobs (id) WHERE NOT state IN ('queued', 'held', 'running') AND NOT cleaned;
     CREATE INDEX live_tasks ON tasks (job, task) WHERE state IN ('queued', 'held', 'running');
     CREATE INDEX uncopied_tasks ON tasks (job, task) WHERE uncopied;
     """,
@@ -226,14 +230,24 @@ class Ledger:
 
     def named(self, user: str, name: str, *, live: bool = False) -> Iterator[Status]:
         """The jobs that have this name or came from a drop that had it, newest first."""
-        ids = " UNION ".join(f"SELECT id FROM jobs WHERE user = ?1 AND {key} = ?2" for key in ("name", "drop_name"))
-        return self._select(f"id IN ({ids}) AND {_LIVE if live else 1} ORDER BY id DESC", user, os.fsencode(name))
+        condition = f"user = ? AND {{}} = ? AND {_LIVE if live else 1} ORDER BY id DESC"
+        both = (
+            self._select(condition.format(key), user, os.fsencode(name), table=f"jobs INDEXED BY jobs_by_{index}")
+            for key, index in (("name", "name"), ("drop_name", "drop"))
+        )
+        merged = heapq.merge(*both, key=lambda status: -status.id)
+        return (next(same) for _, same in itertools.groupby(merged, key=lambda status: status.id))
 
     def live(self) -> Iterator[Status]:
         return self._select(f"{_LIVE} ORDER BY id")
 
-    def finished(self, newest: int | None) -> Iterator[Status]:
-        return self._select(f"NOT {_LIVE} AND NOT cleaned ORDER BY id DESC LIMIT ?", -1 if newest is None else newest)
+    def newest_finished(self, most: int) -> Iterator[Status]:
+        return self._select(f"{_FINISHED} ORDER BY id DESC LIMIT ?", most)
+
+    def page(self, after: int, most: int, *, live: bool, finished: bool) -> list[Status]:
+        """A long history is read in pages, between which the daemon sees to other things."""
+        condition = "NOT cleaned" if live and finished else _LIVE if live else _FINISHED
+        return list(self._select(f"{condition} AND id > ? ORDER BY id LIMIT ?", after, most))
 
     def uncopied(self) -> Iterator[Status]:
         yield from self._select("uncopied ORDER BY id")

@@ -7,12 +7,13 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from spooler.daemon import doctor
 from spooler.daemon.cards import BUSY_POLL
 from spooler.daemon.care import Care
-from spooler.daemon.cleaning import Cleaning
+from spooler.daemon.cleaning import Cleaning, is_match
 from spooler.daemon.desk import Desk
 from spooler.daemon.dispatch import Dispatcher
 from spooler.daemon.outbox import Outbox
@@ -98,7 +99,11 @@ class Requests:
     async def _look(self, request: Message, desk: Desk) -> Message | None:
         match request["ask"]:
             case "list":
-                return {"jobs": desk.shown(desk.listing(bool(request["all"])))}
+                jobs, after = desk.listing(bool(request["all"]), parse_count(request.get("after", 0), most=2**62))
+                return {"jobs": desk.shown(jobs), "after": after}
+            case "overview":
+                jobs, more = desk.overview()
+                return {"jobs": desk.shown(jobs), "more": more}
             case "find":
                 return {"jobs": desk.shown(map(desk.find, request["jobs"]))}
             case "wait":
@@ -116,13 +121,14 @@ class Requests:
                     _read, self.site.users[job.user].outbox, job, attempt, request["file"], position
                 )
             case "cleanable":
-                jobs = desk.to_act_on(request["jobs"]) if request["jobs"] else desk.finished()
+                matches = partial(is_match, set(request["states"]), parse_duration(request["older_than"]))
+                jobs = desk.to_act_on(request["jobs"]) if request["jobs"] else await desk.finished(matches)
                 if tasks := [job for job in jobs if job.task is not None]:
                     raise SpoolError(f"{tasks[0].key} is a task; only its whole sweep can be cleaned")
                 if live := [job for job in jobs if not job.state.is_final]:
                     raise SpoolError(f"{live[0].name} is {live[0].state}; only a job that has ended can be cleaned")
                 cleaning = Cleaning(self.site)
-                jobs, spared = cleaning.choose(jobs, set(request["states"]), parse_duration(request["older_than"]))
+                jobs, spared = cleaning.choose(filter(matches, jobs))
                 return {"jobs": desk.shown(jobs), "spared": desk.shown(spared), "sizes": await cleaning.sizes(jobs)}
         return None
 
@@ -152,7 +158,7 @@ class Requests:
                 return {"jobs": desk.shown(await desk.committed(job.key for job in jobs))}
             case "retry":
                 named = request["jobs"]
-                jobs = desk.failures(named) if request["failed"] else desk.to_act_on(named)
+                jobs = await desk.failures(named) if request["failed"] else desk.to_act_on(named)
                 retry = Retry(self.site, self.dispatcher.backlog, parse_options(request["limits"]), bool(named))
                 ids, left_out = await retry.carry_out(jobs, only_failed=bool(request["failed"]))
                 return {"jobs": desk.shown(await desk.committed(ids)), "left_out": desk.shown(left_out)}

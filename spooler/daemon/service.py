@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import signal
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -69,6 +70,7 @@ class Service:
                     gc.disable()  # what is loaded now stays, so looking through it again and again would be in vain
                     self._assemble(ledger)
                     await self._recover()
+                    self._dispatcher.backlog.sort(time.monotonic())
                     gc.freeze()
                     gc.enable()
                     await self._serve(on_ready)

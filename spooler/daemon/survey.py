@@ -10,7 +10,9 @@ from pathlib import Path
 from spooler.daemon.drops import Lacking, read_drop
 from spooler.host.writers import open_for_writing
 from spooler.model import durable
+from spooler.model.layout import JobFolder
 from spooler.model.options import Options
+from spooler.model.target import TICKET_PREFIX
 
 _SMALL_ENTRIES = 32
 _SMALL_BYTES = 1 << 20
@@ -54,7 +56,8 @@ def survey(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, smal
         lack = f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
     if not renamed_in and (lack or contents.signature != settled):
         return Survey(contents, lack, options, synced=False)
-    for path in (*contents.files, *contents.folders):
+    is_clients = renamed_in and entry.name.startswith(TICKET_PREFIX) and JobFolder(entry).submission in contents.files
+    for path in () if is_clients else (*contents.files, *contents.folders):  # a client has synced its own
         with contextlib.suppress(PermissionError, FileNotFoundError):
             durable.sync(path)
     # A writer may have come and gone since the listing, all the more during a long sync.

@@ -59,7 +59,7 @@ class Monitor:
         if signal.sigtimedwait([signal.SIGTERM], 0):
             self._interrupted_at = time.monotonic()
         ended = time.time()
-        self._poll()
+        self._poll(is_over=True)
         assert self._wait_status is not None
         code, group = os.waitstatus_to_exitcode(self._wait_status), self._group
         return protocol.Ending(
@@ -134,11 +134,12 @@ class Monitor:
         if now >= self._poll_at:
             self._poll()
 
-    def _poll(self) -> None:
+    def _poll(self, is_over: bool = False) -> None:
         if self._launch.is_tied and not is_daemon_there():
             self._stop(protocol.CANCELLED, 0)
         if self._group and self._memory:
-            self._memory.sample()
+            if not is_over:  # the last sample is taken with the peak
+                self._memory.sample()
             # The kernel kills one process, and the rest may hang without it or even exit 0.
             if cgroup.was_out_of_memory(self._group):
                 self._stopped = self._stopped or protocol.MEMORY

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import pickle
@@ -56,16 +57,21 @@ def load_from(file: BinaryIO, intercept: Intercept | None = None) -> Any:
         raise EOFError("the file is empty")
     if start not in _PARSL_HEADERS:
         file.seek(position)
-    base: Any = ((start in _PARSL_HEADERS and _dill()) or pickle).Unpickler
+    unpickler = _guarded(((start in _PARSL_HEADERS and _dill()) or pickle).Unpickler)(file)
+    unpickler.intercept = intercept
+    return unpickler.load()
 
+
+@functools.cache
+def _guarded(base: Any) -> Any:
     class Unpickler(base):  # type: ignore[misc]
         def find_class(self, module: str, name: str) -> Any:
             if module.startswith(_INSTALLED_AS):
                 module = f"{__package__}.{module[len(_INSTALLED_AS) :]}"
             found = bytecode.guard(module, name, super().find_class(module, name))
-            return intercept(module, name, found) if intercept else found
+            return self.intercept(module, name, found) if self.intercept else found
 
-    return Unpickler(file).load()
+    return Unpickler
 
 
 class _Sink:

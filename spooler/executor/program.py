@@ -8,6 +8,7 @@ import gc
 import importlib
 import io
 import os
+import pickle
 import sys
 import threading
 from importlib.machinery import ModuleSpec, PathFinder
@@ -35,6 +36,7 @@ class _Lender:
 def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
     pickles.import_cloudpickle(spare_cloudpickle)
     sys.meta_path.insert(0, _Lender)
+    pickles.load_from(io.BytesIO(pickle.dumps(None)))  # makes the unpickler's class, which each call would have to
     if modules:
         preload.in_launcher(modules)
 

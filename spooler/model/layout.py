@@ -16,16 +16,15 @@ MAX_NAME_BYTES = 200
 SNAPSHOTS = ".sources"
 """In an inbox: sources by their digest, for clients to link into their drops."""
 
-_LEFT_ALONE = re.compile(
-    r"\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
-    r"|.*___jb_(tmp|old)___",
-    re.IGNORECASE | re.DOTALL,
+_LEFT_ALONE = (
+    r"(?is)\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
+    r"|.*___jb_(tmp|old)___"
 )
 
 
 def is_drop(name: str) -> bool:
     """False for hidden names, editors' swap and backup files, and partial downloads."""
-    return not _LEFT_ALONE.fullmatch(name)
+    return not re.fullmatch(_LEFT_ALONE, name)
 
 
 def disk_name(name: str) -> str:

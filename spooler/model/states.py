@@ -18,9 +18,10 @@ class State(StrEnum):
 
     @property
     def is_final(self) -> bool:
-        return self not in (State.INCOMPLETE, State.QUEUED, State.HELD, State.RUNNING)
+        return self not in _LIVE
 
 
+_LIVE = frozenset({State.INCOMPLETE, State.QUEUED, State.HELD, State.RUNNING})
 RETRIED = frozenset({State.FAILED, State.TIMEOUT, State.LOST})
 """What the ``retries`` option answers. More of the same memory would not help."""
 FAILURES = RETRIED | {State.OUT_OF_MEMORY}

@@ -2,6 +2,7 @@ import csv
 import json
 import subprocess
 
+from harness import until
 from spooler import current
 from spooler.model.target import Key
 from terminal import Terminal
@@ -97,3 +98,13 @@ def test_bash_completes_commands_flags_and_job_names(spool):
     """
     offered = subprocess.check_output(["bash", "-c", script], env=spool.env, text=True)
     assert offered.split("\n") == ["status start", "2 train.sh", "--gpus --gpu-mem", ""]
+
+
+def test_table_counts_the_middle_of_a_long_queue_and_json_has_every_job(spool):
+    spool.ask("pause", reason="")
+    for number in range(1005):
+        spool.drop(f"{number}.sh", "true")
+    until(lambda: spool.status("1004.sh")["id"])
+    table = spool.ctl("status").stdout
+    assert table.count(" queued ") == 100 and "1004.sh" in table and "and 905 more that wait" in table
+    assert [job["id"] for job in json.loads(spool.ctl("status", "--json").stdout)] == list(range(1, 1006))

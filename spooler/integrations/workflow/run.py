@@ -112,6 +112,10 @@ def _replaced(value: Any, by: Callable[[Job[Any]], Any]) -> Any:
     """What holds no job stays the object that it is."""
     if isinstance(value, Job):
         return by(value)
+    if isinstance(value, set | frozenset) and any(isinstance(item, Job) for item in value):
+        return [_replaced(item, by) for item in value]  # a list, since results may repeat or be unhashable
+    if isinstance(value, Iterator):  # such as that of map
+        return _replaced(list(value), by)
     if not isinstance(value, list | tuple | dict):
         return value
     before = list(value.items() if isinstance(value, dict) else enumerate(value))
