@@ -44,8 +44,8 @@ def _confine(launch: Launch, group: Cgroup | None) -> None:
     if launch.cores:
         os.sched_setaffinity(0, launch.cores)
     # If the machine itself runs out of memory, a job should go before a launcher, the daemon or a login does.
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-        file.write(b"500")
+    with contextlib.suppress(OSError):
+        cgroup.write("/proc/self", "oom_score_adj", 500)
 
 
 def _open_streams(launch: Launch, record: int) -> None:

@@ -14,7 +14,7 @@ SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP,
 
 _LINGER = 0.5  # lets a "tee" or a resource tracker finish by itself after the first process has ended
 _SHUTDOWN_WINDOW = 300.0
-_SHORTEST_POLL, _LONGEST_POLL = 0.05, 2.0
+_SHORTEST_POLL, _LONGEST_POLL, _QUIET_POLL = 0.05, 2.0, 4.0
 
 
 def is_daemon_there() -> bool:
@@ -151,6 +151,7 @@ class Monitor:
                 rotation.rotate(log, limit)
                 self._rotated.add(log)
         is_flooding = abs(sum(sizes.values()) - self._log_sizes) > limit / 8 or max(sizes.values()) > limit
+        longest = _LONGEST_POLL if sum(sizes.values()) != self._log_sizes else _QUIET_POLL
         self._log_sizes = sum(sizes.values())
-        self._poll_every = _SHORTEST_POLL if is_flooding else min(self._poll_every * 1.25, _LONGEST_POLL)
+        self._poll_every = _SHORTEST_POLL if is_flooding else min(self._poll_every * 1.25, longest)
         self._poll_at = time.monotonic() + self._poll_every

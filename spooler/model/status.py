@@ -171,22 +171,25 @@ class Status(NamedTuple):
             raise SpoolError(
                 f"job {data.get('id')} has a status of format {data['format']}; upgrade Spooler to read it"
             )
-        known = {**cls._field_defaults, **data, "id": data["id"] or 0, "state": State(data["state"])}
+        known = {**cls._field_defaults, **data}
         request, allocation, usage = data["request"], data["allocation"], data["usage"]
+        known["id"], known["state"] = data["id"] or 0, _state(data["state"])
         known["request"] = _request(*_asked(request), request.get("gpu_mem"))
         known["allocation"] = _allocation(tuple(allocation["cpus"]), tuple(allocation["gpus"]))
         known["usage"] = _usage(usage["cpu_seconds"], usage["peak_mem"])
         for name in ("command", "notes", "after", "after_any", "pool"):
             if type(known[name]) is list:
                 known[name] = tuple(known[name])
-        for name in ("user", "reason", "reason_code", "kind", "grace"):
-            known[name] = _shared(known[name])
+        known["user"], known["reason"], known["reason_code"], known["kind"], known["grace"] = _shared(_alike(known))
         return cls._make(_in_order(known))
 
 
 _ONLY_IF_SET = Status._fields[Status._fields.index("tasks") :]
 _in_order, _asked = itemgetter(*Status._fields), itemgetter("cpus", "mem", "gpus", "time")
-_request, _allocation, _usage = (lru_cache(maxsize=256, typed=True)(kind) for kind in (Request, Allocation, Usage))
+_alike = itemgetter("user", "reason", "reason_code", "kind", "grace")
+_state, _request, _allocation, _usage = (
+    lru_cache(maxsize=256, typed=True)(kind) for kind in (State, Request, Allocation, Usage)
+)
 _shared = lru_cache(maxsize=256, typed=True)(lambda value: value)
 
 

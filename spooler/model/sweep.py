@@ -48,7 +48,7 @@ def parse_array(text: str) -> Array:
 
 
 def read_lines(path: Path) -> list[str]:
-    """The tasks of an ``each`` list: its lines as they are, less the blank ones."""
+    """The tasks of an ``each`` list: its lines, less the blank ones and the spaces that nobody sees at their ends."""
     return lines_in(read_start(path, MAX_LIST + 1), path.name)
 
 
@@ -58,7 +58,7 @@ def lines_in(data: bytes, label: str) -> list[str]:
     text = decode(data)
     if "\0" in text:
         raise SpoolError(f"each: {label} holds a NUL character; give it as text, with a task on each line")
-    if not (lines := list(filter(str.strip, text.split("\n")))):
+    if not (lines := list(filter(None, map(str.rstrip, text.split("\n"))))):
         raise SpoolError(f"each: {label} has no line, so there is nothing to run")
     if len(longest := max(lines, key=len)) * 4 > _MAX_LINE and len(longest.encode(errors="replace")) > _MAX_LINE:
         raise SpoolError(f"each: {label} has a line of more than {_MAX_LINE} bytes: {quote(longest)}")

@@ -57,7 +57,7 @@ def test_grid_has_each_combination_once_and_in_order(sizes, lines):
     assert found == list(itertools.product(range(lines or 1), *param.values()))
 
 
-@pytest.mark.parametrize("data", [b"a b\nc", b"\xef\xbb\xbfa b\r\n\r\n \r\nc\r\n", "a b\r\nc\r\n".encode("utf-16")])
+@pytest.mark.parametrize("data", [b"a b \t\nc", b"\xef\xbb\xbfa b\r\n\r\n \r\nc\r\n", "a b\r\nc\r\n".encode("utf-16")])
 def test_list_reads_the_same_however_it_was_saved(data):
     assert lines_in(data, "list") == ["a b", "c"]
 
