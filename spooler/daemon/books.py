@@ -54,6 +54,8 @@ class Books:
         self._committed = asyncio.Event()
         self._wake = Bell()
         self._unwritten: dict[Key, tuple[Status, bool]] = {}
+        self._revived: set[Key] = set()
+        """Retried since the last commit. Their status.json must not go on saying that they have ended."""
         self._passing: dict[Key, Status] = {}
         self._copying: asyncio.TimerHandle | None = None
         self._unsynced: dict[Key, Status] = {}
@@ -111,6 +113,8 @@ class Books:
         return bool(changed.tasks) and (changed.state.is_final or self.roster(changed.id).rest.state == State.CANCELLED)
 
     def _enlist(self, status: Status) -> None:
+        if status.state is State.QUEUED and status.key not in self.live:
+            self._revived.add(status.key)
         self._uncommitted.pop(status.key, None)  # so that a sweep's status.json is written after its tasks'
         self._uncommitted[status.key] = status
         self._decide(status)
@@ -150,13 +154,13 @@ class Books:
             self.trouble.report(error)
             return
         self.trouble.clear()
-        changes, self._uncommitted = self._uncommitted, {}
+        changes, self._uncommitted, revived, self._revived = self._uncommitted, {}, self._revived, set()
         self._committed.set()
         self._committed = asyncio.Event()
         for status in changes.values():
             if status.tasks and status.state.is_final:
                 self._rosters.pop(status.id, None)
-            if _is_passing(status):
+            if _is_passing(status) and status.key not in revived:
                 self._passing[status.key] = status
                 self._copying = self._copying or asyncio.get_running_loop().call_later(_COPY_AFTER, self.copy_passing)
             else:

@@ -76,7 +76,9 @@ def _list(entry: Path, uid: int, small_only: bool) -> Contents:
             signature ^= hash((path, found.st_ino, found.st_size, found.st_ctime_ns))
             if stat.S_ISREG(found.st_mode):
                 files.append(path)
-                size += found.st_size if found.st_nlink == 1 else 0  # a shared snapshot is on the disk already
+                size += (
+                    found.st_size if path != JobFolder(entry).sources or found.st_nlink == 1 else 0
+                )  # long since synced
             elif stat.S_ISDIR(found.st_mode) and (path != entry or found.st_uid == uid):
                 folders.append(path)
                 with os.scandir(path) as inside:

@@ -23,8 +23,6 @@ from .protocol import Launch, Verdict
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
-_POOL = 16 << 10
-_plugs: list[bytes] = []
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
@@ -40,8 +38,6 @@ def main(arguments: list[str]) -> None:
         from . import program
 
         program.warm_up(arguments[0], arguments[1:])
-    gc.collect()
-    _plug_holes()
     gc.freeze()
     launch = _serve()
     # Only a function's process gets here, with nothing of the launcher's left on its stack.
@@ -51,17 +47,6 @@ def main(arguments: list[str]) -> None:
 
         attempt.run(launch)
     program.run(launch)
-
-
-def _plug_holes() -> None:
-    """Imports leave free slots all over Python's heap. A fork that used them would have to copy a page for each."""
-    for size in range(48, 513, 16):
-        last = run = 0
-        while run < _POOL // size // 2:
-            _plugs.append(plug := bytes(size - 33))
-            run, last = run + 1 if id(plug) - last == size else 0, id(plug)
-            if len(_plugs) > 50_000:  # another allocator
-                return
 
 
 def _take_signals() -> None:

@@ -146,3 +146,11 @@ def test_sweep_that_cannot_run_is_rejected_with_the_cause(spool):
     ):
         ended = spool.run("each", {"job.toml": f"command = {json.dumps(command)}\neach = 'list'", "list": "a"})
         assert (ended["state"], cause in ended["reason"]) == ("rejected", True)
+
+
+def test_status_files_stop_saying_failed_before_a_retry_returns(spool, gate):
+    line = f"[ $SPOOL_ATTEMPT = 2 ] && {gate.wait}"
+    job, many = spool.submit("--command", line), sweep(spool, line, 'array = "0"')
+    ended = [spool.final(job), spool.final(many), spool.status(Key(many, 0))]
+    retry(spool, job, many)
+    assert {spool.on_disk(status)["state"] for status in ended} <= {"queued", "running"}

@@ -69,7 +69,8 @@ def test_function_gives_the_same_result_under_each_scheduler_without_wowp(idle, 
             return {
                 "nested": [(first, Pair(spool.submit(lambda given: given["box"].x + 1, {"box": first}), kept))],
                 "sweep": spool.options(after=first).sweep(pow, base=[2, 3], exp=2),
-                "map": list(spool.map(abs, [-1, -2], chunksize=2)),
+                "map": spool.map(abs, [-1, -2], chunksize=2),
+                "set": {spool.submit(abs, -3)},
                 "command": spool.options(command="printf $A", env={"A": text}).submit(),
                 "named": spool.job("first").result() == Box(2 * x),
                 "here": spool.submit(os.getpid).result() == os.getpid(),
@@ -82,7 +83,7 @@ def test_function_gives_the_same_result_under_each_scheduler_without_wowp(idle, 
     done = run(name, "-a", "x", "-2", "-a", "text", "1+1", "-o", "out", "--spool", idle.root, env=elsewhere)
     assert done.stdout == (
         "{'nested': [(Box(x=-4), Pair(a=-3, b=[1]))], 'sweep': [({'base': 2}, 4), ({'base': 3}, 9)], 'map': [1, 2], "
-        f"'command': '1+1', 'named': True, 'here': {run.is_inline}}}\n"
+        f"'set': [3], 'command': '1+1', 'named': True, 'here': {run.is_inline}}}\n"
     )
     assert f"{pickle.loads((idle.scratch / 'out').read_bytes())}\n" == done.stdout
     assert not (idle.scratch / "other").exists()
