@@ -87,6 +87,7 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         grace=status.grace,
     )
     if status.dask:
+        folder.note.unlink(missing_ok=True)  # of a relay that was killed
         theirs = {"PYTHONUNBUFFERED": "1", **threads.counts_for(given, max(1, status.request.cpus)), **given, **own}
         del theirs["SPOOL_DIR"]
         relay = Relay(

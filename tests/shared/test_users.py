@@ -192,3 +192,17 @@ def test_shared_spool_needs_root_and_a_path_that_only_root_can_change(shared):
     assert "shared cannot change" in shared.log("err.log")
     shared.end()
     assert "has been a shared spool" in shared.ctl("daemon", code=1).stderr
+
+
+def test_python_sweep_runs_as_its_owner_and_others_see_only_its_counts(shared):
+    alice, bob, carol = map(shared.start().user, ("alice", "bob", "carol"))
+    code = "import os, spooler; print(spooler.Spool().sweep(lambda x: os.getuid(), x=['secret']).result())"
+    done = alice.shell(f'SPOOL_DIR={shared.root} {os.path.dirname(shared.spoolctl)}/python -c "{code}"')
+    assert done.stdout == f"[({{'x': 'secret'}}, {alice.uid})]\n", done.stderr
+    alice.run("grid.toml", 'command = "echo {x}"\nparam = "x=secret"')
+    shown = bob.ctl("status", "--json", 1, 2, "2.0").stdout
+    assert "secret" not in shown and json.loads(shown)[1]["tasks"] == {"completed": 1}
+    with pytest.raises(SpoolError, match="belongs to alice"):
+        bob.tasks(2)
+    assert "0,secret,completed,secret," in carol.ctl("result", 2).stdout
+    assert "could run their code" in carol.ctl("result", 1, code=1).stderr
