@@ -47,6 +47,7 @@ class Run(Route):
         else:
             result = workflow(**inputs)
         returned: set[Job[Any]] = set()
+        result = _replaced(result, lambda job: job)  # an iterator can be gone through only once
         _replaced(result, returned.add)
         for job in futures.as_completed(returned):  # the first failure ends the run, whatever its place
             job.result()
