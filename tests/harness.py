@@ -19,7 +19,6 @@ import psutil
 import pytest
 
 from spooler.client.connection import DaemonDown, ask
-from spooler.client.queue import Queue
 from spooler.host.cgroups import own_folders
 from spooler.model.layout import Layout
 
@@ -194,7 +193,10 @@ class Spool:
         return self.ask("tasks", id=job, start=0, most=1000, states=[])["jobs"]
 
     def jobs(self):
-        return json.loads(json.dumps([job.to_json() for job in Queue(self.layout, print).listing(everything=True)]))
+        pages = [self.ask("list", all=True)]
+        while pages[-1]["after"]:
+            pages.append(self.ask("list", all=True, after=pages[-1]["after"]))
+        return [job for page in pages for job in page["jobs"]]
 
     def when(self, job, **fields):
         return until(lambda: (status := self.status(job)) and fields.items() <= status.items() and status)
