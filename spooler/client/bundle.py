@@ -8,7 +8,6 @@ import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -60,10 +59,6 @@ class _Packer:
                 raise cause from None
             raise pickle.PicklingError(f"{what} cannot be pickled: {failures.summary(cause)}") from cause
 
-    def save(self, path: Path, write: Callable[[BinaryIO], None]) -> None:
-        with open(path, "xb") as file:
-            write(file)
-
     def _reduce(self, found: object) -> Any:
         if issubclass(type(found), Job):
             assert isinstance(found, Job)
@@ -90,15 +85,13 @@ def drop_call(
         options = options._replace(array=_array(options, math.ceil(call.count / chunksize)))
     with new_drop(layout) as folder:
         argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
-        packer.save(folder.function, lambda file: packer.dump(call.function, file, "the function"))
-        packer.save(folder.argument, lambda file: packer.dump(argument, file, "an argument"))
-        if axes := call.axes:
-            packer.save(
-                folder.inputs,
-                lambda file: inputs.write(
-                    file, axes, call.is_grid, chunksize, lambda values: packer.dump(values, file, "an input")
-                ),
-            )
+        with open(folder.function, "xb") as file:
+            packer.dump(call.function, file, "the function")
+        with open(folder.argument, "xb") as file:
+            packer.dump(argument, file, "an argument")
+        if call.axes:
+            with open(folder.inputs, "xb") as file:
+                inputs.write(file, call.axes, call.is_grid, chunksize, lambda part: packer.dump(part, file, "an input"))
         store = folder.path.with_name(SNAPSHOTS)
         _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, store)
         options = options._replace(after=(*options.after, *packer.jobs))

@@ -52,7 +52,7 @@ _ERRORS = {State.OUT_OF_MEMORY: JobOutOfMemory, State.TIMEOUT: JobTimeout, State
 
 
 def as_plain(job: Status) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(job.to_json())))
+    return dict(json.loads(job.encode()))
 
 
 def outcome_of(queue: Queue, job: Status) -> Outcome:

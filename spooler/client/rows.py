@@ -1,7 +1,6 @@
 """A job's results as plain data, a row for each call. Pickles are loaded in the submitter's Python."""
 
 import contextlib
-import importlib.util
 import io
 import json
 import os
@@ -11,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from spooler import executor
 from spooler.client.output import folder_of, pieces
 from spooler.client.queue import Queue
 from spooler.executor import results
+from spooler.executor.paths import BOOT, spare_cloudpickle
 from spooler.executor.sources import Sources
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
@@ -80,10 +79,7 @@ def _shown(queue: Queue, job: Status, form: Form) -> Iterator[Callable[[Status],
             python = theirs
     except (results.NotOwn, ValueError) as error:
         raise SpoolError(str(error)) from None
-    spare = importlib.util.find_spec("cloudpickle")
-    assert spare and spare.origin
-    boot = os.path.join(os.path.dirname(executor.__file__), "boot.py")
-    command = [python, boot, "--show", os.path.dirname(spare.origin), str(bundle.path), form]
+    command = [python, BOOT, "--show", spare_cloudpickle(), str(bundle.path), form]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         assert process.stdin and process.stdout
         questions, answers = process.stdin, io.BufferedReader(process.stdout)  # type: ignore[type-var]

@@ -7,19 +7,16 @@ user's own jobs.
 import asyncio
 import contextlib
 import json
-import logging
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable
 
 from spooler.daemon.launch import surroundings
-from spooler.daemon.launchers import BOOT
 from spooler.daemon.scheduler import Reach
 from spooler.daemon.site import Site
+from spooler.executor.paths import BOOT
 from spooler.model.status import Status
-
-log = logging.getLogger(__name__)
 
 _KEPT_FOR = 30.0
 _AGAIN_AFTER = 5.0

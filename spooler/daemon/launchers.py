@@ -2,19 +2,16 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import json
 import logging
-import os
 import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
-from spooler import executor
 from spooler.executor import protocol, tree
+from spooler.executor.paths import BOOT, spare_cloudpickle
 from spooler.executor.protocol import Launch
 from spooler.host.account import Account, libraries
 
@@ -22,15 +19,6 @@ log = logging.getLogger(__name__)
 
 IDLE_FOR = 60.0
 MAX_IDLE = 32
-
-BOOT = os.path.join(os.path.dirname(executor.__file__), "boot.py")
-
-
-@cache
-def _spare_cloudpickle() -> str:
-    spec = importlib.util.find_spec("cloudpickle")  # found, not imported
-    assert spec and spec.origin
-    return os.path.dirname(spec.origin)
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,7 @@ class Interpreter:
 
     @classmethod
     def for_functions(cls, python: str, environment: dict[str, str], preload: Sequence[str]) -> "Interpreter":
-        return cls((python, BOOT, _spare_cloudpickle(), *preload), tuple(sorted(environment.items())))
+        return cls((python, BOOT, spare_cloudpickle(), *preload), tuple(sorted(environment.items())))
 
 
 class Launcher:
