@@ -17,7 +17,7 @@ from spooler.client.job import Job
 from spooler.client.snapshot import Project
 from spooler.executor import failures, inputs, pickles, results
 from spooler.model.errors import SpoolError
-from spooler.model.layout import SNAPSHOTS, Layout
+from spooler.model.layout import Layout
 from spooler.model.options import Options
 from spooler.model.sweep import MAX_TASKS, parse_array
 
@@ -92,10 +92,9 @@ def drop_call(
         if call.axes:
             with open(folder.inputs, "xb") as file:
                 inputs.write(file, call.axes, call.is_grid, chunksize, lambda part: packer.dump(part, file, "an input"))
-        store = folder.path.with_name(SNAPSHOTS)
-        _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, store)
+        _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, 0o400)
         options = options._replace(after=(*options.after, *packer.jobs))
-        return seal(folder, options, inherited(os.environ), sys.executable, pool=pool)
+        return seal(folder, options, inherited(os.environ), sys.executable, pool=pool, is_one_of_many=True)
 
 
 def _array(options: Options, tasks: int) -> str:

@@ -11,11 +11,12 @@ from pathlib import Path
 import tomli_w
 
 from spooler.client.boxes import inbox_for_drop
+from spooler.client.store import Stored
 from spooler.model import durable, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
 from spooler.model.options import Options, is_scheduler_file, parse_options
-from spooler.model.submission import Submission
+from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import MAX_LIST, lines_in
 from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import is_unicode
@@ -42,7 +43,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
     from spooler.model.script import read_script  # a plain submit does not pay for it
 
     names = JobFolder(Path())
-    if script.name in (names.manifest.name, names.submission.name, names.each.name):
+    if script.name in (names.manifest.name, names.submission.name, names.environment.name, names.each.name):
         raise SpoolError(f"a script cannot be called {script.name}")
     header = read_script(script, options)
     options, environment = from_here(header.options), inherited(os.environ)
@@ -119,28 +120,36 @@ def seal(
     python: str | None = None,
     script: tuple[str, ...] = (),
     pool: tuple[str, int] | None = None,
+    is_one_of_many: bool = False,
 ) -> str:
     """Add the options and the submitter's surroundings, and hand the folder in. Returns its ticket."""
     if options.each:
         durable.create(folder.each, _read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
-    given = options.spelled()
-    texts = {key: json.dumps(value, ensure_ascii=False) for key, value in given.items()}
-    private = {
-        key: given[key] for key, text in texts.items() if key == "env" or len(text) > _LONG or not is_unicode(text)
-    }
-    python = python or _python_for(options)
-    submission = Submission(environment, _umask(), python, parse_options(private), script, pool)
-    durable.create(
-        folder.manifest, tomli_w.dumps({key: given[key] for key in given if key not in private}).encode(), synced=False
-    )
-    durable.create(folder.submission, submission.encode(), 0o600, synced=False)
-    for path in (*folder.path.iterdir(), folder.path):  # all written before any is synced, they share the disk's work
-        durable.sync(path)
+    given = options._replace(env={}).spelled()
+    unfit = {key: value for key, value in given.items() if not _fits_toml(json.dumps(value, ensure_ascii=False))}
+    manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
+    durable.create(folder.manifest, manifest.encode(), synced=False)
+    private = Environment.of(environment, options.env)
+    sent = Submission(private.digest, _umask(), python or _python_for(options), parse_options(unfit), script, pool)
+    if is_one_of_many:
+        Stored(private.data, private.digest).put(folder.environment, 0o400)
+        Stored.of(sent.encode()).put(folder.submission, 0o444)
+    else:
+        durable.create(folder.environment, private.data, 0o400, synced=False)
+        durable.create(folder.submission, sent.encode(), 0o444, synced=False)
+    for entry in os.scandir(folder.path):  # all written before any is synced, they share the disk's work
+        if entry.stat().st_nlink == 1:  # the store's are synced already
+            durable.sync(entry.path)
+    durable.sync(folder.path)
     inbox, ticket = folder.path.parent, folder.path.name[1:]
     durable.rename(folder.path, inbox / ticket)
     durable.sync(inbox)
     return ticket
+
+
+def _fits_toml(text: str) -> bool:
+    return len(text) <= _LONG and is_unicode(text)
 
 
 def _python_for(options: Options) -> str:

@@ -4,8 +4,6 @@ The import path may hold a home folder, or a project with a million data files. 
 are entered, and those that some import names.
 """
 
-import contextlib
-import hashlib
 import linecache
 import os
 import re
@@ -19,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from spooler.client.store import Stored
 from spooler.executor import sources
-from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.units import format_size
 
@@ -38,27 +36,6 @@ class _Source:
     imported: frozenset[str]
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    data: bytes
-    digest: str
-
-    def put(self, target: Path, store: Path) -> None:
-        """Jobs with the same sources share one file. The store keeps a link to it for as long as a job has one."""
-        kept = store / self.digest
-        with contextlib.suppress(OSError):
-            if kept.stat().st_size == len(self.data):
-                os.link(kept, target)
-                return
-        durable.create(target, self.data, 0o400)
-        with contextlib.suppress(OSError):  # the next job then gets a copy of its own, too
-            store.mkdir(0o700, exist_ok=True)
-            for entry in store.iterdir():
-                if entry == kept or entry.stat().st_nlink == 1:
-                    entry.unlink()
-            os.link(target, kept)
-
-
 class Project:
     """Remembers what it has read, so that a later snapshot costs a ``stat`` for each file."""
 
@@ -67,9 +44,9 @@ class Project:
         self._read: dict[str, tuple[object, Any]] = {}
         self._modules: tuple[object, dict[str, str]] = None, {}
         self._origins: dict[str, str | None] = {}
-        self._last: tuple[object, Snapshot] | None = None
+        self._last: tuple[object, Stored] | None = None
 
-    def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> Snapshot:
+    def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> Stored:
         """``names`` and ``origins`` are what the pickled code uses and is from. No ``cap`` means no sources."""
         with self._lock:
             before, after = _import_path()
@@ -81,8 +58,7 @@ class Project:
             texts |= {name: text.encode(errors="replace") for name, text in cells.items() if text}
             content = before, after, texts, named, sorted(texts.keys() & origins)
             if not self._last or self._last[0] != content:
-                data = sources.encode(*content)
-                self._last = content, Snapshot(data, hashlib.sha256(data).hexdigest())
+                self._last = content, Stored.of(sources.encode(*content))
             return self._last[1]
 
     def _loaded(self, roots: list[str]) -> dict[str, str]:

@@ -90,7 +90,7 @@ class Cleaning:
         command = [options.command] if isinstance(options.command, str) else options.command or ()
         texts = [options.cwd, options.python, options.output, *command, *plan.script[1:]]
         texts += [value for values in options.param.values() for value in values]
-        texts += {**(plan.environment or {}), **options.env}.values()
+        texts += {**(plan.environment.inherited if plan.environment else {}), **options.env}.values()
         with contextlib.suppress(OSError, SpoolError), self._outbox(job).account.acting():
             texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in plan.script[:1]]
         cwd, outbox = os.path.join(folder, options.cwd or ""), f"{folder.parent}/"

@@ -14,7 +14,7 @@ from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options, parse_options
 from spooler.model.script import is_script, read_script
-from spooler.model.submission import Submission
+from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import read_lines
 from spooler.model.text import read_toml
 
@@ -101,7 +101,7 @@ def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
 
 
 def _read_bundle(folder: JobFolder, uid: int) -> Drop:
-    parts = (folder.manifest, folder.submission, folder.function, folder.argument, folder.map)
+    parts = (folder.manifest, folder.submission, folder.environment, folder.function, folder.argument, folder.map)
     present = {part for part in parts if os.path.lexists(part)}
     for part in present:
         _check_owner(part, uid)
@@ -110,7 +110,10 @@ def _read_bundle(folder: JobFolder, uid: int) -> Drop:
     if folder.submission in present:
         sent = Submission.read(folder.submission)
         options, pool = plan.options.overridden_by(sent.options), sent.pool
-        plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=sent.environment)
+        # The copy of a job's folder has none, and runs as any drop does, in its owner's login environment.
+        environment = Environment.read(folder.environment) if folder.environment in present else None
+        options = options.overridden_by(Options(env=environment.given)) if environment else options
+        plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=environment)
         if sent.script:
             return _read_script(folder.path / PurePath(sent.script[0]).name, sent.script[1:], plan)
     pickles = {folder.function, folder.argument}

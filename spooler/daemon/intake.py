@@ -253,8 +253,8 @@ class Intake:
             stage.rmdir()
 
     def _make_room(self, folder: JobFolder, status: Status) -> None:
-        if folder.submission.is_file() or folder.submission.is_symlink():
-            folder.submission.unlink()
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            folder.environment.unlink()
         for name in _reserved_in(folder.path):
             others = (f"{JobFolder.aside(name)}.{number}" for number in itertools.count(2))
             free = next(

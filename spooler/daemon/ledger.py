@@ -1,6 +1,5 @@
 """The ledger: every job there has been, in SQLite. It is the truth that status.json copies."""
 
-import hashlib
 import heapq
 import itertools
 import json
@@ -17,6 +16,7 @@ from spooler.daemon.roster import Rest, Roster
 from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.status import Status
+from spooler.model.submission import Environment
 from spooler.model.sweep import Shape
 from spooler.model.target import Key
 
@@ -63,9 +63,6 @@ MIGRATIONS = (
     CREATE INDEX uncopied_tasks ON tasks (job, task) WHERE uncopied;
     """,
 )
-
-
-_environment = lru_cache(maxsize=16)(json.loads)
 
 
 class Ledger:
@@ -115,11 +112,11 @@ class Ledger:
                 self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, 1, 0)", row)
                 followed = {(other.id, status.id) for other in status.followed}
                 self._db.executemany("INSERT INTO followers VALUES (?, ?)", followed)
-                digest = None
-                if plan.environment is not None:
-                    variables = json.dumps(plan.environment)
-                    digest = hashlib.sha256(variables.encode()).digest()
-                    self._db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, variables))
+                digest = plan.environment.digest if plan.environment else None
+                if plan.environment:
+                    self._db.execute(
+                        "INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, plan.environment.data)
+                    )
                 self._db.execute("INSERT INTO plans VALUES (?, ?, ?)", (status.id, json.dumps(plan.to_json()), digest))
                 if status.tasks:
                     self._add_sweep(status.id, plan)
@@ -180,7 +177,7 @@ class Ledger:
     def _read_plan(self, job_id: int) -> Plan:
         query = "SELECT plan, variables FROM plans LEFT JOIN environments ON environment = digest WHERE job = ?"
         plan, variables = self._db.execute(query, (job_id,)).fetchone()
-        return Plan.from_json(json.loads(plan), None if variables is None else _environment(variables))
+        return Plan.from_json(json.loads(plan), variables and Environment.decode(variables))
 
     def roster(self, job_id: int, to_change: bool = True) -> Roster | None:
         """Only one that is to be changed needs to know which tasks have rows."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from spooler.model.options import Options, parse_options
 from spooler.model.placeholders import uses
+from spooler.model.submission import Environment
 from spooler.model.sweep import EACH
 
 
@@ -21,7 +22,7 @@ class Plan:
     python: str | None = None
     """The submitter's interpreter. Unlike the option, it leaves PATH alone."""
     umask: int | None = None
-    environment: Mapping[str, str] | None = field(default=None, repr=False)
+    environment: Environment | None = None
     """The submitter's. None means the owner's login environment."""
     is_for_slurm: bool = False
     lines: Sequence[str] = field(default=(), repr=False)
@@ -40,7 +41,7 @@ class Plan:
         return vars(self) | {"options": self.options.spelled(), "environment": None, "lines": None}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any], environment: Mapping[str, str] | None) -> "Plan":
+    def from_json(cls, data: Mapping[str, Any], environment: Environment | None) -> "Plan":
         options = parse_options(data["options"])
         script, interpreter = tuple(data["script"]), tuple(data["script_interpreter"])
         return cls(

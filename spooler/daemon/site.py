@@ -23,4 +23,4 @@ class Site:
     async def login_for(self, user: User, plan: Plan) -> Login:
         if plan.environment is None:
             return await user.logins.get(user.account, partial(self.confinement.placer, user.account))
-        return Login(plan.environment, plan.umask or 0)
+        return Login(plan.environment.inherited, plan.umask or 0)

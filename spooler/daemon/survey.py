@@ -76,9 +76,8 @@ def _list(entry: Path, uid: int, small_only: bool) -> Contents:
             signature ^= hash((path, found.st_ino, found.st_size, found.st_ctime_ns))
             if stat.S_ISREG(found.st_mode):
                 files.append(path)
-                size += (
-                    found.st_size if path != JobFolder(entry).sources or found.st_nlink == 1 else 0
-                )  # long since synced
+                is_stored = found.st_nlink > 1 and path == JobFolder(entry).sources  # and long since synced
+                size += 0 if is_stored else found.st_size
             elif stat.S_ISDIR(found.st_mode) and (path != entry or found.st_uid == uid):
                 folders.append(path)
                 with os.scandir(path) as inside:

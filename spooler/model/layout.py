@@ -13,8 +13,8 @@ from spooler.model.target import Key
 
 SYSTEM_SPOOL = Path("/var/spool/spooler")
 MAX_NAME_BYTES = 200
-SNAPSHOTS = ".sources"
-"""In an inbox: sources by their digest, for clients to link into their drops."""
+STORE = ".store"
+"""In an inbox: files by their digest, for clients to link into their drops."""
 
 _LEFT_ALONE = (
     r"(?is)\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
@@ -63,6 +63,7 @@ class JobFolder:
     )
     manifest = _Entry("job.toml")
     submission = _Entry(".submission.json")
+    environment = _Entry(".spool-environment")
     function = _Entry("function")
     argument = _Entry("argument")
     map = _Entry("map")

@@ -1,10 +1,13 @@
-"""What a client adds to its drop: the submitter's surroundings.
+"""What a client adds to its drop: the submitter's surroundings, in two files.
 
-Only the owner can read the file, and the daemon moves it into the ledger before the job's folder appears.
+The submission stays in the job's folder. The environment may hold secrets, so only its owner can read it, and the
+daemon takes it out before that folder appears. The submission names it by its digest.
 """
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -18,41 +21,72 @@ FORMAT = 1
 MAX_BYTES = 8 << 20
 
 
-@lru_cache(maxsize=16)
-def _checked(*variables: tuple[str, str]) -> Mapping[str, str]:
-    """One submitter's jobs mostly have the same."""
-    return parse_options({"env": dict(variables)}).env
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise SpoolError(f"{name} is damaged; submit the job again") from None
+
+
+class Environment(NamedTuple):
+    inherited: Mapping[str, str]
+    given: Mapping[str, str]
+    """The ``env`` option."""
+    data: bytes
+    digest: str
+
+    def __repr__(self) -> str:
+        return "Environment(...)"
+
+    @classmethod
+    def of(cls, inherited: Mapping[str, str], given: Mapping[str, str]) -> "Environment":
+        data = json.dumps({"inherited": inherited, "given": given}).encode()
+        return cls(inherited, given, data, hashlib.sha256(data).hexdigest())
+
+    @classmethod
+    def read(cls, path: Path) -> "Environment":
+        return cls.decode(read_start(path, MAX_BYTES))
+
+    @staticmethod
+    @lru_cache(maxsize=16)  # one submitter's jobs mostly have the same
+    def decode(data: bytes) -> "Environment":
+        with _reading("the submitter's environment"):
+            both = json.loads(data)
+            inherited, given = (parse_options({"env": dict(both[part])}).env for part in ("inherited", "given"))
+            return Environment(inherited, given, data, hashlib.sha256(data).hexdigest())
 
 
 class Submission(NamedTuple):
-    environment: Mapping[str, str]
+    environment: str
+    """Its digest."""
     umask: int
     interpreter: str
     options: Options
-    """Those that job.toml must not show (``env``) or cannot hold (very long ones, or bytes that are not UTF-8)."""
+    """Those that job.toml cannot hold: very long ones, or bytes that are not UTF-8."""
     script: tuple[str, ...] = ()
     """The name of a script in the drop, and its arguments."""
     pool: tuple[str, int] | None = None
-
-    def __repr__(self) -> str:
-        return "Submission(...)"  # the environment may hold secrets
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}).encode()
 
     @classmethod
     def read(cls, path: Path) -> "Submission":
-        try:
-            data = json.loads(read_start(path, MAX_BYTES))
-            if data["format"] > FORMAT:
-                raise SpoolError("the drop was made by a newer Spooler; restart the daemon and submit it again")
-            return cls(
-                _checked(*data["environment"].items()),
-                int(data["umask"]) & 0o777,
-                str(data["interpreter"]),
-                parse_options(data["options"]),
-                tuple(parse_options({"command": list(data["script"])}).command or ()) if data["script"] else (),
-                (str(pool[0])[:32], parse_count(pool[1], least=1)) if (pool := data.get("pool")) else None,
-            )
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise SpoolError(f"{path.name} is damaged; submit the job again") from None
+        with _reading(path.name):
+            return cls._decode(read_start(path, MAX_BYTES))
+
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def _decode(text: bytes) -> "Submission":
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise SpoolError("the drop was made by a newer Spooler; restart the daemon and submit it again")
+        return Submission(
+            bytes.fromhex(data["environment"])[:32].hex(),
+            int(data["umask"]) & 0o777,
+            str(data["interpreter"]),
+            parse_options(data["options"]),
+            tuple(parse_options({"command": list(data["script"])}).command or ()) if data["script"] else (),
+            (str(pool[0])[:32], parse_count(pool[1], least=1)) if (pool := data.get("pool")) else None,
+        )

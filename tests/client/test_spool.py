@@ -165,7 +165,7 @@ def test_mistakes_raise_at_once_and_leave_nothing_in_the_inbox(spool, executor):
     ):
         with pytest.raises(kind, match=message):
             mistake()
-    assert [path.name for path in spool.inbox.iterdir() if path.name != ".sources"] == []
+    assert [path.name for path in spool.inbox.iterdir() if path.name != ".store"] == []
 
 
 def test_sweep_pairs_results_with_inputs_and_one_crash_spares_the_rest(executor):

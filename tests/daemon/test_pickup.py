@@ -198,7 +198,7 @@ def test_name_option_cannot_lead_out_of_the_outbox(spool):
     assert spool.folder(spool.run("a.toml", 'command = "true"\nname = "../../x"')) == spool.outbox / "_._.._x@1"
 
 
-SUBMISSION = '{"format": 1, "environment": {}, "umask": 18, "interpreter": "", "options": %s, "script": %s}'
+SUBMISSION = '{"format": 1, "environment": "", "umask": 18, "interpreter": "", "options": %s, "script": %s}'
 BAD_DROPS = {
     "notes.txt": ("hello", "notes.txt is not a job"),
     "empty.sh": ("", "empty.sh is empty"),
@@ -226,7 +226,7 @@ def test_bad_drops_are_rejected_with_the_cause_and_keep_their_files(spool):
         assert spool.on_disk(status)["state"] == "rejected"
         assert cause in status["reason"]
         kept = content if isinstance(content, dict) else {name: content}
-        for file in kept.keys() - {".submission.json"}:
+        for file in kept:
             assert (spool.folder(status) / file).read_bytes() == write(spool.scratch / "same", kept[file]).read_bytes()
     assert spool.run("good.sh", "true")["state"] == "completed"
 
