@@ -196,11 +196,11 @@ class Attempt:
         shape = None if status.task is None else self._books.roster(status.id).shape
         setting = Setting(site.layout.root, max_output, seen, self._followed(), shape)
         with user.account.acting():
-            prepared = prepare(status, plan, login, user.outbox, setting)
+            interpreter, launch = prepare(status, plan, login, user.outbox, setting)
         if status.attempt > 1:
             user.outbox.put_away_last_attempt(status)
         self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
-        return prepared
+        return interpreter, launch._replace(cgroup=self.cgroup)
 
     def _followed(self) -> dict[str, str]:
         """The folders of the jobs whose results a function may be given, by id and by ticket."""

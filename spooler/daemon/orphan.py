@@ -40,7 +40,9 @@ class Orphan:
             if must_end or time.monotonic() >= search_at:
                 self.pids = cgroup.members(group) if group else await asyncio.to_thread(strays.find)
                 if group and memory:
-                    self.usage = Usage(round(cgroup.cpu_seconds(group), 3), memory.final())
+                    self.usage = Usage(
+                        round(cgroup.cpu_seconds(group), 3), memory.final(cgroup.was_out_of_memory(group))
+                    )
                 if not self.pids:
                     return self._with_verdict(self._record.read())
                 search_at = time.monotonic() + _SEARCH_EVERY

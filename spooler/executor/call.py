@@ -13,7 +13,7 @@ from .bytecode import ForeignCode
 from .inputs import Inputs
 from .protocol import CallFiles, Verdict
 
-_RETURNED = Verdict(True, "returned", "the function returned")
+RETURNED = Verdict(True, "returned", "the function returned")
 
 
 def run(
@@ -37,10 +37,8 @@ def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room:
         else:
             disk.replace(path, write)
 
-    if wait_for_room and os.path.lexists(path):  # the job's folder is its working directory
-        aside = next(
-            name for name in (f"{path}.{number}" for number in itertools.count(1)) if not os.path.lexists(name)
-        )
+    if wait_for_room and disk.is_there(path):  # the job's folder is its working directory
+        aside = next(name for name in (f"{path}.{number}" for number in itertools.count(1)) if not disk.is_there(name))
         os.rename(path, aside)
         disk.tell(f"the job's own {path} is now {aside}, since its return value needs that name")
 
@@ -67,15 +65,15 @@ def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None
         if not callable(function):
             raise TypeError(f"it holds a {type(function).__name__}, which cannot be called")
         stage = "argument"
-        args, kwargs = _arguments(script.load(files.argument))
+        args, kwargs = arguments_in(script.load(files.argument))
         stage = "map"
-        if os.path.lexists(files.map):
+        if disk.is_there(files.map):
             args, kwargs = pathmap.apply(pickles.load(files.map), args, kwargs)
         stage = "inputs"
         path = os.path.join(os.path.dirname(files.function), results.INPUTS)
         calls: dict[int, dict[str, Any]] = {0: {}}
         is_grid = is_chunk = False
-        if task is not None and os.path.exists(path):
+        if task is not None and disk.is_there(path):
             with open(path, "rb") as file:
                 inputs = Inputs(file, script.load_from)
                 is_grid, is_chunk = inputs.is_grid, inputs.chunksize > 1
@@ -83,14 +81,14 @@ def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None
     except BaseException as error:
         return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
 
-    def invoke(given: dict[str, Any], fresh: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+    def make(given: dict[str, Any], fresh: Callable[[Any], Any]) -> tuple[Verdict, Any]:
         positional, keywords = (args, kwargs | given) if is_grid else ([*args, *given.values()], kwargs)
-        return _invoke(function, fresh(positional), fresh(keywords))
+        return invoke(function, fresh(positional), fresh(keywords))
 
-    return chunk.run(calls, invoke) if is_chunk else invoke(next(iter(calls.values())), lambda same: same)
+    return chunk.run(calls, make) if is_chunk else make(next(iter(calls.values())), lambda same: same)
 
 
-def _invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:
+def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:
     try:
         value = function(*args, **kwargs)
     except SystemExit as error:
@@ -101,10 +99,10 @@ def _invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any
         return _failure(error, "exception", ""), error
     if failures.is_parsl_wrapper(value):  # Parsl's apps return their exceptions
         return _failure(value.e_value, "exception", ""), value
-    return _RETURNED, value
+    return RETURNED, value
 
 
-def _arguments(argument: Any) -> tuple[list[Any], dict[str, Any]]:
+def arguments_in(argument: Any) -> tuple[list[Any], dict[str, Any]]:
     if isinstance(argument, Mapping) and set(argument) <= {"args", "kwargs"}:
         args, kwargs = argument.get("args", ()), argument.get("kwargs", {})
         if isinstance(args, (list, tuple)) and isinstance(kwargs, Mapping):

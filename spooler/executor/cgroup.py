@@ -14,7 +14,7 @@ _V1_MEMORY = ("total_rss", "total_cache", "total_shmem", "total_mapped_file")
 
 
 def folders(group: Cgroup) -> list[str]:
-    return list(dict.fromkeys(folder for folder in group[1:] if isinstance(folder, str)))
+    return list(dict.fromkeys(filter(None, group[1:])))
 
 
 def write(folder: str, name: str, value: object) -> None:
@@ -25,21 +25,31 @@ def write(folder: str, name: str, value: object) -> None:
         os.close(descriptor)
 
 
+def offer(folder: str, name: str, value: object) -> None:
+    """For a file that the kernel may lack, or a value that it may refuse."""
+    try:  # noqa: SIM105  (several for each job, and suppress() costs as much as the write)
+        write(folder, name, value)
+    except OSError:
+        pass
+
+
 def read(folder: str | None, name: str) -> str:
     """Empty where the kernel has no such file, or the group is gone."""
     try:
         descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
         try:
-            return b"".join(iter(lambda: os.read(descriptor, 8192), b"")).decode().strip()
+            data = b""
+            while more := os.read(descriptor, 8192):
+                data += more
+            return data.decode().strip()
         finally:
             os.close(descriptor)
     except OSError:
         return ""
 
 
-def _counters(folder: str | None, name: str, *keys: str) -> list[int]:
-    text = f"\n{read(folder, name)}\n"
-    return [int(text.partition(f"\n{key} ")[2].partition("\n")[0] or 0) for key in keys]
+def _counter(text: str, key: str) -> int:
+    return int(f"\n{text}".partition(f"\n{key} ")[2].partition("\n")[0] or 0)
 
 
 def doors(group: Cgroup) -> list[str]:
@@ -59,10 +69,8 @@ def members(group: Cgroup) -> list[int]:
 
 def kill(group: Cgroup) -> None:
     """Faster than its processes can fork."""
-    with contextlib.suppress(OSError):
-        write(group.pids, "pids.max", 0)
-    with contextlib.suppress(OSError):
-        write(group.pids, "cgroup.kill", 1)
+    offer(group.pids, "pids.max", 0)
+    offer(group.pids, "cgroup.kill", 1)
     tree.send(members(group), signal.SIGKILL)
 
 
@@ -83,17 +91,17 @@ def remove(group: Cgroup) -> bool:
 
 
 def was_out_of_memory(group: Cgroup) -> bool:
-    return any(_counters(group.memory, "memory.oom_control" if group.version == 1 else "memory.events", "oom_kill"))
+    return _counter(read(group.memory, "memory.oom_control" if group.version == 1 else "memory.events"), "oom_kill") > 0
 
 
 def refused_forks(group: Cgroup) -> bool:
-    return any(_counters(group.pids, "pids.events", "max"))
+    return _counter(read(group.pids, "pids.events"), "max") > 0
 
 
 def cpu_seconds(group: Cgroup) -> float:
     if group.version == 1:
         return int(read(group.cpu, "cpuacct.usage") or 0) / 1e9
-    return _counters(group.cpu, "cpu.stat", "usage_usec")[0] / 1e6
+    return _counter(read(group.cpu, "cpu.stat"), "usage_usec") / 1e6
 
 
 class PeakMemory:
@@ -105,17 +113,18 @@ class PeakMemory:
 
     def sample(self) -> None:
         keys = _V1_MEMORY if self._group.version == 1 else ("anon", "file", "shmem", "file_mapped")
-        private, cached, shared, mapped = _counters(self._group.memory, "memory.stat", *keys)
+        text = read(self._group.memory, "memory.stat")
+        private, cached, shared, mapped = [_counter(text, key) for key in keys]
         self._most_used = max(self._most_used, private + shared)
         self._most_cached = max(self._most_cached, cached - shared)
         self._most_mapped = max(self._most_mapped, mapped)
 
-    def final(self, largest_process: int = 0) -> int:
+    def final(self, was_killed: bool, largest_process: int = 0) -> int:
         """A burst between two samples shows in the kernel's peak, or, if cache came later, in the largest process."""
         self.sample()
         group = self._group
         peak = int(read(group.memory, "memory.max_usage_in_bytes" if group.version == 1 else "memory.peak") or 0)
-        if was_out_of_memory(group):
+        if was_killed:
             return max(self._most_used, peak)
         process = min(largest_process, peak or largest_process) - self._most_mapped
         return max(self._most_used, peak - self._most_cached, process)

@@ -6,46 +6,46 @@ import contextlib
 import ctypes
 import errno
 import os
-import resource
 import signal
+from _signal import pthread_sigmask as _set_signal_mask  # type: ignore[import-not-found]  # makes no enums
 from typing import NoReturn
 
 from . import cgroup, disk, protocol, rotation, tree
-from .protocol import Cgroup, Launch, Verdict
+from .protocol import Launch, Verdict
 
 _PR_SET_PDEATHSIG = 1
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+OOM_SCORE = 500
+"""If the machine itself runs out of memory, a job should go before a launcher, the daemon or a login does."""
 
 
-def become_job(launch: Launch, record: int, group: Cgroup | None) -> None:
+def become_job(launch: Launch, record: int) -> None:
     """Run a command, or return ready to run a function. No error may lead back into the launcher's loop."""
     try:
         os.setsid()
-        disk.when_there_is_room(lambda: protocol.append(record, started=tree.identify(os.getpid())))
-        _confine(launch, group)
+        first = tree.identify(os.getpid())
+        assert first
+        disk.when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
+        confine(launch)
+        cgroup.offer("/proc/self", "oom_score_adj", OOM_SCORE)
         if launch.is_tied:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        _set_signal_mask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
         _open_streams(launch, record)
         if launch.argv:
             _exec(launch, record)
-        os.environ.update(launch.env)
         os.close(record)
     except BaseException as error:
         _fail(record, "cannot_start", f"could not start: {error}", 126)
 
 
-def _confine(launch: Launch, group: Cgroup | None) -> None:
-    if group:
-        cgroup.join(group)
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))  # the daemon raised its own
+def confine(launch: Launch) -> None:
+    """The calling thread."""
+    if launch.cgroup:
+        cgroup.join(launch.cgroup)
     if launch.cores:
         os.sched_setaffinity(0, launch.cores)
-    # If the machine itself runs out of memory, a job should go before a launcher, the daemon or a login does.
-    with contextlib.suppress(OSError):
-        cgroup.write("/proc/self", "oom_score_adj", 500)
 
 
 def _open_streams(launch: Launch, record: int) -> None:
@@ -57,16 +57,16 @@ def _open_streams(launch: Launch, record: int) -> None:
 
     redirect(os.devnull, os.O_RDWR, 0, 1, 2)
     try:
-        redirect(launch.stderr, _APPEND, 2)
+        redirect(launch.stderr, APPEND, 2)
         if not launch.output:
-            redirect(launch.stdout, _APPEND, 1)
+            redirect(launch.stdout, APPEND, 1)
         try:
             os.chdir(launch.cwd)
         except OSError as error:
             _fail(record, "bad_cwd", f"cannot run in {launch.cwd}: {error.strerror}", 126)
         if launch.output:
             os.makedirs(os.path.dirname(launch.output), exist_ok=True)
-            redirect(launch.output, _APPEND, 1, 2)
+            redirect(launch.output, APPEND, 1, 2)
             with contextlib.suppress(FileExistsError):
                 os.symlink(launch.output, launch.stdout)
             if os.fstat(1).st_size:

@@ -16,6 +16,10 @@ def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def is_there(path: str) -> bool:
+    return os.access(path, os.F_OK, follow_symlinks=False)
+
+
 def tell(message: str) -> None:
     """A line in the job's stderr."""
     with contextlib.suppress(OSError):
@@ -60,7 +64,7 @@ def replace(path: str, write: Callable[[BinaryIO], object], synced: bool = True)
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name[:200]}.new")
     try:
-        with contextlib.suppress(FileNotFoundError):
+        if is_there(temporary):
             os.unlink(temporary)
         with open(temporary, "xb") as file:
             write(file)

@@ -6,22 +6,23 @@ however it forks. When the daemon goes away it sees its attempt through, and the
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import ctypes
 import gc
 import json
 import os
+import resource
 import signal
-import socket
 import stat
 import sys
 from typing import Any
 
 from . import cgroup, child, disk, monitor, protocol, rotation, tree
-from .protocol import Launch, Verdict
+from .protocol import Cgroup, Launch, Verdict
+from .spawn import Spawner
 
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
-_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
@@ -31,17 +32,17 @@ def main(arguments: list[str]) -> None:
     _take_signals()
     if _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
-    with open("/proc/self/comm", "rb") as file:
-        own_name = file.read().strip()
-    _prctl(_PR_SET_NAME, b"spool-launcher")  # out of the way of "killall python"
+    own_name = cgroup.read("/proc/self", "comm")
+    cgroup.offer("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"
     if arguments:
         from . import program
 
         program.warm_up(arguments[0], arguments[1:])
+    launcher = _Launcher()
     gc.freeze()
-    launch = _serve()
-    # Only a function's process gets here, with nothing of the launcher's left on its stack.
-    _prctl(_PR_SET_NAME, own_name)
+    launch = launcher.serve()
+    # Only a function's process gets here, with none of the launcher's loop left on its stack.
+    cgroup.offer("/proc/self", "comm", own_name)
     if launch.relay:
         from .relay import attempt
 
@@ -57,58 +58,88 @@ def _take_signals() -> None:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
-def _serve() -> Launch:
-    installation, identity = _installation(), tree.identify(os.getpid())
-    while True:
-        launch, record = _receive()
-        if _installation() != installation:
-            sys.exit("packages were installed after this launcher started")  # the daemon starts another
-        with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
-            protocol.append(record, launcher=identity)
-        orders = protocol.read(record)
-        if not orders.stop:
+class _Launcher:
+    def __init__(self) -> None:
+        identity = tree.identify(os.getpid())
+        self._packages = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
+        self._installation = _stamps(self._packages)
+        self._claim = protocol.line(launcher=identity)
+        self._channel = _socket.socket(fileno=0)
+        self._spawner = Spawner(identity)
+        self._environment = _Environment()
+        self._open_files = 0
+
+    def serve(self) -> Launch:
+        """Returns only in a function's process."""
+        while True:
+            launch, record = _receive(self._channel)
+            if _stamps(self._packages) != self._installation:
+                sys.exit("packages were installed after this launcher started")  # the daemon starts another
+            with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
+                os.write(record, self._claim)
+            if not protocol.stop_in(record):
+                self._prepare(launch)
+                pid = self._spawner.start(launch, record) or os.fork()
+                if pid == 0:
+                    self._channel.detach()
+                    child.become_job(launch, record)
+                    return launch
+                _write_down(launch, record, monitor.Monitor(pid, record, launch).wait())
+            if launch.cgroup:
+                cgroup.remove(launch.cgroup)
+            os.close(record)
+            try:
+                os.write(0, protocol.DONE)
+            except OSError:
+                sys.exit(0)
+
+    def _prepare(self, launch: Launch) -> None:
+        """What the job can inherit."""
+        if self._open_files != launch.open_files:  # the daemon raised its own
+            self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
+        if launch.call:
             _forget_verdict(launch)
-            pid = os.fork()
-            if pid == 0:
-                child.become_job(launch, record, orders.cgroup)
-                return launch
-            _write_down(launch, record, monitor.Monitor(pid, record, launch, orders.cgroup).wait())
-        if orders.cgroup:
-            cgroup.remove(orders.cgroup)
-        os.close(record)
-        try:
-            os.write(0, protocol.DONE)
-        except OSError:
-            sys.exit(0)
+            self._environment.extend(launch.env)
 
 
-def _installation() -> list[int]:
-    """Changes when a newly started interpreter might see other packages than this one does."""
-    stamps = []
-    for path in (sys.executable, *sys.path):
-        if path == sys.executable or path.endswith("-packages"):
-            with contextlib.suppress(OSError):
-                stamps.append(os.stat(path).st_ctime_ns)
-    return stamps
+class _Environment:
+    """A function's is set before the fork, where little of it differs from the last call's."""
+
+    def __init__(self) -> None:
+        self._own = dict(os.environ)
+        self._added: dict[str, str] = {}
+
+    def extend(self, variables: dict[str, str]) -> None:
+        for name in self._added.keys() - variables.keys():
+            os.environ.update({name: self._own[name]}) if name in self._own else os.environ.pop(name)
+        for name, value in variables.items() - self._added.items():
+            os.environ[name] = value
+        self._added = variables
 
 
-def _receive() -> tuple[Launch, int]:
-    channel = socket.socket(fileno=0)
+def _stamps(paths: list[str]) -> list[int]:
+    """They change when a newly started interpreter might see other packages than this one does."""
     try:
-        data, descriptors, _, _ = socket.recv_fds(channel, 1 << 16, 1)
+        return [os.stat(path).st_ctime_ns for path in paths]
+    except OSError:
+        return _stamps(list(filter(os.path.exists, paths)))
+
+
+def _receive(channel: _socket.socket) -> tuple[Launch, int]:
+    try:
+        data, attached, _, _ = channel.recvmsg(1 << 16, _socket.CMSG_LEN(4), _socket.MSG_CMSG_CLOEXEC)
         parts = [data]
         while data and not data.endswith(b"\n"):
             data = channel.recv(1 << 16)
             parts.append(data)
     except ConnectionError:
         data = b""
-    finally:
-        channel.detach()
     if not data:
         sys.exit(0)
-    os.set_inheritable(descriptors[0], False)
-    fields = json.loads(b"".join(parts))
-    return Launch(*(fields if sys.getfilesystemencoding() == "utf-8" else _in_own_encoding(fields))), descriptors[0]
+    fields = json.loads(b"".join(parts).decode())
+    *fields, group = fields if sys.getfilesystemencoding() == "utf-8" else _in_own_encoding(fields)
+    return Launch._make([*fields, group and Cgroup._make(group)]), int.from_bytes(attached[0][2], sys.byteorder)
 
 
 def _in_own_encoding(value: Any) -> Any:
@@ -143,20 +174,22 @@ def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
     disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
     if not monitor.is_daemon_there():
         os.fsync(record)  # otherwise the ledger is about to make it durable
-    _forget_verdict(launch)
+    if launch.call:
+        _forget_verdict(launch)
 
 
 def _forget_verdict(launch: Launch) -> None:
-    if launch.call:
-        with contextlib.suppress(OSError):
-            os.unlink(launch.verdict)
+    with contextlib.suppress(OSError):
+        os.unlink(launch.verdict)
 
 
 def _tail(path: str, start: int = 0) -> bytes:
     with contextlib.suppress(OSError):
         found = os.stat(path)
         if stat.S_ISREG(found.st_mode):
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                file.seek(max(start, found.st_size - (1 << 14)))
-                return file.read(1 << 14)
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                return os.pread(descriptor, 1 << 14, max(start, found.st_size - (1 << 14)))
+            finally:
+                os.close(descriptor)
     return b""

@@ -8,7 +8,7 @@ import signal
 import time
 
 from . import cgroup, protocol, rotation, tree
-from .protocol import Cgroup, Launch
+from .protocol import Launch
 
 SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
 
@@ -26,12 +26,11 @@ def is_daemon_there() -> bool:
 
 
 class Monitor:
-    def __init__(self, pid: int, record: int, launch: Launch, group: Cgroup | None) -> None:
+    def __init__(self, pid: int, record: int, launch: Launch) -> None:
         self._pid = pid
         self._record = record
-        self._record_size = 0
         self._launch = launch
-        self._group = group
+        self._group = group = launch.cgroup
         self._wait_status: int | None = None
         self._deadline = time.monotonic() + (launch.time or math.inf)
         self._term_at = self._kill_at = math.inf
@@ -39,7 +38,7 @@ class Monitor:
         self._poll_at = time.monotonic() + self._poll_every
         self._log_sizes = 0
         self._rotated: set[str] = set()
-        self._termed = False
+        self._termed = self._was_out_of_memory = False
         self._may_fetch = bool(launch.relay)
         self._stopped = ""
         self._interrupted_at = -math.inf
@@ -67,7 +66,8 @@ class Monitor:
             exit_code=code if code >= 0 else None,
             signal=-code if code < 0 else None,
             cpu_seconds=round(max(self._cpu_seconds, cgroup.cpu_seconds(group) if group else 0), 3),
-            peak_mem=(self._memory.final(self._largest_process) if self._memory else 0) or self._largest_process,
+            peak_mem=(self._memory.final(self._was_out_of_memory, self._largest_process) if self._memory else 0)
+            or self._largest_process,
             stopped=self._stopped,
             interrupted=time.monotonic() - self._interrupted_at < _SHUTDOWN_WINDOW,
             leftovers=self._leftovers,
@@ -93,12 +93,8 @@ class Monitor:
 
     def _read_orders(self) -> None:
         """At every waking, since a daemon may die between writing an order and signalling."""
-        size = os.fstat(self._record).st_size
-        if size != self._record_size:
-            self._record_size, data = size, os.pread(self._record, protocol.MAX_RECORD, 0)
-            stop = b'"stop"' in data and protocol.parse(data).stop
-            if stop:
-                self._stop(stop.why, stop.grace)
+        if stop := protocol.stop_in(self._record):
+            self._stop(stop.why, stop.grace)
 
     def _stop(self, why: str, grace: float) -> None:
         if self._wait_status is None:
@@ -142,6 +138,7 @@ class Monitor:
                 self._memory.sample()
             # The kernel kills one process, and the rest may hang without it or even exit 0.
             if cgroup.was_out_of_memory(self._group):
+                self._was_out_of_memory = True
                 self._stopped = self._stopped or protocol.MEMORY
                 self._stop(protocol.MEMORY, 0)
         limit = self._launch.max_output
@@ -150,6 +147,8 @@ class Monitor:
             if size > limit:
                 rotation.rotate(log, limit)
                 self._rotated.add(log)
+        if is_over:
+            return
         is_flooding = abs(sum(sizes.values()) - self._log_sizes) > limit / 8 or max(sizes.values()) > limit
         longest = _LONGEST_POLL if sum(sizes.values()) != self._log_sizes else _QUIET_POLL
         self._log_sizes = sum(sizes.values())

@@ -31,12 +31,12 @@ def import_cloudpickle(spare: str | None = None) -> ModuleType:
         assert spec and spec.loader
         sys.modules["cloudpickle"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["cloudpickle"])
-    return importlib.import_module("cloudpickle")
+    return sys.modules.get("cloudpickle") or importlib.import_module("cloudpickle")
 
 
 def is_parsl(path: str) -> bool:
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             return file.read(3) in _PARSL_HEADERS
     except OSError:
         return False  # loading it will say why

@@ -5,10 +5,10 @@ from __future__ import annotations
 import atexit
 import ctypes
 import gc
-import importlib
+import importlib.util
 import io
+import json
 import os
-import pickle
 import sys
 import threading
 from importlib.machinery import ModuleSpec, PathFinder
@@ -19,6 +19,11 @@ from .protocol import CallFiles, Launch
 from .sources import SOURCES, Sources
 
 _SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
+_PYTHONPATH = os.environ.get("PYTHONPATH", "")
+_RELATIVE_ENTRIES = [entry for entry in _PYTHONPATH.split(":") if _PYTHONPATH and not os.path.isabs(entry)]
+_REHEARSALS = 10  # Python specialises a function's bytecode at its eighth call
+_RETURNED = protocol.line(verdict=call.RETURNED)
+_FILE = io.IOBase.__base__ or object  # asking the abstract class would be far slower
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -36,9 +41,21 @@ class _Lender:
 def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
     pickles.import_cloudpickle(spare_cloudpickle)
     sys.meta_path.insert(0, _Lender)
-    pickles.load_from(io.BytesIO(pickle.dumps(None)))  # makes the unpickler's class, which each call would have to
     if modules:
         preload.in_launcher(modules)
+    _rehearse()
+    importlib.invalidate_caches()  # nothing is imported from here on, so each call finds them empty
+
+
+def _rehearse() -> None:
+    """What a first call sets up in the interpreter, each forked one would have to set up again."""
+    for _ in range(_REHEARSALS):
+        file = io.BytesIO()
+        pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
+        function, argument = script.load_from(io.BytesIO(file.getvalue()))
+        call.invoke(function, *call.arguments_in(argument))
+        importlib.util.decode_source(b"pass")
+        json.loads(json.dumps({"format": [1]}).encode())
 
 
 def prepare_worker() -> None:
@@ -55,37 +72,44 @@ def run(launch: Launch) -> NoReturn:
     results.followed.update(launch.followed)
     verdict, exit_code = call.run(files, launch.task, lambda: _prepare(launch), wait_for_room=True)
     if os.getpid() == pid:
-        text = protocol.line(verdict=verdict)
-        disk.when_there_is_room(lambda: disk.replace(launch.verdict, lambda file: file.write(text), synced=False))
-    if len(sys.modules) == modules and not _has_open_files():
+        text = _RETURNED if verdict is call.RETURNED else protocol.line(verdict=verdict)
+        disk.when_there_is_room(lambda: _leave(launch.verdict, text))
+    if len(sys.modules) == modules:
         _exit_without_teardown(exit_code)
     sys.exit(exit_code)
+
+
+def _leave(path: str, line: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
+    try:
+        protocol.append_line(descriptor, line)
+    finally:
+        os.close(descriptor)
 
 
 def _prepare(launch: Launch) -> None:
     bundle = os.path.dirname(CallFiles(*launch.call).function)
     path = os.path.join(bundle, SOURCES)
-    _resolve_import_path()
-    if os.path.exists(path):  # the submitter's own import path leads
+    if _RELATIVE_ENTRIES:
+        _resolve_import_path()
+    if os.access(path, os.F_OK):  # the submitter's own import path leads
         os.environ[_SOURCES_VARIABLE] = path
         Sources(path).install()
         sys.path += [launch.cwd] * (launch.cwd not in sys.path)
     else:
         sys.path[:0] = dict.fromkeys((launch.cwd, bundle))
-    importlib.invalidate_caches()
     preload.in_call(launch.preload)
 
 
 def _resolve_import_path() -> None:
     # Python resolved PYTHONPATH's relative entries against the launcher's directory, which is the root.
-    entries = os.environ["PYTHONPATH"].split(":") if os.environ.get("PYTHONPATH") else []
-    moved = {os.path.normpath("/" + entry): os.path.abspath(entry) for entry in entries if not os.path.isabs(entry)}
+    moved = {os.path.normpath("/" + entry): os.path.abspath(entry) for entry in _RELATIVE_ENTRIES}
     sys.path[:] = [moved.get(path.replace("//", "/"), path) for path in sys.path]
 
 
 def _has_open_files() -> bool:
-    gc.collect()
-    return any(issubclass(type(found), io.IOBase) for found in gc.get_objects())
+    gc.collect(2 if gc.get_objects(2) else 1)  # a full collection also empties every free list
+    return any(issubclass(kind, _FILE) for kind in set(map(type, gc.get_objects())))
 
 
 def _exit_without_teardown(exit_code: int) -> None:

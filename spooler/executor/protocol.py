@@ -35,6 +35,18 @@ class CallFiles(NamedTuple):
     result: str
 
 
+class Cgroup(NamedTuple):
+    """The folders that confine an attempt. Under v2 they are all one; a controller that is lacking has none."""
+
+    version: int
+    memory: str
+    pids: str
+    cpu: str | None
+    cpuset: str | None
+    devices: str | None = None
+    quota: str | None = None
+
+
 class Launch(NamedTuple):
     argv: list[str]
     """Empty for a function."""
@@ -60,6 +72,7 @@ class Launch(NamedTuple):
     """The fields of ``Relay``, for a job that runs on a Dask cluster."""
     is_tied: bool = False
     """On a Dask worker: the job must not outlive whoever started its launcher."""
+    cgroup: Cgroup | None = None
 
 
 class Relay(NamedTuple):
@@ -94,18 +107,6 @@ class Verdict(NamedTuple):
     ok: bool
     code: str
     reason: str
-
-
-class Cgroup(NamedTuple):
-    """The folders that confine an attempt. Under v2 they are all one; a controller that is lacking has none."""
-
-    version: int
-    memory: str
-    pids: str
-    cpu: str | None
-    cpuset: str | None
-    devices: str | None = None
-    quota: str | None = None
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
@@ -145,7 +146,7 @@ class Record(NamedTuple):
     sent: float | None = None
     """When the launcher was given the attempt, by the monotonic clock."""
     started: Process | None = None
-    """Written by the job's process before it runs anything of the user's."""
+    """Written before anything of the user's runs."""
     stop: Stop | None = None
     verdict: Verdict | None = None
     ending: Ending | None = None
@@ -178,13 +179,24 @@ _ALLOWED = {
 }
 
 
+_decode = json.JSONDecoder().raw_decode
+
+
 def line(**fields: Any) -> bytes:
     plain = {key: value._asdict() if key in _PARTS and value else value for key, value in fields.items()}
     return b"\n" + json.dumps(plain).encode() + b"\n"  # the first newline closes a line that was cut short
 
 
+def started(process: Process) -> bytes:
+    """``line(started=process)``, for a process that has just been forked and pays for each page that it touches."""
+    return b'\n{"started": {"pid": %d, "start": %d}}\n' % process
+
+
 def append(descriptor: int, **fields: Any) -> None:
-    data = line(**fields)
+    append_line(descriptor, line(**fields))
+
+
+def append_line(descriptor: int, data: bytes) -> None:
     if os.write(descriptor, data) != len(data):
         os.write(descriptor, data)  # says why there was no room, or mends the torn line
 
@@ -193,13 +205,20 @@ def read(descriptor: int) -> Record:
     return parse(os.pread(descriptor, MAX_RECORD, 0))
 
 
+def stop_in(descriptor: int) -> Stop | None:
+    data = os.pread(descriptor, MAX_RECORD, 0)
+    return parse(data).stop if b'"stop"' in data else None
+
+
 def parse(data: bytes) -> Record:
     """Later lines win. The job's owner can write here, so a line of the wrong shape is passed over."""
     found: dict[str, Any] = {}
-    for text in filter(None, data.split(b"\n")):
+    for text in data.decode(errors="replace").split("\n"):
         try:
-            fields = json.loads(text.decode()).items()
-            found.update({key: _part(key, value) for key, value in fields if key in Record._fields})
+            if text:
+                found.update(
+                    {key: _part(key, value) for key, value in _decode(text)[0].items() if key in Record._fields}
+                )
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             continue
     return Record(**found)

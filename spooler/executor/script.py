@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 from . import pickles
 
 _FILES_VARIABLE = "SPOOL_CALL_FILES"
+_BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 
 _globals: dict[object, dict[str, Any]] = {}
 _defining_files: list[str] = []
@@ -25,11 +26,12 @@ _loaded_in_worker: list[object] = []
 def become_main(name: str) -> None:
     """Give the call a ``__main__`` of its own, which finds the script's definitions when it is asked."""
     main = types.ModuleType("__main__")
-    main.__file__ = os.path.join(os.path.dirname(__file__), "boot.py")
+    main.__file__ = _BOOT
     vars(main).update(__getattr__=_definition, __builtins__=sys.modules["builtins"])
     sys.modules["__main__"] = main
     sys.argv[:] = [name]
-    os.environ[_FILES_VARIABLE] = "[]"
+    if _FILES_VARIABLE in os.environ:
+        del os.environ[_FILES_VARIABLE]
 
 
 def load(path: str) -> Any:

@@ -15,8 +15,11 @@ _PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
 def _stat(pid: int) -> list[bytes] | None:
     """The fields of /proc/PID/stat that follow the name, for a process that still runs."""
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read(4096).rpartition(b")")[2].split()
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            fields = os.read(descriptor, 480).rpartition(b")")[2].split(None, 20)  # as far as the start time
+        finally:
+            os.close(descriptor)
     except OSError:
         return None
     # A process whose first thread has ended looks like a zombie while its other threads run on.

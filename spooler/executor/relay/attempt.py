@@ -170,5 +170,6 @@ class _Attempt:
             time=relay.time,
             relay=None,
             is_tied=True,
+            cgroup=None,
             **paths,
         ), python
