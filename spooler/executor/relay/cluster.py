@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import importlib
 import json
 import logging
@@ -44,12 +45,17 @@ def _field(path: str, parse: Any, key: str) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(1 << 20)
-        value = parse(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")).get(key)
-    except (OSError, ValueError, AttributeError) as error:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        table = dict(parse(re.sub("\r\n?", "\n", text)).items())
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise Unreachable(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    if not isinstance(value, str) or not value:
-        raise Unreachable(f'{path} has no line such as {key} = "tcp://host:8786"')
-    return value
+    spelled = {known.casefold(): known for known in table}
+    value = table.get(key if key in table else spelled.get(key.casefold()))
+    if not isinstance(value, str) or not value.strip():
+        nearest = difflib.get_close_matches(key.casefold(), spelled, n=1) if value is None else []
+        hint = f"; did you mean {spelled[nearest[0]]}?" if nearest else ""
+        raise Unreachable(f'{path} has no line such as {key} = "tcp://host:8786"{hint}')
+    return value.strip()
 
 
 def workers(client: Any) -> list[tuple[int, dict[str, float]]]:
