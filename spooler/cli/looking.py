@@ -12,6 +12,7 @@ import typer
 
 from spooler.cli import render
 from spooler.cli.app import Job, Jobs, SomeJobs, app, queue_of
+from spooler.cli.echo import Echo
 from spooler.cli.terminal import is_in_front, warn
 from spooler.client import output
 from spooler.client.queue import POLL, Queue
@@ -76,15 +77,14 @@ def logs(
         warn(f"no logs: {render.outcome(found)}{earlier if found.attempt > 1 and not found.tasks else ''}")
     while follow and not found.id and not found.state.is_final:  # it may turn out to be a sweep
         found = queue.wait(found, POLL)
+    screens = {output.STDOUT: Echo(sys.stdout, found), output.STDERR: Echo(sys.stderr, found)}
     for part in queue.tasks(found) if found.tasks else [found]:
         part, has_title = queue.refresh(part) if follow else part, not found.tasks
         for stream, piece in output.read_logs(queue, part, follow):
             if not has_title:
                 print(f"==> {part.key} <==", file=sys.stderr, flush=True)
                 has_title = True
-            target = sys.stdout if stream == output.STDOUT else sys.stderr
-            target.buffer.write(piece)
-            target.buffer.flush()
+            screens[stream].write(piece)
 
 
 @app.command()
@@ -115,7 +115,9 @@ def result(
         folder = queue.folder(found)
         file = folder.result if found.kind == "function" else folder.stdout
         pieces = output.pieces(queue, found, file.name, found.attempt) if found.started else ()
-        sys.stdout.buffer.writelines(piece for _, piece in pieces)
+        screen = Echo(sys.stdout, found)
+        for _, piece in pieces:
+            screen.write(piece)
     elif found.state is State.COMPLETED:
         rows = list(rows_of(queue, found, "text"))
         sys.stdout.writelines(f"{row.result}\n" for row in rows if not row.error)
