@@ -5,7 +5,10 @@ A value is never put into text that a shell will read. Such text gets a referenc
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from spooler.model.errors import SpoolError
 from spooler.model.sweep import EACH, variable_of
@@ -17,6 +20,9 @@ _WRAPPERS = ("flock", "su", "runuser", "sg", "script")  # they hand what follows
 _TOKEN = re.compile(
     r"""(?P<here><<-?[ \t]*(?P<quoted>['"\\]?)(?P<end>\w+)['"]?)|<<<|\$\{|\$\(|\$'|\{[\w-]*\}|\\.|.""", re.DOTALL
 )
+_IN_DOCUMENT = re.compile(r"(?<![$\\])" + _PLACEHOLDER.pattern)
+_REST_OF_LINE = re.compile(".*")
+_LITERAL_DOCUMENT = "<<"
 
 
 def _name(placeholder: str, names: Collection[str]) -> str | None:
@@ -41,7 +47,17 @@ def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
 
 
 def uses(words: Sequence[str], name: str) -> bool:
-    return fill_command(words, {name: "\0"}) != list(words)
+    return ("{}" if name == EACH else f"{{{name}}}") in _placeholders_in(tuple(words))
+
+
+@lru_cache(maxsize=1)  # a grid asks about each of its names in turn
+def _placeholders_in(words: tuple[str, ...]) -> set[str]:
+    scripts, found = _shell_lines(words), set[str]()
+    for index, word in enumerate(words):
+        is_read = index in scripts and scripts[index] not in _OTHER_SHELLS
+        matches = (match for match, _ in _places(word)) if is_read else _PLACEHOLDER.finditer(word)
+        found.update(match[0] for match in matches)
+    return found
 
 
 def _shell_lines(words: Sequence[str]) -> dict[int, str]:
@@ -69,18 +85,22 @@ def _shell_lines(words: Sequence[str]) -> dict[int, str]:
 
 def _refer(line: str, names: Collection[str]) -> str:
     """``${X+"$X"}`` is one word both inside double quotes and outside, so only single quotes need leaving."""
-    done: list[str] = []
+    done, position = [], 0
+    for match, quote in _places(line):
+        if name := _name(match[0], names):
+            if quote == _LITERAL_DOCUMENT:
+                raise SpoolError("a placeholder cannot be filled in a quoted here-document; pass it as an argument")
+            variable = variable_of(name)
+            done += [line[position : match.start()], f'{quote[-1:]}${{{variable}+"${variable}"}}{quote}']
+            position = match.end()
+    return "".join(done) + line[position:]
+
+
+def _places(line: str) -> Iterator[tuple[re.Match[str], str]]:
+    """Each placeholder of a shell line, with what opened the text around it if the shell expands nothing there."""
     opened = [""]
-    documents: list[re.Match[str]] = []
-    position = 0
-
-    def reference(text: str, quote: str = "") -> str:
-        name = _name(text, names)
-        return f'{quote[-1:]}${{{variable_of(name)}+"${variable_of(name)}"}}{quote}' if name else text
-
-    def outside_quotes(text: str) -> str:
-        return re.sub(r"(?<![$\\])" + _PLACEHOLDER.pattern, lambda match: reference(match[0]), text)
-
+    documents: deque[re.Match[str]] = deque()
+    position, ends = 0, _document_ends(line)
     while token := _TOKEN.match(line, position):
         text, inside = token[0], opened[-1]
         if inside in ("'", "$'"):
@@ -96,17 +116,24 @@ def _refer(line: str, names: Collection[str]) -> str:
         elif text in ("'", "$'", '"', "("):
             opened.append(text)
         elif text == "#" and line[position - 1 : position] in " \t\n;":
-            text = line[position:].partition("\n")[0]
+            text = next(_REST_OF_LINE.finditer(line, position))[0]
         elif token["here"]:
             documents.append(token)
         position += len(text)
-        done.append(reference(text, inside if "'" in inside else ""))
+        if _PLACEHOLDER.fullmatch(text):
+            yield token, inside if "'" in inside else ""
         while text == "\n" and documents and inside in ("", "(", "`"):
-            here = documents.pop(0)
-            end = re.compile(rf"^\t*{here['end']}$\n?", re.MULTILINE).search(line, position)
-            body = line[position : end.end() if end else position]
-            if here["quoted"] and outside_quotes(body) != body:
-                raise SpoolError("a placeholder cannot be filled in a quoted here-document; pass it as an argument")
-            done.append(outside_quotes(body))
-            position += len(body)
-    return "".join(done)
+            here = documents.popleft()
+            later = ends.get(here["end"], [])
+            end = next(iter(later[(first := bisect_right(later, position)) : first + 1]), position)  # or it was a shift
+            for match in _IN_DOCUMENT.finditer(line, position, end):
+                yield match, _LITERAL_DOCUMENT if here["quoted"] else ""
+            position = end
+
+
+def _document_ends(line: str) -> dict[str, list[int]]:
+    """For each word that stands on a line by itself, where those lines end."""
+    ends: dict[str, list[int]] = {}
+    for match in re.finditer(r"^\t*+(\w++)$\n?", line, re.MULTILINE):
+        ends.setdefault(match[1], []).append(match.end())
+    return ends
