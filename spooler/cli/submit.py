@@ -50,9 +50,9 @@ def _drop(layout: Layout, words: list[str]) -> str:
         first = Path(command[0])
         if first.is_file() and is_script(first):
             return drop_script(layout, options, first, command[1:])
-        if (first.is_dir() and "/" in command[0]) or first.suffix == ".toml":
+        if (first.is_dir() and "/" in command[0]) or first.suffix.lower() == ".toml":
             raise SpoolError(f"{first} is not a script; to run a bundle, copy it into {own_boxes(layout).inbox}")
-        if first.suffix in (".sh", ".py") and not first.exists():
+        if first.suffix.lower() in (".sh", ".py", ".sbatch", ".slurm") and not first.exists():
             raise SpoolError(f"{first}: no such script; for a command on PATH, put -- before it")
     return drop_command(
         layout, options._replace(command=options.command or parse_options({"command": command}).command)

@@ -22,16 +22,24 @@ def explain(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or all of them."""
+def nearest(word: str, known: Iterable[str]) -> str | None:
     import difflib  # only a mistake pays for the import
 
+    return next(iter(difflib.get_close_matches(word, known, n=1)), None)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or all of them."""
     choices = list(known)
-    nearest = difflib.get_close_matches(word, choices, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(choices)}"
+    meant = nearest(word, choices)
+    return f"did you mean {meant}?" if meant else f"choose from {', '.join(choices)}"
 
 
 def quote(value: object) -> str:
     """A user's value as TOML would show it, cut short."""
-    shown = f'"{value}"' if isinstance(value, str) else str(value).lower() if isinstance(value, bool) else str(value)
+    try:
+        text = str(value)
+    except (ValueError, RecursionError):  # thousands of digits, or of tables within tables
+        text = "..."
+    shown = f'"{text}"' if isinstance(value, str) else text.lower() if isinstance(value, bool) else text
     return shown if len(shown) <= 80 else shown[:77] + "..."

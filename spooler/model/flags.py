@@ -10,13 +10,16 @@ from spooler.model.options import OPTIONS, Options, find_option, parse_options
 def parse_flags(words: Sequence[str]) -> tuple[Options, list[str]]:
     """Read the leading ``--key value`` and ``--key=value`` flags. The rest, from ``--`` on, is returned untouched."""
     values: dict[str, Any] = {}
-    rest = list(words)
-    while rest and rest[0].startswith("-") and rest[0] != "--":
-        flag, equals, value = rest.pop(0).partition("=")
+    rest = list(reversed(words))
+    while rest and rest[-1].startswith("-") and rest[-1] != "--":
+        flag, equals, value = rest.pop().partition("=")
         key = find_option(flag.lstrip("-"))
         if not equals:
-            if not rest or rest[0].startswith("--"):
+            if not rest or rest[-1].startswith("--"):
                 raise SpoolError(f"{flag} needs a value: {flag} {OPTIONS[key].metavar}")
-            value = rest.pop(0)
-        values[key] = [*values.get(key, []), value] if OPTIONS[key].repeats else value
-    return parse_options(values), rest
+            value = rest.pop()
+        if OPTIONS[key].repeats:
+            values.setdefault(key, []).append(value)
+        else:
+            values[key] = value
+    return parse_options(values), rest[::-1]

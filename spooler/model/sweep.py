@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spooler.model.errors import SpoolError, quote
-from spooler.model.text import decode, read_start
+from spooler.model.text import check_is_text, decode, read_start
 
 MAX_TASKS = 10_000_000
 MAX_LIST = 64 << 20
@@ -56,8 +56,7 @@ def lines_in(data: bytes, label: str) -> list[str]:
     if len(data) > MAX_LIST:
         raise SpoolError(f"each: {label} is larger than {MAX_LIST >> 20}M")
     text = decode(data)
-    if "\0" in text:
-        raise SpoolError(f"each: {label} holds a NUL character; give it as text, with a task on each line")
+    check_is_text(text, f"each: {label}")
     if not (lines := list(filter(None, map(str.rstrip, text.split("\n"))))):
         raise SpoolError(f"each: {label} has no line, so there is nothing to run")
     if len(longest := max(lines, key=len)) * 4 > _MAX_LINE and len(longest.encode(errors="replace")) > _MAX_LINE:

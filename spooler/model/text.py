@@ -39,8 +39,14 @@ def decode(data: bytes) -> str:
         text = data.decode("utf-16", "replace")
     else:
         text = data.decode("utf-8-sig", "surrogateescape")
-    text = text.replace("\r\n", "\n")
+    text = text.replace("\r\n", "\n").replace("\n\ufeff", "\n")  # files that were joined keep their marks
     return text if "\n" in text else text.replace("\r", "\n")
+
+
+def check_is_text(text: str, label: str) -> None:
+    """UTF-16 with no byte-order mark is the likely cause, and nothing else would show it."""
+    if "\0" in text:
+        raise SpoolError(f"{label} holds a NUL character; save it as text in UTF-8")
 
 
 def is_unicode(text: str) -> bool:
@@ -55,6 +61,7 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
     if len(data) > MAX_TOML:
         raise SpoolError(f"{label} is larger than {MAX_TOML >> 10}K")
     text = decode(data)
+    check_is_text(text, label)
     for number, line in enumerate(text.split("\n"), 1):
         if not line.isascii() and not line.lstrip().startswith("#") and not is_unicode(line):
             raise SpoolError(f"{label}: line {number} is not UTF-8; save the file as UTF-8")
@@ -65,17 +72,29 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
     except RecursionError:
         raise SpoolError(f"{label} is nested too deeply") from None
     except ValueError as error:
-        raise SpoolError(f"{label} is not valid TOML: {error}{_look_alike(text, str(error))}") from None
+        raise SpoolError(f"{label} is not valid TOML: {error}{_slip(text, str(error))}") from None
 
 
-def _look_alike(text: str, error: str) -> str:
-    """Names what a web page or a word processor put where the parser stopped, since the eye cannot tell."""
-    if place := re.search(r"line (\d+), column (\d+)", error):
-        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-        if not character.isascii():
-            import unicodedata
+def _slip(text: str, error: str) -> str:
+    """The likely cause, which the parser does not name. It quotes no value, since one may be a secret."""
+    place = re.search(r"line (\d+), column (\d+)", error)
+    lines = text.split("\n")
+    line = lines[int(place[1]) - 1] if place else lines[-1]
+    if place and not (character := line[int(place[2]) - 1 :][:1]).isascii():  # from a web page or a word processor
+        import unicodedata
 
-            return f", where there is a {unicodedata.name(character, 'control character').lower()}"
+        return f", where there is a {unicodedata.name(character, 'control character').lower()}"
+    if line.startswith("```"):
+        return "; take out the ``` lines"
+    if re.match(r"\s*+[\w-]++\s*+:", line):
+        return "; write = after a key, not :"
+    if error.startswith("Unescaped") or "hex value" in error:
+        return "; put text that holds a backslash in 'single quotes'"
+    if error.startswith(("Invalid value", "Expected newline")) and (
+        bare := re.match(r"\s*+([\w.-]{1,80}+)\s*+=\s*+([^\s\"'[{#]+)", line)
+    ):
+        is_switch = bare[2].lower() in ("true", "false")
+        return f"; write {bare[2].lower()} in lower case" if is_switch else f"; put the value of {bare[1]} in quotes"
     return ""
 
 

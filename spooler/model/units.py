@@ -4,9 +4,9 @@ import math
 import re
 
 _NUMBER = r"(\d{1,15}(?:\.\d+)?|\.\d+)"
-_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(?:i?b)?|b)")
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])i?b?|b)")
 _PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
-_CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]\d):([0-5]\d)")
+_CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]?\d):([0-5]?\d)")
 _SECONDS = {
     word: seconds
     for words, seconds in (
@@ -22,9 +22,17 @@ _SECONDS = {
 _LONGEST = 100 * 365 * 86400
 
 
+def _spelling(value: object) -> str:
+    """Of a TOML time or a ``timedelta`` too."""
+    try:
+        return str(value).strip().lower()
+    except (ValueError, RecursionError):  # thousands of digits, or of tables within tables
+        return ""
+
+
 def parse_count(value: object, least: int = 0, most: int = 1_000_000) -> int:
     if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d{1,18}\s*", value):
-        value = int(value)
+        value = int(value.strip())
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, int):
@@ -36,7 +44,7 @@ def parse_count(value: object, least: int = 0, most: int = 1_000_000) -> int:
 
 def parse_size(value: object, least: int = 0) -> int:
     """Bytes. K, M, G and T are powers of 1024 however they are spelled; a bare number is too easily misread."""
-    text = str(value).strip().lower()
+    text = _spelling(value)
     match = _SIZE.fullmatch("0b" if text == "0" else text)
     if not match:
         problem = "has no unit" if re.fullmatch(_NUMBER, text) else "is not a size"
@@ -49,16 +57,16 @@ def parse_size(value: object, least: int = 0) -> int:
 
 def parse_duration(value: object, needs_unit: bool = False) -> float:
     """Seconds, from a number of seconds, ``1h30m``, ``1:30:00`` or ``1-12:00:00``."""
-    text = str(value).strip().lower()
+    text = _spelling(value)
     seconds = math.nan
-    if isinstance(value, bool):
-        pass
-    elif isinstance(value, int | float) or re.fullmatch(_NUMBER, text):
+    if isinstance(value, float) or re.fullmatch(_NUMBER, text):
         if needs_unit:  # Slurm would read minutes, and most other programs seconds
             raise ValueError(f"has no unit; write {text}s or {text}m")
         seconds = float(text)
     elif clock := _CLOCK.fullmatch(text):
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    elif re.fullmatch(r"\d{1,6}:[0-5]\d", text):
+        raise ValueError(f"is ambiguous; write {text}:00 for hours and minutes, or 0:{text} for minutes and seconds")
     elif text and not _PART.sub("", text):
         seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in _PART.findall(text))
     if not 0 <= seconds <= _LONGEST:

@@ -24,6 +24,15 @@ def test_settings_as_people_save_them(tmp_path, encoding):
         ('[users]\ndefault_time = "2d"\nmax_time = "1d"', "users.default_time is more than max_time"),
         ("settle =\u00a01", "where there is a no-break space"),
         ("settle = ", "is not valid TOML"),
+        ("[capacity]\nmem = 8", "capacity.mem = 8 has no unit; write 8G"),
+        ("[capacity]\nmem = 8G\n", "put the value of mem in quotes"),
+        ("settle = 1:30:00", "put the value of settle in quotes"),
+        ("shared = True", "write true in lower case"),
+        ("settle: 2", "write = after a key"),
+        ('admin_group = "LAB\\staff"', "in 'single quotes'"),
+        ("```toml\nsettle = 2\n```", "take out the ``` lines"),
+        ("settle = 2".encode("utf-16-le"), "holds a NUL character; save it as text in UTF-8"),
+        pytest.param("settle = 0x" + "f" * 5000, "settle = ... is not a duration", id="huge"),
     ],
 )
 def test_bad_settings_name_file_and_key(tmp_path, text, message):

@@ -5,12 +5,14 @@ from hypothesis import strategies as st
 from spooler.model.units import format_duration, format_size, parse_count, parse_duration, parse_size
 
 
-@pytest.mark.parametrize("text", ["8G", "8 GB", "8gb", "8GiB", " 8192m ", "8589934592B"])
+@pytest.mark.parametrize("text", ["8G", "8 GB", "8gb", "8GiB", "8Gi", " 8192m ", "8589934592B"])
 def test_size_spellings(text):
     assert parse_size(text) == 8 << 30
 
 
-@pytest.mark.parametrize("value", [5400, "5400", "90m", "1h30m", "1h 30min", "1.5 hours", "1:30:00", "0-01:30:00"])
+@pytest.mark.parametrize(
+    "value", [5400, "5400", "90m", "1h30m", "1h 30min", "1.5 hours", "1:30:00", "0-01:30:00", "1:30:0"]
+)
 def test_duration_spellings(value):
     assert parse_duration(value) == 5400
 
