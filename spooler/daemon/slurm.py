@@ -1,21 +1,66 @@
-"""The variables that a script with #SBATCH lines expects."""
+"""The environment that a script with #SBATCH lines expects."""
 
+import os
+
+from spooler.model.sbatch import TASKS
 from spooler.model.status import Status
 from spooler.model.sweep import MAX_TASKS, Shape
 
+# A function that bash imports from the environment. It also keeps a real srun from taking our id for one of Slurm's.
+# A job that the script submits inherits it, but not SLURM_JOB_ID.
+_SRUN = r"""() {
+  [[ ${SLURM_JOB_ID-} ]] || { command srun "$@"; return; }
+  local _tasks=${TASKS-1}
+  while [[ ${1-} == -* ]]; do
+    case $1 in
+      -[Di]* | --chdir* | --input* | --multi-prog | --container*)
+        echo "spooler: srun ${1%%=*} does not work here; run the command without srun" >&2; return 2;;
+      -[oe]* | --output* | --error* | --export=*=*) echo "spooler: srun ${1%%=*} has no effect here" >&2;;
+    esac
+    case $1 in
+      --) shift; break;;
+      -n | --ntasks | --ntasks-per-node) shift; _tasks=${1-};;
+      --ntasks=* | --ntasks-per-node=*) _tasks=${1#*=};;
+      -n*) _tasks=${1#-n};;
+      --*=* | -[EHIKOQXZklsuv] | --bcast | --compress | --contiguous | --disable-status | --exact | --exclusive | \
+      --hold | --immediate | --kill-on-bad-exit | --label | --nice | --no-kill | --overcommit | --overlap | \
+      --oversubscribe | --preserve-env | --propagate | --pty | --quiet | --quit-on-interrupt | --resv-ports | \
+      --spread-job | --unbuffered | --use-min-nodes | --verbose | --x11) ;;
+      --* | -?) shift;;
+    esac
+    shift || break
+  done
+  [[ $# != 0 ]] || { echo "spooler: srun has no command to run" >&2; return 2; }
+  [[ $_tasks == 1 ]] ||
+    { echo "spooler: srun starts only one task here; write srun -n 1, or mpirun -n $_tasks for MPI" >&2; return 2; }
+  type -P -- "$1" >/dev/null || [[ ! -x ./$1 ]] || set -- "./$1" "${@:2}"
+  command -- "$@"
+}""".replace("TASKS", TASKS)
+
 
 def variables(status: Status, cwd: str, shape: Shape | None) -> dict[str, str]:
-    """Not SLURM_NTASKS or SLURM_JOBID, which tell Lightning and Open MPI that srun is there to start their ranks."""
+    """Not SLURM_NTASKS, SLURM_JOBID or SLURM_NODELIST, which tell Lightning and MPI that srun starts their ranks.
+
+    SLURM_CPUS_PER_TASK is in the job's ``env``, since only the header tells how many tasks share its CPUs.
+    """
+    request, host = status.request, os.uname().nodename.partition(".")[0]
+    cpus = max(1, request.cpus)
     found: dict[str, object] = {
         "JOB_ID": status.id,
         "JOB_NAME": status.name,
         "JOB_USER": status.user,
         "JOB_NUM_NODES": 1,
+        "NNODES": 1,
+        "JOB_NODELIST": host,
         "SUBMIT_DIR": cwd,
-        "CPUS_PER_TASK": max(1, status.request.cpus),
-        "CPUS_ON_NODE": max(1, status.request.cpus),
-        "GPUS_ON_NODE": status.request.gpus or None,
-        "MEM_PER_NODE": status.request.mem and status.request.mem >> 20,
+        "SUBMIT_HOST": host,
+        "CPUS_ON_NODE": cpus,
+        "JOB_CPUS_PER_NODE": cpus,
+        "GPUS": request.gpus or None,
+        "GPUS_ON_NODE": request.gpus or None,
+        "JOB_GPUS": ",".join(map(str, status.allocation.gpus)) or None,
+        "MEM_PER_NODE": request.mem and request.mem >> 20,
+        "MEM_PER_CPU": request.mem and (request.mem >> 20) // cpus,
         "RESTART_COUNT": status.attempt - 1 or None,
     }
     if shape and status.task is not None:
@@ -28,4 +73,5 @@ def variables(status: Status, cwd: str, shape: Shape | None) -> dict[str, str]:
             "ARRAY_TASK_MAX": shape.numbers[-1],
             "ARRAY_TASK_STEP": getattr(shape.numbers, "step", 1),
         }
-    return {f"SLURM_{name}": str(value) for name, value in found.items() if value is not None}
+    given = {f"SLURM_{name}": str(value) for name, value in found.items() if value is not None}
+    return given | {"SLURMD_NODENAME": host, "BASH_FUNC_srun%%": _SRUN}

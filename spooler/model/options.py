@@ -59,11 +59,6 @@ class Options(NamedTuple):
         units = {"mem": "{}B", "gpu_mem": "{}B", "time": "{:.3f}s"}
         return {key: units[key].format(value) if key in units else value for key, value in self.given().items()}
 
-    def extended_by(self, other: "Options") -> "Options":
-        """As if the other's flags followed on the same line: lists grow, and the rest is replaced."""
-        lists = {key: getattr(self, key) + getattr(other, key) for key in ("files", "after", "after_any", "preload")}
-        return self.overridden_by(other)._replace(**lists)
-
     def overridden_by(self, other: "Options") -> "Options":
         tables: dict[str, Any] = {"env": {**self.env, **other.env}, "param": {**self.param, **other.param}}
         return self._replace(**other.given() | tables)
@@ -76,9 +71,9 @@ def _listed(value: object) -> Sequence[object]:
 def _text(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise ValueError("is not text; put it in quotes")
-    if not str(value).strip():
+    if not (text := _argument(value)).strip():
         raise ValueError("is empty")
-    return _argument(value)
+    return text
 
 
 def _argument(value: object) -> str:
@@ -86,6 +81,8 @@ def _argument(value: object) -> str:
     # A float is refused because 1e-3 or 3.10 would reach the job spelled another way.
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("holds a value that is not text; put it in quotes")
+    if isinstance(value, int) and abs(value) >> 10_000:  # Python refuses to spell it
+        raise ValueError("holds a number of thousands of digits; put it in quotes")
     if "\0" in str(value):
         raise ValueError("holds a NUL character")
     try:
@@ -151,20 +148,23 @@ def _array(value: object) -> str:
     elif isinstance(value, list | tuple):
         value = ",".join(map(_text, value))
     elif isinstance(value, int) and not isinstance(value, bool):  # a count to some, and one task's number to Slurm
-        raise ValueError(f'is a bare number; write "0-{max(value, 1) - 1}" for that many tasks, or "{value}" for one')
+        count = parse_count(value, most=MAX_TASKS)
+        raise ValueError(f'is a bare number; write "0-{max(count, 1) - 1}" for that many tasks, or "{count}" for one')
     parse_array(text := _text(value))
     return text
 
 
 def _param(value: object) -> dict[str, tuple[str, ...]]:
     grid: dict[str, tuple[str, ...]] = {}
+    variables = set()
     for name, choices in _pairs(value, "NAME=VALUE,VALUE"):
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,99}", str(name)):
             raise ValueError(f"has the name {quote(name)}; use letters, digits, _ and -")
         if name in (*BUILT_IN, EACH):
             raise ValueError(f"has the name {name}, which the spool fills in itself; choose another")
-        if variable_of(name) in map(variable_of, grid):
+        if variable_of(name) in variables:
             raise ValueError(f"gives {name} twice; write {name}=A,B")
+        variables.add(variable_of(name))
         if isinstance(choices, str):
             choices = [part.strip().replace("\\,", ",") for part in re.split(r"(?<!\\),", choices)]
             if "" in choices:
@@ -227,11 +227,26 @@ OPTIONS = {
     "dask": Option(_cluster, "CLUSTER", "run it on Dask: an address, a scheduler file or a name"),
 }
 
+# What other queues call them, where the spelling would lead to no option or to the wrong one.
+_ELSEWHERE = {
+    "command": ("cmd", "run", "script", "exec"),
+    "name": ("job_name", "label"),
+    "cwd": ("chdir", "dir", "directory", "workdir", "working_directory"),
+    "env": ("environment", "export"),
+    "output": ("error", "log", "stderr", "stdout"),
+    "cpus": ("cores", "cpus_per_task", "ntasks", "threads"),
+    "mem": ("ram",),
+    "gpus": ("gres",),
+    "gpu_mem": ("vram",),
+    "after": ("dependency", "depends", "depends_on"),
+}
+
 
 def find_option(spelling: str) -> str:
     key = normal_key(spelling)
     if key not in OPTIONS:
-        raise SpoolError(f"unknown option {quote(spelling)}; {suggest(key, OPTIONS)}")
+        meant = next((ours for ours, theirs in _ELSEWHERE.items() if key in theirs), key)
+        raise SpoolError(f"unknown option {quote(spelling)}; {suggest(meant, OPTIONS)}")
     return key
 
 

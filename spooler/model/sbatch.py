@@ -1,112 +1,213 @@
-"""``#SBATCH`` lines, read with Slurm's meanings and turned into our options."""
+"""A script's ``#SBATCH`` flags, read with Slurm's meanings and turned into our options."""
 
+import contextlib
+import itertools
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
-from spooler.model.errors import SpoolError, quote
+from spooler.model.errors import SpoolError, nearest, quote
+from spooler.model.layout import own_name
 from spooler.model.options import Options, parse_options
-from spooler.model.units import parse_count, parse_size
+from spooler.model.sbatch_line import KNOWN
+from spooler.model.units import parse_count, parse_size, parse_time_limit
 
-_SHORT = {
-    "J": "job-name", "c": "cpus-per-task", "n": "ntasks", "N": "nodes", "o": "output", "e": "error", "D": "chdir",
-    "t": "time", "a": "array", "G": "gpus", "d": "dependency", "p": "partition", "A": "account", "q": "qos",
-}  # fmt: skip
+TASKS = "SPOOL_SLURM_TASKS"
+"""Holds --ntasks for the stand-in for srun, where it is more than 1."""
+VARIABLES = frozenset(
+    """JOB_ID JOB_NAME JOB_USER JOB_NUM_NODES NNODES JOB_NODELIST SUBMIT_DIR SUBMIT_HOST CPUS_PER_TASK CPUS_ON_NODE
+    JOB_CPUS_PER_NODE GPUS GPUS_ON_NODE JOB_GPUS MEM_PER_NODE MEM_PER_CPU RESTART_COUNT ARRAY_JOB_ID ARRAY_TASK_ID
+    ARRAY_TASK_COUNT ARRAY_TASK_MIN ARRAY_TASK_MAX ARRAY_TASK_STEP""".split()  # noqa: SIM905
+)
+"""Those that a script gets after ``SLURM_``, where they apply."""
 
-
-def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The (long name, value) pairs of one line."""
-    rest = list(words)
-    while rest:
-        word = rest.pop(0)
-        if word.startswith("--"):
-            name, _, value = word[2:].partition("=")
-        elif word.startswith("-") and len(word) > 1:
-            name, value = _SHORT.get(word[1], word[1]), word[2:]
-        else:
-            raise SpoolError(f"{quote(word)} is not an option")
-        if not value and rest and not rest[0].startswith("-"):
-            value = rest.pop(0)
-        yield name.lower(), value
+_INSTEAD = {"JOBID": "JOB_ID", "NODELIST": "JOB_NODELIST", "NTASKS": "CPUS_ON_NODE", "NPROCS": "CPUS_ON_NODE"}
+MOST_NOTES = 30
+_GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
+_MEGABYTE = 1 << 20
 
 
-def translate(flags: dict[str, str], script_name: str) -> tuple[Options, list[str]]:
-    """Our options, and a note for each of Slurm's that has no meaning here."""
-    left = dict(flags)
-    values: dict[str, object] = {}
+class _Flags(dict[str, str]):
+    """Each is taken out as it is read, so what remains has no effect."""
 
-    def count(name: str, text: str) -> int:
-        try:
-            return parse_count(text, least=1)
-        except ValueError as error:
-            raise SpoolError(f"--{name} {quote(text)} {error}") from None
+    def count(self, name: str) -> int:
+        """0 if it is not given."""
+        return _count(name, self.pop(name, "0"))
 
-    if (nodes := count("nodes", left.pop("nodes", "1").partition("-")[0])) > 1:
-        raise SpoolError(f"--nodes asks for {nodes} machines, and a spool has one")
-    if "array" in left:
-        values["array"] = left.pop("array")
-    sizes = {
-        name: count(name, left.pop(name)) for name in ("cpus-per-task", "ntasks", "ntasks-per-node") if name in left
-    }
-    if sizes:
-        values["cpus"] = sizes.get("cpus-per-task", 1) * sizes.get("ntasks", sizes.get("ntasks-per-node", 1))
-    gpus = [_gpus(left.pop(name)) for name in ("gpus", "gpus-per-node") if name in left]
-    if wanted := [part[4:] for part in left.get("gres", "").lower().split(",") if part.partition(":")[0] == "gpu"]:
-        gpus.append(sum(map(_gpus, wanted)))
-        del left["gres"]
-    if gpus:
-        values["gpus"] = max(gpus)
-    cards = max(gpus, default=0)
-    if cards and "cpus-per-gpu" in left:
-        values["cpus"] = cards * count("cpus-per-gpu", left.pop("cpus-per-gpu"))
-    for name, times in (("mem-per-gpu", cards), ("mem-per-cpu", parse_count(values.get("cpus", 1))), ("mem", 1)):
-        if name in left and (size := times * _size(name, left.pop(name))):  # 0 is "all there is"
-            values["mem"] = f"{size}B"
+
+def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tuple[Options, list[str]]:
+    """Our options, and a note for each of Slurm's that has no meaning here.
+
+    ``chosen`` wins over the flags, and counts in what follows from them, as sbatch's command line does.
+    """
+    left, notes = _Flags(flags), list[str]()
+    tasks, values = _resources(left, chosen, notes)
     if seconds := _seconds(left.pop("time", "0")):
         values["time"] = f"{seconds}s"
-    if "dependency" in left:
-        values |= _dependencies(left.pop("dependency"))
-    if "job-name" in left:
-        values["name"] = left.pop("job-name")
-    if "chdir" in left:
-        values["cwd"] = left.pop("chdir")
-    if "output" in left:
-        fields = {"j": "{id}", "A": "{id}", "x": str(values.get("name", script_name)), "%": "%"}
-        fields |= {"j": "{id}_{task}", "a": "{task}"} if "array" in values else {"a": "0"}
-        values["output"] = re.sub(r"%[0-9]*([jAax%])", lambda match: fields[match[1]], left.pop("output"))
-    notes = [f"#SBATCH {'--' if len(name) > 1 else '-'}{name} has no effect here" for name in left]
-    return parse_options(values), notes
+    if array := left.pop("array", ""):
+        values["array"] = re.sub(r"[][]|%0$", "", array)
+    values |= _dependencies(left.pop("dependency", ""), notes)
+    values |= {key: text for key, name in (("name", "job-name"), ("cwd", "chdir")) if (text := left.pop(name, ""))}
+    name = chosen.name or str(values.get("name", script_name))
+    if output := _output(left, notes):
+        values["output"] = _file_name(output, name, chosen.is_sweep or bool(array), notes)
+    cpus = values.get("cpus", 1)
+    assert isinstance(cpus, int)
+    own = {"SLURM_CPUS_PER_TASK": str(max(1, cpus // tasks))} | ({TASKS: str(tasks)} if tasks > 1 else {})
+    values["env"] = _exported(left.pop("export", ""), notes) | own
+    notes += map(_has_no_effect, itertools.islice(left, MOST_NOTES))
+    return parse_options(values).overridden_by(chosen), notes
 
 
-def _gpus(text: str) -> int:
-    """``2``, ``a100:2`` or ``a100``."""
-    last = text.rpartition(":")[2]
-    return int(last) if re.fullmatch("[0-9]{1,6}", last) else 1
+def notes_on_body(code: str, options: Options, is_bash: bool) -> Iterator[str]:
+    """What the script's commands expect of Slurm, and will not find."""
+    if re.search(r"(?<![\w-])srun\s", code):
+        if not is_bash:
+            yield "srun works here only in a script for bash; run its command without it"
+        elif TASKS in options.env:
+            yield f"srun starts only one task here; write srun -n 1, or mpirun -n {options.env[TASKS]} for MPI"
+    used = dict.fromkeys(re.findall(r"\$\{?SLURM_(\w{1,40})\b(?!:?[-=+])", code))
+    given = {*re.findall(r"\bSLURM_(\w{1,40})=", code), *(name.removeprefix("SLURM_") for name in options.env)}
+    for name in [name for name in used if name not in VARIABLES and name not in given][:MOST_NOTES]:
+        yield f"$SLURM_{name} is not set here" + (f"; see $SLURM_{_INSTEAD[name]}" if name in _INSTEAD else "")
 
 
-def _size(name: str, text: str) -> int:
+def _has_no_effect(name: str) -> str:
+    meant = name not in KNOWN and len(name) > 1 and nearest(name, KNOWN)
+    note = f"#SBATCH {'--' if len(name) > 1 else '-'}{name[:80]} has no effect here"
+    return f"{note}; did you mean --{meant}?" if meant else note
+
+
+def _resources(left: _Flags, chosen: Options, notes: list[str]) -> tuple[int, dict[str, object]]:
+    """The number of tasks, and ``cpus``, ``gpus`` and ``mem``."""
+    asked = {name: _gpus(name, left.pop(name)) for name in _GPU_COUNTS if name in left}
+    if "gres" in left:
+        asked |= _gres(left.pop("gres"), notes)
+    tasks, tasks_per_node, tasks_per_gpu = map(left.count, ("ntasks", "ntasks-per-node", "ntasks-per-gpu"))
+    _check_one_node(left, tasks, tasks_per_node, asked)
+    tasks = tasks or tasks_per_node
+    if "gpus-per-task" in asked:
+        asked["gpus-per-task"] *= tasks or 1
+    if tasks and tasks_per_gpu and not asked:
+        asked["gpus"] = -(-tasks // tasks_per_gpu)
+    gpus = max(asked.values(), default=0) if chosen.gpus is None else chosen.gpus
+    tasks = tasks or tasks_per_gpu * gpus
+    per_task, per_gpu, least = map(left.count, ("cpus-per-task", "cpus-per-gpu", "mincpus"))
+    cpus = max(gpus * per_gpu or (per_task * (tasks or 1)) or tasks, least) if chosen.cpus is None else chosen.cpus
+    values: dict[str, object] = {key: number for key, number in (("cpus", cpus), ("gpus", gpus)) if number}
+    for name, times in (("mem-per-gpu", gpus), ("mem-per-cpu", cpus or 1), ("mem", 1)):
+        if name in left and (megabytes := times * _megabytes(name, left.pop(name))):  # 0 is "all there is"
+            values["mem"] = f"{megabytes}M"
+    return tasks or 1, values
+
+
+def _check_one_node(left: _Flags, tasks: int, tasks_per_node: int, gpus: Mapping[str, int]) -> None:
+    if "nodes" in left:
+        needs = {"--nodes": _count("nodes", re.split("[-,]", left.pop("nodes"))[0])}
+    else:
+        gpus_per_node = gpus.get("gpus-per-node", 0)
+        needs = {
+            "--ntasks with --ntasks-per-node": tasks_per_node and -(-tasks // tasks_per_node),
+            "--gpus with --gpus-per-node": gpus_per_node and -(-gpus.get("gpus", 0) // gpus_per_node),
+        }
+        if tasks != 1 and re.search(r",|\[[0-9]+-", left.get("nodelist", "")):
+            raise SpoolError("--nodelist asks for several machines, and a spool has one; add --nodes=1")
+    for cause, nodes in needs.items():
+        if nodes > 1 and tasks != 1:  # Slurm gives one task one node, whatever was asked
+            raise SpoolError(f"{cause} asks for {nodes} machines, and a spool has one; write --nodes=1 if one will do")
+
+
+def _count(name: str, text: str) -> int:
     try:
-        return parse_size(f"{text}M" if text.isdecimal() else text)
+        return parse_count(text)
     except ValueError as error:
         raise SpoolError(f"--{name} {quote(text)} {error}") from None
 
 
-def _seconds(text: str) -> int:
-    """Minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 is no limit."""
-    if text.lower() in ("infinite", "unlimited"):
+def _gpus(name: str, text: str) -> int:
+    """``2``, ``a100:2`` or ``a100:1,v100:1``."""
+    return sum(_count(name, part.rpartition(":")[2]) for part in text.split(","))
+
+
+def _gres(text: str, notes: list[str]) -> dict[str, int]:
+    """Here a type with no count means one card."""
+    counts, others = [], []
+    for part in text.split(","):
+        kind, *rest = re.split("[:=]", part.lower().removeprefix("gres/").removeprefix("gres:"))
+        if kind != "gpu":
+            others += [part] if kind not in ("", "none") else []
+        elif not rest or (len(rest) == 1 and re.fullmatch(r"(?![0-9]+$)\w[\w.-]*", rest[0])):
+            counts.append(1)
+        else:
+            counts.append(_count("gres", rest[-1]))
+    notes += [f"#SBATCH --gres {quote(','.join(others))} has no effect here"] if others else []
+    return {"gres": sum(counts)} if counts else {}
+
+
+def _megabytes(name: str, text: str) -> int:
+    try:
+        return -(-parse_size(f"{text}M" if text.isdecimal() else text) // _MEGABYTE)
+    except ValueError as error:
+        raise SpoolError(f"--{name} {quote(text)} {error}") from None
+
+
+def _seconds(text: str) -> float:
+    """Minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S, or one of ours that has units. 0 is no limit."""
+    if text.lower() in ("infinite", "unlimited", "-1"):
         return 0
     match = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,6}(?::[0-9]{1,6}){0,2})", text)
     if not match:
+        with contextlib.suppress(ValueError):
+            return parse_time_limit(text)
         raise SpoolError(f"--time {quote(text)} is not a time as Slurm writes it; write 90, 1:30:00 or 1-12:00:00")
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-def _dependencies(text: str) -> dict[str, list[str]]:
+def _dependencies(text: str, notes: list[str]) -> dict[str, list[str]]:
+    """One that names a job and cannot be kept is refused, since the script would run too early."""
     found: dict[str, list[str]] = {}
-    for part in text.split(","):
-        kind, *jobs = part.split(":")
-        if kind not in ("afterok", "afterany") or not jobs or "?" in part:
+    parts = dict.fromkeys(filter(None, text.split(",")))
+    for part in parts:
+        kind, *jobs = (f"afterany:{part}" if part.isdecimal() else part).split(":")
+        key = {"afterok": "after", "afterany": "after_any"}.get(kind.lower())
+        if part == "singleton":
+            notes.append("#SBATCH --dependency=singleton has no effect here: jobs of one name may run together")
+        elif key and jobs and "?" not in part:
+            found.setdefault(key, []).extend(re.sub(r"^([0-9]+)_([0-9]+)$", r"\1.\2", job) for job in jobs)
+        else:
             raise SpoolError(f"--dependency {quote(text)}: only afterok:JOB and afterany:JOB work here")
-        found.setdefault("after" if kind == "afterok" else "after_any", []).extend(jobs)
     return found
+
+
+def _exported(text: str, notes: list[str]) -> dict[str, str]:
+    parts = [part.partition("=") for part in text.split(",")]
+    if text and parts[0][0].upper() != "ALL":
+        notes.append("#SBATCH --export holds back no variable here")
+    return {name: value for name, equals, value in parts if equals}
+
+
+def _output(left: _Flags, notes: list[str]) -> str:
+    """The one file for both streams. Empty leaves them in the job's own logs."""
+    output, error = (re.sub("(?i)^none$", os.devnull, left.pop(name, "")) for name in ("output", "error"))
+    if left.get("open-mode", "").lower() == "append":
+        del left["open-mode"]
+    if error and error != output:
+        output = "" if output == os.devnull else output  # or the errors that it wants to keep would go there too
+        notes.append(
+            f"#SBATCH --error has no effect here: stderr goes to {'the --output file' if output else 'stderr.log'}"
+        )
+    return output
+
+
+def _file_name(pattern: str, job_name: str, is_sweep: bool, notes: list[str]) -> str:
+    job = "{id}_{task}" if is_sweep else "{id}"
+    fields = {"%": "%", "A": "{id}", "a": "{task}" if is_sweep else "0", "j": job, "J": job, "n": "0", "t": "0"}
+    fields |= {"N": os.uname().nodename.partition(".")[0], "s": "batch", "x": job_name}
+    fields |= {"u": own_name()} if "u" in pattern else {}
+    if len(pattern) > 4096:  # each %x may grow to a whole name
+        raise SpoolError(f"--output {quote(pattern)} is longer than a path may be")
+    if padded := re.search(r"%[0-9]+[AajJ]", pattern):
+        notes.append(f"#SBATCH --output: {padded[0][:80]} is not padded with zeros here")
+    return re.sub(r"%[0-9]*(.)", lambda match: fields.get(match[1], match[0]), pattern)

@@ -1,21 +1,32 @@
 """What a script says about itself: its ``#!`` line and the options in its leading comments. Nothing is run here."""
 
+import itertools
+import os
 import re
-import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from spooler.model import sbatch
+from spooler.model import sbatch, sbatch_line
 from spooler.model.errors import SpoolError, quote
 from spooler.model.flags import parse_flags
 from spooler.model.options import Options
-from spooler.model.text import decode, read_start
+from spooler.model.text import check_is_text, decode, read_start
 
 MAX_TEXT = 4 << 20  # beyond this a script carries a payload, and is run byte for byte
 MAX_HEADER = 64 << 10
 
-_DIRECTIVE = re.compile(r"#(?: ?(SPOOL)|(SBATCH))(?:\s+(.*))?", re.IGNORECASE)
+# "#SPOOL cpus 2" is a mistake, but these are comments: "# spool the data", "# SBATCH -c 2", "#sbatch -c 2 job.sh".
+_DIRECTIVE = re.compile(
+    r"""\#(?: SPOOL(?=\s|--|$) | (?i:\ ?SPOOL)(?=\s+-)
+    | (?P<slurm> SBATCH(?=\s|-) | (?i:SBATCH)(?=\s+-) (?!.*\s[^-\s]\S*\.(?:sh|py|slurm|sbatch|job)\b) ))""",
+    re.VERBOSE,
+)
 _ANY_PYTHON = re.compile(r"(/usr)?/bin/env\s+python3?")
+_PIECE = re.compile(
+    r"""\s+|\\(?P<escaped>.)|"(?P<double>(?:\\.|[^"\\])*+)"|'(?P<single>[^']*+)'|(?P<bare>[^\s\\"']+)"""
+)
+_TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace)(=|$)")
 
 
 class Script(NamedTuple):
@@ -27,17 +38,44 @@ class Script(NamedTuple):
 
 
 def is_script(path: Path) -> bool:
-    return path.suffix.lower() in (".sh", ".py") or decode(read_start(path, 8)).startswith("#!")
+    if path.suffix.lower() in (".sh", ".py"):
+        return True
+    comments = _leading_comments(decode(read_start(path, 4096)).lstrip().split("\n"))
+    return any(_DIRECTIVE.match(line) for line in comments) or "".join(comments).startswith("#!")
 
 
 def read_script(path: Path, overrides: Options | None = None) -> Script:
-    text = decode(read_start(path, MAX_HEADER))
+    data = read_start(path, MAX_HEADER + 1)
+    text = decode(data[:MAX_HEADER])
     if not text.strip():
         raise SpoolError(f"{path.name} is empty")
-    lines = text.split("\n")
-    options, notes, is_for_slurm = _read_header(lines, path.name)
+    first_line = text.lstrip().partition("\n")[0]
+    check_is_text(first_line, path.name)
+    lines = [line.strip() for line in text.split("\n")]
+    header = _leading_comments(lines)
+    code, notes = lines[len(header) :], []
+    if not code and len(data) > MAX_HEADER:
+        header.pop()  # "--cpus 16" may have been cut to "--cpus 1"
+        notes.append(f"options after the first {MAX_HEADER >> 10}K of a script have no effect")
+    if late := next((number for number, line in enumerate(code, len(header) + 1) if _DIRECTIVE.match(line)), None):
+        notes.append(f"line {late} has no effect: options must come before the first line of code")
+    options, slurm = _read_header(header, path.name, notes)
     options = options.overridden_by(overrides or Options())
-    return Script(_interpreter(path, lines[0], options), options, tuple(notes), is_for_slurm)
+    interpreter = _interpreter(path, first_line, options)
+    if slurm:
+        try:
+            options, ignored = sbatch.translate(slurm, path.name, options)
+        except SpoolError as error:
+            raise SpoolError(f"{path.name}, #SBATCH: {error}") from None
+        if interpreter[:1] in (
+            ("/bin/sh",),
+            ("/usr/bin/sh",),
+        ):  # which is bash on most clusters, and scripts count on it
+            interpreter = ("bash", "--posix", *interpreter[1:])
+        commands = "\n".join(line for line in code if not line.startswith("#"))
+        is_bash = any(os.path.basename(word) == "bash" for word in " ".join(interpreter).split())
+        notes = [*ignored, *notes, *sbatch.notes_on_body(commands, options, is_bash)]
+    return Script(interpreter, options, tuple(notes), bool(slurm))
 
 
 def cleaned_text(path: Path) -> bytes | None:
@@ -47,61 +85,81 @@ def cleaned_text(path: Path) -> bytes | None:
     return cleaned if cleaned != data and len(data) <= MAX_TEXT and b"\0" not in cleaned else None
 
 
+def _leading_comments(lines: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda line: line[:1] in ("", "#"), map(str.strip, lines)))
+
+
 def _interpreter(path: Path, first_line: str, options: Options) -> tuple[str, ...]:
     shebang = first_line[2:].strip() if first_line.startswith("#!") else ""
-    if "\0" in shebang:
-        raise SpoolError(f"{path.name}: the #! line holds a NUL character")
     if _ANY_PYTHON.fullmatch(shebang) or (path.suffix.lower() == ".py" and (options.python or not shebang)):
         return ()
     return tuple(shebang.split(None, 1)) or ("bash",)  # the kernel, too, passes the rest as one argument
 
 
-def _read_header(lines: list[str], name: str) -> tuple[Options, list[str], bool]:
-    options = Options()
+def _read_header(lines: Sequence[str], name: str, notes: list[str]) -> tuple[Options, dict[str, str]]:
+    """Our own options, and Slurm's flags."""
+    ours: list[str] = []
     slurm: dict[str, str] = {}
-    notes = []
-    leading = True
-    for number, line in enumerate(map(str.strip, lines), 1):
-        leading = leading and (not line or line.startswith("#"))
-        directive = _DIRECTIVE.fullmatch(line)
-        # "# spool the data first" is a comment; "#SPOOL cpus 2" is a mistake.
-        if not directive or not (line.startswith("#SPOOL") or (directive[3] or "").startswith("-")):
+    passed_over: list[int] = []
+    for number, line in enumerate(lines, 1):
+        if not (directive := _DIRECTIVE.match(line)):
             continue
-        if not leading:
-            notes.append(f"line {number} has no effect: options must come before the first line of code")
-            break
+        text = line[directive.end() :]
         try:
-            words = _split(directive[3] or "")
-            if directive[2]:
-                slurm.update(sbatch.flags_in(words))
+            if not directive["slurm"]:
+                ours += _checked(_tidied(list(_shell_words(text))))
+            elif sbatch_line.is_prose(text):
+                passed_over.append(number)
             else:
-                options = _with_line(options, words)
-        except (SpoolError, ValueError) as error:
+                slurm.update(sbatch_line.flags_in(_tidied(sbatch_line.words_in(text))))
+        except SpoolError as error:
             raise SpoolError(f"{name}, line {number}: {error}") from None
+    notes += (f"line {number} has no effect: an option starts with --" for number in passed_over[: sbatch.MOST_NOTES])
     try:
-        translated, ignored = sbatch.translate(slurm, name)
-    except SpoolError as error:
-        raise SpoolError(f"{name}, #SBATCH: {error}") from None
-    return translated.overridden_by(options), ignored + notes, bool(slurm)
+        return parse_flags(ours)[0], slurm
+    except SpoolError as error:  # the lines are right one by one, and at odds with each other
+        raise SpoolError(f"{name}: {error}") from None
 
 
-def _split(text: str) -> list[str]:
-    """Shell words up to a comment, which, as in the shell, starts only at the start of a word."""
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split = True
-    lexer.commenters = ""
-    words: list[str] = []
-    while not text[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
-        if (word := lexer.get_token()) is None:
-            break
-        words.append(word)
-    return words
+def _shell_words(text: str) -> Iterator[str]:
+    """Up to a comment, which, as in the shell, starts only at the start of a word."""
+    word: list[str] = []
+    position = 0
+    while position < len(text) and (word or text[position] != "#"):
+        if not (piece := _PIECE.match(text, position)):
+            raise SpoolError(
+                "nothing follows the last \\" if text[position] == "\\" else f"a {text[position]} is not closed"
+            )
+        position = piece.end()
+        if kind := piece.lastgroup:
+            word.append(re.sub(r'\\([\\"])', r"\1", piece[kind]) if kind == "double" else piece[kind])
+        if word and (not kind or position == len(text)):
+            yield "".join(word)
+            word = []
 
 
-def _with_line(options: Options, words: list[str]) -> Options:
+def _tidied(words: Sequence[str]) -> list[str]:
+    """``--mem 8 GB`` and ``--mem = 8G`` leave no doubt in a header, where no command can follow."""
+    groups: list[list[str]] = []
+    flag, has_value = "", False
+    for word in words:
+        if word.startswith("-"):
+            flag, has_value = word, bool(word.partition("=")[2])
+        elif word == "=" and flag and not has_value:
+            continue
+        elif has_value and _TAKES_UNIT.match(flag):
+            groups[-1].append(word)
+            continue
+        else:
+            has_value = True
+        groups.append([word])
+    return [" ".join(group) for group in groups]
+
+
+def _checked(words: list[str]) -> list[str]:
     line, rest = parse_flags(words)
     if rest:
         raise SpoolError(f"{quote(rest[0])} is not an option; write them as in #SPOOL --cpus 2")
     if line.command:
         raise SpoolError("a script cannot have a command")
-    return options.extended_by(line)
+    return words

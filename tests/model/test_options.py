@@ -10,7 +10,7 @@ from harness import write
 from spooler.model.errors import SpoolError
 from spooler.model.flags import parse_flags
 from spooler.model.options import OPTIONS, Options, parse_options
-from spooler.model.script import read_script
+from spooler.model.script import MAX_HEADER, is_script, read_script
 
 
 def script(tmp_path, text, name="job.sh"):
@@ -34,26 +34,48 @@ def test_options_after_the_first_code_are_noted_and_not_read(tmp_path):
     )
 
 
-def test_sbatch_lines_have_slurms_meanings(tmp_path):
-    read = script(tmp_path, "#SBATCH -J fit -c2 --ntasks=3\n#SBATCH -o %x-%j.out --partition gpu --requeue -N 1\ntrue")
-    assert read.options == Options(name="fit", cpus=6, output="fit-{id}.out")
-    assert read.notes == ("#SBATCH --partition has no effect here", "#SBATCH --requeue has no effect here")
-    assert script(tmp_path, "#SPOOL --cpus 1\n#SBATCH -c 8\ntrue").options.cpus == 1
+def test_size_or_time_in_a_header_may_hold_a_space(tmp_path):
+    read = script(tmp_path, "#SPOOL --mem 8 GB --time=1h 30m --name a\ntrue")
+    assert read.options == Options(mem=8 << 30, time=5400, name="a")
+
+
+def test_comments_that_only_look_like_options_are_not_read(tmp_path):
+    lines = ("# spool-related", "#SPOOL_DIR is set", "# SBATCH -c 2", "##SBATCH -c 2", "#sbatch -c 2 job.sh", "true")
+    assert script(tmp_path, "\n".join(lines)) == (("bash",), Options(), (), False)
+
+
+def test_option_that_the_headers_limit_cuts_is_noted_and_not_read_in_part(tmp_path):
+    read = script(tmp_path, "#" * (MAX_HEADER - len("\n#SPOOL --cpus 1")) + "\n#SPOOL --cpus 16\ntrue")
+    assert (read.options, read.notes) == (Options(), ("options after the first 64K of a script have no effect",))
 
 
 @pytest.mark.parametrize(
-    ("flags", "options"),
+    ("text", "expected"),
     [
-        ("--mem 8 --time 90", Options(mem=8 << 20, time=5400)),
-        ("--mem=0 -t unlimited", Options()),
-        ("-c 4 --mem-per-cpu=2G -t 1-12", Options(cpus=4, mem=8 << 30, time=129600)),
-        ("--gres=gpu:a100:2 --cpus-per-gpu 3 -t 1:30", Options(gpus=2, cpus=6, time=90)),
-        ("--gres gpu -t 1:30:00", Options(gpus=1, time=5400)),
-        ("-G 2 -d afterok:3:4,afterany:5", Options(gpus=2, after=("3", "4"), after_any=("5",))),
+        ("\r\n#!/bin/sh", True),
+        ("# mine\n#SBATCH -c 2\ntrue", True),
+        ("# title\n#!x", False),
+        ("a\n#SPOOL --cpus 2", False),
     ],
 )
-def test_sbatch_resources(tmp_path, flags, options):
-    assert script(tmp_path, f"#SBATCH {flags}\ntrue").options == options
+def test_file_of_any_name_is_a_script_by_its_leading_comments(tmp_path, text, expected):
+    assert is_script(write(tmp_path / "job.slurm", text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("comand", "command"),
+        ("cmd", "command"),
+        ("Memory", "mem"),
+        ("cores", "cpus"),
+        ("GPU", "gpus"),
+        ("walltime", "time"),
+    ],
+)
+def test_misspelt_option_gets_the_right_one(written, meant):
+    with pytest.raises(SpoolError, match=f'"{written}"; did you mean {meant}\\?'):
+        parse_options({written: 1})
 
 
 def test_resources_and_order_as_flags(tmp_path):
@@ -68,15 +90,15 @@ def test_resources_and_order_as_flags(tmp_path):
         ("#SPOOL --mem 8", 'mem = "8" has no unit; write 8G or 512M'),
         ("#SPOOL --time 90", 'time = "90" has no unit; write 90s or 90m'),
         ("#SPOOL --time 0s", "leaves no time"),
-        ("#SBATCH -d singleton", "only afterok"),
+        ("#SPOOL --time 1:30", "is ambiguous; write 1:30:00 for hours and minutes, or 0:1:30 for"),
+        ("#SPOOL --param lr=1\n#SPOOL --param lr=2", "gives lr twice"),
+        ("#SPOOL --param a-b=1\n#SPOOL --param a_b=2", "gives a_b twice"),
         ("#SPOOL cpus 2", 'job.sh, line 1: "cpus" is not an option'),
         ("#SPOOL --cpus", "--cpus needs a value"),
-        ("#SPOOL --name 'open", "No closing quotation"),
+        ("#SPOOL --name 'open", "a ' is not closed"),
         ("#SPOOL --env A", "env needs NAME=VALUE"),
         ("#SPOOL --array 3-1", "has no task"),
         ("#SPOOL --files ../x", "outside the drop"),
-        ("#SBATCH --nodes=4", "asks for 4 machines"),
-        ("#SBATCH -c many", '--cpus-per-task "many" is not a whole number'),
     ],
 )
 def test_bad_header_names_the_cause(tmp_path, line, message):
@@ -90,6 +112,7 @@ def test_bad_header_names_the_cause(tmp_path, line, message):
         ("a.sh", "true", ("bash",)),
         ("a.PY", "pass", ()),
         ("a", "#!/usr/bin/env python3", ()),
+        ("a.sh", "\n \n#!/bin/zsh", ("/bin/zsh",)),
         ("a.py", "#!/opt/python -u -B", ("/opt/python", "-u -B")),
     ],
 )

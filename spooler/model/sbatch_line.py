@@ -1,0 +1,88 @@
+"""One ``#SBATCH`` line, cut into words and flags as sbatch cuts it."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from spooler.model.errors import SpoolError, quote
+
+READ = frozenset(
+    """array chdir cpus-per-gpu cpus-per-task dependency error export gpus gpus-per-node gpus-per-socket gpus-per-task
+    gres job-name mem mem-per-cpu mem-per-gpu mincpus nodelist nodes ntasks ntasks-per-gpu ntasks-per-node open-mode
+    output time""".split()  # noqa: SIM905
+)
+"""The options whose values matter here."""
+KNOWN = READ | frozenset(
+    """account acctg-freq batch bb bbf begin cluster-constraint clusters comment constraint container contiguous
+    core-spec cores-per-socket cpu-freq deadline delay-boot distribution exclude exclusive export-file extra-node-info
+    get-user-env gid gpu-bind gpu-freq gres-flags hint hold ignore-pbs input kill-on-invalid-dep licenses mail-type
+    mail-user mcs-label mem-bind network nice no-kill no-requeue nodefile ntasks-per-core ntasks-per-socket overcommit
+    oversubscribe parsable partition power prefer priority profile propagate qos quiet reboot requeue reservation signal
+    sockets-per-node spread-job switches test-only thread-spec threads-per-core time-min tmp uid use-min-nodes verbose
+    wait wait-all-nodes wckey wrap""".split()  # noqa: SIM905
+)
+
+_SHORT = {
+    "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint", "c": "cpus-per-task",
+    "D": "chdir", "d": "dependency", "e": "error", "F": "nodefile", "G": "gpus", "H": "hold", "i": "input",
+    "J": "job-name", "k": "no-kill", "L": "licenses", "M": "clusters", "m": "distribution", "N": "nodes", "n": "ntasks",
+    "O": "overcommit", "o": "output", "p": "partition", "Q": "quiet", "q": "qos", "S": "core-spec",
+    "s": "oversubscribe", "t": "time", "v": "verbose", "W": "wait", "w": "nodelist", "x": "exclude",
+}  # fmt: skip
+# Earlier releases of Slurm took these, and scripts are handed down.
+_OLDER = {"workdir": "chdir", "cpus": "cpus-per-task", "tasks": "ntasks", "tasks-per-node": "ntasks-per-node"}
+_PIECE = re.compile(r"""\s+|\\(.?)|"((?:\\.|[^"\\])*+)"|'((?:\\.|[^'\\])*+)'|([^\s\\"'#]+)""")
+
+
+def is_prose(line: str) -> bool:
+    """Such as "#SBATCH settings follow"."""
+    return bool(re.match(r"(?i)\s*(?!(het|pack)job)\w", line))
+
+
+def words_in(line: str) -> list[str]:
+    """Unlike in a shell, a comment may start within a word, and a backslash works in either kind of quotes."""
+    words: list[list[str]] = [[]]
+    position = 0
+    while piece := _PIECE.match(line, position):
+        position = piece.end()
+        if piece.lastindex:
+            words[-1].append(re.sub(r"\\(.)", r"\1", piece[piece.lastindex]))
+        else:
+            words.append([])
+    if line[position : position + 1] in ("'", '"'):
+        raise SpoolError(f"a {line[position]} is not closed")
+    return ["".join(pieces) for pieces in words if pieces]
+
+
+def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The (long name, value) pairs."""
+    rest, name = list(reversed(words)), ""
+    while rest:
+        word = rest.pop()
+        if word.lower() in ("hetjob", "packjob", ":"):
+            raise SpoolError("a heterogeneous job needs several allocations; submit each part as a script of its own")
+        if not word.startswith("-"):
+            if name in READ:
+                raise SpoolError(f"{quote(word)} is not an option; put a value that holds spaces in quotes")
+            if not name:
+                raise SpoolError(f"{quote(word)} is not an option; write them as in #SBATCH --mem=8G")
+            continue  # more of a value that nothing reads
+        name, equals, value = word.lstrip("-").partition("=")
+        if word.startswith("--") or name in READ:
+            name = _in_full(name.lower().replace("_", "-"))
+        else:
+            name, equals, value = _SHORT.get(word[1:2], word[1:2]), "", word[2:].removeprefix("=")
+        if name in READ and not value:
+            if rest and not rest[-1].startswith("-" if equals else "--"):
+                value = rest.pop()
+            elif not equals:
+                raise SpoolError(f"--{name} needs a value")
+        if name:
+            yield name, value
+
+
+def _in_full(name: str) -> str:
+    """sbatch takes any start of a name that leaves no doubt."""
+    if name in KNOWN or name in _OLDER:
+        return _OLDER.get(name, name)
+    longer = sorted(known for known in KNOWN if known.startswith(name))
+    return longer[0] if longer and longer[-1].startswith(longer[0]) else name
