@@ -1,5 +1,6 @@
 """spooler.toml."""
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -151,6 +152,10 @@ def _user_limits(table: Mapping[str, Any], base: UserLimits, within: str) -> Use
 
 def read_settings(path: Path) -> Settings:
     if not os.path.lexists(path):
+        # Not read in its place, since a shared spool checks who can change the file by its exact name.
+        with contextlib.suppress(OSError):
+            if alike := [name for name in os.listdir(path.parent) if name.lower() == path.name]:
+                raise SpoolError(f"{path.with_name(alike[0])} would not be read; rename it to {path.name}")
         return Settings()
     try:
         table = read_toml(path, str(path))

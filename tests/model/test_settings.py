@@ -40,6 +40,12 @@ def test_bad_settings_name_file_and_key(tmp_path, text, message):
         read_settings(write(tmp_path / "spooler.toml", text))
 
 
+def test_settings_file_in_another_letter_case_is_not_passed_over_in_silence(tmp_path):
+    write(tmp_path / "Spooler.TOML", "settle = 1")
+    with pytest.raises(SpoolError, match=r"Spooler.TOML would not be read; rename it to spooler\.toml"):
+        read_settings(tmp_path / "spooler.toml")
+
+
 def test_one_users_limits_start_from_everyones(tmp_path):
     text = '[users]\ncpus = 4\nmax_time = "1d"\n[users.Ada-L]\ngpus = 0\nmax_time = false'
     settings = read_settings(write(tmp_path / "s", text))
