@@ -100,12 +100,21 @@ def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
     return Drop("script", plan, script.notes)
 
 
+def _manifest_of(folder: JobFolder) -> Path:
+    """Where the folder was made, Job.toml may have been the same file. A client's drop is not searched."""
+    if os.path.lexists(folder.manifest) or os.path.lexists(folder.submission):
+        return folder.manifest
+    names = (name for name in os.listdir(folder.path) if name.lower() == folder.manifest.name)
+    return folder.path / min(names, default=folder.manifest.name)
+
+
 def _read_bundle(folder: JobFolder, uid: int) -> Drop:
-    parts = (folder.manifest, folder.submission, folder.environment, folder.function, folder.argument, folder.map)
+    manifest = _manifest_of(folder)
+    parts = (manifest, folder.submission, folder.environment, folder.function, folder.argument, folder.map)
     present = {part for part in parts if os.path.lexists(part)}
     for part in present:
         _check_owner(part, uid)
-    plan = Plan(_read_options(folder.manifest) if folder.manifest in present else Options())
+    plan = Plan(_read_options(manifest) if manifest in present else Options())
     pool = None
     if folder.submission in present:
         sent = Submission.read(folder.submission)

@@ -38,6 +38,7 @@ def test_every_file_gives_the_same_result_however_it_was_saved(idle):
     for status in map(spool.final, drops):
         assert status["request"] == {"cpus": 2, "mem": 1536 << 20, "gpus": 0, "time": 5400}, status
         assert spool.stdout(spool.tasks(status["id"])[0] if "tasks" in status else status) == "Zoë\n", status
+    assert spool.run("capitals", {"Job.TOML": 'command = "true"'})["state"] == "completed"
     assert spool.run("wide.sh", "#SBATCH -c 8\ntrue")["reason"] == "asks for 8 CPUs, and the spool has 7"
 
 
