@@ -58,7 +58,8 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
-    kept = mpi.without_settings(threads.without_counts(environment))
+    outer_jobs = f"{environment.get(mpi.MARK, '')} {environment.get(threads.MARK, '')}".split()
+    kept = {name: value for name, value in environment.items() if f"{name}={value}" not in outer_jobs}
     kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
     if "SPOOL_JOB_ID" in environment:  # what the spool set for an outer script with #SBATCH lines
         kept = {name: value for name, value in kept.items() if not name.startswith("SLURM_")}

@@ -49,6 +49,8 @@ class Attempt:
         self._books = site.books
         self._user = site.users[status.user]
         self._tries = 0
+        self._is_new = False
+        """Nothing has been added to its record since it was made."""
         self._began = time.monotonic()
         self._backstop = (
             Backstop(self.record, self._user.account.uid, self._user.outbox.folder(status)) if is_shared else None
@@ -57,6 +59,10 @@ class Attempt:
     @property
     def status(self) -> Status:
         return self._books.live[self.key]
+
+    def create_record(self) -> None:
+        self.record.create()
+        self._is_new = True
 
     def cancel(self, grace: float | None) -> None:
         status = self.status
@@ -75,10 +81,11 @@ class Attempt:
 
     def _order(self, stop: Stop) -> None:
         """The launcher holds the deadline, so the KILL comes even if the daemon is gone by then."""
+        self._is_new = False
         try:
             self.record.append(stop=stop)
         except OSError:
-            if self.record.read().stop != stop and self.record.path.exists():
+            if self.record.read().stop != stop and os.path.exists(self.record.path):
                 raise  # if only the user's copy is spoilt, the backstop carries the order out
         record, spawned = self.record.read(), self.record.spawned()
         self._arm(record)
@@ -154,12 +161,15 @@ class Attempt:
             self.cgroup = (record := self.record.read()).cgroup
             self._arm(record)
         while True:
-            while not self._has_given_up() and self.record.is_held():
-                await asyncio.sleep(POLL)
-            record = self.record.read()
-            if record.boot != boot_id() or record.started or record.ending or record.stop or self._has_given_up():
-                return record, None
-            await self._empty(record)
+            if self._is_new:
+                self._is_new = False
+            else:
+                while not self._has_given_up() and self.record.is_held():
+                    await asyncio.sleep(POLL)
+                record = self.record.read()
+                if record.boot != boot_id() or record.started or record.ending or record.stop or self._has_given_up():
+                    return record, None
+                await self._empty(record)
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
                 self._books.change(self.status._replace(started=timestamp()))
@@ -205,6 +215,8 @@ class Attempt:
     def _followed(self) -> dict[str, str]:
         """The folders of the jobs whose results a function may be given, by id and by ticket."""
         whole = self._books.live[Key(self.key.id)]
+        if not whole.after:
+            return {}
         roster = self._books.roster(whole.id) if whole.tasks else None
         if roster and roster.followed is not None:
             return roster.followed
@@ -230,8 +242,11 @@ class Attempt:
             self.record.append(spawned=launcher.identity, sent=time.monotonic())
             if self._backstop:
                 self._arm(self.record.read())
-            with self.record.locked() as descriptor:
+            descriptor = self.record.lock()
+            try:
                 await self._unless_given_up(launcher.send(launch, descriptor))
+            finally:
+                os.close(descriptor)
             self._tries += 1
             is_free = await self._unless_given_up(launcher.done())
             if is_free and is_swept:

@@ -43,6 +43,8 @@ class Cards:
 
     def chosen(self, indices: tuple[int, ...] | None) -> tuple[Card, ...]:
         """The cards with these indices, or all. Those that were here once and are missing now still count."""
+        if not (self._found or self._known or indices):
+            return ()
         present = {card.uuid for card in self._found}
         gone = self.no_nvml or "it is missing"
         missing = [replace(card, trouble=gone) for card in self._known if card.uuid not in present]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ from spooler.model.units import format_duration
 log = logging.getLogger(__name__)
 
 _WITHOUT_CPUS_EACH = 16
+_CHARGE_STEP = 0.001
 
 
 class Dispatcher:
@@ -51,12 +53,12 @@ class Dispatcher:
 
     def charge(self) -> None:
         """Bring the users' use up to now."""
+        if (now := time.monotonic()) < self.shares.at + _CHARGE_STEP:
+            return
         running: dict[str, list[Request]] = {}
         for job in self._running.values():
             running.setdefault(job.user, []).append(job.request)
-        self.shares.advance(
-            time.monotonic(), running, self._resources.capacity(), self._resources.settings.shares_half_life
-        )
+        self.shares.advance(now, running, self._resources.capacity(), self._resources.settings.shares_half_life)
 
     def save_use(self) -> None:
         """What has not changed since can be worked out from the last saving, so an idle spool writes nothing."""
@@ -104,8 +106,8 @@ class Dispatcher:
                 age = max(0.0, time.time() - seconds_of(status.started or timestamp()))
                 self._follow(Attempt(self._site, status), status, time.monotonic() - age, booked=None)
         in_use = {path for attempt in self.attempts.values() for path in attempt.record.paths}
-        for path in set(self._site.layout.records.iterdir()) - in_use:
-            path.unlink()
+        for path in set(map(str, self._site.layout.records.iterdir())) - in_use:
+            os.unlink(path)
 
     async def run(self) -> None:
         self._books.before_commit = self._catch_up
@@ -157,7 +159,7 @@ class Dispatcher:
         code, reason = (RELAYING, "on its way to Dask") if job.dask else ("running", "running")
         started = job.becomes(State.RUNNING, code, reason, started=timestamp(), allocation=allocation, retry_at=None)
         attempt = Attempt(self._site, started)
-        attempt.record.create()
+        attempt.create_record()
         self._follow(attempt, started, now, booked=self._books.change(started))
 
     def _follow(self, attempt: Attempt, status: Status, since: float, booked: asyncio.Event | None) -> None:

@@ -58,7 +58,11 @@ class Feed:
                 self._due |= dict.fromkeys(tokens)
         tasks = self._tokens.get(changed.id, {})
         for task in list(tasks) if tasks and self._books.has_ended_untouched(changed) else [changed.task]:
-            self._due |= dict.fromkeys(tasks.get(task, ()), changed if task == changed.task else None)
+            for token in tasks.get(task, ()):
+                if task != changed.task:
+                    self._due[token] = None
+                elif token in self._due or self._jobs.get(token, ("", None))[1] is not changed.state:
+                    self._due[token] = changed
         if self._due:
             self._wake.set()
 

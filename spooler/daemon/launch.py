@@ -42,10 +42,10 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
     options, folder, account = plan.options, outbox.folder(status), outbox.account
     bundle = outbox.boxes.folder(status.name, status.id)
     values = {"id": str(status.id)}
-    if status.task is not None and bundle.path.is_dir():
+    if status.task is not None and os.path.isdir(bundle.where):
         outbox.make_task_folder(status)
-        values |= {"task": str(status.task), "dir": str(folder.path), **(status.inputs or {})}
-    if not folder.path.is_dir():
+        values |= {"task": str(status.task), "dir": folder.where, **(status.inputs or {})}
+    if not os.path.isdir(folder.where):
         raise Refused("cannot_start", f"its folder is gone: {folder.path}")
     cwd, python, env = surroundings(status, plan, login, outbox)
     given = {name: fill(text, values) if setting.shape else text for name, text in options.env.items()}
@@ -54,7 +54,7 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
     own = {
         "PWD": os.path.normpath(cwd),
         "SPOOL_DIR": str(setting.spool),
-        "SPOOL_JOB_DIR": str(folder.path),
+        "SPOOL_JOB_DIR": folder.where,
         "SPOOL_ATTEMPT": str(status.attempt),
         **{variable_of(name): value for name, value in values.items()},
         **(slurm.variables(status, cwd, setting.shape) if plan.is_for_slurm else {}),
@@ -65,7 +65,9 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
     own |= cards
     env |= cards if options.preload else {}  # a library may read them as it is imported
     argv = _argv(plan, bundle, folder, python, values if setting.shape else None)
-    files = CallFiles(*map(str, (bundle.map, bundle.function, bundle.argument, folder.result)))
+    files = CallFiles(
+        *map(bundle.at, (JobFolder.map, JobFolder.function, JobFolder.argument)), folder.at(JobFolder.result)
+    )
     output = options.output and os.path.join(cwd, fill(account.expand(options.output), values))
     launch = Launch(
         argv=argv,
@@ -73,12 +75,12 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         task=status.task,
         followed=setting.followed,
         preload=list(options.preload),
-        verdict=str(folder.verdict),
+        verdict=folder.at(JobFolder.verdict),
         env=env | own if argv else own,
         cwd=cwd,
         umask=login.umask,
-        stdout=str(folder.stdout),
-        stderr=str(folder.stderr),
+        stdout=folder.at(JobFolder.stdout),
+        stderr=folder.at(JobFolder.stderr),
         output=output,
         max_output=setting.max_output,
         open_files=OPEN_FILES,
@@ -113,7 +115,8 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
 def surroundings(status: Status, plan: Plan, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
     """The directory, the Python, and the environment as far as it is the same for all of a job's tasks."""
     options, account = plan.options, outbox.account
-    cwd = str(outbox.boxes.folder(status.name, status.id).path / account.expand(options.cwd or "."))
+    cwd = outbox.boxes.folder(status.name, status.id).where
+    cwd = os.path.join(cwd, account.expand(options.cwd)) if options.cwd and options.cwd != "." else cwd
     # A submitter may lack these, and the job must not be left to guess.
     identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
     # Python holds back what it prints to a file, and the logs should show it as it comes.

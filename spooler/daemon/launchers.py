@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import socket
@@ -29,6 +30,7 @@ class Interpreter:
     environment: tuple[tuple[str, str], ...] = field(repr=False)
 
     @classmethod
+    @functools.cache
     def for_commands(cls) -> "Interpreter":
         return cls((sys.executable, "-I", "-S", "-X", "utf8", BOOT), tuple(libraries().items()))
 
@@ -63,8 +65,8 @@ class Launcher:
     async def send(self, launch: Launch, record: int) -> bool:
         data = json.dumps(launch).encode() + b"\n"
         with contextlib.suppress(ConnectionError):  # it has ended, which ``done`` finds out
-            sent = socket.send_fds(self._socket, [data], [record])
-            await asyncio.get_running_loop().sock_sendall(self._socket, data[sent:])
+            if rest := data[socket.send_fds(self._socket, [data], [record]) :]:
+                await asyncio.get_running_loop().sock_sendall(self._socket, rest)
             return True
         return False
 

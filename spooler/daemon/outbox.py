@@ -62,23 +62,30 @@ class Outbox:
     def write_status(self, status: Status) -> None:
         """Not synced, since the ledger has it. See ``sync_status``."""
         folder = self.folder(status)
-        if status.task is not None and not folder.path.exists():
+        try:
+            make_writable(folder.where)
+        except FileNotFoundError:
+            if status.task is None:
+                raise
             if not status.started:  # it gets a folder when it starts
                 return
             self.make_task_folder(status)
-        make_writable(folder.path)
         if not status.started and status.attempt > 1:
             with contextlib.suppress(OSError):  # the next start insists
                 self.put_away_last_attempt(status)
-        durable.replace(folder.status, _encode(status), synced=False)
+        durable.replace(folder.at(JobFolder.status), _encode(status), synced=False)
 
     @_as_owner
     def make_task_folder(self, task: Status) -> None:
         """Only within a sweep's folder that is still there."""
-        path = self.folder(task).path
-        for folder in [path] if path.parent.is_dir() else (path.parent.parent, path.parent, path):
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir()
+        folder = self.folder(task)
+        try:
+            os.mkdir(folder.where)
+        except FileExistsError:
+            pass
+        except FileNotFoundError:
+            for path in (folder.path.parent.parent, folder.path.parent, folder.path):
+                path.mkdir(exist_ok=True)
 
     @_as_owner
     def sync_status(self, status: Status) -> None:
@@ -150,11 +157,11 @@ class Outbox:
             return None
 
 
-def make_writable(folder: Path) -> None:
+def make_writable(folder: Path | str) -> None:
     """For a copy of a read-only folder, or one that its job made so."""
-    found = folder.lstat()
+    found = os.lstat(folder)
     if stat.S_ISDIR(found.st_mode) and found.st_mode & stat.S_IRWXU != stat.S_IRWXU:
-        folder.chmod(stat.S_IMODE(found.st_mode) | stat.S_IRWXU)
+        os.chmod(folder, stat.S_IMODE(found.st_mode) | stat.S_IRWXU)
 
 
 def _encode(status: Status) -> bytes:

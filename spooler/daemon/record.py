@@ -2,8 +2,8 @@
 
 import contextlib
 import fcntl
+import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ POLL = 0.25
 
 
 _OURS = ("format", "boot", "cgroup", "sent", "stop")
+_MODE = os.O_RDWR | os.O_APPEND
 
 
 class RecordFile:
@@ -24,68 +25,75 @@ class RecordFile:
     """
 
     def __init__(self, path: Path, is_shared: bool) -> None:
-        self.path = path
-        self.booking = path.with_suffix(".booking") if is_shared else None
-        self.paths = [self.booking, path] if self.booking else [path]
+        self.path = str(path)
+        self.booking = f"{path}.booking" if is_shared else None
+        self.paths = [self.booking, self.path] if self.booking else [self.path]
 
     def create(self) -> None:
         """Not synced: after a reboot the attempt is lost, whether its record is there or not."""
-        header = protocol.line(format=protocol.FORMAT, boot=boot_id())
         for path in self.paths:
             try:
-                durable.create(path, header, 0o600, synced=False)
+                durable.create(path, _header(), 0o600, synced=False)
             except FileExistsError:  # of a start that was never committed
-                path.unlink()
-                durable.create(path, header, 0o600, synced=False)
-
-    @contextlib.contextmanager
-    def _open(self, path: Path) -> Iterator[int]:
-        descriptor = os.open(path, os.O_RDWR | os.O_APPEND)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
-    def _read(self, path: Path) -> protocol.Record:
-        try:
-            with self._open(path) as descriptor:
-                return protocol.read(descriptor)
-        except FileNotFoundError:
-            return protocol.Record()
+                os.unlink(path)
+                durable.create(path, _header(), 0o600, synced=False)
 
     def read(self) -> protocol.Record:
-        theirs = self._read(self.path)
-        if not self.booking or not self.path.exists():
+        theirs = _read(self.path)
+        if not self.booking or not os.path.exists(self.path):
             return theirs
-        ours = self._read(self.booking)
+        ours = _read(self.booking)
         return theirs._replace(**{name: getattr(ours, name) for name in _OURS})
 
     def spawned(self) -> protocol.Process | None:
         """The launcher that the daemon started, whatever a wrapper's child or another user's record may claim."""
-        return self._read(self.booking or self.path).spawned
+        return _read(self.booking or self.path).spawned
 
     def append(self, **fields: Any) -> None:
+        line = protocol.line(**fields)
         for path in self.paths:
-            with self._open(path) as descriptor:
-                protocol.append(descriptor, **fields)
+            descriptor = os.open(path, _MODE)
+            try:
+                protocol.append_line(descriptor, line)
+            finally:
+                os.close(descriptor)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[int]:
+    def lock(self) -> int:
         """A descriptor to hand to a launcher. The lock lasts until every copy of it is closed."""
-        with self._open(self.path) as descriptor:
+        descriptor = os.open(self.path, _MODE)
+        try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield descriptor
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor
 
     def is_held(self) -> bool:
         try:
-            with self.locked():
-                return False
+            os.close(self.lock())
         except FileNotFoundError:
-            return False
+            pass
         except BlockingIOError:
             return True
+        return False
 
     def remove(self) -> None:
         for path in self.paths:
             with contextlib.suppress(OSError):  # the next start sweeps up
-                path.unlink()
+                os.unlink(path)
+
+
+@functools.cache
+def _header() -> bytes:
+    return protocol.line(format=protocol.FORMAT, boot=boot_id())
+
+
+def _read(path: str) -> protocol.Record:
+    try:
+        descriptor = os.open(path, _MODE)
+    except FileNotFoundError:
+        return protocol.Record()
+    try:
+        return protocol.read(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,7 +1,6 @@
 """What the spool has to give out: the settings, or else what the machine has."""
 
 import math
-import os
 import time
 
 from spooler.daemon.cards import Cards
@@ -70,6 +69,9 @@ class Resources:
     def lack_of_disk(self) -> Wait | None:
         least = self.settings.limits_min_free_disk
         for folder in (self._layout.users if self.settings.shared else self._layout.boxes.outbox, self._layout.state):
-            if os.path.isdir(folder) and machine.free_disk(folder) < least:
-                return Wait("disk", f"waiting for disk space: less than {format_size(least)} is free in {folder}")
+            try:
+                if machine.free_disk(folder) < least:
+                    return Wait("disk", f"waiting for disk space: less than {format_size(least)} is free in {folder}")
+            except (FileNotFoundError, NotADirectoryError):
+                continue
         return None

@@ -6,7 +6,6 @@ A task gets a status of its own only when something happens to it: it starts, or
 
 import bisect
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,8 @@ from spooler.model.states import FAILURES, State
 from spooler.model.status import IN_LINE, ON_HOLD, Status, Usage, timestamp
 from spooler.model.sweep import EACH, Shape
 from spooler.model.units import plural
+
+_NO_TASKS = {state.value: 0 for state in State}
 
 
 class Rest(NamedTuple):
@@ -95,7 +96,7 @@ class Roster:
         return self._summed(sweep._replace(started=None) if sweep.state.is_final else sweep, before, state, self.left)
 
     def _summed(self, sweep: Status, before: str, after: str, moved: int) -> Status:
-        counts = Counter(sweep.tasks)
+        counts = {**_NO_TASKS, **(sweep.tasks or {})}
         counts[before] -= moved
         counts[after] += moved
         state, code, reason = self._standing(sweep, counts)
@@ -105,11 +106,11 @@ class Roster:
             reason=reason,
             attempt=sweep.attempt + (sweep.state.is_final and not state.is_final),
             ended=timestamp() if state.is_final else None,
-            tasks={state.value: counts[state] for state in State if counts[state]},
+            tasks={name: count for name, count in counts.items() if count},
         )
 
-    def _standing(self, sweep: Status, counts: Counter[str]) -> tuple[State, str, str]:
-        total, was_killed = counts.total(), self.rest.state == State.CANCELLED
+    def _standing(self, sweep: Status, counts: dict[str, int]) -> tuple[State, str, str]:
+        total, was_killed = sum(counts.values()), self.rest.state == State.CANCELLED
         if counts[State.RUNNING]:
             is_stopping = was_killed and sweep.reason_code == STOPPING
             return (State.RUNNING, STOPPING, "stopping") if is_stopping else (State.RUNNING, "running", "running")

@@ -9,9 +9,10 @@ its cards are free they stay so, or short GPU jobs and long CPU jobs could take 
 
 import heapq
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from spooler.host.gpus import Card
 from spooler.model.settings import UserLimits
@@ -27,8 +28,7 @@ LEAST_COST = 0.25
 """What a job with ``cpus = 0`` is charged in CPUs, and on a shared spool held to."""
 
 
-@dataclass(frozen=True)
-class Capacity:
+class Capacity(NamedTuple):
     cpus: int
     cores: tuple[int, ...]
     """Best first. There may be more of them than ``cpus``, or fewer."""
@@ -69,8 +69,7 @@ class Standing:
     clusters: Mapping[str, Reach] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Running:
+class Running(NamedTuple):
     request: Request
     allocation: Allocation
     ends_by: float
@@ -78,8 +77,7 @@ class Running:
     groups: tuple[int | str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     code: str
     reason: str
 
@@ -109,8 +107,7 @@ def misfit(request: Request, capacity: Capacity) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Free:
+class _Free(NamedTuple):
     cpus: int
     mem: int
     places_without_cpus: int
@@ -207,7 +204,7 @@ class _Turn:
         self._capacity = capacity
         self._use = standing.use
         self._cpus = self._mem = self._without_cpus = 0
-        self.running_in: Counter[int | str] = Counter()
+        self.running_in: defaultdict[int | str, int] = defaultdict(int)
         self._cards: set[int] = set()
         self._at_cap: set[str] = set()
         for job in running:
@@ -221,13 +218,16 @@ class _Turn:
 
     def note_start(self, job: Running) -> None:
         self._use += self._capacity.cost(job.request) * LOOK_AHEAD
-        self.running_in.update(job.groups)
+        for group in job.groups:
+            self.running_in[group] += 1
         self._cpus += job.request.cpus
         self._without_cpus += not job.request.cpus
         self._mem += job.request.mem or 0
         self._cards.update(job.allocation.gpus)
 
     def limit_of_group(self, job: Status) -> Wait | None:
+        if not job.groups:
+            return None
         if full := [cap for group, cap in job.caps.items() if self.running_in[group] >= cap]:
             return Wait("at_once", f"waiting at its limit of {full[0]} at once")
         if job.dask:
@@ -289,7 +289,7 @@ def schedule(
     What stops a lane's first job stops the rest, so the cost is by lanes and starts, however long the queue.
     """
     running = list(running)
-    free, idle = _free(capacity, running), _free(capacity, ())
+    free = _free(capacity, running)
     loads = dict.fromkeys(capacity.cores, 0)
     for core in (core for job in running for core in job.allocation.cpus if core in loads):
         loads[core] += 1
@@ -330,7 +330,8 @@ def schedule(
         if lacking:
             decisions.waits[key] = _shortage(lacking[0], request, capacity)
             # There is no point in keeping cards for a job that needs more than are in service.
-            if (kind := (lacking[0], bool(request.gpus))) not in reservations and not idle.lacks(request):
+            kind, has_rivals = (lacking[0], bool(request.gpus)), any(other.heads for other in turns.values())
+            if has_rivals and kind not in reservations and not _free(capacity, ()).lacks(request):
                 reservations[kind] = _Reservation(job, lacking[0] == "gpus", capacity, running)
             continue
         decisions.starts.append((job, started.allocation))

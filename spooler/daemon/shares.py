@@ -13,12 +13,12 @@ class Shares:
     def __init__(self, use: Mapping[str, float], now: float) -> None:
         self.use = dict(use)
         """In CPU-seconds."""
-        self._at = now
+        self.at = now
 
     def advance(self, now: float, running: Mapping[str, list[Request]], capacity: Capacity, half_life: float) -> None:
         """Charge for the time since the last call, during which ``running`` held what they had booked."""
-        left = 0.5 ** (max(0.0, now - self._at) / half_life)
-        self._at = now
+        left = 0.5 ** (max(0.0, now - self.at) / half_life)
+        self.at = now
         self.use = {user: use * left for user, use in self.use.items() if use * left >= 1e-6}
         for user, requests in running.items():
             rate = sum(map(capacity.cost, requests))

@@ -127,8 +127,7 @@ class Cgroups:
                 {"memory.memsw.limit_in_bytes": mem, "memory.swappiness": 0} if is_v1 else {"memory.swap.max": 0}
             )
         for name, value in optional.items():
-            with contextlib.suppress(OSError):
-                cgroup.write(folder, name, value)
+            cgroup.offer(folder, name, value)
 
 
 def find(scope: str, anchor: int | None = None) -> Cgroups:

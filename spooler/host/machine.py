@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 from pathlib import Path
 
 import psutil
@@ -34,4 +33,5 @@ def cores_idle_first() -> tuple[int, ...]:
 
 
 def free_disk(path: Path) -> int:
-    return shutil.disk_usage(path).free
+    found = os.statvfs(path)
+    return found.f_bavail * found.f_frsize

@@ -9,7 +9,7 @@ import os
 import platform
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from spooler.model.errors import SpoolError
@@ -23,6 +23,7 @@ _CALLS = {  # setgroups, setresgid, setresuid, bpf
 _NUMBERS = dict(zip(("setgroups", "setresgid", "setresuid", "bpf"), _CALLS.get(platform.machine(), ()), strict=False))
 _libc = ctypes.CDLL(None, use_errno=True)
 _thread = threading.local()
+_UNCHANGED = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,14 @@ def system_call(name: str, *arguments: object) -> int:
     return result
 
 
-@contextmanager
-def acting_as(rights: Rights | None) -> Iterator[None]:
+def acting_as(rights: Rights | None) -> AbstractContextManager[None]:
     """None is the daemon's own. Never hold this across an ``await``: other tasks share the thread."""
-    before = getattr(_thread, "rights", None)
-    if rights == before:
-        yield
-        return
+    return _UNCHANGED if rights == vars(_thread).get("rights") else _changed_to(rights)
+
+
+@contextmanager
+def _changed_to(rights: Rights | None) -> Iterator[None]:
+    before = vars(_thread).get("rights")
     try:
         _take(rights)
         yield

@@ -18,7 +18,7 @@ def sync(path: Path | str) -> None:
         os.close(descriptor)
 
 
-def create(path: Path, data: bytes, mode: int = 0o666, *, synced: bool = True) -> None:
+def create(path: Path | str, data: bytes, mode: int = 0o666, *, synced: bool = True) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         while data:
@@ -29,20 +29,24 @@ def create(path: Path, data: bytes, mode: int = 0o666, *, synced: bool = True) -
         sync(path)
 
 
-def replace(path: Path, data: bytes, *, synced: bool = True) -> None:
+def replace(path: Path | str, data: bytes, *, synced: bool = True) -> None:
     """Readers see the old content or the new, never a part."""
-    temporary = path.with_name(f".{path.name}.new")
-    temporary.unlink(missing_ok=True)
+    folder, slash, name = str(path).rpartition("/")
+    temporary = f"{folder}{slash}.{name}.new"
     try:
-        create(temporary, data, synced=synced)
+        try:
+            create(temporary, data, synced=synced)
+        except FileExistsError:
+            os.unlink(temporary)
+            create(temporary, data, synced=synced)
         rename(temporary, path)
     except OSError:
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            os.unlink(temporary)
         raise
 
 
-def rename(source: Path, target: Path) -> None:
+def rename(source: Path | str, target: Path | str) -> None:
     os.rename(source, target)
 
 

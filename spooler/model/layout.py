@@ -4,9 +4,9 @@ import os
 import pwd
 import re
 import stat
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 from spooler.model.errors import SpoolError
 from spooler.model.target import Key
@@ -27,6 +27,7 @@ def is_drop(name: str) -> bool:
     return not re.fullmatch(_LEFT_ALONE, name)
 
 
+@lru_cache(maxsize=64)
 def disk_name(name: str) -> str:
     """A job's name as the outbox spells it."""
     safe = re.sub(r"^\.|[@/\x00-\x1f\x7f-\x9f]", "_", name)[:MAX_NAME_BYTES]
@@ -44,13 +45,21 @@ class _Entry:
     """A path within a job's folder, which is put together only if it is asked for."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.name = name
 
     def __set_name__(self, _: type, attribute: str) -> None:
         self._attribute = attribute
 
-    def __get__(self, folder: "JobFolder", _: object) -> Path:
-        path = vars(folder)[self._attribute] = folder.path / self._name
+    @overload
+    def __get__(self, folder: None, _: object) -> "_Entry": ...
+
+    @overload
+    def __get__(self, folder: "JobFolder", _: object) -> Path: ...
+
+    def __get__(self, folder: "JobFolder | None", _: object) -> "Path | _Entry":
+        if folder is None:
+            return self
+        path = vars(folder)[self._attribute] = folder.path / self.name
         return path
 
 
@@ -79,8 +88,16 @@ class JobFolder:
     stdout = _Entry("stdout.log")
     stderr = _Entry("stderr.log")
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path | str) -> None:
+        self.where = str(path)
+
+    @cached_property
+    def path(self) -> Path:
+        return Path(self.where)
+
+    def at(self, entry: _Entry) -> str:
+        """``folder.at(JobFolder.result)`` is ``folder.result`` as text, where making a Path would cost too much."""
+        return f"{self.where}/{entry.name}"
 
     def attempt(self, number: int) -> "JobFolder":
         """Where an earlier attempt's logs, result and status are kept."""
@@ -89,19 +106,13 @@ class JobFolder:
     def metrics(self, call: int | None) -> Path:
         return self.path / ("metrics.csv" if call is None else f"calls/{call}/metrics.csv")
 
-    @lru_cache(maxsize=64)  # noqa: B019  (paths are slow to put together)
     def task(self, number: int) -> "JobFolder":
-        return JobFolder(self.path / f"tasks/{number // 1000}/{number}")
+        return JobFolder(f"{self.where}/tasks/{number // 1000}/{number}")
 
     @staticmethod
     def aside(name: str) -> str:
         """What a dropped entry is renamed to if the folder needs its name."""
         return f"{name}.dropped"
-
-
-@lru_cache(maxsize=64)
-def _job_folder(outbox: Path, name: str, job_id: int) -> JobFolder:
-    return JobFolder(outbox / f"{disk_name(name)}@{job_id}")
 
 
 class Boxes(NamedTuple):
@@ -121,7 +132,7 @@ class Boxes(NamedTuple):
         return self.outbox / ".trash"
 
     def folder(self, name: str, job_id: int, task: int | None = None) -> JobFolder:
-        folder = _job_folder(self.outbox, name, job_id)
+        folder = JobFolder(f"{self.outbox}/{disk_name(name)}@{job_id}")
         return folder if task is None else folder.task(task)
 
     def link(self, name: str) -> Path:

@@ -1,23 +1,29 @@
 """Open MPI's settings for a job. Left alone, it counts and binds by the whole machine, whatever the affinity mask."""
 
+import contextlib
+import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 
 from spooler.model.errors import SpoolError
 from spooler.model.text import read_start
 
-_OURS = "SPOOL_MPI"
+MARK = "SPOOL_MPI"
 """Lists the settings that the spool made, to tell them from the user's when a job submits another."""
 _PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")  # for Open MPI 4 and 5
 _FILES = (".openmpi/mca-params.conf", ".prte/mca-params.conf")
 _IN_FILE = re.compile(r"^[ \t]*+(\w++)[ \t]*+=", re.MULTILINE)
 
 
-def settings_for(environment: Mapping[str, str], cpus: int) -> dict[str, str]:
+def settings_for(environment: Mapping[str, str], cpus: int) -> Mapping[str, str]:
     """A job with no cores of its own is not pinned, and gets none."""
-    if not cpus:
-        return {}
+    return _settings(cpus, *_set_by_user(environment)) if cpus else {}
+
+
+@lru_cache(maxsize=16)
+def _settings(cpus: int, *users: str) -> Mapping[str, str]:
     # Each goes with the parameters by which a user may have decided the same thing.
     wanted = {
         r"hwloc_(base|default)_(bind|cpu_)\w+": {
@@ -33,24 +39,17 @@ def settings_for(environment: Mapping[str, str], cpus: int) -> dict[str, str]:
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         },
     }
-    users = _set_by_user(environment)
     settings: dict[str, str] = {}
     for rivals, variables in wanted.items():
         settings |= {} if any(re.fullmatch(rivals, name) for name in users) else variables
-    return settings | {_OURS: " ".join(f"{name}={value}" for name, value in settings.items())}
-
-
-def without_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    ours = environment.get(_OURS, "").split()
-    return {name: value for name, value in environment.items() if f"{name}={value}" not in ours}
+    return settings | {MARK: " ".join(f"{name}={value}" for name, value in settings.items())}
 
 
 def _set_by_user(environment: Mapping[str, str]) -> list[str]:
     """The files count too, since a variable would overrule them."""
-    names = [name.partition("_MCA_")[2] for name in environment if name.startswith(_PREFIXES)]
+    names = [name.partition("_MCA_")[2] for name in environment if "_MCA_" in name and name.startswith(_PREFIXES)]
     for file in _FILES if environment.get("HOME", "").startswith("/") else ():
-        try:
-            names += _IN_FILE.findall(read_start(Path(environment["HOME"], file), 1 << 16).decode(errors="replace"))
-        except (OSError, SpoolError):
-            continue
+        if os.access(path := f"{environment['HOME']}/{file}", os.F_OK, effective_ids=True):
+            with contextlib.suppress(OSError, SpoolError):
+                names += _IN_FILE.findall(read_start(Path(path), 1 << 16).decode(errors="replace"))
     return names

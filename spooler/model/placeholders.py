@@ -39,6 +39,8 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
+    if "{" not in "".join(words):
+        return list(words)
     scripts = _shell_lines(words)
     for index, shell in scripts.items():
         if shell in _OTHER_SHELLS and fill(words[index], values) != words[index]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 _OPENMP = "OMP_NUM_THREADS"
 _COUNTS = (_OPENMP, "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
-_OURS = "SPOOL_THREADS"
+MARK = "SPOOL_THREADS"
 """Lists the counts that the spool set, to tell them from the user's when a job submits another."""
 
 
@@ -12,9 +12,4 @@ def counts_for(environment: Mapping[str, str], threads: int) -> dict[str, str]:
     if environment.get(_OPENMP):  # the others fall back on it, so setting them would overrule the user
         return {}
     counts = {name: str(threads) for name in _COUNTS if not environment.get(name)}
-    return counts | {_OURS: " ".join(f"{name}={count}" for name, count in counts.items())}
-
-
-def without_counts(environment: Mapping[str, str]) -> dict[str, str]:
-    ours = environment.get(_OURS, "").split()
-    return {name: value for name, value in environment.items() if f"{name}={value}" not in ours}
+    return counts | {MARK: " ".join(f"{name}={count}" for name, count in counts.items())}
