@@ -15,7 +15,7 @@ from pathlib import Path
 ROUNDS = 3
 SPEEDS = """spooler_jobs dask_jobs hyperqueue_jobs spooler_sweep dask_sweep spooler_map dask_map spooler_array
 hyperqueue_array tsp_array spooler_trip dask_trip spooler_preload spooler_no_preload commands
-floor_sweep floor_array""".split()  # noqa: SIM905
+floor_jobs floor_sweep floor_array""".split()  # noqa: SIM905
 
 # HyperQueue listens on every address, so it gets a network that has only loopback.
 _LOOPBACK_UP = """import fcntl, os, socket, struct, sys
@@ -38,7 +38,10 @@ def measure(script, name):
 @cache
 def speeds():
     """Each round takes every measure in turn, so that a slow minute hits all alike."""
-    rounds = [{name: measure("measures.py", name) for name in SPEEDS} for _ in range(ROUNDS)]
+    rounds = [
+        {name: measure("floors.py" if "floor" in name else "measures.py", name) for name in SPEEDS}
+        for _ in range(ROUNDS)
+    ]
 
     def median(found):
         is_table = isinstance(found[0], dict)
@@ -63,13 +66,14 @@ def speed():
     for work, ours, other, theirs, goal in (
         ("2,000 function jobs, a second", found["spooler_jobs"], "Dask", found["dask_jobs"], "≥ 0.5"),
         ("", found["spooler_jobs"], "HyperQueue", found["hyperqueue_jobs"], "≥ 20"),
+        ("", found["spooler_jobs"], "the floor", found["floor_jobs"], None),
         ("a sweep of 5,000 functions, a second", found["spooler_sweep"], "Dask", found["dask_sweep"], "≥ 0.8"),
-        ("", found["spooler_sweep"], "a bare fork loop", found["floor_sweep"], None),
+        ("", found["spooler_sweep"], "the floor", found["floor_sweep"], None),
         ("`map` of 100,000 in chunks of 500, a second", found["spooler_map"], "Dask", found["dask_sweep"], "≥ 25"),
         ("", found["spooler_map"], "Dask, same chunks", found["dask_map"], None),
         ("5,000 `/bin/true`, a second", found["spooler_array"], "HyperQueue", found["hyperqueue_array"], "≥ 1.5"),
         ("", found["spooler_array"], "task-spooler", found["tsp_array"], "≥ 0.7"),
-        ("", found["spooler_array"], "a bare fork loop", found["floor_array"], None),
+        ("", found["spooler_array"], "the floor", found["floor_array"], None),
         ("round trip, median, ms", trip["median"], "Dask", found["dask_trip"]["median"], "≤ 2"),
         ("round trip, 99th percentile, ms", trip["p99"], "a limit", 50, "≤ 1"),
         ("numpy preloaded, a second", found["spooler_preload"], "not preloaded", found["spooler_no_preload"], "≥ 10"),

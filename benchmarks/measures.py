@@ -164,45 +164,6 @@ def tsp_array():
         subprocess.run(["tsp", "-K"], env=env)
 
 
-def _floor(in_child):
-    """Two Python loops that only fork and reap, with a folder and two logs for each job: no queue, cgroup or status."""
-
-    def loop(xs):
-        for x in xs:
-            if not (pid := os.fork()):
-                os.mkdir(str(x))
-                for stream, log in enumerate(("stdout.log", "stderr.log"), 1):
-                    os.dup2(os.open(f"{x}/{log}", os.O_WRONLY | os.O_CREAT), stream)
-                in_child(x)
-                os._exit(0)
-            os.waitpid(pid, 0)
-
-    def run(xs):
-        if not (pid := os.fork()):
-            loop(xs[::2])
-            os._exit(0)
-        loop(xs[1::2])
-        os.waitpid(pid, 0)
-
-    return rate(JOBS, run)
-
-
-def floor_sweep():
-    import cloudpickle
-
-    def call(x):
-        with open(f"{x}/result", "wb", buffering=0) as file:
-            cloudpickle.dump(cloudpickle.loads(function)(x), file)
-            os.fsync(file.fileno())
-
-    function = cloudpickle.dumps(nothing)
-    return _floor(call)
-
-
-def floor_array():
-    return _floor(lambda _: os.execv("/bin/true", ["true"]))
-
-
 def _trips(submit):
     times = []
     for _ in range(300):

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from spooler.client.drop import from_here, inherited, new_drop, seal
+from spooler.client.drop import from_here, new_drop, own_environment, seal
 from spooler.client.job import Job
 from spooler.client.snapshot import Project
 from spooler.executor import failures, inputs, pickles, results
@@ -94,7 +94,7 @@ def drop_call(
                 inputs.write(file, call.axes, call.is_grid, chunksize, lambda part: packer.dump(part, file, "an input"))
         _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, 0o400)
         options = options._replace(after=(*options.after, *packer.jobs))
-        return seal(folder, options, inherited(os.environ), sys.executable, pool=pool, is_one_of_many=True)
+        return seal(folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
 
 
 def _array(options: Options, tasks: int) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import tomli_w
@@ -35,7 +36,7 @@ def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None 
     assert options.command
     options = from_here(options._replace(name=options.name or _name_of(options.command)))
     with new_drop(layout) as folder:
-        return seal(folder, options, inherited(os.environ), pool=pool)
+        return seal(folder, options, own_environment(), pool=pool)
 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
@@ -46,7 +47,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
     if script.name in (names.manifest.name, names.submission.name, names.environment.name, names.each.name):
         raise SpoolError(f"a script cannot be called {script.name}")
     header = read_script(script, options)
-    options, environment = from_here(header.options), inherited(os.environ)
+    options, environment = from_here(header.options), own_environment()
     if not header.interpreter or "python" in header.interpreter[0]:  # the copy must still find the modules beside it
         paths = [str(script.resolve().parent), environment.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -55,6 +56,16 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
             folder.path / script.name, script.read_bytes(), script.stat().st_mode & 0o777 | 0o600, synced=False
         )
         return seal(folder, options, environment, script=(script.name, *arguments))
+
+
+def own_environment() -> dict[str, str]:
+    raw = getattr(os.environ, "_data", os.environ)  # decoding it anew would be a fifth of a submit
+    return dict(_inherited_from(*raw.items()))
+
+
+@lru_cache(maxsize=1)
+def _inherited_from(*variables: tuple[str | bytes, str | bytes]) -> dict[str, str]:
+    return inherited({os.fsdecode(name): os.fsdecode(value) for name, value in variables})
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:

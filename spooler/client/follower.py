@@ -53,6 +53,9 @@ class Follower:
         """True in a future's callback, which must not wait for this thread."""
         return threading.current_thread() is self._thread
 
+    def is_connected(self) -> bool:
+        return bool(self._connection)
+
     def follow(self, interest: Interest) -> None:
         """``tell`` is called in the thread, until it has had a final status or an error."""
         with self._lock:

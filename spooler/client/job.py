@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from spooler.client import endings
+from spooler.client.burst import UNASKED
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.follower import Follower, Interest
@@ -33,16 +34,24 @@ class Job(Future[_T]):
         self._status = status
         self._outcome: Outcome | None = None
         self._is_over = False
+        self._is_unasked = status.reason_code == UNASKED
         self._news = threading.Condition()
         self._loading = threading.Lock()
         if status.state.is_final:
             self._hear(status)
         else:
-            Follower.of(queue.layout).follow(Interest(lambda: str(self.id), self._hear))
+            Follower.of(queue.layout).follow(Interest(lambda: str(self._known_id()), self._hear))
 
     @property
     def id(self) -> int | str:
         """A number; for a task, ID.TASK; a ticket until the daemon has accepted the job. Each serves as JOB."""
+        if self._is_unasked and not self._status.id:
+            if (status := self._queue.accepted(self._status.drop)).id and not self._status.id:
+                self._hear(status)
+            self._is_unasked = False
+        return self._known_id()
+
+    def _known_id(self) -> int | str:
         return self._status.key.plain() if self._status.id else self._status.drop
 
     @property
@@ -101,7 +110,7 @@ class Job(Future[_T]):
 
     def _hear(self, news: Status | SpoolError) -> None:
         with self._news:
-            if self._is_over:
+            if self._is_over or (isinstance(news, Status) and self._status.id and not news.id):
                 return
             if isinstance(news, Status):
                 self._status = news
@@ -123,7 +132,9 @@ class Job(Future[_T]):
 
     def _await_end(self, timeout: float | None) -> None:
         if Follower.of(self._queue.layout).is_here() and not self._is_over:
-            self._hear(self._queue.wait(self._status, timeout))
+            self._hear(
+                self._queue.wait(self._queue.find([str(self.id)])[0] if self._is_unasked else self._status, timeout)
+            )
             timeout = None if self._is_over else 0
         with contextlib.suppress(CancelledError):
             super().exception(timeout)

@@ -43,18 +43,21 @@ class Queue:
         return is_shared(self.layout)
 
     def submitted(self, ticket: str) -> Status:
-        """Have a new drop accepted, starting the daemon if need be. If it has to stay in the inbox, it has no id."""
-        try:
-            status = self._hand_in(ticket)
-        except (SpoolError, OSError) as error:
-            status = incomplete(ticket, own_name(), "daemon_down", explain(error))
-        if not status.id:
+        """As ``accepted``, and tells the submitter what they should know."""
+        if not (status := self.accepted(ticket)).id:
             self.warn(f"the job is safe in the inbox, but not accepted yet: {status.reason}")
         if status.state is State.REJECTED:
             raise SpoolError(f"job {status.id} is rejected: {status.reason}")
         for note in status.notes:
             self.warn(note)
         return status
+
+    def accepted(self, ticket: str) -> Status:
+        """Have a new drop accepted, starting the daemon if need be. If it has to stay in the inbox, it has no id."""
+        try:
+            return self._hand_in(ticket)
+        except (SpoolError, OSError) as error:
+            return incomplete(ticket, own_name(), "daemon_down", explain(error))
 
     def cancel(self, job: str, waiting_tasks: bool = False) -> Status:
         """Unless it has begun. Of a sweep that has, it can still take the tasks that wait."""

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 from spooler.client.bundle import Call, drop_call
+from spooler.client.burst import Burst
 from spooler.client.drop import drop_command
 from spooler.client.follower import log
 from spooler.client.job import Job
@@ -67,6 +69,7 @@ class Spool(futures.Executor):
             raise ValueError("max_workers must be greater than 0")
         self._pool = (os.urandom(8).hex(), min(int(max_workers), 1_000_000)) if max_workers else None
         self._queue = Queue(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
+        self._burst = Burst(self._queue)
         self._options = Options()
         self._scopes: tuple[_Scope, ...] = (_Scope(),)
         self._changed = threading.Condition()
@@ -143,6 +146,7 @@ class Spool(futures.Executor):
             raise TypeError(f'write a task as text, "{job}", since 17.10 would be 17.1')
         if found := Route.current.find(str(job)):
             return found
+        self._burst.catch_up()
         (status,) = self._queue.find([str(job)])
         return self._future(status, bool(status.tasks))
 
@@ -153,7 +157,7 @@ class Spool(futures.Executor):
             scope.is_shut = True
             self._changed.wait_for(lambda: not scope.submitting)
             live = list(scope.live)
-        for job in sorted(live, key=lambda job: job._status.id, reverse=True) if cancel_futures else ():
+        for job in sorted(live, key=lambda job: job._status.id or math.inf, reverse=True) if cancel_futures else ():
             job._cancel_what_waits() if isinstance(job, Sweep) else job.cancel()
         if wait:
             futures.wait(live)
@@ -197,7 +201,9 @@ class Spool(futures.Executor):
 
     def _hand_in(self, drop: Callable[[], str], options: Options, call: Call | None = None) -> Job[Any]:
         def queued() -> Job[Any]:
-            return self._future(self._queue.submitted(drop()), options.is_sweep or bool(call and call.axes))
+            if options.is_sweep or (call and call.axes):
+                return self._future(self._queue.submitted(drop()), is_sweep=True)
+            return self._future(self._burst.submitted(drop(), options), is_sweep=False)
 
         with self._submitting():
             job = Route.current.submit(self._queue, options, call, queued)

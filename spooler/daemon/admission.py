@@ -1,5 +1,7 @@
 """What is settled about a job when it is accepted: what it books, and which jobs it follows."""
 
+import time
+
 from spooler.daemon.books import Books
 from spooler.daemon.plan import Plan
 from spooler.daemon.resources import Resources
@@ -19,7 +21,24 @@ def check_room_in_queue(user: str, more: int, resources: Resources, books: Books
         raise Refused("too_many", f"{user} may have {plural(most, 'job')} queued at a time")
 
 
-def admit(status: Status, plan: Plan, ahead: int, resources: Resources, books: Books) -> Status:
+class Pace:
+    """One user's submits. They may use a whole hour's at once, and those come back evenly."""
+
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._used, self._at = 0.0, time.monotonic()
+
+    def count(self, user: str) -> None:
+        most, now = self._resources.settings.limits_of(user).submits_per_hour, time.monotonic()
+        self._used, self._at = max(0.0, self._used - (now - self._at) / 3600 * most), now
+        if self._used + 1 > most:
+            raise Refused("too_fast", f"{user} may submit {plural(most, 'job')} an hour; a sweep counts as one")
+        self._used += 1
+
+
+def admit(
+    status: Status, plan: Plan, ahead: int, resources: Resources, books: Books, pace: Pace | None = None
+) -> Status:
     """``ahead`` is how many of the user's drops are being accepted just before this one."""
     options = plan.options
 
@@ -48,6 +67,8 @@ def admit(status: Status, plan: Plan, ahead: int, resources: Resources, books: B
             )
         grace = most
     check_room_in_queue(status.user, ahead + 1, resources, books)
+    if pace:
+        pace.count(status.user)
     return status._replace(
         grace=grace,
         priority=options.priority or 0,

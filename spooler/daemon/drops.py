@@ -5,7 +5,9 @@ A drop is whatever a user put there. It is read as text, up to a limit, and only
 
 import os
 import stat
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path, PurePath
 
 from spooler.daemon.plan import Plan
@@ -16,7 +18,16 @@ from spooler.model.options import Options, parse_options
 from spooler.model.script import is_script, read_script
 from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import read_lines
-from spooler.model.text import read_toml
+from spooler.model.text import MAX_TOML, parse_toml, read_start
+
+_PARTS = (
+    JobFolder.manifest,
+    JobFolder.submission,
+    JobFolder.environment,
+    JobFolder.function,
+    JobFolder.argument,
+    JobFolder.map,
+)
 
 
 class Lacking(SpoolError):
@@ -35,16 +46,15 @@ class Drop:
     pool: tuple[str, int] | None = None
 
 
-def is_own_folder(entry: Path, uid: int) -> bool:
-    found = entry.lstat()
+def is_own_folder(entry: Path | str, uid: int) -> bool:
+    found = os.lstat(entry)
     return stat.S_ISDIR(found.st_mode) and found.st_uid == uid
 
 
 def read_drop(entry: Path, uid: int) -> Drop:
     """Raises a SpoolError that says why the drop cannot run as it is."""
     try:
-        found = entry.lstat()
-        _check_owner(entry, uid)
+        found = _own(entry, uid)
         if stat.S_ISDIR(found.st_mode):
             return _read_bundle(JobFolder(entry), uid)
         if stat.S_ISLNK(found.st_mode):
@@ -62,9 +72,13 @@ def read_drop(entry: Path, uid: int) -> Drop:
     return drop
 
 
-def _check_owner(path: Path, uid: int) -> None:
-    if (owner := path.lstat().st_uid) != uid:
-        raise SpoolError(f"{path.name} belongs to uid {owner}, not to the inbox's owner; copy it in without -a or -p")
+def _own(path: Path | str, uid: int) -> os.stat_result:
+    if (found := os.lstat(path)).st_uid != uid:
+        raise SpoolError(
+            f"{os.path.basename(path)} belongs to uid {found.st_uid}, not to the inbox's owner; "
+            "copy it in without -a or -p"
+        )
+    return found
 
 
 def _read_file(entry: Path) -> Drop:
@@ -80,12 +94,17 @@ def _read_file(entry: Path) -> Drop:
     )
 
 
-def _read_options(manifest: Path) -> Options:
-    table = read_toml(manifest, manifest.name)
+def _read_options(manifest: Path | str) -> Options:
+    return _parse_options(read_start(manifest, MAX_TOML + 1), os.path.basename(manifest))
+
+
+@lru_cache(maxsize=4)  # each drop is read twice, and a burst's are alike
+def _parse_options(data: bytes, name: str) -> Options:
+    table = parse_toml(data, name)
     try:
         return parse_options(table)
     except SpoolError as error:
-        raise SpoolError(f"{manifest.name}: {error}") from None
+        raise SpoolError(f"{name}: {error}") from None
 
 
 def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
@@ -100,42 +119,53 @@ def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
     return Drop("script", plan, script.notes)
 
 
-def _manifest_of(folder: JobFolder) -> Path:
+def _parts_of(folder: JobFolder, uid: int) -> dict[str, os.stat_result]:
+    """By path. Each must be its owner's."""
+    parts = {}
+    for path in map(folder.at, _PARTS):
+        if os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False):
+            parts[path] = _own(path, uid)
+    return parts
+
+
+def _manifest_of(folder: JobFolder, parts: Container[str], uid: int) -> str | None:
     """Where the folder was made, Job.toml may have been the same file. A client's drop is not searched."""
-    if os.path.lexists(folder.manifest) or os.path.lexists(folder.submission):
-        return folder.manifest
-    names = (name for name in os.listdir(folder.path) if name.lower() == folder.manifest.name)
-    return folder.path / min(names, default=folder.manifest.name)
+    if folder.at(JobFolder.manifest) in parts:
+        return folder.at(JobFolder.manifest)
+    others = () if folder.at(JobFolder.submission) in parts else os.listdir(folder.where)
+    if name := min((name for name in others if name.lower() == JobFolder.manifest.name), default=None):
+        _own(f"{folder.where}/{name}", uid)
+    return name and f"{folder.where}/{name}"
 
 
 def _read_bundle(folder: JobFolder, uid: int) -> Drop:
-    manifest = _manifest_of(folder)
-    parts = (manifest, folder.submission, folder.environment, folder.function, folder.argument, folder.map)
-    present = {part for part in parts if os.path.lexists(part)}
-    for part in present:
-        _check_owner(part, uid)
-    plan = Plan(_read_options(manifest) if manifest in present else Options())
+    parts = _parts_of(folder, uid)
+    manifest = _manifest_of(folder, parts, uid)
+    plan = Plan(_read_options(manifest) if manifest else Options())
     pool = None
-    if folder.submission in present:
-        sent = Submission.read(folder.submission)
-        options, pool = plan.options.overridden_by(sent.options), sent.pool
+    if (path := folder.at(JobFolder.submission)) in parts:
+        sent = Submission.read(path)
         # The copy of a job's folder has none, and runs as any drop does, in its owner's login environment.
-        environment = Environment.read(folder.environment) if folder.environment in present else None
-        options = options.overridden_by(Options(env=environment.given)) if environment else options
+        environment = Environment.read(path) if (path := folder.at(JobFolder.environment)) in parts else None
+        added = sent.options._replace(env=environment.given) if environment else sent.options
+        options, pool = plan.options if added == Options() else plan.options.overridden_by(added), sent.pool
         plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=environment)
         if sent.script:
             return _read_script(folder.path / PurePath(sent.script[0]).name, sent.script[1:], plan)
-    pickles = {folder.function, folder.argument}
-    if plan.options.command and pickles <= present:
+    pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
+    if plan.options.command and parts.keys() >= set(pickles):
         raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
     if not plan.options.command:
-        if not pickles & present:
+        if parts.keys().isdisjoint(pickles):
             raise Lacking("the folder has neither function and argument nor a job.toml with a command", plan.options)
-        for part in (folder.function, folder.argument):
-            if not part.exists() or not part.stat().st_size:
-                raise Lacking(f"{part.name} is {'empty' if part.exists() else 'missing'}", plan.options)
-            if not part.is_file():
-                raise SpoolError(f"{part.name} is not a regular file")
+        for path in pickles:
+            found = parts.get(path)
+            if found and stat.S_ISLNK(found.st_mode):
+                found = os.stat(path) if os.path.exists(path) else None
+            if not found or not found.st_size:
+                raise Lacking(f"{os.path.basename(path)} is {'empty' if found else 'missing'}", plan.options)
+            if not stat.S_ISREG(found.st_mode):
+                raise SpoolError(f"{os.path.basename(path)} is not a regular file")
     for name in plan.options.files:
         if not os.path.exists(folder.path / name):
             raise Lacking(f"{name}, which files lists, is missing", plan.options)

@@ -28,7 +28,7 @@ from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.layout import JobFolder
 from spooler.model.states import State
 from spooler.model.status import IN_LINE, Status, timestamp
-from spooler.model.target import Key
+from spooler.model.target import TICKET_PREFIX, Key
 from spooler.model.text import read_start
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,12 @@ _MOST_REFUSAL = 4096
 Admission = Callable[[Status, Plan, int], Status]
 
 
-def _reserved_in(folder: Path) -> list[str]:
-    return [name for name in JobFolder.RESERVED if os.path.lexists(f"{folder}/{name}")]
+def _is_there(path: Path | str) -> bool:
+    return os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False)
+
+
+def _reserved_in(folder: Path | str) -> list[str]:
+    return [name for name in JobFolder.RESERVED if _is_there(f"{folder}/{name}")]
 
 
 class Intake:
@@ -52,6 +56,7 @@ class Intake:
         self._books = books
         self._outbox = outbox
         self._boxes = outbox.boxes
+        self._intake = outbox.boxes.intake
         self._admit = admit
         self._unnumbered: list[int] = []
         self._admitted = 0
@@ -73,7 +78,7 @@ class Intake:
                 self.unfinished[number] = known.drop
             else:
                 with contextlib.suppress(OSError):
-                    self._stage(number).rmdir()
+                    os.rmdir(self._stage(number))
 
     def _renumber(self) -> None:
         """A drop that never got its row has an id that nobody was told, and that may since have gone to another."""
@@ -87,17 +92,17 @@ class Intake:
                     durable.rename(self._stage(old), self._stage(new))
                     self.unfinished[new] = names[0]
                 else:
-                    self._stage(old).rmdir()
+                    os.rmdir(self._stage(old))
             except (OSError, SpoolError) as error:
                 if may_pass(error):
                     raise
             del self._unnumbered[0]
 
     def _free_id(self, keeping: int = 0) -> int:
-        while (job_id := self._books.new_id()) != keeping and os.path.lexists(self._stage(job_id)):
+        while (job_id := self._books.new_id()) != keeping and _is_there(self._stage(job_id)):
             pass
         if job_id != keeping:
-            self._refusal(job_id).unlink(missing_ok=True)  # of a drop that did not get as far as step 1
+            self._drop_refusal(job_id)  # of a drop that did not get as far as step 1
         return job_id
 
     def take(self, drops: Mapping[str, tuple[str, str] | None]) -> dict[str, str]:
@@ -116,7 +121,11 @@ class Intake:
 
     def relink(self, name: str) -> None:
         """Put back a link that was taken away for a drop which was then withdrawn, or took another name."""
-        if not os.path.lexists(self._boxes.link(name)) and name not in self.unfinished.values():
+        if (
+            not name.startswith(TICKET_PREFIX)
+            and not _is_there(self._boxes.link(name))
+            and name not in self.unfinished.values()
+        ):
             newest = next((job for job in self._books.ledger.named(self._account.name, name) if job.name == name), None)
             with contextlib.suppress(OSError):
                 if newest and self._outbox.folder(newest).path.is_dir():
@@ -131,50 +140,64 @@ class Intake:
             return
         try:
             self._renumber()
-            self._commit([job_id for job_id in self.unfinished if not self._books.ledger.get(Key(job_id))])
-            self._place_all()
+            rows = {job_id: self._books.ledger.get(Key(job_id)) for job_id in self.unfinished}
+            rows |= self._commit([job_id for job_id, row in rows.items() if not row])
+            self._place_all(list(filter(None, rows.values())))
         except Exception as error:  # or one user's drop would stop the daemon at each start
             self.trouble.report(error)
         else:
             self.trouble.clear()
 
-    def _stage(self, job_id: int) -> Path:
-        return self._boxes.intake / str(job_id)
+    def _stage(self, job_id: int) -> str:
+        return f"{self._intake}/{job_id}"
 
-    def _refusal(self, job_id: int) -> Path:
-        return self._stage(job_id).with_suffix(".refusal")
+    def _refusal(self, job_id: int) -> str:
+        return f"{self._stage(job_id)}.refusal"
+
+    def _drop_refusal(self, job_id: int) -> None:
+        if _is_there(self._refusal(job_id)):
+            os.unlink(self._refusal(job_id))
 
     def _move_in(self, name: str, refusal: tuple[str, str] | None) -> None:
-        entry = self._boxes.inbox / name
+        entry = f"{self._boxes.inbox}/{name}"
         if is_own_folder(entry, self._account.uid):
             make_writable(entry)
-        durable.make_folder(self._boxes.intake, 0o700)
+        durable.make_folder(self._intake, 0o700)
         job_id = self._free_id()
-        if refusal:
-            durable.create(self._refusal(job_id), os.fsencode(" ".join(refusal)))
-            durable.sync(self._boxes.intake)
-        self._stage(job_id).mkdir(0o755)
         try:
-            durable.rename(entry, self._stage(job_id) / name)
+            if refusal:
+                durable.create(self._refusal(job_id), os.fsencode(" ".join(refusal)))
+                durable.sync(self._intake)
+            os.mkdir(self._stage(job_id), 0o755)
+            durable.rename(entry, f"{self._stage(job_id)}/{name}")
         except OSError:
-            self._stage(job_id).rmdir()
+            with contextlib.suppress(OSError):
+                self._drop_refusal(job_id)
+                os.rmdir(self._stage(job_id))
             raise
         self.unfinished[job_id] = name
 
-    def _commit(self, job_ids: list[int]) -> None:
+    def _commit(self, job_ids: list[int]) -> dict[int, Status]:
+        rows: dict[int, Status] = {}
+
+        def read(job_id: int) -> tuple[Status, Plan]:
+            rows[job_id], plan = self._read(job_id)
+            return rows[job_id], plan
+
         for job_id in job_ids:
-            if not os.path.lexists(self._stage(job_id) / self.unfinished[job_id]):
+            if not os.path.lexists(f"{self._stage(job_id)}/{self.unfinished[job_id]}"):
                 log.warning("the drop %s was deleted while it was being accepted", self.unfinished.pop(job_id))
         if job_ids := [job_id for job_id in job_ids if job_id in self.unfinished]:
             # If the row outlived the rename in a power cut, the drop would be taken a second time.
-            for folder in (*map(self._stage, job_ids), self._boxes.intake, self._boxes.inbox):
+            for folder in (*map(self._stage, job_ids), str(self._intake), str(self._boxes.inbox)):
                 durable.sync(folder)
             self._admitted = 0
-            self._books.ledger.add(map(self._read, job_ids))  # one by one, so that "after" finds those before it
+            self._books.ledger.add(map(read, job_ids))  # one by one, so that "after" finds those before it
+        return rows
 
     def _read(self, job_id: int) -> tuple[Status, Plan]:
         name = self.unfinished[job_id]
-        entry = self._stage(job_id) / name
+        entry = Path(f"{self._stage(job_id)}/{name}")
         now = timestamp()
         status = Status(job_id, name, self._account.name, State.QUEUED, IN_LINE, "queue", submitted=now, drop=name)
         refusal = None
@@ -184,7 +207,8 @@ class Intake:
         try:
             drop = read_drop(entry, self._account.uid)
             status = self._described(status, drop, entry)
-            plan = replace(drop.plan, lines=read_each(entry, drop.plan.options, self._account))
+            lines = read_each(entry, drop.plan.options, self._account)
+            plan = replace(drop.plan, lines=lines) if lines else drop.plan
             status = self._admit(status, plan, self._admitted)
             self._admitted += not refusal
         except SpoolError as error:
@@ -217,11 +241,9 @@ class Intake:
             pool=drop.pool,
         )
 
-    def _place_all(self) -> None:
+    def _place_all(self, jobs: list[Status]) -> None:
         placed, failure = [], None
-        for job_id in self.unfinished:
-            status = self._books.ledger.get(Key(job_id))
-            assert status
+        for status in jobs:
             try:
                 self._place(status)
                 placed.append(status)
@@ -241,21 +263,20 @@ class Intake:
 
     def _place(self, status: Status) -> None:
         """Step 3. Each part of it can be done again."""
-        stage, target = self._stage(status.id), self._outbox.folder(status).path
-        entry = stage / status.drop
-        if stage.exists() and os.listdir(stage):
-            is_bundle = os.path.lexists(entry) and is_own_folder(entry, self._account.uid)
-            folder = JobFolder(entry if is_bundle else stage)
-            self._make_room(folder, status)
-            durable.rename(folder.path, target)
-        self._refusal(status.id).unlink(missing_ok=True)
+        stage, target = self._stage(status.id), self._outbox.folder(status).where
+        entry = f"{stage}/{status.drop}"
+        if (is_whole := os.path.lexists(entry)) or (os.path.exists(stage) and os.listdir(stage)):
+            folder = JobFolder(entry if is_whole and is_own_folder(entry, self._account.uid) else stage)
+            self._make_room(folder)
+            durable.rename(folder.where, target)
+        self._drop_refusal(status.id)
         with contextlib.suppress(FileNotFoundError):
-            stage.rmdir()
+            os.rmdir(stage)
 
-    def _make_room(self, folder: JobFolder, status: Status) -> None:
+    def _make_room(self, folder: JobFolder) -> None:
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-            folder.environment.unlink()
-        for name in _reserved_in(folder.path):
+            os.unlink(folder.at(JobFolder.environment))
+        for name in _reserved_in(folder.where):
             others = (f"{JobFolder.aside(name)}.{number}" for number in itertools.count(2))
             free = next(
                 n for n in itertools.chain([JobFolder.aside(name)], others) if not os.path.lexists(folder.path / n)

@@ -66,7 +66,10 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
     env |= cards if options.preload else {}  # a library may read them as it is imported
     argv = _argv(plan, bundle, folder, python, values if setting.shape else None)
     files = CallFiles(
-        *map(bundle.at, (JobFolder.map, JobFolder.function, JobFolder.argument)), folder.at(JobFolder.result)
+        bundle.at(JobFolder.map),
+        bundle.at(JobFolder.function),
+        bundle.at(JobFolder.argument),
+        folder.at(JobFolder.result),
     )
     output = options.output and os.path.join(cwd, fill(account.expand(options.output), values))
     launch = Launch(

@@ -15,6 +15,8 @@ from spooler.model.settings import Settings
 from spooler.model.status import timestamp
 from spooler.model.text import printable
 
+_LONGEST_LINE = 1 << 16
+
 
 class _Format(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -31,6 +33,11 @@ class _File(RotatingFileHandler):
         with contextlib.suppress(OSError):
             os.fchmod(stream.fileno(), 0o600)
         return stream
+
+    def shouldRollover(self, record: logging.LogRecord) -> bool:
+        """The base class formats each line twice and looks at the file, however far it is from full."""
+        is_near = not self.stream or self.stream.tell() + _LONGEST_LINE >= self.maxBytes
+        return is_near and bool(super().shouldRollover(record))
 
     def emit(self, record: logging.LogRecord) -> None:
         with acting_as(None):  # the message may come while we have a user's rights, which cannot rotate the file

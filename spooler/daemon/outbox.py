@@ -121,7 +121,7 @@ class Outbox:
     def discard(self, status: Status) -> None:
         """Its link goes too, and does not fall back on an older job, whose result would pass for this one's."""
         if self.is_linked(status):
-            self.boxes.link(status.name).unlink()
+            os.unlink(self.boxes.link(status.name))
         folder = self.folder(status).path
         if os.path.lexists(folder):
             self.boxes.trash.mkdir(0o700, exist_ok=True)
@@ -134,12 +134,14 @@ class Outbox:
 
     @_as_owner
     def link(self, status: Status) -> None:
-        link, target = self.boxes.link(status.name), self.folder(status).path.name
-        if os.path.lexists(link):
-            if (current := self._linked_id(status.name)) is None:
-                log.warning("%s is not one of the spool's links, so it stays; the job is in %s", link, target)
-            if current is None or current >= status.id:
-                return
+        link, target = self.boxes.link(status.name), os.path.basename(self.folder(status).where)
+        with contextlib.suppress(FileExistsError):
+            os.symlink(target, link)
+            return
+        if (current := self._linked_id(status.name)) is None:
+            log.warning("%s is not one of the spool's links, so it stays; the job is in %s", link, target)
+        if current is None or current >= status.id:
+            return
         temporary = self.boxes.outbox / ".link.new"
         temporary.unlink(missing_ok=True)
         temporary.symlink_to(target)
@@ -148,7 +150,8 @@ class Outbox:
     @_as_owner
     def unlink(self, name: str) -> None:
         if self._linked_id(name):
-            self.boxes.link(name).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.boxes.link(name))
 
     def _linked_id(self, name: str) -> int | None:
         try:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from spooler.daemon.bell import Bell
 from spooler.daemon.intake import Intake
 from spooler.daemon.outbox import Outbox
-from spooler.daemon.survey import Survey, TooLarge, survey
+from spooler.daemon.survey import Survey, TakesLong, survey
 from spooler.daemon.trouble import RETRY_AFTER, Trouble
 from spooler.daemon.watch import Observer, Watch
 from spooler.host.account import Account
@@ -41,11 +41,14 @@ class _Arrival:
     """The inode that was renamed to this name."""
     signature: int | None = None
     still_since: float = 0.0
+    looked: float = -math.inf
     due: float = 0.0
     """When to look again. Infinite while a thread is looking."""
     survey: Survey | None = None
     """Left here by that thread."""
     reason: str = "not looked at yet"
+    code: str = "incomplete"
+    """Of its refusal, if it comes to that."""
     stuck: bool = False
     is_lacking: bool = False
     job_name: str | None = None
@@ -89,10 +92,11 @@ class Pickup:
         elif is_drop(name) and "/" not in name and (renamed_in or len(self._arrivals) < _MOST_ARRIVALS):
             try:
                 with self._account.acting():
-                    inode = (self._inbox / name).lstat().st_ino
+                    inode = os.lstat(f"{self._inbox}/{name}").st_ino
             except (OSError, ValueError):
                 return
-            if renamed_in or name not in self._arrivals or self._arrivals[name].renamed_in is not None:
+            known = self._arrivals.get(name)
+            if not known or known.renamed_in != (inode if renamed_in else None):
                 self._arrivals.pop(name, None)  # a client's question may have come ahead of the events
                 self._arrivals[name] = _Arrival(inode if renamed_in else None)
         self._wake.set()
@@ -165,7 +169,7 @@ class Pickup:
             arrival = self._arrivals[name]
             try:
                 if self._is_ripe(name, arrival, ripe):
-                    ripe[name] = ("incomplete", arrival.reason) if arrival.reason else None
+                    ripe[name] = (arrival.code, arrival.reason) if arrival.reason else None
             except FileNotFoundError:
                 self._forget(name)
             except Exception as error:
@@ -213,13 +217,19 @@ class Pickup:
         seen, arrival.survey = arrival.survey or self._survey(name, arrival), None
         if seen is None:
             return False
+        if seen.excess:
+            arrival.code, arrival.reason = "too_large", seen.excess
+            return True
         arrival.job_name, arrival.is_lacking = seen.options.name, bool(seen.lack)
         if arrival.job_name:
             self._outbox.unlink(arrival.job_name)
         now = time.monotonic()
         if seen.contents.signature != arrival.signature:
+            age = 0.0 if seen.synced else max(0.0, self._inbox_time() - seen.contents.changed)
+            # It changed since the last look, even if the clock has been stepped forward meanwhile.
+            arrival.still_since = max(now - age, arrival.looked)
             arrival.signature = seen.contents.signature
-            arrival.still_since = now - max(0.0, self._inbox_time() - seen.contents.changed) if not seen.synced else now
+        arrival.looked = now
         followed = self._followed(name, seen.options, ahead) if seen.synced else None
         if seen.synced and not followed:
             arrival.reason = ""
@@ -269,7 +279,7 @@ class Pickup:
 
         try:
             return look(small_only=True)
-        except TooLarge:
+        except TakesLong:
             arrival.due = math.inf
             if renamed_in:
                 arrival.reason = "being written to the disk"

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from spooler.daemon import doctor
-from spooler.daemon.admission import admit
+from spooler.daemon.admission import Pace, admit
 from spooler.daemon.books import Books
 from spooler.daemon.cards import Cards
 from spooler.daemon.claim import Claim
@@ -98,7 +98,9 @@ class Service:
 
     def _serve_user(self, outbox: Outbox) -> User:
         site = self._site
-        intake = Intake(site.books, outbox, partial(admit, resources=site.resources, books=site.books))
+        intake = Intake(
+            site.books, outbox, partial(admit, resources=site.resources, books=site.books, pace=Pace(site.resources))
+        )
         user = User(outbox, intake, Pickup(outbox, intake, self._observer, self._settings, lambda: user.barred))
 
         async def pick_up() -> None:

@@ -68,6 +68,7 @@ class _Launcher:
         self._spawner = Spawner(identity)
         self._environment = _Environment()
         self._open_files = 0
+        self._cores = list(os.sched_getaffinity(0))
 
     def serve(self) -> Launch:
         """Returns only in a function's process."""
@@ -84,7 +85,7 @@ class _Launcher:
                     self._channel.detach()
                     child.become_job(launch, record)
                     return launch
-                _write_down(launch, record, monitor.Monitor(pid, record, launch).wait())
+                _write_down(launch, record, monitor.Monitor(pid, record, launch, self._cores).wait())
             if launch.cgroup:
                 cgroup.remove(launch.cgroup)
             os.close(record)
@@ -98,6 +99,7 @@ class _Launcher:
         if self._open_files != launch.open_files:  # the daemon raised its own
             self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
+        monitor.move_to(launch.cores or self._cores)  # a short job is then over without a change of core
         if launch.call:
             _forget_verdict(launch)
             self._environment.extend(launch.env)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import signal
@@ -25,8 +26,14 @@ def is_daemon_there() -> bool:
     return True
 
 
+def move_to(cores: list[int]) -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cores)
+
+
 class Monitor:
-    def __init__(self, pid: int, record: int, launch: Launch) -> None:
+    def __init__(self, pid: int, record: int, launch: Launch, own_cores: list[int]) -> None:
+        self._own_cores = own_cores
         self._pid = pid
         self._record = record
         self._launch = launch
@@ -128,6 +135,7 @@ class Monitor:
             tree.send(tree.descendants(os.getpid()), signal.SIGKILL)
             self._kill_at = now + 0.1  # again, for those that were forked meanwhile
         if now >= self._poll_at:
+            move_to(self._own_cores)  # out of the way of a job that may keep its cores busy
             self._poll()
 
     def _poll(self, is_over: bool = False) -> None:

@@ -135,8 +135,8 @@ class Boxes(NamedTuple):
         folder = JobFolder(f"{self.outbox}/{disk_name(name)}@{job_id}")
         return folder if task is None else folder.task(task)
 
-    def link(self, name: str) -> Path:
-        return self.outbox / disk_name(name)
+    def link(self, name: str) -> str:
+        return f"{self.outbox}/{disk_name(name)}"
 
 
 class Layout:
@@ -182,10 +182,15 @@ def hidden_spool(given: str | None) -> Path | None:
 
 
 def own_name() -> str:
+    return _name_of(os.geteuid())
+
+
+@lru_cache(maxsize=1)
+def _name_of(uid: int) -> str:
     try:
-        return pwd.getpwuid(os.geteuid()).pw_name
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
-        return str(os.geteuid())
+        return str(uid)
 
 
 def check_only_root_can_change(path: Path) -> None:

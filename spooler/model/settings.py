@@ -16,12 +16,13 @@ from spooler.model.units import parse_count, parse_duration, parse_size, parse_t
 
 @dataclass(frozen=True)
 class UserLimits:
-    """The first four cap all of a user's jobs together, and the rest each job."""
+    """The first five cap all of a user's jobs together, and the rest each job."""
 
     cpus: int | None = None
     mem: int | None = None
     gpus: int | None = None
     queued: int | None = None
+    submits_per_hour: int = 500_000
     default_mem: int | None = None
     max_mem: int | None = None
     default_time: float | None = None
@@ -102,7 +103,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 }
 
 _USER_PARSERS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(("cpus", "gpus", "queued"), partial(parse_count, most=10**9)),
+    **dict.fromkeys(("cpus", "gpus", "queued", "submits_per_hour"), partial(parse_count, most=10**9)),
     **dict.fromkeys(("mem", "default_mem", "max_mem"), partial(parse_size, least=1 << 20)),
     **dict.fromkeys(("default_time", "max_time"), parse_time_limit),
     "max_grace": parse_duration,

@@ -6,6 +6,7 @@ daemon takes it out before that folder appears. The submission names it by its d
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -45,7 +46,7 @@ class Environment(NamedTuple):
         return cls(inherited, given, data, hashlib.sha256(data).hexdigest())
 
     @classmethod
-    def read(cls, path: Path) -> "Environment":
+    def read(cls, path: Path | str) -> "Environment":
         return cls.decode(read_start(path, MAX_BYTES))
 
     @staticmethod
@@ -72,8 +73,8 @@ class Submission(NamedTuple):
         return json.dumps({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}).encode()
 
     @classmethod
-    def read(cls, path: Path) -> "Submission":
-        with _reading(path.name):
+    def read(cls, path: Path | str) -> "Submission":
+        with _reading(os.path.basename(path)):
             return cls._decode(read_start(path, MAX_BYTES))
 
     @staticmethod

@@ -14,15 +14,19 @@ MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 _DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}"""
 
 
-def read_start(path: Path, limit: int) -> bytes:
+def read_start(path: Path | str, limit: int) -> bytes:
     """At most ``limit`` bytes of a regular file. Never hangs on a FIFO or a device."""
-    if stat.S_ISREG(path.stat().st_mode):
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
-            if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and _is_within_reach(file.fileno()):
-                size = os.fstat(file.fileno()).st_size  # asking for the limit would allocate all of it
-                data = file.read(min(limit, size + 1))
-                return data + file.read(limit - len(data)) if len(data) > size else data
-    raise SpoolError(f"{path.name} is not a regular file")
+    if stat.S_ISREG(os.stat(path).st_mode):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            if stat.S_ISREG((found := os.fstat(descriptor)).st_mode) and _is_within_reach(descriptor):
+                data = os.read(descriptor, min(limit, found.st_size + 1))  # asking for the limit would allocate it
+                while len(data) not in (limit, found.st_size) and (more := os.read(descriptor, limit - len(data))):
+                    data += more
+                return data
+        finally:
+            os.close(descriptor)
+    raise SpoolError(f"{os.path.basename(path)} is not a regular file")
 
 
 def _is_within_reach(descriptor: int) -> bool:
@@ -55,9 +59,12 @@ def is_unicode(text: str) -> bool:
 
 
 def read_toml(path: Path, label: str) -> dict[str, Any]:
+    return parse_toml(read_start(path, MAX_TOML + 1), label)
+
+
+def parse_toml(data: bytes, label: str) -> dict[str, Any]:
     import tomllib  # a submit does without it
 
-    data = read_start(path, MAX_TOML + 1)
     if len(data) > MAX_TOML:
         raise SpoolError(f"{label} is larger than {MAX_TOML >> 10}K")
     text = decode(data)

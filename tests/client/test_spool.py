@@ -225,3 +225,32 @@ def test_shutdown_cancels_a_sweeps_waiting_tasks_which_cancel_does_not(executor,
     assert all(task.cancelled() for task in futures.wait(waiting).done)
     gate.open()
     assert first.result() == 0
+
+
+def test_burst_of_submits_keeps_its_order_and_each_job_has_an_id_when_asked(spool, executor):
+    spool.ask("pause", reason="")
+    jobs = [executor.options(name=f"n{number % 2}").submit(abs, -number) for number in range(90)]
+    assert executor.job("n1").id == 90
+    assert [job.id for job in jobs] == list(range(1, 91))
+    assert all(job.cancel() for job in jobs[2:])
+    spool.ask("resume")
+    assert [job.result() for job in jobs[:2]] == [0, 1]
+
+
+def test_refusal_in_a_burst_reaches_the_submitter(idle):
+    idle.configure(rest="[users]\nsubmits_per_hour = 20").start().ask("pause", reason="")
+    executor, jobs = spooler.Spool(idle.root, snapshot=False), []
+    with pytest.raises(spooler.SpoolError, match="may submit 20 jobs an hour"):
+        while len(jobs) < 65:
+            jobs.append(executor.submit(abs, 1))
+    assert [job.status()["state"] for job in jobs[:20]] == ["queued"] * 20
+    assert all("may submit 20 jobs" in str(job.exception()) for job in jobs[20:])
+
+
+def test_folder_keeps_no_secret_and_its_copy_runs_again(spool, executor, monkeypatch):
+    monkeypatch.setenv("INHERITED", "hidden-1")
+    job = executor.options(env={"GIVEN": "hidden-2"}).submit(lambda: {"INHERITED", "GIVEN"} <= os.environ.keys())
+    assert job.result()
+    files = {path.name: path.read_bytes() for path in job.dir.iterdir()}
+    assert not [name for name, data in files.items() if b"hidden-" in data]
+    assert spool.result(spool.run("again", files)) is False

@@ -310,3 +310,22 @@ def test_script_saved_on_windows_runs_and_is_kept_as_it_was(spool, encoding):
     status = spool.run("job", saved)
     assert (spool.stdout(status), status["request"]["cpus"]) == ("é\n", 2)
     assert (spool.folder(status) / "job").read_bytes() == saved
+
+
+def test_drop_over_a_stated_limit_is_rejected_whole(idle):
+    smaller = "from spooler.daemon import __main__ as m, survey; survey.MAX_ENTRIES = 40; m.main(sys.argv[1], False)"
+    spool = idle.start((sys.executable, "-c", f"import sys; {smaller}"))
+    manifest = {"job.toml": 'command = "true"'}
+
+    def nested(depth):
+        return {"d": nested(depth - 1) if depth > 1 else {}}
+
+    assert spool.run("fits", manifest | dict.fromkeys(map(str, range(39)), ""))["state"] == "completed"
+    many = spool.run("many", manifest | dict.fromkeys(map(str, range(40)), ""))
+    assert (many["state"], many["reason_code"]) == ("rejected", "too_large")
+    assert "more than 40 files and folders" in many["reason"]
+    assert len(list(spool.folder(many).glob("[0-9]*"))) == 40
+    spool.end()
+    spool.start()
+    assert spool.run("deep", manifest | nested(100))["state"] == "completed"
+    assert "nested more than 100 deep" in spool.run("deeper", manifest | nested(101))["reason"]

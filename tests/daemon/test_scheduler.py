@@ -77,7 +77,7 @@ def test_job_whose_card_is_kept_for_another_holds_up_no_cpu_job():
 
 
 def test_no_card_is_kept_for_a_job_that_needs_more_than_are_in_service():
-    sick = replace(MACHINE, cards=(Card(0, trouble="lost"), Card(1)))
+    sick = MACHINE._replace(cards=(Card(0, trouble="lost"), Card(1)))
     assert starts((0, 10, {"gpus": 2}), (1, 10, {"gpus": 1}), capacity=sick) == [None, 1]
 
 
@@ -98,7 +98,7 @@ def test_newcomer_goes_ahead_of_a_thousand_whatever_their_priority():
 def test_users_of_equal_use_take_turns_and_a_gpu_weighs_more():
     assert order([lane("a", range(1, 9)), lane("b", range(11, 19))])[0] == [1, 11, 2, 12]
     lanes = [lane("a", range(1, 9), gpus=1), lane("b", range(11, 19))]
-    assert order(lanes, replace(MACHINE, gpu_weight=4))[0] == [1, 11, 12, 13]
+    assert order(lanes, MACHINE._replace(gpu_weight=4))[0] == [1, 11, 12, 13]
 
 
 def test_user_at_a_cap_holds_up_their_own_later_jobs_and_nobody_elses():

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -159,3 +160,20 @@ def test_suspended_job_gets_its_term(spool):
 
 def test_job_that_signals_its_process_group_hurts_only_itself(spool):
     assert spool.run("a.sh", "kill -KILL 0")["signal"] == signal.SIGKILL
+
+
+def test_spawned_command_starts_as_a_forked_one_does(limited):
+    """With ``output`` it is forked."""
+    facts = "umask; pwd; ulimit -n; cat /proc/$$/oom_score_adj; grep Cpus_allowed_list /proc/$$/status; "
+    facts += (
+        "[ $(cut -d' ' -f6 /proc/$$/stat) = $$ ] && echo leader; grep -c -- -$SPOOL_JOB_ID-1$ /proc/$$/cgroup; true"
+    )
+    spool = limited.configure(cpus=1).start()
+    spawned, forked = (spool.run("a.sh", f"#SPOOL --cwd /usr {more}\n{facts}") for more in ("", "--output ~/out"))
+    core = f"\t{spawned['allocation']['cpus'][0]}\n", f"\t{forked['allocation']['cpus'][0]}\n"
+    assert spool.stdout(spawned).replace(*core) == spool.stdout(forked)
+    assert {"/usr", "500", "leader"} <= set(spool.stdout(spawned).split())
+    assert (spool.stdout(spawned).split()[-1] != "0") == spool.uses_cgroups
+    launcher = int(spool.stdout(spool.run("b.sh", "echo $PPID")))
+    assert os.readlink(f"/proc/{launcher}/cwd") == "/"
+    assert Path(f"/proc/{launcher}/oom_score_adj").read_text() == Path("/proc/self/oom_score_adj").read_text()

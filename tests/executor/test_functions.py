@@ -19,6 +19,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
+import spooler
 from harness import bundle, python_or_skip, pythons, until, write
 
 
@@ -383,3 +384,13 @@ def test_job_whose_interpreter_hangs_can_be_killed(spool):
     until((spool.scratch / "hanging").exists)
     spool.kill(1)
     assert spool.final(1)["reason"] == "cancelled before it started"
+
+
+def test_task_leaves_no_variable_to_the_next_call_of_its_launcher(idle):
+    executor = spooler.Spool(idle.configure(cpus=1).start().root, snapshot=False)
+
+    def seen(_=None):
+        return os.getppid(), os.environ.get("SPOOL_TASK_ID")
+
+    (first, task), (second, none) = *executor.map(seen, [0]), executor.submit(seen).result()
+    assert (first, task, none) == (second, "0", None)

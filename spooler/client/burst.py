@@ -1,0 +1,46 @@
+"""A loop of like submits does not wait for each to be accepted, so that the daemon can accept them in groups.
+
+Each is safe in the inbox all the same. What the daemon would say of one, it has just said of those before it.
+"""
+
+import time
+
+from spooler.client.follower import Follower
+from spooler.client.queue import Queue
+from spooler.model.layout import own_name
+from spooler.model.options import Options
+from spooler.model.status import Status, incomplete
+
+UNASKED = "unasked"
+"""The reason code of a drop whose acceptance nobody has waited for."""
+
+_ONE_BY_ONE = 16
+_MOST_AHEAD = 64
+_LONGEST_GAP = 0.25
+
+
+class Burst:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._options: Options | None = None
+        self._count, self._last_at = 0, 0.0
+        self._unasked: str | None = None
+
+    def submitted(self, ticket: str, options: Options) -> Status:
+        options = options._replace(name=None)
+        goes_on = options == self._options and time.monotonic() < self._last_at + _LONGEST_GAP
+        self._count = count = self._count + 1 if goes_on else 1
+        if count > _ONE_BY_ONE and count % _MOST_AHEAD and Follower.of(self._queue.layout).is_connected():
+            status, self._unasked = incomplete(ticket, own_name(), UNASKED, "being accepted"), ticket
+        else:
+            self._options = None  # which stays if it is rejected
+            status = self._queue.submitted(ticket)
+            self._options = options if status.id and not status.notes else None
+        self._last_at = time.monotonic()
+        return status
+
+    def catch_up(self) -> None:
+        """So that a name means the newest job that was submitted under it."""
+        ticket, self._unasked = self._unasked, None
+        if ticket:
+            self._queue.accepted(ticket)
