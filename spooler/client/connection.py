@@ -33,11 +33,13 @@ def connect(layout: Layout) -> socket.socket:
 
 
 def ask(layout: Layout, what: str, patience: float | None = PATIENCE, **fields: Any) -> dict[str, Any]:
+    if len(request := wire.encode({"ask": what, **fields})) > wire.MAX_REQUEST:
+        raise SpoolError(f"the request is larger than {wire.MAX_REQUEST >> 20}M; name fewer jobs at a time")
     try:
         with connect(layout) as connection:
             connection.settimeout(patience)
             with contextlib.suppress(BrokenPipeError):  # it may have refused us already, and said why
-                connection.sendall(wire.encode({"ask": what, **fields}))
+                connection.sendall(request)
             with connection.makefile("rb") as answers:
                 line = answers.readline()
     except PermissionError:
