@@ -60,8 +60,8 @@ class Attempt:
     def status(self) -> Status:
         return self._books.live[self.key]
 
-    def create_record(self) -> None:
-        self.record.create()
+    def create_record(self, started: Status) -> None:
+        self.record.create(started)
         self._is_new = True
 
     def cancel(self, grace: float | None) -> None:

@@ -159,7 +159,7 @@ class Dispatcher:
         code, reason = (RELAYING, "on its way to Dask") if job.dask else ("running", "running")
         started = job.becomes(State.RUNNING, code, reason, started=timestamp(), allocation=allocation, retry_at=None)
         attempt = Attempt(self._site, started)
-        attempt.create_record()
+        attempt.create_record(started)
         self._follow(attempt, started, now, booked=self._books.change(started))
 
     def _follow(self, attempt: Attempt, status: Status, since: float, booked: asyncio.Event | None) -> None:

@@ -2,14 +2,15 @@
 
 import contextlib
 import fcntl
-import functools
+import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spooler.executor import protocol
 from spooler.host.machine import boot_id
 from spooler.model import durable
+from spooler.model.status import Allocation, Request, Status
 
 POLL = 0.25
 """How often to look at an attempt whose launcher is not ours to listen to."""
@@ -17,6 +18,17 @@ POLL = 0.25
 
 _OURS = ("format", "boot", "cgroup", "sent", "stop")
 _MODE = os.O_RDWR | os.O_APPEND
+
+
+class Booked(NamedTuple):
+    """What an attempt was given, for a rebuild of the ledger: its status.json comes late, and is its owner's."""
+
+    user: str
+    started: str | None
+    request: Request
+    allocation: Allocation
+    grace: float
+    is_relayed: bool
 
 
 class RecordFile:
@@ -29,14 +41,16 @@ class RecordFile:
         self.booking = f"{path}.booking" if is_shared else None
         self.paths = [self.booking, self.path] if self.booking else [self.path]
 
-    def create(self) -> None:
+    def create(self, job: Status) -> None:
         """Not synced: after a reboot the attempt is lost, whether its record is there or not."""
+        booked = Booked(job.user, job.started, job.request, job.allocation, job.grace, bool(job.dask))
+        header = protocol.line(format=protocol.FORMAT, boot=boot_id(), booked=booked)
         for path in self.paths:
             try:
-                durable.create(path, _header(), 0o600, synced=False)
+                durable.create(path, header, 0o600, synced=False)
             except FileExistsError:  # of a start that was never committed
                 os.unlink(path)
-                durable.create(path, _header(), 0o600, synced=False)
+                durable.create(path, header, 0o600, synced=False)
 
     def read(self) -> protocol.Record:
         theirs = _read(self.path)
@@ -48,6 +62,14 @@ class RecordFile:
     def spawned(self) -> protocol.Process | None:
         """The launcher that the daemon started, whatever a wrapper's child or another user's record may claim."""
         return _read(self.booking or self.path).spawned
+
+    def booked(self) -> Booked | None:
+        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+            with open(self.booking or self.path, "rb") as file:
+                header = file.read(protocol.MAX_RECORD).split(b"\n")[1]
+            user, started, request, allocation, *rest = json.loads(header)["booked"]
+            return Booked(user, started, Request(*request), Allocation(*map(tuple, allocation)), *rest)
+        return None
 
     def append(self, **fields: Any) -> None:
         line = protocol.line(**fields)
@@ -81,11 +103,6 @@ class RecordFile:
         for path in self.paths:
             with contextlib.suppress(OSError):  # the next start sweeps up
                 os.unlink(path)
-
-
-@functools.cache
-def _header() -> bytes:
-    return protocol.line(format=protocol.FORMAT, boot=boot_id())
 
 
 def _read(path: str) -> protocol.Record:
