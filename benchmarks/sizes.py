@@ -13,6 +13,7 @@ import psutil
 from measures import SPOOLCTL, main, milliseconds, nothing, process, rate, spool
 
 from spooler.model.layout import find_spool
+from spooler.model.status import Status
 
 QUEUED, HISTORY = 100_000, 1_000_000
 MB = 1e6
@@ -63,25 +64,28 @@ def long_queue():
             _copy(ledger, waiting.id, QUEUED)
         os.sync()
         (restart,) = milliseconds(1, lambda: (ctl("start"), executor.submit(nothing, 1).result()))
+        restart_cpu = sum(daemon().cpu_times()[:2])
         full = costs()
         memory = daemon().memory_info().rss / MB
         ctl("pause")
         holder.kill()
-    return {"restart": restart / 1000, "memory": memory} | {name: full[name] / empty[name] for name in full}
+    ratios = {name: full[name] / empty[name] for name in full}
+    return {"restart": restart / 1000, "restart_cpu": restart_cpu, "memory": memory} | ratios
 
 
 def _copy(ledger, model, count):
     (last,) = ledger.execute("SELECT max(id) FROM jobs").fetchone()
-    query = "SELECT user, state, status, plan, environment FROM jobs JOIN plans ON job = id WHERE id = ?"
-    user, state, text, plan, environment = ledger.execute(query, (model,)).fetchone()
-    status, ids = json.loads(text), range(last + 1, last + 1 + count)
+    query = "SELECT status, environment, plan FROM jobs JOIN plans ON job = id WHERE id = ?"
+    text, *plan = ledger.execute(query, (model,)).fetchone()
+    status, ids = Status.unpack(json.loads(text)), range(last + 1, last + 1 + count)
+    shelf = int(not status.state.is_final)  # as once its status.json has been synced
 
     def row(job_id):
-        own = {"id": job_id, "name": f"job-{job_id}", "drop": f"ticket-{job_id:016x}"}
-        return job_id, user, own["name"].encode(), own["drop"].encode(), state, json.dumps(status | own)
+        job = status._replace(id=job_id, name=f"job-{job_id}", drop=f"ticket-{job_id:016x}")
+        return job_id, shelf, job.state, job.pack(), job.user, job.name.encode(), job.drop.encode()
 
-    ledger.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, 0, 0)", map(row, ids))
-    ledger.executemany("INSERT INTO plans VALUES (?, ?, ?)", ((job_id, plan, environment) for job_id in ids))
+    ledger.executemany("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, NULL, ?, ?, ?)", map(row, ids))
+    ledger.executemany("INSERT INTO plans VALUES (?, ?, ?)", ((job_id, *plan) for job_id in ids))
 
 
 def million_tasks():

@@ -4,12 +4,14 @@
 """
 
 import asyncio
+import contextlib
 import json
 import sys
 from pathlib import Path
 
 from spooler.daemon.cards import Cards
 from spooler.daemon.confinement import Confinement
+from spooler.daemon.facts import LAST_REBUILD, read_fact
 from spooler.daemon.resources import Resources
 from spooler.daemon.scheduler import Wait, condition
 from spooler.model.errors import SpoolError, explain
@@ -59,6 +61,13 @@ def report(resources: Resources, confinement: Confinement, hindrance: Wait | Non
     return rows
 
 
+def last_rebuild(layout: Layout) -> list[tuple[str, str]]:
+    with contextlib.suppress(PermissionError):  # on a shared spool, only its daemon can tell users
+        if story := read_fact(layout.facts, LAST_REBUILD):
+            return [("ledger", str(story))]
+    return []
+
+
 def _cards(resources: Resources, confinement: Confinement, is_paused: bool) -> list[tuple[str, str]]:
     cards, no_nvml = resources.capacity().cards, resources.cards.no_nvml
     if not cards:
@@ -84,7 +93,7 @@ async def _without_daemon(layout: Layout) -> list[tuple[str, str]]:
     resources = Resources(layout, settings, Cards(known=(), remember=lambda _: None))
     await resources.cards.check(no_jobs)
     await resources.cards.let_go()
-    return report(resources, confinement, resources.lack_of_disk())
+    return report(resources, confinement, resources.lack_of_disk()) + last_rebuild(layout)
 
 
 if __name__ == "__main__":

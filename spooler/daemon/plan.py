@@ -27,6 +27,8 @@ class Plan:
     is_for_slurm: bool = False
     lines: Sequence[str] = field(default=(), repr=False)
     """Of an ``each`` list, on their way into the ledger."""
+    obstacle: str | None = None
+    """Why no further attempt can start: something that it needs did not outlast the ledger."""
 
     def words(self) -> list[str]:
         """A command as it is run, or a script's arguments. Here a task's placeholders stand."""
@@ -37,13 +39,12 @@ class Plan:
         return words
 
     def to_json(self) -> dict[str, Any]:
-        """All but the environment and the lines, which the ledger keeps apart."""
-        return vars(self) | {"options": self.options.spelled(), "environment": None, "lines": None}
+        """All but the environment and the lines, which are kept apart."""
+        return vars(self) | {"options": self.options.spelled(), "environment": bool(self.environment), "lines": None}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], environment: Environment | None) -> "Plan":
         options = parse_options(data["options"])
         script, interpreter = tuple(data["script"]), tuple(data["script_interpreter"])
-        return cls(
-            options, script, interpreter, data["python"], data["umask"], environment, data.get("is_for_slurm", False)
-        )
+        python, umask, is_for_slurm = data["python"], data["umask"], data["is_for_slurm"]
+        return cls(options, script, interpreter, python, umask, environment, is_for_slurm, obstacle=data["obstacle"])

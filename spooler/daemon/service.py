@@ -7,6 +7,7 @@ import logging
 import resource
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,6 +26,7 @@ from spooler.daemon.logs import Logs
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.patrol import Patrol
 from spooler.daemon.pickup import SCAN_EVERY, Pickup
+from spooler.daemon.rebuild import Rebuild
 from spooler.daemon.requests import Requests
 from spooler.daemon.resources import Resources
 from spooler.daemon.site import Site
@@ -42,6 +44,8 @@ log = logging.getLogger(__name__)
 
 _HOUSEKEEPING_EVERY = 60.0
 _THREADS = 64
+_MOST_REBUILDS = 5  # in an hour; each keeps a whole ledger on the disk
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
 class _Stopping(Exception):
@@ -55,40 +59,57 @@ class Service:
         self._notifier = Notifier()
         self._first_settings = read_settings(layout.settings)
         self._claim = Claim(layout, Account.own(), self._first_settings.shared)
-        self._stop = asyncio.Event()
-        self._recovered = asyncio.Event()
-        self._observer = Observer()
+        self._latest_settings = self._first_settings
+        self._is_told_to_stop = False
+        self._assured_at = 0.0
         logs.open(self._first_settings)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, initializer=rights.reset_thread))
-        with contextlib.closing(self._claim), contextlib.closing(Ledger(self._layout.ledger)) as ledger:
+        with contextlib.closing(self._claim):
+            # It may move us, so it comes before any child.
+            self._confinement = Confinement(self._layout, self._first_settings, self._notifier.is_service)
+            found_at = deque[float](maxlen=_MOST_REBUILDS)
+            while await self._live_with_one_ledger(on_ready) and not self._is_told_to_stop:
+                found_at.append(time.monotonic())
+                if len(found_at) == _MOST_REBUILDS and found_at[-1] - found_at[0] < 3600:
+                    raise SpoolError(f"{self._layout.ledger} is damaged again and again; check the disk that it is on")
+        log.info("stopped; running jobs go on")
+
+    async def _live_with_one_ledger(self, on_ready: Callable[[], None]) -> bool:
+        """True if it was found damaged. That ends all stages, as a stop does, and the next ledger is a rebuilt one."""
+        self._stop, self._recovered, self._observer = asyncio.Event(), asyncio.Event(), Observer()
+        with contextlib.closing(Ledger(self._layout)) as ledger:
+            ledger.database.on_damage = self._stop.set
+            self._assemble(ledger)
             self._observer.start()
             try:
-                async with asyncio.TaskGroup() as self._tasks:
-                    gc.disable()  # what is loaded now stays, so looking through it again and again would be in vain
-                    self._assemble(ledger)
+                async with self._tasks:
                     await self._recover()
                     self._dispatcher.backlog.sort(time.monotonic())
                     gc.freeze()
                     gc.enable()
                     await self._serve(on_ready)
             except ExceptionGroup as errors:
-                if faults := [error for error in errors.exceptions if not isinstance(error, _Stopping)]:
+                faults = [error for error in errors.exceptions if not isinstance(error, _Stopping)]
+                if faults and not ledger.database.is_damaged:
                     raise faults[0] from None
             finally:
                 self._observer.stop()
                 self._observer.join()
             await self._wind_down()
-        log.info("stopped; running jobs go on")
+            self._check_state()
+            for number in _STOP_SIGNALS if ledger.database.is_damaged else ():
+                asyncio.get_running_loop().remove_signal_handler(number)  # a rebuild is long, and safe to cut off
+            return ledger.database.is_damaged
 
     def _settings(self) -> Settings:
         return self._site.resources.settings
 
     def _assemble(self, ledger: Ledger) -> None:
-        layout, settings = self._layout, self._first_settings
-        confinement = Confinement(layout, settings, self._notifier.is_service)  # it may move us, so before any child
+        layout, settings, confinement = self._layout, self._latest_settings, self._confinement
+        self._tasks = asyncio.TaskGroup()
         users = Users(layout, self._settings, self._serve_user)
         books = Books(ledger, lambda name: users[name].outbox)
         cards = Cards(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
@@ -115,16 +136,36 @@ class Service:
     async def _recover(self) -> None:
         site = self._site
         site.users.open()
-        if not site.books.ledger.last_id():  # a new ledger beside old outboxes must not give out the old ids
-            site.books.skip_ids_up_to(max((user.outbox.last_id() for user in site.users), default=0))
+        if not site.books.ledger.is_filled():
+            await self._rebuild()
+        gc.disable()  # what is loaded now stays, so looking through it again and again would be in vain
+        site.books.skip_ids_up_to(site.books.ledger.last_id())
         site.books.recover(except_for={job_id for user in site.users for job_id in user.intake.unfinished})
         self._dispatcher.adopt_running()
+        site.books.ledger.database.note_serving()
         await self._patrol.check_cards()  # before any drop is judged by the capacity
         for user in site.users:
             with user.account.acting():
                 user.intake.resume()
         self._log_in_early()
         self._recovered.set()
+
+    async def _rebuild(self) -> None:
+        gc.unfreeze()  # the stages that served the damaged ledger can go
+        gc.enable()
+        rebuild = Rebuild(self._site, on_progress=self._assure_systemd)
+        if not rebuild.census.is_empty:
+            await self._patrol.check_cards()
+        rebuild.run()
+
+    def _assure_systemd(self) -> None:
+        if time.monotonic() > self._assured_at + 1:
+            self._assured_at = time.monotonic()
+            self._notifier.tell("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", "STATUS=rebuilding the ledger")
+
+    def _tell_to_stop(self) -> None:
+        self._is_told_to_stop = True
+        self._stop.set()
 
     def _log_in_early(self) -> None:
         """So that the owner's first drop seldom waits for a slow profile."""
@@ -135,14 +176,14 @@ class Service:
     async def _serve(self, on_ready: Callable[[], None]) -> None:
         site, loop = self._site, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, lambda: self._stop.is_set() or self._tasks.create_task(self._reload()))
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._stop.set)
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, self._tell_to_stop)
         stages = [site.books.keep_committing, site.books.keep_syncing_copies, self._dispatcher.run]
         stages += [self._patrol.keep_checking_cards, self._patrol.keep_watching_jobs]
         for stage in (*stages, self._keep_claim, self._keep_house):
             self._tasks.create_task(stage())
         control = Control(
-            self._layout.socket, Requests(site, self._dispatcher, self._patrol, self._tasks, self._stop.set)
+            self._layout.socket, Requests(site, self._dispatcher, self._patrol, self._tasks, self._tell_to_stop)
         )
         await control.open()
         try:
@@ -154,7 +195,8 @@ class Service:
             await self._stop.wait()
         finally:
             self._stop.set()
-            self._notifier.tell("STOPPING=1")
+            if self._is_told_to_stop:
+                self._notifier.tell("STOPPING=1")
             control.close()
             site.books.commit()
             site.books.copy_passing()
@@ -165,9 +207,13 @@ class Service:
             await asyncio.sleep(min(SCAN_EVERY, (self._notifier.watchdog or SCAN_EVERY * 4) / 4))
             if self._notifier.watchdog:
                 self._notifier.tell("WATCHDOG=1")
-            with contextlib.suppress(OSError):  # the stages that need a folder say that it is missing
-                self._claim.check()
-                self._claim.make_folders()
+            self._check_state()
+
+    def _check_state(self) -> None:
+        with contextlib.suppress(OSError):  # the stages that need a folder say that it is missing
+            self._claim.check()  # first, or the ledger that has replaced ours might be another daemon's
+            self._claim.make_folders()
+            self._site.books.ledger.database.check_files()
 
     async def _keep_house(self) -> None:
         while True:
@@ -193,7 +239,7 @@ class Service:
             settings = read_settings(self._layout.settings)
             if settings.shared != self._first_settings.shared:
                 raise SpoolError(f"{self._layout.settings}: shared cannot change while the daemon runs")
-            site.resources.settings = settings
+            site.resources.settings = self._latest_settings = settings
         except SpoolError as error:
             faults.append(f"{error} (the old settings stay)")
         try:

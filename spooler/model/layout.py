@@ -41,6 +41,12 @@ def id_in(folder_name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def attempt_in(record_name: str) -> tuple[Key, int] | None:
+    """The reverse of ``Layout.record``."""
+    match = re.fullmatch(r"([0-9]+(?:_[0-9]+)?)-([0-9]+)", record_name)
+    return (Key.of(match[1].replace("_", ".")), int(match[2])) if match else None
+
+
 class _Entry:
     """A path within a job's folder, which is put together only if it is asked for."""
 
@@ -83,6 +89,8 @@ class JobFolder:
     cleaned_script = _Entry(".spool-script")
     verdict = _Entry(".spool-verdict")
     note = _Entry(".spool-note")
+    tasks = _Entry("tasks")
+    attempts = _Entry("attempts")
     status = _Entry("status.json")
     result = _Entry("result")
     stdout = _Entry("stdout.log")
@@ -101,7 +109,7 @@ class JobFolder:
 
     def attempt(self, number: int) -> "JobFolder":
         """Where an earlier attempt's logs, result and status are kept."""
-        return JobFolder(self.path / "attempts" / str(number))
+        return JobFolder(self.attempts / str(number))
 
     def metrics(self, call: int | None) -> Path:
         return self.path / ("metrics.csv" if call is None else f"calls/{call}/metrics.csv")
@@ -131,6 +139,13 @@ class Boxes(NamedTuple):
         """Holds the folders that ``clean`` is about to delete."""
         return self.outbox / ".trash"
 
+    def stage(self, job_id: int) -> Path:
+        return self.intake / str(job_id)
+
+    def refusal(self, job_id: int) -> Path:
+        """Says why the drop in that stage must not run."""
+        return self.intake / f"{job_id}.refusal"
+
     def folder(self, name: str, job_id: int, task: int | None = None) -> JobFolder:
         folder = JobFolder(f"{self.outbox}/{disk_name(name)}@{job_id}")
         return folder if task is None else folder.task(task)
@@ -153,6 +168,13 @@ class Layout:
         self.lock = self.state / "daemon.lock"
         self.socket = self.state / "control.sock"
         self.ledger = self.state / "ledger.sqlite"
+        self.ledger_log = self.state / "ledger.sqlite-wal"
+        self.tally = self.state / "tally"
+        self.owners = self.state / "owners"
+        self.facts = self.state / "facts"
+        self.environments = self.state / "environments"
+        self.damaged = self.state / "damaged"
+        """Holds a folder for each ledger that was set aside."""
         self.service = self.state / "service"
         """Holds --system or --user, if the daemon is that systemd's to start."""
         self.records = self.state / "attempts"

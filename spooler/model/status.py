@@ -146,8 +146,25 @@ class Status(NamedTuple):
         )
 
     def encode(self) -> str:
-        """As the ledger and status.json hold it."""
+        """As status.json holds it."""
         return json.dumps(self.to_json())
+
+    def pack(self) -> str:
+        """As the ledger holds it: the values alone, in the order of the fields, so a new field goes last."""
+        return _pack(self)
+
+    @classmethod
+    def unpack(cls, values: list[Any]) -> "Status":
+        """Uses up the list. What many jobs have alike is kept once, since the daemon may hold a hundred thousand."""
+        alike = _unpacked(values[_KIND], values[_GRACE], *values[_STANDING], *values[_REQUEST])
+        values[_STANDING], values[_REQUEST], values[_KIND], values[_GRACE] = alike
+        (cpus, gpus), usage = values[_ALLOCATION], values[_USAGE]
+        values[_ALLOCATION] = Allocation(tuple(cpus), tuple(gpus)) if cpus or gpus else _NO_ALLOCATION
+        values[_USAGE] = _NO_USAGE if usage == [None, None] else Usage(*usage)
+        for index in _TUPLES:
+            if type(values[index]) is list:
+                values[index] = tuple(values[index])
+        return tuple.__new__(cls, values) if len(values) == len(cls._fields) else cls(*values)
 
     def to_json(self) -> dict[str, Any]:
         data = {"format": FORMAT, **self._asdict(), "id": self.id or None}
@@ -163,34 +180,32 @@ class Status(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Status":
-        """Fields that a later release added are passed over, and those that an earlier one lacked take their defaults.
-
-        What many jobs have alike is kept once, since the daemon may hold a hundred thousand.
-        """
+        """Fields that a later release added are passed over; those that an earlier one lacked take their defaults."""
         if data["format"] > FORMAT:
             raise SpoolError(
                 f"job {data.get('id')} has a status of format {data['format']}; upgrade Spooler to read it"
             )
-        known = {**cls._field_defaults, **data}
+        known = {**cls._field_defaults, **data, "id": data["id"] or 0}
         request, allocation, usage = data["request"], data["allocation"], data["usage"]
-        known["id"], known["state"] = data["id"] or 0, _state(data["state"])
-        known["request"] = _request(*_asked(request), request.get("gpu_mem"))
-        known["allocation"] = _allocation(tuple(allocation["cpus"]), tuple(allocation["gpus"]))
-        known["usage"] = _usage(usage["cpu_seconds"], usage["peak_mem"])
-        for name in ("command", "notes", "after", "after_any", "pool"):
-            if type(known[name]) is list:
-                known[name] = tuple(known[name])
-        known["user"], known["reason"], known["reason_code"], known["kind"], known["grace"] = _shared(_alike(known))
-        return cls._make(_in_order(known))
+        known["request"] = [*_asked(request), request.get("gpu_mem")]
+        known["allocation"] = allocation["cpus"], allocation["gpus"]
+        known["usage"] = [usage["cpu_seconds"], usage["peak_mem"]]
+        return cls.unpack(list(_in_order(known)))
 
 
 _ONLY_IF_SET = Status._fields[Status._fields.index("tasks") :]
+_place = Status._fields.index
+_STANDING = slice(_place("user"), _place("reason_code") + 1)
+_REQUEST, _ALLOCATION, _USAGE, _KIND, _GRACE = map(_place, ("request", "allocation", "usage", "kind", "grace"))
+_TUPLES = tuple(map(_place, ("command", "notes", "after", "after_any", "pool")))
+_NO_ALLOCATION, _NO_USAGE = Allocation(), Usage()
 _in_order, _asked = itemgetter(*Status._fields), itemgetter("cpus", "mem", "gpus", "time")
-_alike = itemgetter("user", "reason", "reason_code", "kind", "grace")
-_state, _request, _allocation, _usage = (
-    lru_cache(maxsize=256, typed=True)(kind) for kind in (State, Request, Allocation, Usage)
-)
-_shared = lru_cache(maxsize=256, typed=True)(lambda value: value)
+_pack = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@lru_cache(maxsize=256, typed=True)
+def _unpacked(kind: str | None, grace: float, user: str, state: str, reason: str, code: str, *request: Any) -> Any:
+    return (user, State(state), reason, code), Request(*request), kind, grace
 
 
 def incomplete(drop: str, user: str, reason_code: str, reason: str) -> Status:

@@ -1,0 +1,51 @@
+"""Whose each id is, kept outside the ledger: a rebuild cannot learn that from folders which anyone can name."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from spooler.host.rights import acting_as
+from spooler.model import durable
+
+_LEASE = 100
+"""Ids to a line, and so to a sync. A rebuild passes over those that were left."""
+
+
+class Owners:
+    """A file of lines ``[FIRST, LAST, USER]``, each on the disk before a job has one of its ids. Later lines win."""
+
+    def __init__(self, path: Path, last_id: int) -> None:
+        self._path = path
+        self._highest = last_id
+        self._lease: tuple[str, int] | None = None
+
+    def note(self, job_id: int, user: str) -> None:
+        if job_id <= self._highest:  # its commit failed at first, and others may have come past it
+            self.write([(job_id, job_id, user)])
+        elif not self._lease or self._lease[0] != user or job_id > self._lease[1]:
+            self._lease = None
+            self.write([(job_id, job_id + _LEASE - 1, user)])
+            self._lease = user, job_id + _LEASE - 1
+        self._highest = max(self._highest, job_id)
+
+    def write(self, leases: list[tuple[int, int, str]]) -> None:
+        lines = "".join(f"\n{json.dumps(lease)}" for lease in leases)  # the newline closes a line that was cut short
+        with acting_as(None):
+            is_new = not self._path.exists()
+            with open(os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "w") as file:
+                file.write(lines)
+            for path in (self._path, *[self._path.parent] * is_new):
+                durable.sync(path)
+
+    def look_up(self, job_ids: set[int]) -> tuple[dict[int, str], int]:
+        """The owners of those ids that it knows, and the highest id that may have been given out."""
+        owners: dict[int, str] = {}
+        highest = 0
+        with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError, TypeError):
+                    first, last, user = json.loads(line)
+                    owners |= dict.fromkeys(job_ids.intersection(range(first, last + 1)[:_LEASE]), user)
+                    highest = max(highest, last)
+        return owners, highest

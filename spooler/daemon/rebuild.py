@@ -1,0 +1,147 @@
+"""Filling an empty ledger from the job folders and the attempts' records.
+
+It takes one commit, and changes no status and no record, so after a crash it simply starts again. What it finds running
+is adopted afterwards, as at any start.
+"""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from spooler.daemon.admission import admit
+from spooler.daemon.census import Census, Entry
+from spooler.daemon.facts import LAST_REBUILD
+from spooler.daemon.fate import REBUILT, Verdict, fate_of
+from spooler.daemon.plan import Plan
+from spooler.daemon.recount import CHANGED, Found, recount
+from spooler.daemon.remains import Remains, read_anew, read_tasks, return_environments
+from spooler.daemon.site import Site
+from spooler.model.errors import Refused, SpoolError
+from spooler.model.options import Options, parse_options
+from spooler.model.states import State
+from spooler.model.status import IN_LINE, Request, Status, timestamp
+from spooler.model.target import Key
+from spooler.model.units import plural
+
+log = logging.getLogger(__name__)
+
+_WAITING = (State.QUEUED, State.HELD)
+_UNLESS = "spoolctl release runs it all the same"
+_AFTER_A_CRASH = f"the ledger was lost in a crash of the machine, and with it any start just before; {_UNLESS}"
+
+
+class Rebuild:
+    def __init__(self, site: Site, on_progress: Callable[[], None]) -> None:
+        self.census = Census(site)
+        self._site = site
+        self._ledger = site.books.ledger
+        self._on_progress = on_progress
+        self._states: Counter[State] = Counter()
+        self._waiting: Counter[str] = Counter()
+
+    def run(self) -> None:
+        ledger, census = self._ledger, self.census
+        is_news = ledger.database.tally.notes.damage or not census.is_empty
+        if is_news:
+            log.warning("rebuilding the ledger from the job folders")
+        for user in self._site.users:
+            with user.account.acting():
+                return_environments(user.outbox.boxes, user.account, ledger.environments)
+        with ledger.filling():
+            for entry in census.entries():
+                self._restore(entry)
+                self._on_progress()
+            if census.unlisted:
+                ledger.owners.write(census.unlisted)
+            if is_news:
+                ledger.set_fact(LAST_REBUILD, self._story())
+            ledger.set_origin(census.last_id)
+        if is_news:
+            log.warning("the ledger was %s", self._story())
+
+    def _story(self) -> str:
+        notes = self._ledger.database.tally.notes
+        counts = ", ".join(f"{self._states[state]} {state}" for state in State if self._states[state])
+        aside = self._site.layout.damaged / (notes.aside or "")
+        parts = (
+            f"rebuilt from the job folders at {timestamp()} ({notes.damage or 'it is missing or empty'})",
+            plural(self._states.total(), "job") + (counts and f": {counts}"),
+            (left := self.census.left_alone.total()) and f"{plural(left, 'folder')} left alone, as err.log says",
+            notes.aside and aside.exists() and f"what was left of the old one is in {aside}",
+        )
+        return "; ".join(str(part) for part in parts if part)
+
+    def _restore(self, entry: Entry) -> None:
+        claim, outbox = entry.remains.claim, entry.outbox
+        status = Status(entry.id, entry.name, outbox.account.name, State.QUEUED, IN_LINE, "queue", drop=entry.name)
+        if claim:
+            status = status._replace(drop=claim.drop, kind=claim.kind, command=claim.command, notes=claim.notes)
+        status = status._replace(submitted=(claim and claim.submitted) or timestamp())
+        with outbox.account.acting():
+            status, plan = self._read(status, entry)
+            tasks = dict(read_tasks(outbox.folder(status))) if plan.options.is_sweep or (claim and claim.tasks) else {}
+        tasks = {number: Remains() for number in entry.traces if number >= 0} | tasks
+        found = Found(claim, tasks, entry.traces)
+        is_sweep = -1 not in entry.traces and bool(tasks or (claim.tasks if claim else plan.options.is_sweep))
+        if is_sweep and not found.fits(plan):
+            plan = found.stand_in(plan)
+        elif plan.options.is_sweep and not is_sweep:
+            plan = Plan(obstacle=CHANGED)
+        status, verdict = self._admit(status, plan, claim)
+        plan = replace(plan, obstacle=str(verdict.refusal) if verdict.refusal else None)
+
+        if is_sweep:
+            status, rest, rows = recount(status, plan, found, verdict)
+        else:
+            status, rest, rows = fate_of(status, entry.remains, entry.traces.get(-1), verdict), None, []
+        self._ledger.insert(status, plan, rest, is_copied=entry.remains.is_copy_of(status))
+        for task in rows:
+            self._ledger.insert_task(task, is_copied=tasks.get(task.key.task, Remains()).is_copy_of(task))
+        self._states[status.state] += 1
+        self._waiting[status.user] += status.state in _WAITING
+        if not claim or (status.state is not claim.state and status.state not in (State.RUNNING, State.QUEUED)):
+            log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
+
+    def _read(self, status: Status, entry: Entry) -> tuple[Status, Plan]:
+        if (claim := entry.remains.claim) and claim.state is State.REJECTED:
+            return status, Plan(obstacle=claim.reason)
+        try:
+            drop = read_anew(entry.outbox.folder(status), status, entry.outbox.account, self._ledger.environments)
+        except SpoolError as error:
+            return status, Plan(obstacle=str(error))
+        command = status.command or drop.plan.script or drop.plan.options.command
+        return status._replace(kind=drop.kind, command=command, pool=drop.pool), drop.plan
+
+    def _admit(self, status: Status, plan: Plan, claim: Status | None) -> tuple[Status, Verdict]:
+        """As if it were submitted now, but that it follows the jobs that it was bound to."""
+        options, doubt = plan.options, None
+        if self._ledger.database.outlived_a_crash_of_the_machine:
+            doubt = _AFTER_A_CRASH
+        if claim:
+            is_known = {job: bool(self._ledger.get(Key.of(job))) for job in (*claim.after, *claim.after_any)}
+            after, after_any = (tuple(str(j) for j in jobs if is_known[j]) for jobs in (claim.after, claim.after_any))
+            options = options._replace(after=after, after_any=after_any)
+            if (gone := [job for job in claim.after if not is_known[job]]) and claim.attempt == 1:
+                doubt = f"the ledger was rebuilt without job {gone[0]}, which had to complete first; {_UNLESS}"
+        unfit = status._replace(request=claim.request) if claim else status  # it is shown, but gets no further attempt
+        if plan.obstacle:
+            return unfit, Verdict(Refused(REBUILT, f"when the ledger was rebuilt: {plan.obstacle}"))
+        # A retry may have raised these two, and its owner could as well have asked for them from the start.
+        raised = _with_limits(options, claim.request) if claim else options
+        ahead = self._waiting[status.user] if claim and claim.state in _WAITING else -1
+        for tried in (raised, options):
+            try:
+                admitted = admit(status, replace(plan, options=tried), ahead, self._site.resources, self._site.books)
+                return admitted._replace(notes=status.notes), Verdict(doubt=doubt)
+            except SpoolError as error:
+                code = error.code if isinstance(error, Refused) else "bad_drop"
+                refusal = Refused(code, f"when the ledger was rebuilt: {error}")
+        return unfit, Verdict(refusal)
+
+
+def _with_limits(options: Options, request: Request) -> Options:
+    with contextlib.suppress(SpoolError):
+        return options.overridden_by(parse_options(Options(mem=request.mem, time=request.time).spelled()))
+    return options
