@@ -9,6 +9,7 @@ from spooler.daemon.plan import Plan
 from spooler.daemon.resources import Resources
 from spooler.daemon.users import User, Users
 from spooler.host.login import Login
+from spooler.model.errors import Refused
 from spooler.model.layout import Layout
 
 
@@ -21,6 +22,8 @@ class Site:
     confinement: Confinement
 
     async def login_for(self, user: User, plan: Plan) -> Login:
+        if plan.obstacle:
+            raise Refused("cannot_start", plan.obstacle)
         if plan.environment is None:
             return await user.logins.get(user.account, partial(self.confinement.placer, user.account))
         return Login(plan.environment.inherited, plan.umask or 0)
