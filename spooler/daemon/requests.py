@@ -88,7 +88,8 @@ class Requests:
                 return {"lines": list(filter(None, [hindrance and hindrance.reason, *cards]))}
             case "doctor":
                 await self._freshen_cards()
-                return {"rows": doctor.report(site.resources, site.confinement, self.dispatcher.hindrance())}
+                rows = doctor.report(site.resources, site.confinement, self.dispatcher.hindrance())
+                return {"rows": rows + doctor.last_rebuild(site.layout)}
             case "load":
                 await self._freshen_cards()
                 return self._load()
