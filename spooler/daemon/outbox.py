@@ -49,16 +49,6 @@ class Outbox:
         return self.boxes.folder(status.name, status.id, status.task)
 
     @_as_owner
-    def last_id(self) -> int:
-        ids = (
-            id_in(name) or 0
-            for name in (
-                os.listdir(self.boxes.outbox) if os.access(self.boxes.outbox, os.R_OK, effective_ids=True) else ()
-            )
-        )
-        return max((job_id for job_id in ids if job_id < 10**12), default=0)
-
-    @_as_owner
     def write_status(self, status: Status) -> None:
         """Not synced, since the ledger has it. See ``sync_status``."""
         folder = self.folder(status)
