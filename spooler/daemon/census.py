@@ -65,7 +65,7 @@ class Census:
         for key, attempt in sorted(filter(None, map(attempt_in, os.listdir(layout.records)))):
             file = RecordFile(layout.record(key, attempt), self._is_shared)
             is_held, record = file.is_held(), file.read()
-            is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and not cgroup.remove(record.cgroup))
+            is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and cgroup.members(record.cgroup))
             has_begun = is_alive or record.boot != boot_id() or any((record.started, record.ending, record.stop))
             trace = Trace(attempt, file.booked(), has_begun, is_over=bool(record.ending) and not is_alive)
             traces.setdefault(key.id, {})[key.task] = trace

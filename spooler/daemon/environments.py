@@ -5,6 +5,7 @@ They are in no job's folder, so a rebuild would have nowhere to find them if the
 
 import contextlib
 import os
+import zlib
 from collections.abc import Container
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class Environments:
         """The copy of a client's job runs in the login environment. An empty file tells that from a lost one."""
         if plan.environment:
             return f"{job.user}/{plan.environment.digest}"
-        return _login(job.user, job.id) if plan.python else None
+        return _login(job.user, job.id, job.drop) if plan.python else None
 
     def keep(self, name: str, environment: Environment | None) -> None:
         """On the disk when this returns."""
@@ -41,12 +42,13 @@ class Environments:
     def _write(self, path: Path, data: bytes) -> None:
         for folder in (self._folder, path.parent):
             durable.make_folder(folder, 0o700)
-        path.unlink(missing_ok=True)
+        (temporary := path.with_name(".new")).unlink(missing_ok=True)
+        durable.create(temporary, data, 0o600)
+        durable.rename(temporary, path)
         try:
-            durable.create(path, data, 0o600)
             durable.sync(path.parent)
         except OSError:
-            path.unlink(missing_ok=True)  # or the next try would take it for synced
+            path.unlink()  # or the next try would take it for synced
             raise
 
     def read(self, user: str, digest: str) -> Environment | None:
@@ -56,9 +58,9 @@ class Environments:
             return found if found.digest == digest else None
         return None
 
-    def is_login(self, user: str, job_id: int) -> bool:
+    def is_login(self, user: str, job_id: int, drop: str) -> bool:
         with acting_as(None):
-            return (self._folder / _login(user, job_id)).exists()
+            return (self._folder / _login(user, job_id, drop)).exists()
 
     def remove_all_but(self, in_use: Container[str]) -> None:
         for folder, _, names in os.walk(self._folder):
@@ -68,5 +70,6 @@ class Environments:
                         os.unlink(f"{folder}/{name}")
 
 
-def _login(user: str, job_id: int) -> str:
-    return f"{user}/login-{job_id}"
+def _login(user: str, job_id: int, drop: str) -> str:
+    """An id whose commit failed may go to another drop."""
+    return f"{user}/login-{job_id}-{zlib.crc32(os.fsencode(drop)):08x}"

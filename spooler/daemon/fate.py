@@ -15,6 +15,8 @@ from spooler.model.status import IN_LINE, ON_HOLD, Allocation, Status, Usage, ti
 REBUILT = "rebuilt"
 """The reason code of what a rebuild could not tell."""
 
+_ON_ITS_WAY = (State.QUEUED, State.RUNNING)
+
 
 class Trace(NamedTuple):
     """What an attempt's record says."""
@@ -62,13 +64,11 @@ def fate_of(fresh: Status, remains: Remains, trace: Trace | None, verdict: Verdi
 
 def _is_open(trace: Trace, remains: Remains) -> bool:
     """False for the record of an attempt that was concluded, and for that of a start which was never committed."""
-    claim = remains.claim
-    if not trace.has_begun:
-        return bool(claim and claim.attempt == trace.attempt and claim.state in (State.QUEUED, State.RUNNING))
-    if not claim or not trace.is_over:
+    if not (claim := remains.claim) or claim.attempt < trace.attempt or (trace.has_begun and not trace.is_over):
         return True
-    is_concluded = claim.attempt == trace.attempt and claim.state.is_final and claim.started
-    return not is_concluded and claim.attempt <= trace.attempt
+    if claim.attempt > trace.attempt:
+        return False
+    return not (claim.state.is_final and claim.started) if trace.has_begun else claim.state in _ON_ITS_WAY
 
 
 def _with_history(fresh: Status, claim: Status) -> Status:

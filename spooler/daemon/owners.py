@@ -18,15 +18,16 @@ class Owners:
     def __init__(self, path: Path, last_id: int) -> None:
         self._path = path
         self._highest = last_id
-        self._lease: tuple[str, int] | None = None
+        self._user, self._leased = "", range(0)
 
     def note(self, job_id: int, user: str) -> None:
-        if job_id <= self._highest:  # its commit failed at first, and others may have come past it
+        is_leased = user == self._user and job_id in self._leased
+        if not is_leased and job_id <= self._highest:  # its commit failed at first, and others have come past it
             self.write([(job_id, job_id, user)])
-        elif not self._lease or self._lease[0] != user or job_id > self._lease[1]:
-            self._lease = None
+        elif not is_leased:
+            self._leased = range(0)
             self.write([(job_id, job_id + _LEASE - 1, user)])
-            self._lease = user, job_id + _LEASE - 1
+            self._user, self._leased = user, range(job_id, job_id + _LEASE)
         self._highest = max(self._highest, job_id)
 
     def write(self, leases: list[tuple[int, int, str]]) -> None:

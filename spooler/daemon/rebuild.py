@@ -17,7 +17,9 @@ from spooler.daemon.fate import REBUILT, Verdict, fate_of
 from spooler.daemon.plan import Plan
 from spooler.daemon.recount import CHANGED, Found, recount
 from spooler.daemon.remains import Remains, read_anew, read_tasks, return_environments
+from spooler.daemon.roster import Rest
 from spooler.daemon.site import Site
+from spooler.daemon.trouble import may_pass
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.options import Options, parse_options
 from spooler.model.states import State
@@ -74,14 +76,43 @@ class Rebuild:
         return "; ".join(str(part) for part in parts if part)
 
     def _restore(self, entry: Entry) -> None:
-        claim, outbox = entry.remains.claim, entry.outbox
-        status = Status(entry.id, entry.name, outbox.account.name, State.QUEUED, IN_LINE, "queue", drop=entry.name)
-        if claim:
-            status = status._replace(drop=claim.drop, kind=claim.kind, command=claim.command, notes=claim.notes)
-        status = status._replace(submitted=(claim and claim.submitted) or timestamp())
-        with outbox.account.acting():
-            status, plan = self._read(status, entry)
-            tasks = dict(read_tasks(outbox.folder(status))) if plan.options.is_sweep or (claim and claim.tasks) else {}
+        try:
+            status, plan, rest, tasks = self._judge(entry, *self._read(entry))
+        except Exception as error:  # one user's folder must not keep the spool from starting
+            if may_pass(error):
+                raise
+            log.exception("job %d: cannot make sense of its folder", entry.id)
+            entry, unread = entry._replace(remains=Remains()), Plan(obstacle="its folder could not be read")
+            status, plan, rest, tasks = self._judge(entry, _described(entry), unread, {})
+        self._ledger.insert(status, plan, rest, is_copied=entry.remains.is_copy_of(status))
+        for task, is_copied in tasks:
+            self._ledger.insert_task(task, is_copied)
+        self._states[status.state] += 1
+        self._waiting[status.user] += status.state in _WAITING
+        claim = entry.remains.claim
+        if status.state not in (State.RUNNING, State.QUEUED, claim and claim.state):
+            log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
+
+    def _read(self, entry: Entry) -> tuple[Status, Plan, dict[int, Remains]]:
+        status, claim, account = _described(entry), entry.remains.claim, entry.outbox.account
+        if claim and claim.state is State.REJECTED:
+            return status, Plan(obstacle=claim.reason), {}
+        folder = entry.outbox.folder(status)
+        with account.acting():
+            try:
+                drop = read_anew(folder, status, account, self._ledger.environments)
+                plan, command = drop.plan, status.command or drop.plan.script or drop.plan.options.command
+                status = status._replace(kind=drop.kind, command=command, pool=drop.pool)
+            except SpoolError as error:
+                plan = Plan(obstacle=str(error))
+            is_sweep = claim.tasks if claim else plan.options.is_sweep or plan.obstacle
+            return status, plan, dict(read_tasks(folder)) if is_sweep else {}
+
+    def _judge(
+        self, entry: Entry, status: Status, plan: Plan, tasks: dict[int, Remains]
+    ) -> tuple[Status, Plan, Rest | None, list[tuple[Status, bool]]]:
+        """With each task that gets a row, whether its status.json says the same already."""
+        claim = entry.remains.claim
         tasks = {number: Remains() for number in entry.traces if number >= 0} | tasks
         found = Found(claim, tasks, entry.traces)
         is_sweep = -1 not in entry.traces and bool(tasks or (claim.tasks if claim else plan.options.is_sweep))
@@ -91,28 +122,10 @@ class Rebuild:
             plan = Plan(obstacle=CHANGED)
         status, verdict = self._admit(status, plan, claim)
         plan = replace(plan, obstacle=str(verdict.refusal) if verdict.refusal else None)
-
-        if is_sweep:
-            status, rest, rows = recount(status, plan, found, verdict)
-        else:
-            status, rest, rows = fate_of(status, entry.remains, entry.traces.get(-1), verdict), None, []
-        self._ledger.insert(status, plan, rest, is_copied=entry.remains.is_copy_of(status))
-        for task in rows:
-            self._ledger.insert_task(task, is_copied=tasks.get(task.key.task, Remains()).is_copy_of(task))
-        self._states[status.state] += 1
-        self._waiting[status.user] += status.state in _WAITING
-        if not claim or (status.state is not claim.state and status.state not in (State.RUNNING, State.QUEUED)):
-            log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
-
-    def _read(self, status: Status, entry: Entry) -> tuple[Status, Plan]:
-        if (claim := entry.remains.claim) and claim.state is State.REJECTED:
-            return status, Plan(obstacle=claim.reason)
-        try:
-            drop = read_anew(entry.outbox.folder(status), status, entry.outbox.account, self._ledger.environments)
-        except SpoolError as error:
-            return status, Plan(obstacle=str(error))
-        command = status.command or drop.plan.script or drop.plan.options.command
-        return status._replace(kind=drop.kind, command=command, pool=drop.pool), drop.plan
+        if not is_sweep:
+            return fate_of(status, entry.remains, entry.traces.get(-1), verdict), plan, None, []
+        status, rest, rows = recount(status, plan, found, verdict)
+        return status, plan, rest, [(task, tasks.get(task.key.task, Remains()).is_copy_of(task)) for task in rows]
 
     def _admit(self, status: Status, plan: Plan, claim: Status | None) -> tuple[Status, Verdict]:
         """As if it were submitted now, but that it follows the jobs that it was bound to."""
@@ -123,14 +136,15 @@ class Rebuild:
             is_known = {job: bool(self._ledger.get(Key.of(job))) for job in (*claim.after, *claim.after_any)}
             after, after_any = (tuple(str(j) for j in jobs if is_known[j]) for jobs in (claim.after, claim.after_any))
             options = options._replace(after=after, after_any=after_any)
-            if (gone := [job for job in claim.after if not is_known[job]]) and claim.attempt == 1:
+            if (gone := [job for job in claim.after if not is_known[job]]) and claim.attempt == 1 and not claim.started:
                 doubt = f"the ledger was rebuilt without job {gone[0]}, which had to complete first; {_UNLESS}"
         unfit = status._replace(request=claim.request) if claim else status  # it is shown, but gets no further attempt
         if plan.obstacle:
             return unfit, Verdict(Refused(REBUILT, f"when the ledger was rebuilt: {plan.obstacle}"))
         # A retry may have raised these two, and its owner could as well have asked for them from the start.
         raised = _with_limits(options, claim.request) if claim else options
-        ahead = self._waiting[status.user] if claim and claim.state in _WAITING else -1
+        is_waiting = claim and any(state in _WAITING for state in (claim.state, *(claim.tasks or ())))
+        ahead = self._waiting[status.user] if is_waiting else -1  # the cap on the queue does not concern the others
         for tried in (raised, options):
             try:
                 admitted = admit(status, replace(plan, options=tried), ahead, self._site.resources, self._site.books)
@@ -139,6 +153,13 @@ class Rebuild:
                 code = error.code if isinstance(error, Refused) else "bad_drop"
                 refusal = Refused(code, f"when the ledger was rebuilt: {error}")
         return unfit, Verdict(refusal)
+
+
+def _described(entry: Entry) -> Status:
+    status = Status(entry.id, entry.name, entry.outbox.account.name, State.QUEUED, IN_LINE, "queue", drop=entry.name)
+    if claim := entry.remains.claim:
+        status = status._replace(drop=claim.drop, kind=claim.kind, command=claim.command, notes=claim.notes)
+    return status._replace(submitted=(claim and claim.submitted) or timestamp())
 
 
 def _with_limits(options: Options, request: Request) -> Options:

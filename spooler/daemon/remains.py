@@ -142,7 +142,7 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
     except Exception as error:  # one bad folder must not stop the rebuild at each start
         _raise_if_passing(error)
         raise SpoolError(explain(error)) from None
-    if digest and not environments.is_login(account.name, job.id):
+    if digest and not environments.is_login(account.name, job.id, job.drop):
         if not (environment := environments.read(account.name, digest)):
             return replace(drop, plan=replace(plan, obstacle=GONE))
         plan = replace(
@@ -159,7 +159,7 @@ def _entry(folder: JobFolder, job: Status) -> Path:
     dropped = JobFolder.aside(job.drop) if job.drop in JobFolder.RESERVED else job.drop
     if dropped in names and (job.kind == "script" or dropped.lower().endswith(".toml")):
         return folder.path / dropped
-    if job.kind or folder.manifest.name in names or folder.function.name in names:
+    if job.kind or folder.manifest.name in map(str.lower, names) or folder.function.name in names:
         return folder.path
     own = [name for name in names if name not in JobFolder.RESERVED and not name.startswith(".")]
     own = [name for name in own if disk_name(name) == job.name] or own
@@ -172,9 +172,11 @@ def return_environments(boxes: Boxes, account: Account, environments: Environmen
         for name in names_in(boxes.stage(number)):
             folder = JobFolder(boxes.stage(number) / name)
             with _unless_unreadable():
-                if os.path.lexists(folder.environment) or environments.is_login(account.name, number):
+                if os.path.lexists(folder.environment) or environments.is_login(account.name, number, name):
                     continue
                 if environment := environments.read(account.name, Submission.read(folder.submission).environment):
                     durable.create(folder.environment, environment.data, 0o400)
+                    durable.sync(folder.path)
                 else:
                     durable.create(boxes.refusal(number), f"bad_drop {GONE}".encode())
+                    durable.sync(boxes.intake)
