@@ -5,6 +5,7 @@ import errno
 import itertools
 import logging
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -128,7 +129,7 @@ class Database:
         if not self.is_damaged:
             self.is_damaged = True
             if not self.tally.notes.is_condemned:
-                cause = cause.encode("ascii", "replace").decode().partition(" with text")[0][:120]
+                cause = re.sub(r"[^\w .,:()-]", "", cause.partition(" with text")[0], flags=re.ASCII)[:200]  # no row
                 log.error("the ledger %s is damaged: %s", self._layout.ledger, cause)
                 with contextlib.suppress(OSError), acting_as(None):  # setting it aside insists
                     self.tally.write(damage=cause, aside=self._free_name(), is_condemned=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import bundle, is_alive, text_of, until
+from harness import Spool, bundle, is_alive, text_of, until
 from spooler.client.connection import DaemonDown
 from spooler.daemon import ledger as ledger_module
 from spooler.daemon.ledger import Ledger
@@ -333,6 +333,24 @@ def test_daemon_that_meets_damage_while_it_serves_rebuilds_and_goes_on(spool, ga
     gate.open()
     assert (spool.final(2)["exit_code"], spool.stdout(2), spool.final(3)["state"]) == (3, f"{pid}\n", "completed")
     assert spool.run("new.sh", "true")["id"] > 3
+
+
+def test_rebuild_that_finds_no_room_is_done_at_the_next_start(small_disk, tmp_path):
+    spool = Spool(small_disk / "spool", tmp_path).configure(limits="min_free_disk = 0").start()
+    spool.ask("pause", reason="")
+    accepted(spool, "job.sh", "echo ran")
+    spool.end()
+    with contextlib.closing(sqlite3.connect(spool.layout.ledger)) as ledger, ledger:
+        ledger.execute("UPDATE jobs SET status = substr(status, 9)")  # it shows only as the queue is loaded
+    damaged = spool.layout.ledger.read_bytes()
+    room = os.statvfs(small_disk)
+    (small_disk / "filler").write_bytes(bytes(room.f_bavail * room.f_frsize))
+    assert spool.start().daemon.wait() == 1
+    assert "full" in text_of(tmp_path / "daemon.stderr").splitlines()[-1]
+    (small_disk / "filler").unlink()
+    spool.start().ask("resume")
+    assert (spool.stdout(spool.final(1)), set_aside(spool.layout)["ledger.sqlite"]) == ("ran\n", damaged)
+    spool.close()
 
 
 def test_crash_at_every_step_of_a_rebuild_costs_nothing(spool):
