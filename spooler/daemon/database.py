@@ -59,13 +59,14 @@ class Database:
 
     def _open(self) -> None:
         size, log_size = (path.stat().st_size if path.exists() else None for path in self._files)
-        # Finding no database, SQLite would delete the log.
         if self.tally.notes.is_condemned:
             raise self.condemn("it was found damaged")
-        if not size and (log_size or self.tally.last_change[0]):
+        if not size and (log_size or self.tally.last_change[0]):  # finding no database, SQLite would delete the log
             raise self.condemn("it is missing" if size is None else "it is empty")
         if size and size % _PAGE and not log_size:
             raise self.condemn("it is cut short")
+        if log_size is None and self.tally.notes.has_log and self.follows_a_power_cut:
+            raise self.condemn("its log is missing")  # the tally may have lost its last note too
         # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
         os.close(os.open(self._layout.ledger, os.O_RDWR | os.O_CREAT, 0o600))
         self.connection.close()
@@ -157,10 +158,11 @@ class Database:
     def note_serving(self) -> None:
         """Whatever the last daemon left undone, or damaged, has been made good."""
         with contextlib.suppress(OSError):  # a disk that is too full even for this is no reason not to serve
-            self.tally.write(format=len(self._migrations), boot=boot_id(), damage=None, aside=None)
+            self.tally.write(format=len(self._migrations), boot=boot_id(), has_log=True, damage=None, aside=None)
 
     @property
-    def outlived_a_crash_of_the_machine(self) -> bool:
+    def follows_a_power_cut(self) -> bool:
+        """Or any other end of the machine's that the last daemon did not get to stop for."""
         return self.tally.notes.boot not in (None, boot_id())
 
     def close(self) -> None:
@@ -168,10 +170,9 @@ class Database:
             if self.is_damaged:
                 self._set_aside()
                 return
+            with contextlib.suppress(OSError):  # an earlier boot stays noted until a daemon has recovered from it
+                self.tally.write(has_log=False, boot=self.tally.notes.boot if self.follows_a_power_cut else None)
             self.connection.close()
-            if self.tally.notes.boot == boot_id():
-                with contextlib.suppress(OSError):
-                    self.tally.write(boot=None)
 
     def _set_aside(self) -> None:
         """Can be done again. It is closed only once it has moved, or SQLite would copy its log into it."""
@@ -183,7 +184,7 @@ class Database:
             durable.rename(path, aside / path.name)
             durable.sync(aside)
         self.tally.last_change = 0, 0
-        self.tally.write(is_condemned=False)
+        self.tally.write(is_condemned=False, has_log=False)
         self.connection.close()
         self.is_damaged = False
 

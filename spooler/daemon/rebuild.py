@@ -130,7 +130,7 @@ class Rebuild:
     def _admit(self, status: Status, plan: Plan, claim: Status | None) -> tuple[Status, Verdict]:
         """As if it were submitted now, but that it follows the jobs that it was bound to."""
         options, doubt = plan.options, None
-        if self._ledger.database.outlived_a_crash_of_the_machine:
+        if self._ledger.database.follows_a_power_cut:
             doubt = _AFTER_A_CRASH
         if claim:
             is_known = {job: bool(self._ledger.get(Key.of(job))) for job in (*claim.after, *claim.after_any)}

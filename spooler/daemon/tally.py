@@ -20,6 +20,8 @@ class Notes(NamedTuple):
     format: int = 0
     boot: str | None = None
     """Of the machine, for as long as a daemon has the ledger open."""
+    has_log: bool = False
+    """SQLite removes the write-ahead log only as it closes the ledger."""
     damage: str | None = None
     """From when it is found until the rebuild is done."""
     aside: str | None = None

@@ -274,12 +274,14 @@ def test_no_id_comes_again_and_no_job_runs_without_what_it_needs(spool):
 
 def test_waiting_jobs_are_held_if_the_ledger_was_lost_in_a_power_cut(spool):
     spool.ask("pause", reason="")
+    tally = spool.layout.tally.read_text()  # it is not synced either
     accepted(spool, "job.sh", "true")
     accepted(spool, "sweep.sh", "#SPOOL --array 0-3\ntrue")
     spool.crash()
     spool.layout.ledger_log.unlink()
-    spool.layout.tally.write_text(spool.layout.tally.read_text().replace(boot_id(), "an-earlier-boot"))
+    spool.layout.tally.write_text(tally.replace(boot_id(), "an-earlier-boot"))
     assert [(job["state"], job["reason_code"]) for job in spool.start().jobs()] == [("held", "rebuilt")] * 2
+    assert "its log is missing" in spool.doctor()["ledger"]
     spool.ask("resume")
     spool.ask("release", jobs=["1", "2"])
     assert states([spool.final(1), spool.final(2)]) == ["completed"] * 2
