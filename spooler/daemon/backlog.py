@@ -27,7 +27,8 @@ class Backlog:
 
     def __init__(self, books: Books) -> None:
         self._books = books
-        self._changed: set[Key] = set()
+        self._changed: dict[Key, None] = {}
+        """Not a set: a restart notes a long queue in order, and sorting that costs next to nothing."""
         self._lanes: dict[_Lane, list[Key]] = {}
         self._lane_of: dict[Key, _Lane] = {}
         self._waits: dict[_Lane, Wait] = {}
@@ -39,7 +40,7 @@ class Backlog:
         self._alarms: list[tuple[float, Key]] = []
 
     def note(self, key: Key) -> None:
-        self._changed.add(key)
+        self._changed[key] = None
 
     def reconsider(self, job: Status) -> None:
         """For when a job that this one follows is to run again."""
@@ -52,7 +53,7 @@ class Backlog:
         while self._alarms and self._alarms[0][0] <= now:
             self.note(heapq.heappop(self._alarms)[1])
         while self._changed:
-            batch, self._changed = sorted(self._changed), set()
+            batch, self._changed = sorted(self._changed), {}
             for key in batch:
                 self._file(key, now)
         return self._alarms[0][0] if self._alarms else math.inf
