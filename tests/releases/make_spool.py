@@ -13,9 +13,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from releases import archive
+
 import spooler
 from harness import REPOSITORY, Spool, until
-from releases import archive
 from spooler.host.machine import boot_id
 
 # The name is made up from the start, since a real one such as "root" could not be told from other text afterwards.

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from releases import archive
 
 from harness import Spool
-from releases import archive
 from spooler.model.layout import own_name
 
 KEPT = sorted(Path(__file__).parent.glob("*.spool"))
