@@ -29,7 +29,7 @@ class Trace(NamedTuple):
     """It has an ending, and nothing of it is left."""
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     """Of admission, on whatever of a job is still to run."""
 
     refusal: Refused | None = None
@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
     """Why its owner must say whether it is to run."""
 
 
-def fate_of(fresh: Status, remains: Remains, trace: Trace | None, verdict: Verdict) -> Status:
+def fate_of(fresh: Status, remains: Remains, trace: Trace | None, ruling: Ruling) -> Status:
     """``fresh`` is the job as admission would queue it now."""
     claim = remains.claim
     status = _with_history(fresh, claim) if claim else fresh
@@ -51,11 +51,11 @@ def fate_of(fresh: Status, remains: Remains, trace: Trace | None, verdict: Verdi
     if claim.state.is_final:
         return status
     waiting = _anew(status, started=None)
-    if refusal := verdict.refusal:
+    if refusal := ruling.refusal:
         state = State.REJECTED if status.task is None else State.CANCELLED
         return waiting._replace(state=state, reason_code=refusal.code, reason=str(refusal), ended=timestamp())
-    if claim.state is State.HELD or verdict.doubt:
-        code, reason = (REBUILT, verdict.doubt) if verdict.doubt else ("held", ON_HOLD)
+    if claim.state is State.HELD or ruling.doubt:
+        code, reason = (REBUILT, ruling.doubt) if ruling.doubt else ("held", ON_HOLD)
         return waiting._replace(state=State.HELD, reason_code=code, reason=reason)
     if claim.reason_code == "backoff" and claim.retry_at:
         return waiting._replace(retry_at=claim.retry_at)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from spooler.daemon.admission import admit
 from spooler.daemon.census import Census, Entry
 from spooler.daemon.facts import LAST_REBUILD
-from spooler.daemon.fate import REBUILT, Verdict, fate_of
+from spooler.daemon.fate import REBUILT, Ruling, fate_of
 from spooler.daemon.plan import Plan
 from spooler.daemon.recount import CHANGED, Found, recount
 from spooler.daemon.remains import Remains, read_anew, read_tasks, return_environments
@@ -120,14 +120,14 @@ class Rebuild:
             plan = found.stand_in(plan)
         elif plan.options.is_sweep and not is_sweep:
             plan = Plan(obstacle=CHANGED)
-        status, verdict = self._admit(status, plan, claim)
-        plan = replace(plan, obstacle=str(verdict.refusal) if verdict.refusal else None)
+        status, ruling = self._admit(status, plan, claim)
+        plan = replace(plan, obstacle=str(ruling.refusal) if ruling.refusal else None)
         if not is_sweep:
-            return fate_of(status, entry.remains, entry.traces.get(-1), verdict), plan, None, []
-        status, rest, rows = recount(status, plan, found, verdict)
+            return fate_of(status, entry.remains, entry.traces.get(-1), ruling), plan, None, []
+        status, rest, rows = recount(status, plan, found, ruling)
         return status, plan, rest, [(task, tasks.get(task.key.task, Remains()).is_copy_of(task)) for task in rows]
 
-    def _admit(self, status: Status, plan: Plan, claim: Status | None) -> tuple[Status, Verdict]:
+    def _admit(self, status: Status, plan: Plan, claim: Status | None) -> tuple[Status, Ruling]:
         """As if it were submitted now, but that it follows the jobs that it was bound to."""
         options, doubt = plan.options, None
         if self._ledger.database.follows_a_power_cut:
@@ -140,7 +140,7 @@ class Rebuild:
                 doubt = f"the ledger was rebuilt without job {gone[0]}, which had to complete first; {_UNLESS}"
         unfit = status._replace(request=claim.request) if claim else status  # it is shown, but gets no further attempt
         if plan.obstacle:
-            return unfit, Verdict(Refused(REBUILT, f"when the ledger was rebuilt: {plan.obstacle}"))
+            return unfit, Ruling(Refused(REBUILT, f"when the ledger was rebuilt: {plan.obstacle}"))
         # A retry may have raised these two, and its owner could as well have asked for them from the start.
         raised = _with_limits(options, claim.request) if claim else options
         is_waiting = claim and any(state in _WAITING for state in (claim.state, *(claim.tasks or ())))
@@ -148,11 +148,11 @@ class Rebuild:
         for tried in (raised, options):
             try:
                 admitted = admit(status, replace(plan, options=tried), ahead, self._site.resources, self._site.books)
-                return admitted._replace(notes=status.notes), Verdict(doubt=doubt)
+                return admitted._replace(notes=status.notes), Ruling(doubt=doubt)
             except SpoolError as error:
                 code = error.code if isinstance(error, Refused) else "bad_drop"
                 refusal = Refused(code, f"when the ledger was rebuilt: {error}")
-        return unfit, Verdict(refusal)
+        return unfit, Ruling(refusal)
 
 
 def _described(entry: Entry) -> Status:

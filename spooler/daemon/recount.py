@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from spooler.daemon.fate import REBUILT, Trace, Verdict, fate_of
+from spooler.daemon.fate import REBUILT, Ruling, Trace, fate_of
 from spooler.daemon.plan import Plan
 from spooler.daemon.remains import Remains
 from spooler.daemon.roster import Rest, Roster
@@ -75,7 +75,7 @@ def _roster(plan: Plan) -> Roster:
     return Roster(shape, Rest(), set(), plan.lines.__getitem__)
 
 
-def recount(fresh: Status, plan: Plan, found: Found, verdict: Verdict) -> tuple[Status, Rest, list[Status]]:
+def recount(fresh: Status, plan: Plan, found: Found, ruling: Ruling) -> tuple[Status, Rest, list[Status]]:
     """The sweep, its untouched tasks, and those that get a row."""
     roster, claim = _roster(plan), found.claim
     fresh = fresh._replace(tasks={State.QUEUED.value: roster.left})
@@ -84,16 +84,16 @@ def recount(fresh: Status, plan: Plan, found: Found, verdict: Verdict) -> tuple[
         task = roster.untouched(fresh, number)
         if plan.obstacle and remains.claim:
             task = task._replace(inputs=remains.claim.inputs)
-        tasks.append(fate_of(task, remains, found.traces.get(number), verdict))
+        tasks.append(fate_of(task, remains, found.traces.get(number), ruling))
     rest, others = _without_folders(roster, found)
     for number, (state, code, reason, _) in others.items():
         ended = timestamp() if State(state).is_final else None
         task = roster.untouched(fresh, number)
         tasks.append(task._replace(state=State(state), reason_code=code, reason=reason, ended=ended))
-    if verdict.refusal and not State(rest.state).is_final:
-        rest = Rest(State.CANCELLED, verdict.refusal.code, str(verdict.refusal))
-    elif verdict.doubt and rest.state == State.QUEUED:
-        rest = Rest(State.HELD, REBUILT, verdict.doubt)
+    if ruling.refusal and not State(rest.state).is_final:
+        rest = Rest(State.CANCELLED, ruling.refusal.code, str(ruling.refusal))
+    elif ruling.doubt and rest.state == State.QUEUED:
+        rest = Rest(State.HELD, REBUILT, ruling.doubt)
     elif claim and claim.state is State.CANCELLED and rest.state == State.CANCELLED:
         rest = Rest(State.CANCELLED, claim.reason_code, claim.reason)  # a retry of what it follows goes by the code
     elif len(tasks) == roster.left:  # a held rest would hold the retries of the others

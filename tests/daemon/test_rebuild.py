@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import spooler
 from harness import Spool, bundle, is_alive, text_of, until
 from spooler.client.connection import DaemonDown
 from spooler.daemon import ledger as ledger_module
@@ -325,6 +326,7 @@ def test_daemon_that_meets_damage_while_it_serves_rebuilds_and_goes_on(spool, ga
     accepted(spool, "long.sh", f"#SPOOL --cpus 2\necho $$; {gate.wait}; exit 3")
     accepted(spool, "next.sh", "true")
     (pid,) = spool.pids(2)
+    future = spooler.Spool(spool.root).job(3)
     if how == "deleted":
         spool.layout.ledger.unlink()
     else:
@@ -334,6 +336,7 @@ def test_daemon_that_meets_damage_while_it_serves_rebuilds_and_goes_on(spool, ga
     assert (spool.status(1), states(spool.jobs())) == (old, ["completed", "running", "queued"])
     gate.open()
     assert (spool.final(2)["exit_code"], spool.stdout(2), spool.final(3)["state"]) == (3, f"{pid}\n", "completed")
+    assert future.exception(timeout=40) is None
     assert spool.run("new.sh", "true")["id"] > 3
 
 
