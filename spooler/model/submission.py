@@ -30,6 +30,12 @@ def _reading(name: str) -> Iterator[None]:
         raise SpoolError(f"{name} is damaged; submit the job again") from None
 
 
+def _encode(fields: dict[str, object], subject: str) -> bytes:
+    if len(data := json.dumps(fields).encode()) > MAX_BYTES:
+        raise SpoolError(f"the job's {subject} larger than {MAX_BYTES >> 20}M; pass what is large in a file")
+    return data
+
+
 class Environment(NamedTuple):
     inherited: Mapping[str, str]
     given: Mapping[str, str]
@@ -42,7 +48,7 @@ class Environment(NamedTuple):
 
     @classmethod
     def of(cls, inherited: Mapping[str, str], given: Mapping[str, str]) -> "Environment":
-        data = json.dumps({"inherited": inherited, "given": given}).encode()
+        data = _encode({"inherited": inherited, "given": given}, "environment is")
         return cls(inherited, given, data, hashlib.sha256(data).hexdigest())
 
     @classmethod
@@ -70,7 +76,7 @@ class Submission(NamedTuple):
     pool: tuple[str, int] | None = None
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}).encode()
+        return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
 
     @classmethod
     def read(cls, path: Path | str) -> "Submission":

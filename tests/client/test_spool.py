@@ -159,6 +159,8 @@ def test_mistakes_raise_at_once_and_leave_nothing_in_the_inbox(spool, executor):
         (spooler.SpoolError, "did you mean cpus", lambda: executor.options(cpu=2)),
         (spooler.SpoolError, "rejected: asks for 99 CPUs", lambda: executor.options(cpus=99).submit(id, 1)),
         (spooler.SpoolError, "no job is named", lambda: executor.job("nothing")),
+        (spooler.SpoolError, "larger than 8M", lambda: executor.options(env={"A": "a" * 9_000_000}).submit(id, 1)),
+        (spooler.SpoolError, "larger than 4M", lambda: executor.job("a" * 5_000_000)),
         (TypeError, "must be a function", lambda: executor.submit(fn=id)),
         (TypeError, "unexpected keyword", lambda: executor.sweep(lambda x: x, x=[1], chunksize=5)),
         (ValueError, "x has no values", lambda: executor.sweep(dict, x=[])),
