@@ -36,6 +36,12 @@ class Pace:
         self._used += 1
 
 
+def asked_for(options: Options) -> Request:
+    """As it is written, without this machine's defaults."""
+    cpus = 1 if options.cpus is None else options.cpus
+    return Request(cpus, options.mem, options.gpus or int(bool(options.gpu_mem)), options.time, options.gpu_mem)
+
+
 def admit(
     status: Status, plan: Plan, ahead: int, resources: Resources, books: Books, pace: Pace | None = None
 ) -> Status:
@@ -85,8 +91,7 @@ def _for_dask(status: Status, options: Options) -> Status:
         raise SpoolError("gpu_mem does not work with dask, which gives out whole GPUs")
     if is_scheduler_file(options.dask) and not options.dask.startswith(("/", "~")):
         raise SpoolError(f"dask = {quote(options.dask)} is a relative path; give the scheduler file's full one")
-    request = Request(1 if options.cpus is None else options.cpus, options.mem, options.gpus or 0, options.time)
-    return status._replace(request=request, dask=options.dask)
+    return status._replace(request=asked_for(options), dask=options.dask)
 
 
 def _with_tasks(status: Status, plan: Plan) -> Status:

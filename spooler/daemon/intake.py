@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from spooler.daemon.admission import asked_for
 from spooler.daemon.books import Books
 from spooler.daemon.drops import Drop, is_own_folder, read_drop, read_each
 from spooler.daemon.outbox import Outbox, make_writable
@@ -239,6 +240,7 @@ class Intake:
             command=command,
             notes=(*drop.notes, *moved),
             pool=drop.pool,
+            request=asked_for(options),
         )
 
     def _place_all(self, jobs: list[Status]) -> None:

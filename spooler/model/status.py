@@ -126,7 +126,7 @@ class Status(NamedTuple):
         if state not in MOVES.get(self.state, ()):
             raise AssertionError(f"job {self.key} cannot go from {self.state} to {state}")
         if state.is_final:
-            changes.setdefault("ended", timestamp())
+            changes["ended"] = changes.get("ended") or timestamp()
         return self._replace(state=state, reason_code=reason_code, reason=reason, **changes)
 
     def again(self, reason_code: str, reason: str, **changes: Any) -> "Status":
@@ -173,6 +173,7 @@ class Status(NamedTuple):
         data["request"] |= {"gpu_mem": request.gpu_mem} if request.gpu_mem else {}
         data["allocation"] = {"cpus": allocation.cpus, "gpus": allocation.gpus}
         data["usage"] = {"cpu_seconds": usage.cpu_seconds, "peak_mem": usage.peak_mem}
+        data["pool"] = self.pool and {"name": self.pool[0], "at_once": self.pool[1]}
         for name in _ONLY_IF_SET:
             if data[name] is None:
                 del data[name]
@@ -190,6 +191,7 @@ class Status(NamedTuple):
         known["request"] = [*_asked(request), request.get("gpu_mem")]
         known["allocation"] = allocation["cpus"], allocation["gpus"]
         known["usage"] = [usage["cpu_seconds"], usage["peak_mem"]]
+        known["pool"] = (pool := known["pool"]) and (pool["name"], pool["at_once"])
         return cls.unpack(list(_in_order(known)))
 
 

@@ -39,5 +39,6 @@ def parse_target(text: str) -> Key | str:
 
 def no_such_job(text: str) -> SpoolError:
     if isinstance(target := parse_target(text), str):
-        return SpoolError(f"no job is named {quote(target)}")
+        hint = f"; a task is {target.replace('_', '.')}" if re.fullmatch(r"[1-9]\d*_\d+", target) else ""  # as Slurm's
+        return SpoolError(f"no job is named {quote(target)}{hint}")
     return SpoolError(f"there is no {'task' if target.is_task else 'job'} {target}")

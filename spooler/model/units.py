@@ -61,7 +61,7 @@ def parse_duration(value: object, needs_unit: bool = False) -> float:
     seconds = math.nan
     if isinstance(value, float) or re.fullmatch(_NUMBER, text):
         if needs_unit:  # Slurm would read minutes, and most other programs seconds
-            raise ValueError(f"has no unit; write {text}s or {text}m")
+            raise ValueError(f"has no unit; write {text}m, {text}h or {text}d")
         seconds = float(text)
     elif clock := _CLOCK.fullmatch(text):
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))

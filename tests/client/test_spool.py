@@ -7,6 +7,7 @@ import threading
 import time
 import types
 from concurrent import futures
+from unittest.mock import ANY
 
 import pytest
 
@@ -65,6 +66,12 @@ def test_max_workers_holds_across_jobs_and_tasks_but_not_for_others(spool, execu
     first, sweep = narrow.submit(gate.function), narrow.options(name="more").sweep(gate.function, value=[1, 2])
     assert executor.submit(abs, -1).result() == 1
     assert (first.status()["state"], sweep.status()["reason_code"]) == ("running", "at_once")
+
+
+def test_pool_is_named_in_the_status(spool):
+    job = spooler.Spool(spool.root, max_workers=3, snapshot=False).submit(abs, 1)
+    job.result()
+    assert job.status()["pool"] == spool.on_disk(job.status())["pool"] == {"name": ANY, "at_once": 3}
 
 
 def test_futures_ride_out_a_restart_and_results_need_no_daemon(spool, executor, gate):

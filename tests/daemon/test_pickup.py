@@ -228,6 +228,7 @@ def test_bad_drops_are_rejected_with_the_cause_and_keep_their_files(spool):
         kept = content if isinstance(content, dict) else {name: content}
         for file in kept:
             assert (spool.folder(status) / file).read_bytes() == write(spool.scratch / "same", kept[file]).read_bytes()
+    assert spool.status("wide.toml")["request"]["cpus"] == 3
     assert spool.run("good.sh", "true")["state"] == "completed"
 
 

@@ -88,7 +88,7 @@ def test_resources_and_order_as_flags(tmp_path):
     ("line", "message"),
     [
         ("#SPOOL --mem 8", 'mem = "8" has no unit; write 8G or 512M'),
-        ("#SPOOL --time 90", 'time = "90" has no unit; write 90s or 90m'),
+        ("#SPOOL --time 90", 'time = "90" has no unit; write 90m, 90h or 90d'),
         ("#SPOOL --time 0s", "leaves no time"),
         ("#SPOOL --time 1:30", "is ambiguous; write 1:30:00 for hours and minutes, or 0:1:30 for"),
         ("#SPOOL --param lr=1\n#SPOOL --param lr=2", "gives lr twice"),
