@@ -1,8 +1,9 @@
-"""The least that Python must do for a job under Spooler's promises: python benchmarks/floors.py NAME prints a rate.
+"""What the promises cost a job, with nothing else around them: python benchmarks/floors.py NAME prints a rate.
 
 Two loops, one on each core, with no queue, scheduler, socket or recovery, and with nothing to agree on between them.
 """
 
+import gc
 import json
 import os
 import sqlite3
@@ -27,9 +28,10 @@ def _loop(xs, core, start, before):
         parent = cgroups.find("spooler-floor")
     except cgroups.NoCgroups:
         parent = None
+    gc.freeze()
     for x in xs:
         os.mkdir(str(x))
-        before(x, ledger)
+        before(x)
         ledger.execute("INSERT INTO jobs VALUES (?, 'running')", (x,))  # stands for the last one's end, too
         if group := parent and parent.named(f"spooler-floor-{x}")._replace(devices=None, quota=None):
             parent.create(group, [core], None, 1000)
@@ -42,7 +44,7 @@ def _loop(xs, core, start, before):
         durable.replace(f"{x}/status.json", json.dumps({"id": x, "state": "completed"}).encode(), synced=False)
 
 
-def _floor(start, before=lambda x, ledger: None):
+def _floor(start, before=lambda x: None):
     def run(xs):
         cores = sorted(os.sched_getaffinity(0))
         if not (pid := os.fork()):
@@ -74,14 +76,13 @@ def floor_sweep():
 
 
 def floor_jobs():
-    """Each is first a synced drop, and is accepted in a commit."""
+    """Each is first a synced drop. Its acceptance could share a commit, and is left out."""
 
-    def submit(x, ledger):
+    def submit(x):
         for name, value in (("function", nothing), ("argument", {"args": [x], "kwargs": {}})):
             durable.create(f"{x}/{name}", cloudpickle.dumps(value))
         durable.sync(str(x))
         durable.sync(".")
-        ledger.execute("INSERT INTO jobs VALUES (?, 'queued')", (x,))
 
     return _floor(_call, submit)
 

@@ -165,11 +165,18 @@ def tsp_array():
 
 
 def _trips(submit):
-    times = []
-    for _ in range(300):
-        time.sleep(0.01)
-        times += milliseconds(1, lambda: submit().result())
-    return {"median": statistics.median(times), "p99": statistics.quantiles(times, n=100)[98]}
+    """In a loop, where Spooler's submit does not wait for the acceptance; and alone, after a pause, where it does."""
+
+    def after(pause):
+        time.sleep(pause)
+        return milliseconds(1, lambda: submit().result())[0]
+
+    loop, alone = [after(0.01) for _ in range(300)], [after(0.3) for _ in range(40)]
+    return {
+        "median": statistics.median(loop),
+        "p99": statistics.quantiles(loop, n=100)[98],
+        "alone": statistics.median(alone),
+    }
 
 
 def spooler_trip():

@@ -46,7 +46,9 @@ def long_queue():
 
     def costs():
         ctl("pause")
-        submit = statistics.median(milliseconds(300, lambda: jobs.append(executor.submit(nothing, len(jobs)))))
+        submit = statistics.median(
+            milliseconds(300, lambda: jobs.append(executor.submit(nothing, len(jobs))) or jobs[-1].id)
+        )
         ctl("resume")
         dispatch = 1000 / rate(300, lambda _: [job.result() for job in jobs])
         jobs.clear()

@@ -45,11 +45,14 @@ class Job(Future[_T]):
     @property
     def id(self) -> int | str:
         """A number; for a task, ID.TASK; a ticket until the daemon has accepted the job. Each serves as JOB."""
+        self._ask_for_id()
+        return self._known_id()
+
+    def _ask_for_id(self) -> None:
         if self._is_unasked and not self._status.id:
             if (status := self._queue.accepted(self._status.drop)).id and not self._status.id:
                 self._hear(status)
             self._is_unasked = False
-        return self._known_id()
 
     def _known_id(self) -> int | str:
         return self._status.key.plain() if self._status.id else self._status.drop
@@ -74,7 +77,7 @@ class Job(Future[_T]):
         """Only a job that is not running or a sweep that has not begun, and only while the daemon is."""
         if not self.done():
             with contextlib.suppress(DaemonDown):
-                if (status := self._queue.cancel(str(self.id))).state is State.CANCELLED:
+                if (status := self._queue.cancel(str(self._known_id()))).state is State.CANCELLED:
                     self._hear(status)
         return self.cancelled()
 
@@ -96,7 +99,7 @@ class Job(Future[_T]):
         return True, False, value if returned else None, None if returned else value
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.id} {self._status.name!r} {self._status.state}>"
+        return f"<{type(self).__name__} {self._known_id()} {self._status.name!r} {self._status.state}>"
 
     def __reduce__(self) -> Any:
         from spooler.client.spool import reattach
@@ -132,9 +135,8 @@ class Job(Future[_T]):
 
     def _await_end(self, timeout: float | None) -> None:
         if Follower.of(self._queue.layout).is_here() and not self._is_over:
-            self._hear(
-                self._queue.wait(self._queue.find([str(self.id)])[0] if self._is_unasked else self._status, timeout)
-            )
+            self._ask_for_id()
+            self._hear(self._queue.wait(self._status, timeout))
             timeout = None if self._is_over else 0
         with contextlib.suppress(CancelledError):
             super().exception(timeout)
@@ -143,7 +145,7 @@ class Job(Future[_T]):
         try:
             self._await_end(timeout)
         except TimeoutError:
-            raise TimeoutError(f"job {self.id} is still {self._status.state}, and goes on") from None
+            raise TimeoutError(f"job {self._known_id()} is still {self._status.state}, and goes on") from None
         if self.cancelled():
             raise endings.outcome_of(self._queue, self._status)[1]
         with self._loading:
@@ -154,6 +156,7 @@ class Job(Future[_T]):
         return endings.outcome_of(self._queue, self._status)
 
     def _accepted(self, deadline: float | None) -> Status:
+        self._ask_for_id()  # this may be the thread that would tell us
         with self._news:
             if not self._news.wait_for(lambda: self._status.id or self._is_over, time_left(deadline)):
                 raise TimeoutError(f"the drop {self.id} has not been accepted yet, and stays in the inbox")

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from spooler.model import durable
 from spooler.model.layout import STORE
+from spooler.model.text import read_start
 
 _UNUSED_KEPT = 8  # the daemon takes each environment out of its drop, and the next drop will want it again
+_COMPARED = 64 << 10
 
 
 class Stored(NamedTuple):
@@ -25,19 +27,26 @@ class Stored(NamedTuple):
         store = target.parent.with_name(STORE)
         kept = f"{store}/{self.digest}"
         with contextlib.suppress(OSError):
-            if os.stat(kept).st_size == len(self.data):
+            if self._is_in(kept):
                 os.link(kept, target)
                 return
         durable.create(target, self.data, mode)
         with contextlib.suppress(OSError):  # the next job then gets a copy of its own, too
             store.mkdir(0o700, exist_ok=True)
-            _tidy(store)
+            tidy(store, _UNUSED_KEPT)
             Path(kept).unlink(missing_ok=True)  # damaged, or with all the links that a file can have
             os.link(target, kept)
 
+    def _is_in(self, path: str) -> bool:
+        """Someone may have edited it, through the link in a job's folder."""
+        if os.stat(path).st_size != len(self.data):
+            return False
+        return len(self.data) > _COMPARED or read_start(path, _COMPARED) == self.data
 
-def _tidy(store: Path) -> None:
+
+def tidy(store: Path, keeping: int = 0) -> None:
+    """Remove what no job holds, but for the newest few."""
     found = ((entry.stat(), entry.path) for entry in os.scandir(store))
     unused = sorted((facts.st_ctime_ns, path) for facts, path in found if facts.st_nlink == 1)
-    for _, path in unused[:-_UNUSED_KEPT]:
+    for _, path in unused[::-1][keeping:]:
         os.unlink(path)

@@ -258,7 +258,7 @@ class Attempt:
             return
         code, words = (0, "") if is_free else await launcher.last_words()
         record = self.record.read()
-        was_broken = not launcher.has_served and code is not None and code >= 0
+        was_broken = not launcher.served and code is not None and code >= 0
         if not (record.started or record.stop or self.record.is_held()) and (
             was_broken or self._tries >= _LAUNCHERS_TO_TRY
         ):

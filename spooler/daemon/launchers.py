@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 IDLE_FOR = 60.0
 MAX_IDLE = 32
+_MOST_SERVED = 10_000  # libc keeps every value that a launcher's variables have had
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Interpreter:
 class Launcher:
     def __init__(self, account: Account, interpreter: Interpreter, place: Callable[[int], None] | None) -> None:
         self.interpreter = interpreter
-        self.has_served = False
+        self.served = 0
         self._said = b""
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -75,7 +76,7 @@ class Launcher:
         with contextlib.suppress(ConnectionError):
             while data := await asyncio.get_running_loop().sock_recv(self._socket, 4096):
                 if data.endswith(protocol.DONE):
-                    self.has_served, self._said = True, b""
+                    self.served, self._said = self.served + 1, b""
                     return True
                 self._said = (self._said + data)[-2000:]
                 await asyncio.sleep(0.01)  # the user's interpreter may chatter without end
@@ -114,7 +115,9 @@ class Launchers:
 
     def put_back(self, launcher: Launcher) -> None:
         self._idle[launcher] = asyncio.get_running_loop().call_later(IDLE_FOR, self._dismiss, launcher)
-        if len(self._idle) > MAX_IDLE:
+        if launcher.served >= _MOST_SERVED:
+            self._dismiss(launcher)
+        elif len(self._idle) > MAX_IDLE:
             self._dismiss(next(iter(self._idle)))
 
     def dismiss_idle(self) -> None:

@@ -18,6 +18,8 @@ from spooler.model.target import TICKET_PREFIX
 MAX_ENTRIES, MAX_DEPTH = 100_000, 100
 _SMALL_ENTRIES = 32
 _SMALL_BYTES = 1 << 20
+_LINKED = (JobFolder.sources.name, JobFolder.submission.name, JobFolder.environment.name)
+"""Many drops may share these, and each link that comes or goes changes their ctime."""
 
 
 class TakesLong(Exception):
@@ -86,8 +88,9 @@ def _list(entry: Path, uid: int, small_only: bool) -> Contents:
     for path in paths:
         try:
             found = path.lstat()
-            changed = max(changed, found.st_ctime_ns)
-            signature ^= hash((path, found.st_ino, found.st_size, found.st_ctime_ns))
+            stamp = found.st_mtime_ns if path.name in _LINKED else found.st_ctime_ns
+            changed = max(changed, stamp)
+            signature ^= hash((path, found.st_ino, found.st_size, stamp))
             if stat.S_ISREG(found.st_mode):
                 files.append(path)
                 size += found.st_size

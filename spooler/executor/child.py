@@ -8,10 +8,11 @@ import errno
 import os
 import signal
 from _signal import pthread_sigmask as _set_signal_mask  # type: ignore[import-not-found]  # makes no enums
+from collections.abc import Sequence
 from typing import NoReturn
 
 from . import cgroup, disk, protocol, rotation, tree
-from .protocol import Launch, Verdict
+from .protocol import Cgroup, Launch, Verdict
 
 _PR_SET_PDEATHSIG = 1
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
@@ -26,7 +27,7 @@ def become_job(launch: Launch, record: int) -> None:
         first = tree.identify(os.getpid())
         assert first
         disk.when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
-        confine(launch)
+        confine(launch.cgroup, launch.cores)
         cgroup.offer("/proc/self", "oom_score_adj", OOM_SCORE)
         if launch.is_tied:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -40,12 +41,12 @@ def become_job(launch: Launch, record: int) -> None:
         _fail(record, "cannot_start", f"could not start: {error}", 126)
 
 
-def confine(launch: Launch) -> None:
+def confine(group: Cgroup | None, cores: Sequence[int]) -> None:
     """The calling thread."""
-    if launch.cgroup:
-        cgroup.join(launch.cgroup)
-    if launch.cores:
-        os.sched_setaffinity(0, launch.cores)
+    if group:
+        cgroup.join(group)
+    if cores:
+        os.sched_setaffinity(0, cores)
 
 
 def _open_streams(launch: Launch, record: int) -> None:

@@ -65,10 +65,10 @@ class _Launcher:
         self._installation = _stamps(self._packages)
         self._claim = protocol.line(launcher=identity)
         self._channel = _socket.socket(fileno=0)
-        self._spawner = Spawner(identity)
         self._environment = _Environment()
         self._open_files = 0
         self._cores = list(os.sched_getaffinity(0))
+        self._spawner = Spawner(identity, self._cores)
 
     def serve(self) -> Launch:
         """Returns only in a function's process."""

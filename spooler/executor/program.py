@@ -44,7 +44,10 @@ def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
     if modules:
         preload.in_launcher(modules)
     _rehearse()
-    importlib.invalidate_caches()  # nothing is imported from here on, so each call finds them empty
+    # Nothing is imported from here on, so each call reads folders and archives as they are then.
+    importlib.invalidate_caches()
+    sys.path_importer_cache.clear()
+    getattr(sys.modules.get("zipimport"), "_zip_directory_cache", {}).clear()
 
 
 def _rehearse() -> None:

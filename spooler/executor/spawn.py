@@ -1,7 +1,9 @@
 """Starting a command without forking the launcher, which costs more than a small command does.
 
 ``posix_spawn`` runs none of our code in the new process, so that process must inherit all that ``child.py`` would have
-it do. A thread that lives only for this takes on the job's cgroup and cores. Only cgroup v1 lets a thread do so.
+it do. A thread steps into the job's cgroup for that moment. Only cgroup v1 lets a thread do so, and only on a personal
+spool may it step out again. It is not the main thread, which the kernel could pick to kill if the job ran out of
+memory at once; and it lives on, since a job may ask for a signal when its parent thread ends.
 
 Whatever is out of the ordinary or goes wrong is left to a fork, which can wait and can say why.
 """
@@ -9,24 +11,31 @@ Whatever is out of the ordinary or goes wrong is left to a fork, which can wait 
 from __future__ import annotations
 
 import _thread
+import contextlib
 import os
 import signal
-import time
+from _queue import SimpleQueue
+from collections.abc import Sequence
+from typing import Any, Callable
 
 from . import cgroup, child, protocol, tree
-from .protocol import Launch, Process
+from .protocol import Cgroup, Launch, Process
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class Spawner:
-    def __init__(self, launcher: Process | None) -> None:
+    def __init__(self, launcher: Process | None, own_cores: Sequence[int]) -> None:
         self._about_to = protocol.line(started=launcher)
+        self._own_cores = own_cores
         self._oom_score = cgroup.read("/proc/self", "oom_score_adj")
+        self._has_thread = False
+        self._orders: SimpleQueue[Callable[[], int | None]] = SimpleQueue()
+        self._pids: SimpleQueue[int | None] = SimpleQueue()
 
     def start(self, launch: Launch, record: int) -> int | None:
         """The pid; or None, and nothing has run."""
-        if not launch.argv or launch.output or launch.is_tied or (launch.cgroup and launch.cgroup.version != 1):
+        if not launch.argv or launch.output or launch.is_tied or (launch.cgroup and not _can_leave(launch.cgroup)):
             return None
         logs: list[int] = []
         try:
@@ -39,8 +48,8 @@ class Spawner:
             # If the launcher dies before it knows the pid, it stands in for a first process that is gone.
             if os.write(record, self._about_to) < len(self._about_to):
                 return None
-            pid = _spawn_in_thread(program, launch, logs)
-        except OSError:
+            pid = self._in_thread(lambda: _spawn(program, launch, logs, launch.cores or self._own_cores))
+        except (OSError, RuntimeError):
             return None
         finally:
             for log in logs:
@@ -48,11 +57,31 @@ class Spawner:
             os.chdir("/")
             cgroup.offer("/proc/self", "oom_score_adj", self._oom_score)
         if pid and (first := tree.identify(pid)):
-            try:  # noqa: SIM105
+            with contextlib.suppress(OSError):  # it runs now, and must be seen out
                 os.write(record, protocol.started(first))
-            except OSError:
-                pass  # it runs now, and must be seen out
         return pid
+
+    def _in_thread(self, spawn: Callable[[], int | None]) -> int | None:
+        if not self._has_thread:
+            _thread.start_new_thread(self._serve, ())
+            self._has_thread = True
+        self._orders.put(spawn)
+        return self._pids.get()
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                self._pids.put(self._orders.get()())
+        finally:
+            os._exit(1)  # it is stuck in a job's cgroup; the daemon sees that job out
+
+
+def _ways_out(group: Cgroup) -> list[str]:
+    return [folder.rpartition("/")[0] for folder in cgroup.folders(group)]
+
+
+def _can_leave(group: Cgroup) -> bool:
+    return group.version == 1 and all(os.access(f"{folder}/tasks", os.W_OK) for folder in _ways_out(group))
 
 
 def _find(program: str, path: str) -> str:
@@ -62,37 +91,22 @@ def _find(program: str, path: str) -> str:
     raise FileNotFoundError(program)
 
 
-def _spawn_in_thread(program: str, launch: Launch, logs: list[int]) -> int | None:
-    thread = pid = 0
-    streams = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0)]
-    streams += [(os.POSIX_SPAWN_DUP2, log, target) for target, log in enumerate(logs, 1)]  # type: ignore[misc]
-
-    def spawn() -> None:
-        nonlocal thread, pid
-        try:
-            thread = _thread.get_native_id()
-            child.confine(launch)
-            pid = os.posix_spawn(
-                program,
-                launch.argv,
-                launch.env,
-                file_actions=streams,
-                setsid=True,
-                setsigmask=(),
-                setsigdef=_IGNORED_BY_PYTHON,
-            )
-        except (OSError, ValueError, NotImplementedError):
-            pass
-        finally:
-            done.release()
-
-    done = _thread.allocate_lock()
-    done.acquire()
+def _spawn(program: str, launch: Launch, logs: list[int], cores: Sequence[int]) -> int | None:
+    streams: list[Any] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0)]
+    streams += [(os.POSIX_SPAWN_DUP2, log, target) for target, log in enumerate(logs, 1)]
     try:
-        _thread.start_new_thread(spawn, ())
-    except RuntimeError:
+        child.confine(launch.cgroup, cores)
+        return os.posix_spawn(
+            program,
+            launch.argv,
+            launch.env,
+            file_actions=streams,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=_IGNORED_BY_PYTHON,
+        )
+    except (OSError, ValueError, NotImplementedError):
         return None
-    done.acquire()
-    while os.access(f"/proc/self/task/{thread}", os.F_OK):  # until then, emptying the cgroup would kill the launcher
-        time.sleep(0)
-    return pid or None
+    finally:
+        for folder in _ways_out(launch.cgroup) if launch.cgroup else ():
+            cgroup.write(folder, "tasks", 0)

@@ -13,6 +13,9 @@ import pytest
 
 import spooler
 from harness import until
+from spooler.client.bundle import Call, drop_call
+from spooler.daemon.survey import survey
+from spooler.model.options import Options
 
 
 def test_futures_work_with_wait_as_completed_callbacks_and_asyncio(executor, gate):
@@ -263,3 +266,34 @@ def test_folder_keeps_no_secret_and_its_copy_runs_again(spool, executor, monkeyp
     files = {path.name: path.read_bytes() for path in job.dir.iterdir()}
     assert not [name for name, data in files.items() if b"hidden-" in data]
     assert spool.result(spool.run("again", files)) is False
+
+
+def test_callback_can_submit_a_burst_and_look_at_each_job(executor, gate):
+    first, folders = executor.submit(gate.function), []
+    first.add_done_callback(lambda _: folders.extend(executor.submit(abs, n).dir.name for n in range(20)))
+    gate.open()
+    until(lambda: len(folders) == 20)
+    assert folders[-1] == "abs@21"
+
+
+def test_edited_submission_does_not_reach_the_next_job(executor):
+    first = executor.submit(os.umask, 0)
+    assert first.result() == 0o22
+    (path := first.dir / ".submission.json").chmod(0o644)
+    path.write_text(path.read_text().replace('"umask": 18', '"umask": 10'))
+    assert executor.submit(os.umask, 0).result() == 0o22
+
+
+def test_drops_left_while_the_daemon_was_down_do_not_unsettle_each_other(idle):
+    tickets = [drop_call(idle.layout, Options(), Call(abs, [n], {}), None, None) for n in range(2)]
+
+    def signature():
+        return survey(
+            idle.inbox / tickets[1], os.getuid(), renamed_in=False, settled=None, small_only=False
+        ).contents.signature
+
+    before, shared = signature(), idle.inbox / tickets[1] / ".spool-environment"
+    changed = shared.stat().st_ctime_ns
+    until(lambda: shared.chmod(0o400) or shared.stat().st_ctime_ns != changed)
+    (idle.inbox / tickets[0] / shared.name).unlink()
+    assert signature() == before

@@ -1,6 +1,7 @@
 """Commands and scripts: their surroundings, their endings, and their process trees."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -177,3 +178,9 @@ def test_spawned_command_starts_as_a_forked_one_does(limited):
     launcher = int(spool.stdout(spool.run("b.sh", "echo $PPID")))
     assert os.readlink(f"/proc/{launcher}/cwd") == "/"
     assert Path(f"/proc/{launcher}/oom_score_adj").read_text() == Path("/proc/self/oom_score_adj").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("setpriv"), reason="needs setpriv")
+def test_command_that_ties_itself_to_its_parent_runs_to_its_end(spool):
+    tied = 'command = ["setpriv", "--pdeathsig", "KILL", "sleep", "0.02"]\narray = "0-19"'
+    assert spool.run("tied.toml", tied)["tasks"] == {"completed": 20}

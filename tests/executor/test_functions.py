@@ -14,6 +14,7 @@ import textwrap
 import threading
 import time
 import urllib.error
+import zipfile
 from pathlib import Path
 
 import cloudpickle
@@ -394,3 +395,13 @@ def test_task_leaves_no_variable_to_the_next_call_of_its_launcher(idle):
 
     (first, task), (second, none) = *executor.map(seen, [0]), executor.submit(seen).result()
     assert (first, task, none) == (second, "0", None)
+
+
+def test_warm_launcher_reads_an_archive_on_the_path_as_it_is_now(idle, tmp_path):
+    executor = spooler.Spool(idle.configure(cpus=1).start().root, snapshot=False)
+    call = executor.options(env={"PYTHONPATH": str(tmp_path / "lib.zip")})
+    for text in ("first", "the second"):
+        with zipfile.ZipFile(tmp_path / "lib.zip", "w") as archive:
+            archive.writestr("padding", text)
+            archive.writestr("zipped.py", f"TEXT = {text!r}")
+        assert call.submit(lambda: __import__("zipped").TEXT).result() == text
