@@ -16,7 +16,7 @@ from spooler.daemon.record import RecordFile
 from spooler.daemon.remains import Remains, names_in, read_remains
 from spooler.daemon.site import Site
 from spooler.daemon.trouble import may_pass
-from spooler.executor import cgroup
+from spooler.executor import cgroup, tree
 from spooler.host.machine import boot_id
 from spooler.model import durable
 from spooler.model.layout import JobFolder, attempt_in, disk_name, id_in
@@ -51,7 +51,7 @@ class Census:
                 for name in sorted(names_in(user.outbox.boxes.outbox)):
                     if job_id := id_in(name):
                         self._folders[job_id].append((user.outbox, name))
-        self._owners, listed = site.books.ledger.owners.look_up({*self._folders, *self._traces})
+        self._owners, listed, self._last_lease = site.books.ledger.owners.look_up({*self._folders, *self._traces})
         self._has_list = bool(listed)
         self.last_id = max([listed, *self._traces])
 
@@ -67,7 +67,8 @@ class Census:
             is_held, record = file.is_held(), file.read()
             is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and cgroup.members(record.cgroup))
             has_begun = is_alive or record.boot != boot_id() or any((record.started, record.ending, record.stop))
-            trace = Trace(attempt, file.booked(), has_begun, is_over=bool(record.ending) and not is_alive)
+            first = record.started if record.boot == boot_id() and not record.ending else None
+            trace = Trace(attempt, file.booked(), has_begun, is_over=not (is_alive or (first and tree.is_alive(first))))
             traces.setdefault(key.id, {})[key.task] = trace
         return traces
 
@@ -77,7 +78,7 @@ class Census:
         for job_id in sorted({*self._folders, *self._traces}):
             traces = self._traces.get(job_id, {})
             booked = next((trace.booked.user for trace in traces.values() if trace.booked), None)
-            entries = self._believed(job_id, booked or self._owners.get(job_id), traces)
+            entries = self._believed(job_id, booked or self._owner_of(job_id), traces)
             if not entries and booked:  # its folder is gone, but it holds what it booked all the same
                 entries = [Entry(job_id, self._site.users[booked].outbox, "job", Remains(), traces)]
             if entries:
@@ -88,11 +89,18 @@ class Census:
                 yield self._listed(entries[0])
         yield from map(self._listed, filter(None, map(self._renumbered, contested)))
 
+    def _owner_of(self, job_id: int) -> str | None:
+        """A list from a backup ends with ids that have gone to others since, so there it only settles a dispute."""
+        owner = self._owners.get(job_id)
+        if job_id in self._last_lease and all(outbox.account.name != owner for outbox, _ in self._folders[job_id]):
+            return None
+        return owner
+
     def _believed(self, job_id: int, owner: str | None, traces: dict[int, Trace]) -> list[Entry]:
         """One folder at most for each user."""
         believed: dict[str, Entry] = {}
         found = [self._read(job_id, *folder, traces) for folder in self._folders.pop(job_id, ())]
-        for entry in sorted(filter(None, found), key=lambda entry: not entry.remains.claim):
+        for entry in sorted(filter(None, found), key=_doubtfulness):
             user, claim = entry.outbox.account.name, entry.remains.claim
             may_be_far = not self._has_list or (claim and not self._is_shared)
             if claim and (claim.id, disk_name(claim.name), claim.task) != (job_id, entry.name, None):
@@ -136,6 +144,12 @@ class Census:
         return entry._replace(id=self.last_id, traces={})
 
     def _listed(self, entry: Entry) -> Entry:
-        if entry.id not in self._owners:
+        if self._owners.get(entry.id) != entry.outbox.account.name:
             self.unlisted.append((entry.id, entry.id, entry.outbox.account.name))
         return entry
+
+
+def _doubtfulness(entry: Entry) -> tuple[bool, bool]:
+    """People copy each other's folders, and one from another spool may have the id of a job here."""
+    claim = entry.remains.claim
+    return not claim, not claim or claim.user != entry.outbox.account.name

@@ -26,7 +26,7 @@ class Trace(NamedTuple):
     has_begun: bool
     """Or may have, or has been told not to."""
     is_over: bool
-    """It has an ending, and nothing of it is left."""
+    """Nothing of it is left. The record may lack its ending all the same, as one from a backup does."""
 
 
 class Ruling(NamedTuple):

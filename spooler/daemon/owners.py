@@ -39,14 +39,17 @@ class Owners:
             for path in (self._path, *[self._path.parent] * is_new):
                 durable.sync(path)
 
-    def look_up(self, job_ids: set[int]) -> tuple[dict[int, str], int]:
-        """The owners of those ids that it knows, and the highest id that may have been given out."""
+    def look_up(self, job_ids: set[int]) -> tuple[dict[int, str], int, range]:
+        """The owners of those ids that it knows, the highest id that may have been given out, and what the last lease
+        had to spare.
+        """
         owners: dict[int, str] = {}
-        highest = 0
+        highest, spare = 0, range(0)
         with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError, TypeError):
                     first, last, user = json.loads(line)
                     owners |= dict.fromkeys(job_ids.intersection(range(first, last + 1)[:_LEASE]), user)
                     highest = max(highest, last)
-        return owners, highest
+                    spare = range(first + 1, last + 1) or spare
+        return owners, highest, spare

@@ -52,8 +52,9 @@ def _unless_unreadable() -> Iterator[None]:
 
 
 def _raise_if_passing(error: BaseException) -> None:
+    """A read is told to try again if someone holds a lease on the file, which its owner can do for ever."""
     for cause in (error, error.__context__):
-        if cause and may_pass(cause):
+        if cause and may_pass(cause) and not isinstance(cause, BlockingIOError):
             raise cause
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import fcntl
 import itertools
 import json
 import os
@@ -36,6 +37,18 @@ def zero(path, start, length):
 def lose_ledger(spool):
     spool.end()
     spool.layout.ledger.unlink()
+
+
+def restore(spool, backup):
+    """As docs/recovery.md says."""
+    spool.end()
+    shutil.rmtree(spool.layout.state)
+    backup.rename(spool.layout.state)
+    spool.layout.ledger.unlink()
+
+
+def back_up(spool):
+    return shutil.copytree(spool.layout.state, spool.scratch / "backup", ignore=lambda *_: [spool.layout.socket.name])
 
 
 def edit(folder, **fields):
@@ -288,6 +301,35 @@ def test_waiting_jobs_are_held_if_the_ledger_was_lost_in_a_power_cut(spool):
     assert states([spool.final(1), spool.final(2)]) == ["completed"] * 2
 
 
+def test_job_that_was_running_at_the_time_of_a_backup_keeps_its_true_end(idle, gate):
+    spool, ran = idle.configure(top='retry_backoff = "0.1s"').start(), idle.scratch / "ran"
+    script = f"#SPOOL --retries 2\necho $SPOOL_JOB_ID.$SPOOL_ATTEMPT >> {ran}; echo $$; {gate.wait}\n"
+    spool.pids(spool.drop("once.sh", script))
+    spool.pids(spool.drop("twice.sh", f"{script}test $SPOOL_ATTEMPT = 2"))
+    backup = back_up(spool)
+    gate.open()
+    before = [spool.final(1), spool.final(2)]
+    restore(spool, backup)
+    assert spool.start().jobs() == before
+    assert ran.read_text().split() == ["1.1", "2.1", "2.2"]
+
+
+def test_copy_of_a_colleagues_folder_does_not_displace_the_job_with_its_id(spool):
+    own = spool.run("train.sh", "true")
+    lose_ledger(spool)
+    edit(shutil.copytree(spool.folder(own), spool.outbox / "eval.sh@1"), name="eval.sh", user="a-colleague")
+    assert spool.start().jobs() == [own]
+
+
+def test_lease_on_a_file_does_not_keep_the_spool_from_starting(spool):
+    leased, other = spool.run("leased.sh", "true"), spool.run("other.sh", "true")
+    lose_ledger(spool)
+    with open(spool.folder(leased) / "status.json", "r+b") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGWINCH)  # one that is ignored
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        assert (spool.start().status(1)["state"], spool.status(2)) == ("lost", other)
+
+
 def test_sweeps_go_on_from_where_they_were(idle, gate):
     spool, ran = idle.configure(cpus=1).start(), idle.scratch / "ran"
     (outside := spool.scratch / "list").write_text("x\ny\n")
@@ -418,3 +460,17 @@ def test_forged_folders_get_a_user_nothing_and_cost_others_nothing(shared):
     shared.start()
     assert (alice.status("hers.sh")["state"], alice.stdout(alice.status("hers.sh"))) == ("completed", f"{alice.uid}\n")
     assert 1 not in [job["id"] for job in shared.jobs()]
+
+
+def test_jobs_that_are_newer_than_a_backup_stay_their_owners(shared):
+    alice, bob = shared.start().user("alice"), shared.user("bob")
+    before = [alice.run("first.sh", "true")]
+    backup = back_up(shared)
+    before += [bob.run("his.sh", "true"), alice.run("hers.sh", "true")]
+    restore(shared, backup)
+    with bob.acting():
+        edit(shutil.copytree(bob.folder(before[1]), bob.outbox / "his.sh@3"), id=3)
+    assert shared.start().jobs() == before
+    alice.run("later.sh", "true")
+    lose_ledger(shared)
+    assert shared.start().jobs()[:3] == before
