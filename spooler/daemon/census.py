@@ -48,7 +48,9 @@ class Census:
         self._folders: defaultdict[int, list[tuple[Outbox, str]]] = defaultdict(list)
         for user in site.users:
             with user.account.acting():
-                for name in sorted(names_in(user.outbox.boxes.outbox)):
+                if not os.access(outbox := user.outbox.boxes.outbox, os.R_OK | os.X_OK, effective_ids=True):
+                    log.warning("%s cannot be read, so the jobs in it are forgotten", outbox)
+                for name in sorted(names_in(outbox)):
                     if job_id := id_in(name):
                         self._folders[job_id].append((user.outbox, name))
         self._owners, listed, self._last_lease = site.books.ledger.owners.look_up({*self._folders, *self._traces})

@@ -30,6 +30,7 @@ from spooler.model.units import plural
 log = logging.getLogger(__name__)
 
 _WAITING = (State.QUEUED, State.HELD)
+_MOST_SINGLED_OUT = 20_000  # of each user's tasks: each costs a row, and a few forged folders could ask for millions
 _UNLESS = "spoolctl release runs it all the same"
 _AFTER_A_CRASH = f"the ledger was lost in a crash of the machine, and with it any start just before; {_UNLESS}"
 
@@ -42,6 +43,7 @@ class Rebuild:
         self._on_progress = on_progress
         self._states: Counter[State] = Counter()
         self._waiting: Counter[str] = Counter()
+        self._singled_out: Counter[str] = Counter()
 
     def run(self) -> None:
         ledger, census = self._ledger, self.census
@@ -114,7 +116,7 @@ class Rebuild:
         """With each task that gets a row, whether its status.json says the same already."""
         claim = entry.remains.claim
         tasks = {number: Remains() for number in entry.traces if number >= 0} | tasks
-        found = Found(claim, tasks, entry.traces)
+        found = Found(claim, tasks, entry.traces, _MOST_SINGLED_OUT - self._singled_out[status.user])
         is_sweep = -1 not in entry.traces and bool(tasks or (claim.tasks if claim else plan.options.is_sweep))
         if is_sweep and not found.fits(plan):
             plan = found.stand_in(plan)
@@ -125,6 +127,7 @@ class Rebuild:
         if not is_sweep:
             return fate_of(status, entry.remains, entry.traces.get(-1), ruling), plan, None, []
         status, rest, rows = recount(status, plan, found, ruling)
+        self._singled_out[status.user] += len(rows) - len(tasks)
         return status, plan, rest, [(task, tasks.get(task.key.task, Remains()).is_copy_of(task)) for task in rows]
 
     def _admit(self, status: Status, plan: Plan, claim: Status | None) -> tuple[Status, Ruling]:

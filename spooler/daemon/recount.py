@@ -22,7 +22,6 @@ from spooler.model.sweep import EACH, MAX_TASKS, Shape
 
 CHANGED = "its tasks are no longer those that it was accepted with; submit it anew"
 
-_MOST_SINGLED_OUT = 10_000  # each costs a row, and one forged folder could ask for millions
 _UNSTARTED = (State.QUEUED, State.HELD, State.CANCELLED)
 _LOST = Rest(State.LOST, REBUILT, "the ledger was rebuilt, and nothing tells whether it ran")
 _MIXED = "the ledger was rebuilt, and nothing tells which tasks were held or cancelled; spoolctl release runs them all"
@@ -39,6 +38,8 @@ class Found(NamedTuple):
     tasks: Mapping[int, Remains]
     """Of every task that has a folder or a record."""
     traces: Mapping[int, Trace]
+    spare_rows: int
+    """For tasks that have neither."""
 
     @property
     def counts(self) -> Counter[str]:
@@ -129,7 +130,7 @@ def _without_folders(roster: Roster, found: Found) -> tuple[Rest, dict[int, Rest
         rest, other, count = _RESTS[state], _RESTS[aside[0]], passed_over
     else:
         rest, other, count = Rest(State.HELD, REBUILT, _MIXED), _LOST, unexplained and max(unexplained, passed_over)
-    if count > _MOST_SINGLED_OUT:
+    if count > found.spare_rows:
         return _LOST, {}
     numbers = (number for number in roster.shape.numbers if number not in found.tasks)
     return rest, dict.fromkeys(itertools.islice(numbers, count), other)

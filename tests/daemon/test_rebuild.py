@@ -357,6 +357,15 @@ def test_sweeps_go_on_from_where_they_were(idle, gate):
     assert (spool.tasks(2)[3]["exit_code"], ran.read_text().split()) == (4, list("abcdef"))
 
 
+def test_counts_in_one_users_folders_cannot_swell_the_ledger_without_end(spool):
+    spool.ask("pause", reason="")
+    sweeps = [accepted(spool, f"{name}.sh", "#SPOOL --array 0-29999\ntrue") for name in "ab"]
+    lose_ledger(spool)
+    for sweep, failed in zip(sweeps, (10_001, 10_000), strict=True):
+        edit(spool.folder(sweep), tasks={"queued": 30_000 - failed, "failed": failed})
+    assert [job["tasks"] for job in spool.start().jobs()] == [{"queued": 19_999, "lost": 10_001}, {"lost": 30_000}]
+
+
 @pytest.mark.parametrize("how", ["deleted", "unread row"])
 def test_daemon_that_meets_damage_while_it_serves_rebuilds_and_goes_on(spool, gate, how):
     old = spool.run("old.sh", "true")
@@ -474,3 +483,11 @@ def test_jobs_that_are_newer_than_a_backup_stay_their_owners(shared):
     alice.run("later.sh", "true")
     lose_ledger(shared)
     assert shared.start().jobs()[:3] == before
+
+
+def test_outbox_that_cannot_be_read_is_named_in_the_log(shared):
+    bob = shared.start().user("bob")
+    bob.run("his.sh", "true")
+    lose_ledger(shared)
+    bob.outbox.chmod(0o300)
+    assert f"{bob.outbox} cannot be read" in shared.start().log("err.log")
