@@ -5,7 +5,7 @@ A drop is whatever a user put there. It is read as text, up to a limit, and only
 
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path, PurePath
@@ -51,12 +51,16 @@ def is_own_folder(entry: Path | str, uid: int) -> bool:
     return stat.S_ISDIR(found.st_mode) and found.st_uid == uid
 
 
-def read_drop(entry: Path, uid: int) -> Drop:
-    """Raises a SpoolError that says why the drop cannot run as it is."""
+def _as_named(name: str) -> str:
+    return name
+
+
+def read_drop(entry: Path, uid: int, find: Callable[[str], str] = _as_named) -> Drop:
+    """Raises a SpoolError that says why the drop cannot run as it is. ``find`` gives a named file's present name."""
     try:
         found = _own(entry, uid)
         if stat.S_ISDIR(found.st_mode):
-            return _read_bundle(JobFolder(entry), uid)
+            return _read_bundle(JobFolder(entry), uid, find)
         if stat.S_ISLNK(found.st_mode):
             raise SpoolError(f"{entry.name} is a symbolic link; drop the file or the folder itself")
         if not stat.S_ISREG(found.st_mode):
@@ -138,7 +142,7 @@ def _manifest_of(folder: JobFolder, parts: Container[str], uid: int) -> str | No
     return name and f"{folder.where}/{name}"
 
 
-def _read_bundle(folder: JobFolder, uid: int) -> Drop:
+def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Drop:
     parts = _parts_of(folder, uid)
     manifest = _manifest_of(folder, parts, uid)
     plan = Plan(_read_options(manifest) if manifest else Options())
@@ -151,7 +155,7 @@ def _read_bundle(folder: JobFolder, uid: int) -> Drop:
         options, pool = plan.options if added == Options() else plan.options.overridden_by(added), sent.pool
         plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=environment)
         if sent.script:
-            return _read_script(folder.path / PurePath(sent.script[0]).name, sent.script[1:], plan)
+            return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], plan)
     pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
     if plan.options.command and parts.keys() >= set(pickles):
         raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
@@ -167,9 +171,9 @@ def _read_bundle(folder: JobFolder, uid: int) -> Drop:
             if not stat.S_ISREG(found.st_mode):
                 raise SpoolError(f"{os.path.basename(path)} is not a regular file")
     for name in plan.options.files:
-        if not os.path.exists(folder.path / name):
+        if not os.path.exists(folder.path / find(name)):
             raise Lacking(f"{name}, which files lists, is missing", plan.options)
-    if (each := plan.options.each) and not each.startswith(("/", "~")) and not os.path.exists(folder.path / each):
+    if (each := plan.options.each) and not each.startswith(("/", "~")) and not os.path.exists(folder.path / find(each)):
         raise Lacking(f"{each}, which each names, is missing", plan.options)
     if plan.options.chunksize and not plan.options.command and not folder.inputs.exists():
         raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")

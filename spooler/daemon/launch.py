@@ -123,7 +123,10 @@ def surroundings(status: Status, plan: Plan, login: Login, outbox: Outbox) -> tu
     # A submitter may lack these, and the job must not be left to guess.
     identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
     # Python holds back what it prints to a file, and the logs should show it as it comes.
-    env = {"PYTHONUNBUFFERED": "1", **identity, **login.environment, **options.env}
+    inherited = login.environment
+    if plan.is_for_slurm:  # those of a job or a cluster that it was submitted from
+        inherited = {name: value for name, value in inherited.items() if not name.startswith("SLURM_")}
+    env = {"PYTHONUNBUFFERED": "1", **identity, **inherited, **options.env}
     env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
     python = plan.python or sys.executable
     if options.python:

@@ -137,8 +137,10 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
     folder = JobFolder(Path(os.path.realpath(folder.path)))  # its owner may have moved it to a larger disk
     try:
         entry = _entry(folder, job)
-        drop = read_drop(entry, account.uid)
-        plan = replace(drop.plan, lines=read_each(entry, drop.plan.options, account))
+        drop = read_drop(entry, account.uid, _since_accepted)
+        each = drop.plan.options.each
+        listed = drop.plan.options._replace(each=_since_accepted(each) if each and entry.is_dir() else each)
+        plan = replace(drop.plan, lines=read_each(entry, listed, account))
         digest = Submission.read(folder.submission).environment if plan.python else None
     except Exception as error:  # one bad folder must not stop the rebuild at each start
         _raise_if_passing(error)
@@ -150,6 +152,11 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
             plan, options=plan.options.overridden_by(Options(env=environment.given)), environment=environment
         )
     return replace(drop, plan=plan)
+
+
+def _since_accepted(name: str) -> str:
+    top, slash, rest = os.path.normpath(name).partition("/")
+    return f"{JobFolder.aside(top)}{slash}{rest}" if top in JobFolder.RESERVED else name
 
 
 def _entry(folder: JobFolder, job: Status) -> Path:

@@ -7,6 +7,7 @@ A task gets a status of its own only when something happens to it: it starts, or
 import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from spooler.daemon.outcome import STOPPING
@@ -16,6 +17,13 @@ from spooler.model.sweep import EACH, Shape
 from spooler.model.units import plural
 
 _NO_TASKS = {state.value: 0 for state in State}
+_LONGEST_COMMAND = 2000
+
+
+@lru_cache(maxsize=16)
+def _if_short(command: tuple[str, ...] | str | None) -> tuple[str, ...] | str | None:
+    """Each task's row and status.json would hold it once more."""
+    return command if len(str(command)) <= _LONGEST_COMMAND else None
 
 
 class Rest(NamedTuple):
@@ -65,6 +73,7 @@ class Roster:
             started=None,
             ended=sweep.ended if state.is_final else None,
             usage=Usage(),
+            command=_if_short(sweep.command),
             notes=(),
             after=(),
             after_any=(),

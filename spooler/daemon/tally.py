@@ -41,7 +41,7 @@ class Tally:
             job_id, changes = map(int, json.loads(first))
             self.last_change = job_id, changes
             known = json.loads(second)
-            self.notes = Notes(*(known[name] for name in Notes._fields))
+            self.notes = Notes(**{name: known[name] for name in Notes._fields if name in known})
         self._path = path
 
     def close(self) -> None:

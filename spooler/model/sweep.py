@@ -12,6 +12,7 @@ from spooler.model.text import check_is_text, decode, read_start
 
 MAX_TASKS = 10_000_000
 MAX_LIST = 64 << 20
+_MAX_LINES = 2_000_000
 EACH = "each"
 """What a task's line is called among its inputs."""
 BUILT_IN = ("id", "task", "dir")
@@ -56,6 +57,8 @@ def lines_in(data: bytes, label: str) -> list[str]:
     if len(data) > MAX_LIST:
         raise SpoolError(f"each: {label} is larger than {MAX_LIST >> 20}M")
     text = decode(data)
+    if text.count("\n") > _MAX_LINES:  # before each becomes an object, which would hold up the daemon
+        raise SpoolError(f"each: {label} has more than {_MAX_LINES} lines; split it, or give a task several inputs")
     check_is_text(text, f"each: {label}")
     if not (lines := list(filter(None, map(str.rstrip, text.split("\n"))))):
         raise SpoolError(f"each: {label} has no line, so there is nothing to run")

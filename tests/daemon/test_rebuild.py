@@ -491,3 +491,13 @@ def test_outbox_that_cannot_be_read_is_named_in_the_log(shared):
     lose_ledger(shared)
     bob.outbox.chmod(0o300)
     assert f"{bob.outbox} cannot be read" in shared.start().log("err.log")
+
+
+def test_waiting_job_finds_its_inputs_that_were_moved_aside(spool):
+    spool.ask("pause", reason="")
+    manifest = 'command = "echo {}"\neach = "tasks"\nfiles = ["result"]'
+    spool.when(spool.drop("listed", {"job.toml": manifest, "tasks": "a\n", "result": "mine"}), state="queued")
+    spool.end()
+    spool.layout.ledger.unlink()
+    spool.start().ask("resume")
+    assert spool.final("listed")["tasks"] == {"completed": 1}

@@ -154,3 +154,20 @@ def test_status_files_stop_saying_failed_before_a_retry_returns(spool, gate):
     ended = [spool.final(job), spool.final(many), spool.status(Key(many, 0))]
     retry(spool, job, many)
     assert {spool.on_disk(status)["state"] for status in ended} <= {"queued", "running"}
+
+
+def test_long_command_is_not_kept_again_for_each_task(spool):
+    sweep = spool.run("long.toml", f'command = ["true", "{"x" * 3000}"]\narray = "0-1"')
+    assert (sweep["state"], len(sweep["command"][1])) == ("completed", 3000)
+    assert [task["command"] for task in spool.tasks(sweep["id"])] == [None, None]
+
+
+def test_list_of_too_many_lines_is_rejected(spool):
+    sweep = spool.run("many", {"job.toml": 'command = "echo {}"\neach = "list"', "list": "a\n" * 2_000_001})
+    assert "more than 2000000 lines" in sweep["reason"]
+
+
+def test_slurm_script_has_none_of_its_submitters_slurm_variables(spool):
+    (spool.scratch / "q.sh").write_text("#!/bin/bash\n#SBATCH -c 1\nenv")
+    found = spool.stdout(spool.final(spool.submit("q.sh", env={"SLURM_NTASKS": "4"})))
+    assert "SLURM_JOB_ID=1\n" in found and "SLURM_NTASKS=" not in found

@@ -28,6 +28,13 @@ from spooler.daemon.__main__ import main
 sys.exit(main(sys.argv[1], detach=False))
 """
 CALLS = "import spooler; calls = spooler.Spool(snapshot=False).options(name={!r}); calls.{}"
+POOLED = "import spooler; spooler.Spool(max_workers=4, snapshot=False).options(name='pooled').submit(abs, -4)"
+LEFT = """
+from spooler.client.drop import drop_command
+from spooler.model.layout import find_spool
+from spooler.model.options import Options
+drop_command(find_spool(None), Options("echo $INHERITED $GIVEN", "left", env={"GIVEN": "too"}))
+"""
 UNTIL_TOLD = 'until [ -e "$SPOOL_JOB_DIR/go" ]; do sleep 0.02; done'
 
 
@@ -60,11 +67,17 @@ def fill(spool):
     call("function", "submit(pow, 2, 10)")
     call("calls", "sweep(round, number=[1.2, 2.7])")
     spool.when("dependent", reason_code="dependency")
+    limits = ["--cpus", "2", "--mem", "300M", "--time", "7h", "--grace", "11", "--priority", "5", "--retries", "3"]
+    submit("particular", *limits, "--after", "returned", "--after-any", "failed.toml", "--", "echo", "particular")
+    submit("grid", "--param", "a=1,2", "--param", "b=x", "--", "echo", "{a}{b}")
+    spool.when(spool.drop("slurm.sh", "#!/bin/bash\n#SBATCH -c 2 -p gpu\necho $SLURM_CPUS_PER_TASK"), state="queued")
+    spool.python("-c", POOLED, cwd="/")
 
     spool.end()
     (spool.folder(ended) / "go").touch()
     until(lambda: "ending" in spool.layout.record(ended["id"], 1).read_text())
     spool.drop("dropped.sh", "echo dropped")
+    spool.python("-c", LEFT, cwd="/")
 
 
 def without_this_machine(spool):

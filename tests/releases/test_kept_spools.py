@@ -1,5 +1,6 @@
 """Every spool that a release has left here must open, whole, and do the work that it holds."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -8,6 +9,9 @@ import pytest
 from releases import archive
 
 from harness import Spool
+from spooler.daemon.owners import Owners
+from spooler.daemon.record import RecordFile
+from spooler.daemon.tally import Tally
 from spooler.model.layout import own_name
 
 KEPT = sorted(Path(__file__).parent.glob("*.spool"))
@@ -21,6 +25,9 @@ ENDED = {
     "held": ("completed", 0, 1, "held\n"),
     "dependent": ("completed", 0, 1, "dependent\n"),
     "dropped.sh": ("completed", 0, 1, "dropped\n"),
+    "particular": ("completed", 0, 1, "particular\n"),
+    "slurm.sh": ("completed", 0, 1, "2\n"),
+    "left": ("completed", 0, 1, "inherited too\n"),
 }
 
 
@@ -42,7 +49,8 @@ def test_spool_of_an_earlier_release_opens_and_its_work_runs(kept, ledger):
     written = [json.loads(path.read_text()) for path in kept.outbox.glob("*@*/status.json")]
     if ledger == "lost":
         kept.layout.ledger.unlink()
-    kept.start().final("ended.sh")
+    ended = kept.start().final("ended.sh")
+    assert (ended["request"]["cpus"], len(ended["allocation"]["cpus"])) == (1, 1)
     assert ("ledger" in kept.doctor()) == (ledger == "lost")
     assert kept.doctor()["new starts"] == "the spool is paused: kept for later releases"
     for was in written:
@@ -56,7 +64,18 @@ def test_spool_of_an_earlier_release_opens_and_its_work_runs(kept, ledger):
     for name, expected in ENDED.items():
         job = kept.final(name)
         assert (job["state"], job["exit_code"], job["attempt"], kept.stdout(job)) == expected, name
-    assert [kept.result(kept.final(name)) for name in ("returned", "function")] == [32, 1024]
+    assert [kept.result(kept.final(name)) for name in ("returned", "function", "pooled")] == [32, 1024, 4]
+    assert [kept.stdout(task) for task in kept.tasks(kept.final("grid")["id"])] == ["1x\n", "2x\n"]
     assert [kept.stdout(task) for task in kept.tasks(kept.final("sweep")["id"])] == ["a\n", "b\n", "c\n", "d\n"]
     assert kept.final("calls")["tasks"] == {"completed": 2}
-    assert kept.status("dropped.sh")["id"] > max(was["id"] for was in written)
+    assert kept.status("dropped.sh")["id"] > (100 if ledger == "lost" else max(was["id"] for was in written))
+
+
+def test_files_beside_the_ledger_are_understood(kept):
+    """A daemon would pass over them in silence, and miss them only in a rebuild."""
+    layout = kept.layout
+    with contextlib.closing(Tally(layout.tally)) as tally:
+        assert tally.notes.format and tally.last_change[0]
+    assert Owners(layout.owners, 0).look_up({1})[:2] == ({1: own_name()}, 100)
+    (record,) = layout.records.iterdir()
+    assert RecordFile(record, is_shared=False).booked().user == own_name()
