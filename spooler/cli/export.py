@@ -21,9 +21,9 @@ def _fields(row: Row) -> dict[str, Any]:
 def print_csv(rows: Sequence[Row]) -> None:
     """Where every result is a dict, each key gets a column. A name that is taken gets a prefix."""
     inputs = list(dict.fromkeys(name for row in rows for name in row.inputs))
-    are_tables = all(isinstance(row.result, dict) for row in rows if not row.error)
+    are_tables = all(isinstance(row.result, dict) for row in rows if row.result is not None or not row.error)
     keys = list(dict.fromkeys(key for row in rows if are_tables for key in row.result or ()))
-    own = ("task", "state", "error", *["result"] * (not keys))
+    own = ("task", "state", "error") if keys else ("task", "state", "error", "result")
     header = ["task", *(f"inputs.{name}" if name in own else name for name in inputs), "state"]
     header += [f"result.{key}" if key in (*own, *inputs) else key for key in keys] or ["result"]
     writer = csv.writer(sys.stdout, lineterminator="\n")

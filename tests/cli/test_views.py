@@ -33,6 +33,16 @@ def test_results_come_with_their_inputs_as_csv_and_json_and_text_stays_text(spoo
     assert spool.ctl("logs", job).stdout == "1 a b\n1 $(c)\n"
 
 
+def test_table_keeps_what_a_command_printed_when_no_task_completed(spool):
+    job = spool.submit("--array", "0-1", "--command", "echo half-{task}; exit 3")
+    spool.final(job)
+    assert spool.ctl("result", job, code=1).stdout.splitlines() == [
+        "task,state,result,error",
+        "0,failed,half-0,exit code 3",
+        "1,failed,half-1,exit code 3",
+    ]
+
+
 def test_status_fits_80_columns_at_a_terminal_and_is_plain_when_piped(spool, gate):
     name = "[red]漢字\x1b[2J" + "long" * 20
     job = spool.submit(
