@@ -12,7 +12,7 @@ from rich.text import Text
 
 from spooler.cli import render
 from spooler.cli.terminal import warn
-from spooler.client.output import folder_of
+from spooler.client.output import check_is_own, folder_of
 from spooler.client.queue import Queue
 from spooler.client.rows import rows_of
 from spooler.executor import metrics
@@ -21,7 +21,7 @@ from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.text import printable
 
-MOST_CURVES = 100
+_MOST_CURVES = 100
 
 _COLOURS = (33, 208, 34, 160, 135, 130, 205, 244, 142, 44)  # of the 256, those that show on dark and on light
 _SYMBOLS = "*o+x#@%=~^"
@@ -51,22 +51,21 @@ def plot(queue: Queue, jobs: Sequence[Status], wanted: Sequence[str], log: bool)
 
 
 def _runs(queue: Queue, job: Status) -> Iterator[_Run]:
-    if queue.is_anothers(job):
-        raise SpoolError(f"job {job.key} belongs to {job.user}")
+    check_is_own(queue, job)
     if not job.id or (job.task is not None and not job.started and job.attempt == 1):
         return
-    folder_of(queue, job)
-    parts = queue.some_tasks(job, list(State), MOST_CURVES + 1) if job.tasks else [job]
+    folder_of(queue, job)  # raises if it is gone, which would otherwise pass for a lack of metrics
+    parts = queue.some_tasks(job, list(State), _MOST_CURVES + 1) if job.tasks else [job]
     found = 0
     for row in rows_of(queue, job, "none", parts):
         path = queue.folder(row.job).metrics(row.call if row.is_in_chunk else None)
         if path.is_file():
-            if (found := found + 1) > MOST_CURVES:
+            if (found := found + 1) > _MOST_CURVES:
                 break
             inputs = " ".join(f"{name}={value}" for name, value in row.inputs.items())
             yield _Run(printable(f"{row.job.key} {inputs or job.name}"), metrics.read(path))
-    if max(found, len(parts)) > MOST_CURVES:
-        warn(f"only the first {MOST_CURVES} of {render.label(job)} are drawn; name others as ID.TASK")
+    if max(found, len(parts)) > _MOST_CURVES:
+        warn(f"only the first {_MOST_CURVES} of {render.label(job)} are drawn; name others as ID.TASK")
 
 
 def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:

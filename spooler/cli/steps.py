@@ -12,7 +12,7 @@ from typing import Any
 from spooler.cli.terminal import warn
 from spooler.client.endings import JobFailed
 from spooler.client.job import Job
-from spooler.client.output import tails
+from spooler.client.output import EVIDENCE_BYTES, evidence, tails
 from spooler.client.sweep import Sweep
 from spooler.executor.failures import summary
 from spooler.integrations.workflow import files, inline
@@ -21,9 +21,8 @@ from spooler.integrations.workflow.run import Run, Stopped
 from spooler.model.errors import SpoolError
 from spooler.model.states import FAILURES
 from spooler.model.status import Status
-from spooler.model.text import printable
 
-_MOST_SHOWN, _LOG_BYTES, _LOG_LINES = 5, 4000, 20
+_MOST_SHOWN = 5
 
 
 def run_workflow(
@@ -103,9 +102,8 @@ def _failure_of(step: Job[Any]) -> Status | None:
 
 def _show_logs(step: Job[Any], status: Status) -> None:
     folder = step._queue.folder(status).path
-    for name, text in tails(step._queue, status, _LOG_BYTES) if folder.is_dir() else ():
-        lines = (f"  {printable(line.expandtabs())}" for line in text.splitlines()[-_LOG_LINES:])
-        print(printable(f"The end of {folder / name}:"), *lines, sep="\n", file=sys.stderr)
+    for name, text in tails(step._queue, status, EVIDENCE_BYTES) if folder.is_dir() else ():
+        sys.stderr.writelines(f"{line}\n" for line in evidence(str(folder / name), text.splitlines()))
 
 
 def _show_traceback(error: BaseException) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from spooler.client.output import folder_of
+from spooler.client.output import EVIDENCE_BYTES, EVIDENCE_LINES, check_is_own, evidence, folder_of
 from spooler.client.queue import Queue
 from spooler.executor import failures, results
 from spooler.executor.sources import load_with
@@ -14,8 +14,6 @@ from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.text import printable
-
-_STDERR_BYTES, _STDERR_LINES = 4000, 20
 
 _T = TypeVar("_T")
 
@@ -33,7 +31,7 @@ class JobFailed(SpoolError):
 
 
 class JobOutOfMemory(JobFailed):
-    pass
+    """The job used more than its ``mem`` or its ``gpu_mem``, or the machine ran out."""
 
 
 class JobTimeout(JobFailed):
@@ -41,7 +39,7 @@ class JobTimeout(JobFailed):
 
 
 class JobLost(JobFailed):
-    pass
+    """The job's fate is unknown, as after a reboot."""
 
 
 class RemoteTraceback(Exception):
@@ -59,8 +57,7 @@ def outcome_of(queue: Queue, job: Status) -> Outcome:
     if job.state is State.CANCELLED:
         return False, CancelledError(f"job {job.key} is cancelled: {job.reason}")
     try:
-        if queue.is_anothers(job):
-            raise SpoolError(f"job {job.key} belongs to {job.user}")
+        check_is_own(queue, job)
         if job.state is State.COMPLETED and job.kind != "function":
             return True, results.text_of(str(folder_of(queue, job).path), job.attempt)
         if job.state is State.COMPLETED:
@@ -105,10 +102,10 @@ def _traced(error: BaseException, job: Status) -> BaseException:
 
 
 def _failure(queue: Queue, job: Status) -> JobFailed:
-    stderr = results.text_of(str(queue.folder(job).path), job.attempt, "stderr.log", last=_STDERR_BYTES)
-    lines = stderr.splitlines()[-_STDERR_LINES:]
-    evidence = ["The end of its stderr:", *(f"  {printable(line.expandtabs())}" for line in lines)] if lines else []
+    folder = queue.folder(job)
+    stderr = results.text_of(str(folder.path), job.attempt, folder.stderr.name, last=EVIDENCE_BYTES)
+    lines = stderr.splitlines()[-EVIDENCE_LINES:]
     summary = printable(f"job {job.key} ({job.name}) ended {job.state}: {job.reason}")
-    error = _ERRORS.get(job.state, JobFailed)("\n".join([summary, *evidence]))
+    error = _ERRORS.get(job.state, JobFailed)("\n".join([summary, *evidence("its stderr", lines)]))
     error.status, error.stderr = as_plain(job), "\n".join(lines)
     return error

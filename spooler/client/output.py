@@ -3,16 +3,19 @@
 import base64
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from spooler.client.queue import POLL, Queue
 from spooler.executor import rotation
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
 from spooler.model.status import Status
+from spooler.model.text import printable
 from spooler.model.units import format_size
 
 STDOUT, STDERR = 1, 2
+EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
+"""How much of a log an error brings along."""
 
 
 def read_logs(queue: Queue, status: Status, follow: bool) -> Iterator[tuple[int, bytes]]:
@@ -32,6 +35,11 @@ def read_logs(queue: Queue, status: Status, follow: bool) -> Iterator[tuple[int,
             return
         time.sleep(POLL)
         status = queue.refresh(status)
+
+
+def check_is_own(queue: Queue, status: Status) -> None:
+    if queue.is_anothers(status):
+        raise SpoolError(f"job {status.key} belongs to {status.user}, whose outbox is private")
 
 
 def folder_of(queue: Queue, status: Status) -> JobFolder:
@@ -70,3 +78,9 @@ def tails(queue: Queue, status: Status, most: int) -> Iterator[tuple[str, str]]:
         end = _piece(queue, status, file, status.attempt, 1 << 60)[2]
         if data := _piece(queue, status, file, status.attempt, max(0, end - most))[1]:
             yield file, data.decode(errors="replace").removesuffix("\n")
+
+
+def evidence(log: str, lines: Sequence[str]) -> list[str]:
+    """The last of a log's lines under a heading, to stand beneath an error. Nothing if it has none."""
+    quoted = [f"  {line.expandtabs()}" for line in lines[-EVIDENCE_LINES:]]
+    return [printable(line) for line in (f"The end of {log}:", *quoted)] if quoted else []

@@ -12,7 +12,7 @@ from typing import Any
 from spooler.client.drop import drop_script
 from spooler.client.follower import log
 from spooler.client.job import Job
-from spooler.client.output import tails
+from spooler.client.output import EVIDENCE_BYTES, evidence, tails
 from spooler.client.queue import POLL, Queue
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.extras import needs
@@ -28,7 +28,6 @@ with needs("dask"):
 
 _GRACE = 5  # at a program's exit Dask gives a cluster 10 s to close
 _PATIENCE = 60
-_LOG_BYTES, _LOG_LINES = 6000, 30
 
 # dask-jobqueue reads each of these, and has no default of its own for any.
 _UNSET = "cores memory processes gpus walltime interface extra env-extra local-directory log-directory"
@@ -112,11 +111,11 @@ class WorkerJob(dask_jobqueue.core.Job):
         """How it ended, and the end of its log."""
         try:
             (status,) = self._queue.find([str(self.job_id)])
-            lines = [line for _, text in tails(self._queue, status, _LOG_BYTES) for line in text.splitlines()]
+            lines = [line for _, text in tails(self._queue, status, EVIDENCE_BYTES) for line in text.splitlines()]
         except (SpoolError, OSError) as error:
             return f"job {self.job_id} has ended: {explain(error)}"
-        evidence = ["The end of its log:", *(f"  {line.expandtabs()}" for line in lines[-_LOG_LINES:])] if lines else []
-        return "\n".join(map(printable, [f"job {status.key} ended {status.state}: {status.reason}", *evidence]))
+        summary = printable(f"job {status.key} ended {status.state}: {status.reason}")
+        return "\n".join([summary, *evidence("its log", lines)])
 
     def fail(self, what: str) -> None:
         self.failure = SpoolError(f"the Dask worker {self.name} {what}")
