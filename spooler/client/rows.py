@@ -36,24 +36,19 @@ class Row:
 
 def rows_of(queue: Queue, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None) -> Iterator[Row]:
     """Of all a sweep's tasks, or of those given."""
-    parts = tasks if tasks is not None else queue.tasks(job) if job.tasks else [job]
+    if tasks is None:
+        tasks = queue.tasks(job) if job.tasks else [job]
     if job.kind != "function":
-        yield from (_of_command(queue, part, form) for part in parts)
+        yield from (_of_command(queue, part, form) for part in tasks)
         return
     with _shown(queue, job, form) as calls_of:
-        for part in parts:
-            for call in calls_of(part):
-                state = State.COMPLETED if "result" in call else part.state
-                error = None if "result" in call else call.get("trouble") or call.get("error") or part.reason
-                yield Row(
-                    part,
-                    state,
-                    call.get("call"),
-                    call.get("inputs", {}),
-                    call.get("result"),
-                    error,
-                    call.get("is_in_chunk", False),
-                )
+        yield from (_of_call(part, call) for part in tasks for call in calls_of(part))
+
+
+def _of_call(job: Status, call: dict[str, Any]) -> Row:
+    """``call`` is an entry from ``executor/show.py``, which has those of a row's fields that it knows."""
+    row = Row(job, job.state, **call)
+    return replace(row, state=State.COMPLETED) if "result" in call else replace(row, error=row.error or job.reason)
 
 
 def _of_command(queue: Queue, job: Status, form: Form) -> Row:
@@ -88,7 +83,7 @@ def _shown(queue: Queue, job: Status, form: Form) -> Iterator[Callable[[Status],
             with contextlib.suppress(BrokenPipeError):
                 questions.write(json.dumps([str(queue.folder(part).path), part.to_json()]).encode() + b"\n")
             if not (line := answers.readline()):
-                raise SpoolError(f"{python} died while it loaded the result of job {part.key}")
+                raise SpoolError(f"{python} died while it loaded the result of job {part.key}; see --raw")
             return list(json.loads(line))
 
         yield calls_of

@@ -35,13 +35,14 @@ def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
 
 
 def _calls(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str) -> list[dict[str, Any]]:
+    """Each entry's keys are fields of the client's ``Row``."""
     calls: list[dict[str, Any]] = [{}]
+    is_chunk = bool(inputs and inputs.chunksize > 1)
     if inputs and "task" in status:
-        calls = [{"call": call, "is_in_chunk": inputs.chunksize > 1} for call in inputs.calls_of(status["task"])]
+        calls = [{"call": call, "is_in_chunk": is_chunk} for call in inputs.calls_of(status["task"])]
         for call in calls:
             with contextlib.suppress(Exception):  # then the task could not load them either, and has said why
-                call["inputs"] = plain(inputs.of_call(call["call"]))
-    is_chunk = bool(inputs and inputs.chunksize > 1)
+                call["inputs"] = _plain(inputs.of_call(call["call"]))
     if form == "none" or not (status["state"] == "completed" or (is_chunk and status["state"] == "failed")):
         return calls
     try:
@@ -52,9 +53,7 @@ def _calls(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str
             outcomes = results.outcomes_in(value) or []
         for call, (returned, outcome) in zip(calls, outcomes):
             if returned:
-                call["result"] = (
-                    plain(outcome) if form == "data" else outcome if isinstance(outcome, str) else repr(outcome)
-                )
+                call["result"] = _plain(outcome) if form == "data" else _text(outcome)
             else:
                 call["error"] = failures.summary(outcome)
     except Exception as error:
@@ -63,11 +62,15 @@ def _calls(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str
             if isinstance(error, results.NotOwn)
             else f"cannot load or show its result with {sys.executable}: {failures.summary(error)}"
         )
-        return [call | {"trouble": cause} for call in calls] if status["state"] == "completed" else calls
+        return [call | {"error": cause} for call in calls] if status["state"] == "completed" else calls
     return calls
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else repr(value)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
     """What JSON can hold of it, and for the rest its ``repr``."""
     if isinstance(value, float) and not math.isfinite(value):
         return repr(float(value))
@@ -81,9 +84,9 @@ def plain(value: Any, depth: int = 0) -> Any:
         elif isinstance(value, tuple) and hasattr(value, "_asdict"):
             value = value._asdict()
         elif hasattr(value, "tolist"):  # an array or a tensor
-            return plain(value.tolist(), depth + 1)
+            return _plain(value.tolist(), depth + 1)
         if isinstance(value, Mapping):
-            return {str(key): plain(item, depth + 1) for key, item in value.items()}
+            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple, set, frozenset)):
-            return [plain(item, depth + 1) for item in value]
+            return [_plain(item, depth + 1) for item in value]
     return repr(value)
