@@ -9,7 +9,11 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from .executor import checkpoints, metrics, place, term
+# Under private names, or current.metrics and current.checkpoints would pass for part of the interface.
+from .executor import checkpoints as _checkpoints
+from .executor import metrics as _metrics
+from .executor import place as _place
+from .executor import term as _term
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -26,20 +30,20 @@ stopping: bool
 
 def save_checkpoint(obj: object, step: SupportsIndex | None = None) -> Path:
     """Pickle ``obj`` into ``checkpoints/``, whole or not at all, and return the file. The newest three are kept."""
-    folder = place.folder()
-    metrics.sync(folder)  # what came before a checkpoint is not logged again after a power cut
-    return checkpoints.save(folder, obj, step)
+    folder = _place.folder()
+    _metrics.sync(folder)  # what came before a checkpoint is not logged again after a power cut
+    return _checkpoints.save(folder, obj, step)
 
 
 def load_checkpoint(step: SupportsIndex | None = None) -> Any:
     """What was saved last, or None if nothing was. With ``step``, that checkpoint, or FileNotFoundError."""
-    term.catch_if_mentioned(sys._getframe().f_back)
-    return checkpoints.load(place.folder(), step)
+    _term.catch_if_mentioned(sys._getframe().f_back)
+    return _checkpoints.load(_place.folder(), step)
 
 
 def log_metrics(step: SupportsIndex | None = None, **values: object) -> None:
     """Add a row to ``metrics.csv``. Left out, ``step`` is the last row's plus one."""
-    metrics.log(place.folder(), step, values)
+    _metrics.log(_place.folder(), step, values)
 
 
 def logger(name: str | None = None) -> Logger:
@@ -57,7 +61,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         if name == "dir":
-            return place.folder()
+            return _place.folder()
         if name == "stopping":
-            return term.read_by(sys._getframe(1))
+            return _term.read_by(sys._getframe(1))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
