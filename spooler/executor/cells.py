@@ -32,7 +32,7 @@ def scalar(value: Any) -> Any:
 
 
 def printable(text: str) -> str:
-    """One line with no escape codes: what a terminal or a log would act on is spelled out."""
+    """As in ``model/text.py``, which a job's interpreter may not have."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

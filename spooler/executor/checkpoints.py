@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple, SupportsIndex
 
 from . import disk, locks, pickles, steps
 
-KEPT = 3
+_KEPT = 3
 
 _FOLDER, _LOCK = "checkpoints", ".lock"
 _NAME = r"([0-9]+)(?:-step-(-?[0-9]+))?\.pkl"
@@ -29,7 +29,7 @@ class _Saved(NamedTuple):
 
 
 def save(job: Path, value: object, step: SupportsIndex | None) -> Path:
-    number = None if step is None else steps.whole(step)
+    number = steps.whole(step)
     folder = job / _FOLDER
     if not folder.is_dir():
         folder.mkdir(exist_ok=True)
@@ -49,7 +49,7 @@ def save(job: Path, value: object, step: SupportsIndex | None) -> Path:
 
 
 def load(job: Path, step: SupportsIndex | None) -> Any:
-    number = None if step is None else steps.whole(step)
+    number = steps.whole(step)
     folder = job / _FOLDER
     found: list[_Saved] = []
     with contextlib.ExitStack() as stack:
@@ -104,7 +104,7 @@ def _commit(draft: Path, step: int | None) -> Path:
     disk.sync(str(folder))  # before any earlier one goes
     kept = [step]
     for saved in earlier:
-        if len(kept) < KEPT and (saved.step is None or saved.step not in kept):
+        if len(kept) < _KEPT and (saved.step is None or saved.step not in kept):
             kept.append(saved.step)
         else:
             saved.path.unlink(missing_ok=True)

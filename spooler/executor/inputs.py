@@ -24,9 +24,9 @@ def write(
     file: BinaryIO, axes: dict[str, Sequence[Any]], is_grid: bool, chunksize: int, dump: Callable[[object], None]
 ) -> None:
     """A grid's axes are keywords, in every combination. Otherwise they are positional, and go side by side."""
-    described = []
+    described, large_per_record = [], 1 if is_grid else chunksize
     for name, values in axes.items():
-        per = _SMALL_PER_RECORD if _are_small(values) else 1 if is_grid else chunksize
+        per = _SMALL_PER_RECORD if _are_small(values) else large_per_record
         offsets = []
         for start in range(0, len(values), per):
             offsets.append(file.tell())
@@ -52,7 +52,7 @@ class Inputs:
         file.seek(max(0, os.fstat(file.fileno()).st_size - _MOST_HEADER))
         header = json.loads(file.read().rpartition(b"\n")[2])
         if header["format"] > FORMAT:
-            raise ValueError("the inputs were written by a newer Spooler")
+            raise ValueError("the inputs were written by a newer Spooler; upgrade this one, or submit the job again")
         self.is_grid: bool = header["grid"]
         self.chunksize: int = header["chunksize"]
         self._file = file
@@ -70,7 +70,7 @@ class Inputs:
         for axis in reversed(self._axes):
             call, index = divmod(call, axis["length"]) if self.is_grid else (call, call)
             values[axis["name"]] = self._record(axis, index // axis["per"])[index % axis["per"]]
-        return dict(reversed(values.items())) if len(values) > 1 else values
+        return dict(reversed(values.items()))
 
     def _record(self, axis: dict[str, Any], number: int) -> list[Any]:
         if self._records.get(axis["name"], (None,))[0] != number:

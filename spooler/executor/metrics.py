@@ -44,7 +44,7 @@ class _Notes:
 
 
 def log(job: Path, step: SupportsIndex | None, values: Mapping[str, object]) -> None:
-    number = None if step is None else steps.whole(step)
+    number = steps.whole(step)
     new = {table.quoted(cells.cell(name)): _cell(name, value) for name, value in values.items()}
     if not new:
         return

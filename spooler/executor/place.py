@@ -42,8 +42,7 @@ def run() -> str:
 @functools.cache
 def _process(pid: int) -> str:
     """With its start time, since a container gives every run the same pid."""
-    try:
-        started = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
-    except OSError:
-        started = 0
-    return f"process {pid} started {started}"
+    from . import tree  # a job does not pay for it
+
+    found = tree.identify(pid)
+    return f"process {pid} started {found.start if found else 0}"

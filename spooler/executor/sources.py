@@ -71,7 +71,7 @@ class Sources:
         with open(path, "rb") as file:
             header = json.loads(file.readline())
         if header["format"] > FORMAT:
-            raise ValueError("the sources were saved by a newer Spooler")
+            raise ValueError("the sources were saved by a newer Spooler; upgrade this one, or submit the job again")
         self.python: str = header["python"]
         self._before, self._after = header["before"], header["after"]
         self._shown = header["shown"]

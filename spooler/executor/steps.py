@@ -6,8 +6,8 @@ import operator
 from typing import SupportsIndex
 
 
-def whole(step: SupportsIndex) -> int:
+def whole(step: SupportsIndex | None) -> int | None:
     try:
-        return int(operator.index(step))
+        return None if step is None else int(operator.index(step))
     except TypeError:
         raise TypeError(f"step = {step!r:.80} is not an integer; count batches or epochs, or leave it out") from None

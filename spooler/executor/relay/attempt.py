@@ -90,8 +90,14 @@ class _Attempt:
     def _take_place(self, client: Any) -> tuple[Any, Line]:
         relay, (package, texts) = self._relay, line.code()
         key, offers = f"spooler-{os.urandom(16).hex()}", queue.SimpleQueue[Any]()
+
+        def hear(event: tuple[float, dict[str, str]]) -> None:
+            _, offer = event
+            if offer["key"] == key:
+                offers.put(offer)
+
         try:
-            client.subscribe_topic(place.TOPIC, lambda event: offers.put(event[1]) if event[1]["key"] == key else None)
+            client.subscribe_topic(place.TOPIC, hear)
             declared = {name.upper(): name for _, has in cluster.workers(client) for name in has}
         except OSError:
             raise Gone from None
@@ -109,16 +115,14 @@ class _Attempt:
             if held.done() or client.status != "running":
                 raise Gone
             wanted = ", ".join(f"{name}={amount}" for name, amount in needs.items())
-            self._say("waiting for a Dask worker" + (wanted and f" with {wanted}"))
+            self._say(f"waiting for a Dask worker with {wanted}" if wanted else "waiting for a Dask worker")
 
     def _see_through(self, worker: Line) -> bytes:
         relay = self._relay
         files = Files(worker, relay.bundle, os.path.dirname(self._launch.stderr))
         launch, python = self._as_there(worker, files, files.send(relay.accepted, self._launch.followed))
-        signal.signal(
-            signal.SIGTERM, lambda *_: setattr(self, "_grace", launch.grace if self._grace is None else self._grace)
-        )
-        signal.signal(protocol.KILL_THERE, lambda *_: setattr(self, "_grace", 0))
+        for number in (signal.SIGTERM, protocol.KILL_THERE):
+            signal.signal(number, self._on_signal)
         self.has_started = True  # from here on, nothing is tried again
         worker.ask("start", json.dumps(launch), python, relay.needs.get("MEMORY"), may_repeat=False)
         self._say(f"running on {worker.worker}")
@@ -139,6 +143,12 @@ class _Attempt:
                 return bytes(report)
             pause = 0 if any(len(data) == place.PIECE for _, data in pieces) else min(pause * 1.1 + 0.01, _LONGEST_POLL)
             self._sleep(pause)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == protocol.KILL_THERE:
+            self._grace = 0
+        elif self._grace is None:
+            self._grace = self._launch.grace
 
     def _sleep(self, seconds: float) -> None:
         """Until an order comes, at the most."""

@@ -77,11 +77,13 @@ def probe(name: str) -> None:
             sys.exit(1)  # the job's own relay will say what to install
         except Exception as error:
             found = {"trouble": str(error) if isinstance(error, Unreachable) else "the connection was lost"}
-            with contextlib.suppress(Exception):
-                client and client.close(timeout=1)
+            if client:
+                with contextlib.suppress(Exception):
+                    client.close(timeout=1)
             client = None
         if found != said:
+            said = found
             with contextlib.suppress(OSError):
-                os.write(0, json.dumps(said := found).encode() + b"\n")
+                os.write(0, json.dumps(found).encode() + b"\n")
         if select.select([0], [], [], _LOOK_EVERY)[0]:
             os._exit(0)

@@ -42,11 +42,13 @@ class Files:
     def send(self, accepted: float, followed: dict[str, str]) -> dict[str, str]:
         """A task gets the drop's files but not what other tasks have left. Returns where the followed jobs now are."""
         is_task = self._folder != self._bundle
-        paths = [(path, self._name(path)) for path in _walk(self._bundle, True, before=accepted if is_task else None)]
-        paths += [(path, self._name(path)) for path in _walk(self._folder, True)] if is_task else []
+        own = list(_walk(self._bundle, is_own=True, before=accepted if is_task else None))
+        if is_task:
+            own += _walk(self._folder, is_own=True)
+        paths = [(path, self._name(path)) for path in own]
         copies = {folder: f"after/{number}" for number, folder in enumerate(set(followed.values()))}
         for folder, copy in copies.items():
-            paths += [(path, copy + path[len(folder) :]) for path in _walk(folder, False)]
+            paths += [(path, copy + path[len(folder) :]) for path in _walk(folder, is_own=False)]
         self._shared = {path: _changed_at(path) for path, _ in paths}
         batch, size = [], 0
         for piece in (piece for path, name in paths for piece in _pieces(path, name)):
@@ -65,10 +67,9 @@ class Files:
         """While it runs, only what a retry or a plot would need. What it has deleted of that goes here too."""
         found = self._line.ask("listing", JOB)
         own = self._name(self._folder)
-        for name in sorted(found, key=f"{own}/result".__eq__):
-            is_wanted = (is_over or _KEPT_FRESH.fullmatch(name)) and not _NOT_FETCHED.fullmatch(
-                name.removeprefix(f"{own}/")
-            )
+        for name in sorted(found, key=lambda name: name == f"{own}/result"):  # the result comes last
+            is_due = is_over or _KEPT_FRESH.fullmatch(name)
+            is_wanted = is_due and not _NOT_FETCHED.fullmatch(name.removeprefix(f"{own}/"))
             if is_wanted and found[name] != self._known.get(name):
                 try:
                     self._fetch(name, found[name])
@@ -96,10 +97,12 @@ class Files:
             os.fchmod(file.fileno(), mode & 0o777 | 0o600)
 
         path = self._here(name)
-        path += ".dropped" * (path in (f"{self._bundle}/status.json", f"{self._folder}/status.json"))
+        if path in (f"{self._bundle}/status.json", f"{self._folder}/status.json"):  # that name is the daemon's
+            path += ".dropped"
         with contextlib.ExitStack() as held:
             if not path.startswith(self._folder + "/") and not stat.S_ISDIR(mode):  # other tasks may write it too
-                held.callback(os.close, lock := os.open(self._bundle, os.O_RDONLY))
+                lock = os.open(self._bundle, os.O_RDONLY)
+                held.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if _changed_at(path) != self._shared.get(path):
                     disk.tell(f"{path} has been written since this task began, so its own is in {self._folder}")

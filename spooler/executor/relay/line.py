@@ -10,7 +10,9 @@ import time
 from concurrent import futures
 from typing import Any, Callable
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+from ..paths import BOOT
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(BOOT)))
 _PATIENCE = 120.0
 
 

@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import shutil
+import signal
 import socket
 import stat
 import subprocess
@@ -21,6 +22,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import protocol, rotation, tree
+from ..paths import BOOT, spare_cloudpickle
 from ..protocol import Launch, Stop
 
 TOPIC = "spooler"
@@ -28,7 +30,7 @@ PIECE = 4 << 20
 
 _TICK, _ANNOUNCE_EVERY, _MEASURE_EVERY = 0.02, 1.0, 0.2
 _FORSAKEN_AFTER = 600.0
-_EXECUTOR = os.path.dirname(os.path.dirname(__file__))
+_ABOVE_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(BOOT)))
 
 _places: dict[str, _Place] = {}
 _cards_in_use: set[str] = set()
@@ -93,11 +95,8 @@ def _run(place: _Place, launch: Launch, cards: list[str]) -> bytes:
     if place.python != sys.executable:
         env["PATH"] = os.pathsep.join([os.path.dirname(place.python), *os.get_exec_path(env)])
     if not getattr(importlib.util.find_spec("spooler"), "origin", None):  # for spooler.current
-        env["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [env.get("PYTHONPATH"), os.path.dirname(os.path.dirname(_EXECUTOR))])
-        )
-    spare = os.path.dirname(importlib.import_module("cloudpickle").__file__ or "")
-    argv = [place.python, os.path.join(_EXECUTOR, "boot.py"), *[spare] * bool(launch.call)]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), _ABOVE_PACKAGE]))
+    argv = [place.python, BOOT, spare_cloudpickle()] if launch.call else [place.python, BOOT]
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile("a+b", dir=place.folder) as file:
         record = file.fileno()
@@ -133,14 +132,16 @@ def _see_out(place: _Place, process: subprocess.Popen[bytes], channel: socket.so
                 is_done = channel.recv(1) == protocol.DONE
             except ConnectionError:
                 is_done = False
-            tree.send([] if is_done else pids, 9)  # its launcher died
+            if not is_done:  # its launcher died
+                tree.send(pids, signal.SIGKILL)
             return peak
         pids = tree.descendants(process.pid)
         peak = max(peak, used := tree.memory_of(pids))
         stop = Stop(0, protocol.MEMORY, used) if used > (place.mem or used) else place.stop
         stop = Stop(0) if place.is_forsaken() else stop
         if stop and (not ordered or stop.grace < ordered.grace):
-            protocol.append(record, stop=(ordered := stop))
+            protocol.append(record, stop=stop)
+            ordered = stop
         if ordered and protocol.read(record).launcher:  # before that, the signal would end it
             process.send_signal(protocol.ORDER_SIGNAL)
 
