@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 BUSY_POLL, IDLE_POLL = 1.0, 60.0
 FRESH_FOR = 3.0
+_LASTING = ("index", "name", "uuid", "mem", "minor")
+"""The fields of a card that are remembered through restarts."""
 
 Owners = Callable[[], Awaitable[Mapping[int, Status]]]
 """The running job that each pid belongs to."""
@@ -29,7 +31,7 @@ class Cards:
         self.no_nvml: str | None = None
         self.use: dict[Key, int] = {}
         """For each job, the most memory that it has on any one of its cards."""
-        self._keep = remember
+        self._remember = remember
         self._nvml = Nvml()
         self._asking = asyncio.Lock()
         self._known = [Card(**card) for card in known]
@@ -65,11 +67,11 @@ class Cards:
             self.use = {}
             self._found = [self._with_holder(self._completed(card), jobs) for card in found]
             self._checked = time.monotonic()
-        self._remember()
-        conditions = set(filter(None, map(condition, self.chosen(None))))
-        for text in sorted(conditions - self._conditions):
-            log.log(logging.WARNING if "out of service" in text else logging.INFO, "%s", text)
-        self._conditions = conditions
+        self._update_known()
+        conditions = {text: card for card in self.chosen(None) if (text := condition(card))}
+        for text in sorted(conditions.keys() - self._conditions):
+            log.log(logging.WARNING if conditions[text].trouble else logging.INFO, "%s", text)
+        self._conditions = set(conditions)
 
     async def let_go(self) -> None:
         """So that the driver can be unloaded."""
@@ -90,18 +92,17 @@ class Cards:
             job = jobs.get(pid)
             if job and card.index in job.allocation.gpus:
                 used[job.key] = used.get(job.key, 0) + size
+            elif job:
+                outsiders.append(f"job {job.key}, which was not given it")
             else:
-                outsiders.append(
-                    f"job {job.key}, which was not given it" if job else f"{processes.describe(pid)}, outside the queue"
-                )
+                outsiders.append(f"{processes.describe(pid)}, outside the queue")
         self.use |= {key: max(size, self.use.get(key, 0)) for key, size in used.items()}
         return replace(card, holder=outsiders[0] if outsiders else None)
 
-    def _remember(self) -> None:
-        cards = [Card(card.index, card.name, card.uuid, card.mem, card.minor) for card in self._found]
+    def _update_known(self) -> None:
+        facts = [{name: getattr(card, name) for name in _LASTING} for card in self._found]
+        cards = [Card(**card) for card in facts]
         if len(cards) >= len(self._known) and cards != self._known:
             self._known = cards
             with contextlib.suppress(OSError):  # it matters only after a restart, and the next start tries again
-                self._keep(
-                    [{key: vars(card)[key] for key in ("index", "name", "uuid", "mem", "minor")} for card in cards]
-                )
+                self._remember(facts)

@@ -79,7 +79,8 @@ class Clusters:
                         self._reach[job.user][cluster] = _parsed(await reader.readline())
                     self._on_change()
                     await asyncio.sleep(0.2)  # the user's interpreter may chatter without end
-                wanted_at = time.monotonic() if (job.user, cluster) in self._wanted else wanted_at
+                if (job.user, cluster) in self._wanted:
+                    wanted_at = time.monotonic()
         finally:
             writer.close()
             if process:

@@ -20,8 +20,9 @@ class Logins:
 
     def get(self, account: Account, place: Callable[[], Callable[[int], None] | None]) -> asyncio.Future[Login]:
         has_failed = self._login and self._login.done() and self._login.exception()
-        if not self._login or has_failed or fingerprint(account) != self._fingerprint:
-            self._fingerprint = fingerprint(account)
+        profiles = fingerprint(account)
+        if not self._login or has_failed or profiles != self._fingerprint:
+            self._fingerprint = profiles
             self._login = asyncio.get_running_loop().run_in_executor(None, _log_in, account, place())
         return asyncio.shield(self._login)
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from spooler.daemon.attempt import Attempt
+from spooler.daemon.bell import Bell
 from spooler.daemon.cards import BUSY_POLL, FRESH_FOR, IDLE_POLL
 from spooler.daemon.dispatch import Dispatcher
 from spooler.daemon.resources import Resources
@@ -16,7 +17,7 @@ from spooler.executor import cgroup, protocol, tree
 from spooler.host import processes
 from spooler.model.status import Status
 
-_SHORTEST_PAUSE = 0.2
+_SHORTEST_PAUSE, _LONGEST_REST = 0.2, 10.0
 _REST_PER_WORK = 30  # keeps the watch to about 3% of a core, however many processes there are
 _GPU_GRACE = 5.0  # the card's other jobs are short of what this one took
 
@@ -26,7 +27,7 @@ class Patrol:
         self._dispatcher = dispatcher
         self._resources = resources
         self._cards = resources.cards
-        self._look_at_cards = asyncio.Event()
+        self._look_at_cards = Bell()
         self._looked_at_cards = asyncio.Event()
         self._look_at_jobs = asyncio.Event()
         self._is_busy = False
@@ -57,9 +58,7 @@ class Patrol:
         try:
             while True:
                 self._is_busy = self._dispatcher.needs_cards()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(BUSY_POLL if self._is_busy else IDLE_POLL):
-                        await self._look_at_cards.wait()
+                await self._look_at_cards.wait(BUSY_POLL if self._is_busy else IDLE_POLL)
                 await self.check_cards()
                 self._look_at_cards.clear()
                 self._looked_at_cards.set()
@@ -84,7 +83,7 @@ class Patrol:
                         attempt.stop_over_limit(protocol.MEMORY, memory, grace=0)
                     elif threads > self._resources.settings.limits_processes:
                         attempt.stop_over_limit(protocol.PROCESSES, threads, grace=0)
-            await asyncio.sleep(min(cost * _REST_PER_WORK, 10))
+            await asyncio.sleep(min(cost * _REST_PER_WORK, _LONGEST_REST))
 
     async def _owners(self) -> dict[int, Status]:
         jobs = {attempt: attempt.status for attempt in self._dispatcher.attempts.values()}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from spooler.model.errors import SpoolError, explain
 
-PATIENCE = 30.0
+_PATIENCE = 30.0
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,14 @@ class Nvml:
         if not self._process and not _has_library():
             raise NoNvml("NVIDIA's driver is not installed")
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(_PATIENCE):
                 answer = json.loads(await self._ask())
         except TimeoutError:
-            answer = {"error": f"NVML gave no answer in {PATIENCE:g}s"}
-        except (OSError, ValueError) as error:
-            answer = {"error": f"cannot ask NVML: {explain(error)}" if isinstance(error, OSError) else "NVML crashed"}
+            answer = {"error": f"NVML gave no answer in {_PATIENCE:g}s"}
+        except OSError as error:
+            answer = {"error": f"cannot ask NVML: {explain(error)}"}
+        except ValueError:
+            answer = {"error": "NVML crashed"}
         if "error" in answer:
             await self.let_go()
             raise NoNvml(answer["error"])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from spooler.host.account import Account
 
-TIMEOUT = 10.0
+_PATIENCE = 10.0
 
 _SHELLS = {"bash", "zsh", "fish", "ksh", "sh", "dash"}
 _SYSTEM_FILES = ("/etc/environment", "/etc/default/locale", "/etc/locale.conf")
@@ -49,12 +49,12 @@ def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
         except OSError as error:
             return Login(base, trouble=f"{shell} cannot be run: {error.strerror}")
         try:
-            process.wait(TIMEOUT)
+            process.wait(_PATIENCE)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            return Login(base, trouble=f"{shell} -l did not finish in {TIMEOUT:g}s")
+            return Login(base, trouble=f"{shell} -l did not finish in {_PATIENCE:g}s")
         report.seek(0)
         umask, _, variables = os.fsdecode(report.read(8 << 20)).partition(_MARK)[2].partition("\n")
     environment = dict(item.split("=", 1) for item in variables.split("\0") if "=" in item[1:] and item[0] != "=")
