@@ -104,16 +104,14 @@ def clean(
     for job in found["jobs"]:
         owner = f"{job.user}: " if queue.is_anothers(job) else ""
         print(f"{format_size(sizes[job.id]):>7}  {job.state:<13}  {printable(owner + queue.folder(job).path.name)}")
-    if not yes and not _confirm(
-        f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
-    ):
+    question = f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
+    if not yes and not _confirm(question):
         raise SpoolError("nothing was deleted; --yes deletes without asking")
     shown, removed = [(job.id, job.ended) for job in found["jobs"]], []
     for start in range(0, len(shown), _CLEAN_AT_ONCE):
         removed += queue.command("clean", None, jobs=shown[start : start + _CLEAN_AT_ONCE])["jobs"]
-    print(
-        f"deleted {plural(len(removed), 'job folder')} and freed {format_size(sum(sizes[job.id] for job in removed))}"
-    )
+    freed = sum(sizes[job.id] for job in removed)
+    print(f"deleted {plural(len(removed), 'job folder')} and freed {format_size(freed)}")
 
 
 def _confirm(question: str) -> bool:

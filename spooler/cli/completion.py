@@ -22,7 +22,9 @@ def jobs(context: typer.Context, incomplete: str) -> list[str]:
             if not queue.is_anothers(job):
                 is_plain = _NEEDS_NO_QUOTES.fullmatch(job.name)
                 is_ambiguous = isinstance(parse_target(job.name), Key) or job.name.endswith("@")
-                words += [job.name + "@" * is_ambiguous] if is_plain else []
-                words += [str(job.id)] if job.id and (incomplete or not is_plain) else []
+                if is_plain:
+                    words.append(f"{job.name}@" if is_ambiguous else job.name)
+                if job.id and (incomplete or not is_plain):
+                    words.append(str(job.id))
         return sorted({word for word in words if word.startswith(incomplete)})
     return []

@@ -38,22 +38,27 @@ def status(
         if jobs or as_json or everything:
             raise SpoolError("--users takes no JOB, --json or --all")
         print(render.users(queue.command("users")["users"]))
-        return
-    is_whole = jobs or as_json or everything
-    found, more = (queue.find(jobs) if jobs else queue.listing(everything), 0) if is_whole else queue.overview()
-    if as_json:
+    elif as_json:
+        found = queue.find(jobs) if jobs else queue.listing(everything)
         print(json.dumps([job.to_json() for job in found], indent=2))
     elif jobs:
-        print("\n\n".join(_details(queue, job) for job in found))
+        print("\n\n".join(_details(queue, job) for job in queue.find(jobs)))
     else:
-        if sys.stdout.isatty():
-            from spooler.cli.styled import print_table
+        _print_queue(queue, everything)
 
-            print_table(found, queue.is_shared)
-        else:
-            print(render.table(found, queue.is_shared))
-        for line in [f"and {more} more that wait; --all shows them"] * bool(more) + queue.notices():
-            print(printable(line))
+
+def _print_queue(queue: Queue, everything: bool) -> None:
+    found, more = (queue.listing(everything), 0) if everything else queue.overview()
+    if sys.stdout.isatty():
+        from spooler.cli.styled import print_table
+
+        print_table(found, queue.is_shared)
+    else:
+        print(render.table(found, queue.is_shared))
+    if more:
+        print(f"and {more} more that wait; --all shows them")
+    for line in queue.notices():
+        print(printable(line))
 
 
 def _details(queue: Queue, job: Status) -> str:

@@ -40,21 +40,18 @@ def _line(jobs: Sequence[Status], first: Status, done: int, marks: Sequence[tupl
     total = sum(sum(job.tasks.values()) if job.tasks else 1 for job in jobs)
     completed = sum(job.tasks.get(State.COMPLETED, 0) if job.tasks else job.state is State.COMPLETED for job in jobs)
     parts, whole = [(float(done - completed), "red"), (completed, "green")], float(total)
-    words = [f"{done}/{total}", *[f"{done - completed} did not complete"] * (done > completed)]
+    words = [f"{done}/{total}"]
+    if done > completed:
+        words.append(f"{done - completed} did not complete")
     if total == 1:  # all that is known of one job is its limit
         ran, limit = render.seconds_run(first), first.request.time
         parts, whole = [(ran if limit else 0, "cyan")], limit or 1
         words = [f"ran {format_duration(round(ran))}"] if first.started else []
-        words += [f"at most {format_duration(round(max(0, limit - ran)))} left"] if limit and first.started else []
+        if limit and first.started:
+            words.append(f"at most {format_duration(round(max(0, limit - ran)))} left")
     elif len(marks) > 1 and (gained := marks[-1][1] - marks[0][1]) > 0:
         left = (total - done) * (marks[-1][0] - marks[0][0]) / gained - (time.time() - marks[-1][0])
-        words.append(
-            f"about {format_duration(round(left))} left"
-            if left >= 1
-            else "nearly done"
-            if left > -5
-            else "taking longer"
-        )
+        words.append(_estimate(left))
     if not any(job.state is State.RUNNING for job in jobs):
         words.append(printable(first.reason))
     label = Text(render.label(first) if len(jobs) == 1 else f"{len(jobs)} jobs")
@@ -62,3 +59,9 @@ def _line(jobs: Sequence[Status], first: Status, done: int, marks: Sequence[tupl
     line = Text.assemble(label, " ", styled.bar(parts, whole, width // 5), " ", ", ".join(words))
     line.truncate(width, overflow="ellipsis")
     return line
+
+
+def _estimate(left: float) -> str:
+    if left >= 1:
+        return f"about {format_duration(round(left))} left"
+    return "nearly done" if left > -5 else "taking longer"

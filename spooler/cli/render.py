@@ -10,7 +10,7 @@ from typing import Any
 from spooler.model.states import State
 from spooler.model.status import Status, seconds_of
 from spooler.model.text import printable
-from spooler.model.units import format_duration, format_size, plural
+from spooler.model.units import format_duration, format_size
 
 _HEADINGS = ("ID", "USER", "NAME", "STATE", "CPUS", "MEM", "GPUS", "TIME", "REASON")
 
@@ -67,22 +67,12 @@ def table(jobs: Sequence[Status], with_users: bool) -> str:
 def users(found: Sequence[Mapping[str, Any]]) -> str:
     """Least use first, which is the order in which they are served."""
     total = sum(user["use"] for user in found)
-    rows = [("USER", "RUNNING", "WAITING", "CPUS", "MEM", "GPUS", "USE", "SHARE")]
+    rows = [["USER", "RUNNING", "WAITING", "CPUS", "MEM", "GPUS", "USE", "SHARE"]]
     for user in sorted(found, key=lambda user: user["use"]):
         mem = format_size(user["mem"]) if user["mem"] else "-"
         use, share = f"{user['use'] / 3600:.2f} CPU-h", f"{user['use'] / total if total else 0:.0%}"
-        rows.append(
-            (
-                printable(user["user"]),
-                str(user["running"]),
-                str(user["waiting"]),
-                str(user["cpus"]),
-                mem,
-                str(user["gpus"]),
-                use,
-                share,
-            )
-        )
+        row = user["user"], user["running"], user["waiting"], user["cpus"], mem, user["gpus"], use, share
+        rows.append([printable(str(value)) for value in row])
     return "\n".join(_aligned(rows))
 
 
@@ -94,6 +84,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def details(job: Status, folder: Path | None, failed: Sequence[Status]) -> str:
     """``failed`` are some of a sweep's tasks."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
+    has_retries = (job.attempt > 1 or job.retries_left) and not job.tasks
     rows = [
         ("id", job.id and job.key),
         ("name", job.name),
@@ -101,15 +92,10 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status]) -> str:
         ("state", job.state),
         ("reason", job.reason),
         ("tasks", job.tasks and progress(job) + (f"; at most {job.at_once} at once" if job.at_once else "")),
-        *((f"{task.key}", f"{task.state}: {task.reason}") for task in failed),
+        *((str(task.key), f"{task.state}: {task.reason}") for task in failed),
         ("command", command),
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
-        (
-            "attempt",
-            (job.attempt > 1 or job.retries_left)
-            and not job.tasks
-            and f"{job.attempt}, with {job.retries_left} more allowed",
-        ),
+        ("attempt", has_retries and f"{job.attempt}, with {job.retries_left} more allowed"),
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),
@@ -134,16 +120,14 @@ def _request_and_use(job: Status) -> list[tuple[str, str]]:
         cpu_time = f"used {format_duration(usage.cpu_seconds)} of CPU time"
         if request.cpus and not job.tasks and (seconds := seconds_run(job)) >= 1:
             cpu_time += f" ({usage.cpu_seconds / seconds / request.cpus:.0%} of the request)"
-    cards = request.gpus and f"requested {request.gpus}" + (
-        f" with {format_size(request.gpu_mem)} each" if request.gpu_mem else ""
-    )
+    each = f" with {format_size(request.gpu_mem)} each" if request.gpu_mem else ""
     rows = {
         "cpus": (f"requested {request.cpus}", _given("core", allocation.cpus), cpu_time),
         "mem": (
             f"requested {format_size(request.mem)}" if request.mem else "no limit",
             usage.peak_mem and f"peak {format_size(usage.peak_mem)}",
         ),
-        "gpus": (cards, _given("card", allocation.gpus)),
+        "gpus": (request.gpus and f"requested {request.gpus}{each}", _given("card", allocation.gpus)),
         "time": (
             f"requested {format_duration(request.time)}" if request.time else "no limit",
             job.started and f"ran {_run_time(job)}",
@@ -153,7 +137,12 @@ def _request_and_use(job: Status) -> list[tuple[str, str]]:
 
 
 def _given(noun: str, numbers: Sequence[int]) -> str:
-    return f"on {plural(len(numbers), noun).partition(' ')[2]} {' '.join(map(str, numbers))}" if numbers else ""
+    return f"on {listed(noun, numbers)}" if numbers else ""
+
+
+def listed(noun: str, items: Sequence[object]) -> str:
+    """``core 3``, or ``cores 3 4``."""
+    return " ".join([noun if len(items) == 1 else f"{noun}s", *map(str, items)])
 
 
 def _local(stamp: str | None) -> str | None:

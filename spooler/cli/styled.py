@@ -31,10 +31,10 @@ def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
     return text.append("─" * (width - len(text)), "dim")
 
 
-def cells(job: Status, with_bar: bool = True) -> dict[str, Text]:
+def cells(job: Status) -> dict[str, Text]:
     found = {heading: Text(value) for heading, value in render.cells(job).items()}
     found["STATE"].stylize(_COLOURS.get(job.state, "dim"))
-    if with_bar and job.tasks and job.started and not job.state.is_final:
+    if job.tasks and job.started and not job.state.is_final:
         completed = job.tasks.get(State.COMPLETED, 0)
         parts = [(render.ended_tasks(job) - completed, "red"), (completed, "green")]
         found["REASON"] = Text.assemble(bar(parts, sum(job.tasks.values()), 6), " ", found["REASON"])
@@ -51,7 +51,8 @@ def print_table(jobs: Sequence[Status], with_users: bool) -> None:
         if heading not in idle or any(row[heading].plain not in (idle[heading], "-") for row in rows)
     ]
     widths = {h: max(map(cell_len, (h, *(row[h].plain for row in rows)))) for h in headings}
-    widths |= {"USER": min(widths["USER"], _MOST_USER)} if with_users else {}
+    if with_users:
+        widths["USER"] = min(widths["USER"], _MOST_USER)
     room = console.width - sum(width + 2 for heading, width in widths.items() if heading not in ("NAME", "REASON")) - 2
     widths["NAME"] = min(widths["NAME"], max(_LEAST_NAME, room - min(widths["REASON"], _ROOM_FOR_REASON)))
     widths["REASON"] = min(widths["REASON"], max(len("REASON"), room - widths["NAME"]))

@@ -22,7 +22,7 @@ from spooler.model.errors import SpoolError, explain
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
 from spooler.model.text import printable
-from spooler.model.units import format_size, plural
+from spooler.model.units import format_size
 
 _EVERY = 1.0
 _MOST_JOBS, _TASKS_OF_A_SWEEP, _LOG_BYTES = 300, 8, 16 << 10
@@ -55,7 +55,8 @@ def _look(queue: Queue, cpu_percent: float) -> _View:
         if job.tasks and job.state is State.RUNNING and not queue.is_anothers(job):
             jobs += queue.some_tasks(job, [State.RUNNING], _TASKS_OF_A_SWEEP)
     try:
-        load, notices = queue.command("load"), [line for line in queue.notices() if not line.startswith("GPU ")]
+        load = queue.command("load")
+        notices = [line for line in queue.notices() if not line.startswith("GPU ")]  # a card's stands by its gauge
     except SpoolError:
         load, notices = {}, ["the daemon is not running; going by its files, which may be out of date"]
     return _View(Group(_gauges(load, cpu_percent), *(Text(printable(n), "yellow") for n in notices)), jobs[:_MOST_JOBS])
@@ -68,7 +69,8 @@ def _gauges(load: dict[str, Any], cpu_percent: float) -> Table:
 
     def add(label: str, used: float, total: float, words: Sequence[object]) -> None:
         text = Text(printable(", ".join(str(part) for part in words if part)))
-        text.truncate(52, overflow="ellipsis") if sys.stdout.isatty() and Console().width <= 80 else None
+        if sys.stdout.isatty() and Console().width <= 80:
+            text.truncate(52, overflow="ellipsis")
         table.add_row(Text(label, "bold"), styled.bar([(used, "cyan")], total, 20), text)
 
     add("CPUs", cpu_percent, 100, [f"{cpu_percent:.0f}% busy", load and "{} of {} booked".format(*load["cpus"])])
@@ -77,7 +79,7 @@ def _gauges(load: dict[str, Any], cpu_percent: float) -> Table:
     add("Memory", used, memory.total, [f"{format_size(used)} of {format_size(memory.total)} used", booked])
     for card in load.get("cards", ()):
         size = card["used"] is not None and card["mem"] and f"{format_size(card['used'])} of {format_size(card['mem'])}"
-        jobs = card["jobs"] and f"{plural(len(card['jobs']), 'job').partition(' ')[2]} {' '.join(card['jobs'])}"
+        jobs = card["jobs"] and render.listed("job", card["jobs"])
         state = (card["note"] or "").partition(" is ")[2] or jobs or "free"
         busy = card["busy"] is not None and f"{card['busy']}% busy"
         add(f"GPU {card['index']}", card["used"] or 0, card["mem"] or 0, [busy, size, state, card["name"]])
@@ -92,7 +94,8 @@ def _log_of(queue: Queue, job: Status) -> tuple[str, list[str]]:
             break
     lines: list[str] = []
     for name, text in output.tails(queue, job, _LOG_BYTES) if job.started and not job.tasks else ():
-        lines += [f"── {name} ──"] if lines else []
+        if lines:
+            lines.append(f"── {name} ──")
         # A progress bar redraws its line after a carriage return.
         lines += [printable(line.rstrip("\r").rpartition("\r")[2].expandtabs()) for line in text.split("\n")]
     return render.outcome(job), lines

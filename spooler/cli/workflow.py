@@ -66,7 +66,9 @@ def workflow(
     if not detach:
         os.environ["SPOOL_DIR"] = str(queue.layout.root)
         return run_workflow(file, inputs, given, output, is_inline, debug)
-    words = [f"--scheduler={scheduler}", *["--debug"] * debug]
+    words = [f"--scheduler={scheduler}"]
+    if debug:
+        words.append("--debug")
     words += [f"{flag}={path}" for flag, path in (("--inputs", inputs), ("--output", output)) if path]
     words += [word for name, text in given.items() for word in ("-a", name, text)]
     return _detach(queue, file, words, cpus=int(is_inline))

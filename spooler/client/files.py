@@ -14,6 +14,8 @@ from spooler.model.status import Status, incomplete
 from spooler.model.target import RECENT, no_such_job, parse_target
 from spooler.model.text import read_start, read_toml
 
+_DOWN_CODE, _DOWN_REASON = "daemon_down", "waiting for the daemon to start"
+
 
 def listing(boxes: Boxes, everything: bool) -> list[Status]:
     jobs = [status for _, folder in _folders(boxes) if (status := _read(folder))]
@@ -53,8 +55,15 @@ def _task(sweep: Status, folder: JobFolder, number: int) -> Status | None:
         return status
     if not sweep.tasks or sweep.state.is_final:
         return None
-    waiting = {"state": State.QUEUED, "reason_code": "daemon_down", "reason": "waiting for the daemon to start"}
-    return Status.from_json(sweep.to_json() | waiting | {"task": number, "tasks": None, "started": None, "attempt": 1})
+    return sweep._replace(
+        state=State.QUEUED,
+        reason_code=_DOWN_CODE,
+        reason=_DOWN_REASON,
+        task=number,
+        tasks=None,
+        started=None,
+        attempt=1,
+    )
 
 
 def _names(folder: Path) -> list[str]:
@@ -82,7 +91,7 @@ def _drops(boxes: Boxes) -> list[Status]:
     for entry in (folder / name for folder in (*stages, boxes.inbox) for name in _names(folder) if is_drop(name)):
         with contextlib.suppress(FileNotFoundError):
             arrived = entry.lstat().st_ctime_ns
-            status = incomplete(entry.name, _owner(entry), "daemon_down", "waiting for the daemon to start")
+            status = incomplete(entry.name, _owner(entry), _DOWN_CODE, _DOWN_REASON)
             with contextlib.suppress(OSError, SpoolError):
                 status = status._replace(name=_options(entry).name or entry.name)
             drops.append((arrived, status))

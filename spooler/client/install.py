@@ -12,9 +12,9 @@ from pathlib import Path
 
 import spooler
 from spooler.client import interpreter, lifecycle
-from spooler.model import durable, layout
+from spooler.model import durable
 from spooler.model.errors import SpoolError
-from spooler.model.layout import Layout
+from spooler.model.layout import SYSTEM_SPOOL, Layout, check_only_root_can_change, find_spool, own_name, personal_spool
 from spooler.model.settings import read_settings
 
 _SETTINGS = """\
@@ -37,32 +37,35 @@ def plan(spool: str | None, for_user: bool) -> list[Step]:
         interpreter.check()
     if not os.path.isdir("/run/systemd/system"):
         raise SpoolError("systemd is not running on this machine; start the daemon with spoolctl start")
-    default = layout.personal_spool() if for_user else layout.SYSTEM_SPOOL
-    place = Layout(Path(os.path.realpath(os.path.expanduser(spool or default))))
-    if not str(place.root).isprintable() or re.search(r'["\\]', str(place.root)):
-        raise SpoolError(f"systemd cannot be given the path {place.root}; choose one with no quote or backslash")
-    steps = [*_spool_steps(place, for_user), *_link(default, place.root, replace=False)]
+    default = personal_spool() if for_user else SYSTEM_SPOOL
+    layout = find_spool(spool or str(default))
+    if not str(layout.root).isprintable() or re.search(r'["\\]', str(layout.root)):
+        raise SpoolError(f"systemd cannot be given the path {layout.root}; choose one with no quote or backslash")
+    steps = [*_spool_steps(layout, for_user), *_link(default, layout.root, replace=False)]
     programs = Path("~/.local/bin").expanduser() if for_user else Path("/usr/local/bin")
     steps += _link(programs / "spoolctl", Path(sys.executable).with_name("spoolctl"), replace=True)
-    return steps + list(_service_steps(place, for_user))
+    return steps + list(_service_steps(layout, for_user))
 
 
-def _spool_steps(place: Layout, for_user: bool) -> Iterator[Step]:
+def _spool_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
     if not for_user:
-        layout.check_only_root_can_change(place.root)
-    if not place.root.is_dir():
-        yield Step(f"create the spool {place.root}", lambda: durable.make_folder(place.root))
-    if not for_user and not place.settings.exists() and not place.ledger.exists():
-        yield Step(f"write {place.settings}", lambda: durable.replace(place.settings, _SETTINGS.encode()))
-    elif read_settings(place.settings).shared == for_user:
+        check_only_root_can_change(layout.root)
+    if not layout.root.is_dir():
+        yield Step(f"create the spool {layout.root}", lambda: durable.make_folder(layout.root))
+    if not for_user and not layout.settings.exists() and not layout.ledger.exists():
+        yield Step(f"write {layout.settings}", lambda: durable.replace(layout.settings, _SETTINGS.encode()))
+    elif read_settings(layout.settings).shared == for_user:
         problem = "is a shared spool" if for_user else "is a personal spool, whose settings lack shared = true"
-        raise SpoolError(f"{place.root} {problem}; name another with --spool")
+        raise SpoolError(f"{layout.root} {problem}; name another with --spool")
 
 
 def _link(link: Path, target: Path, replace: bool) -> Iterator[Step]:
     def make() -> None:
         durable.make_folder(link.parent)
-        link.rmdir() if link.is_dir() and not link.is_symlink() else link.unlink(missing_ok=True)
+        if link.is_dir() and not link.is_symlink():
+            link.rmdir()
+        else:
+            link.unlink(missing_ok=True)
         link.symlink_to(target)
 
     if os.path.realpath(link) == os.path.realpath(target):
@@ -73,26 +76,26 @@ def _link(link: Path, target: Path, replace: bool) -> Iterator[Step]:
     yield Step(f"link {link} to {target}", make)
 
 
-def _service_steps(place: Layout, for_user: bool) -> Iterator[Step]:
+def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
     settings_home = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
     unit = (settings_home / "systemd/user" if for_user else Path("/etc/systemd/system")) / lifecycle.UNIT
-    text = unit_text(place.root, for_user).encode()
+    text = unit_text(layout.root, for_user).encode()
 
     def write() -> None:
         durable.make_folder(unit.parent)
         durable.replace(unit, text)
 
     def restart() -> None:
-        lifecycle.stop(place)  # also one that was started by hand
-        durable.make_folder(place.state, 0o700)
-        durable.replace(place.service, manager.encode())
+        lifecycle.stop(layout)  # also one that was started by hand
+        durable.make_folder(layout.state, 0o700)
+        durable.replace(layout.service, manager.encode())
         if complaint := lifecycle.systemctl(manager, "restart", lifecycle.UNIT):
             raise SpoolError(f"the service did not start: {complaint}")
 
     manager = "--user" if for_user else "--system"
     if not unit.exists() or unit.read_bytes() != text:
         yield Step(f"write {unit}", write)
-    if for_user and not os.path.exists(f"/var/lib/systemd/linger/{layout.own_name()}"):
+    if for_user and not os.path.exists(f"/var/lib/systemd/linger/{own_name()}"):
         yield Step("run loginctl enable-linger, or jobs would end at logout", _linger)
     for words in (["daemon-reload"], ["enable", lifecycle.UNIT]):
         yield Step(f"run systemctl {manager} {' '.join(words)}", partial(_must, manager, words))
@@ -107,7 +110,7 @@ def _must(manager: str, words: list[str]) -> None:
 def _linger() -> None:
     command = [shutil.which("loginctl") or "loginctl", "--no-ask-password", "enable-linger"]
     if subprocess.run(command, capture_output=True).returncode:
-        raise SpoolError(f"jobs would end at logout; have root run loginctl enable-linger {layout.own_name()} first")
+        raise SpoolError(f"jobs would end at logout; have root run loginctl enable-linger {own_name()} first")
 
 
 def unit_text(spool: Path, for_user: bool) -> str:

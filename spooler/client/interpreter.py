@@ -32,7 +32,8 @@ def _parts() -> Iterator[Path]:
         for path in (*reversed(way.parents), way):
             if path not in seen:
                 seen.add(path)
-                ways += [path.parent / path.readlink()] if path.is_symlink() else []
+                if path.is_symlink():
+                    ways.append(path.parent / path.readlink())
                 yield path
     for library in libraries:
         for folder, folders, files in os.walk(library):

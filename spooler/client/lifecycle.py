@@ -46,12 +46,14 @@ def running_pid(layout: Layout) -> int | None:
 def start_unasked(layout: Layout, warn: Callable[[str], None]) -> None:
     """For a submit. What limits this one command must not limit every job from now on."""
     if "SPOOL_JOB_DIR" in os.environ:
-        raise SpoolError("a job cannot start a daemon, which would end with the job")
+        raise SpoolError("a job cannot start a daemon, which would end with the job; run spoolctl start")
     start(layout, prepare=_shed_limits)
     kept = [
         f"ulimit {flag}" for flag, limit in _LIMITS.items() if resource.getrlimit(limit)[1] != resource.RLIM_INFINITY
     ]
-    if kept := kept + ["nice"] * (os.nice(0) > 0 and os.geteuid() != 0):
+    if os.nice(0) > 0 and os.geteuid() != 0:
+        kept.append("nice")
+    if kept:
         warn(f"the new daemon's jobs all keep this shell's {' and '.join(kept)}; restart it from another shell")
 
 
@@ -69,7 +71,7 @@ def _shed_limits() -> None:
 def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
     """The pid of a daemon that is ready: ours, or one that someone else started at the same moment."""
     if Path(os.environ.get("SPOOL_JOB_DIR", "/")).is_relative_to(layout.root):
-        raise SpoolError("a job cannot start its spool's daemon, which would end with the job")
+        raise SpoolError("a job cannot start its spool's daemon, which would end with the job; use a shell")
     if os.geteuid() and is_shared(layout):
         raise SpoolError(f"{layout.root} is a shared spool, and only root can start its daemon")
     if (
@@ -108,7 +110,9 @@ def systemctl(*words: str) -> str | None:
         )
     except OSError as error:
         return f"systemctl: {error.strerror}"
-    return " ".join(done.stderr.split()) or "systemctl failed" if done.returncode else None
+    if not done.returncode:
+        return None
+    return " ".join(done.stderr.split()) or f"systemctl {' '.join(words)} failed with exit code {done.returncode}"
 
 
 def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
@@ -118,7 +122,9 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
     except DaemonDown as down:
         warn(f"{down}; this is what one would find if it were started here")
         command = _command(layout, "spooler.daemon.doctor")
-        answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout or '{"error": "the check failed"}')
+        if not (said := subprocess.run(command, stdout=subprocess.PIPE).stdout):
+            raise SpoolError("the check ended with no answer; run spoolctl start, and ask again") from None
+        answer = json.loads(said)
         if "error" in answer:
             raise SpoolError(answer["error"]) from None
     return list(answer["rows"])
@@ -126,15 +132,14 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
 
 def stop(layout: Layout) -> bool:
     """False if none ran. Returns once it is gone, so that another can start."""
-    pid = running_pid(layout)
-    daemon = tree.identify(pid) if pid else None
-    if pid is None:
+    if (pid := running_pid(layout)) is None:
         return False
+    daemon = tree.identify(pid)
     with contextlib.suppress(DaemonDown):
         ask(layout, "stop")
     deadline = time.monotonic() + PATIENCE
     while daemon and tree.is_alive(daemon):
         if time.monotonic() > deadline:
-            raise SpoolError(f"the daemon (pid {pid}) was told to stop and is still there")
+            raise SpoolError(f"the daemon (pid {pid}) was told to stop and is still there; see {layout.err_log}")
         time.sleep(0.01)
     return True

@@ -88,7 +88,7 @@ class Sweep(Job[list[Pair]]):
                 raise task._outcome[1]
             size = min(chunksize, calls - task._status.key.task * chunksize) if chunksize > 1 else None
             outcomes = _outcomes(self._queue, task._status, size)[::-1]
-            while outcomes:
+            while outcomes:  # each is let go of as it is yielded, since values may be large
                 if not outcomes[-1][0]:
                     raise outcomes[-1][1]
                 yield outcomes.pop()[1]

@@ -71,12 +71,14 @@ class SpoolCluster(JobQueueCluster):
             raise ValueError(f"processes = {processes} is more than cores = {cores}; give each at least one")
         scheduler, worker = dict(setting("scheduler_options") or {}), list(setting("worker_extra_args") or [])
         if not (interface := setting("interface")):
-            scheduler = scheduler if "interface" in scheduler else {"host": _LOOPBACK} | scheduler
+            if "interface" not in scheduler:
+                scheduler.setdefault("host", _LOOPBACK)
             worker = ["--host", _LOOPBACK, *worker]
         lifeline = tempfile.mkdtemp(prefix="spooler-dask-")
         self._leftovers = contextlib.ExitStack()
         self._leftovers.callback(shutil.rmtree, lifeline, ignore_errors=True)
-        self._leftovers.callback(os.close, lock := os.open(lifeline, os.O_RDONLY))
+        lock = os.open(lifeline, os.O_RDONLY)
+        self._leftovers.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             super().__init__(
@@ -219,6 +221,7 @@ class _ByWholeJobs(Adaptive):
 
 
 def _job_of(worker: Any) -> str:
+    """Not a method, since Dask pickles it for the scheduler."""
     return str(worker.name).rpartition("-")[0]
 
 

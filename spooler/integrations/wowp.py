@@ -62,16 +62,20 @@ class _Scheduler(LinearizedScheduler):  # type: ignore[misc]
             while held[actor] and actor not in busy:
                 port, value = held[actor].popleft()
                 if port.put(value):
-                    firing[future := self._fire(actor)] = actor
+                    future = self._fire(actor)
+                    firing[future] = actor
                     busy.add(actor)
                     future.add_done_callback(ended.put)
 
         while self.execution_queue or firing:
             if self.execution_queue:
                 port, value = self.execution_queue.pop()
-                held[actor := port.owner].append((port, value))
+                actor = port.owner
+                held[actor].append((port, value))
             else:
-                busy.remove(actor := firing.pop(future := ended.get()))
+                future = ended.get()
+                actor = firing.pop(future)
+                busy.remove(actor)
                 self._pass_on(actor, future.result())
             feed(actor)
 

@@ -80,8 +80,9 @@ def _called(options: Options, after: list[Job[Any]], *call: Any) -> Outcome:
         function, args, kwargs = Unpickler(io.BytesIO(packed.getvalue())).load()
         return function(*args, **kwargs)
 
+    packed = io.BytesIO()
     try:
-        Pickler(packed := io.BytesIO()).dump(call)
+        Pickler(packed).dump(call)
     except Exception as error:
         raise pickle.PicklingError(f"the function or an argument cannot be pickled: {summary(error)}") from error
     return _outcome(options, [*after, *(each for each in kept if isinstance(each, Job))], attempt)
