@@ -43,8 +43,7 @@ def find(boxes: Boxes, job: str) -> Status:
 def tasks(boxes: Boxes, sweep: Status) -> Iterator[Status]:
     """Only those that have started."""
     folder = boxes.folder(sweep.name, sweep.id)
-    top = folder.task(0).path.parent.parent
-    numbers = (name for thousand in _names(top) for name in _names(top / thousand))
+    numbers = (name for thousand in _names(folder.tasks) for name in _names(folder.tasks / thousand))
     for number in sorted(map(int, filter(str.isdecimal, numbers))):
         if status := _read(folder.task(number).path, sweep.id):
             yield status
