@@ -114,7 +114,7 @@ def test_table_counts_the_middle_of_a_long_queue_and_json_has_every_job(spool):
     spool.ask("pause", reason="")
     for number in range(1005):
         spool.drop(f"{number}.sh", "true")
-    until(lambda: spool.status("1004.sh")["id"])
+    until(lambda: any(spool.outbox.glob("*@1005")))  # the last to be dropped need not be the last to be accepted
     table = spool.ctl("status").stdout
-    assert table.count(" queued ") == 100 and "1004.sh" in table and "and 905 more that wait" in table
+    assert table.count(" queued ") == 100 and "\n1005 " in table and "and 905 more that wait" in table
     assert [job["id"] for job in json.loads(spool.ctl("status", "--json").stdout)] == list(range(1, 1006))
