@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -11,14 +12,14 @@ from spooler.cli import completion
 from spooler.cli.submit import FLAGS
 from spooler.cli.terminal import warn
 from spooler.client.queue import Queue
-from spooler.model.errors import SpoolError, quote
+from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
 
 app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 
 Job = Annotated[
@@ -41,6 +42,13 @@ def duration(flag: str, text: str, needs_unit: bool = False) -> float:
         return parse_duration(text, needs_unit)
     except ValueError as error:
         raise SpoolError(f"{flag} {quote(text)} {error}") from None
+
+
+def states_in(given: list[str] | None, known: Sequence[str]) -> list[str]:
+    states = [word.strip().lower() for words in given or () for word in words.split(",")]
+    if unknown := [word for word in states if word not in known]:
+        raise SpoolError(f"--state cannot be {quote(unknown[0])}; {suggest(unknown[0], known)}")
+    return states
 
 
 def _show_version(wanted: bool) -> None:

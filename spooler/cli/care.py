@@ -1,5 +1,6 @@
 """The commands that change jobs: kill, hold, release, retry and clean."""
 
+import contextlib
 import sys
 import time
 from typing import Annotated
@@ -7,9 +8,12 @@ from typing import Annotated
 import typer
 
 from spooler.cli import render
-from spooler.cli.app import Jobs, SomeJobs, app, duration, queue_of
+from spooler.cli.app import Jobs, SomeJobs, app, duration, queue_of, states_in
 from spooler.cli.terminal import warn
-from spooler.model.errors import SpoolError, quote, suggest
+from spooler.client import store
+from spooler.client.boxes import own_boxes
+from spooler.model.errors import SpoolError
+from spooler.model.layout import STORE
 from spooler.model.options import parse_options
 from spooler.model.states import State
 from spooler.model.text import printable
@@ -88,11 +92,7 @@ def clean(
 ) -> None:
     """Delete the folders of finished jobs, after showing them and asking."""
     queue = queue_of(context)
-    states = [word.strip().lower() for words in state or () for word in words.split(",")]
-    if unknown := [word for word in states if word not in _CLEANABLE]:
-        raise SpoolError(
-            f"--state {quote(unknown[0])} is not the state of a finished job; {suggest(unknown[0], _CLEANABLE)}"
-        )
+    states = states_in(state, _CLEANABLE)
     age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
     found = queue.command("cleanable", None, jobs=jobs or [], states=states, older_than=age)
     for job in found["spared"]:
@@ -110,6 +110,8 @@ def clean(
     shown, removed = [(job.id, job.ended) for job in found["jobs"]], []
     for start in range(0, len(shown), _CLEAN_AT_ONCE):
         removed += queue.command("clean", None, jobs=shown[start : start + _CLEAN_AT_ONCE])["jobs"]
+    with contextlib.suppress(OSError):  # the environments of jobs from Python, which may hold secrets
+        store.tidy(own_boxes(queue.layout).inbox / STORE)
     freed = sum(sizes[job.id] for job in removed)
     print(f"deleted {plural(len(removed), 'job folder')} and freed {format_size(freed)}")
 

@@ -11,7 +11,7 @@ def run(spool: str | None, words: list[str]) -> int:
     try:
         return int(app(words or ["--help"], prog_name="spoolctl", standalone_mode=False, obj=spool) or 0)
     except typer.TyperException as error:
-        warn(f"{error.format_message()} See spoolctl --help.")
+        warn(f"{error.format_message().rstrip('.')}; see spoolctl --help")
         return error.exit_code
     except typer.Abort:
         raise KeyboardInterrupt from None

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from spooler.cli import render
-from spooler.cli.app import Job, Jobs, SomeJobs, app, queue_of
+from spooler.cli.app import Job, Jobs, SomeJobs, app, queue_of, states_in
 from spooler.cli.echo import Echo
 from spooler.cli.terminal import is_in_front, warn
 from spooler.client import output
@@ -19,6 +19,7 @@ from spooler.client.queue import POLL, Queue
 from spooler.model.errors import SpoolError
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
+from spooler.model.target import RECENT
 from spooler.model.text import printable
 
 _FAILURES_SHOWN = 10
@@ -30,25 +31,34 @@ def status(
     jobs: SomeJobs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of status objects.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Leave out no finished or waiting job.")] = False,
+    state: Annotated[
+        list[str] | None, typer.Option(metavar="STATE", help="All the jobs in this state; may be repeated.")
+    ] = None,
     users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
 ) -> None:
     """Show the queue, or some jobs in full."""
-    queue = queue_of(context)
+    queue, states = queue_of(context), states_in(state, list(State))
     if users:
-        if jobs or as_json or everything:
-            raise SpoolError("--users takes no JOB, --json or --all")
+        if jobs or as_json or everything or states:
+            raise SpoolError("--users takes no JOB, --json, --all or --state")
         print(render.users(queue.command("users")["users"]))
-    elif as_json:
-        found = queue.find(jobs) if jobs else queue.listing(everything)
+        return
+    if jobs:
+        found, more = queue.find(jobs), 0
+    elif as_json or everything or states:
+        found, more = queue.listing(everything or bool(states)), 0
+    else:
+        found, more = queue.overview()
+    found = [job for job in found if not states or job.state in states]
+    if as_json:
         print(json.dumps([job.to_json() for job in found], indent=2))
     elif jobs:
-        print("\n\n".join(_details(queue, job) for job in queue.find(jobs)))
+        print("\n\n".join(_details(queue, job) for job in found))
     else:
-        _print_queue(queue, everything)
+        _print_queue(queue, found, more, is_whole=everything or bool(states))
 
 
-def _print_queue(queue: Queue, everything: bool) -> None:
-    found, more = (queue.listing(everything), 0) if everything else queue.overview()
+def _print_queue(queue: Queue, found: list[Status], more: int, is_whole: bool) -> None:
     if sys.stdout.isatty():
         from spooler.cli.styled import print_table
 
@@ -57,6 +67,8 @@ def _print_queue(queue: Queue, everything: bool) -> None:
         print(render.table(found, queue.is_shared))
     if more:
         print(f"and {more} more that wait; --all shows them")
+    if not is_whole and sum(job.state.is_final for job in found) >= RECENT:
+        print(f"of the finished jobs, these are the newest {RECENT}; see --all, or --state failed")
     for line in queue.notices():
         print(printable(line))
 
@@ -77,15 +89,18 @@ def logs(
     """Print a job's stdout to stdout, and its stderr to stderr. Of a sweep, each task's in turn."""
     queue = queue_of(context)
     (found,) = queue.find([job])
+    last_attempt = None
     if not found.started and (found.state.is_final or not follow):
-        earlier = f"; the last attempt's are in {queue.folder(found).attempt(found.attempt - 1).path}"
-        warn(f"no logs: {render.outcome(found)}{earlier if found.attempt > 1 and not found.tasks else ''}")
+        last_attempt = found.attempt - 1 if found.attempt > 1 and not found.tasks else None
+        warn(
+            f"{f'these are the logs of attempt {last_attempt}' if last_attempt else 'no logs'}: {render.outcome(found)}"
+        )
     while follow and not found.id and not found.state.is_final:  # it may turn out to be a sweep
         found = queue.wait(found, POLL)
     screens = {output.STDOUT: Echo(sys.stdout, found), output.STDERR: Echo(sys.stderr, found)}
     for part in queue.tasks(found) if found.tasks else [found]:
         part, has_title = queue.refresh(part) if follow else part, not found.tasks
-        for stream, piece in output.read_logs(queue, part, follow):
+        for stream, piece in output.read_logs(queue, part, follow, last_attempt):
             if not has_title:
                 print(f"==> {part.key} <==", file=sys.stderr, flush=True)
                 has_title = True

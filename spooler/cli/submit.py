@@ -1,5 +1,6 @@
 """``spoolctl submit``. It reads its flags with the parser of script headers, and loads no typer."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from spooler.model.options import OPTIONS, parse_options
 from spooler.model.units import plural
 
 FLAGS = {f"--{key.replace('_', '-')}": OPTIONS[key] for key in OPTIONS if key not in ("files", "chunksize", "preload")}
+_LIMITS = ("--cpus", "--mem", "--gpus", "--gpu-mem", "--time", "--after", "--retries", "--array")
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
        spoolctl submit [OPTIONS] SCRIPT [ARGUMENT]...
@@ -41,16 +43,22 @@ def submit(spool: str | None, words: list[str]) -> int:
 def _drop(layout: Layout, words: list[str]) -> str:
     options, rest = parse_flags(words)
     command = rest[1:] if rest[:1] == ["--"] else rest
+    if options.cwd and not (options.after or options.after_any or os.path.isdir(os.path.expanduser(options.cwd))):
+        warn(f"there is no folder {options.cwd}; the job will fail unless it is there by its start")
     if bool(command) == bool(options.command):
         problem = "give --command or a command after --, not both" if command else "nothing to run"
         raise SpoolError(f"{problem}; write spoolctl submit [OPTIONS] -- COMMAND")
     if command and rest[0] != "--":
+        import shutil
+
         from spooler.model.script import is_script
 
         first = Path(command[0])
+        if late := next((flag for word in command[1:] if (flag := word.partition("=")[0]) in _LIMITS), None):
+            warn(f"{late} is passed to {first}; the job's options come before it, and -- ends them")
         if first.is_file() and is_script(first):
             return drop_script(layout, options, first, command[1:])
-        if (first.is_dir() and "/" in command[0]) or first.suffix.lower() == ".toml":
+        if (first.is_dir() and not shutil.which(command[0])) or first.suffix.lower() == ".toml":
             raise SpoolError(f"{first} is not a script; to run a bundle, copy it into {own_boxes(layout).inbox}")
         if first.suffix.lower() in (".sh", ".py", ".sbatch", ".slurm") and not first.exists():
             raise SpoolError(f"{first}: no such script; for a command on PATH, put -- before it")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from spooler.client.connection import DaemonDown, ask
+from spooler.client.connection import DaemonDown, NotYours, ask
 from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Boxes, Layout, own_name
@@ -51,6 +51,6 @@ def inbox_for_drop(layout: Layout) -> Boxes:
             return boxes
     marks = [path for path in (layout.boxes.inbox, layout.root) if path.exists()]
     if marks and marks[0].stat().st_uid not in (os.geteuid(), 0 if marks[0] == layout.root else None):
-        raise SpoolError(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR")
+        raise NotYours(layout)
     durable.make_folder(layout.boxes.inbox, 0o700)
     return layout.boxes

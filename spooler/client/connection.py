@@ -21,6 +21,11 @@ class NoAnswerYet(DaemonDown):
     pass
 
 
+class NotYours(SpoolError):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR")
+
+
 def connect(layout: Layout) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
@@ -43,11 +48,11 @@ def ask(layout: Layout, what: str, patience: float | None = PATIENCE, **fields: 
             with connection.makefile("rb") as answers:
                 line = answers.readline()
     except PermissionError:
-        raise SpoolError(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR") from None
+        raise NotYours(layout) from None
     except TimeoutError:
         raise NoAnswerYet(layout, "does not answer") from None
     except (FileNotFoundError, NotADirectoryError, ConnectionError):
-        raise DaemonDown(layout) from None
+        raise DaemonDown(layout, "is not running" + " (there is no such folder)" * (not layout.root.exists())) from None
     if not line.endswith(b"\n"):
         raise DaemonDown(layout)
     answer: dict[str, Any] = json.loads(line)

@@ -14,7 +14,16 @@ import spooler
 from spooler.client import interpreter, lifecycle
 from spooler.model import durable
 from spooler.model.errors import SpoolError
-from spooler.model.layout import SYSTEM_SPOOL, Layout, check_only_root_can_change, find_spool, own_name, personal_spool
+from spooler.model.layout import (
+    SYSTEM_SPOOL,
+    Layout,
+    check_only_root_can_change,
+    find_spool,
+    has_systemd,
+    lingers,
+    own_name,
+    personal_spool,
+)
 from spooler.model.settings import read_settings
 
 _SETTINGS = """\
@@ -35,7 +44,7 @@ def plan(spool: str | None, for_user: bool) -> list[Step]:
     """Raises, before anything is changed, if the installation could not work."""
     if not for_user:
         interpreter.check()
-    if not os.path.isdir("/run/systemd/system"):
+    if not has_systemd():
         raise SpoolError("systemd is not running on this machine; start the daemon with spoolctl start")
     default = personal_spool() if for_user else SYSTEM_SPOOL
     layout = find_spool(spool or str(default))
@@ -95,7 +104,7 @@ def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
     manager = "--user" if for_user else "--system"
     if not unit.exists() or unit.read_bytes() != text:
         yield Step(f"write {unit}", write)
-    if for_user and not os.path.exists(f"/var/lib/systemd/linger/{own_name()}"):
+    if for_user and not lingers(own_name()):
         yield Step("run loginctl enable-linger, or jobs would end at logout", _linger)
     for words in (["daemon-reload"], ["enable", lifecycle.UNIT]):
         yield Step(f"run systemctl {manager} {' '.join(words)}", partial(_must, manager, words))

@@ -18,9 +18,9 @@ EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
 """How much of a log an error brings along."""
 
 
-def read_logs(queue: Queue, status: Status, follow: bool) -> Iterator[tuple[int, bytes]]:
+def read_logs(queue: Queue, status: Status, follow: bool, first: int | None = None) -> Iterator[tuple[int, bytes]]:
     """Pieces of stdout and of stderr; with ``follow``, as they come, through retries, until the job has ended."""
-    attempt, positions = status.attempt, {STDOUT: 0, STDERR: 0}
+    attempt, positions = first or status.attempt, {STDOUT: 0, STDERR: 0}
     while True:
         if status.id and (status.task is None or status.started or status.attempt > 1):
             folder = queue.folder(status)

@@ -140,7 +140,7 @@ class Spool(futures.Executor):
         assert isinstance(sweep, Sweep)
         return sweep._values(len(columns[0]), options.chunksize or 1, deadline)
 
-    def job(self, job: int | str) -> Job[Any]:
+    def job(self, job: int | str, /) -> Job[Any]:
         """By id, ID.TASK, ticket or name. A sweep comes as a Sweep."""
         if isinstance(job, float):
             raise TypeError(f'write a task as text, "{job}", since 17.10 would be 17.1')
@@ -158,7 +158,10 @@ class Spool(futures.Executor):
             self._changed.wait_for(lambda: not scope.submitting)
             live = list(scope.live)
         for job in sorted(live, key=lambda job: job._status.id or math.inf, reverse=True) if cancel_futures else ():
-            job._cancel_what_waits() if isinstance(job, Sweep) else job.cancel()
+            if isinstance(job, Sweep):
+                job._cancel_what_waits()
+            else:
+                job.cancel()
         if wait:
             futures.wait(live)
 

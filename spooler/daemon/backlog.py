@@ -141,7 +141,10 @@ class Backlog:
         if lane:
             keys = self._lanes.setdefault(lane, [])
             self._lane_of[key] = self._lane_of[keys[0]] if keys else lane  # one copy for all
-            keys.append(key) if not keys or keys[-1] < key else bisect.insort(keys, key)
+            if not keys or keys[-1] < key:
+                keys.append(key)
+            else:
+                bisect.insort(keys, key)
 
     def _is_free_of_others(self, status: Status) -> bool:
         """A task follows what its sweep does, until it has once started."""

@@ -52,7 +52,10 @@ class Backstop:
             if pids:
                 log.warning("%s: its launcher did not kill it in time, so the daemon does", self._folder.path.name)
                 self.forced = record.stop.why if record.stop else protocol.TIME
-                cgroup.kill(record.cgroup) if record.cgroup else tree.send(pids, signal.SIGKILL)
+                if record.cgroup:
+                    cgroup.kill(record.cgroup)
+                else:
+                    tree.send(pids, signal.SIGKILL)
             tree.send([launcher.pid] if launcher else (), signal.SIGCONT)
             if pids and not record.stop:
                 self._record.append(stop=Stop(0, protocol.TIME))

@@ -21,7 +21,7 @@ from spooler.host.account import Account
 from spooler.host.cgroups import Cgroups, NoCgroups
 from spooler.host.gpus import Card
 from spooler.model.errors import explain
-from spooler.model.layout import Layout
+from spooler.model.layout import Layout, has_systemd
 from spooler.model.settings import Settings
 from spooler.model.status import Status
 
@@ -35,7 +35,7 @@ class Confinement:
         self.cgroups: Cgroups | None = None
         self.lack: NoCgroups | None = None
         self._prefix = f"spooler-{hashlib.sha256(os.fsencode(layout.root)).hexdigest()[:10]}"
-        self._scope = systemd.Scope(self._prefix) if is_service and systemd.is_running() else None
+        self._scope = systemd.Scope(self._prefix) if is_service and has_systemd() else None
         self.choose(settings)
 
     def choose(self, settings: Settings) -> None:

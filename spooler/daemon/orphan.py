@@ -50,7 +50,10 @@ class Orphan:
                     tree.send(self.pids, signal.SIGTERM, signal.SIGCONT)
                     termed_at = time.monotonic()
                 elif time.monotonic() >= termed_at + (stop.grace if stop else self._status.grace):
-                    cgroup.kill(group) if group else tree.send(self.pids, signal.SIGKILL)
+                    if group:
+                        cgroup.kill(group)
+                    else:
+                        tree.send(self.pids, signal.SIGKILL)
             await asyncio.sleep(POLL)
 
     def _rotate_logs(self) -> None:

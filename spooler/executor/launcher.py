@@ -114,7 +114,10 @@ class _Environment:
 
     def extend(self, variables: dict[str, str]) -> None:
         for name in self._added.keys() - variables.keys():
-            os.environ.update({name: self._own[name]}) if name in self._own else os.environ.pop(name)
+            if name in self._own:
+                os.environ.update({name: self._own[name]})
+            else:
+                os.environ.pop(name)
         for name, value in variables.items() - self._added.items():
             os.environ[name] = value
         self._added = variables

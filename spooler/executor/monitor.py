@@ -47,6 +47,7 @@ class Monitor:
         self._rotated: set[str] = set()
         self._termed = self._was_out_of_memory = False
         self._may_fetch = bool(launch.relay)
+        self._order: protocol.Stop | None = None
         self._stopped = ""
         self._interrupted_at = -math.inf
         self._cpu_seconds = 0.0
@@ -100,7 +101,8 @@ class Monitor:
 
     def _read_orders(self) -> None:
         """At every waking, since a daemon may die between writing an order and signalling."""
-        if stop := protocol.stop_in(self._record):
+        if (stop := protocol.stop_in(self._record)) and stop != self._order:
+            self._order = stop
             self._stop(stop.why, stop.grace)
 
     def _stop(self, why: str, grace: float) -> None:

@@ -56,7 +56,11 @@ def _open_with_care(path: str, flags: int) -> int:
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     if os.geteuid() != os.getuid():
         real = os.readlink(f"/proc/self/fd/{descriptor}")
-        if real.startswith("/proc/") or not os.path.isfile(real):
+        if (
+            real.startswith("/proc/")
+            or not os.path.isfile(real)
+            or not os.path.samestat(os.stat(real), os.fstat(descriptor))
+        ):
             os.close(descriptor)
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
     return descriptor

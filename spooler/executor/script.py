@@ -14,9 +14,9 @@ import types
 from typing import Any, BinaryIO
 
 from . import pickles
+from .paths import BOOT
 
 _FILES_VARIABLE = "SPOOL_CALL_FILES"
-_BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
 
 _globals: dict[object, dict[str, Any]] = {}
 _defining_files: list[str] = []
@@ -26,7 +26,7 @@ _loaded_in_worker: list[object] = []
 def become_main(name: str) -> None:
     """Give the call a ``__main__`` of its own, which finds the script's definitions when it is asked."""
     main = types.ModuleType("__main__")
-    main.__file__ = _BOOT
+    main.__file__ = BOOT
     vars(main).update(__getattr__=_definition, __builtins__=sys.modules["builtins"])
     sys.modules["__main__"] = main
     sys.argv[:] = [name]

@@ -12,6 +12,7 @@ from spooler.executor import cgroup
 from spooler.executor.protocol import Cgroup
 from spooler.host import systemd
 from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import has_systemd
 
 _UNIFIED = ""
 _PERIOD = 100_000  # of a new group's CPU quota, in microseconds
@@ -174,7 +175,7 @@ def _take_over(folder: Path, scope: str, anchor: int | None) -> Cgroup:
     is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(pid)}
     is_root = not (folder / "cgroup.type").exists()
     is_in_job = folder.name.startswith("spooler-") and not folder.suffix  # a scope would take us out of its limits
-    if not anchor and systemd.is_running() and not is_in_job and not (is_alone and systemd.has_delegated(folder)):
+    if not anchor and has_systemd() and not is_in_job and not (is_alone and systemd.has_delegated(folder)):
         try:
             systemd.enter_scope(scope)
         except systemd.NoScope as error:

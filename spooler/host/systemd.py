@@ -8,6 +8,7 @@ from pathlib import Path
 
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import lingers
 
 LEAF = "spooler-daemon"
 """Under v2, where in the scope the daemon or its anchor sits."""
@@ -17,10 +18,6 @@ _PATIENCE = 20.0
 
 class NoScope(SpoolError):
     remedy = 'run "loginctl enable-linger", then restart the daemon'
-
-
-def is_running() -> bool:
-    return os.path.isdir("/run/systemd/system")
 
 
 def has_delegated(folder: Path) -> bool:
@@ -34,7 +31,7 @@ def enter_scope(name: str) -> None:
     """Move this process into a delegated scope, which lasts for as long as it holds a process."""
     account = Account.own()
     # Otherwise the user's systemd stops at their last logout, and takes the scope's jobs with it.
-    if account.uid and not os.path.exists(f"/var/lib/systemd/linger/{account.name}"):
+    if account.uid and not lingers(account.name):
         raise NoScope("a cgroup from systemd would end, with its jobs, when this user logs out")
     _put_in_scope(name, os.getpid())
 

@@ -100,7 +100,8 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
 
 def _limits(resources: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := sorted(resources.keys() - _RESOURCES.keys(), key=str):
-        advice = suggest(str(unknown[0]), _RESOURCES)
+        keys = {option: key for key, (option, _) in _RESOURCES.items()}  # cpus is nearer to gpus than to cores
+        advice = suggest(keys.get(unknown[0], str(unknown[0])), _RESOURCES)
         raise InvalidResourceSpecification(set(unknown), f"The spool has no resource {quote(unknown[0])}; {advice}")
     limits = {}
     for key, value in resources.items():

@@ -223,3 +223,12 @@ def check_only_root_can_change(path: Path) -> None:
             is_guarded = found.st_mode & stat.S_ISVTX and part != path  # such as /tmp
             if found.st_uid != 0 or (found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_guarded):
                 raise SpoolError(f"others than root can change {part}; a shared spool must lie where only root can")
+
+
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def lingers(user: str) -> bool:
+    """Whether their own systemd outlasts their last logout."""
+    return os.path.exists(f"/var/lib/systemd/linger/{user}")

@@ -173,3 +173,39 @@ def test_demo_runs_and_stops_its_daemon(idle):
     for text in ("[('a', 3), ('drop', 2)]", "Hello from job", "is failed: exit code 7", "has stopped"):
         assert text in shown
     assert not idle.pid()
+
+
+def test_failure_among_many_finished_jobs_can_be_found(spool):
+    spool.run("bad.sh", "exit 1")
+    for name in [spool.drop(f"{number}.sh", "true") for number in range(20)]:
+        spool.final(name)
+    shown = spool.ctl("status").stdout
+    assert "bad.sh" not in shown and "--state failed" in shown
+    assert [job["name"] for job in json.loads(spool.ctl("status", "--state", "failed,lost", "--json").stdout)] == [
+        "bad.sh"
+    ]
+    assert "did you mean failed?" in spool.ctl("status", "--state", "faild", code=1).stderr
+    assert "a task is 1.3" in spool.ctl("status", "1_3", code=1).stderr
+    assert "no such folder" in spool.ctl("--spool", spool.scratch / "typo", "status").stderr
+
+
+def test_logs_between_attempts_are_the_last_ones(idle):
+    spool = idle.configure(top='retry_backoff = "10m"').start()
+    spool.when(spool.drop("r.sh", "#SPOOL --retries 1\necho why; exit 1"), reason_code="backoff")
+    done = spool.ctl("logs", "r.sh")
+    assert (done.stdout, "logs of attempt 1" in done.stderr) == ("why\n", True)
+
+
+def test_submit_warns_of_what_is_likely_a_slip(spool):
+    assert "--mem is passed to echo" in spool.ctl("submit", "echo", "--mem", "1G").stderr
+    assert not spool.ctl("submit", "--", "echo", "--mem", "1G").stderr
+    assert "there is no folder nowhere" in spool.ctl("submit", "--cwd", "nowhere", "--", "true").stderr
+    (spool.scratch / "folder").mkdir()
+    assert "to run a bundle, copy it" in spool.ctl("submit", "folder", code=1).stderr
+
+
+def test_clean_leaves_no_environment_in_the_spool(spool, executor):
+    executor.options(env={"TOKEN": "hunter2"}).submit(abs, 1).result()
+    spool.ctl("clean", "--yes")
+    files = [path for path in spool.root.rglob("*") if path.is_file() and "ledger" not in path.name]
+    assert not [path for path in files if b"hunter2" in path.read_bytes()]
