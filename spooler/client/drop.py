@@ -115,12 +115,11 @@ def new_drop(layout: Layout) -> Iterator[JobFolder]:
         folder.path.mkdir()
         yield folder
     except BaseException as error:
-        is_sealed = folder.path.with_name(folder.path.name[1:]).exists()
         with contextlib.suppress(OSError):
             for entry in folder.path.iterdir():
                 entry.unlink()
             folder.path.rmdir()
-        if isinstance(error, OSError) and not is_sealed:
+        if isinstance(error, OSError):
             raise SpoolError(f"cannot write to the inbox, so nothing was submitted: {explain(error)}") from None
         raise
 
@@ -156,8 +155,23 @@ def seal(
     durable.sync(folder.path)
     inbox, ticket = folder.path.parent, folder.path.name[1:]
     durable.rename(folder.path, inbox / ticket)
-    durable.sync(inbox)
+    try:
+        durable.sync(inbox)
+    except OSError:
+        if _take_back(inbox / ticket, folder.path):
+            raise
     return ticket
+
+
+def _take_back(drop: Path, hidden: Path) -> bool:
+    """False if the daemon has taken it already, and so answers for it."""
+    try:
+        durable.rename(drop, hidden)
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise SpoolError(f"{drop.name} is not safe on the disk, but may still run: {error.strerror}") from None
+    return True
 
 
 def _fits_toml(text: str) -> bool:
