@@ -17,7 +17,7 @@ from spooler.daemon.record import POLL, RecordFile
 from spooler.daemon.scheduler import ends_by
 from spooler.daemon.site import Site
 from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
-from spooler.executor import cgroup, protocol, tree
+from spooler.executor import cgroup, disk, protocol, tree
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
 from spooler.host.gpus import Card
 from spooler.host.machine import boot_id
@@ -49,6 +49,7 @@ class Attempt:
         self._books = site.books
         self._user = site.users[status.user]
         self._tries = 0
+        self._first: protocol.Process | None = None
         self._is_new = False
         """Nothing has been added to its record since it was made."""
         self._began = time.monotonic()
@@ -78,6 +79,17 @@ class Attempt:
             earlier = self.record.read().stop
             if not earlier or earlier.grace > grace:
                 self._order(Stop(grace, why, found))
+
+    def tell_of_wait_for_room(self) -> None:
+        """A function that has returned stays running for as long as its result does not fit."""
+        status = self.status
+        with contextlib.suppress(OSError):
+            self._first = self._first or self.record.read().started
+        waits = bool(self._first and cgroup.read(f"/proc/{self._first.pid}", "comm") == disk.WAITS_FOR_ROOM)
+        if waits and status.reason_code == "running":
+            self._books.change(status.becomes(State.RUNNING, "disk", "waiting for room on the disk for its result"))
+        elif not waits and status.reason_code == "disk":
+            self._books.change(status.becomes(State.RUNNING, "running", "running"))
 
     def _order(self, stop: Stop) -> None:
         """The launcher holds the deadline, so the KILL comes even if the daemon is gone by then."""
@@ -143,7 +155,10 @@ class Attempt:
             return self.status.becomes(State.FAILED, failure.code, str(failure))
         seen = self.orphan.usage if self.orphan else Usage()
         seen = seen._replace(peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
-        return conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=seen)
+        final = conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=seen)
+        if final.reason_code == "no_result" and not self._user.outbox.has_folder(final):
+            return final._replace(reason="its folder is gone, so it had nowhere to write its result")
+        return final
 
     async def _pass_on_notes(self) -> None:
         """A relay says whether its job has found a worker yet."""

@@ -19,6 +19,7 @@ from spooler.model.status import Status
 
 _SHORTEST_PAUSE, _LONGEST_REST = 0.2, 10.0
 _REST_PER_WORK = 30  # keeps the watch to about 3% of a core, however many processes there are
+_WAITS_EVERY = 5.0
 _GPU_GRACE = 5.0  # the card's other jobs are short of what this one took
 
 
@@ -31,13 +32,22 @@ class Patrol:
         self._looked_at_cards = asyncio.Event()
         self._look_at_jobs = asyncio.Event()
         self._is_busy = False
+        self._waits: asyncio.TimerHandle | None = None
         dispatcher.listeners.append(self._after_dispatch)
 
     def _after_dispatch(self) -> None:
         if self._dispatcher.attempts:
             self._look_at_jobs.set()
+            self._waits = self._waits or asyncio.get_running_loop().call_later(_WAITS_EVERY, self._look_for_waits)
         if self._dispatcher.needs_cards() and (self._cards.age > FRESH_FOR or not self._is_busy):
             self._look_at_cards.set()
+
+    def _look_for_waits(self) -> None:
+        attempts = self._dispatcher.attempts.values()
+        self._waits = asyncio.get_running_loop().call_later(_WAITS_EVERY, self._look_for_waits) if attempts else None
+        for attempt in attempts:
+            if attempt.status.kind == "function":
+                attempt.tell_of_wait_for_room()
 
     async def next_look_at_cards(self) -> None:
         self._look_at_cards.set()

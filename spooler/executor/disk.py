@@ -9,6 +9,14 @@ import stat
 import time
 from typing import BinaryIO, Callable, TypeVar
 
+from . import cgroup
+
+WAITS_FOR_ROOM = "spool-disk-full"
+"""The name of a process while it waits. The daemon looks for it, since a full disk takes no message."""
+
+_PAUSE = 0.5
+_TRIES_AFTER_AN_IO_ERROR = 10
+
 _T = TypeVar("_T")
 
 
@@ -27,24 +35,55 @@ def tell(message: str) -> None:
 
 
 def when_there_is_room(write: Callable[[], _T], watching: str | None = None) -> _T:
-    """A full disk is a reason to wait, not to throw a week's work away.
+    """A full disk is a reason to wait, not to throw a week's work away. So, for a few seconds, is an I/O error.
 
     A large write fills the disk under other jobs each time it fails, so with ``watching``, a folder on that disk, it
     is tried again only once there is more room than before, or after ten minutes, in case a quota was raised.
     """
+    try:
+        return write()
+    except OSError as error:
+        failure = error
+    for _ in range(_TRIES_AFTER_AN_IO_ERROR):
+        if failure.errno != errno.EIO:
+            break
+        time.sleep(_PAUSE)
+        try:
+            return write()
+        except OSError as error:
+            failure = error
+    if not is_full(failure):
+        raise failure
+    if watching:
+        tell(f"waiting for room on the disk of {watching}, to write the result")
+    name = cgroup.read("/proc/self", "comm")
+    cgroup.offer("/proc/self", "comm", WAITS_FOR_ROOM)
+    try:
+        return _keep_trying(write, watching)
+    finally:
+        cgroup.offer("/proc/self", "comm", name)
+
+
+def _keep_trying(write: Callable[[], _T], watching: str | None) -> _T:
+    room: tuple[int, ...] = ()
     while True:
+        for _ in range(1200):
+            time.sleep(_PAUSE)
+            # Measured before the try, since room that comes just after a failure must count as more.
+            now = _room(watching) if watching else ()
+            if not room or any(new > old * 1.1 for new, old in zip(now, room)):
+                break
+        room = now
         try:
             return write()
         except OSError as error:
             if not is_full(error):
                 raise
-        if watching:
-            tell(f"waiting for room on the disk of {watching}, to write the result")
-        room = os.statvfs(watching).f_bavail if watching else 0
-        for _ in range(1200):
-            time.sleep(0.5)
-            if not watching or os.statvfs(watching).f_bavail > room * 1.1:
-                break
+
+
+def _room(folder: str) -> tuple[int, int]:
+    found = os.statvfs(folder)
+    return found.f_bavail, found.f_favail
 
 
 def sync(path: str) -> None:
