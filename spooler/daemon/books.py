@@ -17,7 +17,7 @@ from spooler.daemon.ledger import Ledger
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.roster import Roster
 from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
-from spooler.model.errors import explain
+from spooler.model.errors import SpoolError, explain
 from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.target import Key
@@ -25,6 +25,7 @@ from spooler.model.target import Key
 log = logging.getLogger(__name__)
 
 _WAITING = (State.QUEUED, State.HELD)
+_COMMIT_PATIENCE = 0.05
 _COPY_AFTER = 0.1
 _SYNC_COPIES_EVERY = 30.0  # by then the kernel has written most of them anyway
 
@@ -142,8 +143,14 @@ class Books:
         self._last_id = max(self._last_id, job_id)
 
     async def all_committed(self) -> None:
-        if self._uncommitted:
-            await self._committed.wait()
+        """A full disk must not hold a request, since its user's other requests wait behind it."""
+        committed = self._committed
+        while self._uncommitted and not committed.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_COMMIT_PATIENCE):
+                    await committed.wait()
+            if self.trouble.cause and not committed.is_set():
+                raise SpoolError(f"what has been changed holds, but is not on the disk yet: {self.trouble.cause}")
 
     def commit(self) -> None:
         if not self._uncommitted:

@@ -16,7 +16,6 @@ from spooler.model.target import RECENT, Key, no_such_job, parse_target
 
 PAGE = 1000
 _FIRST_SHOWN, _LAST_SHOWN = 90, 10
-_COMMIT_PATIENCE = 10.0
 
 
 class Desk:
@@ -140,11 +139,7 @@ class Desk:
 
     async def committed(self, jobs: Iterable[Key] = ()) -> list[Status]:
         """These jobs, once all that has been decided is on the disk."""
-        try:
-            async with asyncio.timeout(_COMMIT_PATIENCE):
-                await self._books.all_committed()
-        except TimeoutError:
-            raise SpoolError(f"the change holds, but is not on the disk yet: {self._books.trouble.cause}") from None
+        await self._books.all_committed()
         return [self.find(str(key)) for key in jobs]
 
 

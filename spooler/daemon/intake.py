@@ -34,6 +34,8 @@ from spooler.model.text import read_start
 
 log = logging.getLogger(__name__)
 
+WITHDRAWN = "cancelled before it was accepted"
+"""Such a drop was never found whole or fit to run, and has no plan."""
 _MOST_REFUSAL = 4096
 
 Admission = Callable[[Status, Plan, int], Status]
@@ -71,6 +73,10 @@ class Intake:
             names = os.listdir(self._boxes.intake)
         except OSError:
             return
+        for name in names:
+            if name.endswith(".refusal") and name.removesuffix(".refusal") not in names:  # a crash before step 1
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self._intake}/{name}")
         for number in sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]{0,17}", name)):
             known = self._books.ledger.get(Key(number))
             if not known or known.user != self._account.name:
@@ -94,6 +100,8 @@ class Intake:
                     self.unfinished[new] = names[0]
                 else:
                     os.rmdir(self._stage(old))
+                if old not in self.unfinished:
+                    self._drop_refusal(old)
             except (OSError, SpoolError) as error:
                 if may_pass(error):
                     raise

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from spooler.executor import rotation
+from spooler.executor import disk, rotation
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import explain
@@ -114,9 +114,15 @@ class Outbox:
             os.unlink(self.boxes.link(status.name))
         folder = self.folder(status).path
         if os.path.lexists(folder):
-            self.boxes.trash.mkdir(0o700, exist_ok=True)
+            target = self.boxes.trash / f"{status.id}-{os.urandom(4).hex()}"
+            try:
+                self.boxes.trash.mkdir(0o700, exist_ok=True)
+            except OSError as error:
+                if not disk.is_full(error):
+                    raise
+                target = self.boxes.trash  # there is no room for a trash, so this folder becomes it
             make_writable(folder)
-            durable.rename(folder, self.boxes.trash / f"{status.id}-{os.urandom(4).hex()}")
+            durable.rename(folder, target)
 
     @_as_owner
     def is_linked(self, status: Status) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from spooler.daemon.bell import Bell
-from spooler.daemon.intake import Intake
+from spooler.daemon.intake import WITHDRAWN, Intake
 from spooler.daemon.outbox import Outbox
 from spooler.daemon.survey import Survey, TakesLong, survey
 from spooler.daemon.trouble import RETRY_AFTER, Trouble
@@ -73,6 +73,8 @@ class Pickup:
         self._settings = settings
         self._barred = barred
         self._arrivals: dict[str, _Arrival] = {}
+        self._names_in_intake: dict[str, str] = {}
+        """The ``name`` options of drops that are stuck there, so that an earlier job does not answer to them."""
         self._wake = Bell()
         self._scan_due = 0.0
         self._scanning: Iterator[bool] | None = None
@@ -112,8 +114,10 @@ class Pickup:
             code = "stuck" if self._trouble.cause or arrival.stuck else "arriving"
             status = incomplete(entry, self._account.name, code, self._trouble.cause or arrival.reason)
             return status._replace(name=arrival.job_name or entry)
-        if name in self._intake.unrecorded():
-            return incomplete(name, self._account.name, "stuck", self._intake.trouble.cause or "being accepted")
+        for entry in reversed(self._intake.unrecorded()):
+            if name in (entry, job_name := self._names_in_intake.get(entry, entry)):
+                status = incomplete(entry, self._account.name, "stuck", self._intake.trouble.cause or "being accepted")
+                return status._replace(name=job_name)
         return None
 
     def all_waiting(self) -> list[Status]:
@@ -129,7 +133,7 @@ class Pickup:
                 f"the drop {name} is being accepted; kill it once it has an id: {self._intake.trouble.cause}"
             )
         with self._account.acting():
-            if stuck := self._intake.take({name: ("cancelled", "cancelled before it was accepted")}):
+            if stuck := self._intake.take({name: ("cancelled", WITHDRAWN)}):
                 raise SpoolError(f"the drop {name} is not cancelled: {stuck[name]}")
             self._forget(name)
 
@@ -226,8 +230,9 @@ class Pickup:
         now = time.monotonic()
         if seen.contents.signature != arrival.signature:
             age = 0.0 if seen.synced else max(0.0, self._inbox_time() - seen.contents.changed)
-            # It changed since the last look, even if the clock has been stepped forward meanwhile.
-            arrival.still_since = max(now - age, arrival.looked)
+            # A clock stepped forward makes it seem older. It changed since the last look, and before the first, its
+            # age may let it settle but not count as abandoned.
+            arrival.still_since = max(now - min(age, settings.settle), arrival.looked)
             arrival.signature = seen.contents.signature
         arrival.looked = now
         followed = self._followed(name, seen.options, ahead) if seen.synced else None
@@ -300,5 +305,10 @@ class Pickup:
 
     def _forget(self, name: str) -> None:
         arrival = self._arrivals.pop(name, None)
+        if not self._intake.unfinished:
+            self._names_in_intake.clear()
+        elif arrival and arrival.job_name and name in self._intake.unfinished.values():
+            self._names_in_intake[name] = arrival.job_name
+            return
         for hidden in filter(None, (name, arrival and arrival.job_name)):
             self._intake.relink(str(hidden))

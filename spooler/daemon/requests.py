@@ -85,7 +85,8 @@ class Requests:
                 await self._freshen_cards()
                 hindrance = self.dispatcher.hindrance()
                 cards = map(condition, site.resources.capacity().cards)
-                return {"lines": list(filter(None, [hindrance and hindrance.reason, *cards]))}
+                lines = site.books.trouble.notice, hindrance and hindrance.reason, *cards
+                return {"lines": list(filter(None, lines))}
             case "doctor":
                 await self._freshen_cards()
                 rows = doctor.report(site.resources, site.confinement, self.dispatcher.hindrance())
@@ -166,13 +167,13 @@ class Requests:
             case "clean":  # by id and by the end that was shown, since a job may have been retried meanwhile
                 shown = dict(request["jobs"])
                 cleaning = Cleaning(self.site)
-                jobs = cleaning.discard(
-                    [
-                        job
-                        for job in desk.to_act_on(map(str, shown))
-                        if job.task is None and job.ended == shown.get(job.id)
-                    ]
-                )
+                jobs = desk.to_act_on(map(str, shown))
+                jobs = [job for job in jobs if job.task is None and job.ended == shown.get(job.id)]
+                try:
+                    jobs = cleaning.discard(jobs)
+                except OSError:  # on a full disk, the room to record it is still in the trash
+                    await cleaning.empty_trash(job.user for job in jobs)
+                    jobs = cleaning.discard([job for job in jobs if self.site.books.get(job.key) == job])
                 await cleaning.empty_trash(job.user for job in jobs)
                 return {"jobs": desk.shown(jobs)}
         return None

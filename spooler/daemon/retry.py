@@ -8,6 +8,7 @@ from typing import TypeVar
 from spooler.daemon.admission import check_room_in_queue
 from spooler.daemon.backlog import DEPENDENCY, Backlog
 from spooler.daemon.care import label
+from spooler.daemon.intake import WITHDRAWN
 from spooler.daemon.site import Site
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options
@@ -82,6 +83,8 @@ class Retry:
         if not (job.state.is_final or may_be_live) or job.state is State.REJECTED:
             way_out = "submit it anew" if job.state is State.REJECTED else "only a job that has ended can be retried"
             return f"{label(job)} is {job.state}; {way_out}{', or give --failed' if job.tasks else ''}"
+        if (job.state, job.reason) == (State.CANCELLED, WITHDRAWN):
+            return f"{label(job)} was {WITHDRAWN}; submit it anew"
         if not self._has_folder(job):
             return f"the folder of {label(job)} is gone; submit it anew"
         if reason := self._resources.misfit(job._replace(request=request).booking, job.user):
@@ -105,7 +108,7 @@ class Retry:
         """Those that did not complete, or all if all did. In batches, between which the daemon sees to others."""
         states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
-        await self._books.all_committed()
+        await self._catch_up(sweep)
         self._books.change((self._books.get(sweep.key) or sweep)._replace(request=request))
         if not only_failed:
             self._books.change_untouched(sweep.id, State.QUEUED, "queue", IN_LINE)
@@ -116,4 +119,12 @@ class Retry:
             if len(batch) < _TASKS_TO_A_COMMIT:
                 break
             start = batch[-1].key.task + 1
+            await self._catch_up(sweep)
+
+    async def _catch_up(self, sweep: Status) -> None:
+        """The tasks to retry are read from the ledger."""
+        try:
             await self._books.all_committed()
+        except SpoolError:
+            cause = self._books.trouble.cause
+            raise SpoolError(f"the retry got no further than {label(sweep)}; repeat it later: {cause}") from None

@@ -28,6 +28,10 @@ class Trouble:
             log.error("cannot %s, and will keep trying: %s", self._activity, explain(error), exc_info=is_a_bug)
         self.cause = explain(error)
 
+    @property
+    def notice(self) -> str | None:
+        return self.cause and f"the daemon cannot {self._activity}, and keeps trying: {self.cause}"
+
     def clear(self) -> None:
         if self.cause is not None:
             log.info("can %s again", self._activity)
