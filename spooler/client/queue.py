@@ -26,7 +26,7 @@ class Queue:
         self.layout = layout
         self.warn = warn
         self._is_down = False
-        self._opened = timestamp()
+        self._opened = time.time(), time.monotonic()
 
     def folder(self, status: Status) -> JobFolder:
         return self.boxes(status).folder(status.name, status.id, status.task)
@@ -160,9 +160,14 @@ class Queue:
         with contextlib.suppress(SpoolError):
             (now,) = self.find([f"{status.drop}@"])
             # A drop that was deleted leaves its name to an earlier job.
-            if not now.id or (now.submitted or "") >= self._opened:
+            if not now.id or (now.submitted or "") >= self._opened_at():
                 return now
         raise SpoolError(f"the drop {quote(status.drop)} was removed from the inbox")
+
+    def _opened_at(self) -> str:
+        """By the clock as it was then or as it is now, whichever is earlier, since it may have been stepped."""
+        by_clock, monotonic = self._opened
+        return timestamp(min(by_clock, time.time() - (time.monotonic() - monotonic)))
 
     def wait(self, status: Status, timeout: float | None = None) -> Status:
         """Through restarts of the daemon. After ``timeout``, the job as it is then."""
