@@ -154,7 +154,8 @@ def find(scope: str, anchor: int | None = None) -> Cgroups:
                 os.sched_setaffinity(0, cores)  # before Linux 6.2, entering a cpuset resets it
         else:
             raise NoCgroups("no cgroup filesystem is mounted", "mount one at /sys/fs/cgroup")
-        probe = found.named(f"spooler-probe-{os.getpid()}")
+        _remove_dead_probes(found, scope)
+        probe = found.named(f"{scope}-probe-{os.getpid()}")
         found.create(probe, sorted(os.sched_getaffinity(0)), 1 << 30, 10)
         cgroup.remove(probe)
     except OSError as error:
@@ -162,6 +163,15 @@ def find(scope: str, anchor: int | None = None) -> Cgroups:
             f"cannot make a cgroup: {explain(error)}", "give the daemon a cgroup that it may write to"
         ) from None
     return found
+
+
+def _remove_dead_probes(found: Cgroups, scope: str) -> None:
+    """Of daemons that were killed as they started."""
+    for folder in cgroup.folders(found.parent):
+        for probe in Path(folder).glob(f"{scope}-probe-*"):
+            if not os.path.exists(f"/proc/{probe.name.rpartition('-')[2]}"):
+                with contextlib.suppress(OSError):
+                    probe.rmdir()
 
 
 def _above_leaf(folder: Path) -> Path:
