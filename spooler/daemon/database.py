@@ -21,6 +21,7 @@ from spooler.model.layout import Layout
 log = logging.getLogger(__name__)
 
 _PAGE = 4096
+_LONGEST_PATH = 504
 _CHECKED_UP_TO = 16 << 20  # a larger one would delay the start; its damage is found by the first read that meets it
 _LOG_KEPT = 8 << 20  # of a write-ahead log that one large commit has stretched
 _NEVER_PASSES = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT_INDEX, sqlite3.SQLITE_IOERR_SHORT_READ)
@@ -75,8 +76,19 @@ class Database:
             self.connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # needs no shared memory, so NFS will do
             self._migrate(is_checked=(size or 0) + (log_size or 0) <= _CHECKED_UP_TO)
         except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CANTOPEN:
+                self._explain_refusal()
             raise self.fault_for(error, "open") from None
         durable.sync(self._layout.state)
+
+    def _explain_refusal(self) -> None:
+        """SQLite does not say why it cannot open a file."""
+        if len(os.fsencode(self._layout.ledger)) > _LONGEST_PATH:
+            raise SpoolError(
+                f"the ledger's path is over SQLite's {_LONGEST_PATH} bytes; move the spool to a shorter path"
+            ) from None
+        if (disk := os.statvfs(self._layout.state)).f_files and not disk.f_favail:
+            raise _passing("open", f"{os.strerror(errno.ENOSPC)} (it has no free inode)") from None
 
     def _migrate(self, is_checked: bool) -> None:
         execute = self.connection.execute
