@@ -1,17 +1,21 @@
 PYTHON ?= python3
+SEED ?= 1
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 BENCH := build/bench
 PARSL_VENV := build/parsl-venv
 
-.PHONY: bench demo test test-parsl test-system lint wheel
+.PHONY: bench demo soak test test-parsl test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
 
 test: lint $(READY)-dev
 	$(BIN)/pytest -n 4
+
+soak: $(READY)-dev
+	$(BIN)/pytest tests/faults --soak --seed $(SEED) --timeout 1800 -rP
 
 test-parsl: $(PARSL_VENV)/.ready
 	sh tests/integrations/parsl_suite.sh $(PARSL_VENV)

@@ -21,6 +21,16 @@ collect_ignore = ["system"]  # they take minutes, and run when named: make test-
 PR_SET_CHILD_SUBREAPER = 36
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the fault tests at their full size")
+    parser.addoption("--seed", default="1", help="of the fault tests' random choices")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("soak"):
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left_running():
     """Whatever a test starts stays a descendant of this process, however it detaches."""

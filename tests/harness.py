@@ -41,8 +41,10 @@ def until(condition, timeout=40):
 
 
 def is_alive(pid):
+    """A dying process shows as a zombie while its other threads still hold its locks."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 

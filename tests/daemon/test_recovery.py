@@ -1,19 +1,15 @@
 import contextlib
-import itertools
 import json
 import os
 import shutil
 import signal
 import sqlite3
-import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import Spool, bundle, is_alive, text_of, until
-from spooler.client.connection import DaemonDown
+from harness import bundle, is_alive, text_of, until
 from spooler.executor import cgroup, protocol
 from spooler.host.machine import boot_id
 
@@ -174,58 +170,6 @@ def test_status_files_that_a_power_cut_emptied_are_written_again(spool):
     assert json.loads((spool.outbox / "job.sh/status.json").read_text()) == status
 
 
-@pytest.mark.parametrize("content", [{"job.toml": 'command = "echo ran"'}, "echo ran"], ids=["folder", "file"])
-def test_crash_at_every_step_loses_no_job_and_runs_none_twice(tmp_path, content):
-    for step in itertools.count(1):
-        spool = Spool(tmp_path / f"spool{step}", tmp_path).configure(settle=0)
-        spool.drop("job.sh", content)
-        spool.start([sys.executable, Path(__file__).with_name("crashing_daemon.py"), str(step)])
-        with contextlib.suppress(DaemonDown):
-            spool.final("job.sh")
-            until(lambda spool=spool: spool.jobs() and not os.listdir(spool.layout.records))
-            spool.close()
-            break
-        assert spool.daemon.wait() == -signal.SIGKILL
-        status = spool.start().final("job.sh")
-        assert (status["state"], spool.stdout(status), len(spool.jobs())) == ("completed", "ran\n", 1), step
-        assert json.loads((spool.outbox / "job.sh/status.json").read_text()) == status
-        assert os.listdir(spool.inbox) == os.listdir(spool.layout.boxes.intake) == []
-        spool.close()
-    assert step > 12
-
-
-def test_full_disk_loses_neither_a_result_nor_a_drop(small_disk, tmp_path, gate):
-    spool = Spool(small_disk / "spool", tmp_path).configure(cpus=1, limits="min_free_disk = 0").start()
-    spool.drop("function", bundle(wait_for, str(gate.path), b"x" * 100_000))
-    spool.drop("queued.sh", "echo ran")
-    (pid,) = spool.pids("function")
-    spool.when("queued.sh", reason_code="cpus")
-    (spool.inbox / ".late.sh").write_text("echo ran")
-    with pytest.raises(OSError, match="No space"):
-        (small_disk / "filler").write_bytes(bytes(9 << 20))
-    assert "No space left on device" in spool.ctl("submit", "--", "true", code=1).stderr
-    (spool.inbox / ".late.sh").rename(spool.inbox / "late.sh")
-    gate.open()
-    assert "ledger" in spool.when("late.sh", reason_code="stuck")["reason"]
-    assert (spool.status(1)["state"], is_alive(pid)) == ("running", True)
-    (small_disk / "filler").unlink()
-    assert spool.result(spool.final(1)) == b"x" * 100_000
-    assert [spool.stdout(spool.final(name)) for name in ("queued.sh", "late.sh")] == ["ran\n"] * 2
-    spool.close()
-
-
-def test_drop_killed_just_before_a_crash_does_not_run(idle):
-    for step in itertools.count(1):
-        idle.configure(settle=3600).start([sys.executable, Path(__file__).with_name("crashing_daemon.py"), str(step)])
-        (idle.inbox / "job.sh").write_text("true")
-        with contextlib.suppress(DaemonDown):
-            idle.kill("job.sh")
-        assert idle.daemon.wait() == -signal.SIGKILL
-        if not (idle.inbox / "job.sh").exists():
-            break
-    assert idle.start().final("job.sh")["reason"] == "cancelled before it was accepted"
-
-
 def test_second_daemon_is_refused(spool):
     refusal = spool.ctl("daemon", code=1).stderr.splitlines()[-1]
     assert refusal == f"spoolctl: a daemon is already running on {spool.root} (pid {spool.daemon.pid})"
@@ -254,10 +198,3 @@ def test_ids_are_not_used_again_after_the_ledger_is_deleted(spool):
     shutil.rmtree(spool.layout.state)
     assert spool.start().run("job.sh", "echo second")["id"] == 2
     assert (spool.outbox / "job.sh@1/stdout.log").read_text() == "first\n"
-
-
-def test_job_whose_folder_was_deleted_fails_and_says_so(spool, gate):
-    spool.drop("long.sh", f"#SPOOL --cpus 2\n{gate.wait}")
-    shutil.rmtree(spool.folder(spool.when(spool.drop("gone.sh", "true"), reason_code="cpus")))
-    gate.open()
-    assert "its folder is gone" in spool.final("gone.sh")["reason"]

@@ -1,0 +1,89 @@
+"""What a user does with one job, from its submit to its end. Each returns the final state, or False for no job."""
+
+import pickle
+import sys
+
+import cloudpickle
+import pytest
+
+from harness import SPOOLCTL, bundle, write
+from spooler.model.errors import SpoolError
+
+
+def command(trial):
+    trial.submit(SPOOLCTL, "submit", "--name", trial.name, "--", "sh", "-c", trial.witness.command(trial.name))
+    return trial.is_submitted and trial.final()["state"]
+
+
+def python_map(trial):
+    function = write(trial.rig.scratch / "function", cloudpickle.dumps(trial.witness.function(trial.name)))
+    program = f"""if True:
+        import os, pickle, sys, spooler
+        spooler.Spool().options(name="{trial.name}").map(pickle.load(open(sys.argv[1], "rb")), range(2))
+        os._exit(0)"""
+    trial.submit(sys.executable, "-c", program, function)
+    return trial.is_submitted and trial.final()["state"]
+
+
+def copied_script(trial):
+    write(trial.rig.inbox / trial.name, f"#!/bin/sh\n{trial.witness.command(trial.name, 'echo said')}")
+    status, board = trial.final(), trial.rig.board
+    assert status["state"] != "completed" or trial.rig.stdout(status) == "said\n"
+    commits = board.commits
+    trial.rig.skip(30)  # on to the sync of its status.json, which the ledger then notes
+    trial.wait(lambda: trial.is_struck or board.commits > commits)
+    return status["state"]
+
+
+def script_that_leaves_a_process(trial):
+    trial.promises.script(trial.name, then="setsid sleep 600 &")
+    return trial.final()["state"]
+
+
+def function(trial):
+    trial.promises.drop(trial.name, bundle(trial.witness.function(trial.name)))
+    return trial.final()["state"]
+
+
+def retried_function(trial):
+    files = bundle(trial.witness.function(trial.name, failures=1))
+    trial.promises.drop(trial.name, files | {"job.toml": "retries = 1"})
+    status = trial.final()
+    assert status["attempt"] == 2
+    return status["state"]
+
+
+def sweep(trial):
+    trial.promises.script(trial.name, options="--array 0-1%1")
+    return trial.final()["state"]
+
+
+def bad_drop(trial):
+    trial.promises.drop(trial.name, {"job.toml": "comand = 1", "result": pickle.dumps(0)})
+    status = trial.final()
+    assert "comand" in status["reason"]
+    return status["state"]
+
+
+def withdrawn_drop(trial):
+    write(trial.rig.inbox / trial.name, {"data": "half of a copy"})
+    trial.insist("kill", jobs=[trial.name], grace=None)
+    status = trial.final()
+    assert status["reason"] == "cancelled before it was accepted"
+    with pytest.raises(SpoolError, match="submit it anew"):
+        trial.wait(lambda: trial.rig.ask("retry", jobs=[trial.name], failed=False, limits={}))
+    return status["state"]
+
+
+def kill_retry_clean(trial):
+    name = trial.promises.script(trial.name, then='[ "$SPOOL_ATTEMPT" = 2 ] || exec sleep 600')
+    trial.wait(lambda: trial.status() and trial.witness.has_run(name))
+    trial.insist("kill", jobs=[name], grace=0)
+    assert trial.final()["state"] == "cancelled"
+    trial.insist("retry", unless=lambda: trial.status()["attempt"] == 2, jobs=[name], failed=False, limits={})
+    trial.wait(lambda: trial.status()["attempt"] == 2)
+    status = trial.final()
+    trial.promises.removed.add(name)
+    trial.insist("clean", jobs=[[status["id"], status["ended"]]])
+    assert not trial.rig.folder(status).exists()
+    return status["state"]

@@ -1,0 +1,100 @@
+"""Each durable step of each process, struck in turn. Without --soak, a seeded few."""
+
+import itertools
+
+import pytest
+
+from faults import stories
+from faults.interposer import Fault, Role
+from faults.trial import Trial
+from harness import skip_without_cgroups
+
+STORIES = {
+    Role.client: [stories.command, stories.python_map],
+    Role.daemon: [
+        *(stories.command, stories.copied_script, stories.retried_function, stories.sweep),
+        *(stories.bad_drop, stories.withdrawn_drop, stories.kill_retry_clean),
+    ],
+    Role.launcher: [stories.copied_script, stories.retried_function, stories.sweep],
+    Role.job: [stories.function, stories.retried_function],
+}
+ENDS = {stories.bad_drop: "rejected", stories.withdrawn_drop: "cancelled"}
+RECOVERY_STEPS = 25
+
+
+@pytest.fixture
+def strike(rig, promises, interposer):
+    """Plays a story with one step struck, and checks the promises."""
+    rig.interpose(interposer).start()
+    names = (f"job{number}" for number in itertools.count(1))
+
+    def strike(story, victim, fault, step, recovery_steps=()):
+        with Trial(promises, next(names), victim, fault, step, recovery_steps) as trial:
+            state = story(trial)
+            trial.end()
+            allowed = {ENDS.get(story, "completed")}
+            if trial.struck and (victim is Role.client or fault in (Fault.full, Fault.broken)):
+                allowed.add(False)
+            if trial.struck and (
+                fault is Fault.broken or (fault is Fault.crash and victim in (Role.launcher, Role.job))
+            ):
+                allowed |= {"lost", "failed"}
+            assert state in allowed, rig.status(trial.name)
+            if state == "failed" and fault is not Fault.crash and story is not stories.sweep:
+                assert fault.words in rig.status(trial.name)["reason"], rig.status(trial.name)["reason"]
+            promises.check_new()
+        rig.skip(30)  # or each recovery would write the status files of all earlier trials again
+        return trial
+
+    return strike
+
+
+def strike_every_step(strike, story, victim, fault, recovery_steps=tuple):
+    """Until N is past the last."""
+    trials = (strike(story, victim, fault, step, recovery_steps()) for step in itertools.count(1))
+    struck = [len(trial.struck) for trial in itertools.takewhile(lambda trial: trial.struck, trials)]
+    print(f"{len(struck)} steps, {sum(struck)} faults")
+    assert struck, "the interposer saw no step"
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("fault", Fault, ids=lambda fault: fault.name)
+@pytest.mark.parametrize(
+    ("victim", "story"),
+    [pytest.param(victim, story, id=f"{victim.name}-{story.__name__}") for victim in Role for story in STORIES[victim]],
+)
+def test_promises_hold_whichever_step_is_struck(strike, promises, chance, victim, story, fault):
+    strike_every_step(strike, story, victim, fault, lambda: [chance.randint(1, RECOVERY_STEPS)])
+    promises.check()
+
+
+@pytest.mark.soak
+def test_promises_hold_when_each_recovery_crashes_a_step_later_than_the_last(strike, promises):
+    strike_every_step(strike, stories.retried_function, Role.daemon, Fault.crash, lambda: itertools.count(1))
+    promises.check()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("means", ["cgroups", "watch"])
+def test_crash_at_any_step_of_a_launcher_leaves_no_detached_process(strike, rig, promises, means):
+    rig.uses_cgroups = means == "cgroups"
+    if rig.uses_cgroups:
+        skip_without_cgroups()
+    rig.configure().restart()
+    strike_every_step(strike, stories.script_that_leaves_a_process, Role.launcher, Fault.crash)
+    promises.check()
+
+
+def test_crash_at_any_step_of_the_daemon_loses_no_job_and_runs_none_twice(strike, promises):
+    strike_every_step(strike, stories.function, Role.daemon, Fault.crash)
+    promises.check()
+
+
+@pytest.mark.parametrize("victim", Role, ids=lambda victim: victim.name)
+def test_promises_hold_at_steps_chosen_by_the_seed(strike, promises, chance, victim):
+    for story in STORIES[victim]:
+        steps = strike(story, victim, Fault.glitch, 0).steps
+        assert steps, "the interposer saw no step"
+        for fault in (Fault.crash, chance.choice([Fault.full, Fault.glitch, Fault.broken])):
+            strike(story, victim, fault, chance.randint(1, steps), [chance.randint(1, RECOVERY_STEPS)])
+    promises.check()
