@@ -45,7 +45,7 @@ class Dispatcher:
         self._has_unsaved_use = False
         self._wake = Bell()
         self._is_behind, self._due = True, math.inf
-        self._trouble = Trouble("start jobs")
+        self.trouble = Trouble("start jobs")
         self._books.on_decision = self._note
         self._books.listeners.append(_log_end_of_sweep)
         self._saved_use = self._books.ledger.fact("use") or {"use": {}, "at": time.time(), "boot": None}
@@ -124,9 +124,9 @@ class Dispatcher:
         if self._is_behind:
             try:
                 self._due = self._dispatch()
-                self._trouble.clear()
+                self.trouble.clear()
             except OSError as error:
-                self._trouble.report(error)
+                self.trouble.report(error)
                 self._due = time.monotonic() + RETRY_AFTER
             self._is_behind = False
             for listener in self.listeners:

@@ -85,7 +85,12 @@ class Requests:
                 await self._freshen_cards()
                 hindrance = self.dispatcher.hindrance()
                 cards = map(condition, site.resources.capacity().cards)
-                lines = site.books.trouble.notice, hindrance and hindrance.reason, *cards
+                lines = (
+                    site.books.trouble.notice,
+                    self.dispatcher.trouble.notice,
+                    hindrance and hindrance.reason,
+                    *cards,
+                )
                 return {"lines": list(filter(None, lines))}
             case "doctor":
                 await self._freshen_cards()

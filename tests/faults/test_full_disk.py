@@ -102,6 +102,16 @@ def test_status_says_why_nothing_changes_while_the_ledger_cannot_be_written(rig,
     assert not rig.ask("notices")["lines"]
 
 
+def test_status_says_why_no_job_starts_while_there_is_no_inode(rig, promises, filler):
+    rig.start().final(promises.script("job"))
+    promises.check_new()
+    filler.fill("inodes")
+    rig.ask("retry", jobs=["job"], failed=False, limits={})
+    until(lambda: any("cannot start jobs" in line for line in rig.ask("notices")["lines"]))
+    filler.remove()
+    assert [(job["state"], job["attempt"]) for job in promises.check()] == [("completed", 2)]
+
+
 def test_job_that_fills_the_disk_can_be_killed(rig, promises, filler):
     rig.start()
     (pid,) = rig.pids(promises.script("hog", then="echo $$; exec sleep 600"))
