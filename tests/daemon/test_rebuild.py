@@ -1,20 +1,16 @@
 import contextlib
 import fcntl
-import itertools
 import json
 import os
 import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import spooler
 from harness import Spool, bundle, is_alive, text_of, until
-from spooler.client.connection import DaemonDown
 from spooler.daemon import ledger as ledger_module
 from spooler.daemon.ledger import Ledger
 from spooler.daemon.plan import Plan
@@ -407,27 +403,6 @@ def test_rebuild_that_finds_no_room_is_done_at_the_next_start(small_disk, tmp_pa
     spool.start().ask("resume")
     assert (spool.stdout(spool.final(1)), set_aside(spool.layout)["ledger.sqlite"]) == ("ran\n", damaged)
     spool.close()
-
-
-def test_crash_at_every_step_of_a_rebuild_costs_nothing(spool):
-    spool.run("done.sh", "true")
-    spool.ask("pause", reason="")
-    accepted(spool, "waiting.sh", "true")
-    before = [spool.status(1), spool.when(2, reason_code="paused")]
-    spool.crash()
-    zero(spool.layout.ledger_log, PAGE, 100)
-    damaged = {path.name: path.read_bytes() for path in (spool.layout.ledger, spool.layout.ledger_log)}
-    for step in itertools.count(1):  # each crash comes on top of those before it
-        spool.start([sys.executable, Path(__file__).with_name("crashing_daemon.py"), str(step)])
-        with contextlib.suppress(DaemonDown):
-            spool.jobs()
-        if "the ledger was rebuilt" in spool.log():
-            break
-        assert spool.daemon.wait() == -signal.SIGKILL
-    spool.daemon.kill()
-    spool.daemon.wait()
-    assert [spool.start().status(1), spool.when(2, reason_code="paused")] == before
-    assert (set_aside(spool.layout), step > 2) == (damaged, True)
 
 
 def test_forged_folders_get_a_user_nothing_and_cost_others_nothing(shared):

@@ -7,7 +7,7 @@ import pytest
 from faults import stories
 from faults.interposer import Fault, Role
 from faults.trial import Trial
-from harness import skip_without_cgroups
+from harness import is_alive, skip_without_cgroups, until
 
 STORIES = {
     Role.client: [stories.command, stories.python_map],
@@ -88,6 +88,29 @@ def test_crash_at_any_step_of_a_launcher_leaves_no_detached_process(strike, rig,
 def test_crash_at_any_step_of_the_daemon_loses_no_job_and_runs_none_twice(strike, promises):
     strike_every_step(strike, stories.function, Role.daemon, Fault.crash)
     promises.check()
+
+
+def test_crash_at_every_step_of_a_rebuild_costs_nothing(rig, promises, interposer):
+    done = rig.interpose(interposer).start().final(promises.script("done"))
+    rig.ask("pause", reason="")
+    before = [done, rig.when(promises.script("waiting"), reason_code="paused")]
+    rig.crash()
+    with open(rig.layout.ledger_log, "r+b") as log:
+        log.seek(4096)
+        log.write(bytes(100))
+    damaged = {path.name: path.read_bytes() for path in (rig.layout.ledger, rig.layout.ledger_log)}
+    for step in itertools.count(1):  # each crash comes on top of those before it
+        rig.board.arm(Role.daemon, Fault.crash, step)
+        rig.start().board.disarm()
+        if rig.pid() and not rig.board.struck:
+            break
+        until(lambda: not is_alive(rig.forked))
+        assert rig.board.struck, "the daemon does not start"
+    assert "the ledger was rebuilt" in rig.log()
+    assert [rig.status("done"), rig.when("waiting", reason_code="paused")] == before
+    assert {path.name: path.read_bytes() for path in rig.layout.damaged.glob("*/*")} == damaged
+    rig.ask("resume")
+    assert [job["state"] for job in promises.check()] == ["completed"] * 2
 
 
 @pytest.mark.parametrize("victim", Role, ids=lambda victim: victim.name)
