@@ -48,6 +48,7 @@ def test_limits_and_order_hold_across_a_step(rig, promises, gate, step, restart)
     assert abs(seconds(jobs[3]["submitted"]) - seconds(jobs[0]["submitted"]) - rig.board.clock_step) < 3600
 
 
+@pytest.mark.soak
 @with_and_without_a_restart
 def test_back_off_ends_on_time_or_after_a_restart_within_ten_minutes(rig, promises, step, restart):
     rig.configure(top='retry_backoff = "2m"').start()

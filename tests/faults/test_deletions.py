@@ -69,6 +69,7 @@ def is_watched(rig):
         return any(f" ino:{rig.inbox.stat().st_ino:x} " in path.read_text() for path in descriptors)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("box", ["inbox", "outbox"])
 def test_submit_right_after_a_box_is_deleted_runs(rig, promises, box):
     delete(rig.start().root / box)
@@ -78,6 +79,7 @@ def test_submit_right_after_a_box_is_deleted_runs(rig, promises, box):
     promises.check()
 
 
+@pytest.mark.soak
 def test_jobs_whose_records_are_deleted_stay_booked_and_never_run_twice(busy, promises, gate):
     delete(busy.layout.records)
     busy.hurry(busy.layout.records.exists)
@@ -87,6 +89,7 @@ def test_jobs_whose_records_are_deleted_stay_booked_and_never_run_twice(busy, pr
     assert (jobs["command"], jobs["queued"]) == ("lost", "completed")
 
 
+@pytest.mark.soak
 def test_jobs_go_on_when_the_logs_are_deleted_and_a_reload_brings_them_back(busy, promises, gate):
     delete(busy.layout.logs)
     busy.reload()

@@ -136,6 +136,7 @@ def test_clean_makes_room_on_a_full_disk(rig, promises, filler, what):
     promises.check()
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("end", "what"), [("crash", "inodes"), ("end", "blocks")])
 def test_daemon_starts_on_a_full_disk_and_adopts_its_jobs(rig, promises, filler, gate, end, what):
     rig.configure(cpus=1).start()
