@@ -268,7 +268,10 @@ class Attempt:
                 await self._empty(self.record.read())
         finally:
             is_reusable = is_free and not is_swept and account == self._user.account
-            launchers.put_back(launcher) if is_reusable else launcher.dismiss()
+            if is_reusable:
+                launchers.put_back(launcher)
+            else:
+                launcher.dismiss()
         if is_free and self._tries < _LAUNCHERS_TO_TRY:
             return
         code, words = (0, "") if is_free else await launcher.last_words()

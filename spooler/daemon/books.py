@@ -128,7 +128,10 @@ class Books:
             self.waiting[status.user] += (status.state in _WAITING) - bool(before and before.state in _WAITING)
         else:
             live = self.roster(status.id).live
-            live.discard(status.task) if status.state.is_final else live.add(status.task)
+            if status.state.is_final:
+                live.discard(status.task)
+            else:
+                live.add(status.task)
         self.on_decision(key)
 
     def live_tasks(self, job_id: int) -> list[Status]:

@@ -85,21 +85,21 @@ class Intake:
                 self.unfinished[number] = known.drop
             else:
                 with contextlib.suppress(OSError):
-                    os.rmdir(self._stage(number))
+                    os.rmdir(self._boxes.stage(number))
 
     def _renumber(self) -> None:
         """A drop that never got its row has an id that nobody was told, and that may since have gone to another."""
         while self._unnumbered:
             old = self._unnumbered[0]
             try:
-                if names := os.listdir(self._stage(old)):
+                if names := os.listdir(self._boxes.stage(old)):
                     new = self._free_id(keeping=old)
-                    if new != old and os.path.lexists(self._refusal(old)):
-                        durable.replace(self._refusal(new), read_start(self._refusal(old), _MOST_REFUSAL))
-                    durable.rename(self._stage(old), self._stage(new))
+                    if new != old and os.path.lexists(self._boxes.refusal(old)):
+                        durable.replace(self._boxes.refusal(new), read_start(self._boxes.refusal(old), _MOST_REFUSAL))
+                    durable.rename(self._boxes.stage(old), self._boxes.stage(new))
                     self.unfinished[new] = names[0]
                 else:
-                    os.rmdir(self._stage(old))
+                    os.rmdir(self._boxes.stage(old))
                 if old not in self.unfinished:
                     self._drop_refusal(old)
             except (OSError, SpoolError) as error:
@@ -108,7 +108,7 @@ class Intake:
             del self._unnumbered[0]
 
     def _free_id(self, keeping: int = 0) -> int:
-        while (job_id := self._books.new_id()) != keeping and _is_there(self._stage(job_id)):
+        while (job_id := self._books.new_id()) != keeping and _is_there(self._boxes.stage(job_id)):
             pass
         if job_id != keeping:
             self._drop_refusal(job_id)  # of a drop that did not get as far as step 1
@@ -157,15 +157,9 @@ class Intake:
         else:
             self.trouble.clear()
 
-    def _stage(self, job_id: int) -> str:
-        return f"{self._intake}/{job_id}"
-
-    def _refusal(self, job_id: int) -> str:
-        return f"{self._stage(job_id)}.refusal"
-
     def _drop_refusal(self, job_id: int) -> None:
-        if _is_there(self._refusal(job_id)):
-            os.unlink(self._refusal(job_id))
+        if _is_there(self._boxes.refusal(job_id)):
+            os.unlink(self._boxes.refusal(job_id))
 
     def _move_in(self, name: str, refusal: tuple[str, str] | None) -> None:
         entry = f"{self._boxes.inbox}/{name}"
@@ -175,14 +169,14 @@ class Intake:
         job_id = self._free_id()
         try:
             if refusal:
-                durable.create(self._refusal(job_id), os.fsencode(" ".join(refusal)))
+                durable.create(self._boxes.refusal(job_id), os.fsencode(" ".join(refusal)))
                 durable.sync(self._intake)
-            os.mkdir(self._stage(job_id), 0o755)
-            durable.rename(entry, f"{self._stage(job_id)}/{name}")
+            os.mkdir(self._boxes.stage(job_id), 0o755)
+            durable.rename(entry, f"{self._boxes.stage(job_id)}/{name}")
         except OSError:
             with contextlib.suppress(OSError):
                 self._drop_refusal(job_id)
-                os.rmdir(self._stage(job_id))
+                os.rmdir(self._boxes.stage(job_id))
             raise
         self.unfinished[job_id] = name
 
@@ -194,11 +188,11 @@ class Intake:
             return rows[job_id], plan
 
         for job_id in job_ids:
-            if not os.path.lexists(f"{self._stage(job_id)}/{self.unfinished[job_id]}"):
+            if not os.path.lexists(f"{self._boxes.stage(job_id)}/{self.unfinished[job_id]}"):
                 log.warning("the drop %s was deleted while it was being accepted", self.unfinished.pop(job_id))
         if job_ids := [job_id for job_id in job_ids if job_id in self.unfinished]:
             # If the row outlived the rename in a power cut, the drop would be taken a second time.
-            for folder in (*map(self._stage, job_ids), str(self._intake), str(self._boxes.inbox)):
+            for folder in (*map(self._boxes.stage, job_ids), str(self._intake), str(self._boxes.inbox)):
                 durable.sync(folder)
             self._admitted = 0
             self._books.ledger.add(map(read, job_ids))  # one by one, so that "after" finds those before it
@@ -206,12 +200,12 @@ class Intake:
 
     def _read(self, job_id: int) -> tuple[Status, Plan]:
         name = self.unfinished[job_id]
-        entry = Path(f"{self._stage(job_id)}/{name}")
+        entry = Path(f"{self._boxes.stage(job_id)}/{name}")
         now = timestamp()
         status = Status(job_id, name, self._account.name, State.QUEUED, IN_LINE, "queue", submitted=now, drop=name)
         refusal = None
         with contextlib.suppress(FileNotFoundError, SpoolError):
-            code, _, reason = os.fsdecode(read_start(self._refusal(job_id), _MOST_REFUSAL)).partition(" ")
+            code, _, reason = os.fsdecode(read_start(self._boxes.refusal(job_id), _MOST_REFUSAL)).partition(" ")
             refusal = State.CANCELLED if code == "cancelled" else State.REJECTED, code, reason
         try:
             drop = read_drop(entry, self._account.uid)
@@ -273,7 +267,7 @@ class Intake:
 
     def _place(self, status: Status) -> None:
         """Step 3. Each part of it can be done again."""
-        stage, target = self._stage(status.id), self._outbox.folder(status).where
+        stage, target = self._boxes.stage(status.id), self._outbox.folder(status).where
         entry = f"{stage}/{status.drop}"
         if (is_whole := os.path.lexists(entry)) or (os.path.exists(stage) and os.listdir(stage)):
             folder = JobFolder(entry if is_whole and is_own_folder(entry, self._account.uid) else stage)

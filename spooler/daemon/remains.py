@@ -177,8 +177,8 @@ def _entry(folder: JobFolder, job: Status) -> Path:
 def return_environments(boxes: Boxes, account: Account, environments: Environments) -> None:
     """To the drops that were half accepted: theirs may have been taken out already, and they are to be read again."""
     for number in _numbers_in(boxes.intake):
-        for name in names_in(boxes.stage(number)):
-            folder = JobFolder(boxes.stage(number) / name)
+        for name in names_in(Path(boxes.stage(number))):
+            folder = JobFolder(f"{boxes.stage(number)}/{name}")
             with _unless_unreadable():
                 if os.path.lexists(folder.environment) or environments.is_login(account.name, number, name):
                     continue

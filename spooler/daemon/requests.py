@@ -148,13 +148,19 @@ class Requests:
                 grace = None if request["grace"] is None else parse_duration(request["grace"])
                 jobs = desk.to_kill(request["jobs"])
                 for job in jobs:
-                    care.cancel(job, grace) if job.id else desk.user.pickup.withdraw(job.drop)
+                    if job.id:
+                        care.cancel(job, grace)
+                    else:
+                        desk.user.pickup.withdraw(job.drop)
                 await desk.committed()
                 return {"jobs": desk.shown(jobs)}
             case "cancel":  # only what is not running; answers with the job as it is afterwards
                 (job,) = desk.to_act_on([request["job"]])
                 if not job.started:
-                    care.cancel(job, None) if job.id else desk.user.pickup.withdraw(job.drop)
+                    if job.id:
+                        care.cancel(job, None)
+                    else:
+                        desk.user.pickup.withdraw(job.drop)
                 elif job.tasks and request["waiting_tasks"] and not job.state.is_final:
                     care.cancel_waiting_tasks(job)
                 await desk.committed()

@@ -16,6 +16,7 @@ MAX_NAME_BYTES = 200
 STORE = ".store"
 """In an inbox: files by their digest, for clients to link into their drops."""
 
+_INTAKE = ".intake"
 _LEFT_ALONE = (
     r"(?is)\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
     r"|.*___jb_(tmp|old)___"
@@ -132,19 +133,19 @@ class Boxes(NamedTuple):
     @property
     def intake(self) -> Path:
         """Holds ``ID/NAME`` for the moment between a drop's leaving the inbox and its becoming a job folder."""
-        return self.outbox / ".intake"
+        return self.outbox / _INTAKE
 
     @property
     def trash(self) -> Path:
         """Holds the folders that ``clean`` is about to delete."""
         return self.outbox / ".trash"
 
-    def stage(self, job_id: int) -> Path:
-        return self.intake / str(job_id)
+    def stage(self, job_id: int) -> str:
+        return f"{self.outbox}/{_INTAKE}/{job_id}"
 
-    def refusal(self, job_id: int) -> Path:
+    def refusal(self, job_id: int) -> str:
         """Says why the drop in that stage must not run."""
-        return self.intake / f"{job_id}.refusal"
+        return f"{self.stage(job_id)}.refusal"
 
     def folder(self, name: str, job_id: int, task: int | None = None) -> JobFolder:
         folder = JobFolder(f"{self.outbox}/{disk_name(name)}@{job_id}")
