@@ -15,7 +15,7 @@ from pathlib import Path
 ROUNDS = 3
 SPEEDS = """spooler_jobs dask_jobs hyperqueue_jobs spooler_sweep dask_sweep spooler_map dask_map spooler_array
 hyperqueue_array tsp_array spooler_trip dask_trip spooler_preload spooler_no_preload commands
-floor_jobs floor_sweep floor_array""".split()  # noqa: SIM905
+floor_jobs floor_sweep floor_array floor_preload""".split()  # noqa: SIM905
 
 # HyperQueue listens on every address, so it gets a network that has only loopback.
 _LOOPBACK_UP = """import fcntl, os, socket, struct, sys
@@ -78,6 +78,7 @@ def speed():
         ("round trip in a loop, median, ms", trip["median"], "Dask", found["dask_trip"]["median"], "≤ 2"),
         ("round trip in a loop, 99th percentile, ms", trip["p99"], "a limit", 50, "≤ 1"),
         ("numpy preloaded, a second", found["spooler_preload"], "not preloaded", found["spooler_no_preload"], "≥ 10"),
+        ("", found["spooler_preload"], "the floor", found["floor_preload"], None),
         ("`spoolctl submit`, ms", commands["submit"], "`python -c pass`", commands["python"], "≤ 5"),
         ("`spoolctl status`, ms", commands["status"], "an empty typer command", commands["typer"], "≤ 1.3"),
     ):

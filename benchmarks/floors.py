@@ -75,6 +75,12 @@ def floor_sweep():
     return _floor(_call)
 
 
+def floor_preload():
+    import numpy  # noqa: F401  (a larger process takes longer to fork)
+
+    return _floor(_call)
+
+
 def floor_jobs():
     """Each is first a synced drop. Its acceptance could share a commit, and is left out."""
 

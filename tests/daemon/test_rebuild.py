@@ -6,6 +6,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -272,7 +273,7 @@ def test_no_id_comes_again_and_no_job_runs_without_what_it_needs(spool):
     lose_ledger(spool)
     shutil.rmtree(spool.outbox / "first.sh@1")
     next(path for path, text in files.items() if '"gone"' in text).unlink()
-    half_accepted = shutil.copytree(kept, spool.boxes.stage(6) / "ticket-1", ignore=lambda *_: ["status.json"])
+    half_accepted = shutil.copytree(kept, Path(spool.boxes.stage(6), "ticket-1"), ignore=lambda *_: ["status.json"])
 
     spool.start().ask("resume")
     assert (spool.status(2)["state"], spool.status(2)["reason_code"]) == ("held", "rebuilt")
