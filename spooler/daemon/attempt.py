@@ -104,14 +104,13 @@ class Attempt:
         if record.boot != boot_id():
             return
         with contextlib.suppress(ProcessLookupError):
-            if not record.started and spawned and tree.is_alive(spawned):
-                os.killpg(spawned.pid, protocol.ORDER_SIGNAL)  # ends an interpreter that hangs at its start
-            elif (
-                (claimed := record.launcher)
-                and tree.is_alive(claimed)
-                and owner_of(claimed.pid) == self._user.account.uid
-            ):
+            claimed = record.launcher
+            if claimed and tree.is_alive(claimed) and owner_of(claimed.pid) == self._user.account.uid:
                 os.kill(claimed.pid, protocol.ORDER_SIGNAL)
+            elif not record.started and spawned and tree.is_alive(spawned):
+                # Ends an interpreter that hangs at its start. A launcher that has yet to claim the attempt will find
+                # the order, so no job's process can be in its group.
+                os.killpg(spawned.pid, protocol.ORDER_SIGNAL)
 
     def _arm(self, record: Record) -> None:
         if self._backstop and record.boot == boot_id():

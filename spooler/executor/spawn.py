@@ -5,7 +5,8 @@ it do. A thread steps into the job's cgroup for that moment. Only cgroup v1 lets
 spool may it step out again. It is not the main thread, which the kernel could pick to kill if the job ran out of
 memory at once; and it lives on, since a job may ask for a signal when its parent thread ends.
 
-Whatever is out of the ordinary or goes wrong is left to a fork, which can wait and can say why.
+A job with no cgroup is forked, since it could not be found if the launcher died before it knew the pid.
+Whatever else is out of the ordinary or goes wrong is left to a fork, which can wait and can say why.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class Spawner:
 
     def start(self, launch: Launch, record: int) -> int | None:
         """The pid; or None, and nothing has run."""
-        if not launch.argv or launch.output or launch.is_tied or (launch.cgroup and not _can_leave(launch.cgroup)):
+        if not launch.argv or launch.output or launch.is_tied or not (launch.cgroup and _can_leave(launch.cgroup)):
             return None
         logs: list[int] = []
         try:
