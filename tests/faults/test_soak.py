@@ -197,7 +197,9 @@ def test_promises_hold_in_a_storm_and_the_daemon_does_not_grow(rig, promises, ch
             for status in rig.tasks(job["id"]) if "tasks" in job else [job]:
                 lost += status["state"] == "lost"
                 expected = {"failed" if job["name"].endswith("failing") else "completed", "lost"}
-                assert status["state"] in expected | ({"cancelled"} if job["name"] in storm.killed else set()), status
+                if job["name"] in storm.killed:  # a first attempt that fails just as the kill comes gets no second
+                    expected |= {"cancelled", "failed"} if job["name"].endswith("retried") else {"cancelled"}
+                assert status["state"] in expected, status
         if wave >= waves // 2:
             footprints.append(footprint(rig))
     assert rig.pid() == steady
