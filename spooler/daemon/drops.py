@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 
 from spooler.daemon.plan import Plan
+from spooler.executor import disk
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
@@ -125,11 +126,7 @@ def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
 
 def _parts_of(folder: JobFolder, uid: int) -> dict[str, os.stat_result]:
     """By path. Each must be its owner's."""
-    parts = {}
-    for path in map(folder.at, _PARTS):
-        if os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False):
-            parts[path] = _own(path, uid)
-    return parts
+    return {path: _own(path, uid) for path in map(folder.at, _PARTS) if disk.is_there(path)}
 
 
 def _manifest_of(folder: JobFolder, parts: Container[str], uid: int) -> str | None:

@@ -23,6 +23,7 @@ from spooler.daemon.drops import Drop, is_own_folder, read_drop, read_each
 from spooler.daemon.outbox import Outbox, make_writable
 from spooler.daemon.plan import Plan
 from spooler.daemon.trouble import Trouble, may_pass
+from spooler.executor import disk
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import Refused, SpoolError, explain
@@ -41,12 +42,8 @@ _MOST_REFUSAL = 4096
 Admission = Callable[[Status, Plan, int], Status]
 
 
-def _is_there(path: Path | str) -> bool:
-    return os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False)
-
-
 def _reserved_in(folder: Path | str) -> list[str]:
-    return [name for name in JobFolder.RESERVED if _is_there(f"{folder}/{name}")]
+    return [name for name in JobFolder.RESERVED if disk.is_there(f"{folder}/{name}")]
 
 
 class Intake:
@@ -108,7 +105,7 @@ class Intake:
             del self._unnumbered[0]
 
     def _free_id(self, keeping: int = 0) -> int:
-        while (job_id := self._books.new_id()) != keeping and _is_there(self._boxes.stage(job_id)):
+        while (job_id := self._books.new_id()) != keeping and disk.is_there(self._boxes.stage(job_id)):
             pass
         if job_id != keeping:
             self._drop_refusal(job_id)  # of a drop that did not get as far as step 1
@@ -132,7 +129,7 @@ class Intake:
         """Put back a link that was taken away for a drop which was then withdrawn, or took another name."""
         if (
             not name.startswith(TICKET_PREFIX)
-            and not _is_there(self._boxes.link(name))
+            and not disk.is_there(self._boxes.link(name))
             and name not in self.unfinished.values()
         ):
             newest = next((job for job in self._books.ledger.named(self._account.name, name) if job.name == name), None)
@@ -158,7 +155,7 @@ class Intake:
             self.trouble.clear()
 
     def _drop_refusal(self, job_id: int) -> None:
-        if _is_there(self._boxes.refusal(job_id)):
+        if disk.is_there(self._boxes.refusal(job_id)):
             os.unlink(self._boxes.refusal(job_id))
 
     def _move_in(self, name: str, refusal: tuple[str, str] | None) -> None:

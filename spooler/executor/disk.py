@@ -25,7 +25,8 @@ def is_full(error: BaseException) -> bool:
 
 
 def is_there(path: str) -> bool:
-    return os.access(path, os.F_OK, follow_symlinks=False)
+    """As ``os.path.lexists``, without the cost of an exception."""
+    return os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False)
 
 
 def tell(message: str) -> None:

@@ -115,9 +115,9 @@ class _Environment:
     def extend(self, variables: dict[str, str]) -> None:
         for name in self._added.keys() - variables.keys():
             if name in self._own:
-                os.environ.update({name: self._own[name]})
+                os.environ[name] = self._own[name]
             else:
-                os.environ.pop(name)
+                del os.environ[name]
         for name, value in variables.items() - self._added.items():
             os.environ[name] = value
         self._added = variables

@@ -36,7 +36,8 @@ class Spawner:
 
     def start(self, launch: Launch, record: int) -> int | None:
         """The pid; or None, and nothing has run."""
-        if not launch.argv or launch.output or launch.is_tied or not (launch.cgroup and _can_leave(launch.cgroup)):
+        group = launch.cgroup
+        if not launch.argv or launch.output or launch.is_tied or not (group and _can_leave(group)):
             return None
         logs: list[int] = []
         try:
@@ -49,7 +50,7 @@ class Spawner:
             # If the launcher dies before it knows the pid, it stands in for a first process that is gone.
             if os.write(record, self._about_to) < len(self._about_to):
                 return None
-            pid = self._in_thread(lambda: _spawn(program, launch, logs, launch.cores or self._own_cores))
+            pid = self._in_thread(lambda: _spawn(program, launch, logs, group, launch.cores or self._own_cores))
         except (OSError, RuntimeError):
             return None
         finally:
@@ -92,11 +93,11 @@ def _find(program: str, path: str) -> str:
     raise FileNotFoundError(program)
 
 
-def _spawn(program: str, launch: Launch, logs: list[int], cores: Sequence[int]) -> int | None:
+def _spawn(program: str, launch: Launch, logs: list[int], group: Cgroup, cores: Sequence[int]) -> int | None:
     streams: list[Any] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0)]
     streams += [(os.POSIX_SPAWN_DUP2, log, target) for target, log in enumerate(logs, 1)]
     try:
-        child.confine(launch.cgroup, cores)
+        child.confine(group, cores)
         return os.posix_spawn(
             program,
             launch.argv,
@@ -109,5 +110,5 @@ def _spawn(program: str, launch: Launch, logs: list[int], cores: Sequence[int]) 
     except (OSError, ValueError, NotImplementedError):
         return None
     finally:
-        for folder in _ways_out(launch.cgroup) if launch.cgroup else ():
+        for folder in _ways_out(group):
             cgroup.write(folder, "tasks", 0)
