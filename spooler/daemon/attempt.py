@@ -20,7 +20,7 @@ from spooler.daemon.trouble import RETRY_AFTER, Trouble, may_pass
 from spooler.executor import cgroup, disk, protocol, tree
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
 from spooler.host.gpus import Card
-from spooler.host.machine import boot_id
+from spooler.host.machine import boot_id, step_onto
 from spooler.host.processes import owner_of
 from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.states import State
@@ -263,6 +263,7 @@ class Attempt:
                 os.close(descriptor)
             self._tries += 1
             is_free = await self._unless_given_up(launcher.done())
+            step_onto(launch.cores)  # they idle until the next start, yet the kernel may leave us beside another job
             if is_free and is_swept:
                 await self._empty(self.record.read())
         finally:

@@ -1,7 +1,9 @@
 """What this machine has, as far as this process may use it."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -30,6 +32,14 @@ def cores_idle_first() -> tuple[int, ...]:
     """By their load since the last call, so that jobs keep off the cores that other spools have pinned theirs to."""
     loads = dict(enumerate(psutil.cpu_percent(percpu=True)))
     return tuple(sorted(os.sched_getaffinity(0), key=lambda core: (loads.get(core, 0) > 50, core)))
+
+
+def step_onto(cores: Sequence[int]) -> None:
+    """Move this thread to one of these cores now, and leave it free to move on."""
+    own = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):  # there are none, or they are not ours
+        os.sched_setaffinity(0, own.intersection(cores))
+        os.sched_setaffinity(0, own)
 
 
 def free_disk(path: Path) -> int:
