@@ -33,6 +33,7 @@ class Interest:
     job: Callable[[], str]
     """A ticket gives way to an id."""
     tell: Callable[[Status | SpoolError], None]
+    only_end: bool
 
 
 class Follower:
@@ -154,7 +155,7 @@ class Follower:
 
 
 def _line(token: int, interest: Interest) -> bytes:
-    return json.dumps([token, interest.job()]).encode() + b"\n"
+    return json.dumps([token, interest.job(), interest.only_end]).encode() + b"\n"
 
 
 _followers: dict[str, Follower] = {}

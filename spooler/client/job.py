@@ -28,6 +28,8 @@ class Job(Future[_T]):
     The result is loaded only when it is asked for.
     """
 
+    _hears_only_end = False
+
     def __init__(self, queue: Queue, status: Status) -> None:
         super().__init__()
         self._queue = queue
@@ -40,7 +42,7 @@ class Job(Future[_T]):
         if status.state.is_final:
             self._hear(status)
         else:
-            Follower.of(queue.layout).follow(Interest(lambda: str(self._known_id()), self._hear))
+            Follower.of(queue.layout).follow(Interest(lambda: str(self._known_id()), self._hear, self._hears_only_end))
 
     @property
     def id(self) -> int | str:

@@ -19,7 +19,7 @@ from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
 
-_AHEAD = 64  # tasks that map follows at a time
+_AHEAD = 32  # map follows at least this many tasks, and adds as many at a time
 
 Pair = tuple[dict[str, Any], Any]
 
@@ -30,6 +30,10 @@ class Task(Job[Any]):
         """By name. With ``chunksize`` a list, with an entry for each call, as the result is."""
         ((_, given, is_chunk),) = _with_inputs(self._queue, self._status._replace(task=None), [self._status])
         return given if is_chunk else given[0]
+
+
+class _TaskOfMap(Task):
+    _hears_only_end = True  # no one sees it, so no one can ask whether it is running
 
 
 class Sweep(Job[list[Pair]]):
@@ -78,10 +82,10 @@ class Sweep(Job[list[Pair]]):
     def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
         """For ``map``: each as soon as it and those before it are there."""
         sweep = self._accepted(deadline)._replace(state=State.QUEUED, tasks=None)
-        coming = (Task(self._queue, sweep._replace(task=n)) for n in range(-(-calls // chunksize)))
+        coming = (_TaskOfMap(self._queue, sweep._replace(task=n)) for n in range(-(-calls // chunksize)))
         ahead = deque(itertools.islice(coming, _AHEAD))
         while ahead:
-            ahead.extend(itertools.islice(coming, 1))
+            ahead.extend(itertools.islice(coming, _AHEAD if len(ahead) <= _AHEAD else 0))
             task = ahead.popleft()
             task._await_end(time_left(deadline))
             if task._outcome:  # the daemon no longer knows it

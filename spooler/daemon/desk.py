@@ -131,7 +131,9 @@ class Desk:
 
     async def wait(self, key: Key) -> Status:
         def concerns(changed: Status) -> bool:
-            return changed.key == key or (changed.id == key.id and self._books.has_ended_untouched(changed))
+            if changed.key == key:
+                return changed.state.is_final
+            return key.is_task and changed.id == key.id and self._books.has_ended_untouched(changed)
 
         while not (status := self.find(str(key))).state.is_final:
             await _next_call(self._books.listeners, concerns)

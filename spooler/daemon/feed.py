@@ -1,6 +1,7 @@
 """A client's standing interest in jobs, on one connection: ``[TOKEN, JOB]`` in, ``[TOKEN, STATUS]`` out.
 
 A status is sent at once and then whenever the state changes, until it is final. In its place may stand an error's text.
+For ``[TOKEN, ID.TASK, true]`` only the final one is sent.
 """
 
 import asyncio
@@ -12,12 +13,14 @@ from spooler.daemon.desk import Desk
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
-from spooler.model.target import TICKET_PREFIX
+from spooler.model.target import TICKET_PREFIX, Key, parse_target
 
 MAX_FOLLOWED = 1_000_000
 """For each user."""
 _BATCH = 100
 _MOST_NAME = 200
+_MANY, _GATHER_FOR = 32, 0.03
+"""A client that follows many jobs gets its news in bunches, since waking it costs more than a line does."""
 
 
 class Feed:
@@ -28,6 +31,7 @@ class Feed:
         self._uid = uid
         self._jobs: dict[int, tuple[str, State | None]] = {}
         """By token: JOB, and the state that was last sent."""
+        self._only_ends: set[int] = set()
         self._tokens: dict[int | str, dict[int | None, set[int]]] = {}
         """By id, or by ticket until there is one; then by task."""
         self._due: dict[int, Status | None] = {}
@@ -39,11 +43,13 @@ class Feed:
         sending = asyncio.create_task(self._send(writer))
         try:
             while not sending.done() and (line := await reader.readline()):
-                token, job = json.loads(line)
+                token, job, *only_end = json.loads(line)
                 if self._followed_by[self._uid] >= MAX_FOLLOWED:
                     raise SpoolError(f"you are waiting for {MAX_FOLLOWED} jobs already")
                 self._followed_by[self._uid] += int(token) not in self._jobs
                 self._jobs[int(token)], self._due[int(token)] = (str(job)[:_MOST_NAME], None), None
+                if any(only_end):
+                    self._only_ends.add(int(token))
                 self._wake.set()
                 if len(self._due) % _BATCH == 0:
                     await asyncio.sleep(0)
@@ -61,10 +67,13 @@ class Feed:
             for token in tasks.get(task, ()):
                 if task != changed.task:
                     self._due[token] = None
-                elif token in self._due or self._jobs.get(token, ("", None))[1] is not changed.state:
+                elif token in self._due or (token in self._jobs and self._is_news(token, changed)):
                     self._due[token] = changed
         if self._due:
             self._wake.set()
+
+    def _is_news(self, token: int, status: Status) -> bool:
+        return status.state.is_final or (token not in self._only_ends and status.state is not self._jobs[token][1])
 
     async def _send(self, writer: asyncio.StreamWriter) -> None:
         try:
@@ -75,6 +84,8 @@ class Feed:
                     writer.write(b"".join(self._line(token) for token in tokens[start : start + _BATCH]))
                     await writer.drain()
                     await asyncio.sleep(0)
+                if len(self._jobs) >= _MANY:
+                    await asyncio.sleep(_GATHER_FOR)
         except OSError:
             writer.transport.abort()
 
@@ -86,17 +97,23 @@ class Feed:
         try:
             if job.startswith(TICKET_PREFIX) and not told:
                 self._desk.user.pickup.notice(job, renamed_in=True)
-            status = status or self._desk.find(job)
+            status = status or (token in self._only_ends and self._if_live(job)) or self._desk.find(job)
         except SpoolError as error:
             self._forget(token)
             return json.dumps([token, str(error)]).encode() + b"\n"
+        is_news = self._is_news(token, status)
         if status.state.is_final:
             self._forget(token)
             self._unlist(token, status)
         else:
             self._jobs[token] = str(status.key) if status.id else job, status.state
             self._tokens.setdefault(status.id or status.drop, {}).setdefault(status.task, set()).add(token)
-        return b"" if status.state is told else json.dumps([token, *self._desk.shown([status])]).encode() + b"\n"
+        return json.dumps([token, *self._desk.shown([status])]).encode() + b"\n" if is_news else b""
+
+    def _if_live(self, job: str) -> Status | None:
+        """From memory, which may be ahead of the ledger, so it is not for telling."""
+        found = self._books.get(key) if isinstance(key := parse_target(job), Key) else None
+        return found if found and not found.state.is_final else None
 
     def _unlist(self, token: int, ended: Status) -> None:
         tasks = self._tokens.get(ended.id, {})
@@ -108,4 +125,5 @@ class Feed:
 
     def _forget(self, token: int) -> None:
         del self._jobs[token]
+        self._only_ends.discard(token)
         self._followed_by[self._uid] -= 1
