@@ -149,9 +149,8 @@ def seal(
     else:
         durable.create(folder.environment, private.data, 0o400, synced=False)
         durable.create(folder.submission, sent.encode(), 0o444, synced=False)
-    for entry in os.scandir(folder.path):  # all written before any is synced, they share the disk's work
-        if entry.stat().st_nlink == 1:  # the store's are synced already
-            durable.sync(entry.path)
+    # The store's are synced already.
+    durable.sync_all([entry.path for entry in os.scandir(folder.path) if entry.stat().st_nlink == 1])
     durable.sync(folder.path)
     inbox, ticket = folder.path.parent, folder.path.name[1:]
     durable.rename(folder.path, inbox / ticket)

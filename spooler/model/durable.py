@@ -3,7 +3,10 @@
 import contextlib
 import errno
 import os
+from collections.abc import Sequence
 from pathlib import Path
+
+_SMALL = 64 << 10
 
 
 def sync(path: Path | str) -> None:
@@ -16,6 +19,15 @@ def sync(path: Path | str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def sync_all(files: Sequence[str]) -> None:
+    """The small ones are sent on their way first, so that they share the wait for the disk."""
+    for path in files:
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, _SMALL, os.POSIX_FADV_DONTNEED)  # starts the writing, as a side effect
+    for path in files:
+        sync(path)
 
 
 def create(path: Path | str, data: bytes, mode: int = 0o666, *, synced: bool = True) -> None:
