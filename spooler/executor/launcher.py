@@ -16,11 +16,14 @@ import resource
 import signal
 import stat
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import cgroup, child, disk, monitor, protocol, rotation, tree
 from .protocol import Cgroup, Launch, Verdict
 from .spawn import Spawner
+
+if TYPE_CHECKING:
+    from .program import Program
 
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,14 +43,15 @@ def main(arguments: list[str]) -> None:
         program.warm_up(arguments[0], arguments[1:])
     launcher = _Launcher()
     gc.freeze()
-    launch = launcher.serve()
+    launch, call = launcher.serve()
     # Only a function's process gets here, with none of the launcher's loop left on its stack.
     cgroup.offer("/proc/self", "comm", own_name)
     if launch.relay:
         from .relay import attempt
 
         attempt.run(launch)
-    program.run(launch)
+    assert call
+    call.run()
 
 
 def _take_signals() -> None:
@@ -70,7 +74,7 @@ class _Launcher:
         self._cores = list(os.sched_getaffinity(0))
         self._spawner = Spawner(identity, self._cores)
 
-    def serve(self) -> Launch:
+    def serve(self) -> tuple[Launch, Program | None]:
         """Returns only in a function's process."""
         while True:
             launch, record = _receive(self._channel)
@@ -79,12 +83,12 @@ class _Launcher:
             with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
                 os.write(record, self._claim)
             if not protocol.stop_in(record):
-                self._prepare(launch)
+                call = self._prepare(launch)
                 pid = self._spawner.start(launch, record) or os.fork()
                 if pid == 0:
                     self._channel.detach()
                     child.become_job(launch, record)
-                    return launch
+                    return launch, call
                 _write_down(launch, record, monitor.Monitor(pid, record, launch, self._cores).wait())
             if launch.cgroup:
                 cgroup.remove(launch.cgroup)
@@ -94,15 +98,20 @@ class _Launcher:
             except OSError:
                 sys.exit(0)
 
-    def _prepare(self, launch: Launch) -> None:
+    def _prepare(self, launch: Launch) -> Program | None:
         """What the job can inherit."""
         if self._open_files != launch.open_files:  # the daemon raised its own
             self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
         monitor.move_to(launch.cores or self._cores)  # a short job is then over without a change of core
-        if launch.call:
-            _forget_verdict(launch)
-            self._environment.extend(launch.env)
+        if not launch.call:
+            return None
+        from .program import Program  # a launcher of commands does without
+
+        _forget_verdict(launch)
+        call = Program(launch)
+        self._environment.extend(call.variables)
+        return call
 
 
 class _Environment:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import gc
-import importlib.util
+import importlib
 import io
 import json
 import os
@@ -57,7 +57,6 @@ def _rehearse() -> None:
         pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
         function, argument = script.load_from(io.BytesIO(file.getvalue()))
         call.invoke(function, *call.arguments_in(argument))
-        importlib.util.decode_source(b"pass")
         json.loads(json.dumps({"format": [1]}).encode())
 
 
@@ -68,18 +67,49 @@ def prepare_worker() -> None:
         Sources(path).install()
 
 
-def run(launch: Launch) -> NoReturn:
-    pid, modules = os.getpid(), len(sys.modules)
-    files = CallFiles(*launch.call)
-    script.become_main(files.function)
-    results.followed.update(launch.followed)
-    verdict, exit_code = call.run(files, launch.task, lambda: _prepare(launch), wait_for_room=True)
-    if os.getpid() == pid:
-        text = _RETURNED if verdict is call.RETURNED else protocol.line(verdict=verdict)
-        disk.when_there_is_room(lambda: _leave(launch.verdict, text))
-    if len(sys.modules) == modules:
-        _exit_without_teardown(exit_code)
-    sys.exit(exit_code)
+class Program:
+    """Made in the launcher, which does here what it can of a call's start: a forked process pays for each page that it
+    touches. Nothing of the user's may run yet.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._files = CallFiles(*launch.call)
+        self._bundle = os.path.dirname(self._files.function)
+        self._sources: Sources | Exception | None = None
+        self.variables = launch.env
+        if os.access(path := os.path.join(self._bundle, SOURCES), os.F_OK):
+            self.variables = launch.env | {_SOURCES_VARIABLE: path}
+            try:
+                self._sources = Sources(path)
+            except Exception as error:
+                self._sources = error
+
+    def run(self) -> NoReturn:
+        gc.freeze()
+        launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
+        script.become_main(self._files.function)
+        results.followed.update(launch.followed)
+        verdict, exit_code = call.run(self._files, launch.task, self._prepare, wait_for_room=True)
+        if os.getpid() == pid:
+            text = _RETURNED if verdict is call.RETURNED else protocol.line(verdict=verdict)
+            disk.when_there_is_room(lambda: _leave(launch.verdict, text))
+        if len(sys.modules) == modules:
+            _exit_without_teardown(exit_code)
+        sys.exit(exit_code)
+
+    def _prepare(self) -> None:
+        cwd = self._launch.cwd
+        if _RELATIVE_ENTRIES:
+            _resolve_import_path()
+        if isinstance(self._sources, Exception):
+            raise self._sources
+        if self._sources:  # the submitter's own import path leads
+            self._sources.install()
+            sys.path += [cwd] * (cwd not in sys.path)
+        else:
+            sys.path[:0] = dict.fromkeys((cwd, self._bundle))
+        preload.in_call(self._launch.preload)
 
 
 def _leave(path: str, line: bytes) -> None:
@@ -88,20 +118,6 @@ def _leave(path: str, line: bytes) -> None:
         protocol.append_line(descriptor, line)
     finally:
         os.close(descriptor)
-
-
-def _prepare(launch: Launch) -> None:
-    bundle = os.path.dirname(CallFiles(*launch.call).function)
-    path = os.path.join(bundle, SOURCES)
-    if _RELATIVE_ENTRIES:
-        _resolve_import_path()
-    if os.access(path, os.F_OK):  # the submitter's own import path leads
-        os.environ[_SOURCES_VARIABLE] = path
-        Sources(path).install()
-        sys.path += [launch.cwd] * (launch.cwd not in sys.path)
-    else:
-        sys.path[:0] = dict.fromkeys((launch.cwd, bundle))
-    preload.in_call(launch.preload)
 
 
 def _resolve_import_path() -> None:

@@ -10,12 +10,13 @@ import importlib.util
 import json
 import linecache
 import os
+import stat
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
-from typing import Any, Callable, TypeVar
+from typing import BinaryIO, Callable, TypeVar
 
 FORMAT = 1
 SOURCES = ".sources"
@@ -63,61 +64,86 @@ def load_with(bundle: str, load: Callable[[], _T]) -> _T:
         return load()
 
 
+class _Contents:
+    """All but the texts of the modules."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        header = json.loads(file.readline())
+        if header["format"] > FORMAT:
+            raise ValueError("the sources were saved by a newer Spooler; upgrade this one, or submit the job again")
+        self.python, self.before, self.after = header["python"], header["before"], header["after"]
+        index = json.loads(file.readline())
+        self.files, self.named, self._start = index["files"], index["named"], file.tell()
+        self.shown = {path: entry for path in header["shown"] if (entry := _for_linecache(path, self.text(file, path)))}
+
+    def text(self, file: BinaryIO, path: str) -> bytes:
+        offset, size = self.files[path]
+        file.seek(self._start + offset)
+        return file.read(size)
+
+
+_last_read: dict[tuple[int, ...], _Contents] = {}
+"""The tasks of a sweep share their file, and so do the jobs of a loop. Their launcher reads it once for all."""
+
+
+def _contents_of(path: str) -> _Contents:
+    found = os.stat(path)
+    if not stat.S_ISREG(found.st_mode):
+        raise ValueError(f"{path} is not a regular file")
+    if not (contents := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns))):
+        _last_read.clear()
+        with open(path, "rb") as file:
+            contents = _last_read[stamp] = _Contents(file)
+    return contents
+
+
+def _for_linecache(path: str, text: bytes) -> tuple[int, None, list[str], str] | None:
+    """With this, tracebacks quote the saved lines, and not the file as it is now."""
+    try:
+        lines = importlib.util.decode_source(text).removesuffix("\n").split("\n")
+    except (SyntaxError, ValueError):
+        return None
+    return len(text), None, [f"{line}\n" for line in lines], path
+
+
 class Sources:
     """A finder for ``sys.meta_path``."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
-        with open(path, "rb") as file:
-            header = json.loads(file.readline())
-        if header["format"] > FORMAT:
-            raise ValueError("the sources were saved by a newer Spooler; upgrade this one, or submit the job again")
-        self.python: str = header["python"]
-        self._before, self._after = header["before"], header["after"]
-        self._shown = header["shown"]
+        self.path = path
+        self._contents = _contents_of(path)
+
+    @property
+    def python(self) -> str:
+        return str(self._contents.python)
 
     def install(self) -> None:
-        known = [entry for entry in sys.path if entry not in self._after]
-        sys.path[:] = dict.fromkeys([*self._before, *known, *self._after])
+        before, after = self._contents.before, self._contents.after
+        known = [entry for entry in sys.path if entry not in after]
+        sys.path[:] = dict.fromkeys([*before, *known, *after])
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
-        for path in self._shown:
-            self.show(path)
-
-    def show(self, path: str) -> None:
-        """Tracebacks then quote the saved lines, and not the file as it is now."""
-        text = self.text_of(path) or b""
-        with contextlib.suppress(SyntaxError, ValueError):
-            lines = [f"{line}\n" for line in importlib.util.decode_source(text).removesuffix("\n").split("\n")]
-            linecache.cache[path] = len(text), None, lines, path
+        linecache.cache.update(self._contents.shown)
 
     @contextlib.contextmanager
     def as_last_resort(self) -> Iterator[None]:
         """For loading a result in a process that cannot import the project."""
-        finder = _LastResort(self, [*self._before, *self._after])
+        finder = _LastResort(self, [*self._contents.before, *self._contents.after])
         sys.meta_path.append(finder)
         try:
             yield
         finally:
             sys.meta_path.remove(finder)
 
-    @cached_property
-    def _index(self) -> dict[str, Any]:
-        with open(self._path, "rb") as file:
-            file.readline()
-            return {**json.loads(file.readline()), "start": file.tell()}
-
     def text_of(self, path: str) -> bytes | None:
-        if path not in self._index["files"]:
+        if path not in self._contents.files:
             return None
-        offset, size = self._index["files"][path]
-        with open(self._path, "rb") as file:
-            file.seek(self._index["start"] + offset)
-            return file.read(size)
+        with open(self.path, "rb") as file:
+            return self._contents.text(file, path)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        files, entries = self._index["files"], list(sys.path if path is None else path)
-        if name in self._index["named"]:
-            return self._spec(name, self._index["named"][name])
+        files, entries = self._contents.files, list(sys.path if path is None else path)
+        if name in self._contents.named:
+            return self._spec(name, self._contents.named[name])
         stems = [f"{entry}/{name.rpartition('.')[2]}" for entry in entries] if files else []
         for position, stem in enumerate(stems):
             for file in filter(files.__contains__, (f"{stem}/__init__.py", f"{stem}.py")):
@@ -134,7 +160,7 @@ class Sources:
     @cached_property
     def _folders(self) -> set[str]:
         folders: set[str] = set()
-        for path in self._index["files"]:
+        for path in self._contents.files:
             while (path := os.path.dirname(path)) not in folders:
                 folders.add(path)
         return folders
@@ -163,5 +189,7 @@ class _Loader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         """Passes over ``__pycache__``, which is of the file as it is now."""
-        self._sources.show(self.path)
-        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+        text = self.get_data(self.path)
+        if entry := _for_linecache(self.path, text):
+            linecache.cache[self.path] = entry
+        return compile(text, self.path, "exec", dont_inherit=True)
