@@ -23,7 +23,8 @@ OOM_SCORE = 500
 def become_job(launch: Launch, record: int) -> None:
     """Run a command, or return ready to run a function. No error may lead back into the launcher's loop."""
     try:
-        os.setsid()
+        if os.getsid(0) != os.getpid():
+            os.setsid()
         first = tree.identify(os.getpid())
         assert first
         disk.when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
@@ -39,6 +40,11 @@ def become_job(launch: Launch, record: int) -> None:
         os.close(record)
     except BaseException as error:
         _fail(record, "cannot_start", f"could not start: {error}", 126)
+
+
+def stand_apart() -> None:
+    os.setsid()
+    _set_signal_mask(signal.SIG_SETMASK, ())
 
 
 def confine(group: Cgroup | None, cores: Sequence[int]) -> None:

@@ -10,22 +10,24 @@ import _socket
 import contextlib
 import ctypes
 import gc
-import json
 import os
 import resource
 import signal
 import stat
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Callable
 
-from . import cgroup, child, disk, monitor, protocol, rotation, tree
-from .protocol import Cgroup, Launch, Verdict
+from . import cgroup, channel, child, disk, monitor, protocol, rotation, tree
+from .monitor import Monitor
+from .protocol import Launch, Verdict
+from .spare import Spare
 from .spawn import Spawner
 
 if TYPE_CHECKING:
     from .program import Program
 
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
+_BUSY_GAP = 0.005  # within this, the next job of a queue comes
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
@@ -38,20 +40,15 @@ def main(arguments: list[str]) -> None:
     own_name = cgroup.read("/proc/self", "comm")
     cgroup.offer("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"
     if arguments:
-        from . import program
+        from .program import rehearse, warm_up
 
-        program.warm_up(arguments[0], arguments[1:])
-    launcher = _Launcher()
+        warm_up(arguments[0], arguments[1:])
+    launcher = _Launcher(rehearse if arguments else None)
     gc.freeze()
-    launch, call = launcher.serve()
+    program = launcher.serve()
     # Only a function's process gets here, with none of the launcher's loop left on its stack.
     cgroup.offer("/proc/self", "comm", own_name)
-    if launch.relay:
-        from .relay import attempt
-
-        attempt.run(launch)
-    assert call
-    call.run()
+    program.run()
 
 
 def _take_signals() -> None:
@@ -63,40 +60,64 @@ def _take_signals() -> None:
 
 
 class _Launcher:
-    def __init__(self) -> None:
+    def __init__(self, rehearse: Callable[[], object] | None) -> None:
         identity = tree.identify(os.getpid())
         self._packages = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
         self._installation = _stamps(self._packages)
         self._claim = protocol.line(launcher=identity)
         self._channel = _socket.socket(fileno=0)
-        self._environment = _Environment()
         self._open_files = 0
         self._cores = list(os.sched_getaffinity(0))
         self._spawner = Spawner(identity, self._cores)
+        self._rehearse = rehearse
+        self._spare = Spare()
 
-    def serve(self) -> tuple[Launch, Program | None]:
-        """Returns only in a function's process."""
-        while True:
-            launch, record = _receive(self._channel)
+    def serve(self) -> Program:
+        """This and the methods that it calls return a program only in a function's process."""
+        while message := channel.receive(self._channel):
             if _stamps(self._packages) != self._installation:
+                self._spare.dismiss()
                 sys.exit("packages were installed after this launcher started")  # the daemon starts another
-            with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
-                os.write(record, self._claim)
-            if not protocol.stop_in(record):
-                call = self._prepare(launch)
-                pid = self._spawner.start(launch, record) or os.fork()
-                if pid == 0:
-                    self._channel.detach()
-                    child.become_job(launch, record)
-                    return launch, call
-                _write_down(launch, record, monitor.Monitor(pid, record, launch, self._cores).wait())
-            if launch.cgroup:
-                cgroup.remove(launch.cgroup)
-            os.close(record)
-            try:
-                os.write(0, protocol.DONE)
-            except OSError:
-                sys.exit(0)
+            if program := self._see_through(*message) or self._rest():
+                self._channel.detach()
+                return program
+        self._spare.dismiss()
+        sys.exit(0)
+
+    def _see_through(self, line: bytes, record: int) -> Program | None:
+        with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
+            os.write(record, self._claim)
+        is_due = not protocol.stop_in(record)
+        spare = self._spare.take(line, record) if is_due else None
+        launch = channel.launch_in(line)
+        ending = Monitor(spare, record, launch, self._cores).wait() if spare else None
+        if is_due and not (ending and (ending.stopped or protocol.read(record).started)):
+            program = self._prepare(launch)
+            if not (pid := self._spawner.start(launch, record) or os.fork()):
+                child.become_job(launch, record)
+                return program
+            ending = Monitor(pid, record, launch, self._cores).wait()
+        if ending:
+            _write_down(launch, record, ending)
+        if launch.cgroup:
+            cgroup.remove(launch.cgroup)
+        os.close(record)
+        try:
+            os.write(0, protocol.DONE)
+        except OSError:
+            self._spare.dismiss()
+            sys.exit(0)
+        return None
+
+    def _rest(self) -> Program | None:
+        if not self._rehearse or not channel.is_quiet(self._channel, _BUSY_GAP):
+            return None
+        if not (message := self._spare.fork(self._rehearse)):
+            return None
+        line, record = message
+        program = self._prepare(launch := channel.launch_in(line))
+        child.become_job(launch, record)
+        return program
 
     def _prepare(self, launch: Launch) -> Program | None:
         """What the job can inherit."""
@@ -109,27 +130,7 @@ class _Launcher:
         from .program import Program  # a launcher of commands does without
 
         _forget_verdict(launch)
-        call = Program(launch)
-        self._environment.extend(call.variables)
-        return call
-
-
-class _Environment:
-    """A function's is set before the fork, where little of it differs from the last call's."""
-
-    def __init__(self) -> None:
-        self._own = dict(os.environ)
-        self._added: dict[str, str] = {}
-
-    def extend(self, variables: dict[str, str]) -> None:
-        for name in self._added.keys() - variables.keys():
-            if name in self._own:
-                os.environ[name] = self._own[name]
-            else:
-                del os.environ[name]
-        for name, value in variables.items() - self._added.items():
-            os.environ[name] = value
-        self._added = variables
+        return Program(launch)
 
 
 def _stamps(paths: list[str]) -> list[int]:
@@ -138,31 +139,6 @@ def _stamps(paths: list[str]) -> list[int]:
         return [os.stat(path).st_ctime_ns for path in paths]
     except OSError:
         return _stamps(list(filter(os.path.exists, paths)))
-
-
-def _receive(channel: _socket.socket) -> tuple[Launch, int]:
-    try:
-        data, attached, _, _ = channel.recvmsg(1 << 16, _socket.CMSG_LEN(4), _socket.MSG_CMSG_CLOEXEC)
-        parts = [data]
-        while data and not data.endswith(b"\n"):
-            data = channel.recv(1 << 16)
-            parts.append(data)
-    except ConnectionError:
-        data = b""
-    if not data:
-        sys.exit(0)
-    fields = json.loads(b"".join(parts).decode())
-    *fields, group = fields if sys.getfilesystemencoding() == "utf-8" else _in_own_encoding(fields)
-    return Launch._make([*fields, group and Cgroup._make(group)]), int.from_bytes(attached[0][2], sys.byteorder)
-
-
-def _in_own_encoding(value: Any) -> Any:
-    """The daemon speaks UTF-8, and a job's locale may not. The bytes of a path must be the same for both."""
-    if isinstance(value, list):
-        return [_in_own_encoding(item) for item in value]
-    if isinstance(value, dict):
-        return dict(map(_in_own_encoding, map(list, value.items())))
-    return os.fsdecode(value.encode("utf-8", "surrogateescape")) if isinstance(value, str) else value
 
 
 def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:

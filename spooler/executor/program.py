@@ -43,21 +43,21 @@ def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
     sys.meta_path.insert(0, _Lender)
     if modules:
         preload.in_launcher(modules)
-    _rehearse()
+    for _ in range(_REHEARSALS):
+        rehearse()
     # Nothing is imported from here on, so each call reads folders and archives as they are then.
     importlib.invalidate_caches()
     sys.path_importer_cache.clear()
     getattr(sys.modules.get("zipimport"), "_zip_directory_cache", {}).clear()
 
 
-def _rehearse() -> None:
+def rehearse() -> None:
     """What a first call sets up in the interpreter, each forked one would have to set up again."""
-    for _ in range(_REHEARSALS):
-        file = io.BytesIO()
-        pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
-        function, argument = script.load_from(io.BytesIO(file.getvalue()))
-        call.invoke(function, *call.arguments_in(argument))
-        json.loads(json.dumps({"format": [1]}).encode())
+    file = io.BytesIO()
+    pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
+    function, argument = script.load_from(io.BytesIO(file.getvalue()))
+    call.invoke(function, *call.arguments_in(argument))
+    json.loads(json.dumps({"format": [1]}).encode())
 
 
 def prepare_worker() -> None:
@@ -65,6 +65,29 @@ def prepare_worker() -> None:
     sys.meta_path.insert(0, _Lender)
     if path := os.environ.get(_SOURCES_VARIABLE):
         Sources(path).install()
+
+
+class _Environment:
+    """Little of it differs from the last call's."""
+
+    def __init__(self) -> None:
+        self._own: dict[str, str | None] = {}
+        self._added: dict[str, str] = {}
+
+    def extend(self, variables: dict[str, str]) -> None:
+        for name in self._added.keys() - variables.keys():
+            if (own := self._own.pop(name)) is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = own
+        for name, value in variables.items() - self._added.items():
+            if name not in self._added:
+                self._own[name] = os.environ.get(name)
+            os.environ[name] = value
+        self._added = variables
+
+
+_environment = _Environment()
 
 
 class Program:
@@ -77,15 +100,20 @@ class Program:
         self._files = CallFiles(*launch.call)
         self._bundle = os.path.dirname(self._files.function)
         self._sources: Sources | Exception | None = None
-        self.variables = launch.env
+        variables = launch.env
         if os.access(path := os.path.join(self._bundle, SOURCES), os.F_OK):
-            self.variables = launch.env | {_SOURCES_VARIABLE: path}
+            variables = variables | {_SOURCES_VARIABLE: path}
             try:
                 self._sources = Sources(path)
             except Exception as error:
                 self._sources = error
+        _environment.extend(variables)
 
     def run(self) -> NoReturn:
+        if self._launch.relay:
+            from .relay import attempt
+
+            attempt.run(self._launch)
         gc.freeze()
         launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
         script.become_main(self._files.function)

@@ -1,9 +1,11 @@
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+import spooler
 from harness import write
 
 SUBMIT = """
@@ -100,3 +102,29 @@ def test_current_can_be_imported_where_spooler_is_not_installed(executor, tmp_pa
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     job = executor.options(python=tmp_path / "bare").submit(lambda: (sys.prefix, spooler.current.dir))
     assert job.result() == (str(tmp_path / "bare"), job.dir)
+
+
+def test_warm_launcher_gives_each_call_the_sources_of_its_own_submit(idle, tmp_path):
+    idle.configure(cpus=1).start().ask("pause", reason="")
+    script = tmp_path / "script.py"
+    for version in (1, 2, 1):
+        write(tmp_path / "helper.py", f"VERSION = {version}")
+        write(script, f"import spooler\nspooler.Spool().submit(lambda: 1 / (__import__('helper').VERSION - {version}))")
+        idle.python("-B", script)
+    idle.ask("resume")
+    for job, version in enumerate((1, 2, 1), 1):
+        assert "ZeroDivisionError" in idle.final(job)["reason"]
+        assert f"VERSION - {version}" in idle.stderr(job)
+
+
+@pytest.mark.parametrize("spoil", [os.mkfifo, os.mkdir, lambda path: path.write_text("{")], ids=["fifo", "dir", "torn"])
+def test_spoilt_sources_fail_their_own_job_and_not_its_launcher(idle, spoil):
+    executor = spooler.Spool(idle.configure(cpus=1).start().root, snapshot=False)
+    launcher = executor.submit(os.getppid).result()
+    idle.ask("pause", reason="")
+    sources = executor.submit(abs, -1).dir / ".sources"
+    sources.unlink()
+    spoil(sources)
+    idle.ask("resume")
+    assert idle.final(2)["reason"].startswith("cannot load its modules: ")
+    assert executor.submit(os.getppid).result() == launcher

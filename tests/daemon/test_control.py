@@ -25,3 +25,19 @@ def test_spool_may_lie_deeper_than_a_socket_address_reaches(tmp_path):
     spool = Spool(tmp_path / ("a deep folder " * 10) / "spool", tmp_path)
     assert spool.stdout(spool.final(spool.submit("--", "echo", "ran"))) == "ran\n"
     spool.close()
+
+
+def test_feed_tells_only_the_end_to_whoever_asks_for_that(spool):
+    spool.ask("pause", reason="")
+    spool.submit("--array", "0-1", "--", "true")
+    spool.kill("1.1")
+    with connect(spool) as connection, connection.makefile("rb") as lines:
+        connection.sendall(wire.FOLLOW + b'[0, "1.0", true]\n[1, "1.1", true]\n[2, "1.7", true]\n[3, "1.0", false]\n')
+
+        def heard():
+            token, news = json.loads(lines.readline())
+            return token, news if isinstance(news, str) else news["state"]
+
+        assert [heard() for _ in range(3)] == [(1, "cancelled"), (2, "there is no task 1.7"), (3, "queued")]
+        spool.ask("resume")
+        assert next(news for token, news in iter(heard, None) if token == 0) == "completed"

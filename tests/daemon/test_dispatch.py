@@ -1,3 +1,5 @@
+import os
+
 from harness import Spool
 
 
@@ -95,3 +97,8 @@ def test_floor_of_free_disk_can_be_set(idle):
     spool.when(spool.drop("job.sh", "true"), reason_code="disk")
     spool.configure().reload()
     assert spool.final(1)["state"] == "completed"
+
+
+def test_daemon_is_not_left_pinned_to_the_core_of_a_job(spool):
+    assert spool.final(spool.submit("--", "true"))["allocation"]["cpus"]
+    assert os.sched_getaffinity(spool.pid()) == os.sched_getaffinity(0)
