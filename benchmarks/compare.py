@@ -12,6 +12,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+
 ROUNDS = 3
 SPEEDS = """spooler_jobs dask_jobs hyperqueue_jobs spooler_sweep dask_sweep spooler_map dask_map spooler_array
 hyperqueue_array tsp_array spooler_trip dask_trip spooler_preload spooler_no_preload commands
@@ -86,6 +88,19 @@ def speed():
         print("|", " | ".join(cell or "" for cell in cells), "|")
 
 
+def cost():
+    parts = "The job's process", "Launcher", "Daemon", "Client", "Idle", "Rest", "All", "Page faults"
+    print(f"| For each, in ms | {' | '.join(parts)} |\n{'|---' * (len(parts) + 1)}|")
+    for work, name in (
+        ("a task that runs `/bin/true`", "array"),
+        ("a task that calls a function", "sweep"),
+        ("the same, with numpy preloaded", "preloaded"),
+        ("a separate function job", "jobs"),
+    ):
+        *times, faults = measure("costs.py", name)
+        print(f"| {work} | {' | '.join(f'{time:.1f}' for time in times)} | {number(faults)} |")
+
+
 def size():
     names = ("long_queue", "million_tasks", "asleep", "idle", "gigabyte")
     queue, million, asleep, idle, large = (measure("sizes.py", name) for name in names)
@@ -117,6 +132,8 @@ if __name__ == "__main__":
     peers = ", ".join(f"{name} {version(name)}" for name in ("distributed", "hyperqueue", "numpy"))
     print(f"Python {platform.python_version()}, Linux {platform.release()}, {peers}, {tsp}\n")
     with tempfile.TemporaryDirectory(prefix="spooler-bench-") as os.environ["TMPDIR"]:
-        for table in sys.argv[1:] or ("speed", "size"):
-            {"speed": speed, "size": size}[table]()
-            print(flush=True)
+        for table in sys.argv[1:] or ("speed", "cost", "size"):
+            before = psutil.cpu_times()
+            {"speed": speed, "cost": cost, "size": size}[table]()
+            stolen, *busy = (getattr(psutil.cpu_times(), k) - getattr(before, k) for k in ("steal", "user", "system"))
+            print(f"\nThe machine's host took {stolen / (stolen + sum(busy)):.0%} of the busy time.\n", flush=True)

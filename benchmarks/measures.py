@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 SPOOLCTL = str(Path(sys.executable).with_name("spoolctl"))
@@ -77,9 +78,26 @@ def dask():
         yield client
 
 
+def run_jobs(executor, xs):
+    return [job.result() for job in [executor.submit(nothing, x) for x in xs]]
+
+
+def run_sweep(executor, xs):
+    return [value for _, value in executor.sweep(nothing, x=xs).result()]
+
+
+def run_array(_, xs):
+    job = subprocess.check_output([SPOOLCTL, "submit", "--array", f"0-{len(xs) - 1}", "--", "/bin/true"])
+    subprocess.run([SPOOLCTL, "wait", job.strip()], check=True)
+
+
+def run_preloaded(executor, xs):
+    return list(executor.options(preload="numpy").map(with_numpy, xs))
+
+
 def spooler_jobs():
     with spool() as executor:
-        return rate(JOBS, lambda xs: [job.result() for job in [executor.submit(nothing, x) for x in xs]])
+        return rate(JOBS, partial(run_jobs, executor))
 
 
 def dask_jobs():
@@ -89,7 +107,7 @@ def dask_jobs():
 
 def spooler_sweep():
     with spool() as executor:
-        return rate(TASKS, lambda xs: [value for _, value in executor.sweep(nothing, x=xs).result()])
+        return rate(TASKS, partial(run_sweep, executor))
 
 
 def dask_sweep():
@@ -115,13 +133,9 @@ def dask_map():
 
 
 def spooler_array():
-    def run(xs):
-        job = subprocess.check_output([SPOOLCTL, "submit", "--array", f"0-{len(xs) - 1}", "--", "/bin/true"])
-        subprocess.run([SPOOLCTL, "wait", job.strip()], check=True)
-
-    with spool():
-        run(range(2))
-        return rate(TASKS, run)
+    with spool() as executor:
+        run_array(executor, range(2))
+        return rate(TASKS, partial(run_array, executor))
 
 
 def _hyperqueue(count, add):
@@ -191,7 +205,7 @@ def dask_trip():
 
 def spooler_preload():
     with spool() as executor:
-        return rate(1000, lambda xs: list(executor.options(preload="numpy").map(with_numpy, xs)))
+        return rate(1000, partial(run_preloaded, executor))
 
 
 def spooler_no_preload():
