@@ -41,7 +41,7 @@ class Follower:
         self._layout = layout
         self._lock = threading.Lock()
         self._interests: dict[int, Interest] = {}
-        self._tokens = itertools.count()
+        self._tokens = itertools.count(1)
         self._thread: threading.Thread | None = None
         self._connection: socket.socket | None = None
         self._unsent = bytearray()
@@ -60,7 +60,8 @@ class Follower:
     def follow(self, interest: Interest) -> None:
         """``tell`` is called in the thread, until it has had a final status or an error."""
         with self._lock:
-            self._interests[token := next(self._tokens)] = interest
+            token = next(self._tokens) * (-1 if interest.only_end else 1)  # see daemon/feed.py
+            self._interests[token] = interest
             if self._connection:
                 self._unsent += _line(token, interest)
                 self._send()
@@ -155,7 +156,7 @@ class Follower:
 
 
 def _line(token: int, interest: Interest) -> bytes:
-    return json.dumps([token, interest.job(), interest.only_end]).encode() + b"\n"
+    return json.dumps([token, interest.job()]).encode() + b"\n"
 
 
 _followers: dict[str, Follower] = {}

@@ -77,7 +77,7 @@ class Control:
         try:
             feed = Feed(await self._requests.desk_for(uid), self._requests.site.books, self._followed, uid)
             await feed.serve(reader, writer)
-        except (SpoolError, LookupError, TypeError, RecursionError) as error:
+        except (SpoolError, ValueError, LookupError, TypeError, RecursionError) as error:
             await _send(writer, {"error": explain(error)})
 
     async def _reply(self, line: bytes, uid: int, writer: asyncio.StreamWriter) -> None:

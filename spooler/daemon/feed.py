@@ -1,7 +1,7 @@
 """A client's standing interest in jobs, on one connection: ``[TOKEN, JOB]`` in, ``[TOKEN, STATUS]`` out.
 
 A status is sent at once and then whenever the state changes, until it is final. In its place may stand an error's text.
-For ``[TOKEN, ID.TASK, true]`` only the final one is sent.
+A negative token asks for the final one only, as ``map`` does for its tasks.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ MAX_FOLLOWED = 1_000_000
 _BATCH = 100
 _MOST_NAME = 200
 _MANY, _GATHER_FOR = 32, 0.03
-"""A client that follows many jobs gets its news in bunches, since waking it costs more than a line does."""
+"""A long ``map`` gets its news in bunches, since waking a client costs more than a line does."""
 
 
 class Feed:
@@ -31,7 +31,6 @@ class Feed:
         self._uid = uid
         self._jobs: dict[int, tuple[str, State | None]] = {}
         """By token: JOB, and the state that was last sent."""
-        self._only_ends: set[int] = set()
         self._tokens: dict[int | str, dict[int | None, set[int]]] = {}
         """By id, or by ticket until there is one; then by task."""
         self._due: dict[int, Status | None] = {}
@@ -43,13 +42,11 @@ class Feed:
         sending = asyncio.create_task(self._send(writer))
         try:
             while not sending.done() and (line := await reader.readline()):
-                token, job, *only_end = json.loads(line)
+                token, job = json.loads(line)
                 if self._followed_by[self._uid] >= MAX_FOLLOWED:
                     raise SpoolError(f"you are waiting for {MAX_FOLLOWED} jobs already")
                 self._followed_by[self._uid] += int(token) not in self._jobs
                 self._jobs[int(token)], self._due[int(token)] = (str(job)[:_MOST_NAME], None), None
-                if any(only_end):
-                    self._only_ends.add(int(token))
                 self._wake.set()
                 if len(self._due) % _BATCH == 0:
                     await asyncio.sleep(0)
@@ -65,6 +62,8 @@ class Feed:
         tasks = self._tokens.get(changed.id, {})
         for task in list(tasks) if tasks and self._books.has_ended_untouched(changed) else [changed.task]:
             for token in tasks.get(task, ()):
+                if (unsent := self._due.get(token)) and unsent.state.is_final:  # a retry is another future's
+                    continue
                 if task != changed.task:
                     self._due[token] = None
                 elif token in self._due or (token in self._jobs and self._is_news(token, changed)):
@@ -73,7 +72,7 @@ class Feed:
             self._wake.set()
 
     def _is_news(self, token: int, status: Status) -> bool:
-        return status.state.is_final or (token not in self._only_ends and status.state is not self._jobs[token][1])
+        return status.state.is_final or (token >= 0 and status.state is not self._jobs[token][1])
 
     async def _send(self, writer: asyncio.StreamWriter) -> None:
         try:
@@ -84,7 +83,7 @@ class Feed:
                     writer.write(b"".join(self._line(token) for token in tokens[start : start + _BATCH]))
                     await writer.drain()
                     await asyncio.sleep(0)
-                if len(self._jobs) >= _MANY:
+                if len(self._jobs) >= _MANY and min(tokens, default=0) < 0:
                     await asyncio.sleep(_GATHER_FOR)
         except OSError:
             writer.transport.abort()
@@ -97,7 +96,9 @@ class Feed:
         try:
             if job.startswith(TICKET_PREFIX) and not told:
                 self._desk.user.pickup.notice(job, renamed_in=True)
-            status = status or (token in self._only_ends and self._if_live(job)) or self._desk.find(job)
+            if not status and token < 0:
+                status = self._if_live(job)
+            status = status or self._desk.find(job)
         except SpoolError as error:
             self._forget(token)
             return json.dumps([token, str(error)]).encode() + b"\n"
@@ -125,5 +126,4 @@ class Feed:
 
     def _forget(self, token: int) -> None:
         del self._jobs[token]
-        self._only_ends.discard(token)
         self._followed_by[self._uid] -= 1

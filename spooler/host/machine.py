@@ -37,7 +37,7 @@ def cores_idle_first() -> tuple[int, ...]:
 def step_onto(cores: Sequence[int]) -> None:
     """Move this thread to one of these cores now, and leave it free to move on."""
     own = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError):  # there are none, or they are not ours
+    with contextlib.suppress(OSError):  # a job may have no cores, or none that this thread may use
         os.sched_setaffinity(0, own.intersection(cores))
         os.sched_setaffinity(0, own)
 
