@@ -77,8 +77,8 @@ def speed():
         ("", found["spooler_array"], "task-spooler", found["tsp_array"], "≥ 0.7"),
         ("", found["spooler_array"], "the floor", found["floor_array"], None),
         ("round trip after a pause, median, ms", trip["alone"], "Dask", found["dask_trip"]["alone"], "≤ 2"),
-        ("round trip in a loop, median, ms", trip["median"], "Dask", found["dask_trip"]["median"], "≤ 2"),
-        ("round trip in a loop, 99th percentile, ms", trip["p99"], "a limit", 50, "≤ 1"),
+        ("round trips 10 ms apart, median, ms", trip["median"], "Dask", found["dask_trip"]["median"], "≤ 2"),
+        ("round trips 10 ms apart, 99th percentile, ms", trip["p99"], "a limit", 50, "≤ 1"),
         ("numpy preloaded, a second", found["spooler_preload"], "not preloaded", found["spooler_no_preload"], "≥ 10"),
         ("", found["spooler_preload"], "the floor", found["floor_preload"], None),
         ("`spoolctl submit`, ms", commands["submit"], "`python -c pass`", commands["python"], "≤ 5"),
@@ -135,5 +135,6 @@ if __name__ == "__main__":
         for table in sys.argv[1:] or ("speed", "cost", "size"):
             before = psutil.cpu_times()
             {"speed": speed, "cost": cost, "size": size}[table]()
-            stolen, *busy = (getattr(psutil.cpu_times(), k) - getattr(before, k) for k in ("steal", "user", "system"))
+            kinds = "steal", "user", "nice", "system", "irq", "softirq"
+            stolen, *busy = (getattr(psutil.cpu_times(), kind) - getattr(before, kind) for kind in kinds)
             print(f"\nThe machine's host took {stolen / (stolen + sum(busy)):.0%} of the busy time.\n", flush=True)

@@ -105,7 +105,10 @@ def asleep():
         while sweep.status()["tasks"] != {"running": 256}:
             time.sleep(0.5)
         time.sleep(35)
-        ours = [daemon(), *(launcher for launcher in launchers() if launcher.children())]
+        ours = [
+            daemon(),
+            *(launcher for launcher in launchers() if any(job.name() == "sleep" for job in launcher.children())),
+        ]
         found = {"cpu": percent_of_a_core(ours, 30), "memory": sum(p.memory_full_info().pss for p in ours) / MB}
         sweep.kill()
         while not sweep.done():

@@ -23,7 +23,7 @@ OOM_SCORE = 500
 def become_job(launch: Launch, record: int) -> None:
     """Run a command, or return ready to run a function. No error may lead back into the launcher's loop."""
     try:
-        if os.getsid(0) != os.getpid():
+        if os.getsid(0) != os.getpid():  # a standby has its session
             os.setsid()
         first = tree.identify(os.getpid())
         assert first
@@ -43,7 +43,9 @@ def become_job(launch: Launch, record: int) -> None:
 
 
 def stand_apart() -> None:
+    """From the launcher's signals and its socket, whose closing must tell the daemon of the launcher's death."""
     os.setsid()
+    _redirect(os.devnull, os.O_RDWR, 0, 2)
     _set_signal_mask(signal.SIG_SETMASK, ())
 
 
@@ -55,25 +57,26 @@ def confine(group: Cgroup | None, cores: Sequence[int]) -> None:
         os.sched_setaffinity(0, cores)
 
 
-def _open_streams(launch: Launch, record: int) -> None:
-    def redirect(path: str, flags: int, *targets: int) -> None:
-        descriptor = disk.when_there_is_room(lambda: os.open(path, flags, 0o666))
-        for target in targets:
-            os.dup2(descriptor, target)
-        os.close(descriptor)
+def _redirect(path: str, flags: int, *targets: int) -> None:
+    descriptor = disk.when_there_is_room(lambda: os.open(path, flags, 0o666))
+    for target in targets:
+        os.dup2(descriptor, target)
+    os.close(descriptor)
 
-    redirect(os.devnull, os.O_RDWR, 0, 1, 2)
+
+def _open_streams(launch: Launch, record: int) -> None:
+    _redirect(os.devnull, os.O_RDWR, 0, 1, 2)
     try:
-        redirect(launch.stderr, APPEND, 2)
+        _redirect(launch.stderr, APPEND, 2)
         if not launch.output:
-            redirect(launch.stdout, APPEND, 1)
+            _redirect(launch.stdout, APPEND, 1)
         try:
             os.chdir(launch.cwd)
         except OSError as error:
             _fail(record, "bad_cwd", f"cannot run in {launch.cwd}: {error.strerror}", 126)
         if launch.output:
             os.makedirs(os.path.dirname(launch.output), exist_ok=True)
-            redirect(launch.output, APPEND, 1, 2)
+            _redirect(launch.output, APPEND, 1, 2)
             with contextlib.suppress(FileExistsError):
                 os.symlink(launch.output, launch.stdout)
             if os.fstat(1).st_size:

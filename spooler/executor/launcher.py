@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Callable
 from . import cgroup, channel, child, disk, monitor, protocol, rotation, tree
 from .monitor import Monitor
 from .protocol import Launch, Verdict
-from .spare import Spare
 from .spawn import Spawner
+from .standby import Standby
 
 if TYPE_CHECKING:
     from .program import Program
@@ -70,28 +70,30 @@ class _Launcher:
         self._cores = list(os.sched_getaffinity(0))
         self._spawner = Spawner(identity, self._cores)
         self._rehearse = rehearse
-        self._spare = Spare()
+        self._standby = Standby()
 
     def serve(self) -> Program:
         """This and the methods that it calls return a program only in a function's process."""
         while message := channel.receive(self._channel):
             if _stamps(self._packages) != self._installation:
-                self._spare.dismiss()
+                self._standby.dismiss()
                 sys.exit("packages were installed after this launcher started")  # the daemon starts another
-            if program := self._see_through(*message) or self._rest():
+            if program := self._see_through(*message) or self._fork_standby():
                 self._channel.detach()
                 return program
-        self._spare.dismiss()
+        self._standby.dismiss()
         sys.exit(0)
 
     def _see_through(self, line: bytes, record: int) -> Program | None:
         with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
             os.write(record, self._claim)
         is_due = not protocol.stop_in(record)
-        spare = self._spare.take(line, record) if is_due else None
+        standby = self._standby.take(line, record) if is_due else None
         launch = channel.launch_in(line)
-        ending = Monitor(spare, record, launch, self._cores).wait() if spare else None
-        if is_due and not (ending and (ending.stopped or protocol.read(record).started)):
+        ending = Monitor(standby, record, launch, self._cores).wait() if standby else None
+        if ending and not ending.stopped and not protocol.read(record).started:
+            ending = None  # the standby died before anything of the user's ran, so nothing can run twice
+        if is_due and not ending:
             program = self._prepare(launch)
             if not (pid := self._spawner.start(launch, record) or os.fork()):
                 child.become_job(launch, record)
@@ -105,14 +107,14 @@ class _Launcher:
         try:
             os.write(0, protocol.DONE)
         except OSError:
-            self._spare.dismiss()
+            self._standby.dismiss()
             sys.exit(0)
         return None
 
-    def _rest(self) -> Program | None:
+    def _fork_standby(self) -> Program | None:
         if not self._rehearse or not channel.is_quiet(self._channel, _BUSY_GAP):
             return None
-        if not (message := self._spare.fork(self._rehearse)):
+        if not (message := self._standby.fork(self._rehearse)):
             return None
         line, record = message
         program = self._prepare(launch := channel.launch_in(line))

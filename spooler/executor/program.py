@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -22,6 +23,7 @@ _SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
 _RELATIVE_ENTRIES = [entry for entry in _PYTHONPATH.split(":") if _PYTHONPATH and not os.path.isabs(entry)]
 _REHEARSALS = 10  # Python specialises a function's bytecode at its eighth call
+_MOST_READ_AHEAD = 4 << 20
 _RETURNED = protocol.line(verdict=call.RETURNED)
 _FILE = io.IOBase.__base__ or object  # asking the abstract class would be far slower
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -99,15 +101,13 @@ class Program:
         self._launch = launch
         self._files = CallFiles(*launch.call)
         self._bundle = os.path.dirname(self._files.function)
-        self._sources: Sources | Exception | None = None
-        variables = launch.env
-        if os.access(path := os.path.join(self._bundle, SOURCES), os.F_OK):
-            variables = variables | {_SOURCES_VARIABLE: path}
-            try:
+        path = os.path.join(self._bundle, SOURCES)
+        self._sources_path = path if os.access(path, os.F_OK) else None
+        self._sources: Sources | None = None
+        with contextlib.suppress(Exception):  # the call tries for itself, within its limits, and can say why it fails
+            if self._sources_path and os.stat(path).st_size <= _MOST_READ_AHEAD:
                 self._sources = Sources(path)
-            except Exception as error:
-                self._sources = error
-        _environment.extend(variables)
+        _environment.extend(launch.env | {_SOURCES_VARIABLE: path} if self._sources_path else launch.env)
 
     def run(self) -> NoReturn:
         if self._launch.relay:
@@ -130,10 +130,8 @@ class Program:
         cwd = self._launch.cwd
         if _RELATIVE_ENTRIES:
             _resolve_import_path()
-        if isinstance(self._sources, Exception):
-            raise self._sources
-        if self._sources:  # the submitter's own import path leads
-            self._sources.install()
+        if self._sources_path:  # the submitter's own import path leads
+            (self._sources or Sources(self._sources_path)).install()
             sys.path += [cwd] * (cwd not in sys.path)
         else:
             sys.path[:0] = dict.fromkeys((cwd, self._bundle))

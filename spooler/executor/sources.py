@@ -90,7 +90,7 @@ def _contents_of(path: str) -> _Contents:
     found = os.stat(path)
     if not stat.S_ISREG(found.st_mode):
         raise ValueError(f"{path} is not a regular file")
-    if not (contents := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns))):
+    if not (contents := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns))):
         _last_read.clear()
         with open(path, "rb") as file:
             contents = _last_read[stamp] = _Contents(file)

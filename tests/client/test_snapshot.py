@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import spooler
@@ -117,7 +118,16 @@ def test_warm_launcher_gives_each_call_the_sources_of_its_own_submit(idle, tmp_p
         assert f"VERSION - {version}" in idle.stderr(job)
 
 
-@pytest.mark.parametrize("spoil", [os.mkfifo, os.mkdir, lambda path: path.write_text("{")], ids=["fifo", "dir", "torn"])
+def torn(path):
+    path.write_text("{")
+
+
+def huge(path):
+    path.touch()
+    os.truncate(path, 100 << 20)
+
+
+@pytest.mark.parametrize("spoil", [os.mkfifo, torn, huge])
 def test_spoilt_sources_fail_their_own_job_and_not_its_launcher(idle, spoil):
     executor = spooler.Spool(idle.configure(cpus=1).start().root, snapshot=False)
     launcher = executor.submit(os.getppid).result()
@@ -128,3 +138,4 @@ def test_spoilt_sources_fail_their_own_job_and_not_its_launcher(idle, spoil):
     idle.ask("resume")
     assert idle.final(2)["reason"].startswith("cannot load its modules: ")
     assert executor.submit(os.getppid).result() == launcher
+    assert psutil.Process(launcher).memory_info().rss < 50 << 20

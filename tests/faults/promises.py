@@ -13,7 +13,7 @@ from harness import LIVE, is_alive, text_of
 from spooler.model.layout import id_in, is_drop
 
 
-def is_spare_under(daemon, process):
+def is_standby_under(daemon, process):
     launcher = psutil.Process(process.ppid())
     return process.name() == "spool-launcher" and launcher.ppid() == daemon and launcher.children() == [process]
 
@@ -160,14 +160,14 @@ class Promises:
         return {kind: left for kind, left in found.items() if left}
 
     def _strays(self):
-        """All is beneath this process, a subreaper. Only the daemon, idle launchers and their spares may be."""
+        """All is beneath this process, a subreaper. Only the daemon, idle launchers and their standbys may be."""
         daemon, strays = self.rig.pid(), []
         own = (daemon, self.rig.nursery.pid)
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
                 if not is_alive(process.pid):
                     os.waitpid(process.pid, os.WNOHANG)  # or thousands of orphans would pile up
-                elif process.pid not in own and process.ppid() != daemon and not is_spare_under(daemon, process):
+                elif process.pid not in own and process.ppid() != daemon and not is_standby_under(daemon, process):
                     strays.append(process.cmdline())
         return strays
 

@@ -15,12 +15,12 @@ from typing import Callable
 from . import channel, child
 
 
-class Spare:
+class Standby:
     def __init__(self) -> None:
         self._waiting: tuple[int, _socket.socket] | None = None
 
     def fork(self, rehearse: Callable[[], object]) -> tuple[bytes, int] | None:
-        """Returns None in the launcher; and in the spare, once it has them, a launch and its record."""
+        """Returns None in the launcher; and in the standby, once it has them, a launch and its record."""
         self.dismiss()
         ours, theirs = _socket.socketpair()
         try:

@@ -9,26 +9,26 @@ import spooler
 from harness import is_alive, text_of, until
 
 
-def spare_of(launcher):
+def standby_of(launcher):
     """Once it waits for its call."""
 
     def waiting():
         children = psutil.Process(launcher).children()
         return [c.pid for c in children if os.getsid(c.pid) == c.pid and c.status() == psutil.STATUS_SLEEPING]
 
-    (spare,) = until(waiting)
-    return spare
+    (standby,) = until(waiting)
+    return standby
 
 
 @pytest.fixture
 def warm(idle):
-    """A spool of one slot, an executor, the launcher of its calls, and the spare."""
+    """A spool of one slot, an executor, the launcher of its calls, and the standby."""
     executor = spooler.Spool(idle.configure(cpus=1).start().root, snapshot=False)
     launcher = executor.submit(os.getppid).result()
-    return idle, executor, launcher, spare_of(launcher)
+    return idle, executor, launcher, standby_of(launcher)
 
 
-def test_call_in_a_spare_is_like_one_that_was_forked_for_it(limited, warm):
+def test_call_in_a_standby_is_like_one_that_was_forked_for_it(limited, warm):
     def look():
         job = os.environ["SPOOL_JOB_ID"]
         files = [Path("/proc/self", name).read_text() for name in ("comm", "oom_score_adj")]
@@ -37,61 +37,71 @@ def test_call_in_a_spare_is_like_one_that_was_forked_for_it(limited, warm):
         alike = sorted(os.listdir("/proc/self/fd")), blocked, files, os.getcwd(), len(os.sched_getaffinity(0))
         return os.getpid(), job, is_confined, os.getsid(0) == os.getpid(), alike
 
-    _, executor, _, spare = warm
+    _, executor, _, standby = warm
     pid, job, is_confined, leads, alike = executor.submit(look).result()
-    assert (pid, job, is_confined, leads) == (spare, "2", limited.uses_cgroups, True)
+    assert (pid, job, is_confined, leads) == (standby, "2", limited.uses_cgroups, True)
     assert alike == executor.options(env={"NEEDS": "a new launcher"}).submit(look).result()[-1]
 
 
-def test_call_in_a_spare_is_held_to_its_limits(limited, warm):
+def test_call_in_a_standby_is_held_to_its_limits(limited, warm):
     def hoard():
         print(os.getpid())
         return bytearray(b"x") * (200 << 20), signal.pause()
 
-    _, executor, _, spare = warm
+    _, executor, _, standby = warm
     job = executor.options(mem="50M").submit(hoard)
     assert isinstance(job.exception(), spooler.JobOutOfMemory)
-    assert text_of(job.dir / "stdout.log") == f"{spare}\n"
+    assert text_of(job.dir / "stdout.log") == f"{standby}\n"
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda s: s.name)
-def test_call_does_not_die_with_a_spare_that_was_killed_before_it(warm, how):
-    _, executor, launcher, spare = warm
-    os.kill(spare, how)
-    until(lambda: not is_alive(spare))
+def test_call_does_not_die_with_a_standby_that_was_killed_before_it(warm, how):
+    _, executor, launcher, standby = warm
+    os.kill(standby, how)
+    until(lambda: not is_alive(standby))
     assert executor.submit(os.getppid).result() == launcher
 
 
-def hand_to_suspended(spool, executor, _, spare):
-    os.kill(spare, signal.SIGSTOP)
+def hand_to_suspended(spool, executor, _, standby):
+    os.kill(standby, signal.SIGSTOP)
     job = executor.submit(print, "once")
     until(lambda: '"launcher"' in text_of(spool.layout.records / "2-1"))
     return job
 
 
-def test_call_runs_once_if_its_spare_dies_with_the_call_in_hand(warm):
+def test_call_runs_once_if_its_standby_dies_with_the_call_in_hand(warm):
     job = hand_to_suspended(*warm)
     os.kill(warm[-1], signal.SIGKILL)
     assert job.result() is None
     assert text_of(job.dir / "stdout.log") == "once\n"
 
 
-def test_call_that_is_killed_before_its_spare_begins_never_runs(warm):
+def test_call_that_is_killed_before_its_standby_begins_never_runs(warm):
     job = hand_to_suspended(*warm)
     job.kill()
     assert warm[0].final(2)["state"] == "cancelled"
     assert text_of(job.dir / "stdout.log") == ""
 
 
-def test_call_that_dies_in_a_spare_does_not_run_again(warm):
-    _, executor, _, spare = warm
+def test_call_that_dies_in_a_standby_does_not_run_again(warm):
+    _, executor, _, standby = warm
     job = executor.submit(lambda: (print(os.getpid()), os.kill(os.getpid(), signal.SIGKILL)))
     assert "SIGKILL" in str(job.exception())
-    assert text_of(job.dir / "stdout.log") == f"{spare}\n"
+    assert text_of(job.dir / "stdout.log") == f"{standby}\n"
 
 
-def test_spare_goes_with_its_launcher(warm):
-    _, executor, launcher, spare = warm
+def test_standby_goes_with_its_launcher(warm):
+    _, executor, launcher, standby = warm
     os.kill(launcher, signal.SIGKILL)
-    until(lambda: not is_alive(spare))
+    until(lambda: not is_alive(standby))
     assert executor.submit(abs, -1).result() == 1
+
+
+def test_suspended_standby_does_not_hide_the_death_of_its_launcher(warm):
+    _, executor, launcher, standby = warm
+    os.kill(standby, signal.SIGSTOP)
+    try:
+        os.kill(launcher, signal.SIGKILL)
+        assert executor.submit(abs, -1).result(timeout=40) == 1
+    finally:
+        os.kill(standby, signal.SIGKILL)
