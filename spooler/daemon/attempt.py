@@ -224,7 +224,8 @@ class Attempt:
         if status.attempt > 1:
             user.outbox.put_away_last_attempt(status)
         self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
-        return interpreter, launch._replace(cgroup=self.cgroup)
+        is_lone = status.task is None and not status.dask and not self._books.waiting[status.user]
+        return interpreter, launch._replace(cgroup=self.cgroup, is_lone=is_lone)
 
     def _followed(self) -> dict[str, str]:
         """The folders of the jobs whose results a function may be given, by id and by ticket."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .program import Program
 
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
-_BUSY_GAP = 0.005  # within this, the next job of a queue comes
+_STANDBY_AFTER = 0.005  # until then the daemon, which is on our core, is telling of the last call
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
@@ -78,7 +78,7 @@ class _Launcher:
             if _stamps(self._packages) != self._installation:
                 self._standby.dismiss()
                 sys.exit("packages were installed after this launcher started")  # the daemon starts another
-            if program := self._see_through(*message) or self._fork_standby():
+            if program := self._see_through(*message):
                 self._channel.detach()
                 return program
         self._standby.dismiss()
@@ -109,10 +109,10 @@ class _Launcher:
         except OSError:
             self._standby.dismiss()
             sys.exit(0)
-        return None
+        return self._fork_standby() if launch.is_lone else None
 
     def _fork_standby(self) -> Program | None:
-        if not self._rehearse or not channel.is_quiet(self._channel, _BUSY_GAP):
+        if not self._rehearse or not channel.is_quiet(self._channel, _STANDBY_AFTER):
             return None
         if not (message := self._standby.fork(self._rehearse)):
             return None

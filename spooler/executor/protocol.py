@@ -72,6 +72,8 @@ class Launch(NamedTuple):
     """The fields of ``Relay``, for a job that runs on a Dask cluster."""
     is_tied: bool = False
     """On a Dask worker: the job must not outlive whoever started its launcher."""
+    is_lone: bool = False
+    """No queue stands behind it, so its launcher will have time to fork a standby."""
     cgroup: Cgroup | None = None
 
 
