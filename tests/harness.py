@@ -49,6 +49,17 @@ def is_alive(pid):
         return False
 
 
+def standby_of(launcher):
+    """Once it waits for its call."""
+
+    def waiting():
+        children = psutil.Process(launcher).children()
+        return [c.pid for c in children if os.getsid(c.pid) == c.pid and c.status() == psutil.STATUS_SLEEPING]
+
+    (standby,) = until(waiting)
+    return standby
+
+
 def text_of(path):
     return path.read_text() if path.exists() else ""
 

@@ -2,22 +2,10 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
 import spooler
-from harness import is_alive, text_of, until
-
-
-def standby_of(launcher):
-    """Once it waits for its call."""
-
-    def waiting():
-        children = psutil.Process(launcher).children()
-        return [c.pid for c in children if os.getsid(c.pid) == c.pid and c.status() == psutil.STATUS_SLEEPING]
-
-    (standby,) = until(waiting)
-    return standby
+from harness import is_alive, standby_of, text_of, until
 
 
 @pytest.fixture
