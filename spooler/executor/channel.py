@@ -12,6 +12,7 @@ from typing import Any
 from .protocol import Cgroup, Launch
 
 _PIECE, _DESCRIPTOR = 1 << 16, 4
+_CGROUP = Launch._fields.index("cgroup")
 
 
 def is_quiet(channel: _socket.socket, seconds: float) -> bool:
@@ -41,8 +42,11 @@ def send(channel: _socket.socket, line: bytes, record: int) -> None:
 
 def launch_in(line: bytes) -> Launch:
     fields = json.loads(line.decode())
-    *fields, group = fields if sys.getfilesystemencoding() == "utf-8" else _in_own_encoding(fields)
-    return Launch._make([*fields, group and Cgroup._make(group)])
+    if sys.getfilesystemencoding() != "utf-8":
+        fields = _in_own_encoding(fields)
+    if fields[_CGROUP]:
+        fields[_CGROUP] = Cgroup(*fields[_CGROUP])
+    return Launch(*fields)
 
 
 def _in_own_encoding(value: Any) -> Any:

@@ -1,8 +1,10 @@
 """What the daemon and a launcher tell each other.
 
-A ``Launch`` travels over the socket of a launcher that the same daemon started, so it needs no version. Everything
-else goes through the attempt's **record**, which a later daemon must be able to read: a file of JSON lines, each
-with one field of ``Record``, that both sides append to.
+A ``Launch`` travels over the launcher's socket, as a list. During an upgrade a daemon starts launchers that are newer
+than itself, so a new field of it, or of its parts, goes last and has a default.
+
+Everything else goes through the attempt's **record**, which a later daemon must be able to read: a file of JSON lines,
+each with one field of ``Record``, that both sides append to.
 
 The daemon locks the record before it books the start, and sends the locked descriptor along with the ``Launch``. The
 lock is therefore held without a gap until the attempt is over or its launcher is dead.
@@ -72,9 +74,9 @@ class Launch(NamedTuple):
     """The fields of ``Relay``, for a job that runs on a Dask cluster."""
     is_tied: bool = False
     """On a Dask worker: the job must not outlive whoever started its launcher."""
-    is_lone: bool = False
-    """No queue stands behind it, so its launcher will have time to fork a standby."""
     cgroup: Cgroup | None = None
+    is_lone: bool = False
+    """Its owner has no other job waiting, so its launcher should have time to fork a standby."""
 
 
 class Relay(NamedTuple):

@@ -1,0 +1,24 @@
+"""Between ``pip install`` and its restart, a daemon starts the launchers of a later release."""
+
+import sys
+
+from harness import lack_of_cgroups
+
+AS_RELEASED = """
+import runpy
+from spooler.daemon.launchers import Launcher
+
+FIELDS = '''argv call task followed preload verdict env cwd umask stdout stderr output max_output cores open_files time
+grace relay is_tied cgroup'''.split()
+send = Launcher.send
+Launcher.send = lambda self, launch, record: send(self, [getattr(launch, name) for name in FIELDS], record)
+runpy.run_module("spooler.daemon", run_name="__main__")
+"""
+
+
+def test_launcher_runs_what_a_daemon_of_the_first_release_sends(idle):
+    idle.configure().start((sys.executable, "-c", AS_RELEASED))
+    job = idle.final(idle.submit("--", "cat", "/proc/self/cgroup"))
+    assert job["state"] == "completed", job["reason"]
+    assert ("-1-1\n" in idle.stdout(job)) == (not lack_of_cgroups())
+    assert idle.result(idle.call(abs, -3)) == 3
