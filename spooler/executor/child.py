@@ -14,6 +14,7 @@ from typing import NoReturn
 from . import cgroup, disk, protocol, rotation, tree
 from .protocol import Cgroup, Launch, Verdict
 
+prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_PDEATHSIG = 1
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 OOM_SCORE = 500
@@ -31,7 +32,7 @@ def become_job(launch: Launch, record: int) -> None:
         confine(launch.cgroup, launch.cores)
         cgroup.offer("/proc/self", "oom_score_adj", OOM_SCORE)
         if launch.is_tied:
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            tie_to_launcher(True)
         _set_signal_mask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
         _open_streams(launch, record)
@@ -47,6 +48,11 @@ def stand_apart() -> None:
     os.setsid()
     _redirect(os.devnull, os.O_RDWR, 0, 2)
     _set_signal_mask(signal.SIG_SETMASK, ())
+
+
+def tie_to_launcher(is_tied: bool) -> None:
+    """While it is tied, this process is killed by its launcher's death."""
+    prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL if is_tied else 0))
 
 
 def confine(group: Cgroup | None, cores: Sequence[int]) -> None:

@@ -29,13 +29,12 @@ if TYPE_CHECKING:
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
 _STANDBY_AFTER = 0.005  # until then the daemon, which is on our core, is telling of the last call
 _PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
 def main(arguments: list[str]) -> None:
     """With the folder of a cloudpickle to fall back on, and modules to preload, it runs functions; else commands."""
     _take_signals()
-    if _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+    if child.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
     own_name = cgroup.read("/proc/self", "comm")
     cgroup.offer("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"

@@ -36,10 +36,12 @@ class Standby:
         message = None
         try:
             ours.close()
+            child.tie_to_launcher(True)  # if suspended, it would keep the lock of a record that waits in its socket
             child.stand_apart()
             rehearse()  # copies the pages that a call writes to
             message = channel.receive(theirs)
             theirs.close()
+            child.tie_to_launcher(False)
         finally:
             if not message:
                 os._exit(0)

@@ -1,7 +1,9 @@
+import contextlib
 import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 import spooler
@@ -13,7 +15,10 @@ def warm(idle):
     """A spool of one slot, an executor, the launcher of its calls, and the standby."""
     executor = spooler.Spool(idle.configure(cpus=1).start().root, snapshot=False)
     launcher = executor.submit(os.getppid).result()
-    return idle, executor, launcher, standby_of(launcher)
+    standby = psutil.Process(standby_of(launcher))
+    yield idle, executor, launcher, standby.pid
+    with contextlib.suppress(psutil.NoSuchProcess):
+        standby.resume()
 
 
 def test_call_in_a_standby_is_like_one_that_was_forked_for_it(limited, warm):
@@ -78,18 +83,30 @@ def test_call_that_dies_in_a_standby_does_not_run_again(warm):
     assert text_of(job.dir / "stdout.log") == f"{standby}\n"
 
 
-def test_standby_goes_with_its_launcher(warm):
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_standby_goes_with_its_launcher(warm, is_suspended):
     _, executor, launcher, standby = warm
+    if is_suspended:
+        os.kill(standby, signal.SIGSTOP)
     os.kill(launcher, signal.SIGKILL)
     until(lambda: not is_alive(standby))
     assert executor.submit(abs, -1).result() == 1
 
 
-def test_suspended_standby_does_not_hide_the_death_of_its_launcher(warm):
-    _, executor, launcher, standby = warm
-    os.kill(standby, signal.SIGSTOP)
-    try:
-        os.kill(launcher, signal.SIGKILL)
-        assert executor.submit(abs, -1).result(timeout=40) == 1
-    finally:
-        os.kill(standby, signal.SIGKILL)
+def test_call_runs_once_if_the_launcher_dies_while_a_suspended_standby_holds_it(warm):
+    job = hand_to_suspended(*warm)
+    os.kill(warm[2], signal.SIGKILL)
+    assert job.result(timeout=40) is None
+    assert text_of(job.dir / "stdout.log") == "once\n"
+
+
+def test_call_that_has_begun_in_a_standby_outlives_its_launcher(warm, gate):
+    spool, executor, launcher, standby = warm
+    held = gate.function
+    job = executor.submit(lambda: (print(os.getpid()), held(), print("went on")))
+    assert spool.pids(2) == [standby]
+    os.kill(launcher, signal.SIGKILL)
+    until(lambda: not is_alive(launcher))
+    gate.open()
+    spool.final(2)
+    assert text_of(job.dir / "stdout.log") == f"{standby}\nwent on\n"
