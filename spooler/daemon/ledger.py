@@ -283,7 +283,7 @@ class Ledger:
     def tasks(self, job_id: int, start: int, most: int) -> list[Status]:
         """A sweep's tasks from this number on, with or without a row."""
         sweep, roster = self.get(Key(job_id)), self.roster(job_id, to_change=False)
-        if not sweep or not roster or not (numbers := roster.numbers_from(start)[:most]):
+        if not sweep or not roster or not (numbers := roster.numbers_from(start, most)):
             return []
         rows = self._select("tasks WHERE id BETWEEN ? AND ?", _task_id(job_id, start), _task_id(job_id, numbers[-1]))
         known = {status.task: status for status in rows}

@@ -120,7 +120,7 @@ def _without_folders(roster: Roster, found: Found) -> tuple[Rest, dict[int, Rest
     waiting = {state: count for state in _UNSTARTED if (count := found.counts[state] - seen[state]) > 0}
     if not waiting:
         return _LOST, {}
-    passed_over = roster.left - len(roster.numbers_from(max(found.tasks, default=0))) - max(0, len(found.tasks) - 1)
+    passed_over = roster.left - roster.count_from(max(found.tasks, default=0)) - max(0, len(found.tasks) - 1)
     unexplained = max(0, absent - sum(waiting.values()))
     (state, *aside) = waiting
     if not aside:

@@ -5,7 +5,6 @@ A task gets a status of its own only when something happens to it: it starts, or
 """
 
 import bisect
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -48,19 +47,25 @@ class Roster:
         """From ``rest.first`` on."""
         self._line = line
 
-    def numbers_from(self, start: int) -> Sequence[int]:
-        return self.shape.numbers[bisect.bisect_left(self.shape.numbers, start) :]
+    def numbers_from(self, start: int, most: int) -> Sequence[int]:
+        """An array that has gaps is a tuple, which a slice copies."""
+        place = bisect.bisect_left(self.shape.numbers, start)
+        return self.shape.numbers[place : place + most]
+
+    def count_from(self, start: int) -> int:
+        return len(self.shape.numbers) - bisect.bisect_left(self.shape.numbers, start)
 
     @property
     def left(self) -> int:
-        return len(self.numbers_from(self.rest.first)) - len(self._touched)
+        return self.count_from(self.rest.first) - len(self._touched)
 
     def is_untouched(self, number: int) -> bool:
-        return number >= self.rest.first and number not in self._touched and number in self.numbers_from(number)[:1]
+        return number >= self.rest.first and number not in self._touched and number in self.numbers_from(number, 1)
 
     def in_line(self, sweep: Status) -> Iterator[Status]:
-        numbers = itertools.filterfalse(self._touched.__contains__, self.numbers_from(self.rest.first))
-        return (self.untouched(sweep, number) for number in numbers)
+        numbers = self.shape.numbers
+        ahead = map(numbers.__getitem__, range(bisect.bisect_left(numbers, self.rest.first), len(numbers)))
+        return (self.untouched(sweep, number) for number in ahead if number not in self._touched)
 
     def untouched(self, sweep: Status, number: int) -> Status:
         line, values = self.shape.values(number)
@@ -87,7 +92,7 @@ class Roster:
         assert before and task.task is not None
         if self.is_untouched(task.task):
             self._touched.add(task.task)
-            while (first := self.numbers_from(self.rest.first)[:1]) and first[0] in self._touched:
+            while (first := self.numbers_from(self.rest.first, 1)) and first[0] in self._touched:
                 self._touched.remove(first[0])
                 self.rest = self.rest._replace(first=first[0] + 1)
         usage = sweep.usage
