@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 256
 """For each user."""
 _PATIENCE = 30.0
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _LIGHT = ("wait", "accept", "ping", "enrol")
 
 
@@ -77,7 +78,7 @@ class Control:
         try:
             feed = Feed(await self._requests.desk_for(uid), self._requests.site.books, self._followed, uid)
             await feed.serve(reader, writer)
-        except (SpoolError, ValueError, LookupError, TypeError, RecursionError) as error:
+        except (SpoolError, *_MISSHAPEN) as error:
             await _send(writer, {"error": explain(error)})
 
     async def _reply(self, line: bytes, uid: int, writer: asyncio.StreamWriter) -> None:
@@ -97,7 +98,7 @@ class Control:
             return await self._requests.carry_out(json.loads(line), uid)
         except (SpoolError, OSError) as error:
             return {"error": explain(error)}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except _MISSHAPEN as error:
             log.debug("a request that was not understood", exc_info=True)
             return {"error": f"the daemon does not understand the request ({error!r}); after an upgrade, restart it"}
 

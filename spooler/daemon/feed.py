@@ -7,6 +7,7 @@ A negative token asks for the final one only, as ``map`` does for its tasks.
 import asyncio
 import json
 from collections import Counter
+from collections.abc import Iterable
 
 from spooler.daemon.books import Books
 from spooler.daemon.desk import Desk
@@ -60,16 +61,25 @@ class Feed:
             for tokens in self._tokens.pop(changed.drop, {}).values():
                 self._due |= dict.fromkeys(tokens)
         tasks = self._tokens.get(changed.id, {})
-        for task in list(tasks) if tasks and self._books.has_ended_untouched(changed) else [changed.task]:
-            for token in tasks.get(task, ()):
-                if (unsent := self._due.get(token)) and unsent.state.is_final:  # a retry is another future's
-                    continue
-                if task != changed.task:
-                    self._due[token] = None
-                elif token in self._due or (token in self._jobs and self._is_news(token, changed)):
-                    self._due[token] = changed
+        self._put(tasks.get(changed.task, ()), changed)
+        if tasks and self._books.has_ended_untouched(changed):
+            self._note_untouched(changed.id, tasks)
         if self._due:
             self._wake.set()
+
+    def _note_untouched(self, job_id: int, tasks: dict[int | None, set[int]]) -> None:
+        """They all ended alike, so the first one's status stands for the others until they are sent."""
+        roster = self._books.ledger.roster(job_id)
+        untouched = [task for task in tasks if task is not None and roster and roster.is_untouched(task)]
+        if untouched and (ending := self._books.ledger.get(Key(job_id, untouched[0]))):
+            self._put((token for task in untouched for token in tasks[task]), ending)
+
+    def _put(self, tokens: Iterable[int], status: Status) -> None:
+        for token in tokens:
+            if (unsent := self._due.get(token)) and unsent.state.is_final:  # a retry is another future's
+                continue
+            if token in self._due or (token in self._jobs and self._is_news(token, status)):
+                self._due[token] = status
 
     def _is_news(self, token: int, status: Status) -> bool:
         return status.state.is_final or (token >= 0 and status.state is not self._jobs[token][1])
@@ -96,7 +106,10 @@ class Feed:
         try:
             if job.startswith(TICKET_PREFIX) and not told:
                 self._desk.user.pickup.notice(job, renamed_in=True)
-            if not status and token < 0:
+            if status and status.task is not None and str(status.key) != job:
+                own = self._desk.find(job)
+                status = status._replace(task=own.task, inputs=own.inputs)
+            elif not status and token < 0:
                 status = self._if_live(job)
             status = status or self._desk.find(job)
         except SpoolError as error:

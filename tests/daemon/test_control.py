@@ -1,6 +1,8 @@
 import json
 import socket
 
+import pytest
+
 from harness import Spool, until
 from spooler.model import wire
 
@@ -43,21 +45,38 @@ def test_feed_tells_only_the_end_to_whoever_asks_for_that(spool):
         assert next(news for token, news in iter(heard, None) if token == -1) == "completed"
 
 
-def test_ending_that_waits_to_be_sent_outlasts_a_retry(spool):
+@pytest.mark.parametrize("target", ["1.7", "1"], ids=["task", "sweep"])
+def test_ending_that_waits_to_be_sent_outlasts_a_retry(spool, target):
     spool.ask("pause", reason="")
-    spool.submit("--array", "0-1999", "--", "true")
+    spool.submit("--param", "x=" + ",".join(map(str, range(2000))), "--", "true")
     with connect(spool) as connection, connection.makefile("rb") as lines:
-        connection.sendall(wire.FOLLOW + b'[0, "1.0"]\n')
-        assert json.loads(lines.readline())[1]["state"] == "queued"
+        connection.sendall(wire.FOLLOW + b'[6, "1.6"]\n[7, "1.7"]\n')
+        queued = [json.loads(lines.readline())[1] for _ in range(2)][1]
         # The answers to these fill the socket, so the feed cannot send.
-        connection.sendall(b"".join(b'[%d, "1.%d"]\n' % (n, n) for n in range(1, 2000)))
+        connection.sendall(b"".join(b'[%d, "1.%d"]\n' % (n, n) for n in range(8, 2000)))
         until(lambda: len(connection.recv(1 << 20, socket.MSG_PEEK)) > 50_000)
-        spool.kill("1.0")
-        spool.ctl("retry", "1.0")
-        assert next(news for token, news in map(json.loads, lines) if token == 0)["state"] == "cancelled"
+        spool.kill(target)
+        cancelled = spool.tasks(1)[7]
+        spool.ctl("retry", target)
+        assert (queued["state"], cancelled["state"], cancelled["inputs"]) == ("queued", "cancelled", {"x": "7"})
+        assert next(news for token, news in map(json.loads, lines) if token == 7) == cancelled
 
 
-def test_feed_says_why_it_refuses_a_line(spool):
+def test_killing_a_sweep_tells_each_followed_task_its_own_ending(spool):
+    spool.ask("pause", reason="")
+    spool.submit("--array", "0-3", "--", "true")
+    spool.ctl("hold", "1.0")
+    with connect(spool) as connection, connection.makefile("rb") as lines:
+        connection.sendall(wire.FOLLOW + b'[-1, "1.0"]\n[-2, "1.2"]\n[-3, "1.3"]\n[4, "1"]\n')
+        assert json.loads(lines.readline())[0] == 4
+        spool.kill(1)
+        heard = dict(json.loads(lines.readline()) for _ in range(4))
+    tasks = spool.tasks(1)
+    assert heard == {-1: tasks[0], -2: tasks[2], -3: tasks[3], 4: spool.status(1)}
+
+
+@pytest.mark.parametrize(("line", "cause"), [(b'[1, "1", "more"]', "too many values"), (b'[1e999, "1"]', "infinity")])
+def test_feed_says_why_it_refuses_a_line(spool, line, cause):
     with connect(spool) as connection:
-        connection.sendall(wire.FOLLOW + b'[1, "1", "more"]\n')
-        assert "too many values" in json.loads(connection.recv(4096))["error"]
+        connection.sendall(wire.FOLLOW + line + b"\n")
+        assert cause in json.loads(connection.recv(4096))["error"]
