@@ -83,7 +83,7 @@ class _Contents:
 
 
 _last_read: dict[tuple[int, ...], _Contents] = {}
-"""The tasks of a sweep share their file, and so do the jobs of a loop. Their launcher reads it once for all."""
+"""The tasks of a sweep share their file, so their launcher reads it once. Each new link to it changes its stamp."""
 
 
 def _contents_of(path: str) -> _Contents:
