@@ -176,8 +176,14 @@ def footprint(rig):
     daemon = psutil.Process(rig.pid())
     rig.skip(61)
     until(lambda: not daemon.children())
-    descriptors = min(daemon.num_fds() for _ in range(20) if rig.pid())  # a question's own may not be closed yet
-    return daemon.memory_info().rss, descriptors
+
+    def descriptors():
+        """The answer comes before its connection is closed, so wait until only the listener has the socket's name."""
+        rig.pid()
+        until(lambda: sum(bool(each.laddr) for each in daemon.net_connections("unix")) == 1)
+        return daemon.num_fds()
+
+    return daemon.memory_info().rss, min(descriptors() for _ in range(20))  # a sync holds one for a moment
 
 
 def test_promises_hold_in_a_storm_and_the_daemon_does_not_grow(rig, promises, chance, is_soak):
