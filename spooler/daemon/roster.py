@@ -47,13 +47,16 @@ class Roster:
         """From ``rest.first`` on."""
         self._line = line
 
+    def _place(self, start: int) -> int:
+        """An array that has gaps is a tuple, so a slice from here to its end would be a copy."""
+        return bisect.bisect_left(self.shape.numbers, start)
+
     def numbers_from(self, start: int, most: int) -> Sequence[int]:
-        """An array that has gaps is a tuple, which a slice copies."""
-        place = bisect.bisect_left(self.shape.numbers, start)
+        place = self._place(start)
         return self.shape.numbers[place : place + most]
 
     def count_from(self, start: int) -> int:
-        return len(self.shape.numbers) - bisect.bisect_left(self.shape.numbers, start)
+        return len(self.shape.numbers) - self._place(start)
 
     @property
     def left(self) -> int:
@@ -64,7 +67,7 @@ class Roster:
 
     def in_line(self, sweep: Status) -> Iterator[Status]:
         numbers = self.shape.numbers
-        ahead = map(numbers.__getitem__, range(bisect.bisect_left(numbers, self.rest.first), len(numbers)))
+        ahead = map(numbers.__getitem__, range(self._place(self.rest.first), len(numbers)))
         return (self.untouched(sweep, number) for number in ahead if number not in self._touched)
 
     def untouched(self, sweep: Status, number: int) -> Status:
