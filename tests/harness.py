@@ -259,6 +259,7 @@ class Spool:
         if not self.pid() and self.cgroups():
             self.start()
         if self.pid():
+            self.ask("pause", reason="")  # or a drop that is accepted after this list would start, and outlive us
             live = [job["id"] for job in self.jobs() if job["id"] and job["state"] in LIVE]
             self.kill(*live, grace=0)
             for job in live:
