@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from spooler.client.sweep import Sweep
     from spooler.model.errors import SpoolError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["Job", "JobFailed", "JobLost", "JobOutOfMemory", "JobTimeout", "Spool", "SpoolError", "Sweep", "current"]
 
