@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from spooler.daemon.scheduler import Capacity, Running, ends_by, schedule
+from spooler.daemon.scheduling.scheduler import Capacity, Running, ends_by, schedule
 from spooler.model.states import State
 from spooler.model.status import Allocation, Request, Status
 

@@ -60,7 +60,7 @@ class Follower:
     def follow(self, interest: Interest) -> None:
         """``tell`` is called in the thread, until it has had a final status or an error."""
         with self._lock:
-            token = next(self._tokens) * (-1 if interest.only_end else 1)  # see daemon/feed.py
+            token = next(self._tokens) * (-1 if interest.only_end else 1)  # see daemon/control/subscriptions.py
             self._interests[token] = interest
             if self._connection:
                 self._unsent += _line(token, interest)

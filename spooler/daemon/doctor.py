@@ -9,11 +9,11 @@ import json
 import sys
 from pathlib import Path
 
-from spooler.daemon.cards import Cards
-from spooler.daemon.confinement import Confinement
-from spooler.daemon.facts import LAST_REBUILD, read_fact
-from spooler.daemon.resources import Resources
-from spooler.daemon.scheduler import Wait, condition
+from spooler.daemon.resources.capacity import Resources
+from spooler.daemon.resources.gpu_inventory import Cards
+from spooler.daemon.resources.job_cgroups import Confinement
+from spooler.daemon.scheduling.scheduler import Wait, condition
+from spooler.daemon.store.spool_state import LAST_REBUILD, read_fact
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 from spooler.model.settings import read_settings

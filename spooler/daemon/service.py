@@ -13,25 +13,25 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from spooler.daemon import doctor
-from spooler.daemon.admission import Pace, admit
-from spooler.daemon.books import Books
-from spooler.daemon.cards import Cards
-from spooler.daemon.claim import Claim
-from spooler.daemon.confinement import Confinement
-from spooler.daemon.control import Control
-from spooler.daemon.dispatch import Dispatcher
-from spooler.daemon.intake import Intake
-from spooler.daemon.ledger import Ledger
+from spooler.daemon.context import Site
+from spooler.daemon.control.handlers import Requests
+from spooler.daemon.control.server import Control
+from spooler.daemon.inbox.admission import Pace, admit
+from spooler.daemon.inbox.inotify import Observer
+from spooler.daemon.inbox.intake import Intake
+from spooler.daemon.inbox.pickup import SCAN_EVERY, Pickup
+from spooler.daemon.lock import Claim
 from spooler.daemon.logs import Logs
-from spooler.daemon.outbox import Outbox
-from spooler.daemon.patrol import Patrol
-from spooler.daemon.pickup import SCAN_EVERY, Pickup
-from spooler.daemon.rebuild import Rebuild
-from spooler.daemon.requests import Requests
-from spooler.daemon.resources import Resources
-from spooler.daemon.site import Site
+from spooler.daemon.recovery.rebuild import Rebuild
+from spooler.daemon.resources.capacity import Resources
+from spooler.daemon.resources.gpu_inventory import Cards
+from spooler.daemon.resources.job_cgroups import Confinement
+from spooler.daemon.running.dispatcher import Dispatcher
+from spooler.daemon.running.limit_poller import Patrol
+from spooler.daemon.store.jobs import Books
+from spooler.daemon.store.ledger import Ledger
+from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.users import User, Users
-from spooler.daemon.watch import Observer
 from spooler.host import rights
 from spooler.host.account import Account
 from spooler.host.notify import Notifier

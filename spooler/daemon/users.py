@@ -9,11 +9,11 @@ import pwd
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from spooler.daemon.intake import Intake
-from spooler.daemon.launchers import Launchers
-from spooler.daemon.logins import Logins
-from spooler.daemon.outbox import Outbox
-from spooler.daemon.pickup import Pickup
+from spooler.daemon.inbox.intake import Intake
+from spooler.daemon.inbox.pickup import Pickup
+from spooler.daemon.running.launcher_pool import Launchers
+from spooler.daemon.running.login_cache import Logins
+from spooler.daemon.store.outbox import Outbox
 from spooler.host.account import Account
 from spooler.host.rights import Rights
 from spooler.model import durable

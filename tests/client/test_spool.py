@@ -14,7 +14,7 @@ import pytest
 import spooler
 from harness import until
 from spooler.client.bundle import Call, drop_call
-from spooler.daemon.survey import survey
+from spooler.daemon.inbox.completeness import survey
 from spooler.model.options import Options
 
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from harness import write
-from spooler.daemon import slurm
+from spooler.daemon.running import slurm_env
 from spooler.model import sbatch
 from spooler.model.errors import SpoolError
 from spooler.model.layout import own_name
@@ -156,7 +156,7 @@ def test_what_the_commands_will_miss_is_noted(read):
 
 def test_notes_know_exactly_the_variables_that_a_script_can_get():
     status = STATUS._replace(request=Request(2, G, 1), allocation=Allocation((0, 1), (3,)), attempt=2, task=1)
-    given = {name for name in slurm.variables(status, "/", Shape.of("1-2", {}, 0)) if name.startswith("SLURM_")}
+    given = {name for name in slurm_env.variables(status, "/", Shape.of("1-2", {}, 0)) if name.startswith("SLURM_")}
     assert given | {"SLURM_CPUS_PER_TASK"} == {f"SLURM_{name}" for name in sbatch.VARIABLES}
     assert not given & {"SLURM_NTASKS", "SLURM_JOBID", "SLURM_NODELIST"}
 
@@ -176,7 +176,11 @@ def test_notes_know_exactly_the_variables_that_a_script_can_get():
 )
 def test_srun_runs_one_task_and_refuses_what_it_would_get_wrong(tmp_path, line, tasks, code, said):
     write(tmp_path / "here", "exit 7").chmod(0o755)
-    env = slurm.variables(STATUS, "/", None) | {"PATH": os.defpath} | ({sbatch.TASKS: str(tasks)} if tasks > 1 else {})
+    env = (
+        slurm_env.variables(STATUS, "/", None)
+        | {"PATH": os.defpath}
+        | ({sbatch.TASKS: str(tasks)} if tasks > 1 else {})
+    )
     done = subprocess.run(
         ["bash", "-euc", f"exec 2>&1; {line}"],
         env=env,

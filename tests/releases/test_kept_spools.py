@@ -9,9 +9,9 @@ import pytest
 from releases import archive
 
 from harness import Spool
-from spooler.daemon.owners import Owners
-from spooler.daemon.record import RecordFile
-from spooler.daemon.tally import Tally
+from spooler.daemon.store.attempt_record import RecordFile
+from spooler.daemon.store.commit_marker import Tally
+from spooler.daemon.store.id_owners import Owners
 from spooler.model.layout import own_name
 
 KEPT = sorted(Path(__file__).parent.glob("*.spool"))

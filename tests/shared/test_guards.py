@@ -9,7 +9,7 @@ import pytest
 
 from harness import Gate, bundle, is_alive, needs_cgroups, skip_without_cgroups, until, write
 from nvml import Driver
-from spooler.daemon.control import MAX_CONNECTIONS
+from spooler.daemon.control.server import MAX_CONNECTIONS
 from spooler.model import wire
 from spooler.model.errors import SpoolError
 

@@ -49,7 +49,7 @@ def test_every_test_of_a_limit_passes_as_root(guest):
     """The scope keeps cpuset enabled. Else it goes with each test's daemon, which resets the next one's affinity."""
     done = guest.run(
         "cd /opt/source && TEST_SLOWDOWN=5 systemd-run --scope --property Delegate=yes"
-        " /opt/spooler/bin/pytest tests/daemon/test_limits.py"
+        " /opt/spooler/bin/pytest tests/daemon/resources/test_limits.py"
         f" -k 'not ({FOR_OTHER_MACHINES})' --timeout 600 --tb short --junit-xml ~/limits.xml",
         timeout=1500,
     )

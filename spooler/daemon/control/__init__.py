@@ -1,0 +1,1 @@
+"""The control socket: answers clients' requests, and carries out their commands."""

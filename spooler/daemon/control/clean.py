@@ -1,0 +1,103 @@
+"""``clean``: which finished jobs may go, what that would free, and deleting their folders."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import time
+from collections.abc import Collection, Iterable
+
+from spooler.daemon.context import Site
+from spooler.daemon.control import trash
+from spooler.daemon.store.outbox import Outbox
+from spooler.model.errors import SpoolError
+from spooler.model.layout import disk_name
+from spooler.model.status import Status, seconds_of
+from spooler.model.text import decode, read_start
+
+log = logging.getLogger(__name__)
+
+_MOST_SCRIPT = 256 << 10
+_WORD = re.compile(r"""[^\s"'`=:;,()<>|&]+""")
+
+
+def is_match(states: Collection[str], older_than: float, job: Status) -> bool:
+    is_old = not older_than or bool(job.ended and seconds_of(job.ended) <= time.time() - older_than)
+    return is_old and (not states or job.state in states)
+
+
+class Cleaning:
+    def __init__(self, site: Site) -> None:
+        self._books = site.books
+        self._users = site.users
+
+    def _outbox(self, job: Status) -> Outbox:
+        return self._users[job.user].outbox
+
+    async def sizes(self, jobs: list[Status]) -> list[int]:
+        def measure(outbox: Outbox, job: Status) -> int:
+            with outbox.account.acting():
+                return trash.size_of(outbox.folder(job).path)
+
+        return await asyncio.to_thread(list, map(measure, [self._outbox(job) for job in jobs], jobs))
+
+    async def empty_trash(self, users: Iterable[str]) -> None:
+        def empty(outbox: Outbox) -> None:
+            with outbox.account.acting():
+                trash.empty(outbox.boxes)
+
+        for user in set(users):
+            await asyncio.to_thread(empty, self._users[user].outbox)
+
+    def choose(self, jobs: Iterable[Status]) -> tuple[list[Status], list[Status]]:
+        """The jobs that can go, and those that could but are needed."""
+        ended = (job for job in jobs if job.ended and job.key not in self._books.live)
+        matching = [job for job in ended if not self._books.ledger.is_cleaned(job.id)]
+        needed = self._needed(matching)
+        return [job for job in matching if job.id not in needed], [job for job in matching if job.id in needed]
+
+    def discard(self, jobs: list[Status]) -> list[Status]:
+        """Move the folders to the trash, but for those that have become needed."""
+        removed = []
+        try:
+            for job in self.choose(jobs)[0]:
+                self._outbox(job).discard(job)
+                removed.append(job)
+        finally:
+            log.info("cleaning away %d finished jobs", len(removed))
+            self._books.ledger.mark_cleaned(job.id for job in removed)
+        return removed
+
+    def _needed(self, jobs: list[Status]) -> set[int]:
+        """Those that a live job follows, and those whose folder or link it names anywhere that we can see."""
+        needed: set[int] = set()
+        names: dict[str, set[str]] = {job.user: set() for job in jobs}
+        for live in self._books.live.values():
+            if live.user in names and live.task is None:
+                needed.update(other.id for other in live.followed)
+                names[live.user] |= self._named_by(live)
+        for job in jobs:
+            outbox, named = self._outbox(job), names[job.user]
+            if outbox.folder(job).path.name in named or (disk_name(job.name) in named and outbox.is_linked(job)):
+                needed.add(job.id)
+        return needed
+
+    def _named_by(self, job: Status) -> set[str]:
+        """The entries of the outbox that a job's options, environment or script lead to."""
+        plan, folder = self._books.ledger.plan(job.id), self._outbox(job).folder(job).path
+        options = plan.options
+        command = [options.command] if isinstance(options.command, str) else options.command or ()
+        texts = [options.cwd, options.python, options.output, *command, *plan.script[1:]]
+        texts += [value for values in options.param.values() for value in values]
+        texts += {**(plan.environment.inherited if plan.environment else {}), **options.env}.values()
+        with contextlib.suppress(OSError, SpoolError), self._outbox(job).account.acting():
+            texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in plan.script[:1]]
+        cwd, outbox = os.path.join(folder, options.cwd or ""), f"{folder.parent}/"
+        names = set()
+        for text in filter(None, texts):
+            for word in {text, *_WORD.findall(text)}:
+                names.update(re.findall(r"(?:outbox|\.\.)/([^/]+)", word))  # whatever variable stands before it
+                if (path := os.path.normpath(os.path.join(cwd, word))).startswith(outbox):
+                    names.add(path.removeprefix(outbox).partition("/")[0])
+        return names

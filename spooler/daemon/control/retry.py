@@ -1,0 +1,130 @@
+"""``retry``: queuing ended jobs and tasks again. It acts on all that were named, or on none."""
+
+import logging
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from typing import TypeVar
+
+from spooler.daemon.context import Site
+from spooler.daemon.control.actions import label
+from spooler.daemon.inbox.admission import check_room_in_queue
+from spooler.daemon.inbox.intake import WITHDRAWN
+from spooler.daemon.scheduling.pending import DEPENDENCY, Backlog
+from spooler.model.errors import SpoolError
+from spooler.model.options import Options
+from spooler.model.states import FAILURES, State
+from spooler.model.status import IN_LINE, Request, Status
+from spooler.model.target import Key
+
+log = logging.getLogger(__name__)
+
+_N = TypeVar("_N", int, float)
+_TASKS_TO_A_COMMIT = 500
+
+
+class Retry:
+    def __init__(self, site: Site, backlog: Backlog, limits: Options, were_named: bool) -> None:
+        """Jobs that were not named are left out if they cannot be retried, and their limits are never lowered."""
+        self._books = site.books
+        self._users = site.users
+        self._resources = site.resources
+        self._backlog = backlog
+        self._limits = limits
+        self._were_named = were_named
+
+    async def carry_out(self, jobs: Sequence[Status], only_failed: bool) -> tuple[list[Key], list[Status]]:
+        """Returns what is queued again, with the jobs that were cancelled for its sake, and what is left out."""
+        again: dict[Key, tuple[Status, Request]] = {}
+        left_out = []
+        for job in sorted(jobs, key=lambda job: job.key):  # a job follows only earlier ones
+            if job.task is not None and Key(job.id) in again:
+                continue
+            request = self._raised(job.request)
+            if not (reason := self._obstacle(job, request, again, may_be_live=only_failed and bool(job.tasks))):
+                again[job.key] = job, request
+            elif self._were_named:
+                raise SpoolError(reason)
+            else:
+                left_out.append(job._replace(reason=reason))
+        asked, keys = set(again), list(again)
+        for key in keys:
+            for follower in self._followers(key):
+                self._backlog.reconsider(follower)
+                was_given_up = (follower.state, follower.reason_code) == (State.CANCELLED, DEPENDENCY)
+                if was_given_up and follower.key not in again and self._has_folder(follower):
+                    again[follower.key] = follower, follower.request
+                    keys.append(follower.key)
+        for user, more in Counter(job.user for job, _ in again.values() if job.task is None).items():
+            check_room_in_queue(user, more, self._resources, self._books)
+        for key, (job, request) in sorted(again.items()):
+            log.info("job %s (%s) is queued again", key, job.name)
+            if job.tasks:
+                await self._queue_tasks(job, request, only_failed and key in asked, raises_limits=key in asked)
+            elif self._books.get(key) == job:  # a sweep before it may have taken a while
+                self._queue([(job, request)])
+        return sorted(keys), left_out
+
+    def _followers(self, key: Key) -> list[Status]:
+        found = filter(None, (self._books.get(Key(other)) for other in self._books.ledger.followers(key.id)))
+        return [job for job in found if not key.is_task or {key, Key(key.id)} & job.followed.keys()]
+
+    def _raised(self, old: Request) -> Request:
+        def chosen(old: _N | None, new: _N | None) -> _N | None:
+            return old if not new or (not self._were_named and (not old or old > new)) else new
+
+        return old._replace(mem=chosen(old.mem, self._limits.mem), time=chosen(old.time, self._limits.time))
+
+    def _has_folder(self, job: Status) -> bool:
+        whole = job._replace(task=None)
+        return not self._books.ledger.is_cleaned(job.id) and self._users[job.user].outbox.has_folder(whole)
+
+    def _obstacle(self, job: Status, request: Request, together: Container[Key], may_be_live: bool) -> str | None:
+        """Why a job cannot be retried with this request, along with these others."""
+        if not (job.state.is_final or may_be_live) or job.state is State.REJECTED:
+            way_out = "submit it anew" if job.state is State.REJECTED else "only a job that has ended can be retried"
+            return f"{label(job)} is {job.state}; {way_out}{', or give --failed' if job.tasks else ''}"
+        if (job.state, job.reason) == (State.CANCELLED, WITHDRAWN):
+            return f"{label(job)} was {WITHDRAWN}; submit it anew"
+        if not self._has_folder(job):
+            return f"the folder of {label(job)} is gone; submit it anew"
+        if reason := self._resources.misfit(job._replace(request=request).booking, job.user):
+            return f"{label(job)} {reason}"
+        whole = self._books.get(Key(job.id)) or job
+        for other in filter(None, (self._books.get(Key.of(plain)) for plain in whole.after)):
+            is_along = other.key in together or Key(other.id) in together
+            if not is_along and other.state.is_final and other.state is not State.COMPLETED:
+                way_out = "retry that one" if self._has_folder(other) else "submit them anew"
+                return f"{label(job)} follows job {other.key}, which is {other.state}; {way_out}"
+        return None
+
+    def _queue(self, jobs: Iterable[tuple[Status, Request]]) -> None:
+        retries = None
+        for job, request in jobs:
+            retries = (self._books.ledger.plan(job.id).options.retries or 0) if retries is None else retries
+            self._users[job.user].outbox.keep_status(job)
+            self._books.change(job.again("queue", IN_LINE, request=request, retries_left=retries))
+
+    async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:
+        """Those that did not complete, or all if all did. In batches, between which the daemon sees to others."""
+        states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
+        states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
+        await self._catch_up(sweep)
+        self._books.change((self._books.get(sweep.key) or sweep)._replace(request=request))
+        if not only_failed:
+            self._books.change_untouched(sweep.id, State.QUEUED, "queue", IN_LINE)
+        start = 0
+        while batch := self._books.ledger.tasks_in(sweep.id, states, start, _TASKS_TO_A_COMMIT):
+            tasks = [task for task in batch if self._books.get(task.key) == task]
+            self._queue((task, self._raised(task.request) if raises_limits else task.request) for task in tasks)
+            if len(batch) < _TASKS_TO_A_COMMIT:
+                break
+            start = batch[-1].key.task + 1
+            await self._catch_up(sweep)
+
+    async def _catch_up(self, sweep: Status) -> None:
+        """The tasks to retry are read from the ledger."""
+        try:
+            await self._books.all_committed()
+        except SpoolError:
+            cause = self._books.trouble.cause
+            raise SpoolError(f"the retry got no further than {label(sweep)}; repeat it later: {cause}") from None

@@ -1,0 +1,142 @@
+"""A client's standing interest in jobs, on one connection: ``[TOKEN, JOB]`` in, ``[TOKEN, STATUS]`` out.
+
+A status is sent at once and then whenever the state changes, until it is final. In its place may stand an error's text.
+A negative token asks for the final one only, as ``map`` does for its tasks.
+"""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Iterable
+
+from spooler.daemon.control.queries import Desk
+from spooler.daemon.store.jobs import Books
+from spooler.model.errors import SpoolError
+from spooler.model.states import State
+from spooler.model.status import Status
+from spooler.model.target import TICKET_PREFIX, Key, parse_target
+
+MAX_FOLLOWED = 1_000_000
+"""For each user."""
+_BATCH = 100
+_MOST_NAME = 200
+_MANY, _GATHER_FOR = 32, 0.03
+"""A long ``map`` gets its news in bunches, since waking a client costs more than a line does."""
+
+
+class Feed:
+    def __init__(self, desk: Desk, books: Books, followed_by: Counter[int], uid: int) -> None:
+        self._desk = desk
+        self._books = books
+        self._followed_by = followed_by
+        self._uid = uid
+        self._jobs: dict[int, tuple[str, State | None]] = {}
+        """By token: JOB, and the state that was last sent."""
+        self._tokens: dict[int | str, dict[int | None, set[int]]] = {}
+        """By id, or by ticket until there is one; then by task."""
+        self._due: dict[int, Status | None] = {}
+        """Holds each token once, so a client that reads slowly costs no more memory."""
+        self._wake = asyncio.Event()
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._books.listeners.append(self._note)
+        sending = asyncio.create_task(self._send(writer))
+        try:
+            while not sending.done() and (line := await reader.readline()):
+                token, job = json.loads(line)
+                if self._followed_by[self._uid] >= MAX_FOLLOWED:
+                    raise SpoolError(f"you are waiting for {MAX_FOLLOWED} jobs already")
+                self._followed_by[self._uid] += int(token) not in self._jobs
+                self._jobs[int(token)], self._due[int(token)] = (str(job)[:_MOST_NAME], None), None
+                self._wake.set()
+                if len(self._due) % _BATCH == 0:
+                    await asyncio.sleep(0)
+        finally:
+            sending.cancel()
+            self._books.listeners.remove(self._note)
+            self._followed_by[self._uid] -= len(self._jobs)
+
+    def _note(self, changed: Status) -> None:
+        if changed.task is None:
+            for tokens in self._tokens.pop(changed.drop, {}).values():
+                self._due |= dict.fromkeys(tokens)
+        tasks = self._tokens.get(changed.id, {})
+        self._put(tasks.get(changed.task, ()), changed)
+        if tasks and self._books.has_ended_untouched(changed):
+            self._note_untouched(changed.id, tasks)
+        if self._due:
+            self._wake.set()
+
+    def _note_untouched(self, job_id: int, tasks: dict[int | None, set[int]]) -> None:
+        """They all ended alike, so the first one's status stands for the others until they are sent."""
+        roster = self._books.ledger.roster(job_id)
+        untouched = [task for task in tasks if task is not None and roster and roster.is_untouched(task)]
+        if untouched and (ending := self._books.ledger.get(Key(job_id, untouched[0]))):
+            self._put((token for task in untouched for token in tasks[task]), ending)
+
+    def _put(self, tokens: Iterable[int], status: Status) -> None:
+        for token in tokens:
+            if (unsent := self._due.get(token)) and unsent.state.is_final:  # a retry is another future's
+                continue
+            if token in self._due or (token in self._jobs and self._is_news(token, status)):
+                self._due[token] = status
+
+    def _is_news(self, token: int, status: Status) -> bool:
+        return status.state.is_final or (token >= 0 and status.state is not self._jobs[token][1])
+
+    async def _send(self, writer: asyncio.StreamWriter) -> None:
+        try:
+            while await self._wake.wait():
+                self._wake.clear()
+                tokens = list(self._due)
+                for start in range(0, len(tokens), _BATCH):
+                    writer.write(b"".join(self._line(token) for token in tokens[start : start + _BATCH]))
+                    await writer.drain()
+                    await asyncio.sleep(0)
+                if len(self._jobs) >= _MANY and min(tokens, default=0) < 0:
+                    await asyncio.sleep(_GATHER_FOR)
+        except OSError:
+            writer.transport.abort()
+
+    def _line(self, token: int) -> bytes:
+        status = self._due.pop(token)
+        if token not in self._jobs:
+            return b""
+        job, told = self._jobs[token]
+        try:
+            if job.startswith(TICKET_PREFIX) and not told:
+                self._desk.user.pickup.notice(job, renamed_in=True)
+            if status and status.task is not None and str(status.key) != job:
+                own = self._desk.find(job)
+                status = status._replace(task=own.task, inputs=own.inputs)
+            elif not status and token < 0:
+                status = self._if_live(job)
+            status = status or self._desk.find(job)
+        except SpoolError as error:
+            self._forget(token)
+            return json.dumps([token, str(error)]).encode() + b"\n"
+        is_news = self._is_news(token, status)
+        if status.state.is_final:
+            self._forget(token)
+            self._unlist(token, status)
+        else:
+            self._jobs[token] = str(status.key) if status.id else job, status.state
+            self._tokens.setdefault(status.id or status.drop, {}).setdefault(status.task, set()).add(token)
+        return json.dumps([token, *self._desk.shown([status])]).encode() + b"\n" if is_news else b""
+
+    def _if_live(self, job: str) -> Status | None:
+        """From memory, which may be ahead of the ledger, so it is not for telling."""
+        found = self._books.get(key) if isinstance(key := parse_target(job), Key) else None
+        return found if found and not found.state.is_final else None
+
+    def _unlist(self, token: int, ended: Status) -> None:
+        tasks = self._tokens.get(ended.id, {})
+        tasks.get(ended.task, set()).discard(token)
+        if not tasks.get(ended.task):
+            tasks.pop(ended.task, None)
+        if not tasks:
+            self._tokens.pop(ended.id, None)
+
+    def _forget(self, token: int) -> None:
+        del self._jobs[token]
+        self._followed_by[self._uid] -= 1

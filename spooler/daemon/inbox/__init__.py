@@ -1,0 +1,1 @@
+"""From a drop in a user's inbox to a queued job."""

@@ -1,0 +1,285 @@
+"""Acceptance: from a whole drop to a job that has an id, a ledger row and a folder.
+
+1. The drop is renamed to ``outbox/.intake/ID/NAME``, out of the reach of a later drop of the same name.
+2. Its row is committed.
+3. It is renamed to ``outbox/NAME@ID``.
+
+Whatever a crash or a full disk leaves in ``.intake`` goes on from step 2 or 3, by whether it has a row. A drop that is
+taken although it must not run has the reason beside it, in ``.intake/ID.refusal``, from before step 1.
+"""
+
+import contextlib
+import itertools
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from spooler.daemon.faults import Trouble, may_pass
+from spooler.daemon.inbox.admission import asked_for
+from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each
+from spooler.daemon.store.job_spec import Plan
+from spooler.daemon.store.jobs import Books
+from spooler.daemon.store.outbox import Outbox, make_writable
+from spooler.executor import disk
+from spooler.host.account import Account
+from spooler.model import durable
+from spooler.model.errors import Refused, SpoolError, explain
+from spooler.model.layout import JobFolder
+from spooler.model.states import State
+from spooler.model.status import IN_LINE, Status, timestamp
+from spooler.model.target import TICKET_PREFIX, Key
+from spooler.model.text import read_start
+
+log = logging.getLogger(__name__)
+
+WITHDRAWN = "cancelled before it was accepted"
+"""Such a drop was never found whole or fit to run, and has no plan."""
+_MOST_REFUSAL = 4096
+
+Admission = Callable[[Status, Plan, int], Status]
+
+
+def _reserved_in(folder: Path | str) -> list[str]:
+    return [name for name in JobFolder.RESERVED if disk.is_there(f"{folder}/{name}")]
+
+
+class Intake:
+    """Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is believed."""
+
+    def __init__(self, books: Books, outbox: Outbox, admit: Admission) -> None:
+        self.unfinished: dict[int, str] = {}
+        """The names of the drops that are between steps 1 and 3."""
+        self.trouble = Trouble(f"accept the jobs of {outbox.account.name}")
+        self._books = books
+        self._outbox = outbox
+        self._boxes = outbox.boxes
+        self._intake = outbox.boxes.intake
+        self._admit = admit
+        self._unnumbered: list[int] = []
+        self._admitted = 0
+
+    @property
+    def _account(self) -> Account:
+        return self._outbox.account
+
+    def recover(self) -> None:
+        try:
+            names = os.listdir(self._boxes.intake)
+        except OSError:
+            return
+        for name in names:
+            if name.endswith(".refusal") and name.removesuffix(".refusal") not in names:  # a crash before step 1
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self._intake}/{name}")
+        for number in sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]{0,17}", name)):
+            known = self._books.ledger.get(Key(number))
+            if not known or known.user != self._account.name:
+                self._unnumbered.append(number)
+            elif known.attempt == 1 and not known.started:
+                self.unfinished[number] = known.drop
+            else:
+                with contextlib.suppress(OSError):
+                    os.rmdir(self._boxes.stage(number))
+
+    def _renumber(self) -> None:
+        """A drop that never got its row has an id that nobody was told, and that may since have gone to another."""
+        while self._unnumbered:
+            old = self._unnumbered[0]
+            try:
+                if names := os.listdir(self._boxes.stage(old)):
+                    new = self._free_id(keeping=old)
+                    if new != old and os.path.lexists(self._boxes.refusal(old)):
+                        durable.replace(self._boxes.refusal(new), read_start(self._boxes.refusal(old), _MOST_REFUSAL))
+                    durable.rename(self._boxes.stage(old), self._boxes.stage(new))
+                    self.unfinished[new] = names[0]
+                else:
+                    os.rmdir(self._boxes.stage(old))
+                if old not in self.unfinished:
+                    self._drop_refusal(old)
+            except (OSError, SpoolError) as error:
+                if may_pass(error):
+                    raise
+            del self._unnumbered[0]
+
+    def _free_id(self, keeping: int = 0) -> int:
+        while (job_id := self._books.new_id()) != keeping and disk.is_there(self._boxes.stage(job_id)):
+            pass
+        if job_id != keeping:
+            self._drop_refusal(job_id)  # of a drop that did not get as far as step 1
+        return job_id
+
+    def take(self, drops: Mapping[str, tuple[str, str] | None]) -> dict[str, str]:
+        """Accept these inbox entries, or refuse one with the code and reason beside it.
+
+        Returns why, for each that has to stay in the inbox.
+        """
+        stuck = {}
+        for name, refusal in drops.items():
+            try:
+                self._move_in(name, refusal)
+            except OSError as error:
+                stuck[name] = f"cannot move it to the outbox: {error.strerror}"
+        self.resume()
+        return stuck
+
+    def relink(self, name: str) -> None:
+        """Put back a link that was taken away for a drop which was then withdrawn, or took another name."""
+        if (
+            not name.startswith(TICKET_PREFIX)
+            and not disk.is_there(self._boxes.link(name))
+            and name not in self.unfinished.values()
+        ):
+            newest = next((job for job in self._books.ledger.named(self._account.name, name) if job.name == name), None)
+            with contextlib.suppress(OSError):
+                if newest and self._outbox.folder(newest).path.is_dir():
+                    self._outbox.link(newest)
+
+    def unrecorded(self) -> list[str]:
+        """The drops that have left the inbox and are not in the ledger yet."""
+        return [name for job_id, name in self.unfinished.items() if not self._books.ledger.get(Key(job_id))]
+
+    def resume(self) -> None:
+        if not self.unfinished and not self._unnumbered:
+            return
+        try:
+            self._renumber()
+            rows = {job_id: self._books.ledger.get(Key(job_id)) for job_id in self.unfinished}
+            rows |= self._commit([job_id for job_id, row in rows.items() if not row])
+            self._place_all(list(filter(None, rows.values())))
+        except Exception as error:  # or one user's drop would stop the daemon at each start
+            self.trouble.report(error)
+        else:
+            self.trouble.clear()
+
+    def _drop_refusal(self, job_id: int) -> None:
+        if disk.is_there(self._boxes.refusal(job_id)):
+            os.unlink(self._boxes.refusal(job_id))
+
+    def _move_in(self, name: str, refusal: tuple[str, str] | None) -> None:
+        entry = f"{self._boxes.inbox}/{name}"
+        if is_own_folder(entry, self._account.uid):
+            make_writable(entry)
+        durable.make_folder(self._intake, 0o700)
+        job_id = self._free_id()
+        try:
+            if refusal:
+                durable.create(self._boxes.refusal(job_id), os.fsencode(" ".join(refusal)))
+                durable.sync(self._intake)
+            os.mkdir(self._boxes.stage(job_id), 0o755)
+            durable.rename(entry, f"{self._boxes.stage(job_id)}/{name}")
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._drop_refusal(job_id)
+                os.rmdir(self._boxes.stage(job_id))
+            raise
+        self.unfinished[job_id] = name
+
+    def _commit(self, job_ids: list[int]) -> dict[int, Status]:
+        rows: dict[int, Status] = {}
+
+        def read(job_id: int) -> tuple[Status, Plan]:
+            rows[job_id], plan = self._read(job_id)
+            return rows[job_id], plan
+
+        for job_id in job_ids:
+            if not os.path.lexists(f"{self._boxes.stage(job_id)}/{self.unfinished[job_id]}"):
+                log.warning("the drop %s was deleted while it was being accepted", self.unfinished.pop(job_id))
+        if job_ids := [job_id for job_id in job_ids if job_id in self.unfinished]:
+            # If the row outlived the rename in a power cut, the drop would be taken a second time.
+            for folder in (*map(self._boxes.stage, job_ids), str(self._intake), str(self._boxes.inbox)):
+                durable.sync(folder)
+            self._admitted = 0
+            self._books.ledger.add(map(read, job_ids))  # one by one, so that "after" finds those before it
+        return rows
+
+    def _read(self, job_id: int) -> tuple[Status, Plan]:
+        name = self.unfinished[job_id]
+        entry = Path(f"{self._boxes.stage(job_id)}/{name}")
+        now = timestamp()
+        status = Status(job_id, name, self._account.name, State.QUEUED, IN_LINE, "queue", submitted=now, drop=name)
+        refusal = None
+        with contextlib.suppress(FileNotFoundError, SpoolError):
+            code, _, reason = os.fsdecode(read_start(self._boxes.refusal(job_id), _MOST_REFUSAL)).partition(" ")
+            refusal = State.CANCELLED if code == "cancelled" else State.REJECTED, code, reason
+        try:
+            drop = read_drop(entry, self._account.uid)
+            status = self._described(status, drop, entry)
+            lines = read_each(entry, drop.plan.options, self._account)
+            plan = replace(drop.plan, lines=lines) if lines else drop.plan
+            status = self._admit(status, plan, self._admitted)
+            self._admitted += not refusal
+        except SpoolError as error:
+            refusal = refusal or (
+                State.REJECTED,
+                error.code if isinstance(error, Refused) else "bad_drop",
+                str(error),
+            )
+        except Exception as error:  # one bad drop must not stop the daemon at each start
+            log.exception("job %d: cannot read the drop %s", job_id, name)
+            refusal = refusal or (State.REJECTED, "bad_drop", f"cannot read the drop: {explain(error)}")
+        if refusal:
+            state, code, reason = refusal
+            return status._replace(state=state, reason_code=code, reason=reason, ended=now, tasks=None), Plan()
+        if plan.script and plan.script[0] in JobFolder.RESERVED:
+            plan = replace(plan, script=(JobFolder.aside(plan.script[0]), *plan.script[1:]))
+        return status, plan
+
+    def _described(self, status: Status, drop: Drop, entry: Path) -> Status:
+        options, script = drop.plan.options, drop.plan.script
+        held = _reserved_in(entry) if entry.is_dir() else [name for name in JobFolder.RESERVED if name == entry.name]
+        moved = [f"the drop's own {name} was moved aside" for name in held]
+        default_name = script[0] if script else status.name
+        command = script or options.command
+        return status._replace(
+            name=options.name or default_name,
+            kind=drop.kind,
+            command=command,
+            notes=(*drop.notes, *moved),
+            pool=drop.pool,
+            request=asked_for(options),
+        )
+
+    def _place_all(self, jobs: list[Status]) -> None:
+        placed, failure = [], None
+        for status in jobs:
+            try:
+                self._place(status)
+                placed.append(status)
+            except OSError as error:
+                failure = error
+        durable.sync(self._boxes.outbox)
+        for status in placed:
+            del self.unfinished[status.id]
+            if status.state.is_final:
+                log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
+            else:
+                log.info("job %d (%s) is accepted", status.id, status.name)
+            self._books.enter(status)
+            self.relink(status.drop)
+        if failure:
+            raise failure
+
+    def _place(self, status: Status) -> None:
+        """Step 3. Each part of it can be done again."""
+        stage, target = self._boxes.stage(status.id), self._outbox.folder(status).where
+        entry = f"{stage}/{status.drop}"
+        if (is_whole := os.path.lexists(entry)) or (os.path.exists(stage) and os.listdir(stage)):
+            folder = JobFolder(entry if is_whole and is_own_folder(entry, self._account.uid) else stage)
+            self._make_room(folder)
+            durable.rename(folder.where, target)
+        self._drop_refusal(status.id)
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(stage)
+
+    def _make_room(self, folder: JobFolder) -> None:
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            os.unlink(folder.at(JobFolder.environment))
+        for name in _reserved_in(folder.where):
+            others = (f"{JobFolder.aside(name)}.{number}" for number in itertools.count(2))
+            free = next(
+                n for n in itertools.chain([JobFolder.aside(name)], others) if not os.path.lexists(folder.path / n)
+            )
+            durable.rename(folder.path / name, folder.path / free)

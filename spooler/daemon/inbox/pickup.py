@@ -1,0 +1,314 @@
+"""The pickup: follows each entry of an inbox until it is whole, and hands it to the intake."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import stat
+import time
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
+
+from spooler.daemon.faults import RETRY_AFTER, Trouble
+from spooler.daemon.inbox.completeness import Survey, TakesLong, survey
+from spooler.daemon.inbox.inotify import Observer, Watch
+from spooler.daemon.inbox.intake import WITHDRAWN, Intake
+from spooler.daemon.store.outbox import Outbox
+from spooler.daemon.wakeup import Bell
+from spooler.host.account import Account
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import is_drop
+from spooler.model.options import Options
+from spooler.model.settings import Settings
+from spooler.model.status import Status, incomplete
+from spooler.model.target import parse_target
+from spooler.model.units import format_duration
+
+log = logging.getLogger(__name__)
+
+SCAN_EVERY = 2.0
+_BATCH = 64  # drops to a commit, and to a turn of the loop
+_TURN = 0.02
+_SCAN_STEP = 1000
+_MOST_ARRIVALS = 50_000  # more are left for a later scan
+_THREADS = 2
+
+
+@dataclass
+class _Arrival:
+    renamed_in: int | None = None
+    """The inode that was renamed to this name."""
+    signature: int | None = None
+    still_since: float = 0.0
+    looked: float = -math.inf
+    due: float = 0.0
+    """When to look again. Infinite while a thread is looking."""
+    survey: Survey | None = None
+    """Left here by that thread."""
+    reason: str = "not looked at yet"
+    code: str = "incomplete"
+    """Of its refusal, if it comes to that."""
+    stuck: bool = False
+    is_lacking: bool = False
+    job_name: str | None = None
+    """Its ``name`` option."""
+
+
+class Pickup:
+    """All that touches the inbox is done with its owner's rights, and in turns short enough to hold up no one else."""
+
+    def __init__(
+        self,
+        outbox: Outbox,
+        intake: Intake,
+        observer: Observer,
+        settings: Callable[[], Settings],
+        barred: Callable[[], str | None],
+    ) -> None:
+        self.listeners: list[Callable[[], None]] = []
+        self._inbox = outbox.boxes.inbox
+        self._outbox = outbox
+        self._intake = intake
+        self._settings = settings
+        self._barred = barred
+        self._arrivals: dict[str, _Arrival] = {}
+        self._names_in_intake: dict[str, str] = {}
+        """The ``name`` options of drops that are stuck there, so that an earlier job does not answer to them."""
+        self._wake = Bell()
+        self._scan_due = 0.0
+        self._scanning: Iterator[bool] | None = None
+        self._threads = asyncio.Semaphore(_THREADS)
+        self._surveys: set[asyncio.Task[None]] = set()
+        self._trouble = Trouble(f"take the drops of {outbox.account.name}")
+        self._watch = Watch(observer, self._inbox, self.notice)
+
+    @property
+    def _account(self) -> Account:
+        return self._outbox.account
+
+    def notice(self, name: str, renamed_in: bool) -> None:
+        """Look at this name now; with no name, at the whole inbox."""
+        if not name:
+            self._scan_due = 0.0
+        elif is_drop(name) and "/" not in name and (renamed_in or len(self._arrivals) < _MOST_ARRIVALS):
+            try:
+                with self._account.acting():
+                    inode = os.lstat(f"{self._inbox}/{name}").st_ino
+            except (OSError, ValueError):
+                return
+            known = self._arrivals.get(name)
+            if not known or known.renamed_in != (inode if renamed_in else None):
+                self._arrivals.pop(name, None)  # a client's question may have come ahead of the events
+                self._arrivals[name] = _Arrival(inode if renamed_in else None)
+        self._wake.set()
+
+    def waiting(self, name: str) -> Status | None:
+        """The drop that has this name or will give it to its job, if it is in the inbox or on its way out."""
+        if name and name not in self._arrivals:
+            self.notice(name, renamed_in=False)
+        by_option = (entry for entry, arrival in reversed(self._arrivals.items()) if arrival.job_name == name)
+        entry = name if name in self._arrivals else next(by_option, None)
+        if entry and os.path.lexists(self._inbox / entry):
+            arrival = self._arrivals[entry]
+            code = "stuck" if self._trouble.cause or arrival.stuck else "arriving"
+            status = incomplete(entry, self._account.name, code, self._trouble.cause or arrival.reason)
+            return status._replace(name=arrival.job_name or entry)
+        for entry in reversed(self._intake.unrecorded()):
+            if name in (entry, job_name := self._names_in_intake.get(entry, entry)):
+                status = incomplete(entry, self._account.name, "stuck", self._intake.trouble.cause or "being accepted")
+                return status._replace(name=job_name)
+        return None
+
+    def all_waiting(self) -> list[Status]:
+        with contextlib.suppress(OSError), self._account.acting():
+            next(self._scan())
+        names = dict.fromkeys([*self._intake.unrecorded(), *self._arrivals])
+        return [status for status in map(self.waiting, names) if status]
+
+    def withdraw(self, name: str) -> None:
+        """Make a waiting drop a cancelled job, so that its files are kept."""
+        if name in self._intake.unrecorded():
+            raise SpoolError(
+                f"the drop {name} is being accepted; kill it once it has an id: {self._intake.trouble.cause}"
+            )
+        with self._account.acting():
+            if stuck := self._intake.take({name: ("cancelled", WITHDRAWN)}):
+                raise SpoolError(f"the drop {name} is not cancelled: {stuck[name]}")
+            self._forget(name)
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            began = time.monotonic()
+            try:
+                if began >= self._scan_due:
+                    self._watch.renew()
+                with self._account.acting():
+                    self._look()
+                self._trouble.clear()
+                due = min([self._scan_due, *(arrival.due for arrival in self._arrivals.values())])
+            except Exception as error:  # whatever one user's inbox provokes must not stop the daemon
+                self._trouble.report(error)
+                due = time.monotonic() + RETRY_AFTER
+            for listener in list(self.listeners):
+                listener()
+            # With more to do on a shared spool, rest for as long as this took, which leaves the loop to the others.
+            is_flooded = self._settings().shared and (due <= time.monotonic() or self._wake.is_set())
+            await asyncio.sleep(time.monotonic() - began if is_flooded else 0)
+            await self._wake.wait(due - time.monotonic())
+
+    def _look(self) -> None:
+        if time.monotonic() >= self._scan_due:
+            self._intake.resume()
+            scan, self._scanning = self._scanning or self._scan(), None
+            if next(scan):
+                self._scan_due = time.monotonic() + SCAN_EVERY
+            else:
+                self._scanning = scan
+        self._check_inbox()
+        now = time.monotonic()
+        ripe: dict[str, tuple[str, str] | None] = {}
+        for name in [name for name, arrival in self._arrivals.items() if arrival.due <= now][:_BATCH]:
+            arrival = self._arrivals[name]
+            try:
+                if self._is_ripe(name, arrival, ripe):
+                    ripe[name] = (arrival.code, arrival.reason) if arrival.reason else None
+            except FileNotFoundError:
+                self._forget(name)
+            except Exception as error:
+                self._set_back(name, explain(error))
+            if time.monotonic() > now + _TURN:
+                break
+        refused = self._intake.take(ripe) if ripe else {}
+        for name in ripe:
+            if name in refused:
+                self._set_back(name, refused[name])
+            else:
+                self._forget(name)
+
+    def _scan(self) -> Iterator[bool]:
+        """Goes in steps, and yields True after the last. What no event told of is taken in the order that it came."""
+        unseen: list[tuple[int, str]] = []
+        with os.scandir(self._inbox) as entries:
+            for count, entry in enumerate(entries, 1):
+                if entry.name not in self._arrivals and is_drop(entry.name) and len(unseen) < _MOST_ARRIVALS:
+                    with contextlib.suppress(FileNotFoundError):
+                        unseen.append((entry.stat(follow_symlinks=False).st_ctime_ns, entry.name))
+                if count % _SCAN_STEP == 0:
+                    yield False
+        for count, (_, name) in enumerate(sorted(unseen), 1):
+            if name not in self._arrivals:
+                self.notice(name, renamed_in=False)
+            if count % _SCAN_STEP == 0:
+                yield False
+        yield True
+
+    def _check_inbox(self) -> None:
+        """What is in an inbox runs as its owner, so no one else may be able to put anything there."""
+        found = self._inbox.stat()
+        if barred := self._barred():
+            raise SpoolError(barred)
+        if found.st_uid != self._account.uid:
+            raise SpoolError(f"{self._inbox} belongs to uid {found.st_uid}, not to {self._account.name}")
+        if found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise SpoolError(f"others can write to the inbox; check what is in it, then run chmod go-w {self._inbox}")
+
+    def _is_ripe(self, name: str, arrival: _Arrival, ahead: Container[str]) -> bool:
+        """True for a drop to take now. Its ``reason`` is then empty if it is whole, and else says why it is not."""
+        self._outbox.unlink(name)  # the earlier job's result must not pass for this drop's
+        settings = self._settings()
+        seen, arrival.survey = arrival.survey or self._survey(name, arrival), None
+        if seen is None:
+            return False
+        if seen.excess:
+            arrival.code, arrival.reason = "too_large", seen.excess
+            return True
+        arrival.job_name, arrival.is_lacking = seen.options.name, bool(seen.lack)
+        if arrival.job_name:
+            self._outbox.unlink(arrival.job_name)
+        now = time.monotonic()
+        if seen.contents.signature != arrival.signature:
+            age = 0.0 if seen.synced else max(0.0, self._inbox_time() - seen.contents.changed)
+            # A clock stepped forward makes it seem older. It changed since the last look, and before the first, its
+            # age may let it settle but not count as abandoned.
+            arrival.still_since = max(now - min(age, settings.settle), arrival.looked)
+            arrival.signature = seen.contents.signature
+        arrival.looked = now
+        followed = self._followed(name, seen.options, ahead) if seen.synced else None
+        if seen.synced and not followed:
+            arrival.reason = ""
+            return True
+        lack = f"it follows {followed}, which is not accepted yet" if followed else seen.lack
+        still_for = now - arrival.still_since
+        if lack and still_for >= max(settings.abandon_after, settings.settle):
+            arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {lack}"
+            return True
+        arrival.reason = lack or f"waiting until nothing in it has changed for {format_duration(settings.settle)}"
+        arrival.stuck = followed in self._arrivals and (
+            self._arrivals[followed].is_lacking or self._arrivals[followed].stuck
+        )
+        pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if lack else min(SCAN_EVERY, settings.settle - still_for)
+        arrival.due = now + pause
+        return False
+
+    def _followed(self, name: str, options: Options, ahead: Container[str]) -> str | None:
+        """A waiting drop that ``after`` names. Taking this one first would bind it to an older job, or to none."""
+        names = {parse_target(job) for job in (*options.after, *options.after_any)}
+        is_earlier = True
+        for other, arrival in self._arrivals.items() if any(isinstance(job, str) for job in names) else ():
+            is_earlier = is_earlier and other != name
+            if other != name and other not in ahead and (other in names or (is_earlier and arrival.job_name in names)):
+                return other
+        return None
+
+    def _survey(self, name: str, arrival: _Arrival) -> Survey | None:
+        """None for a large drop, which a thread looks at so that it holds up no other."""
+        entry = self._inbox / name
+        renamed_in = arrival.renamed_in == entry.lstat().st_ino
+        is_settled = time.monotonic() - arrival.still_since >= self._settings().settle
+        settled = arrival.signature if is_settled else None
+
+        account = self._account
+
+        def look(small_only: bool) -> Survey:
+            with account.acting():
+                return survey(entry, account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
+
+        async def look_in_thread() -> None:
+            async with self._threads:
+                with contextlib.suppress(Exception):
+                    arrival.survey = await asyncio.to_thread(look, False)
+            arrival.due = time.monotonic() + (0 if arrival.survey else RETRY_AFTER)
+            self._wake.set()
+
+        try:
+            return look(small_only=True)
+        except TakesLong:
+            arrival.due = math.inf
+            if renamed_in:
+                arrival.reason = "being written to the disk"
+            self._surveys.add(task := asyncio.create_task(look_in_thread()))
+            task.add_done_callback(self._surveys.discard)
+            return None
+
+    def _inbox_time(self) -> float:
+        """Now, by the clock that stamps the inbox's files. On NFS that is the server's."""
+        os.utime(self._inbox)
+        return self._inbox.stat().st_ctime
+
+    def _set_back(self, name: str, cause: str) -> None:
+        arrival = self._arrivals[name]
+        if not arrival.stuck:
+            log.warning("cannot take the drop %s, and will keep trying: %s", name, cause)
+        arrival.reason, arrival.stuck, arrival.due = cause, True, time.monotonic() + RETRY_AFTER
+
+    def _forget(self, name: str) -> None:
+        arrival = self._arrivals.pop(name, None)
+        if not self._intake.unfinished:
+            self._names_in_intake.clear()
+        elif arrival and arrival.job_name and name in self._intake.unfinished.values():
+            self._names_in_intake[name] = arrival.job_name
+            return
+        for hidden in filter(None, (name, arrival and arrival.job_name)):
+            self._intake.relink(str(hidden))

@@ -1,0 +1,189 @@
+"""Reading a drop: what kind it is, whether it lacks anything, and how it is to be run.
+
+A drop is whatever a user put there. It is read as text, up to a limit, and only where it is a regular file.
+"""
+
+import os
+import stat
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path, PurePath
+
+from spooler.daemon.store.job_spec import Plan
+from spooler.executor import disk
+from spooler.host.account import Account
+from spooler.model.errors import SpoolError, explain, quote
+from spooler.model.layout import JobFolder
+from spooler.model.options import Options, parse_options
+from spooler.model.script import is_script, read_script
+from spooler.model.submission import Environment, Submission
+from spooler.model.sweep import read_lines
+from spooler.model.text import MAX_TOML, parse_toml, read_start
+
+_PARTS = (
+    JobFolder.manifest,
+    JobFolder.submission,
+    JobFolder.environment,
+    JobFolder.function,
+    JobFolder.argument,
+    JobFolder.map,
+)
+
+
+class Lacking(SpoolError):
+    """Something that the drop needs is not there, and may yet come."""
+
+    def __init__(self, message: str, options: Options | None = None) -> None:
+        super().__init__(message)
+        self.options = options or Options()
+
+
+@dataclass(frozen=True)
+class Drop:
+    kind: str
+    plan: Plan = field(default_factory=Plan)
+    notes: tuple[str, ...] = ()
+    pool: tuple[str, int] | None = None
+
+
+def is_own_folder(entry: Path | str, uid: int) -> bool:
+    found = os.lstat(entry)
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == uid
+
+
+def _as_named(name: str) -> str:
+    return name
+
+
+def read_drop(entry: Path, uid: int, find: Callable[[str], str] = _as_named) -> Drop:
+    """Raises a SpoolError that says why the drop cannot run as it is. ``find`` gives a named file's present name."""
+    try:
+        found = _own(entry, uid)
+        if stat.S_ISDIR(found.st_mode):
+            return _read_bundle(JobFolder(entry), uid, find)
+        if stat.S_ISLNK(found.st_mode):
+            raise SpoolError(f"{entry.name} is a symbolic link; drop the file or the folder itself")
+        if not stat.S_ISREG(found.st_mode):
+            raise SpoolError(f"{entry.name} is neither a file nor a folder")
+        if not found.st_size:
+            raise Lacking(f"{entry.name} is empty")
+        drop = _read_file(entry)
+    except OSError as error:
+        name = PurePath(error.filename or entry).name
+        raise SpoolError(f"cannot read {name}: {error.strerror or explain(error)}") from None
+    if set(drop.plan.options.files) - {entry.name}:
+        raise SpoolError(f"{entry.name} lists files, which only a folder can hold; drop a folder with a job.toml")
+    return drop
+
+
+def _own(path: Path | str, uid: int) -> os.stat_result:
+    if (found := os.lstat(path)).st_uid != uid:
+        raise SpoolError(
+            f"{os.path.basename(path)} belongs to uid {found.st_uid}, not to the inbox's owner; "
+            "copy it in without -a or -p"
+        )
+    return found
+
+
+def _read_file(entry: Path) -> Drop:
+    if entry.suffix.lower() == ".toml":
+        options = _read_options(entry)
+        if not options.command:
+            raise SpoolError(f'{entry.name} has no command; add a line such as command = "python train.py"')
+        return Drop("command", Plan(options))
+    if is_script(entry):
+        return _read_script(entry, (), Plan())
+    raise SpoolError(
+        f"{entry.name} is not a job: drop a folder, a .toml file, or a script (.sh, .py or with a #! line)"
+    )
+
+
+def _read_options(manifest: Path | str) -> Options:
+    return _parse_options(read_start(manifest, MAX_TOML + 1), os.path.basename(manifest))
+
+
+@lru_cache(maxsize=4)  # each drop is read twice, and a burst's are alike
+def _parse_options(data: bytes, name: str) -> Options:
+    table = parse_toml(data, name)
+    try:
+        return parse_options(table)
+    except SpoolError as error:
+        raise SpoolError(f"{name}: {error}") from None
+
+
+def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
+    script = read_script(path, plan.options)
+    plan = replace(
+        plan,
+        options=script.options,
+        script=(path.name, *arguments),
+        script_interpreter=script.interpreter,
+        is_for_slurm=script.is_for_slurm,
+    )
+    return Drop("script", plan, script.notes)
+
+
+def _parts_of(folder: JobFolder, uid: int) -> dict[str, os.stat_result]:
+    """By path. Each must be its owner's."""
+    return {path: _own(path, uid) for path in map(folder.at, _PARTS) if disk.is_there(path)}
+
+
+def _manifest_of(folder: JobFolder, parts: Container[str], uid: int) -> str | None:
+    """Where the folder was made, Job.toml may have been the same file. A client's drop is not searched."""
+    if folder.at(JobFolder.manifest) in parts:
+        return folder.at(JobFolder.manifest)
+    others = () if folder.at(JobFolder.submission) in parts else os.listdir(folder.where)
+    if name := min((name for name in others if name.lower() == JobFolder.manifest.name), default=None):
+        _own(f"{folder.where}/{name}", uid)
+    return name and f"{folder.where}/{name}"
+
+
+def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Drop:
+    parts = _parts_of(folder, uid)
+    manifest = _manifest_of(folder, parts, uid)
+    plan = Plan(_read_options(manifest) if manifest else Options())
+    pool = None
+    if (path := folder.at(JobFolder.submission)) in parts:
+        sent = Submission.read(path)
+        # The copy of a job's folder has none, and runs as any drop does, in its owner's login environment.
+        environment = Environment.read(path) if (path := folder.at(JobFolder.environment)) in parts else None
+        added = sent.options._replace(env=environment.given) if environment else sent.options
+        options, pool = plan.options if added == Options() else plan.options.overridden_by(added), sent.pool
+        plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=environment)
+        if sent.script:
+            return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], plan)
+    pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
+    if plan.options.command and parts.keys() >= set(pickles):
+        raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
+    if not plan.options.command:
+        if parts.keys().isdisjoint(pickles):
+            raise Lacking("the folder has neither function and argument nor a job.toml with a command", plan.options)
+        for path in pickles:
+            found = parts.get(path)
+            if found and stat.S_ISLNK(found.st_mode):
+                found = os.stat(path) if os.path.exists(path) else None
+            if not found or not found.st_size:
+                raise Lacking(f"{os.path.basename(path)} is {'empty' if found else 'missing'}", plan.options)
+            if not stat.S_ISREG(found.st_mode):
+                raise SpoolError(f"{os.path.basename(path)} is not a regular file")
+    for name in plan.options.files:
+        if not os.path.exists(folder.path / find(name)):
+            raise Lacking(f"{name}, which files lists, is missing", plan.options)
+    if (each := plan.options.each) and not each.startswith(("/", "~")) and not os.path.exists(folder.path / find(each)):
+        raise Lacking(f"{each}, which each names, is missing", plan.options)
+    if plan.options.chunksize and not plan.options.command and not folder.inputs.exists():
+        raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")
+    return Drop("command" if plan.options.command else "function", plan, pool=pool)
+
+
+def read_each(entry: Path, options: Options, account: Account) -> list[str]:
+    if not options.each:
+        return []
+    start = entry if entry.is_dir() else Path(account.expand(options.cwd or ""))
+    if not (path := start / account.expand(options.each)).is_absolute():
+        raise SpoolError(f"each = {quote(options.each)} is not in the drop; give its full path, or drop a folder")
+    try:
+        return read_lines(path)
+    except OSError as error:
+        raise SpoolError(f"each: cannot read {options.each}: {error.strerror}") from None

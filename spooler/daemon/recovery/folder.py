@@ -1,0 +1,190 @@
+"""What a job's folder says of it, for a rebuild.
+
+Called with the owner's rights. The owner and the job can write anything here, so a status is taken only if every field
+has its type, and then only as a claim. A fault of the machine's is raised, so that it is not held against a job.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spooler.daemon.faults import may_pass
+from spooler.daemon.inbox.reader import Drop, read_drop, read_each
+from spooler.daemon.store.environments import GONE, Environments
+from spooler.host.account import Account
+from spooler.model import durable
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import Boxes, JobFolder, disk_name
+from spooler.model.options import Options
+from spooler.model.states import State
+from spooler.model.status import Status, seconds_of, timestamp
+from spooler.model.submission import Submission
+from spooler.model.sweep import MAX_TASKS
+from spooler.model.target import Key
+from spooler.model.text import read_start
+
+_MOST_STATUS = 16 << 20
+
+
+class Remains(NamedTuple):
+    claim: Status | None = None
+    """None if status.json is missing, or is not a status."""
+    text: bytes = b""
+    has_output: bool = False
+    """A job's process makes its logs before it runs anything of the user's."""
+    begun: int = 0
+    """The highest attempt that has left a trace."""
+
+    def is_copy_of(self, status: Status) -> bool:
+        return self.text.rstrip() == status.encode().encode()
+
+
+@contextlib.contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SpoolError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
+        _raise_if_passing(error)
+
+
+def _raise_if_passing(error: BaseException) -> None:
+    """A read is told to try again if someone holds a lease on the file, which its owner can do for ever."""
+    for cause in (error, error.__context__):
+        if cause and may_pass(cause) and not isinstance(cause, BlockingIOError):
+            raise cause
+
+
+def names_in(folder: Path) -> list[str]:
+    with _unless_unreadable():
+        return os.listdir(folder)
+    return []
+
+
+def _numbers_in(folder: Path) -> list[int]:
+    return [int(name) for name in names_in(folder) if name.isascii() and name.isdecimal() and len(name) < 10]
+
+
+def read_remains(folder: JobFolder) -> Remains:
+    claim, text = None, b""
+    with _unless_unreadable():
+        text = read_start(folder.status, _MOST_STATUS)
+        claim = _checked(Status.from_json(json.loads(text)))
+    names = names_in(folder.path)
+    has_output = _has_output(folder, names)
+    begun = int(has_output)
+    for number in _numbers_in(folder.attempts) if folder.attempts.name in names else ():
+        kept = names_in(folder.attempt(number).path)
+        if _has_output(folder, kept):
+            begun = max(begun, number + has_output)
+        elif folder.status.name in kept:
+            begun = max(begun, number)
+    return Remains(claim, text, has_output, begun)
+
+
+def _has_output(folder: JobFolder, names: list[str]) -> bool:
+    return any(path.name in names for path in (folder.stdout, folder.stderr, folder.result))
+
+
+def read_tasks(folder: JobFolder) -> Iterator[tuple[int, Remains]]:
+    """A task has a folder from its start on."""
+    for thousand in _numbers_in(folder.tasks):
+        for number in _numbers_in(folder.tasks / str(thousand)):
+            if number // 1000 == thousand and number < MAX_TASKS:
+                remains = read_remains(folder.task(number))
+                yield (
+                    number,
+                    remains if remains.claim and remains.claim.task == number else remains._replace(claim=None),
+                )
+
+
+def _checked(status: Status) -> Status:
+    """Raises a ValueError, or the like, for a status that the daemon would stumble over later."""
+    command = status.command or ()
+    texts = [status.name, status.drop, status.reason, status.reason_code, status.kind or "", *status.notes]
+    texts += [*([command] if isinstance(command, str) else command), *dict(status.inputs or {}).values()]
+    whole = [status.id, status.attempt, status.retries_left, status.request.cpus, status.request.gpus]
+    whole += [*status.allocation.cpus, *status.allocation.gpus, *dict(status.tasks or {}).values()]
+    unless_none = status.exit_code, status.signal, status.task, status.request.mem, status.request.gpu_mem
+    whole += [number for number in (*unless_none, status.usage.peak_mem) if number is not None]
+    real = [number for number in (status.request.time, status.usage.cpu_seconds) if number is not None]
+    if not (
+        all(type(text) is str for text in texts)
+        and all(type(number) is int for number in whole)
+        and all(type(number) in (int, float) and 0 <= number < 2**62 for number in (*whole, *real))
+        and all(type(part) is tuple for part in (status.notes, status.after, status.after_any))
+        and all(type(part) in (dict, type(None)) for part in (status.tasks, status.inputs))
+        and all(Key.of(job).plain() == job for job in (*status.after, *status.after_any))
+        and all(map(State, status.tasks or ()))
+        and status.state is not State.INCOMPLETE
+        and (status.ended or not status.state.is_final)
+        and status.attempt
+        and len(os.fsencode(status.name + status.drop)) < 8000
+    ):
+        raise ValueError
+    times = ("submitted", "started", "ended", "retry_at")
+    stamps: dict[str, Any] = {
+        name: timestamp(seconds_of(at)) if (at := getattr(status, name)) else None for name in times
+    }
+    return status._replace(**stamps)
+
+
+def read_anew(folder: JobFolder, job: Status, account: Account, environments: Environments) -> Drop:
+    """The drop that the folder was made from. Raises a SpoolError that says why it cannot run as it is now."""
+    folder = JobFolder(Path(os.path.realpath(folder.path)))  # its owner may have moved it to a larger disk
+    try:
+        entry = _entry(folder, job)
+        drop = read_drop(entry, account.uid, _since_accepted)
+        each = drop.plan.options.each
+        listed = drop.plan.options._replace(each=_since_accepted(each) if each and entry.is_dir() else each)
+        plan = replace(drop.plan, lines=read_each(entry, listed, account))
+        digest = Submission.read(folder.submission).environment if plan.python else None
+    except Exception as error:  # one bad folder must not stop the rebuild at each start
+        _raise_if_passing(error)
+        raise SpoolError(explain(error)) from None
+    if digest and not environments.is_login(account.name, job.id, job.drop):
+        if not (environment := environments.read(account.name, digest)):
+            return replace(drop, plan=replace(plan, obstacle=GONE))
+        plan = replace(
+            plan, options=plan.options.overridden_by(Options(env=environment.given)), environment=environment
+        )
+    return replace(drop, plan=plan)
+
+
+def _since_accepted(name: str) -> str:
+    top, slash, rest = os.path.normpath(name).partition("/")
+    return f"{JobFolder.aside(top)}{slash}{rest}" if top in JobFolder.RESERVED else name
+
+
+def _entry(folder: JobFolder, job: Status) -> Path:
+    """The folder itself, unless the drop was one file. A job may since have written others beside that."""
+    names = names_in(folder.path)
+    if folder.submission.name in names or job.kind == "function":
+        return folder.path
+    dropped = JobFolder.aside(job.drop) if job.drop in JobFolder.RESERVED else job.drop
+    if dropped in names and (job.kind == "script" or dropped.lower().endswith(".toml")):
+        return folder.path / dropped
+    if job.kind or folder.manifest.name in map(str.lower, names) or folder.function.name in names:
+        return folder.path
+    own = [name for name in names if name not in JobFolder.RESERVED and not name.startswith(".")]
+    own = [name for name in own if disk_name(name) == job.name] or own
+    return folder.path / own[0] if len(own) == 1 else folder.path
+
+
+def return_environments(boxes: Boxes, account: Account, environments: Environments) -> None:
+    """To the drops that were half accepted: theirs may have been taken out already, and they are to be read again."""
+    for number in _numbers_in(boxes.intake):
+        for name in names_in(Path(boxes.stage(number))):
+            folder = JobFolder(f"{boxes.stage(number)}/{name}")
+            with _unless_unreadable():
+                if os.path.lexists(folder.environment) or environments.is_login(account.name, number, name):
+                    continue
+                if environment := environments.read(account.name, Submission.read(folder.submission).environment):
+                    durable.create(folder.environment, environment.data, 0o400)
+                    durable.sync(folder.path)
+                else:
+                    durable.create(boxes.refusal(number), f"bad_drop {GONE}".encode())
+                    durable.sync(boxes.intake)

@@ -1,0 +1,157 @@
+"""Which folder is which job's, for a rebuild.
+
+A folder's owner is the user whose outbox it is in. Its id is only what that user has called it, so it must agree with
+what the daemon noted in ``state/``, where that is still there.
+"""
+
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from spooler.daemon.context import Site
+from spooler.daemon.faults import may_pass
+from spooler.daemon.recovery.folder import Remains, names_in, read_remains
+from spooler.daemon.recovery.job_state import Trace
+from spooler.daemon.store.attempt_record import RecordFile
+from spooler.daemon.store.outbox import Outbox
+from spooler.executor import cgroup, tree
+from spooler.host.machine import boot_id
+from spooler.model import durable
+from spooler.model.layout import JobFolder, attempt_in, disk_name, id_in
+
+log = logging.getLogger(__name__)
+
+_GAP = 1000  # between the ids of folders that are ahead of the list of owners, as after a restore from a backup
+_HIGHEST_UNLISTED = 10**8
+_MOST_TOLD = 20  # of each user's folders that are left alone
+
+
+class Entry(NamedTuple):
+    id: int
+    outbox: Outbox
+    name: str
+    remains: Remains
+    traces: dict[int, Trace]
+    """By task; a job's own is under -1."""
+
+
+class Census:
+    def __init__(self, site: Site) -> None:
+        self.left_alone: Counter[str] = Counter()
+        self.unlisted: list[tuple[int, int, str]] = []
+        """What the list of owners has to learn."""
+        self._site = site
+        self._is_shared = site.resources.settings.shared
+        self._traces = self._read_records()
+        self._folders: defaultdict[int, list[tuple[Outbox, str]]] = defaultdict(list)
+        for user in site.users:
+            with user.account.acting():
+                if not os.access(outbox := user.outbox.boxes.outbox, os.R_OK | os.X_OK, effective_ids=True):
+                    log.warning("%s cannot be read, so the jobs in it are forgotten", outbox)
+                for name in sorted(names_in(outbox)):
+                    if job_id := id_in(name):
+                        self._folders[job_id].append((user.outbox, name))
+        self._owners, listed, self._last_lease = site.books.ledger.owners.look_up({*self._folders, *self._traces})
+        self._has_list = bool(listed)
+        self.last_id = max([listed, *self._traces])
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._folders and not self._traces
+
+    def _read_records(self) -> dict[int, dict[int, Trace]]:
+        traces: dict[int, dict[int, Trace]] = {}
+        layout = self._site.layout
+        for key, attempt in sorted(filter(None, map(attempt_in, os.listdir(layout.records)))):
+            file = RecordFile(layout.record(key, attempt), self._is_shared)
+            is_held, record = file.is_held(), file.read()
+            is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and cgroup.members(record.cgroup))
+            has_begun = is_alive or record.boot != boot_id() or any((record.started, record.ending, record.stop))
+            first = record.started if record.boot == boot_id() and not record.ending else None
+            trace = Trace(attempt, file.booked(), has_begun, is_over=not (is_alive or (first and tree.is_alive(first))))
+            traces.setdefault(key.id, {})[key.task] = trace
+        return traces
+
+    def entries(self) -> Iterator[Entry]:
+        """In the order of their ids."""
+        contested = []
+        for job_id in sorted({*self._folders, *self._traces}):
+            traces = self._traces.get(job_id, {})
+            booked = next((trace.booked.user for trace in traces.values() if trace.booked), None)
+            entries = self._believed(job_id, booked or self._owner_of(job_id), traces)
+            if not entries and booked:  # its folder is gone, but it holds what it booked all the same
+                entries = [Entry(job_id, self._site.users[booked].outbox, "job", Remains(), traces)]
+            if entries:
+                self.last_id = max(self.last_id, job_id)
+            if len(entries) > 1:
+                contested += entries
+            elif entries:
+                yield self._listed(entries[0])
+        yield from map(self._listed, filter(None, map(self._renumbered, contested)))
+
+    def _owner_of(self, job_id: int) -> str | None:
+        """A list from a backup ends with ids that have gone to others since, so there it only settles a dispute."""
+        owner = self._owners.get(job_id)
+        if job_id in self._last_lease and all(outbox.account.name != owner for outbox, _ in self._folders[job_id]):
+            return None
+        return owner
+
+    def _believed(self, job_id: int, owner: str | None, traces: dict[int, Trace]) -> list[Entry]:
+        """One folder at most for each user."""
+        believed: dict[str, Entry] = {}
+        found = [self._read(job_id, *folder, traces) for folder in self._folders.pop(job_id, ())]
+        for entry in sorted(filter(None, found), key=_doubtfulness):
+            user, claim = entry.outbox.account.name, entry.remains.claim
+            may_be_far = not self._has_list or (claim and not self._is_shared)
+            if claim and (claim.id, disk_name(claim.name), claim.task) != (job_id, entry.name, None):
+                self._leave(entry, "its status.json is another job's")
+            elif owner and owner != user and self._is_shared:
+                self._leave(entry, "that id was not given to its owner")
+            elif job_id > max(self.last_id + _GAP, _HIGHEST_UNLISTED if may_be_far else 0):
+                self._leave(entry, "no job was given that id")
+            elif user in believed:
+                self._leave(entry, "another folder has that id")
+            else:
+                believed[user] = entry._replace(name=claim.name) if claim else entry
+        return list(believed.values())
+
+    def _read(self, job_id: int, outbox: Outbox, folder: str, traces: dict[int, Trace]) -> Entry | None:
+        name, path = folder.rpartition("@")[0], outbox.boxes.outbox / folder
+        with outbox.account.acting():
+            is_folder = name == disk_name(name) and os.path.isdir(path)
+            return Entry(job_id, outbox, name, read_remains(JobFolder(path)), traces) if is_folder else None
+
+    def _leave(self, entry: Entry, why: str) -> None:
+        user = entry.outbox.account.name
+        self.left_alone[user] += 1
+        if self.left_alone[user] <= _MOST_TOLD:
+            log.warning("%s is left alone, since %s", entry.outbox.boxes.folder(entry.name, entry.id).path, why)
+
+    def _renumbered(self, entry: Entry) -> Entry | None:
+        """Nothing says which of several users had the id, so none keeps it, and none loses a job."""
+        old, new = (entry.outbox.boxes.folder(entry.name, number).path for number in (entry.id, self.last_id + 1))
+        try:
+            with entry.outbox.account.acting():
+                durable.rename(old, new)
+                durable.sync(new.parent)
+        except OSError as error:
+            if may_pass(error):
+                raise
+            self._leave(entry, "several users have a folder with that id")
+            return None
+        self.last_id += 1
+        log.warning("several users have a folder with the id %d, so %s is now job %d", entry.id, old, self.last_id)
+        return entry._replace(id=self.last_id, traces={})
+
+    def _listed(self, entry: Entry) -> Entry:
+        if self._owners.get(entry.id) != entry.outbox.account.name:
+            self.unlisted.append((entry.id, entry.id, entry.outbox.account.name))
+        return entry
+
+
+def _doubtfulness(entry: Entry) -> tuple[bool, bool]:
+    """People copy each other's folders, and one from another spool may have the id of a job here."""
+    claim = entry.remains.claim
+    return not claim, not claim or claim.user != entry.outbox.account.name

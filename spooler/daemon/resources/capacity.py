@@ -1,0 +1,77 @@
+"""What the spool has to give out: the settings, or else what the machine has."""
+
+import math
+import time
+
+from spooler.daemon.resources.gpu_inventory import Cards
+from spooler.daemon.scheduling.scheduler import Capacity, Wait, misfit, over_cap
+from spooler.host import machine
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Layout
+from spooler.model.options import Options
+from spooler.model.settings import Settings
+from spooler.model.status import Request
+from spooler.model.units import format_duration, format_size
+
+_DETECT_EVERY = 2.0
+_LEAST_GPU_WEIGHT = 4
+
+
+class Resources:
+    def __init__(self, layout: Layout, settings: Settings, cards: Cards) -> None:
+        self.settings = settings
+        self.cards = cards
+        self._layout = layout
+        self._detect()
+
+    def _detect(self) -> None:
+        self._detected = Capacity(machine.usable_cpus(), machine.cores_idle_first(), machine.usable_memory())
+        self._detected_at = time.monotonic()
+
+    def capacity(self) -> Capacity:
+        if time.monotonic() - self._detected_at > _DETECT_EVERY:
+            self._detect()
+        settings, found = self.settings, self._detected
+        cards = self.cards.chosen(settings.capacity_gpus)
+        cpus = settings.capacity_cpus or found.cpus
+        gpu_weight = settings.shares_gpu_weight or max(_LEAST_GPU_WEIGHT, cpus / max(1, len(cards)))
+        return Capacity(cpus, found.cores, settings.capacity_mem or found.mem, cards, gpu_weight)
+
+    def resolve(self, options: Options, user: str) -> Request:
+        """What a job with these options books."""
+        capacity, limits = self.capacity(), self.settings.limits_of(user)
+        if options.gpu_mem and options.gpus == 0:
+            raise SpoolError("gpu_mem is given, but gpus is 0")
+        gpus = options.gpus or int(bool(options.gpu_mem))
+        cpus = 1 if options.cpus is None else options.cpus
+        if gpus and options.cpus is None and capacity.cards:
+            each = self.settings.capacity_cpus_per_gpu
+            each = max(1, capacity.cpus // len(capacity.cards) // 2) if each is None else each
+            if options.gpu_mem:  # a part of a card comes with that part of its CPUs
+                each = math.ceil(each * options.gpu_mem / max(options.gpu_mem, *(c.mem or 0 for c in capacity.cards)))
+            cpus = min(gpus * each, capacity.cpus, limits.cpus or capacity.cpus)
+        # A job with no limit of its own would slip under the user's.
+        ceilings = [size for size in (limits.max_mem, limits.mem) if size]
+        mem = options.mem or limits.default_mem or (min(*ceilings, capacity.mem) if ceilings else None)
+        return Request(cpus, mem, gpus, options.time or limits.default_time or limits.max_time, options.gpu_mem)
+
+    def misfit(self, request: Request, user: str) -> str | None:
+        capacity, limits = self.capacity(), self.settings.limits_of(user)
+        if reason := misfit(request, capacity):
+            no_nvml = self.cards.no_nvml
+            return f"{reason} ({no_nvml})" if request.gpus and no_nvml and not capacity.cards else reason
+        if request.mem and limits.max_mem and request.mem > limits.max_mem:
+            return f"asks for {format_size(request.mem)} of memory, and a job may have {format_size(limits.max_mem)}"
+        if request.time and limits.max_time and request.time > limits.max_time:
+            return f"asks for {format_duration(request.time)}, and a job may have {format_duration(limits.max_time)}"
+        return over_cap(request, limits)
+
+    def lack_of_disk(self) -> Wait | None:
+        least = self.settings.limits_min_free_disk
+        for folder in (self._layout.users if self.settings.shared else self._layout.boxes.outbox, self._layout.state):
+            try:
+                if machine.free_disk(folder) < least:
+                    return Wait("disk", f"waiting for disk space: less than {format_size(least)} is free in {folder}")
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        return None

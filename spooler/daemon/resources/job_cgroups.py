@@ -1,0 +1,134 @@
+"""The means by which this daemon holds jobs to their limits: cgroups if it can have them, else the watch.
+
+On a shared spool each user has a branch, with a group for their launchers and one for each attempt. They may write to
+the doors of their attempts' groups and no others, so they can move a process into a job of theirs but never out.
+"""
+
+import errno
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Container, Sequence
+from functools import partial
+from pathlib import Path
+
+from spooler.daemon.scheduling.scheduler import LEAST_COST
+from spooler.daemon.store.attempt_record import RecordFile
+from spooler.executor import cgroup
+from spooler.executor.protocol import Cgroup
+from spooler.host import cgroups, devices, systemd
+from spooler.host.account import Account
+from spooler.host.cgroups import Cgroups, NoCgroups
+from spooler.host.gpus import Card
+from spooler.model.errors import explain
+from spooler.model.layout import Layout, has_systemd
+from spooler.model.settings import Settings
+from spooler.model.status import Status
+
+log = logging.getLogger(__name__)
+
+_LAUNCHERS = "launchers"
+
+
+class Confinement:
+    def __init__(self, layout: Layout, settings: Settings, is_service: bool = False) -> None:
+        self.cgroups: Cgroups | None = None
+        self.lack: NoCgroups | None = None
+        self._prefix = f"spooler-{hashlib.sha256(os.fsencode(layout.root)).hexdigest()[:10]}"
+        self._scope = systemd.Scope(self._prefix) if is_service and has_systemd() else None
+        self.choose(settings)
+
+    def choose(self, settings: Settings) -> None:
+        self._settings = settings
+        try:
+            if not settings.limits_cgroups:
+                raise NoCgroups("limits.cgroups is false", "take that line out of spooler.toml")
+            self.cgroups, self.lack = (
+                self.cgroups or cgroups.find(self._prefix, self._scope.anchor if self._scope else None),
+                None,
+            )
+        except NoCgroups as lack:
+            self.cgroups, self.lack = None, lack
+
+    def renew_scope(self) -> bool:
+        """True if the scope had lost its anchor, so that launchers from before cannot serve any more."""
+        if not self._scope or self._scope.is_anchored():
+            return False
+        log.warning("the jobs' scope was stopped; asking systemd for another")
+        try:
+            self._scope, self.cgroups = systemd.Scope(self._prefix), None
+        except systemd.NoScope as error:
+            raise BlockingIOError(errno.EAGAIN, str(error)) from None
+        self.choose(self._settings)
+        return True
+
+    @property
+    def denies_devices(self) -> bool:
+        return bool(self._settings.shared and self.cgroups and self.cgroups.parent.devices)
+
+    def _branch(self, account: Account) -> Cgroups | None:
+        if not self.cgroups or not self._settings.shared:
+            return self.cgroups
+        branch = self.cgroups.branch(f"{self._prefix}-user-{account.uid}")
+        if branch.parent.version == 2:  # a move needs the right to write where its two ends meet
+            os.chown(cgroup.doors(branch.parent)[0], account.uid, -1)
+        return branch
+
+    def placer(self, account: Account) -> Callable[[int], None] | None:
+        """What takes a launcher or a login shell out of the daemon's own cgroups, where that is needed."""
+        folders = (
+            [str(folder) for folder in set(cgroups.own_folders(self._scope.anchor).values())] if self._scope else []
+        )
+        if self._settings.shared and (branch := self._branch(account)):
+            group = branch.ensure(_LAUNCHERS)
+            cgroup.write(group.pids, "pids.max", self._settings.limits_processes)
+            devices.deny(group, devices.cards_other_than(()))
+            folders += cgroup.folders(group)
+        return partial(_place, folders) if folders else None
+
+    def cards_as_seen(self, cards: Sequence[Card]) -> list[int]:
+        """CUDA numbers from 0 the cards that a process can open."""
+        return list(range(len(cards))) if self._is_ruled(cards) else [card.index for card in cards]
+
+    def _is_ruled(self, cards: Sequence[Card]) -> bool:
+        return self.denies_devices and all(card.minor is not None for card in cards)
+
+    def enclose(self, status: Status, account: Account, record: RecordFile, cards: Sequence[Card]) -> Cgroup | None:
+        """The record names the group before it exists, so that no crash can leave one that nobody will remove."""
+        try:
+            if not (branch := self._branch(account)):
+                if record.read().cgroup:  # named by an earlier daemon, which had cgroups
+                    record.append(cgroup=None)
+                return None
+            group = branch.named(f"{self._prefix}-{status.key}-{status.attempt}")
+            if not self._settings.shared:  # v1 has a hierarchy for each, and these two would only cost time
+                group = group._replace(devices=None, quota=None)
+            record.append(cgroup=group)
+            branch.create(group, status.allocation.cpus, status.booking.mem, self._settings.limits_processes)
+            if self._settings.shared and not status.booking.cpus:
+                branch.throttle(group, LEAST_COST)
+            if self._is_ruled(cards):
+                devices.deny(group, devices.cards_other_than([card.minor or 0 for card in cards]))
+            for door in cgroup.doors(group) if account.rights else ():
+                os.chown(door, account.uid, -1)
+            return group
+        except OSError as error:
+            if self._settings.shared:  # there, others rely on this job's limits
+                raise
+            log.warning("job %s gets no cgroup, so its limits are only watched: %s", status.key, explain(error))
+            record.append(cgroup=None)
+            return None
+
+    def tidy(self, busy: Container[int]) -> None:
+        """Remove the branches that hold no process, but for those of the ``busy`` uids."""
+        for folder in Path(self.cgroups.parent.pids).glob(f"{self._prefix}-user-*") if self.cgroups else ():
+            if self.cgroups and int(folder.name.rpartition("-")[2]) not in busy:
+                branch = self.cgroups.named(folder.name)
+                if not cgroup.members(branch):
+                    cgroup.remove(branch)
+
+
+def _place(folders: list[str], pid: int) -> None:
+    for folder in folders:
+        if os.access(f"{folder}/cgroup.procs", os.W_OK):  # under v1, a user's systemd has only its own hierarchy
+            cgroup.write(folder, "cgroup.procs", pid)

@@ -1,0 +1,1 @@
+"""From the scheduler's decision to start a job to its final status."""

@@ -1,0 +1,302 @@
+"""One attempt, from its booking to its final status. A new one and an adopted one take the same path."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from spooler.daemon.context import Site
+from spooler.daemon.faults import RETRY_AFTER, Trouble, may_pass
+from spooler.daemon.running.kill_timer import Backstop
+from spooler.daemon.running.launcher_pool import Interpreter, Launcher
+from spooler.daemon.running.orphan import Orphan
+from spooler.daemon.running.outcome import RELAYING, STOPPING, conclude
+from spooler.daemon.running.prepare import Setting, prepare
+from spooler.daemon.scheduling.scheduler import ends_by
+from spooler.daemon.store.attempt_record import POLL, RecordFile
+from spooler.executor import cgroup, disk, protocol, tree
+from spooler.executor.protocol import Cgroup, Launch, Record, Stop
+from spooler.host.gpus import Card
+from spooler.host.machine import boot_id, step_onto
+from spooler.host.processes import owner_of
+from spooler.model.errors import Refused, SpoolError, explain
+from spooler.model.states import State
+from spooler.model.status import Status, Usage, timestamp
+from spooler.model.target import Key
+from spooler.model.text import decode, read_start
+from spooler.model.units import format_duration
+
+log = logging.getLogger(__name__)
+
+_LAUNCHERS_TO_TRY = 4
+_SHUTDOWN_TAKES = 5.0
+_START_PATIENCE = 60.0
+
+
+class Attempt:
+    def __init__(self, site: Site, status: Status) -> None:
+        self.key = status.key
+        is_shared = site.resources.settings.shared
+        self.record = RecordFile(site.layout.record(status.key, status.attempt), is_shared)
+        self.cgroup: Cgroup | None = None
+        self.orphan: Orphan | None = None
+        self.peak_mem = 0
+        """The most that the patrol has seen."""
+        self._site = site
+        self._books = site.books
+        self._user = site.users[status.user]
+        self._tries = 0
+        self._first: protocol.Process | None = None
+        self._is_new = False
+        """Nothing has been added to its record since it was made."""
+        self._began = time.monotonic()
+        self._backstop = (
+            Backstop(self.record, self._user.account.uid, self._user.outbox.folder(status)) if is_shared else None
+        )
+
+    @property
+    def status(self) -> Status:
+        return self._books.live[self.key]
+
+    def create_record(self, started: Status) -> None:
+        self.record.create(started)
+        self._is_new = True
+
+    def cancel(self, grace: float | None) -> None:
+        status = self.status
+        grace = status.grace if grace is None else grace
+        self._order(Stop(grace))
+        log.info("job %s (%s) is told to stop", status.key, status.name)
+        self._books.change(
+            status.becomes(State.RUNNING, STOPPING, f"stopping: TERM, then KILL after {format_duration(grace)}")
+        )
+
+    def stop_over_limit(self, why: str, found: int, grace: float) -> None:
+        with contextlib.suppress(OSError):  # the patrol comes by again
+            earlier = self.record.read().stop
+            if not earlier or earlier.grace > grace:
+                self._order(Stop(grace, why, found))
+
+    def tell_of_wait_for_room(self) -> None:
+        """A function that has returned stays running for as long as its result does not fit."""
+        status = self.status
+        with contextlib.suppress(OSError):
+            self._first = self._first or self.record.read().started
+        waits = bool(self._first and cgroup.read(f"/proc/{self._first.pid}", "comm") == disk.WAITS_FOR_ROOM)
+        if waits and status.reason_code == "running":
+            self._books.change(status.becomes(State.RUNNING, "disk", "waiting for room on the disk for its result"))
+        elif not waits and status.reason_code == "disk":
+            self._books.change(status.becomes(State.RUNNING, "running", "running"))
+
+    def _order(self, stop: Stop) -> None:
+        """The launcher holds the deadline, so the KILL comes even if the daemon is gone by then."""
+        self._is_new = False
+        try:
+            self.record.append(stop=stop)
+        except OSError:
+            if self.record.read().stop != stop and os.path.exists(self.record.path):
+                raise  # if only the user's copy is spoilt, the backstop carries the order out
+        record, spawned = self.record.read(), self.record.spawned()
+        self._arm(record)
+        if record.boot != boot_id():
+            return
+        with contextlib.suppress(ProcessLookupError):
+            claimed = record.launcher
+            if claimed and tree.is_alive(claimed) and owner_of(claimed.pid) == self._user.account.uid:
+                os.kill(claimed.pid, protocol.ORDER_SIGNAL)
+            elif not record.started and spawned and tree.is_alive(spawned):
+                # Ends an interpreter that hangs at its start. A launcher that has yet to claim the attempt will find
+                # the order, so no job's process can be in its group.
+                os.killpg(spawned.pid, protocol.ORDER_SIGNAL)
+
+    def _arm(self, record: Record) -> None:
+        if self._backstop and record.boot == boot_id():
+            if record.sent:
+                self._backstop.arm(ends_by(self.status, record.sent))
+            if record.stop:
+                self._backstop.arm(time.monotonic() + record.stop.grace + protocol.TO_FETCH * bool(self.status.dask))
+
+    async def _unless_given_up(self, waiting: Coroutine[Any, Any, bool]) -> bool:
+        if not self._backstop:
+            return await waiting
+        tasks = asyncio.create_task(waiting), asyncio.create_task(self._backstop.given_up.wait())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return tasks[0].done() and tasks[0].result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def run(self, booked: asyncio.Event | None) -> Status:
+        """Returns the final status, for the caller to book, once no process of the attempt is left."""
+        if booked:
+            await booked.wait()
+        trouble = Trouble(f"see to job {self.key}")
+        notes = asyncio.create_task(self._pass_on_notes()) if self.status.dask else None
+        while True:
+            try:
+                record, failure = await self._until_over(adopted=not booked)
+                record = await self._wind_up(record)
+                break
+            except OSError as error:
+                trouble.report(error)
+                await asyncio.sleep(RETRY_AFTER)
+        if notes:
+            notes.cancel()
+        if self._backstop:
+            self._backstop.disarm()
+            if self._backstop.forced and record.ending:
+                record = record._replace(ending=record.ending._replace(stopped=self._backstop.forced))
+        if failure:
+            return self.status.becomes(State.FAILED, failure.code, str(failure))
+        seen = self.orphan.usage if self.orphan else Usage()
+        seen = seen._replace(peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
+        final = conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=seen)
+        if final.reason_code == "no_result" and not self._user.outbox.has_folder(final):
+            return final._replace(reason="its folder is gone, so it had nowhere to write its result")
+        return final
+
+    async def _pass_on_notes(self) -> None:
+        """A relay says whether its job has found a worker yet."""
+        while self.status.reason_code == RELAYING:
+            await asyncio.sleep(POLL)
+            with contextlib.suppress(OSError, SpoolError), self._user.account.acting():
+                note = decode(read_start(self._user.outbox.folder(self.status).note, 300))
+                if (status := self.status).reason_code == RELAYING and note.startswith("running"):
+                    self._books.change(status.becomes(State.RUNNING, "running", note, started=timestamp()))
+                elif status.reason_code == RELAYING and note != status.reason:
+                    self._books.change(status.becomes(State.RUNNING, RELAYING, note))
+
+    async def _until_over(self, adopted: bool) -> tuple[Record, Refused | None]:
+        if adopted:
+            self.cgroup = (record := self.record.read()).cgroup
+            self._arm(record)
+        while True:
+            if self._is_new:
+                self._is_new = False
+            else:
+                while not self._has_given_up() and self.record.is_held():
+                    await asyncio.sleep(POLL)
+                record = self.record.read()
+                if record.boot != boot_id() or record.started or record.ending or record.stop or self._has_given_up():
+                    return record, None
+                await self._empty(record)
+            # The lock is free and the record says that nothing began, so nothing can run twice.
+            if adopted:
+                self._books.change(self.status._replace(started=timestamp()))
+            try:
+                await self._launch()
+            except Exception as error:  # whatever one job's plan provokes must not stop the daemon
+                # Others are waiting for what this job has booked, so its owner's full quota cannot hold that for ever.
+                if may_pass(error) and not (self._backstop and time.monotonic() > self._began + _START_PATIENCE):
+                    raise
+                failure = error if isinstance(error, Refused) else Refused("cannot_start", explain(error))
+                return self.record.read(), failure
+
+    def _has_given_up(self) -> bool:
+        return bool(self._backstop and self._backstop.given_up.is_set())
+
+    async def _empty(self, record: Record) -> None:
+        """Only the kernel's word that no process is left frees what the attempt booked."""
+        while record.cgroup and not cgroup.remove(record.cgroup):
+            cgroup.kill(record.cgroup)
+            await asyncio.sleep(POLL)
+        if self._backstop and not record.cgroup:
+            await self._backstop.sweep()
+
+    async def _prepare(self) -> tuple[Interpreter, Launch]:
+        site, user = self._site, self._user
+        if site.confinement.renew_scope():
+            for other in site.users:
+                other.launchers.dismiss_idle()
+        plan = self._books.ledger.plan(self.key.id)
+        login = await site.login_for(user, plan)
+        status, known = self.status, {card.index: card for card in reversed(site.resources.capacity().cards)}
+        cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
+        seen, max_output = site.confinement.cards_as_seen(cards), site.resources.settings.limits_output
+        shape = None if status.task is None else self._books.roster(status.id).shape
+        setting = Setting(site.layout.root, max_output, seen, self._followed(), shape)
+        with user.account.acting():
+            interpreter, launch = prepare(status, plan, login, user.outbox, setting)
+        if status.attempt > 1:
+            user.outbox.put_away_last_attempt(status)
+        self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
+        is_lone = status.task is None and not status.dask and not self._books.waiting[status.user]
+        return interpreter, launch._replace(cgroup=self.cgroup, is_lone=is_lone)
+
+    def _followed(self) -> dict[str, str]:
+        """The folders of the jobs whose results a function may be given, by id and by ticket."""
+        whole = self._books.live[Key(self.key.id)]
+        if not whole.after:
+            return {}
+        roster = self._books.roster(whole.id) if whole.tasks else None
+        if roster and roster.followed is not None:
+            return roster.followed
+        jobs = filter(None, (self._books.get(Key.of(job)) for job in whole.after if whole.kind == "function"))
+        followed = {
+            name: str(self._user.outbox.folder(job).path)
+            for job in jobs
+            for name in (str(job.key), *[job.drop] * (job.task is None))
+        }
+        if roster:
+            roster.followed = followed
+        return followed
+
+    async def _launch(self) -> None:
+        """Returns once the launcher is done with the attempt, or dead."""
+        interpreter, launch = await self._prepare()
+        account, launchers = self._user.account, self._user.launchers
+        idle = None if self._tries else launchers.take_idle(interpreter)
+        launcher = idle or Launcher(account, interpreter, self._site.confinement.placer(account))
+        is_swept = self._backstop and not self.cgroup
+        is_free = False
+        try:
+            self.record.append(spawned=launcher.identity, sent=time.monotonic())
+            if self._backstop:
+                self._arm(self.record.read())
+            descriptor = self.record.lock()
+            try:
+                await self._unless_given_up(launcher.send(launch, descriptor))
+            finally:
+                os.close(descriptor)
+            self._tries += 1
+            is_free = await self._unless_given_up(launcher.done())
+            step_onto(launch.cores)  # they idle until the next start, yet the kernel may leave us beside another job
+            if is_free and is_swept:
+                await self._empty(self.record.read())
+        finally:
+            is_reusable = is_free and not is_swept and account == self._user.account
+            if is_reusable:
+                launchers.put_back(launcher)
+            else:
+                launcher.dismiss()
+        if is_free and self._tries < _LAUNCHERS_TO_TRY:
+            return
+        code, words = (0, "") if is_free else await launcher.last_words()
+        record = self.record.read()
+        was_broken = not launcher.served and code is not None and code >= 0
+        if not (record.started or record.stop or self.record.is_held()) and (
+            was_broken or self._tries >= _LAUNCHERS_TO_TRY
+        ):
+            cause = words or f"it exited with code {code}"
+            raise Refused("bad_interpreter", f"{interpreter.argv[0]} cannot run jobs: {cause}")
+
+    async def _wind_up(self, record: Record) -> Record:
+        """The launcher is done or dead. What it left undone falls to the daemon."""
+        if record.boot != boot_id():
+            return record
+        if record.started and not record.ending:
+            status = self.status
+            log.warning("the launcher of job %s (%s) died", status.key, status.name)
+            if status.reason_code != STOPPING:
+                self._books.change(status.becomes(State.RUNNING, "launcher_died", "running, but its launcher died"))
+            self.orphan = Orphan(status, self.record, self._user.outbox, self._site.resources.settings.limits_output)
+            record = await self.orphan.see_out(record.started, record.cgroup)
+        await self._empty(record)
+        if record.ending and record.ending.interrupted:
+            # If that TERM was a shutdown's, ours is on its way, and the next daemon will know by the boot id.
+            await asyncio.sleep(min(record.ending.time + _SHUTDOWN_TAKES - time.time(), _SHUTDOWN_TAKES))
+        return record

@@ -1,0 +1,97 @@
+"""Whether the Dask clusters that queued jobs name can be reached.
+
+The daemon opens no connection itself. A process of the user looks, and nothing that it says is relied on but for that
+user's own jobs.
+"""
+
+import asyncio
+import contextlib
+import json
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterable
+
+from spooler.daemon.context import Site
+from spooler.daemon.running.prepare import surroundings
+from spooler.daemon.scheduling.scheduler import Reach
+from spooler.executor.paths import BOOT
+from spooler.model.status import Status
+
+_KEPT_FOR = 30.0
+_AGAIN_AFTER = 5.0
+_MOST_EACH = 16
+
+
+class Clusters:
+    def __init__(self, site: Site, tasks: asyncio.TaskGroup, on_change: Callable[[], None]) -> None:
+        self._site = site
+        self._tasks = tasks
+        self._on_change = on_change
+        self._reach: dict[str, dict[str, Reach]] = {}
+        self._wanted: set[tuple[str, str]] = set()
+
+    def of(self, user: str) -> dict[str, Reach]:
+        return self._reach.get(user, {})
+
+    def look_for(self, jobs: Iterable[Status]) -> None:
+        """These are the first of each lane that goes to a cluster."""
+        self._wanted = set()
+        for job in jobs:
+            assert job.dask
+            self._wanted.add((job.user, job.dask))
+            known = self._reach.setdefault(job.user, {})
+            if job.dask not in known and len(known) < _MOST_EACH and not self._site.users[job.user].barred:
+                known[job.dask] = Reach()
+                self._tasks.create_task(self._watch(job, job.dask))
+
+    async def _watch(self, job: Status, cluster: str) -> None:
+        try:
+            with contextlib.suppress(Exception):  # whatever the user's process says must not stop the daemon
+                await self._listen(job, cluster)
+                return
+            # The probe cannot run. A job's own relay will say why, or do without it.
+            self._reach[job.user][cluster] = Reach(trouble=None)
+            self._on_change()
+            await asyncio.sleep(_AGAIN_AFTER)
+        finally:
+            del self._reach[job.user][cluster]
+            self._on_change()
+
+    async def _listen(self, job: Status, cluster: str) -> None:
+        site, user = self._site, self._site.users[job.user]
+        plan = site.books.ledger.plan(job.id)
+        login = await site.login_for(user, plan)
+        with user.account.acting():
+            _, python, env = surroundings(job, plan, login, user.outbox)
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
+        process = None
+        try:
+            with theirs:
+                quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+                placer = site.confinement.placer(user.account)
+                process = user.account.start([python, BOOT, "--probe", cluster], env, placer, stdin=theirs, **quiet)
+            wanted_at = time.monotonic()
+            while time.monotonic() < wanted_at + _KEPT_FOR:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_AGAIN_AFTER):
+                        self._reach[job.user][cluster] = _parsed(await reader.readline())
+                    self._on_change()
+                    await asyncio.sleep(0.2)  # the user's interpreter may chatter without end
+                if (job.user, cluster) in self._wanted:
+                    wanted_at = time.monotonic()
+        finally:
+            writer.close()
+            if process:
+                process.kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.1)
+
+
+def _parsed(line: bytes) -> Reach:
+    found = json.loads(line)
+    if "trouble" in found:
+        return Reach(str(found["trouble"])[:300])
+    workers = ((int(threads), {str(name): int(n) for name, n in has.items()}) for threads, has in found["workers"])
+    return Reach(None, tuple(workers)[:1000])

@@ -1,0 +1,128 @@
+"""The limits that only looking can hold: GPU memory, and without cgroups, memory and processes.
+
+They lapse while the daemon is down.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+
+from spooler.daemon.resources.capacity import Resources
+from spooler.daemon.resources.gpu_inventory import BUSY_POLL, FRESH_FOR, IDLE_POLL
+from spooler.daemon.running.attempt import Attempt
+from spooler.daemon.running.dispatcher import Dispatcher
+from spooler.daemon.wakeup import Bell
+from spooler.executor import cgroup, protocol, tree
+from spooler.host import processes
+from spooler.model.status import Status
+
+_SHORTEST_PAUSE, _LONGEST_REST = 0.2, 10.0
+_REST_PER_WORK = 30  # keeps the watch to about 3% of a core, however many processes there are
+_WAITS_EVERY = 5.0
+_GPU_GRACE = 5.0  # the card's other jobs are short of what this one took
+
+
+class Patrol:
+    def __init__(self, dispatcher: Dispatcher, resources: Resources) -> None:
+        self._dispatcher = dispatcher
+        self._resources = resources
+        self._cards = resources.cards
+        self._look_at_cards = Bell()
+        self._looked_at_cards = asyncio.Event()
+        self._look_at_jobs = asyncio.Event()
+        self._is_busy = False
+        self._waits: asyncio.TimerHandle | None = None
+        dispatcher.listeners.append(self._after_dispatch)
+
+    def _after_dispatch(self) -> None:
+        if self._dispatcher.attempts:
+            self._look_at_jobs.set()
+            self._waits = self._waits or asyncio.get_running_loop().call_later(_WAITS_EVERY, self._look_for_waits)
+        if self._dispatcher.needs_cards() and (self._cards.age > FRESH_FOR or not self._is_busy):
+            self._look_at_cards.set()
+
+    def _look_for_waits(self) -> None:
+        attempts = self._dispatcher.attempts.values()
+        self._waits = asyncio.get_running_loop().call_later(_WAITS_EVERY, self._look_for_waits) if attempts else None
+        for attempt in attempts:
+            if attempt.status.kind == "function":
+                attempt.tell_of_wait_for_room()
+
+    async def next_look_at_cards(self) -> None:
+        self._look_at_cards.set()
+        await self._looked_at_cards.wait()
+
+    async def check_cards(self) -> None:
+        if self._dispatcher.pause is not None:
+            await self._cards.let_go()
+            return
+        await self._cards.check(self._owners)
+        for key, used in self._cards.use.items():
+            attempt = self._dispatcher.attempts.get(key)
+            if attempt and used > (attempt.status.request.gpu_mem or used):
+                attempt.stop_over_limit(protocol.GPU_MEMORY, used, min(attempt.status.grace, _GPU_GRACE))
+        self._dispatcher.wake()
+
+    async def keep_checking_cards(self) -> None:
+        try:
+            while True:
+                self._is_busy = self._dispatcher.needs_cards()
+                await self._look_at_cards.wait(BUSY_POLL if self._is_busy else IDLE_POLL)
+                await self.check_cards()
+                self._look_at_cards.clear()
+                self._looked_at_cards.set()
+                self._looked_at_cards = asyncio.Event()
+        finally:
+            await self._cards.let_go()
+
+    async def keep_watching_jobs(self) -> None:
+        while True:
+            await self._look_at_jobs.wait()
+            await asyncio.sleep(_SHORTEST_PAUSE)
+            attempts = self._dispatcher.attempts
+            if not (unconfined := [attempt for attempt in attempts.values() if not attempt.cgroup]):
+                self._look_at_jobs.clear()
+                continue
+            limits = {attempt: attempt.status.booking.mem for attempt in unconfined}
+            cost, measures = await asyncio.to_thread(_measure, limits)
+            for attempt, (memory, threads) in measures.items():
+                if attempts.get(attempt.key) is attempt:
+                    attempt.peak_mem = max(attempt.peak_mem, memory)
+                    if memory > (limits[attempt] or memory):
+                        attempt.stop_over_limit(protocol.MEMORY, memory, grace=0)
+                    elif threads > self._resources.settings.limits_processes:
+                        attempt.stop_over_limit(protocol.PROCESSES, threads, grace=0)
+            await asyncio.sleep(min(cost * _REST_PER_WORK, _LONGEST_REST))
+
+    async def _owners(self) -> dict[int, Status]:
+        jobs = {attempt: attempt.status for attempt in self._dispatcher.attempts.values()}
+        found = await asyncio.to_thread(_pids, list(jobs))
+        return {pid: jobs[attempt] for attempt, pids in found.items() for pid in pids}
+
+
+def _pids(attempts: Sequence[Attempt]) -> dict[Attempt, list[int]]:
+    found, launchers = {}, {}
+    for attempt in attempts:
+        with contextlib.suppress(OSError):
+            if attempt.cgroup:
+                found[attempt] = cgroup.members(attempt.cgroup)
+            elif attempt.orphan:
+                found[attempt] = attempt.orphan.pids
+            elif (launcher := attempt.record.spawned()) and tree.is_alive(launcher):
+                launchers[launcher.pid] = attempt
+    families = processes.families(launchers) if launchers else {}
+    return found | {launchers[pid]: pids for pid, pids in families.items()}
+
+
+def _measure(limits: Mapping[Attempt, int | None]) -> tuple[float, dict[Attempt, tuple[int, int]]]:
+    """What it cost, and each attempt's memory and threads."""
+    began = time.thread_time()
+    measures = {}
+    for attempt, pids in _pids(list(limits)).items():
+        memory = tree.memory_of(pids)
+        if len(pids) > 1 and memory > min(attempt.peak_mem * 1.5, limits[attempt] or memory):
+            time.sleep(0.02)  # between vfork and exec a child shows all its parent's memory as its own
+            memory = min(memory, tree.memory_of(pids))
+        measures[attempt] = memory, processes.threads_of(pids)
+    return time.thread_time() - began, measures

@@ -1,0 +1,89 @@
+"""A job whose launcher died. It stays booked until its processes are gone, and the daemon does its work."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import time
+
+from spooler.daemon.store.attempt_record import POLL, RecordFile
+from spooler.daemon.store.outbox import Outbox
+from spooler.executor import cgroup, protocol, rotation, tree
+from spooler.executor.protocol import Cgroup, Process, Record, Stop
+from spooler.host.processes import Strays
+from spooler.model.errors import SpoolError
+from spooler.model.status import Status, Usage
+from spooler.model.text import read_start
+
+_SEARCH_EVERY = 5.0
+
+
+class Orphan:
+    def __init__(self, status: Status, record: RecordFile, outbox: Outbox, max_output: int) -> None:
+        self.pids: list[int] = []
+        self.usage = Usage()
+        self._status = status
+        self._record = record
+        self._folder = outbox.folder(status)
+        self._account = outbox.account
+        self._max_output = max_output
+
+    async def see_out(self, first: Process, group: Cgroup | None) -> Record:
+        strays = Strays(first, self._account.uid, self._folder.path)
+        memory = cgroup.PeakMemory(group) if group else None
+        search_at, termed_at = 0.0, math.inf
+        while True:
+            await asyncio.to_thread(self._rotate_logs)
+            stop = self._due_stop(first)
+            must_end = stop or not tree.is_alive(first)
+            if must_end or time.monotonic() >= search_at:
+                self.pids = cgroup.members(group) if group else await asyncio.to_thread(strays.find)
+                if group and memory:
+                    self.usage = Usage(
+                        round(cgroup.cpu_seconds(group), 3), memory.final(cgroup.was_out_of_memory(group))
+                    )
+                if not self.pids:
+                    return self._with_verdict(self._record.read())
+                search_at = time.monotonic() + _SEARCH_EVERY
+                if must_end and termed_at == math.inf:
+                    tree.send(self.pids, signal.SIGTERM, signal.SIGCONT)
+                    termed_at = time.monotonic()
+                elif time.monotonic() >= termed_at + (stop.grace if stop else self._status.grace):
+                    if group:
+                        cgroup.kill(group)
+                    else:
+                        tree.send(self.pids, signal.SIGKILL)
+            await asyncio.sleep(POLL)
+
+    def _rotate_logs(self) -> None:
+        with self._account.acting():
+            for log in map(str, (self._folder.stdout, self._folder.stderr)):
+                if rotation.size(log) > self._max_output:
+                    rotation.rotate(log, self._max_output)
+
+    def _due_stop(self, first: Process) -> Stop | None:
+        record = self._record.read()
+        if record.stop:
+            return record.stop
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - first.start / os.sysconf("SC_CLK_TCK")
+        if record.cgroup and cgroup.was_out_of_memory(record.cgroup):
+            stop = Stop(0, protocol.MEMORY)
+        elif age > (self._status.request.time or math.inf) and tree.is_alive(first):
+            stop = Stop(self._status.grace, protocol.TIME)
+        else:
+            return None
+        self._record.append(stop=stop)
+        return stop
+
+    def _with_verdict(self, record: Record) -> Record:
+        """A function's process leaves one in its folder. It goes into the record, in case the daemon dies next."""
+        with contextlib.suppress(OSError, SpoolError):
+            if self._status.kind == "function" and not record.verdict:
+                with self._account.acting():
+                    verdict = protocol.parse(read_start(self._folder.verdict, 1 << 14)).verdict
+                record = record._replace(verdict=verdict)
+                self._record.append(verdict=verdict)
+                with self._account.acting():
+                    self._folder.verdict.unlink()
+        return record

@@ -1,0 +1,75 @@
+"""The submitters' environments, in files that only the daemon's user can read: ``USER/DIGEST``.
+
+They are in no job's folder, so a rebuild would have nowhere to find them if they were lost with the ledger.
+"""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Container
+from pathlib import Path
+
+from spooler.daemon.store.job_spec import Plan
+from spooler.host.rights import acting_as
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.status import Status
+from spooler.model.submission import Environment
+
+GONE = "the environment that it was submitted with is gone; submit it anew"
+
+
+class Environments:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @staticmethod
+    def name_for(job: Status, plan: Plan) -> str | None:
+        """The copy of a client's job runs in the login environment. An empty file tells that from a lost one."""
+        if plan.environment:
+            return f"{job.user}/{plan.environment.digest}"
+        return _login(job.user, job.id, job.drop) if plan.python else None
+
+    def keep(self, name: str, environment: Environment | None) -> None:
+        """On the disk when this returns."""
+        path, data = f"{self._folder}/{name}", environment.data if environment else b""
+        with acting_as(None):
+            with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+                if file.read() == data:
+                    return
+            self._write(Path(path), data)
+
+    def _write(self, path: Path, data: bytes) -> None:
+        for folder in (self._folder, path.parent):
+            durable.make_folder(folder, 0o700)
+        (temporary := path.with_name(".new")).unlink(missing_ok=True)
+        durable.create(temporary, data, 0o600)
+        durable.rename(temporary, path)
+        try:
+            durable.sync(path.parent)
+        except OSError:
+            path.unlink()  # or the next try would take it for synced
+            raise
+
+    def read(self, user: str, digest: str) -> Environment | None:
+        """None if it is gone or damaged."""
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError, SpoolError), acting_as(None):
+            found = Environment.decode((self._folder / user / digest).read_bytes())
+            return found if found.digest == digest else None
+        return None
+
+    def is_login(self, user: str, job_id: int, drop: str) -> bool:
+        with acting_as(None):
+            return (self._folder / _login(user, job_id, drop)).exists()
+
+    def remove_all_but(self, in_use: Container[str]) -> None:
+        for folder, _, names in os.walk(self._folder):
+            for name in names:
+                if f"{os.path.basename(folder)}/{name}" not in in_use:
+                    with contextlib.suppress(OSError):  # the next clean tries again
+                        os.unlink(f"{folder}/{name}")
+
+
+def _login(user: str, job_id: int, drop: str) -> str:
+    """An id whose commit failed may go to another drop."""
+    return f"{user}/login-{job_id}-{zlib.crc32(os.fsencode(drop)):08x}"

@@ -1,0 +1,341 @@
+"""The ledger: every job there has been, in SQLite. It is the truth that status.json copies."""
+
+import heapq
+import itertools
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from spooler.daemon.store.environments import GONE, Environments
+from spooler.daemon.store.id_owners import Owners
+from spooler.daemon.store.job_spec import Plan
+from spooler.daemon.store.ledger_file import Damaged, Database
+from spooler.daemon.store.spool_state import read_fact, write_fact
+from spooler.daemon.store.sweep_tasks import Rest, Roster
+from spooler.model.errors import SpoolError, explain
+from spooler.model.layout import Layout
+from spooler.model.status import Status
+from spooler.model.sweep import Shape
+from spooler.model.target import Key
+
+_IS_LIVE = "state IN ('queued', 'held', 'running')"
+_BLOCK = 64 << 10  # of an each list
+_TASK_BITS = 24
+_MAX_ID = 2 ** (63 - _TASK_BITS) - 1
+
+# A row's shelf. It stays on the last from its first change until its status.json has been synced, half a minute later,
+# so a short job's changes touch no index.
+_ENDED, _LIVE, _UNCOPIED = 0, 1, 2
+_ALL_LIVE = f"shelf = {_LIVE}", f"shelf = {_UNCOPIED} AND {_IS_LIVE}"
+_ALL_ENDED = f"shelf = {_ENDED}", f"shelf = {_UNCOPIED} AND NOT {_IS_LIVE}"
+_ALL_KEPT = tuple(f"shelf = {shelf}" for shelf in (_ENDED, _LIVE, _UNCOPIED))
+_SET_JOB = "UPDATE jobs SET state = ?, status = ?, rest = coalesce(?, rest), changes = changes + 1"
+_SET_TASK = "UPDATE tasks SET state = ?, status = ?"
+
+# Entry N takes a ledger from format N to N + 1. A released entry never changes.
+MIGRATIONS = (
+    """
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY,
+        shelf INTEGER,  -- NULL once it is cleaned; the row stays, so that its id and its ticket still answer
+        state TEXT NOT NULL,
+        changes INTEGER NOT NULL,  -- see tally.py
+        status TEXT NOT NULL,
+        rest TEXT,  -- of a sweep; see roster.py
+        user TEXT NOT NULL,
+        name BLOB NOT NULL,
+        drop_name BLOB NOT NULL
+    );
+    CREATE TABLE tasks (  -- only those to which something has happened
+        id INTEGER PRIMARY KEY,  -- the sweep's, then 24 bits for the task
+        shelf INTEGER,  -- NULL once it has ended and is copied
+        state TEXT NOT NULL,
+        status TEXT NOT NULL
+    );
+    CREATE TABLE plans (job INTEGER PRIMARY KEY, environment TEXT, plan TEXT NOT NULL);
+    CREATE TABLE shapes (job INTEGER PRIMARY KEY, shape TEXT NOT NULL);
+    CREATE TABLE lines (job INTEGER, block INTEGER, text BLOB NOT NULL, PRIMARY KEY (job, block));
+    CREATE TABLE followers (job INTEGER, follower INTEGER, PRIMARY KEY (job, follower)) WITHOUT ROWID;
+    CREATE TABLE origin (last_id INTEGER NOT NULL);  -- one row, once it holds what the job folders held
+    CREATE INDEX jobs_by_name ON jobs (user, name);
+    CREATE INDEX jobs_by_drop ON jobs (user, drop_name);
+    CREATE INDEX jobs_by_shelf ON jobs (shelf) WHERE shelf IS NOT NULL;
+    CREATE INDEX tasks_by_shelf ON tasks (shelf) WHERE shelf IS NOT NULL;
+    """,
+)
+
+
+def _task_id(job_id: int, task: int) -> int:
+    return min(job_id, _MAX_ID) << _TASK_BITS | min(task, 2**_TASK_BITS - 1)
+
+
+def _span(job_id: int, start: int = 0) -> tuple[int, int]:
+    return _task_id(job_id, start), _task_id(job_id, 2**_TASK_BITS)
+
+
+class Ledger:
+    """Any call may raise ``Damaged``, after which nothing is committed, or an OSError for a fault that may pass."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.database = Database(layout, MIGRATIONS)
+        self.environments = Environments(layout.environments)
+        self.plan = lru_cache(maxsize=16)(self._read_plan)
+        self._shape = lru_cache(maxsize=32)(self._read_shape)
+        self._block = lru_cache(maxsize=32)(self._read_block)
+        self._environment = lru_cache(maxsize=16)(self.environments.read)
+        self._layout = layout
+        self._db = self.database.connection
+        self._changed = 0
+        self._owners: Owners | None = None
+
+    def close(self) -> None:
+        self.database.close()
+
+    @contextmanager
+    def _commit(self) -> Iterator[None]:
+        """On the disk when this returns; an OSError if not."""
+        self._changed = 0
+        try:
+            self._db.execute("BEGIN")
+            with self._db:
+                yield
+                last = self._db.execute("SELECT id, changes FROM jobs WHERE id = ?", (self._changed,)).fetchone()
+                if self.database.is_damaged:
+                    raise Damaged
+        except sqlite3.Error as error:
+            raise OSError(explain(self.database.fault_for(error, "write"))) from None
+        except Damaged as error:
+            raise OSError(explain(error)) from None
+        if last:
+            self.database.tally.note_commit(*last)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """SQLite does not look inside a value, so damage there shows only when it is parsed."""
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise self.database.fault_for(error, "read") from None
+        except (ValueError, TypeError, LookupError) as error:
+            raise self.database.condemn(f"a row is missing or unreadable ({type(error).__name__})") from None
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._reading():
+            return self._db.execute(query, values).fetchall()
+
+    @property
+    def owners(self) -> Owners:
+        self._owners = self._owners or Owners(self._layout.owners, self.last_id())
+        return self._owners
+
+    def add(self, jobs: Iterable[tuple[Status, Plan]]) -> None:
+        kept = set()
+        with self._commit():
+            for status, plan in jobs:
+                try:
+                    self.owners.note(status.id, status.user)
+                    if (name := self.environments.name_for(status, plan)) and name not in kept:
+                        self.environments.keep(name, plan.environment)
+                        kept.add(name)
+                except OSError as error:
+                    raise OSError(f"cannot write the ledger: {explain(error)}") from None
+                self.insert(status, plan, Rest() if status.tasks else None)
+
+    def insert(self, status: Status, plan: Plan, rest: Rest | None, is_copied: bool = False) -> None:
+        """Within a commit."""
+        shelf = _UNCOPIED if not is_copied else _ENDED if status.state.is_final else _LIVE
+        names = status.user, os.fsencode(status.name), os.fsencode(status.drop)
+        row = status.id, shelf, status.state, status.pack(), rest and json.dumps(rest), *names
+        self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, ?, ?, ?, ?)", row)
+        self._changed = status.id
+        if status.after or status.after_any:
+            followed = {(other.id, status.id) for other in status.followed}
+            self._db.executemany("INSERT INTO followers VALUES (?, ?)", followed)
+        environment = self.environments.name_for(status, plan)
+        self._db.execute("INSERT INTO plans VALUES (?, ?, ?)", (status.id, environment, json.dumps(plan.to_json())))
+        if status.tasks:
+            self._add_sweep(status.id, plan)
+
+    def _add_sweep(self, job_id: int, plan: Plan) -> None:
+        per_block = max(1, _BLOCK // max(map(len, plan.lines), default=1))
+        shape = json.dumps([per_block, plan.options.array, plan.options.param, len(plan.lines)])
+        self._db.execute("INSERT INTO shapes VALUES (?, ?)", (job_id, shape))
+        for block, start in enumerate(range(0, len(plan.lines), per_block)):
+            text = os.fsencode("\n".join(plan.lines[start : start + per_block]))
+            self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (job_id, block, text))
+
+    def insert_task(self, task: Status, is_copied: bool = False) -> None:
+        """Within a commit."""
+        shelf = _UNCOPIED if not is_copied else None if task.state.is_final else _LIVE
+        row = _task_id(*task.key), shelf, task.state, task.pack()
+        self._db.execute("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)", row)
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """One commit for all that the job folders hold and for the origin, so a crash leaves the ledger empty."""
+        with self._commit():
+            yield
+        self._owners = None
+
+    def set_origin(self, last_id: int) -> None:
+        """Within ``filling``. No id up to this one is given out, whether or not a job has it."""
+        self._db.execute("INSERT INTO origin VALUES (?)", (last_id,))
+
+    def is_filled(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM origin"))
+
+    def update(self, statuses: Iterable[Status], rosters: Mapping[int, Roster]) -> None:
+        """Setting a column rewrites its index's page even if the value stays, so the shelf is set only to move it."""
+        execute = self._db.execute
+        with self._commit():
+            for status in statuses:
+                if status.task is not None:
+                    row = status.state, status.pack(), _task_id(status.id, status.task)
+                    if not execute(f"{_SET_TASK} WHERE id = ? AND shelf = {_UNCOPIED}", row).rowcount:
+                        execute(f"INSERT OR REPLACE INTO tasks VALUES (?3, {_UNCOPIED}, ?1, ?2)", row)
+                    continue
+                roster, self._changed = rosters.get(status.id), status.id
+                job = status.state, status.pack(), roster and json.dumps(roster.rest), status.id
+                if not execute(f"{_SET_JOB} WHERE id = ? AND shelf = {_UNCOPIED}", job).rowcount:
+                    execute(f"{_SET_JOB}, shelf = {_UNCOPIED} WHERE id = ? AND shelf IS NOT NULL", job)
+
+    def mark_copied(self, jobs: Sequence[Key]) -> None:
+        shelve = f"SET shelf = CASE WHEN {_IS_LIVE} THEN {_LIVE} ELSE {{}} END WHERE id = ? AND shelf = {_UNCOPIED}"
+        with self._commit():
+            self._db.executemany(f"UPDATE jobs {shelve.format(_ENDED)}", (key[:1] for key in jobs if not key.is_task))
+            tasks = ((_task_id(*key),) for key in jobs if key.is_task)
+            self._db.executemany(f"UPDATE tasks {shelve.format('NULL')}", tasks)
+
+    def mark_cleaned(self, job_ids: Iterable[int]) -> None:
+        """Their plans and tasks go, and with them the environments that no other job has."""
+        rows = [(job_id,) for job_id in job_ids]
+        with self._commit():
+            self._db.executemany("UPDATE jobs SET shelf = NULL, rest = NULL WHERE id = ?", rows)
+            self._db.executemany("DELETE FROM tasks WHERE id BETWEEN ? AND ?", (_span(*row) for row in rows))
+            for table in ("plans", "shapes", "lines"):
+                self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
+        self.environments.remove_all_but({name for (name,) in self._rows("SELECT DISTINCT environment FROM plans")})
+
+    def is_cleaned(self, job_id: int) -> bool:
+        return bool(self._rows("SELECT 1 FROM jobs WHERE id = ? AND shelf IS NULL", job_id))
+
+    def set_fact(self, name: str, value: object) -> None:
+        write_fact(self._layout.facts, name, value)
+
+    def fact(self, name: str) -> Any:
+        return read_fact(self._layout.facts, name)
+
+    def followers(self, job_id: int) -> list[int]:
+        return [follower for (follower,) in self._rows("SELECT follower FROM followers WHERE job = ?", job_id)]
+
+    def last_id(self) -> int:
+        return max(last or 0 for (last,) in self._rows("SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"))
+
+    def _read_plan(self, job_id: int) -> Plan:
+        rows = self._rows("SELECT environment, plan FROM plans WHERE job = ?", job_id)
+        if not rows and self.is_cleaned(job_id):
+            raise SpoolError(f"job {job_id} has been cleaned away")
+        with self._reading():
+            ((name, text),) = rows
+            fields = json.loads(text)
+        if not name or not fields["environment"]:
+            return Plan.from_json(fields, None)
+        if environment := self._environment(*name.split("/")):
+            return Plan.from_json(fields, environment)
+        self._environment.cache_clear()  # a later submit may bring it back
+        return replace(Plan.from_json(fields, None), obstacle=GONE)
+
+    def roster(self, job_id: int, to_change: bool = True) -> Roster | None:
+        """Only one that is to be changed needs to know which tasks have rows."""
+        with self._reading():
+            if not (rows := self._rows("SELECT rest FROM jobs WHERE id = ? AND rest IS NOT NULL", job_id)):
+                return None
+            (shape, per_block), rest = self._shape(job_id), Rest(*json.loads(rows[0][0]))
+        query = f"SELECT id % {2**_TASK_BITS} FROM tasks WHERE id BETWEEN ? AND ?"
+        touched = {task for (task,) in self._rows(query, *_span(job_id, rest.first))} if to_change else set()
+        return Roster(shape, rest, touched, lambda line: self._block(job_id, line // per_block)[line % per_block])
+
+    def _read_shape(self, job_id: int) -> tuple[Shape, int]:
+        (text,) = self._db.execute("SELECT shape FROM shapes WHERE job = ?", (job_id,)).fetchone()
+        per_block, *shape = json.loads(text)
+        return Shape.of(*shape), per_block
+
+    def _read_block(self, job_id: int, block: int) -> list[str]:
+        with self._reading():
+            ((text,),) = self._rows("SELECT text FROM lines WHERE job = ? AND block = ?", job_id, block)
+            if b"\0" in text:  # no list has one
+                raise ValueError
+            return os.fsdecode(text).split("\n")
+
+    def get(self, key: Key) -> Status | None:
+        if not key.is_task:
+            return next(self._select("jobs WHERE id = ?", key.id), None)
+        found = next(self._select("tasks WHERE id = ?", _task_id(*key)), None) or next(
+            iter(self.tasks(key.id, key.task, 1)), None
+        )
+        return found if found and found.key == key else None
+
+    def tasks(self, job_id: int, start: int, most: int) -> list[Status]:
+        """A sweep's tasks from this number on, with or without a row."""
+        sweep, roster = self.get(Key(job_id)), self.roster(job_id, to_change=False)
+        if not sweep or not roster or not (numbers := roster.numbers_from(start, most)):
+            return []
+        rows = self._select("tasks WHERE id BETWEEN ? AND ?", _task_id(job_id, start), _task_id(job_id, numbers[-1]))
+        known = {status.task: status for status in rows}
+        return [known.get(number) or roster.untouched(sweep, number) for number in numbers]
+
+    def tasks_in(self, job_id: int, states: Iterable[str], start: int, most: int) -> list[Status]:
+        """Only those that have a row."""
+        source = "tasks WHERE id BETWEEN ? AND ? AND state IN (SELECT value FROM json_each(?)) ORDER BY id LIMIT ?"
+        return list(self._select(source, *_span(job_id, start), json.dumps(list(states)), most))
+
+    def live_tasks(self) -> Iterator[Status]:
+        return self._shelved("tasks", _ALL_LIVE)
+
+    def find(self, user: str, target: Key | str) -> Status | None:
+        return self.get(target) if isinstance(target, Key) else next(self.named(user, target), None)
+
+    def named(self, user: str, name: str, *, live: bool = False) -> Iterator[Status]:
+        """The jobs that have this name or came from a drop that had it, newest first."""
+        source = f"jobs INDEXED BY {{}} WHERE user = ? AND {{}} = ? AND {_IS_LIVE if live else 1} ORDER BY id DESC"
+        both = (
+            self._select(source.format(*index), user, os.fsencode(name))
+            for index in (("jobs_by_name", "name"), ("jobs_by_drop", "drop_name"))
+        )
+        merged = heapq.merge(*both, key=lambda status: -status.id)
+        return (next(same) for _, same in itertools.groupby(merged, key=lambda status: status.id))
+
+    def live(self) -> Iterator[Status]:
+        return self._shelved("jobs", _ALL_LIVE)
+
+    def newest_finished(self, most: int) -> Iterator[Status]:
+        return self._shelved("jobs", _ALL_ENDED, most=most, order="DESC")
+
+    def page(self, after: int, most: int, *, live: bool, finished: bool) -> list[Status]:
+        """A long history is read in pages, between which the daemon sees to other things."""
+        shelves = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED
+        return list(self._shelved("jobs", shelves, after, most))
+
+    def uncopied(self) -> Iterator[Status]:
+        for table in ("jobs", "tasks"):
+            yield from self._shelved(table, [f"shelf = {_UNCOPIED}"])
+
+    def _shelved(
+        self, table: str, shelves: Sequence[str], after: int = 0, most: int = -1, order: str = ""
+    ) -> Iterator[Status]:
+        """Parsed many at a time, which takes a third off a restart under a long queue."""
+        parts = (f"SELECT id, status FROM {table} INDEXED BY {table}_by_shelf WHERE {s} AND id > ?1" for s in shelves)
+        with self._reading():
+            rows = self._db.execute(f"{' UNION ALL '.join(parts)} ORDER BY id {order} LIMIT ?2", (after, most))
+            while batch := rows.fetchmany(100):
+                yield from map(Status.unpack, json.loads(f"[{','.join([text for _, text in batch])}]"))
+
+    def _select(self, source: str, *values: object) -> Iterator[Status]:
+        with self._reading():
+            for (text,) in self._db.execute(f"SELECT status FROM {source}", values):
+                yield Status.unpack(json.loads(text))

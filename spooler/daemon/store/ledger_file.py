@@ -1,0 +1,211 @@
+"""The ledger's file: opening and upgrading it, telling damage from a fault that may pass, and setting it aside."""
+
+import contextlib
+import errno
+import itertools
+import logging
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from spooler.daemon.store.commit_marker import Tally
+from spooler.host.machine import boot_id
+from spooler.host.rights import acting_as
+from spooler.model import durable
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Layout
+
+log = logging.getLogger(__name__)
+
+_PAGE = 4096
+_LONGEST_PATH = 504
+_CHECKED_UP_TO = 16 << 20  # a larger one would delay the start; its damage is found by the first read that meets it
+_LOG_KEPT = 8 << 20  # of a write-ahead log that one large commit has stretched
+_NEVER_PASSES = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT_INDEX, sqlite3.SQLITE_IOERR_SHORT_READ)
+
+
+class Damaged(SpoolError):
+    def __init__(self) -> None:
+        super().__init__("the ledger is damaged, and is being rebuilt; try again in a moment")
+
+
+class Database:
+    """Once it is open, it is either sound as far as can be seen, or empty, with the damaged one set aside."""
+
+    def __init__(self, layout: Layout, migrations: Sequence[str]) -> None:
+        self.on_damage: Callable[[], None] = lambda: None
+        self.is_damaged = False
+        self.connection = sqlite3.connect(":memory:")  # until the file has passed a first look
+        self._layout = layout
+        self._migrations = migrations
+        self._files = layout.ledger, layout.ledger_log
+        self._seen: dict[Path, os.stat_result] = {}
+        self.tally = Tally(layout.tally)
+        self._refuse_newer(self.tally.notes.format)  # so that a newer ledger is not taken for a damaged one
+        try:
+            self._open()
+        except Damaged:
+            self._set_aside()
+            self._open()
+        self.check_files()
+
+    def _refuse_newer(self, found: int) -> None:
+        if found > len(self._migrations):
+            raise SpoolError(
+                f"{self._layout.ledger} has format {found}, from a newer Spooler than this one; upgrade Spooler"
+            )
+
+    def _open(self) -> None:
+        size, log_size = (path.stat().st_size if path.exists() else None for path in self._files)
+        if self.tally.notes.is_condemned:
+            raise self.condemn("it was found damaged")
+        if not size and (log_size or self.tally.last_change[0]):  # finding no database, SQLite would delete the log
+            raise self.condemn("it is missing" if size is None else "it is empty")
+        if size and size % _PAGE and not log_size:
+            raise self.condemn("it is cut short")
+        if log_size is None and self.tally.notes.has_log and self.follows_a_power_cut:
+            raise self.condemn("its log is missing")  # the tally may have lost its last note too
+        # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
+        os.close(os.open(self._layout.ledger, os.O_RDWR | os.O_CREAT, 0o600))
+        self.connection.close()
+        try:
+            self.connection = sqlite3.connect(self._layout.ledger, isolation_level=None)
+            self.connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # needs no shared memory, so NFS will do
+            self._migrate(is_checked=(size or 0) + (log_size or 0) <= _CHECKED_UP_TO)
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_CANTOPEN:
+                self._explain_refusal()
+            raise self.fault_for(error, "open") from None
+        durable.sync(self._layout.state)
+
+    def _explain_refusal(self) -> None:
+        """SQLite does not say why it cannot open a file."""
+        if len(os.fsencode(self._layout.ledger)) > _LONGEST_PATH:
+            raise SpoolError(
+                f"the ledger's path is over SQLite's {_LONGEST_PATH} bytes; move the spool to a shorter path"
+            ) from None
+        if (disk := os.statvfs(self._layout.state)).f_files and not disk.f_favail:
+            raise _passing("open", f"{os.strerror(errno.ENOSPC)} (it has no free inode)") from None
+
+    def _migrate(self, is_checked: bool) -> None:
+        execute = self.connection.execute
+        (found,) = execute("PRAGMA user_version").fetchone()
+        self._refuse_newer(found)
+        if is_checked and not self._passes("quick_check"):
+            raise self._judged("some of its pages are malformed", "open")
+        job_id, changes = self.tally.last_change
+        query = "SELECT 1 FROM jobs WHERE id = ? AND changes >= ?"
+        if job_id and not (found and execute(query, (job_id, changes)).fetchone()):
+            raise self.condemn("its last changes are missing")
+        if found:  # so that the first reads, whatever the ledger's size, come while it can still be set aside here
+            execute("SELECT max(id), (SELECT last_id FROM origin) FROM jobs").fetchall()
+        execute(f"PRAGMA page_size = {_PAGE}")
+        execute("PRAGMA journal_mode = WAL")
+        execute("PRAGMA synchronous = FULL")
+        execute(f"PRAGMA journal_size_limit = {_LOG_KEPT}")
+        execute("PRAGMA temp_store = MEMORY")  # so that it opens no file while we have a user's rights
+        for version, script in enumerate(self._migrations[found:], found + 1):
+            self.connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
+
+    def _passes(self, check: str) -> bool:
+        return bool(self.connection.execute(f"PRAGMA {check}(1)").fetchone() == ("ok",))
+
+    def fault_for(self, error: sqlite3.Error, verb: str) -> Exception:
+        """What to raise in its place: ``Damaged``, or an OSError."""
+        code = getattr(error, "sqlite_errorcode", None)
+        if self.is_damaged or code in _NEVER_PASSES or str(error).startswith(("Could not decode", "no such table")):
+            return self.condemn(str(error))
+        return self._judged(str(error), verb) if code == sqlite3.SQLITE_CORRUPT else _passing(verb, str(error))
+
+    def _judged(self, cause: str, verb: str) -> Exception:
+        return self.condemn(cause) if self._is_truly_malformed() else _passing(verb, os.strerror(errno.EIO))
+
+    def _is_truly_malformed(self) -> bool:
+        """SQLite says the same when the disk fails a read. Then a second look passes, or a plain read fails too."""
+        with contextlib.suppress(sqlite3.Error):
+            if self._passes("integrity_check"):
+                return False
+        try:
+            with acting_as(None):
+                for path in self._files:
+                    with contextlib.suppress(FileNotFoundError):
+                        _read_through(path)
+        except OSError:
+            return False
+        return True
+
+    def condemn(self, cause: str) -> Damaged:
+        """From here on nothing is committed, and whichever daemon opens the ledger next sets it aside."""
+        if not self.is_damaged:
+            self.is_damaged = True
+            if not self.tally.notes.is_condemned:
+                cause = re.sub(r"[^\w .,:()-]", "", cause.partition(" with text")[0], flags=re.ASCII)[:200]  # no row
+                log.error("the ledger %s is damaged: %s", self._layout.ledger, cause)
+                with contextlib.suppress(OSError), acting_as(None):  # setting it aside insists
+                    self.tally.write(damage=cause, aside=self._free_name(), is_condemned=True)
+            self.on_damage()
+        return Damaged()
+
+    def _free_name(self) -> str:
+        stamp = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime())
+        names = itertools.chain([stamp], (f"{stamp}.{number}" for number in itertools.count(2)))
+        return next(name for name in names if not os.path.lexists(self._layout.damaged / name))
+
+    def check_files(self) -> None:
+        """SQLite goes on writing to a file that has been deleted or cut short under it."""
+        for path in self._files:
+            before = self._seen.get(path)
+            try:
+                now = self._seen[path] = path.stat()
+            except FileNotFoundError:
+                now = None
+            if before and not (now and os.path.samestat(before, now)):
+                self.condemn(f"{path.name} was deleted or replaced")
+            elif before and now and now.st_size < min(before.st_size, _LOG_KEPT if path != self._files[0] else 2**62):
+                self.condemn(f"{path.name} was cut short")
+
+    def note_serving(self) -> None:
+        """Whatever the last daemon left undone, or damaged, has been made good."""
+        with contextlib.suppress(OSError):  # a disk that is too full even for this is no reason not to serve
+            self.tally.write(format=len(self._migrations), boot=boot_id(), has_log=True, damage=None, aside=None)
+
+    @property
+    def follows_a_power_cut(self) -> bool:
+        """Or any other end of the machine's that the last daemon did not get to stop for."""
+        return self.tally.notes.boot not in (None, boot_id())
+
+    def close(self) -> None:
+        with contextlib.closing(self.tally):
+            if self.is_damaged:
+                self._set_aside()
+                return
+            with contextlib.suppress(OSError):  # an earlier boot stays noted until a daemon has recovered from it
+                self.tally.write(has_log=False, boot=self.tally.notes.boot if self.follows_a_power_cut else None)
+            self.connection.close()
+
+    def _set_aside(self) -> None:
+        """Can be done again. It is closed only once it has moved, or SQLite would copy its log into it."""
+        self.tally.write()
+        aside = self._layout.damaged / (self.tally.notes.aside or self._free_name())
+        for path in filter(os.path.lexists, self._files):
+            durable.make_folder(self._layout.damaged, 0o700)
+            durable.make_folder(aside, 0o700)
+            durable.rename(path, aside / path.name)
+            durable.sync(aside)
+        self.tally.last_change = 0, 0
+        self.tally.write(is_condemned=False, has_log=False)
+        self.connection.close()
+        self.is_damaged = False
+
+
+def _passing(verb: str, cause: str) -> OSError:
+    return OSError(errno.EIO, f"cannot {verb} the ledger: {cause}")
+
+
+def _read_through(path: Path) -> None:
+    with open(path, "rb", buffering=0) as file:
+        while file.read(1 << 20):
+            pass
