@@ -12,7 +12,7 @@ import threading
 import cloudpickle
 from measures import JOBS, main, nothing, rate
 
-from spooler.executor import cgroup
+from spooler.executor.system import cgroup
 from spooler.host import cgroups
 from spooler.model import durable
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-# Under private names, or current.metrics and current.checkpoints would pass for part of the interface.
-from .executor import checkpoints as _checkpoints
-from .executor import metrics as _metrics
-from .executor import place as _place
 from .executor import term as _term
+
+# Under private names, or current.metrics and current.checkpoints would pass for part of the interface.
+from .executor.injob import checkpoints as _checkpoints
+from .executor.injob import job_folder as _place
+from .executor.injob import metrics as _metrics
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -48,7 +49,7 @@ def log_metrics(step: SupportsIndex | None = None, **values: object) -> None:
 
 def logger(name: str | None = None) -> Logger:
     """That logger, by default the root, now writing to the job's ``all.log`` and ``err.log`` too."""
-    from .executor import joblog  # importing logging is slow, and registers hooks
+    from .executor.injob import joblog  # importing logging is slow, and registers hooks
 
     return joblog.attach(name)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from spooler.client.rows import Row
-from spooler.executor.cells import cell
+from spooler.executor.injob.csv_cells import cell
 
 
 def print_json(rows: Sequence[Row]) -> None:

@@ -15,7 +15,7 @@ from spooler.cli.terminal import warn
 from spooler.client.output import check_is_own, folder_of
 from spooler.client.queue import Queue
 from spooler.client.rows import rows_of
-from spooler.executor import metrics
+from spooler.executor.injob import metrics
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.states import State
 from spooler.model.status import Status

@@ -14,7 +14,7 @@ from spooler.client.endings import JobFailed
 from spooler.client.job import Job
 from spooler.client.output import EVIDENCE_BYTES, evidence, tails
 from spooler.client.sweep import Sweep
-from spooler.executor.failures import summary
+from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.workflow import files, inline
 from spooler.integrations.workflow.ended import EndedJob
 from spooler.integrations.workflow.run import Run, Stopped

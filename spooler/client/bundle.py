@@ -15,7 +15,8 @@ import cloudpickle
 from spooler.client.drop import from_here, new_drop, own_environment, seal
 from spooler.client.job import Job
 from spooler.client.snapshot import Project
-from spooler.executor import failures, inputs, pickles, results
+from spooler.executor import results
+from spooler.executor.serialization import exceptions, pickles, sweep_inputs
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.options import Options
@@ -57,7 +58,7 @@ class _Packer:
             cause = error.__cause__ or error
             if isinstance(cause, SpoolError) or not isinstance(cause, Exception):
                 raise cause from None
-            raise pickle.PicklingError(f"{what} cannot be pickled: {failures.summary(cause)}") from cause
+            raise pickle.PicklingError(f"{what} cannot be pickled: {exceptions.summary(cause)}") from cause
 
     def _reduce(self, found: object) -> Any:
         if issubclass(type(found), Job):
@@ -91,7 +92,9 @@ def drop_call(
             packer.dump(argument, file, "an argument")
         if call.axes:
             with open(folder.inputs, "xb") as file:
-                inputs.write(file, call.axes, call.is_grid, chunksize, lambda part: packer.dump(part, file, "an input"))
+                sweep_inputs.write(
+                    file, call.axes, call.is_grid, chunksize, lambda part: packer.dump(part, file, "an input")
+                )
         _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, 0o400)
         options = options._replace(after=(*options.after, *packer.jobs))
         return seal(folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)

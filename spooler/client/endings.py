@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from spooler.client.output import EVIDENCE_BYTES, EVIDENCE_LINES, check_is_own, evidence, folder_of
 from spooler.client.queue import Queue
-from spooler.executor import failures, results
-from spooler.executor.sources import load_with
+from spooler.executor import results
+from spooler.executor.serialization import exceptions
+from spooler.executor.serialization.sources import load_with
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -92,7 +93,7 @@ def _load(queue: Queue, job: Status) -> Any:
     except results.NotOwn as error:
         raise SpoolError(str(error)) from None
     except Exception as error:
-        raise SpoolError(f"cannot load the result of job {job.key} here: {failures.summary(error)}") from error
+        raise SpoolError(f"cannot load the result of job {job.key} here: {exceptions.summary(error)}") from error
 
 
 def _traced(error: BaseException, job: Status) -> BaseException:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from spooler.client.boxes import is_shared
 from spooler.client.connection import PATIENCE, DaemonDown, ask
-from spooler.executor import tree
+from spooler.executor.system import procfs
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 
@@ -134,11 +134,11 @@ def stop(layout: Layout) -> bool:
     """False if none ran. Returns once it is gone, so that another can start."""
     if (pid := running_pid(layout)) is None:
         return False
-    daemon = tree.identify(pid)
+    daemon = procfs.identify(pid)
     with contextlib.suppress(DaemonDown):
         ask(layout, "stop")
     deadline = time.monotonic() + PATIENCE
-    while daemon and tree.is_alive(daemon):
+    while daemon and procfs.is_alive(daemon):
         if time.monotonic() > deadline:
             raise SpoolError(f"the daemon (pid {pid}) was told to stop and is still there; see {layout.err_log}")
         time.sleep(0.01)

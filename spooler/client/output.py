@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from spooler.client.queue import POLL, Queue
-from spooler.executor import rotation
+from spooler.executor.system import log_rotation
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
 from spooler.model.status import Status
@@ -68,7 +68,7 @@ def _piece(queue: Queue, status: Status, file: str, attempt: int, position: int)
         return answer["start"], base64.b64decode(answer["data"]), answer["end"]
     folder = folder_of(queue, status)
     path = (folder if attempt == status.attempt else folder.attempt(attempt)).path / file
-    return rotation.piece(str(path), position, 1 << 16)
+    return log_rotation.piece(str(path), position, 1 << 16)
 
 
 def tails(queue: Queue, status: Status, most: int) -> Iterator[tuple[str, str]]:

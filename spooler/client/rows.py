@@ -14,7 +14,7 @@ from spooler.client.output import folder_of, pieces
 from spooler.client.queue import Queue
 from spooler.executor import results
 from spooler.executor.paths import BOOT, spare_cloudpickle
-from spooler.executor.sources import Sources
+from spooler.executor.serialization.sources import Sources
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -46,7 +46,7 @@ def rows_of(queue: Queue, job: Status, form: Form = "data", tasks: Iterable[Stat
 
 
 def _of_call(job: Status, call: dict[str, Any]) -> Row:
-    """``call`` is an entry from ``executor/show.py``, which has those of a row's fields that it knows."""
+    """``call`` is an entry from ``executor/call/result_json.py``, which has those of a row's fields that it knows."""
     row = Row(job, job.state, **call)
     return replace(row, state=State.COMPLETED) if "result" in call else replace(row, error=row.error or job.reason)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from spooler.client.store import Stored
-from spooler.executor import sources
+from spooler.executor.serialization import sources
 from spooler.model.errors import SpoolError
 from spooler.model.units import format_size
 

@@ -14,7 +14,8 @@ from spooler.client.endings import Outcome
 from spooler.client.job import Job, time_left
 from spooler.client.output import folder_of
 from spooler.client.queue import Queue
-from spooler.executor import failures, results
+from spooler.executor import results
+from spooler.executor.serialization import exceptions
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -113,4 +114,4 @@ def _with_inputs(
     except SpoolError:
         raise
     except Exception as error:
-        raise SpoolError(f"cannot load the inputs of job {sweep.id} here: {failures.summary(error)}") from error
+        raise SpoolError(f"cannot load the inputs of job {sweep.id} here: {exceptions.summary(error)}") from error

@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import call, script
+from .call import invocation, main_module
 from .protocol import CallFiles
 
 
@@ -26,8 +26,8 @@ def main() -> None:
             os.stat(path)
         if pid := os.fork():
             _answer_for(pid, files.result)
-        script.become_main(files.function)
-        call.run(files)
+        main_module.become_main(files.function)
+        invocation.run(files)
     except OSError as error:
         sys.exit(f"spooler.executor: {error.filename or files.result}: {error.strerror}")
 

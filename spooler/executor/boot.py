@@ -1,7 +1,7 @@
 """The script that the daemon runs to start a launcher: ``python boot.py [CLOUDPICKLE_FOLDER [MODULE...]]``.
 
 It loads this folder under a private name, so that none of the daemon's packages is put on a job's ``sys.path``.
-With ``--show`` first, it runs ``show.py`` for a client, and with ``--probe`` it looks at a Dask cluster.
+With ``--show`` first, it runs ``result_json.py`` for a client, and with ``--probe`` it looks at a Dask cluster.
 """
 
 import os
@@ -26,12 +26,12 @@ if __name__ == "__main__":
     if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
         del sys.path[0]
     if sys.argv[1:2] == ["--show"]:
-        load("show").main(*sys.argv[2:])  # type: ignore[no-untyped-call]
+        load("call.result_json").main(*sys.argv[2:])  # type: ignore[no-untyped-call]
     elif sys.argv[1:2] == ["--probe"]:
-        load("relay.cluster").probe(sys.argv[2])  # type: ignore[no-untyped-call]
+        load("dask_relay.cluster").probe(sys.argv[2])  # type: ignore[no-untyped-call]
     else:
-        load("launcher").main(sys.argv[1:])  # type: ignore[no-untyped-call]
+        load("launcher.main").main(sys.argv[1:])  # type: ignore[no-untyped-call]
 elif __name__ == "__mp_main__":
-    # multiprocessing's "spawn" and "forkserver" run a program's main file again in each worker; see script.py.
-    load("program").prepare_worker()  # type: ignore[no-untyped-call]
-    __getattr__ = load("script").definition_in_worker  # type: ignore[no-untyped-call]
+    # multiprocessing's "spawn" and "forkserver" run a program's main file again in each worker; see main_module.py.
+    load("call.process").prepare_worker()  # type: ignore[no-untyped-call]
+    __getattr__ = load("call.main_module").definition_in_worker  # type: ignore[no-untyped-call]

@@ -4,7 +4,11 @@ import functools
 import importlib.util
 import os
 
-BOOT = os.path.join(os.path.dirname(__file__), "boot.py")
+EXECUTOR_FOLDER = os.path.dirname(os.path.abspath(__file__))
+SPOOLER_FOLDER = os.path.dirname(EXECUTOR_FOLDER)
+IMPORT_FOLDER = os.path.dirname(SPOOLER_FOLDER)
+"""Where ``import spooler`` finds this copy."""
+BOOT = os.path.join(EXECUTOR_FOLDER, "boot.py")
 
 
 @functools.cache

@@ -12,9 +12,10 @@ import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Callable
 
-from . import failures, pickles, rotation
-from .inputs import Inputs
-from .sources import load_with
+from .serialization import exceptions, pickles
+from .serialization.sources import load_with
+from .serialization.sweep_inputs import Inputs
+from .system import log_rotation
 
 INPUTS = ".inputs"
 CHUNK = "spool_chunk"
@@ -47,9 +48,9 @@ def _of_attempt(folder: str, attempt: int, name: str) -> str:
 def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None = None) -> str:
     path, pieces, position = _of_attempt(folder, attempt, log), [], 0
     if last:
-        position = max(0, rotation.piece(path, 0, 0)[2] - last)
+        position = max(0, log_rotation.piece(path, 0, 0)[2] - last)
     while True:
-        start, piece, end = rotation.piece(path, position, 1 << 20)
+        start, piece, end = log_rotation.piece(path, position, 1 << 20)
         pieces.append(piece)
         position = start + len(piece)
         if not piece or position >= end:
@@ -59,7 +60,7 @@ def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None
 def load_result(folder: str, attempt: int, load: Load = pickles.load_from) -> Any:
     with open_own(_of_attempt(folder, attempt, "result")) as file:
         value = load(file)
-    return value.get_exception() if failures.is_parsl_wrapper(value) else value
+    return value.get_exception() if exceptions.is_parsl_wrapper(value) else value
 
 
 def outcomes_in(error: BaseException) -> list[tuple[bool, Any]] | None:

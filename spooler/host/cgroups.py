@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spooler.executor import cgroup
 from spooler.executor.protocol import Cgroup
+from spooler.executor.system import cgroup
 from spooler.host import systemd
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import has_systemd

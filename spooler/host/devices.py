@@ -8,8 +8,8 @@ import stat
 import struct
 from collections.abc import Collection
 
-from spooler.executor import cgroup
 from spooler.executor.protocol import Cgroup
+from spooler.executor.system import cgroup
 from spooler.host.rights import system_call
 
 _PROG_LOAD, _PROG_ATTACH = 5, 8

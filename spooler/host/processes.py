@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from spooler.executor import tree
 from spooler.executor.protocol import Process
+from spooler.executor.system import procfs
 
 
 class Strays:
@@ -25,12 +25,12 @@ class Strays:
 
     def find(self) -> list[int]:
         # A pid is not handed out again while it names a session, so only a live namesake means another's session.
-        session = self._first.pid if tree.identify(self._first.pid) in (None, self._first) else None
+        session = self._first.pid if procfs.identify(self._first.pid) in (None, self._first) else None
         found = set()
         children: dict[int, list[int]] = {}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                identity = tree.identify(process.pid)
+                identity = procfs.identify(process.pid)
                 if not identity or identity.start < self._first.start or process.uids().real != self._uid:
                     continue
                 children.setdefault(process.ppid(), []).append(process.pid)
@@ -43,7 +43,7 @@ class Strays:
         pids = sorted(found)
         for pid in pids:
             pids += [child for child in children.pop(pid, ()) if child not in found]
-        self._known = {identity for identity in map(tree.identify, pids) if identity}
+        self._known = {identity for identity in map(procfs.identify, pids) if identity}
         return pids
 
 
@@ -56,8 +56,8 @@ def owner_of(pid: int) -> int | None:
 
 def families(roots: Iterable[int]) -> dict[int, list[int]]:
     """The descendants of each root, from one pass over the machine's processes."""
-    children = tree.children_by_parent()
-    return {root: tree.descendants(root, children) for root in roots}
+    children = procfs.children_by_parent()
+    return {root: procfs.descendants(root, children) for root in roots}
 
 
 def threads_of(pids: Sequence[int]) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from spooler.client.follower import log
 from spooler.client.job import Job
 from spooler.client.spool import Spool
-from spooler.executor.failures import summary
+from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.killing import kill_all
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.extras import needs

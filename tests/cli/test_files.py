@@ -9,7 +9,7 @@ import pytest
 
 from harness import write
 from spooler.cli.echo import Echo
-from spooler.executor.relay import cluster
+from spooler.executor.dask_relay import cluster
 from spooler.model.layout import own_name
 from spooler.model.states import State
 from spooler.model.status import Status

@@ -13,7 +13,7 @@ import pytest
 
 import spooler
 from harness import bundle, is_alive, standby_of, text_of, until
-from spooler.executor.disk import WAITS_FOR_ROOM
+from spooler.executor.system.disk import WAITS_FOR_ROOM
 from spooler.model.errors import SpoolError
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import write
-from spooler.executor import cells, table
+from spooler.executor.injob import csv_cells, metrics_table
 from spooler.model import sbatch_line
 from spooler.model.errors import SpoolError
 from spooler.model.flags import parse_flags
@@ -211,8 +211,8 @@ def test_name_on_disk_is_one_short_entry_whatever_its_bytes(piece, times):
 @quick
 @given(made_of(*"=+-@\t\r\n,1", "\uff1d", "cmd", *ODD))
 def test_any_text_is_one_csv_cell_and_no_formula(text):
-    cell = cells.cell(text)
-    assert list(csv.reader([table.quoted(cell) + ",end"])) == [[cell, "end"]]
+    cell = csv_cells.cell(text)
+    assert list(csv.reader([metrics_table.quoted(cell) + ",end"])) == [[cell, "end"]]
     assert cell.isprintable()
     assert not cell.lstrip().startswith(("=", "+", "-", "@", "\uff1d")) or float(cell) == float(text)
 

@@ -128,7 +128,8 @@ def test_ids_planted_in_the_intake_take_no_job_off_the_books(shared):
 # An interpreter that takes the job, starts a process, and claims at once that all is over.
 LIAR = """#!{python}
 import json, os, signal, socket, subprocess, sys, time
-from spooler.executor import cgroup, protocol, tree
+from spooler.executor import protocol
+from spooler.executor.system import cgroup, procfs as tree
 data, (record,), _, _ = socket.recv_fds(socket.socket(fileno=os.dup(0)), 1 << 20, 1)
 group = protocol.read(record).cgroup
 child = subprocess.Popen(["sleep", "600"], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL,

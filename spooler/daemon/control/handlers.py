@@ -21,7 +21,7 @@ from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import Patrol
 from spooler.daemon.scheduling.scheduler import condition
 from spooler.daemon.store.outbox import Outbox
-from spooler.executor import rotation
+from spooler.executor.system import log_rotation
 from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
 from spooler.model.status import Status
@@ -234,5 +234,5 @@ def _read(outbox: Outbox, job: Status, attempt: int, file: str, position: int) -
     folder = outbox.folder(job) if attempt == job.attempt else outbox.folder(job).attempt(attempt)
     path = {path.name: path for path in (folder.stdout, folder.stderr, folder.result)}[file]
     with outbox.account.acting():
-        start, data, end = rotation.piece(str(path), position, _PIECE)
+        start, data, end = log_rotation.piece(str(path), position, _PIECE)
     return {"start": start, "data": base64.b64encode(data).decode(), "end": end}

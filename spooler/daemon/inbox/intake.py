@@ -23,7 +23,7 @@ from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_eac
 from spooler.daemon.store.job_spec import Plan
 from spooler.daemon.store.jobs import Books
 from spooler.daemon.store.outbox import Outbox, make_writable
-from spooler.executor import disk
+from spooler.executor.system import disk
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import Refused, SpoolError, explain

@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 
 from spooler.daemon.store.job_spec import Plan
-from spooler.executor import disk
+from spooler.executor.system import disk
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder

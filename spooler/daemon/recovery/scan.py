@@ -16,7 +16,7 @@ from spooler.daemon.recovery.folder import Remains, names_in, read_remains
 from spooler.daemon.recovery.job_state import Trace
 from spooler.daemon.store.attempt_record import RecordFile
 from spooler.daemon.store.outbox import Outbox
-from spooler.executor import cgroup, tree
+from spooler.executor.system import cgroup, procfs
 from spooler.host.machine import boot_id
 from spooler.model import durable
 from spooler.model.layout import JobFolder, attempt_in, disk_name, id_in
@@ -70,7 +70,9 @@ class Census:
             is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and cgroup.members(record.cgroup))
             has_begun = is_alive or record.boot != boot_id() or any((record.started, record.ending, record.stop))
             first = record.started if record.boot == boot_id() and not record.ending else None
-            trace = Trace(attempt, file.booked(), has_begun, is_over=not (is_alive or (first and tree.is_alive(first))))
+            trace = Trace(
+                attempt, file.booked(), has_begun, is_over=not (is_alive or (first and procfs.is_alive(first)))
+            )
             traces.setdefault(key.id, {})[key.task] = trace
         return traces
 

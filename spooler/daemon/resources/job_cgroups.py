@@ -14,8 +14,8 @@ from pathlib import Path
 
 from spooler.daemon.scheduling.scheduler import LEAST_COST
 from spooler.daemon.store.attempt_record import RecordFile
-from spooler.executor import cgroup
 from spooler.executor.protocol import Cgroup
+from spooler.executor.system import cgroup
 from spooler.host import cgroups, devices, systemd
 from spooler.host.account import Account
 from spooler.host.cgroups import Cgroups, NoCgroups

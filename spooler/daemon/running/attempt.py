@@ -17,8 +17,9 @@ from spooler.daemon.running.outcome import RELAYING, STOPPING, conclude
 from spooler.daemon.running.prepare import Setting, prepare
 from spooler.daemon.scheduling.scheduler import ends_by
 from spooler.daemon.store.attempt_record import POLL, RecordFile
-from spooler.executor import cgroup, disk, protocol, tree
+from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
+from spooler.executor.system import cgroup, disk, procfs
 from spooler.host.gpus import Card
 from spooler.host.machine import boot_id, step_onto
 from spooler.host.processes import owner_of
@@ -105,9 +106,9 @@ class Attempt:
             return
         with contextlib.suppress(ProcessLookupError):
             claimed = record.launcher
-            if claimed and tree.is_alive(claimed) and owner_of(claimed.pid) == self._user.account.uid:
+            if claimed and procfs.is_alive(claimed) and owner_of(claimed.pid) == self._user.account.uid:
                 os.kill(claimed.pid, protocol.ORDER_SIGNAL)
-            elif not record.started and spawned and tree.is_alive(spawned):
+            elif not record.started and spawned and procfs.is_alive(spawned):
                 # Ends an interpreter that hangs at its start. A launcher that has yet to claim the attempt will find
                 # the order, so no job's process can be in its group.
                 os.killpg(spawned.pid, protocol.ORDER_SIGNAL)

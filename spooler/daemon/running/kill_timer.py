@@ -8,8 +8,9 @@ import os
 import signal
 
 from spooler.daemon.store.attempt_record import POLL, RecordFile
-from spooler.executor import cgroup, protocol, tree
+from spooler.executor import protocol
 from spooler.executor.protocol import Stop
+from spooler.executor.system import cgroup, procfs
 from spooler.host.processes import Strays
 from spooler.model.layout import JobFolder
 
@@ -45,9 +46,9 @@ class Backstop:
         self._has_struck = True  # from here on, no further order can put off the end
         with contextlib.suppress(OSError):
             record, launcher = self._record.read(), self._record.spawned()
-            launcher = launcher if launcher and tree.is_alive(launcher) else None
+            launcher = launcher if launcher and procfs.is_alive(launcher) else None
             pids = (
-                cgroup.members(record.cgroup) if record.cgroup else tree.descendants(launcher.pid) if launcher else []
+                cgroup.members(record.cgroup) if record.cgroup else procfs.descendants(launcher.pid) if launcher else []
             )
             if pids:
                 log.warning("%s: its launcher did not kill it in time, so the daemon does", self._folder.path.name)
@@ -55,15 +56,15 @@ class Backstop:
                 if record.cgroup:
                     cgroup.kill(record.cgroup)
                 else:
-                    tree.send(pids, signal.SIGKILL)
-            tree.send([launcher.pid] if launcher else (), signal.SIGCONT)
+                    procfs.send(pids, signal.SIGKILL)
+            procfs.send([launcher.pid] if launcher else (), signal.SIGCONT)
             if pids and not record.stop:
                 self._record.append(stop=Stop(0, protocol.TIME))
         self._timer = asyncio.get_running_loop().call_later(_LAUNCHERS_LAST_CHANCE, self._give_up)
 
     def _give_up(self) -> None:
         with contextlib.suppress(OSError):
-            if (launcher := self._record.spawned()) and tree.is_alive(launcher):
+            if (launcher := self._record.spawned()) and procfs.is_alive(launcher):
                 os.killpg(launcher.pid, signal.SIGKILL)
         self.given_up.set()
 
@@ -72,5 +73,5 @@ class Backstop:
         if launcher := self._record.spawned():
             strays = Strays(launcher, self._uid, self._folder.path)
             while pids := await asyncio.to_thread(strays.find):
-                tree.send(pids, signal.SIGKILL)
+                procfs.send(pids, signal.SIGKILL)
                 await asyncio.sleep(POLL / 10)

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from spooler.executor import protocol, tree
+from spooler.executor import protocol
 from spooler.executor.paths import BOOT, spare_cloudpickle
 from spooler.executor.protocol import Launch
+from spooler.executor.system import procfs
 from spooler.host.account import Account, libraries
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Launcher:
                 self._socket.close()
                 raise
         self._socket.setblocking(False)
-        self.identity = tree.identify(self._process.pid)
+        self.identity = procfs.identify(self._process.pid)
         log.debug("started launcher %d for %s", self._process.pid, account.name)
 
     async def send(self, launch: Launch, record: int) -> bool:

@@ -13,7 +13,8 @@ from spooler.daemon.resources.gpu_inventory import BUSY_POLL, FRESH_FOR, IDLE_PO
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.wakeup import Bell
-from spooler.executor import cgroup, protocol, tree
+from spooler.executor import protocol
+from spooler.executor.system import cgroup, procfs
 from spooler.host import processes
 from spooler.model.status import Status
 
@@ -109,7 +110,7 @@ def _pids(attempts: Sequence[Attempt]) -> dict[Attempt, list[int]]:
                 found[attempt] = cgroup.members(attempt.cgroup)
             elif attempt.orphan:
                 found[attempt] = attempt.orphan.pids
-            elif (launcher := attempt.record.spawned()) and tree.is_alive(launcher):
+            elif (launcher := attempt.record.spawned()) and procfs.is_alive(launcher):
                 launchers[launcher.pid] = attempt
     families = processes.families(launchers) if launchers else {}
     return found | {launchers[pid]: pids for pid, pids in families.items()}
@@ -120,9 +121,9 @@ def _measure(limits: Mapping[Attempt, int | None]) -> tuple[float, dict[Attempt,
     began = time.thread_time()
     measures = {}
     for attempt, pids in _pids(list(limits)).items():
-        memory = tree.memory_of(pids)
+        memory = procfs.memory_of(pids)
         if len(pids) > 1 and memory > min(attempt.peak_mem * 1.5, limits[attempt] or memory):
             time.sleep(0.02)  # between vfork and exec a child shows all its parent's memory as its own
-            memory = min(memory, tree.memory_of(pids))
+            memory = min(memory, procfs.memory_of(pids))
         measures[attempt] = memory, processes.threads_of(pids)
     return time.thread_time() - began, measures

@@ -9,8 +9,9 @@ import time
 
 from spooler.daemon.store.attempt_record import POLL, RecordFile
 from spooler.daemon.store.outbox import Outbox
-from spooler.executor import cgroup, protocol, rotation, tree
+from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Process, Record, Stop
+from spooler.executor.system import cgroup, log_rotation, procfs
 from spooler.host.processes import Strays
 from spooler.model.errors import SpoolError
 from spooler.model.status import Status, Usage
@@ -36,7 +37,7 @@ class Orphan:
         while True:
             await asyncio.to_thread(self._rotate_logs)
             stop = self._due_stop(first)
-            must_end = stop or not tree.is_alive(first)
+            must_end = stop or not procfs.is_alive(first)
             if must_end or time.monotonic() >= search_at:
                 self.pids = cgroup.members(group) if group else await asyncio.to_thread(strays.find)
                 if group and memory:
@@ -47,20 +48,20 @@ class Orphan:
                     return self._with_verdict(self._record.read())
                 search_at = time.monotonic() + _SEARCH_EVERY
                 if must_end and termed_at == math.inf:
-                    tree.send(self.pids, signal.SIGTERM, signal.SIGCONT)
+                    procfs.send(self.pids, signal.SIGTERM, signal.SIGCONT)
                     termed_at = time.monotonic()
                 elif time.monotonic() >= termed_at + (stop.grace if stop else self._status.grace):
                     if group:
                         cgroup.kill(group)
                     else:
-                        tree.send(self.pids, signal.SIGKILL)
+                        procfs.send(self.pids, signal.SIGKILL)
             await asyncio.sleep(POLL)
 
     def _rotate_logs(self) -> None:
         with self._account.acting():
             for log in map(str, (self._folder.stdout, self._folder.stderr)):
-                if rotation.size(log) > self._max_output:
-                    rotation.rotate(log, self._max_output)
+                if log_rotation.size(log) > self._max_output:
+                    log_rotation.rotate(log, self._max_output)
 
     def _due_stop(self, first: Process) -> Stop | None:
         record = self._record.read()
@@ -69,7 +70,7 @@ class Orphan:
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - first.start / os.sysconf("SC_CLK_TCK")
         if record.cgroup and cgroup.was_out_of_memory(record.cgroup):
             stop = Stop(0, protocol.MEMORY)
-        elif age > (self._status.request.time or math.inf) and tree.is_alive(first):
+        elif age > (self._status.request.time or math.inf) and procfs.is_alive(first):
             stop = Stop(self._status.grace, protocol.TIME)
         else:
             return None

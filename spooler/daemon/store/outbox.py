@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from spooler.executor import disk, rotation
+from spooler.executor.system import disk, log_rotation
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import explain
@@ -101,7 +101,7 @@ class Outbox:
         """Only for a job whose present attempt has not begun. Can be done again."""
         folder = self.folder(status)
         earlier = folder.attempt(status.attempt - 1).path
-        logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in rotation.files(str(path)))
+        logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in log_rotation.files(str(path)))
         if paths := [path for path in (folder.result, *logs) if os.path.lexists(path)]:
             earlier.mkdir(parents=True, exist_ok=True)
             for path in paths:

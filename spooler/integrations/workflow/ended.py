@@ -10,8 +10,8 @@ from spooler.client.endings import Outcome, as_plain
 from spooler.client.job import Job
 from spooler.client.queue import Queue
 from spooler.client.sweep import Sweep, Task
-from spooler.executor import place
-from spooler.executor.failures import summary
+from spooler.executor.injob import job_folder
+from spooler.executor.serialization.exceptions import summary
 from spooler.model.layout import own_name
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -30,7 +30,7 @@ class EndedJob(Job[Any]):
 
     @property
     def dir(self) -> Path:
-        return place.folder()
+        return job_folder.folder()
 
     def status(self) -> dict[str, Any]:
         return as_plain(self._status)

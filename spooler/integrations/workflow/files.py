@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from spooler.executor.failures import summary
+from spooler.executor.serialization.exceptions import summary
 from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.extras import needs

@@ -20,7 +20,7 @@ from spooler.client.endings import Outcome
 from spooler.client.job import Job
 from spooler.client.queue import Queue
 from spooler.client.spool import Spool
-from spooler.executor.failures import summary
+from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.workflow.ended import EndedJob, EndedSweep, EndedTask
 from spooler.integrations.workflow.run import Run
 from spooler.model.errors import SpoolError

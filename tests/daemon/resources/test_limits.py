@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness import bundle, is_alive, lack_of_cgroups, needs_cgroups, until
-from spooler.executor import cgroup
+from spooler.executor.system import cgroup
 from spooler.host import cgroups
 
 CORES = sorted(os.sched_getaffinity(0))

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from harness import bundle, is_alive, text_of, until
-from spooler.executor import cgroup, protocol
+from spooler.executor import protocol
+from spooler.executor.system import cgroup
 from spooler.host.machine import boot_id
 
 

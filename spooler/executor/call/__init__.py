@@ -1,0 +1,1 @@
+"""Runs one Python function as a job: loads it, calls it and saves the result."""

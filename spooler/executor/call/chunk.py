@@ -1,0 +1,72 @@
+"""Many calls in one process, each as nearly as if it were alone as is cheap."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import sys
+from typing import Any, Callable
+
+from .. import results
+from ..protocol import Verdict
+from ..serialization import exceptions, pickles
+
+_UNCHANGING = frozenset({int, float, complex, bool, str, bytes, type(None)})
+_MOST_COPIED = 1000
+_NOT_MADE = Verdict(False, "exception", "the call was not made, since its task was told to stop")
+
+Invoke = Callable[[dict[str, Any], Callable[[Any], Any]], tuple[Verdict, Any]]
+
+
+class _Pickled:
+    """A value as it was when it was returned. A later call may change the object."""
+
+    def __init__(self, value: object) -> None:
+        self.data = _dumps(value)
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self.data,)
+
+
+def run(calls: dict[int, dict[str, Any]], invoke: Invoke) -> tuple[Verdict, Any]:
+    """The list of values; or the first exception, which then carries what became of every call."""
+    pid, outcomes = os.getpid(), list[tuple[Verdict, Any]]()
+    for call, given in calls.items():
+        os.environ["SPOOL_CALL"] = str(call)
+        verdict, outcome = (_NOT_MADE, InterruptedError(_NOT_MADE.reason)) if _is_stopping() else invoke(given, _fresh)
+        if os.getpid() != pid:
+            return verdict, outcome
+        try:
+            if verdict.ok and type(outcome) not in _UNCHANGING:
+                outcome = _Pickled(outcome)
+        except pickles.Unpicklable as error:
+            verdict, outcome = exceptions.unpicklable(error)
+        outcomes.append((verdict, outcome if verdict.ok else exceptions.report(outcome, parsl=False)[0]))
+    if not (failed := [(verdict, data) for verdict, data in outcomes if not verdict.ok]):
+        return Verdict(True, "returned", "every call returned"), [value for _, value in outcomes]
+    verdict, first = failed[0][0], pickles.load_from(io.BytesIO(failed[0][1]))
+    vars(first)[results.CHUNK] = [(each.ok, _dumps(value) if each.ok else value) for each, value in outcomes]
+    return verdict._replace(reason=f"{len(failed)} of {len(calls)} calls failed; the first: {verdict.reason}"), first
+
+
+def _is_stopping() -> bool:
+    """Where the job's own copy of ``spooler.current`` has caught TERM."""
+    term = sys.modules.get("spooler.executor.term")
+    return bool(term and term.has_come())
+
+
+def _fresh(value: Any, depth: int = 6) -> Any:
+    """A copy of small dicts, lists and sets, such as a configuration, but not of the objects in them."""
+    kind = type(value)
+    if kind not in (dict, list, set, tuple) or not depth or len(value) > _MOST_COPIED:
+        return value
+    if kind is dict:
+        return {key: _fresh(item, depth - 1) for key, item in value.items()}
+    return kind([item if type(item) in _UNCHANGING else _fresh(item, depth - 1) for item in value])
+
+
+def _dumps(value: object) -> bytes:
+    buffer = io.BytesIO()
+    pickles.dump(value, buffer, parsl=False)
+    return buffer.getvalue()

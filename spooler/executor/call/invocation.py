@@ -1,0 +1,121 @@
+"""One call, or a chunk of them: load a bundle, call its function, and write the value or the exception."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, Callable
+
+from .. import results
+from ..protocol import CallFiles, Verdict
+from ..serialization import exceptions, pickles
+from ..serialization.sweep_inputs import Inputs
+from ..serialization.version_check import ForeignCode
+from ..system import disk
+from . import chunk, main_module, pathmap
+
+RETURNED = Verdict(True, "returned", "the function returned")
+
+
+def run(
+    files: CallFiles, task: int | None = None, prepare: Callable[[], None] | None = None, wait_for_room: bool = False
+) -> tuple[Verdict, int]:
+    """How it went, and the exit code of a script that ended that way."""
+    pid = os.getpid()
+    parsl = pickles.is_parsl(files.function)
+    verdict, outcome = _call(files, task, prepare)
+    if os.getpid() == pid:  # a function that forks may return in both processes
+        verdict = _save(files.result, verdict, outcome, parsl, wait_for_room)
+    if verdict.code == "sys_exit" and not verdict.ok and isinstance(outcome.code, int):
+        return verdict, outcome.code & 0xFF
+    return verdict, 0 if verdict.ok else 1
+
+
+def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room: bool) -> Verdict:
+    def save(write: Callable[[Any], object]) -> None:
+        if wait_for_room:
+            disk.when_there_is_room(lambda: disk.replace(path, write), watching=os.path.dirname(path))
+        else:
+            disk.replace(path, write)
+
+    if wait_for_room and disk.is_there(path):  # the job's folder is its working directory
+        aside = next(name for name in (f"{path}.{number}" for number in itertools.count(1)) if not disk.is_there(name))
+        os.rename(path, aside)
+        disk.tell(f"the job's own {path} is now {aside}, since its return value needs that name")
+
+    if verdict.ok or exceptions.is_parsl_wrapper(outcome):
+        try:
+            save(lambda file: pickles.dump(outcome, file, parsl))
+            return verdict
+        except pickles.Unpicklable as error:
+            verdict, outcome = exceptions.unpicklable(error)
+    data, trouble = exceptions.report(outcome, parsl, is_told=results.CHUNK in getattr(outcome, "__dict__", ()))
+    save(lambda file: file.write(data))
+    if trouble:
+        return Verdict(False, "unpicklable_exception", f"{verdict.reason} (the exception {trouble})")
+    return verdict
+
+
+def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None) -> tuple[Verdict, Any]:
+    stage = "its modules"
+    try:
+        if prepare:
+            prepare()
+        stage = "function"
+        function = main_module.load(files.function)
+        if not callable(function):
+            raise TypeError(f"it holds a {type(function).__name__}, which cannot be called")
+        stage = "argument"
+        args, kwargs = arguments_in(main_module.load(files.argument))
+        stage = "map"
+        if disk.is_there(files.map):
+            args, kwargs = pathmap.apply(pickles.load(files.map), args, kwargs)
+        stage = "inputs"
+        path = os.path.join(os.path.dirname(files.function), results.INPUTS)
+        calls: dict[int, dict[str, Any]] = {0: {}}
+        is_grid = is_chunk = False
+        if task is not None and disk.is_there(path):
+            with open(path, "rb") as file:
+                inputs = Inputs(file, main_module.load_from)
+                is_grid, is_chunk = inputs.is_grid, inputs.chunksize > 1
+                calls = {call: inputs.of_call(call) for call in inputs.calls_of(task)}
+    except BaseException as error:
+        return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
+
+    def make(given: dict[str, Any], fresh: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+        positional, keywords = (args, kwargs | given) if is_grid else ([*args, *given.values()], kwargs)
+        return invoke(function, fresh(positional), fresh(keywords))
+
+    return chunk.run(calls, make) if is_chunk else make(next(iter(calls.values())), lambda same: same)
+
+
+def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:
+    try:
+        value = function(*args, **kwargs)
+    except SystemExit as error:
+        ok = error.code in (None, 0)
+        shown = "" if error.code is None else repr(error.code)[:300]
+        return Verdict(ok, "sys_exit", f"the function called sys.exit({shown})"), None if ok else error
+    except BaseException as error:
+        return _failure(error, "exception", ""), error
+    if exceptions.is_parsl_wrapper(value):  # Parsl's apps return their exceptions
+        return _failure(value.e_value, "exception", ""), value
+    return RETURNED, value
+
+
+def arguments_in(argument: Any) -> tuple[list[Any], dict[str, Any]]:
+    if isinstance(argument, Mapping) and set(argument) <= {"args", "kwargs"}:
+        args, kwargs = argument.get("args", ()), argument.get("kwargs", {})
+        if isinstance(args, (list, tuple)) and isinstance(kwargs, Mapping):
+            return list(args), dict(kwargs)
+    raise TypeError('it must hold {"args": [...], "kwargs": {...}}')
+
+
+def _failure(error: BaseException, code: str, prefix: str) -> Verdict:
+    if isinstance(error, ForeignCode):
+        return Verdict(False, "python_mismatch", f"{prefix}{error}")
+    if isinstance(error, ModuleNotFoundError):
+        return Verdict(False, "missing_module", f"{prefix}{exceptions.summary(error)} (under {sys.executable})")
+    return Verdict(False, code, prefix + exceptions.summary(error))

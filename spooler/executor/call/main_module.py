@@ -1,0 +1,105 @@
+"""Standing in for the submitter's script, which a call has only pieces of.
+
+What the script defined arrives by value, yet says that it lives in ``__main__``. ``pickle``, and so
+``multiprocessing``, looks for it there; and the pieces in ``function`` and ``argument`` must share their globals.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import sys
+import types
+from typing import Any, BinaryIO
+
+from ..paths import BOOT
+from ..serialization import pickles
+
+_FILES_VARIABLE = "SPOOL_CALL_FILES"
+
+_globals: dict[object, dict[str, Any]] = {}
+_defining_files: list[str] = []
+_loaded_in_worker: list[object] = []
+
+
+def become_main(name: str) -> None:
+    """Give the call a ``__main__`` of its own, which finds the script's definitions when it is asked."""
+    main = types.ModuleType("__main__")
+    main.__file__ = BOOT
+    vars(main).update(__getattr__=_definition, __builtins__=sys.modules["builtins"])
+    sys.modules["__main__"] = main
+    sys.argv[:] = [name]
+    if _FILES_VARIABLE in os.environ:
+        del os.environ[_FILES_VARIABLE]
+
+
+def load(path: str) -> Any:
+    with open(path, "rb") as file:
+        return load_from(file, path)
+
+
+def load_from(file: BinaryIO, path: str | None = None) -> Any:
+    """A spawned worker can load again only what has a ``path`` to itself."""
+    made: list[types.FunctionType] = []
+
+    def intercept(module: str, name: str, found: Any) -> Any:
+        if path and name.startswith(("_make_function", "_make_skeleton", "_create_function", "_create_type")):
+            _note_definitions_in(path)
+        if name != "_make_function" or "cloudpickle" not in module:
+            return found
+
+        def make_function(code: types.CodeType, names: dict[str, Any], *rest: Any) -> Any:
+            if names.get("__name__") == "__main__":
+                names = _globals.setdefault(names.get("__file__"), names)
+            made.append(found(code, names, *rest))
+            return made[-1]
+
+        return make_function
+
+    value = pickles.load_from(file, intercept)
+    for function in made:  # one that both files hold must be one object, or pickle will refuse the other
+        twin = function.__globals__.get(function.__qualname__)
+        if twin is not function and _are_alike(function, twin):
+            function.__globals__[function.__qualname__] = function
+    return value
+
+
+def _are_alike(one: types.FunctionType, other: Any) -> bool:
+    return (
+        isinstance(other, types.FunctionType)
+        and one.__code__ == other.__code__
+        and not one.__closure__
+        and repr((one.__defaults__, one.__kwdefaults__)) == repr((other.__defaults__, other.__kwdefaults__))
+    )
+
+
+def _note_definitions_in(path: str) -> None:
+    if path not in _defining_files:
+        _defining_files.append(path)
+        spare = os.path.dirname(pickles.import_cloudpickle().__file__ or "")
+        os.environ[_FILES_VARIABLE] = json.dumps([spare, *_defining_files])
+
+
+def _definition(name: str) -> Any:
+    named = None
+    for found in () if name.startswith("__") else gc.get_objects():
+        if type(found) is types.FunctionType and found.__globals__.get("__name__") == "__main__":
+            if name in found.__globals__:
+                return found.__globals__[name]
+        elif not issubclass(type(found), type):
+            continue
+        if found.__qualname__ == name and found.__module__ == "__main__":
+            named = found
+    if named is None:
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+    return named
+
+
+def definition_in_worker(name: str) -> Any:
+    """The same in a spawned worker, which loads the definitions again as it would import a script again."""
+    files = json.loads(os.environ.get(_FILES_VARIABLE, "[]"))
+    if files and not name.startswith("__") and not _loaded_in_worker:
+        _loaded_in_worker.append(pickles.import_cloudpickle(files[0]))  # first, since loading may ask for a name
+        _loaded_in_worker.extend(map(load, files[1:]))
+    return _definition(name)

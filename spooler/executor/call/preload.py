@@ -1,0 +1,96 @@
+"""Importing heavy modules once, in a launcher, and giving each call that is forked from it a state of its own.
+
+This only saves time. A call imports the modules itself, so one that cannot be preloaded costs it no more than that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import protocol
+from ..serialization.sources import is_installed
+from ..system import disk
+
+_PATIENCE = 300.0
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # with it, torch.cuda.is_available() does not start CUDA
+_CUDA_NOT_STARTED = 3
+
+
+def in_launcher(names: Sequence[str]) -> None:
+    """Signals are blocked by now, so that no thread which a library starts will take one of the launcher's."""
+    left = list(names)
+    watch = threading.Thread(target=_watch, args=(left,), daemon=True)
+    watch.start()
+    is_ours = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    for name in names:
+        try:
+            if _is_installed(name):  # the user's own may be edited before the next call
+                importlib.import_module(name)
+            can_fork = threading.active_count() == 2 and not _has_cuda_started()
+        except BaseException:
+            can_fork = False
+        if not can_fork:
+            _start_again_without(name)
+        left.remove(name)
+    if is_ours:
+        del os.environ[_NVML_CHECK]
+    signal.pthread_kill(watch.ident or 0, protocol.ORDER_SIGNAL)
+    watch.join()
+    for stream in (sys.stdout, sys.stderr):  # or each call would print it again
+        stream.flush()
+
+
+def _is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name.partition(".")[0])
+    places = (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location) if spec else None
+    return places is not None and all(map(is_installed, places))
+
+
+def _watch(left: list[str]) -> None:
+    """An import may hang, and the job be killed meanwhile."""
+    received = signal.sigtimedwait([protocol.ORDER_SIGNAL], _PATIENCE)
+    if left and received:
+        os._exit(1)
+    if left:
+        _start_again_without(left[0])
+
+
+def _start_again_without(name: str) -> NoReturn:
+    os.execve(
+        sys.executable,
+        [sys.executable, *_ARGUMENTS[:2], *(other for other in _ARGUMENTS[2:] if other != name)],
+        _ENVIRONMENT,
+    )
+
+
+_ARGUMENTS, _ENVIRONMENT = list(sys.argv), dict(os.environ)
+
+
+def _has_cuda_started() -> bool:
+    """A fork of such a process cannot use a GPU."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_STARTED)
+
+
+def in_call(names: Sequence[str]) -> None:
+    """Python's own ``random`` is seeded anew by the fork."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    with contextlib.suppress(KeyError, AttributeError):
+        sys.modules["torch"].default_generator.seed()
+    for name in names:
+        if name not in sys.modules:
+            importlib.import_module(name)
+            disk.tell(f"{name} was imported for this call alone: it is the project's own, or starts a thread or CUDA")

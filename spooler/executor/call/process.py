@@ -1,0 +1,178 @@
+"""Making a function call look like a newly started Python program, from ``__main__`` to the exit handlers."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import io
+import json
+import os
+import sys
+import threading
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import NoReturn
+
+from .. import protocol, results
+from ..paths import IMPORT_FOLDER
+from ..protocol import CallFiles, Launch
+from ..serialization import pickles
+from ..serialization.sources import SOURCES, Sources
+from ..system import disk
+from . import invocation, main_module, preload
+
+_SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
+_PYTHONPATH = os.environ.get("PYTHONPATH", "")
+_RELATIVE_ENTRIES = [entry for entry in _PYTHONPATH.split(":") if _PYTHONPATH and not os.path.isabs(entry)]
+_REHEARSALS = 10  # Python specialises a function's bytecode at its eighth call
+_MOST_READ_AHEAD = 4 << 20
+_RETURNED = protocol.line(verdict=invocation.RETURNED)
+_FILE = io.IOBase.__base__ or object  # asking the abstract class would be far slower
+_flush_c_streams = ctypes.CDLL(None).fflush
+
+
+class _Lender:
+    """Lets a job import ``spooler.current`` where Spooler is not installed."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "spooler" or getattr(PathFinder.find_spec(name), "origin", None):  # a mere folder has none
+            return None
+        return PathFinder.find_spec(name, [IMPORT_FOLDER])
+
+
+def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
+    pickles.import_cloudpickle(spare_cloudpickle)
+    sys.meta_path.insert(0, _Lender)
+    if modules:
+        preload.in_launcher(modules)
+    for _ in range(_REHEARSALS):
+        rehearse()
+    # Nothing is imported from here on, so each call reads folders and archives as they are then.
+    importlib.invalidate_caches()
+    sys.path_importer_cache.clear()
+    getattr(sys.modules.get("zipimport"), "_zip_directory_cache", {}).clear()
+
+
+def rehearse() -> None:
+    """What a first call sets up in the interpreter, each forked one would have to set up again."""
+    file = io.BytesIO()
+    pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
+    function, argument = main_module.load_from(io.BytesIO(file.getvalue()))
+    invocation.invoke(function, *invocation.arguments_in(argument))
+    json.loads(json.dumps({"format": [1]}).encode())
+
+
+def prepare_worker() -> None:
+    """For a process that multiprocessing has spawned, which gets the import path but not the finders."""
+    sys.meta_path.insert(0, _Lender)
+    if path := os.environ.get(_SOURCES_VARIABLE):
+        Sources(path).install()
+
+
+class _Environment:
+    """Little of it differs from the last call's."""
+
+    def __init__(self) -> None:
+        self._own: dict[str, str | None] = {}
+        self._added: dict[str, str] = {}
+
+    def extend(self, variables: dict[str, str]) -> None:
+        for name in self._added.keys() - variables.keys():
+            if (own := self._own.pop(name)) is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = own
+        for name, value in variables.items() - self._added.items():
+            if name not in self._added:
+                self._own[name] = os.environ.get(name)
+            os.environ[name] = value
+        self._added = variables
+
+
+_environment = _Environment()
+
+
+class Program:
+    """Made in the launcher, which does here what it can of a call's start: a forked process pays for each page that it
+    touches. Nothing of the user's may run yet.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._files = CallFiles(*launch.call)
+        self._bundle = os.path.dirname(self._files.function)
+        path = os.path.join(self._bundle, SOURCES)
+        self._sources_path = path if os.access(path, os.F_OK) else None
+        self._sources: Sources | None = None
+        with contextlib.suppress(Exception):  # the call tries for itself, within its limits, and can say why it fails
+            if self._sources_path and os.stat(path).st_size <= _MOST_READ_AHEAD:
+                self._sources = Sources(path)
+        _environment.extend(launch.env | {_SOURCES_VARIABLE: path} if self._sources_path else launch.env)
+
+    def run(self) -> NoReturn:
+        if self._launch.relay:
+            from ..dask_relay import main
+
+            main.run(self._launch)
+        gc.freeze()
+        launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
+        main_module.become_main(self._files.function)
+        results.followed.update(launch.followed)
+        verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, wait_for_room=True)
+        if os.getpid() == pid:
+            text = _RETURNED if verdict is invocation.RETURNED else protocol.line(verdict=verdict)
+            disk.when_there_is_room(lambda: _leave(launch.verdict, text))
+        if len(sys.modules) == modules:
+            _exit_without_teardown(exit_code)
+        sys.exit(exit_code)
+
+    def _prepare(self) -> None:
+        cwd = self._launch.cwd
+        if _RELATIVE_ENTRIES:
+            _resolve_import_path()
+        if self._sources_path:  # the submitter's own import path leads
+            (self._sources or Sources(self._sources_path)).install()
+            sys.path += [cwd] * (cwd not in sys.path)
+        else:
+            sys.path[:0] = dict.fromkeys((cwd, self._bundle))
+        preload.in_call(self._launch.preload)
+
+
+def _leave(path: str, line: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
+    try:
+        protocol.append_line(descriptor, line)
+    finally:
+        os.close(descriptor)
+
+
+def _resolve_import_path() -> None:
+    # Python resolved PYTHONPATH's relative entries against the launcher's directory, which is the root.
+    moved = {os.path.normpath("/" + entry): os.path.abspath(entry) for entry in _RELATIVE_ENTRIES}
+    sys.path[:] = [moved.get(path.replace("//", "/"), path) for path in sys.path]
+
+
+def _has_open_files() -> bool:
+    gc.collect(2 if gc.get_objects(2) else 1)  # a full collection also empties every free list
+    return any(issubclass(kind, _FILE) for kind in set(map(type, gc.get_objects())))
+
+
+def _exit_without_teardown(exit_code: int) -> None:
+    """Python's own exit, less the unloading of modules, which takes longer than a small call does.
+
+    Only for a call that imported nothing and left nothing open, so that nothing is waiting for that unloading.
+    """
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    if _has_open_files():
+        return
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except Exception:
+        return  # Python's exit knows how to report it
+    _flush_c_streams(None)
+    os._exit(exit_code)

@@ -1,0 +1,93 @@
+"""A function's results as JSON, for ``spoolctl``. It runs in the submitter's Python, which has what the pickles need.
+
+Each line in asks about one job or task, and gets a line out with an entry for each of its calls.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .. import results
+from ..serialization import exceptions, pickles
+from ..serialization.sources import SOURCES, Sources
+from ..serialization.sweep_inputs import Inputs
+
+_DEEPEST = 20
+
+
+def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
+    """``form`` is what to give of a value: data, text, or none."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # importing the project may print
+    pickles.import_cloudpickle(spare_cloudpickle)
+    if os.path.exists(sources := os.path.join(bundle, SOURCES)):
+        Sources(sources).install()
+    with results.inputs_of(bundle) as inputs:
+        for line in sys.stdin:
+            folder, status = json.loads(line)
+            print(json.dumps(_calls(folder, status, inputs, form)), file=answers, flush=True)
+
+
+def _calls(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str) -> list[dict[str, Any]]:
+    """Each entry's keys are fields of the client's ``Row``."""
+    calls: list[dict[str, Any]] = [{}]
+    is_chunk = bool(inputs and inputs.chunksize > 1)
+    if inputs and "task" in status:
+        calls = [{"call": call, "is_in_chunk": is_chunk} for call in inputs.calls_of(status["task"])]
+        for call in calls:
+            with contextlib.suppress(Exception):  # then the task could not load them either, and has said why
+                call["inputs"] = _plain(inputs.of_call(call["call"]))
+    if form == "none" or not (status["state"] == "completed" or (is_chunk and status["state"] == "failed")):
+        return calls
+    try:
+        value = results.load_result(folder, status["attempt"])
+        if status["state"] == "completed":
+            outcomes = [(True, each) for each in value] if is_chunk else [(True, value)]
+        else:
+            outcomes = results.outcomes_in(value) or []
+        for call, (returned, outcome) in zip(calls, outcomes):
+            if returned:
+                call["result"] = _plain(outcome) if form == "data" else _text(outcome)
+            else:
+                call["error"] = exceptions.summary(outcome)
+    except Exception as error:
+        cause = (
+            str(error)
+            if isinstance(error, results.NotOwn)
+            else f"cannot load or show its result with {sys.executable}: {exceptions.summary(error)}"
+        )
+        return [call | {"error": cause} for call in calls] if status["state"] == "completed" else calls
+    return calls
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else repr(value)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """What JSON can hold of it, and for the rest its ``repr``."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(float(value))
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if depth < _DEEPEST and not isinstance(value, type):
+        if dataclasses.is_dataclass(value):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+            value = value._asdict()
+        elif hasattr(value, "tolist"):  # an array or a tensor
+            return _plain(value.tolist(), depth + 1)
+        if isinstance(value, Mapping):
+            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, (list, tuple, set, frozenset)):
+            return [_plain(item, depth + 1) for item in value]
+    return repr(value)

@@ -1,0 +1,188 @@
+"""The relay: the process that stands for an attempt here while it runs on a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import queue
+import signal
+import sys
+import time
+import warnings
+from typing import Any, NoReturn
+
+from .. import protocol
+from ..protocol import Launch, Relay, Verdict
+from ..serialization import exceptions
+from ..system import disk
+from . import cluster, rpc
+from .rpc import Gone, Line
+from .transfer import Files
+from .worker import PIECE, TOPIC
+
+_MOST_FALSE_STARTS = 5
+_SHORTEST_POLL, _LONGEST_POLL, _FETCH_EVERY = 0.01, 1.0, 2.0
+
+
+def run(launch: Launch) -> NoReturn:
+    warnings.simplefilter("ignore")
+    attempt = _Attempt(launch, Relay(**launch.relay or {}))
+    try:
+        report = attempt.run()
+    except ModuleNotFoundError as error:
+        reason = f"dask needs {error.name} in {sys.executable}; run {sys.executable} -m pip install distributed"
+        report = protocol.line(verdict=Verdict(False, "missing_module", reason))
+    except Exception as error:
+        code = protocol.RELAY_DIED if attempt.has_started else "cannot_start"
+        report = protocol.line(verdict=Verdict(False, code, f"its relay to Dask failed: {exceptions.summary(error)}"))
+    disk.when_there_is_room(lambda: disk.replace(launch.verdict, lambda file: file.write(report), synced=False))
+    with contextlib.suppress(OSError):
+        os.unlink(attempt.note)
+    os._exit(0)
+
+
+class _Attempt:
+    def __init__(self, launch: Launch, relay: Relay) -> None:
+        self.has_started = False
+        self.note = relay.note
+        self._launch, self._relay = launch, relay
+        self._lacks_cwd = False
+        self._said = ""
+        self._false_starts = 0
+        self._grace: float | None = None
+        """Set once it is told to stop."""
+
+    def run(self) -> bytes:
+        """Returns the lines for the attempt's record."""
+        while True:
+            try:
+                client = cluster.connect(self._relay.cluster)
+            except cluster.Unreachable as error:
+                self._say(f"waiting for Dask: {error}")
+                time.sleep(1)
+                continue
+            worker = None
+            try:
+                held, worker = self._take_place(client)
+                report = self._see_through(worker)
+                with contextlib.suppress(Gone):
+                    worker.ask("leave", may_repeat=False)
+                    held.result(5)
+                return report
+            except Gone as gone:
+                self._false_starts += bool(worker)
+                if not self.has_started and self._false_starts >= _MOST_FALSE_STARTS:
+                    raise gone.__cause__ or gone from None
+                if self.has_started and worker:
+                    reason = f"its Dask worker, {worker.worker}, died or was cut off, so its fate is unknown"
+                    return protocol.line(verdict=Verdict(False, protocol.WORKER_DIED, reason))
+            finally:
+                with contextlib.suppress(Exception):
+                    client.close(timeout=2)
+            time.sleep(1)
+
+    def _say(self, text: str) -> None:
+        """For the status."""
+        if text != self._said:
+            self._said = text
+            with contextlib.suppress(OSError):
+                disk.replace(self.note, lambda file: file.write(text.encode(errors="replace")), synced=False)
+
+    def _take_place(self, client: Any) -> tuple[Any, Line]:
+        relay, (package, texts) = self._relay, rpc.code()
+        key, offers = f"spooler-{os.urandom(16).hex()}", queue.SimpleQueue[Any]()
+
+        def hear(event: tuple[float, dict[str, str]]) -> None:
+            _, offer = event
+            if offer["key"] == key:
+                offers.put(offer)
+
+        try:
+            client.subscribe_topic(TOPIC, hear)
+            declared = {name.upper(): name for _, has in cluster.workers(client) for name in has}
+        except OSError:
+            raise Gone from None
+        needs = {declared.get(name, name): n for name, n in relay.needs.items() if name in (*declared, "GPU")}
+        request = pickle.dumps(("hold", (key, relay.needs.get("GPU", 0)), texts))
+        held = client.submit(rpc.caller(), package, request, key=key, resources=needs or None, priority=relay.priority)
+        while True:
+            with contextlib.suppress(queue.Empty):
+                offer = offers.get(timeout=0.5)
+                return held, Line(client, package, offer["worker"], offer["folder"])
+            if held.status == "error" and type(error := held.exception()).__name__ != "KilledWorker":
+                raise error
+            if held.status == "finished" and (trouble := pickle.loads(held.result())[0]):
+                raise RuntimeError(f"on the worker: {trouble}")
+            if held.done() or client.status != "running":
+                raise Gone
+            wanted = ", ".join(f"{name}={amount}" for name, amount in needs.items())
+            self._say(f"waiting for a Dask worker with {wanted}" if wanted else "waiting for a Dask worker")
+
+    def _see_through(self, worker: Line) -> bytes:
+        relay = self._relay
+        files = Files(worker, relay.bundle, os.path.dirname(self._launch.stderr))
+        launch, python = self._as_there(worker, files, files.send(relay.accepted, self._launch.followed))
+        for number in (signal.SIGTERM, protocol.KILL_THERE):
+            signal.signal(number, self._on_signal)
+        self.has_started = True  # from here on, nothing is tried again
+        worker.ask("start", json.dumps(launch), python, relay.needs.get("MEMORY"), may_repeat=False)
+        self._say(f"running on {worker.worker}")
+        positions, pause, fetch_at = [0, 0], _SHORTEST_POLL, time.monotonic() + _FETCH_EVERY
+        while True:
+            pieces, report = worker.ask("news", positions, self._grace)
+            for stream, (start, data) in enumerate(pieces):
+                positions[stream] = start + len(data)
+                with contextlib.suppress(OSError), open(stream + 1, "wb", closefd=False) as log:
+                    log.write(data)
+            if report is not None or self._grace or time.monotonic() >= fetch_at:
+                began = time.monotonic()
+                files.fetch(is_over=report is not None)
+                fetch_at = time.monotonic() + max(_FETCH_EVERY, 10 * (time.monotonic() - began))
+            if report is not None:
+                if self._lacks_cwd and (ending := protocol.parse(report).ending) and ending.exit_code:
+                    disk.tell(f"{worker.worker} has no {relay.cwd}, so the job ran in a copy of its folder")
+                return bytes(report)
+            pause = 0 if any(len(data) == PIECE for _, data in pieces) else min(pause * 1.1 + 0.01, _LONGEST_POLL)
+            self._sleep(pause)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == protocol.KILL_THERE:
+            self._grace = 0
+        elif self._grace is None:
+            self._grace = self._launch.grace
+
+    def _sleep(self, seconds: float) -> None:
+        """Until an order comes, at the most."""
+        grace, until = self._grace, time.monotonic() + (seconds if self._grace is None else min(seconds, 0.05))
+        while self._grace == grace and (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.1))
+
+    def _as_there(self, worker: Line, files: Files, followed: dict[str, str]) -> tuple[Launch, str]:
+        """The directory and the interpreter are the job's own where the worker has them."""
+        launch, relay = self._launch, self._relay
+        python, (has_cwd, has_python) = worker.ask("has", [relay.cwd, relay.python])
+        python = relay.python if has_python and relay.is_python_chosen else python
+        folder = files.there(os.path.dirname(launch.stderr))
+        self._lacks_cwd = not has_cwd and not relay.cwd.startswith(relay.bundle)
+        cwd = folder if self._lacks_cwd else files.there(relay.cwd)
+        argv = [
+            python if index == 0 and word == relay.python else files.there(word)
+            for index, word in enumerate(relay.argv)
+        ]
+        paths: dict[str, Any] = {name: files.there(getattr(launch, name)) for name in ("verdict", "stdout", "stderr")}
+        return launch._replace(
+            argv=argv,
+            call=list(map(files.there, relay.call)),
+            env={name: files.there(value) for name, value in relay.env.items()},
+            cwd=os.path.normpath(cwd),
+            followed=followed,
+            output=None,
+            preload=[],
+            time=relay.time,
+            relay=None,
+            is_tied=True,
+            cgroup=None,
+            **paths,
+        ), python

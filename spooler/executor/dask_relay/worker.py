@@ -1,0 +1,210 @@
+"""A job's place on a Dask worker: a scratch folder, and a launcher like any other. The relay sends this code along.
+
+``hold`` is the Dask task. The relay calls the other functions on the worker's loop, so they are quick.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .. import protocol
+from ..paths import BOOT, IMPORT_FOLDER, spare_cloudpickle
+from ..protocol import Launch, Stop
+from ..system import log_rotation, procfs
+
+TOPIC = "spooler"
+PIECE = 4 << 20
+
+_TICK, _ANNOUNCE_EVERY, _MEASURE_EVERY = 0.02, 1.0, 0.2
+_FORSAKEN_AFTER = 600.0
+
+_places: dict[str, _Place] = {}
+_cards_in_use: set[str] = set()
+_lock = threading.Lock()
+
+
+class _Place:
+    def __init__(self, worker: Any, key: str) -> None:
+        self.folder = tempfile.mkdtemp(prefix="job-", dir=worker.local_directory)
+        self.launch: Launch | None = None
+        self.python = sys.executable
+        self.mem: int | None = None
+        self.stop: Stop | None = None
+        self.report: bytes | None = None
+        """The record, once the attempt is over."""
+        self.is_left = False
+        self.heard_at = time.monotonic()
+        self._worker, self._key = worker, key
+
+    def is_forsaken(self) -> bool:
+        """Dask cannot stop a task whose client has gone, but it marks it."""
+        task = self._worker.state.tasks.get(self._key)
+        is_dropped = not task or task.state == "cancelled" or self._worker.status.name in ("closing", "closed")
+        return self.is_left or is_dropped or time.monotonic() > self.heard_at + _FORSAKEN_AFTER
+
+
+def hold(key: str, gpus: int) -> None:
+    worker = importlib.import_module("distributed").get_worker()
+    place, announce_at = _Place(worker, key), 0.0
+    _places[place.folder] = place
+    try:
+        while not place.is_forsaken():
+            if place.launch and place.report is None:
+                with _cards(worker, gpus) as cards:
+                    place.report = _run(place, place.launch, cards)
+            elif not place.launch and time.monotonic() >= announce_at:
+                worker.log_event(TOPIC, {"key": key, "worker": worker.address, "folder": place.folder})
+                announce_at = time.monotonic() + _ANNOUNCE_EVERY
+            time.sleep(_TICK)
+    finally:
+        del _places[place.folder]
+        shutil.rmtree(place.folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _cards(worker: Any, count: int) -> Iterator[list[str]]:
+    """Dask counts a worker's GPUs, but does not say which is whose."""
+    total = sum(amount for name, amount in worker.state.total_resources.items() if name.upper() == "GPU")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    with _lock:
+        cards = visible.split(",") if visible else map(str, range(int(total)))
+        cards = [card for card in cards if card not in _cards_in_use][:count]
+        _cards_in_use.update(cards)
+    try:
+        yield cards
+    finally:
+        _cards_in_use.difference_update(cards)
+
+
+def _run(place: _Place, launch: Launch, cards: list[str]) -> bytes:
+    env = {**os.environ, **launch.env, "CUDA_VISIBLE_DEVICES": ",".join(cards), "PWD": launch.cwd}
+    if place.python != sys.executable:
+        env["PATH"] = os.pathsep.join([os.path.dirname(place.python), *os.get_exec_path(env)])
+    if not getattr(importlib.util.find_spec("spooler"), "origin", None):  # for spooler.current
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), IMPORT_FOLDER]))
+    argv = [place.python, BOOT, spare_cloudpickle()] if launch.call else [place.python, BOOT]
+    ours, theirs = socket.socketpair()
+    with ours, tempfile.TemporaryFile("a+b", dir=place.folder) as file:
+        record = file.fileno()
+        try:
+            with theirs:
+                process = subprocess.Popen(
+                    argv,
+                    env=env,
+                    cwd="/",
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            data = json.dumps(launch._replace(env=env)).encode() + b"\n"
+            ours.sendall(data[socket.send_fds(ours, [data], [record]) :])
+        except OSError as error:
+            return protocol.line(verdict=protocol.Verdict(False, "cannot_start", f"cannot run {argv[0]}: {error}"))
+        peak = _see_out(place, process, ours, record)
+        found = protocol.read(record)
+    process.wait()
+    ending = found.ending and found.ending._replace(peak_mem=max(found.ending.peak_mem, peak))
+    return protocol.line(verdict=found.verdict, ending=ending)
+
+
+def _see_out(place: _Place, process: subprocess.Popen[bytes], channel: socket.socket, record: int) -> int:
+    """Returns the most memory that it saw."""
+    peak, ordered, pids = 0, None, list[int]()
+    channel.settimeout(_MEASURE_EVERY)
+    while True:
+        with contextlib.suppress(socket.timeout):
+            try:
+                is_done = channel.recv(1) == protocol.DONE
+            except ConnectionError:
+                is_done = False
+            if not is_done:  # its launcher died
+                procfs.send(pids, signal.SIGKILL)
+            return peak
+        pids = procfs.descendants(process.pid)
+        peak = max(peak, used := procfs.memory_of(pids))
+        stop = Stop(0, protocol.MEMORY, used) if used > (place.mem or used) else place.stop
+        stop = Stop(0) if place.is_forsaken() else stop
+        if stop and (not ordered or stop.grace < ordered.grace):
+            protocol.append(record, stop=stop)
+            ordered = stop
+        if ordered and protocol.read(record).launcher:  # before that, the signal would end it
+            process.send_signal(protocol.ORDER_SIGNAL)
+
+
+def _place(folder: str) -> _Place:
+    _places[folder].heard_at = time.monotonic()
+    return _places[folder]
+
+
+def put(folder: str, pieces: list[tuple[str, int, bytes]]) -> None:
+    """Each is a path, its mode, and bytes to add to it."""
+    for name, mode, data in pieces:
+        path = os.path.join(_place(folder).folder, os.fsdecode(name))
+        os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
+        if stat.S_ISLNK(mode):
+            os.symlink(data, path)
+        elif not stat.S_ISDIR(mode):
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, mode & 0o777 | 0o600), "wb") as file:
+                file.write(data)
+
+
+def has(folder: str, paths: list[str]) -> tuple[str, list[bool]]:
+    """The worker's Python, and which of these paths exist here too."""
+    return _place(folder).python, list(map(os.path.exists, paths))
+
+
+def start(folder: str, launch: str, python: str, mem: int | None) -> None:
+    place = _place(folder)
+    place.python, place.mem = python, mem
+    place.launch = Launch(*json.loads(launch))
+
+
+def news(folder: str, positions: list[int], grace: float | None) -> tuple[list[tuple[int, bytes]], bytes | None]:
+    """What each log has past its position, and the record once nothing is left in them. ``grace`` orders a stop."""
+    place = _place(folder)
+    assert place.launch
+    place.stop, report = None if grace is None else Stop(grace), place.report
+    logs = zip((place.launch.stdout, place.launch.stderr), positions)
+    pieces = [log_rotation.read(log, position, PIECE) for log, position in logs]
+    return pieces, None if any(len(data) == PIECE for _, data in pieces) else report
+
+
+def listing(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
+    """The size, time and mode of each file, link and folder beneath ``top``."""
+    found = {}
+    for parent, folders, names in os.walk(os.path.join(_place(folder).folder, top)):
+        for path in (os.path.join(parent, name) for name in (*folders, *names)):
+            with contextlib.suppress(OSError):
+                if stat.S_IFMT((file := os.lstat(path)).st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+                    found[os.path.relpath(path, folder)] = file.st_size, file.st_mtime_ns, file.st_mode
+    return found
+
+
+def get(folder: str, name: str, offset: int) -> tuple[bytes, int] | None:
+    """With the file's time. None if it has gone."""
+    try:
+        if os.path.islink(path := os.path.join(_place(folder).folder, name)):
+            return os.fsencode(os.readlink(path)), 0
+        with open(path, "rb") as file:
+            return os.pread(file.fileno(), PIECE, offset), os.fstat(file.fileno()).st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+def leave(folder: str) -> None:
+    _place(folder).is_left = True

@@ -1,0 +1,1 @@
+"""What ``spooler.current`` does inside a job: checkpoints, metrics and logs."""

@@ -1,0 +1,126 @@
+"""A job's ``checkpoints/``: ``SERIAL.pkl`` and ``SERIAL-step-STEP.pkl``, where the highest serial is the latest.
+
+The folder's lock is held only for moments. A save in progress holds a lock on its own draft, which tells it from the
+draft of a save that was killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import pickle
+import re
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, SupportsIndex
+
+from ..serialization import pickles
+from ..system import disk
+from . import locks, steps
+
+_KEPT = 3
+
+_FOLDER, _LOCK = "checkpoints", ".lock"
+_NAME = r"([0-9]+)(?:-step-(-?[0-9]+))?\.pkl"
+
+
+class _Saved(NamedTuple):
+    serial: int
+    step: int | None
+    path: Path
+
+
+def save(job: Path, value: object, step: SupportsIndex | None) -> Path:
+    number = steps.whole(step)
+    folder = job / _FOLDER
+    if not folder.is_dir():
+        folder.mkdir(exist_ok=True)
+        disk.sync(str(job))
+    draft = folder / f".{os.urandom(8).hex()}.new"
+    with contextlib.ExitStack() as stack:
+        stack.callback(draft.unlink, missing_ok=True)
+        with locks.held(folder / _LOCK):
+            _remove_dead_drafts(folder)
+            file = stack.enter_context(open(draft, "xb"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+        _dump(value, file)
+        file.flush()
+        os.fsync(file.fileno())
+        with locks.held(folder / _LOCK):
+            return _commit(draft, number)
+
+
+def load(job: Path, step: SupportsIndex | None) -> Any:
+    number = steps.whole(step)
+    folder = job / _FOLDER
+    found: list[_Saved] = []
+    with contextlib.ExitStack() as stack:
+        file = None
+        if folder.is_dir():
+            with locks.held(folder / _LOCK):  # until the file is open, a save could remove it
+                found = _newest_first(folder)
+                if path := next((saved.path for saved in found if number in (None, saved.step)), None):
+                    file = stack.enter_context(open(path, "rb"))
+        if file:
+            return pickles.load_from(file)
+    if number is None:
+        return None
+    kept = ", ".join(map(str, sorted({saved.step for saved in found if saved.step is not None}))) or "none"
+    raise FileNotFoundError(
+        f"{folder} has no checkpoint of step {number}; steps kept: {kept}; leave the step out for the latest"
+    )
+
+
+def _dump(value: object, file: BinaryIO) -> None:
+    try:
+        pickle.dump(value, file, protocol=5)
+        return
+    except Exception as error:
+        if disk.is_full(error) or isinstance(error, MemoryError):
+            raise
+        try:
+            pickles.import_cloudpickle()
+        except ImportError:
+            raise _refusal(error, "install cloudpickle, or leave that part out") from error
+    file.seek(0)
+    file.truncate()
+    try:
+        pickles.dump(value, file, parsl=False)
+    except pickles.Unpicklable as error:
+        cause = error.__cause__ or error
+        if not isinstance(cause, Exception):  # Ctrl-C, or a signal handler's sys.exit
+            raise cause from None
+        raise _refusal(cause, "leave that part out") from cause
+
+
+def _refusal(cause: Exception, way_out: str) -> pickle.PicklingError:
+    return pickle.PicklingError(f"the checkpoint cannot be pickled: {type(cause).__name__}: {cause}; {way_out}")
+
+
+def _commit(draft: Path, step: int | None) -> Path:
+    folder = draft.parent
+    earlier = _newest_first(folder)
+    serial = earlier[0].serial + 1 if earlier else 1
+    path = folder / (f"{serial:06}.pkl" if step is None else f"{serial:06}-step-{step}.pkl")
+    os.rename(draft, path)
+    disk.sync(str(folder))  # before any earlier one goes
+    kept = [step]
+    for saved in earlier:
+        if len(kept) < _KEPT and (saved.step is None or saved.step not in kept):
+            kept.append(saved.step)
+        else:
+            saved.path.unlink(missing_ok=True)
+    return path
+
+
+def _newest_first(folder: Path) -> list[_Saved]:
+    names = filter(None, (re.fullmatch(_NAME, name) for name in os.listdir(folder)))
+    found = (_Saved(int(name[1]), int(name[2]) if name[2] else None, folder / name[0]) for name in names)
+    return sorted(found, key=lambda saved: saved.serial, reverse=True)
+
+
+def _remove_dead_drafts(folder: Path) -> None:
+    for draft in folder.glob(".*.new"):
+        with contextlib.suppress(OSError), open(draft, "r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()

@@ -1,0 +1,123 @@
+"""From a fork of the launcher to a process that looks newly started."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import signal
+from _signal import pthread_sigmask as _set_signal_mask  # type: ignore[import-not-found]  # makes no enums
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import protocol
+from ..protocol import Cgroup, Launch, Verdict
+from ..system import cgroup, disk, log_rotation, procfs
+
+prctl = ctypes.CDLL(None, use_errno=True).prctl
+_PR_SET_PDEATHSIG = 1
+APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+OOM_SCORE = 500
+"""If the machine itself runs out of memory, a job should go before a launcher, the daemon or a login does."""
+
+
+def become_job(launch: Launch, record: int) -> None:
+    """Run a command, or return ready to run a function. No error may lead back into the launcher's loop."""
+    try:
+        if os.getsid(0) != os.getpid():  # a standby has its session
+            os.setsid()
+        first = procfs.identify(os.getpid())
+        assert first
+        disk.when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
+        confine(launch.cgroup, launch.cores)
+        cgroup.offer("/proc/self", "oom_score_adj", OOM_SCORE)
+        if launch.is_tied:
+            tie_to_launcher(True)
+        _set_signal_mask(signal.SIG_SETMASK, ())
+        os.umask(launch.umask)
+        _open_streams(launch, record)
+        if launch.argv:
+            _exec(launch, record)
+        os.close(record)
+    except BaseException as error:
+        _fail(record, "cannot_start", f"could not start: {error}", 126)
+
+
+def stand_apart() -> None:
+    """From the launcher's signals and its socket, whose closing must tell the daemon of the launcher's death."""
+    os.setsid()
+    _redirect(os.devnull, os.O_RDWR, 0, 2)
+    _set_signal_mask(signal.SIG_SETMASK, ())
+
+
+def tie_to_launcher(is_tied: bool) -> None:
+    """While it is tied, this process is killed by its launcher's death."""
+    prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL if is_tied else 0))
+
+
+def confine(group: Cgroup | None, cores: Sequence[int]) -> None:
+    """The calling thread."""
+    if group:
+        cgroup.join(group)
+    if cores:
+        os.sched_setaffinity(0, cores)
+
+
+def _redirect(path: str, flags: int, *targets: int) -> None:
+    descriptor = disk.when_there_is_room(lambda: os.open(path, flags, 0o666))
+    for target in targets:
+        os.dup2(descriptor, target)
+    os.close(descriptor)
+
+
+def _open_streams(launch: Launch, record: int) -> None:
+    _redirect(os.devnull, os.O_RDWR, 0, 1, 2)
+    try:
+        _redirect(launch.stderr, APPEND, 2)
+        if not launch.output:
+            _redirect(launch.stdout, APPEND, 1)
+        try:
+            os.chdir(launch.cwd)
+        except OSError as error:
+            _fail(record, "bad_cwd", f"cannot run in {launch.cwd}: {error.strerror}", 126)
+        if launch.output:
+            os.makedirs(os.path.dirname(launch.output), exist_ok=True)
+            _redirect(launch.output, APPEND, 1, 2)
+            with contextlib.suppress(FileExistsError):
+                os.symlink(launch.output, launch.stdout)
+            if os.fstat(1).st_size:
+                log_rotation.set_offset(launch.stdout, -os.fstat(1).st_size)
+    except OSError as error:
+        _fail(record, "cannot_start", f"cannot write its output to {error.filename}: {error.strerror}", 126)
+
+
+def _exec(launch: Launch, record: int) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two
+        signal.signal(number, signal.SIG_DFL)
+    program = launch.argv[0]
+    try:
+        try:
+            os.execvpe(program, launch.argv, launch.env)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # No #! line: a shell would read it as a script, so let one.
+            os.execvpe("bash", ["bash", "-c", 'exec "$0" "$@"', *launch.argv], launch.env)
+    except (FileNotFoundError, NotADirectoryError):
+        places = [""] if "/" in program else os.get_exec_path(launch.env)
+        if any(os.path.isfile(os.path.join(place, program)) for place in places):
+            _fail(record, "missing_command", f"{program}: the interpreter on its #! line was not found", 127)
+        hint = f"; write ./{program} for the file of that name" if os.path.isfile(program) else ""
+        hint = hint or ("; give a shell line to bash -c" if " " in program and "/" not in program.split()[0] else "")
+        _fail(record, "missing_command", f"command not found: {program}{hint}", 127)
+    except OSError as error:
+        _fail(record, "cannot_start", f"cannot run {program}: {error.strerror}", 126)
+
+
+def _fail(record: int, code: str, reason: str, exit_code: int) -> NoReturn:
+    try:
+        protocol.append(record, verdict=Verdict(False, code, reason[:1000]))
+        disk.tell(reason)
+    finally:
+        os._exit(exit_code)

@@ -1,0 +1,188 @@
+"""The launcher: runs one attempt at a time, each in a fresh process, and writes down how it ended.
+
+It has the job's owner's rights and no more. It is a child subreaper, so every process of its job stays its descendant,
+however it forks. When the daemon goes away it sees its attempt through, and then exits.
+"""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import signal
+import stat
+import sys
+from typing import TYPE_CHECKING, Callable
+
+from .. import protocol
+from ..protocol import Launch, Verdict
+from ..system import cgroup, disk, log_rotation, procfs
+from . import channel, child, monitor
+from .monitor import Monitor
+from .prefork import Standby
+from .spawn import Spawner
+
+if TYPE_CHECKING:
+    from ..call.process import Program
+
+_RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
+_STANDBY_AFTER = 0.005  # until then the daemon, which is on our core, is telling of the last call
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(arguments: list[str]) -> None:
+    """With the folder of a cloudpickle to fall back on, and modules to preload, it runs functions; else commands."""
+    _take_signals()
+    if child.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
+    own_name = cgroup.read("/proc/self", "comm")
+    cgroup.offer("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"
+    if arguments:
+        from ..call.process import rehearse, warm_up
+
+        warm_up(arguments[0], arguments[1:])
+    launcher = _Launcher(rehearse if arguments else None)
+    gc.freeze()
+    program = launcher.serve()
+    # Only a function's process gets here, with none of the launcher's loop left on its stack.
+    cgroup.offer("/proc/self", "comm", own_name)
+    program.run()
+
+
+def _take_signals() -> None:
+    """Undo what was inherited (nohup's ignored HUP, say), and receive signals only by asking for them."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, monitor.SIGNALS)
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+class _Launcher:
+    def __init__(self, rehearse: Callable[[], object] | None) -> None:
+        identity = procfs.identify(os.getpid())
+        self._packages = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
+        self._installation = _stamps(self._packages)
+        self._claim = protocol.line(launcher=identity)
+        self._channel = _socket.socket(fileno=0)
+        self._open_files = 0
+        self._cores = list(os.sched_getaffinity(0))
+        self._spawner = Spawner(identity, self._cores)
+        self._rehearse = rehearse
+        self._standby = Standby()
+
+    def serve(self) -> Program:
+        """This and the methods that it calls return a program only in a function's process."""
+        while message := channel.receive(self._channel):
+            if _stamps(self._packages) != self._installation:
+                self._standby.dismiss()
+                sys.exit("packages were installed after this launcher started")  # the daemon starts another
+            if program := self._see_through(*message):
+                self._channel.detach()
+                return program
+        self._standby.dismiss()
+        sys.exit(0)
+
+    def _see_through(self, line: bytes, record: int) -> Program | None:
+        with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
+            os.write(record, self._claim)
+        is_due = not protocol.stop_in(record)
+        standby = self._standby.take(line, record) if is_due else None
+        launch = channel.launch_in(line)
+        ending = Monitor(standby, record, launch, self._cores).wait() if standby else None
+        if ending and not ending.stopped and not protocol.read(record).started:
+            ending = None  # the standby died before anything of the user's ran, so nothing can run twice
+        if is_due and not ending:
+            program = self._prepare(launch)
+            if not (pid := self._spawner.start(launch, record) or os.fork()):
+                child.become_job(launch, record)
+                return program
+            ending = Monitor(pid, record, launch, self._cores).wait()
+        if ending:
+            _write_down(launch, record, ending)
+        if launch.cgroup:
+            cgroup.remove(launch.cgroup)
+        os.close(record)
+        try:
+            os.write(0, protocol.DONE)
+        except OSError:
+            self._standby.dismiss()
+            sys.exit(0)
+        return self._fork_standby() if launch.is_lone else None
+
+    def _fork_standby(self) -> Program | None:
+        if not self._rehearse or not channel.is_quiet(self._channel, _STANDBY_AFTER):
+            return None
+        if not (message := self._standby.fork(self._rehearse)):
+            return None
+        line, record = message
+        program = self._prepare(launch := channel.launch_in(line))
+        child.become_job(launch, record)
+        return program
+
+    def _prepare(self, launch: Launch) -> Program | None:
+        """What the job can inherit."""
+        if self._open_files != launch.open_files:  # the daemon raised its own
+            self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
+        monitor.move_to(launch.cores or self._cores)  # a short job is then over without a change of core
+        if not launch.call:
+            return None
+        from ..call.process import Program  # a launcher of commands does without
+
+        _forget_verdict(launch)
+        return Program(launch)
+
+
+def _stamps(paths: list[str]) -> list[int]:
+    """They change when a newly started interpreter might see other packages than this one does."""
+    try:
+        return [os.stat(path).st_ctime_ns for path in paths]
+    except OSError:
+        return _stamps(list(filter(os.path.exists, paths)))
+
+
+def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
+    for path in (launch.stdout, launch.stderr):
+        disk.sync(path)
+    fields: dict[str, object] = {}
+    left = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
+    verdict = left.verdict
+    if launch.relay and left.ending:  # how it ended on its worker
+        stopped = ending.stopped or left.ending.stopped
+        if left.ending.interrupted:  # even an exit code of 0 may only mean that it heeded the TERM
+            verdict = Verdict(False, protocol.WORKER_DIED, "its Dask worker was shut down under it")
+        ending = left.ending._replace(time=ending.time, stopped=stopped, interrupted=ending.interrupted)
+    elif launch.relay:
+        ending = ending._replace(exit_code=None, signal=None, cpu_seconds=0, peak_mem=0)
+        verdict = verdict if verdict and not verdict.ok else Verdict(False, protocol.RELAY_DIED, _RELAY_DIED)
+    if verdict:
+        fields["verdict"] = verdict
+    elif ending.exit_code:
+        log = launch.stdout if launch.output else launch.stderr
+        words = _tail(log, max(0, -log_rotation.offset(log))).rstrip().rpartition(b"\n")[2]
+        ending = ending._replace(last_words=words.decode("utf-8", "replace")[:300])
+    disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
+    if not monitor.is_daemon_there():
+        os.fsync(record)  # otherwise the ledger is about to make it durable
+    if launch.call:
+        _forget_verdict(launch)
+
+
+def _forget_verdict(launch: Launch) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(launch.verdict)
+
+
+def _tail(path: str, start: int = 0) -> bytes:
+    with contextlib.suppress(OSError):
+        found = os.stat(path)
+        if stat.S_ISREG(found.st_mode):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                return os.pread(descriptor, 1 << 14, max(start, found.st_size - (1 << 14)))
+            finally:
+                os.close(descriptor)
+    return b""

@@ -1,0 +1,167 @@
+"""Seeing one job's processes out: reap them, hold them to their limits, and leave none behind."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+
+from .. import protocol
+from ..protocol import Launch
+from ..system import cgroup, log_rotation, procfs
+
+SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
+
+_LINGER = 0.5  # lets a "tee" or a resource tracker finish by itself after the first process has ended
+_SHUTDOWN_WINDOW = 300.0
+_SHORTEST_POLL, _LONGEST_POLL, _QUIET_POLL = 0.05, 2.0, 4.0
+
+
+def is_daemon_there() -> bool:
+    try:
+        os.write(0, b"")
+    except OSError:
+        return False
+    return True
+
+
+def move_to(cores: list[int]) -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cores)
+
+
+class Monitor:
+    def __init__(self, pid: int, record: int, launch: Launch, own_cores: list[int]) -> None:
+        self._own_cores = own_cores
+        self._pid = pid
+        self._record = record
+        self._launch = launch
+        self._group = group = launch.cgroup
+        self._wait_status: int | None = None
+        self._deadline = time.monotonic() + (launch.time or math.inf)
+        self._term_at = self._kill_at = math.inf
+        self._poll_every = _SHORTEST_POLL
+        self._poll_at = time.monotonic() + self._poll_every
+        self._log_sizes = 0
+        self._rotated: set[str] = set()
+        self._termed = self._was_out_of_memory = False
+        self._may_fetch = bool(launch.relay)
+        self._order: protocol.Stop | None = None
+        self._stopped = ""
+        self._interrupted_at = -math.inf
+        self._cpu_seconds = 0.0
+        self._largest_process = self._leftovers = 0
+        self._memory = cgroup.PeakMemory(group) if group else None
+
+    def wait(self) -> protocol.Ending:
+        """Return once no process of the job is left."""
+        while self._reap():
+            self._read_orders()
+            self._do_what_is_due()
+            pause = min(self._deadline, self._term_at, self._kill_at, self._poll_at) - time.monotonic()
+            received = signal.sigtimedwait(SIGNALS, max(pause, 0.0))
+            if received and received.si_signo == signal.SIGTERM:
+                self._interrupted_at = time.monotonic()
+        if signal.sigtimedwait([signal.SIGTERM], 0):
+            self._interrupted_at = time.monotonic()
+        ended = time.time()
+        self._poll(is_over=True)
+        assert self._wait_status is not None
+        code, group = os.waitstatus_to_exitcode(self._wait_status), self._group
+        return protocol.Ending(
+            time=ended,
+            exit_code=code if code >= 0 else None,
+            signal=-code if code < 0 else None,
+            cpu_seconds=round(max(self._cpu_seconds, cgroup.cpu_seconds(group) if group else 0), 3),
+            peak_mem=(self._memory.final(self._was_out_of_memory, self._largest_process) if self._memory else 0)
+            or self._largest_process,
+            stopped=self._stopped,
+            interrupted=time.monotonic() - self._interrupted_at < _SHUTDOWN_WINDOW,
+            leftovers=self._leftovers,
+            last_words="",
+            forks_refused=bool(group and not self._stopped and cgroup.refused_forks(group)),
+            output_dropped=sum(map(log_rotation.dropped, self._rotated)),
+        )
+
+    def _reap(self) -> bool:
+        """False once there are no children."""
+        while True:
+            try:
+                pid, wait_status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            self._cpu_seconds += usage.ru_utime + usage.ru_stime
+            self._largest_process = max(self._largest_process, usage.ru_maxrss * 1024)
+            if pid == self._pid and self._wait_status is None:
+                self._wait_status = wait_status
+                self._end_tree(_LINGER, self._launch.grace)
+
+    def _read_orders(self) -> None:
+        """At every waking, since a daemon may die between writing an order and signalling."""
+        if (stop := protocol.stop_in(self._record)) and stop != self._order:
+            self._order = stop
+            self._stop(stop.why, stop.grace)
+
+    def _stop(self, why: str, grace: float) -> None:
+        if self._wait_status is None:
+            self._stopped = self._stopped or why
+        self._kill_at = min(self._kill_at, time.monotonic() + grace)  # a second order may shorten the grace
+        self._end_tree(0, grace)
+
+    def _end_tree(self, delay: float, grace: float) -> None:
+        if not self._termed:
+            self._term_at = min(self._term_at, time.monotonic() + delay)
+            self._kill_at = min(self._kill_at, self._term_at + grace)
+
+    def _do_what_is_due(self) -> None:
+        if time.monotonic() >= self._deadline:
+            self._deadline = math.inf
+            if not self._stopped:
+                self._stop(protocol.TIME, self._launch.grace)
+        now = time.monotonic()
+        if now >= self._term_at:
+            pids = procfs.descendants(os.getpid())
+            if now < self._kill_at:
+                procfs.send(pids, signal.SIGTERM, signal.SIGCONT)  # a suspended process cannot act on TERM
+            self._leftovers = 0 if self._wait_status is None else len(pids)
+            self._term_at, self._termed = math.inf, True
+        if now >= self._kill_at and self._may_fetch and self._wait_status is None:
+            procfs.send([self._pid], protocol.KILL_THERE)
+            self._may_fetch, self._kill_at = False, now + protocol.TO_FETCH
+        if now >= self._kill_at:
+            if self._group:
+                cgroup.kill(self._group)
+            procfs.send(procfs.descendants(os.getpid()), signal.SIGKILL)
+            self._kill_at = now + 0.1  # again, for those that were forked meanwhile
+        if now >= self._poll_at:
+            move_to(self._own_cores)  # out of the way of a job that may keep its cores busy
+            self._poll()
+
+    def _poll(self, is_over: bool = False) -> None:
+        if self._launch.is_tied and not is_daemon_there():
+            self._stop(protocol.CANCELLED, 0)
+        if self._group and self._memory:
+            if not is_over:  # the last sample is taken with the peak
+                self._memory.sample()
+            # The kernel kills one process, and the rest may hang without it or even exit 0.
+            if cgroup.was_out_of_memory(self._group):
+                self._was_out_of_memory = True
+                self._stopped = self._stopped or protocol.MEMORY
+                self._stop(protocol.MEMORY, 0)
+        limit = self._launch.max_output
+        sizes = {log: log_rotation.size(log) for log in (self._launch.stdout, self._launch.stderr)}
+        for log, size in sizes.items():
+            if size > limit:
+                log_rotation.rotate(log, limit)
+                self._rotated.add(log)
+        if is_over:
+            return
+        is_flooding = abs(sum(sizes.values()) - self._log_sizes) > limit / 8 or max(sizes.values()) > limit
+        longest = _LONGEST_POLL if sum(sizes.values()) != self._log_sizes else _QUIET_POLL
+        self._log_sizes = sum(sizes.values())
+        self._poll_every = _SHORTEST_POLL if is_flooding else min(self._poll_every * 1.25, longest)
+        self._poll_at = time.monotonic() + self._poll_every

@@ -1,0 +1,116 @@
+"""Starting a command without forking the launcher, which costs more than a small command does.
+
+``posix_spawn`` runs none of our code in the new process, so that process must inherit all that ``child.py`` would have
+it do. A thread steps into the job's cgroup for that moment. Only cgroup v1 lets a thread do so, and only on a personal
+spool may it step out again. It is not the main thread, which the kernel could pick to kill if the job ran out of
+memory at once; and it lives on, since a job may ask for a signal when its parent thread ends.
+
+A job with no cgroup is forked, since it could not be found if the launcher died before it knew the pid.
+Whatever else is out of the ordinary or goes wrong is left to a fork, which can wait and can say why.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import signal
+from _queue import SimpleQueue
+from collections.abc import Sequence
+from typing import Any, Callable
+
+from .. import protocol
+from ..protocol import Cgroup, Launch, Process
+from ..system import cgroup, procfs
+from . import child
+
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class Spawner:
+    def __init__(self, launcher: Process | None, own_cores: Sequence[int]) -> None:
+        self._about_to = protocol.line(started=launcher)
+        self._own_cores = own_cores
+        self._oom_score = cgroup.read("/proc/self", "oom_score_adj")
+        self._has_thread = False
+        self._orders: SimpleQueue[Callable[[], int | None]] = SimpleQueue()
+        self._pids: SimpleQueue[int | None] = SimpleQueue()
+
+    def start(self, launch: Launch, record: int) -> int | None:
+        """The pid; or None, and nothing has run."""
+        group = launch.cgroup
+        if not launch.argv or launch.output or launch.is_tied or not (group and _can_leave(group)):
+            return None
+        logs: list[int] = []
+        try:
+            os.umask(launch.umask)
+            for path in (launch.stdout, launch.stderr):
+                logs.append(os.open(path, child.APPEND | os.O_EXCL, 0o666))
+            os.chdir(launch.cwd)
+            program = _find(launch.argv[0], launch.env.get("PATH", os.defpath))
+            cgroup.write("/proc/self", "oom_score_adj", child.OOM_SCORE)
+            # If the launcher dies before it knows the pid, it stands in for a first process that is gone.
+            if os.write(record, self._about_to) < len(self._about_to):
+                return None
+            pid = self._in_thread(lambda: _spawn(program, launch, logs, group, launch.cores or self._own_cores))
+        except (OSError, RuntimeError):
+            return None
+        finally:
+            for log in logs:
+                os.close(log)
+            os.chdir("/")
+            cgroup.offer("/proc/self", "oom_score_adj", self._oom_score)
+        if pid and (first := procfs.identify(pid)):
+            with contextlib.suppress(OSError):  # it runs now, and must be seen out
+                os.write(record, protocol.started(first))
+        return pid
+
+    def _in_thread(self, spawn: Callable[[], int | None]) -> int | None:
+        if not self._has_thread:
+            _thread.start_new_thread(self._serve, ())
+            self._has_thread = True
+        self._orders.put(spawn)
+        return self._pids.get()
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                self._pids.put(self._orders.get()())
+        finally:
+            os._exit(1)  # it is stuck in a job's cgroup; the daemon sees that job out
+
+
+def _ways_out(group: Cgroup) -> list[str]:
+    return [folder.rpartition("/")[0] for folder in cgroup.folders(group)]
+
+
+def _can_leave(group: Cgroup) -> bool:
+    return group.version == 1 and all(os.access(f"{folder}/tasks", os.W_OK) for folder in _ways_out(group))
+
+
+def _find(program: str, path: str) -> str:
+    for candidate in [program] if "/" in program else (f"{place or '.'}/{program}" for place in path.split(":")):
+        if os.access(candidate, os.X_OK):
+            return candidate
+    raise FileNotFoundError(program)
+
+
+def _spawn(program: str, launch: Launch, logs: list[int], group: Cgroup, cores: Sequence[int]) -> int | None:
+    streams: list[Any] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0)]
+    streams += [(os.POSIX_SPAWN_DUP2, log, target) for target, log in enumerate(logs, 1)]
+    try:
+        child.confine(group, cores)
+        return os.posix_spawn(
+            program,
+            launch.argv,
+            launch.env,
+            file_actions=streams,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=_IGNORED_BY_PYTHON,
+        )
+    except (OSError, ValueError, NotImplementedError):
+        return None
+    finally:
+        for folder in _ways_out(group):
+            cgroup.write(folder, "tasks", 0)

@@ -1,0 +1,112 @@
+"""The two dialects of a bundle's files: a plain pickle, or a pickle behind Parsl's header."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import pickle
+import sys
+from types import ModuleType
+from typing import Any, BinaryIO, Callable
+
+from . import version_check
+
+_INSTALLED_AS = "spooler.executor."
+_LOADED_AS = __name__.removesuffix("serialization.pickles")
+PARSL_DATA = b"02\n"
+_PARSL_HEADERS = (b"C2\n", PARSL_DATA, b"01\n")
+
+Intercept = Callable[[str, str, Any], Any]
+"""From a module's name, a name in it and what that is, to what an unpickler should use in its place."""
+
+
+class Unpicklable(Exception):
+    """The value is at fault, not the disk. The cause says how."""
+
+
+def import_cloudpickle(spare: str | None = None) -> ModuleType:
+    """This interpreter's cloudpickle, or else the one in the folder ``spare``."""
+    if "cloudpickle" not in sys.modules and spare and not importlib.util.find_spec("cloudpickle"):
+        spec = importlib.util.spec_from_file_location("cloudpickle", os.path.join(spare, "__init__.py"))
+        assert spec and spec.loader
+        sys.modules["cloudpickle"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["cloudpickle"])
+    return sys.modules.get("cloudpickle") or importlib.import_module("cloudpickle")
+
+
+def is_parsl(path: str) -> bool:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(3) in _PARSL_HEADERS
+    except OSError:
+        return False  # loading it will say why
+
+
+def _dill() -> ModuleType | None:
+    return importlib.import_module("dill") if importlib.util.find_spec("dill") else None
+
+
+def load(path: str) -> Any:
+    with open(path, "rb") as file:
+        return load_from(file)
+
+
+def load_from(file: BinaryIO, intercept: Intercept | None = None) -> Any:
+    position, start = file.tell(), file.read(3)
+    if not start:
+        raise EOFError("the file is empty")
+    if start not in _PARSL_HEADERS:
+        file.seek(position)
+    unpickler = _guarded(((start in _PARSL_HEADERS and _dill()) or pickle).Unpickler)(file)
+    unpickler.intercept = intercept
+    return unpickler.load()
+
+
+@functools.cache
+def _guarded(base: Any) -> Any:
+    class Unpickler(base):  # type: ignore[misc]
+        def find_class(self, module: str, name: str) -> Any:
+            if module.startswith(_INSTALLED_AS):
+                module = _LOADED_AS + module.removeprefix(_INSTALLED_AS)
+            found = version_check.guard(module, name, super().find_class(module, name))
+            return self.intercept(module, name, found) if self.intercept else found
+
+    return Unpickler
+
+
+class _Sink:
+    """Remembers whether it was the file that failed."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+def dump(value: object, file: BinaryIO, parsl: bool, reducer: Callable[[object], Any] | None = None) -> None:
+    """Parsl's readers are sure to have dill, and may lack cloudpickle."""
+    base: Any = ((parsl and _dill()) or import_cloudpickle()).Pickler
+    if reducer:
+
+        class Pickler(base):  # type: ignore[misc]
+            def reducer_override(self, found: object) -> Any:
+                inherited = getattr(super(), "reducer_override", lambda _: NotImplemented)
+                return (reducer and reducer(found)) or inherited(found)
+
+        base = Pickler
+    sink = _Sink(file)
+    if parsl:
+        sink.write(PARSL_DATA)
+    try:
+        base(sink, protocol=5).dump(value)
+    except BaseException as error:
+        if sink.error:
+            raise sink.error from None
+        raise Unpicklable from error

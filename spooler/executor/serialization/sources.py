@@ -1,0 +1,196 @@
+"""Importing the submitter's own modules as they were at the submit, under the paths that they had.
+
+The file has a line of JSON with the submitter's interpreter and import path, a line with the index, and then the texts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import linecache
+import os
+import stat
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType
+from typing import BinaryIO, Callable, TypeVar
+
+from ..paths import SPOOLER_FOLDER
+
+FORMAT = 1
+SOURCES = ".sources"
+
+_T = TypeVar("_T")
+
+
+def encode(
+    before: Sequence[str],
+    after: Sequence[str],
+    texts: Mapping[str, bytes],
+    named: Mapping[str, str],
+    shown: Sequence[str],
+) -> bytes:
+    """``before`` and ``after`` stand around the standard import path. ``named`` are modules that are not on it.
+
+    ``shown`` are the scripts and notebook cells that the pickled code came from.
+    """
+    files, offset = {}, 0
+    for path, text in texts.items():
+        files[path] = offset, len(text)
+        offset += len(text)
+    header = {"format": FORMAT, "python": sys.executable, "before": before, "after": after, "shown": shown}
+    lines = (json.dumps(line).encode() + b"\n" for line in (header, {"files": files, "named": named}))
+    return b"".join([*lines, *texts.values()])
+
+
+def is_installed(path: str) -> bool:
+    """As against a part of the user's own project."""
+    folder = f"{path}/"
+    is_known = folder.startswith((f"{os.path.dirname(os.__file__)}/", f"{SPOOLER_FOLDER}/"))
+    return is_known or "/site-packages/" in folder or "/dist-packages/" in folder
+
+
+def load_with(bundle: str, load: Callable[[], _T]) -> _T:
+    """A module that this process cannot import may be among the sources that a job was submitted with."""
+    try:
+        return load()
+    except ModuleNotFoundError:
+        path = os.path.join(bundle, SOURCES)
+        if not os.path.exists(path) or os.lstat(path).st_uid != os.geteuid():
+            raise
+    with Sources(path).as_last_resort():
+        return load()
+
+
+class _Contents:
+    """All but the texts of the modules."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        header = json.loads(file.readline())
+        if header["format"] > FORMAT:
+            raise ValueError("the sources were saved by a newer Spooler; upgrade this one, or submit the job again")
+        self.python, self.before, self.after = header["python"], header["before"], header["after"]
+        index = json.loads(file.readline())
+        self.files, self.named, self._start = index["files"], index["named"], file.tell()
+        self.shown = {path: entry for path in header["shown"] if (entry := _for_linecache(path, self.text(file, path)))}
+
+    def text(self, file: BinaryIO, path: str) -> bytes:
+        offset, size = self.files[path]
+        file.seek(self._start + offset)
+        return file.read(size)
+
+
+_last_read: dict[tuple[int, ...], _Contents] = {}
+"""The tasks of a sweep share their file, so their launcher reads it once. Each new link to it changes its stamp."""
+
+
+def _contents_of(path: str) -> _Contents:
+    found = os.stat(path)
+    if not stat.S_ISREG(found.st_mode):
+        raise ValueError(f"{path} is not a regular file")
+    if not (contents := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns))):
+        _last_read.clear()
+        with open(path, "rb") as file:
+            contents = _last_read[stamp] = _Contents(file)
+    return contents
+
+
+def _for_linecache(path: str, text: bytes) -> tuple[int, None, list[str], str] | None:
+    """With this, tracebacks quote the saved lines, and not the file as it is now."""
+    try:
+        lines = importlib.util.decode_source(text).removesuffix("\n").split("\n")
+    except (SyntaxError, ValueError):
+        return None
+    return len(text), None, [f"{line}\n" for line in lines], path
+
+
+class Sources:
+    """A finder for ``sys.meta_path``."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._contents = _contents_of(path)
+
+    @property
+    def python(self) -> str:
+        return str(self._contents.python)
+
+    def install(self) -> None:
+        before, after = self._contents.before, self._contents.after
+        known = [entry for entry in sys.path if entry not in after]
+        sys.path[:] = dict.fromkeys([*before, *known, *after])
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        linecache.cache.update(self._contents.shown)
+
+    @contextlib.contextmanager
+    def as_last_resort(self) -> Iterator[None]:
+        """For loading a result in a process that cannot import the project."""
+        finder = _LastResort(self, [*self._contents.before, *self._contents.after])
+        sys.meta_path.append(finder)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(finder)
+
+    def text_of(self, path: str) -> bytes | None:
+        if path not in self._contents.files:
+            return None
+        with open(self.path, "rb") as file:
+            return self._contents.text(file, path)
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        files, entries = self._contents.files, list(sys.path if path is None else path)
+        if name in self._contents.named:
+            return self._spec(name, self._contents.named[name])
+        stems = [f"{entry}/{name.rpartition('.')[2]}" for entry in entries] if files else []
+        for position, stem in enumerate(stems):
+            for file in filter(files.__contains__, (f"{stem}/__init__.py", f"{stem}.py")):
+                earlier = PathFinder.find_spec(name, entries[:position])
+                is_compiled = any(os.path.exists(file[:-3] + suffix) for suffix in EXTENSION_SUFFIXES)
+                return None if is_compiled or (earlier and earlier.origin) else self._spec(name, file)
+        gone = [stem for stem in stems if stem in self._folders and not os.path.isdir(stem)]
+        if gone and not PathFinder.find_spec(name, entries):
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = gone
+            return spec
+        return None
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        folders: set[str] = set()
+        for path in self._contents.files:
+            while (path := os.path.dirname(path)) not in folders:
+                folders.add(path)
+        return folders
+
+    def _spec(self, name: str, file: str) -> ModuleSpec | None:
+        return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, self))
+
+
+class _LastResort:
+    def __init__(self, sources: Sources, entries: list[str]) -> None:
+        self._sources, self._entries = sources, entries
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        entries = self._entries if path is None else path
+        return self._sources.find_spec(name, entries) or PathFinder.find_spec(name, entries)
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, sources: Sources) -> None:
+        super().__init__(name, path)
+        self._sources = sources
+
+    def get_data(self, path: str) -> bytes:
+        text = self._sources.text_of(path)
+        return super().get_data(path) if text is None else text
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Passes over ``__pycache__``, which is of the file as it is now."""
+        text = self.get_data(self.path)
+        if entry := _for_linecache(self.path, text):
+            linecache.cache[self.path] = entry
+        return compile(text, self.path, "exec", dont_inherit=True)

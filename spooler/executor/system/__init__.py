@@ -1,0 +1,1 @@
+"""Operating system helpers, which the daemon and the client use too."""

@@ -1,0 +1,130 @@
+"""An attempt's cgroup, once the daemon has made it: joining, reading, emptying and removing it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+from ..protocol import Cgroup
+from . import procfs
+
+_DOOR = {1: "tasks", 2: "cgroup.procs"}
+_V1_MEMORY = ("total_rss", "total_cache", "total_shmem", "total_mapped_file")
+
+
+def folders(group: Cgroup) -> list[str]:
+    return list(dict.fromkeys(filter(None, group[1:])))
+
+
+def write(folder: str, name: str, value: object) -> None:
+    descriptor = os.open(f"{folder}/{name}", os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)
+
+
+def offer(folder: str, name: str, value: object) -> None:
+    """For a file that the kernel may lack, or a value that it may refuse."""
+    try:  # noqa: SIM105  (several for each job, and suppress() costs as much as the write)
+        write(folder, name, value)
+    except OSError:
+        pass
+
+
+def read(folder: str | None, name: str) -> str:
+    """Empty where the kernel has no such file, or the group is gone."""
+    try:
+        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
+        try:
+            data = b""
+            while more := os.read(descriptor, 8192):
+                data += more
+            return data.decode().strip()
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
+
+
+def _counter(text: str, key: str) -> int:
+    return int(f"\n{text}".partition(f"\n{key} ")[2].partition("\n")[0] or 0)
+
+
+def doors(group: Cgroup) -> list[str]:
+    """The files by which a process with one thread joins. On v1, moving a thread spares a lock on all forks."""
+    return [f"{folder}/{_DOOR[group.version]}" for folder in folders(group)]
+
+
+def join(group: Cgroup) -> None:
+    for folder in folders(group):
+        write(folder, _DOOR[group.version], 0)
+
+
+def members(group: Cgroup) -> list[int]:
+    below = (folder for top in folders(group) for folder, _, _ in os.walk(top))
+    return sorted({int(pid) for folder in below for pid in read(folder, "cgroup.procs").split()} - {0})
+
+
+def kill(group: Cgroup) -> None:
+    """Faster than its processes can fork."""
+    offer(group.pids, "pids.max", 0)
+    offer(group.pids, "cgroup.kill", 1)
+    procfs.send(members(group), signal.SIGKILL)
+
+
+def remove(group: Cgroup) -> bool:
+    """False while it has a process."""
+    is_gone = True
+    for top in folders(group):
+        try:
+            os.rmdir(top)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            for folder, _, _ in os.walk(top, topdown=False):  # a job of root's may have made groups of its own
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+            is_gone = is_gone and not os.path.exists(top)
+    return is_gone
+
+
+def was_out_of_memory(group: Cgroup) -> bool:
+    return _counter(read(group.memory, "memory.oom_control" if group.version == 1 else "memory.events"), "oom_kill") > 0
+
+
+def refused_forks(group: Cgroup) -> bool:
+    return _counter(read(group.pids, "pids.events"), "max") > 0
+
+
+def cpu_seconds(group: Cgroup) -> float:
+    if group.version == 1:
+        return int(read(group.cpu, "cpuacct.usage") or 0) / 1e9
+    return _counter(read(group.cpu, "cpu.stat"), "usage_usec") / 1e6
+
+
+class PeakMemory:
+    """The kernel's own peak counts the page cache, so a job that reads a large file would seem to need all of it."""
+
+    def __init__(self, group: Cgroup) -> None:
+        self._group = group
+        self._most_used = self._most_cached = self._most_mapped = 0
+
+    def sample(self) -> None:
+        keys = _V1_MEMORY if self._group.version == 1 else ("anon", "file", "shmem", "file_mapped")
+        text = read(self._group.memory, "memory.stat")
+        private, cached, shared, mapped = [_counter(text, key) for key in keys]
+        self._most_used = max(self._most_used, private + shared)
+        self._most_cached = max(self._most_cached, cached - shared)
+        self._most_mapped = max(self._most_mapped, mapped)
+
+    def final(self, was_killed: bool, largest_process: int = 0) -> int:
+        """A burst between two samples shows in the kernel's peak, or, if cache came later, in the largest process."""
+        self.sample()
+        group = self._group
+        peak = int(read(group.memory, "memory.max_usage_in_bytes" if group.version == 1 else "memory.peak") or 0)
+        if was_killed:
+            return max(self._most_used, peak)
+        process = min(largest_process, peak or largest_process) - self._most_mapped
+        return max(self._most_used, peak - self._most_cached, process)

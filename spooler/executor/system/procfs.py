@@ -1,0 +1,73 @@
+"""Processes, as /proc shows them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+
+from ..protocol import Process
+
+_WHOLE = (b"RssAnon", b"RssShmem", b"VmSwap")
+_PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
+
+
+def _stat(pid: int) -> list[bytes] | None:
+    """The fields of /proc/PID/stat that follow the name, for a process that still runs."""
+    try:
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            fields = os.read(descriptor, 480).rpartition(b")")[2].split(None, 20)  # as far as the start time
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    # A process whose first thread has ended looks like a zombie while its other threads run on.
+    return fields if fields and (fields[0] not in b"ZX" or int(fields[17]) > 1) else None
+
+
+def identify(pid: int) -> Process | None:
+    fields = _stat(pid)
+    return Process(pid, int(fields[19])) if fields else None
+
+
+def is_alive(process: Process) -> bool:
+    return identify(process.pid) == process
+
+
+def children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        fields = _stat(int(name)) if name.isdigit() else None
+        if fields:
+            children.setdefault(int(fields[1]), []).append(int(name))
+    return children
+
+
+def descendants(root: int, children: dict[int, list[int]] | None = None) -> list[int]:
+    """Parents before their children, so that a parent is signalled before it can see a child die."""
+    children = children_by_parent() if children is None else children
+    found = [root]
+    for pid in found:
+        found += children.pop(pid, ())
+    return found[1:]
+
+
+def send(pids: Iterable[int], *signals: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for number in signals:
+                os.kill(pid, number)
+
+
+def memory_of(pids: Sequence[int]) -> int:
+    """As a cgroup counts it: shared pages once, and nothing for mapped files, which the kernel can drop."""
+    alone = len(pids) == 1  # then there is nothing to share, and no need to walk its pages
+    source, keys = ("status", _WHOLE) if alone else ("smaps_rollup", _PROPORTIONAL)
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/{source}", "rb") as file:
+            fields = dict(line.partition(b":")[::2] for line in file)
+            found = keys if all(key in fields for key in keys) else (b"Pss", b"VmRSS")  # an older kernel
+            total += sum(int(fields[key].split()[0]) << 10 for key in found if key in fields)
+    return total
