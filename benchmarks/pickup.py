@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from spooler.client import lifecycle
-from spooler.client.queue import Queue
+from spooler.client.admin import daemon_control
+from spooler.client.spool_client import Queue
 from spooler.model.layout import Layout
 
 
@@ -26,7 +26,7 @@ def delay(layout: Layout) -> float:
 
 with tempfile.TemporaryDirectory() as folder:
     layout = Layout(Path(folder))
-    pid = lifecycle.start(layout)
+    pid = daemon_control.start(layout)
     try:
         delay(layout)
         warm = [delay(layout) for _ in range(50)]
@@ -36,6 +36,6 @@ with tempfile.TemporaryDirectory() as folder:
             time.sleep(1)
             cold.append(delay(layout))
     finally:
-        lifecycle.stop(layout)
+        daemon_control.stop(layout)
 for label, times in (("an idle launcher", warm), ("no launcher", cold)):
     print(f"with {label}: median {statistics.median(times):.1f} ms, worst {max(times):.1f} ms of {len(times)}")

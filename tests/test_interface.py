@@ -13,8 +13,8 @@ import typer
 
 import spooler
 from spooler.cli.commands import app
+from spooler.cli.commands.workflow import Scheduler
 from spooler.cli.submit import FLAGS
-from spooler.cli.workflow import Scheduler
 from spooler.client.sweep import Task
 from spooler.model import settings
 from spooler.model.options import OPTIONS

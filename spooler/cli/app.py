@@ -11,7 +11,7 @@ from spooler import __version__
 from spooler.cli import completion
 from spooler.cli.submit import FLAGS
 from spooler.cli.terminal import warn
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration

@@ -5,7 +5,7 @@ import re
 
 import typer
 
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.model.errors import SpoolError
 from spooler.model.layout import find_spool
 from spooler.model.target import Key, parse_target

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from spooler.cli.terminal import warn
 from spooler.client.boxes import own_boxes
-from spooler.client.drop import drop_command, drop_script
-from spooler.client.queue import Queue
+from spooler.client.drops.write import drop_command, drop_script
+from spooler.client.spool_client import Queue
 from spooler.model.errors import SpoolError
 from spooler.model.flags import parse_flags
 from spooler.model.layout import Layout, find_spool

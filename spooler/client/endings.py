@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from spooler.client.output import EVIDENCE_BYTES, EVIDENCE_LINES, check_is_own, evidence, folder_of
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
 from spooler.executor.serialization.sources import load_with

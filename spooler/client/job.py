@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from spooler.client import endings
-from spooler.client.burst import UNASKED
+from spooler.client.batching import UNASKED
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
-from spooler.client.follower import Follower, Interest
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
+from spooler.client.subscriber import Follower, Interest
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.states import State

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from spooler.client.queue import POLL, Queue
+from spooler.client.spool_client import POLL, Queue
 from spooler.executor.system import log_rotation
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder

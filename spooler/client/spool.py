@@ -12,13 +12,13 @@ from concurrent import futures
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
-from spooler.client.bundle import Call, drop_call
-from spooler.client.burst import Burst
-from spooler.client.drop import drop_command
-from spooler.client.follower import log
+from spooler.client.batching import Burst
+from spooler.client.drops.function import Call, drop_call
+from spooler.client.drops.snapshot import DEFAULT_CAP
+from spooler.client.drops.write import drop_command
 from spooler.client.job import Job
-from spooler.client.queue import Queue
-from spooler.client.snapshot import DEFAULT_CAP
+from spooler.client.spool_client import Queue
+from spooler.client.subscriber import log
 from spooler.client.sweep import Sweep, Task
 from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import find_spool

@@ -13,7 +13,7 @@ from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome
 from spooler.client.job import Job, time_left
 from spooler.client.output import folder_of
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
 from spooler.model.errors import SpoolError

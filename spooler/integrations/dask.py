@@ -14,8 +14,8 @@ import time
 from functools import partial
 from typing import Any
 
-from spooler.client.follower import log
-from spooler.client.queue import POLL, Queue
+from spooler.client.spool_client import POLL, Queue
+from spooler.client.subscriber import log
 from spooler.integrations.dask_job import WorkerJob
 from spooler.model.errors import SpoolError
 from spooler.model.extras import needs

@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from spooler.client.drop import drop_script
-from spooler.client.follower import log
+from spooler.client.drops.write import drop_script
 from spooler.client.job import Job
 from spooler.client.output import EVIDENCE_BYTES, evidence, tails
-from spooler.client.queue import POLL, Queue
+from spooler.client.spool_client import POLL, Queue
+from spooler.client.subscriber import log
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.extras import needs
 from spooler.model.options import Options

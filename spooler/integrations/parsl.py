@@ -7,9 +7,9 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from spooler.client.follower import log
 from spooler.client.job import Job
 from spooler.client.spool import Spool
+from spooler.client.subscriber import log
 from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.killing import kill_all
 from spooler.model.errors import SpoolError, quote, suggest

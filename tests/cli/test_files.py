@@ -8,7 +8,7 @@ import tty
 import pytest
 
 from harness import write
-from spooler.cli.echo import Echo
+from spooler.cli.views.job_output import Echo
 from spooler.executor.dask_relay import cluster
 from spooler.model.layout import own_name
 from spooler.model.states import State

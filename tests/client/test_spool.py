@@ -13,7 +13,7 @@ import pytest
 
 import spooler
 from harness import until
-from spooler.client.bundle import Call, drop_call
+from spooler.client.drops.function import Call, drop_call
 from spooler.daemon.inbox.completeness import survey
 from spooler.model.options import Options
 

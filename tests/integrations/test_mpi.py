@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import REPOSITORY, is_alive, until
-from spooler.client.drop import inherited
+from spooler.client.drops.write import inherited
 from spooler.model import mpi
 
 RANK = """

@@ -30,7 +30,7 @@ sys.exit(main(sys.argv[1], detach=False))
 CALLS = "import spooler; calls = spooler.Spool(snapshot=False).options(name={!r}); calls.{}"
 POOLED = "import spooler; spooler.Spool(max_workers=4, snapshot=False).options(name='pooled').submit(abs, -4)"
 LEFT = """
-from spooler.client.drop import drop_command
+from spooler.client.drops.write import drop_command
 from spooler.model.layout import find_spool
 from spooler.model.options import Options
 drop_command(find_spool(None), Options("echo $INHERITED $GIVEN", "left", env={"GIVEN": "too"}))

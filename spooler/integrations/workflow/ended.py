@@ -8,7 +8,7 @@ from typing import Any
 
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.job import Job
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.client.sweep import Sweep, Task
 from spooler.executor.injob import job_folder
 from spooler.executor.serialization.exceptions import summary

@@ -15,11 +15,11 @@ from typing import Any
 
 import cloudpickle
 
-from spooler.client.bundle import Call, name_of
+from spooler.client.drops.function import Call, name_of
 from spooler.client.endings import Outcome
 from spooler.client.job import Job
-from spooler.client.queue import Queue
 from spooler.client.spool import Spool
+from spooler.client.spool_client import Queue
 from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.workflow.ended import EndedJob, EndedSweep, EndedTask
 from spooler.integrations.workflow.run import Run

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from typing import Any
 
-from spooler.client.bundle import Call
+from spooler.client.drops.function import Call
 from spooler.client.job import Job
-from spooler.client.queue import Queue
 from spooler.client.spool import Route, Spool
+from spooler.client.spool_client import Queue
 from spooler.integrations.killing import kill_all
 from spooler.model.options import Options
 from spooler.model.units import plural

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from spooler.cli import render
+from spooler.cli.views import plain
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
 
@@ -32,11 +32,11 @@ def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
 
 
 def cells(job: Status) -> dict[str, Text]:
-    found = {heading: Text(value) for heading, value in render.cells(job).items()}
+    found = {heading: Text(value) for heading, value in plain.cells(job).items()}
     found["STATE"].stylize(_COLOURS.get(job.state, "dim"))
     if job.tasks and job.started and not job.state.is_final:
         completed = job.tasks.get(State.COMPLETED, 0)
-        parts = [(render.ended_tasks(job) - completed, "red"), (completed, "green")]
+        parts = [(plain.ended_tasks(job) - completed, "red"), (completed, "green")]
         found["REASON"] = Text.assemble(bar(parts, sum(job.tasks.values()), 6), " ", found["REASON"])
     return found
 
@@ -47,7 +47,7 @@ def print_table(jobs: Sequence[Status], with_users: bool) -> None:
     idle = {"MEM": "-", "GPUS": "-", "CPUS": "1"}
     headings = [
         heading
-        for heading in render.headings(with_users)
+        for heading in plain.headings(with_users)
         if heading not in idle or any(row[heading].plain not in (idle[heading], "-") for row in rows)
     ]
     widths = {h: max(map(cell_len, (h, *(row[h].plain for row in rows)))) for h in headings}

@@ -2,8 +2,8 @@
 
 import typer
 
-from spooler.cli import care, looking, running, workflow  # noqa: F401  (they add their commands)
 from spooler.cli.app import app
+from spooler.cli.commands import actions, admin, inspection, workflow  # noqa: F401  (they add their commands)
 from spooler.cli.terminal import warn
 
 

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli import render
 from spooler.cli.app import app, queue_of
 from spooler.cli.terminal import warn
-from spooler.client import install as installation
-from spooler.client import lifecycle
+from spooler.cli.views import plain
+from spooler.client.admin import daemon_control
+from spooler.client.admin import install as installation
 from spooler.model.errors import SpoolError
 from spooler.model.text import printable
 
@@ -18,17 +18,17 @@ from spooler.model.text import printable
 @app.command()
 def daemon(context: typer.Context) -> None:
     """Run the daemon in the foreground."""
-    lifecycle.become_daemon(queue_of(context).layout)
+    daemon_control.become_daemon(queue_of(context).layout)
 
 
 @app.command()
 def start(context: typer.Context) -> None:
     """Start the daemon in the background, unless it is running."""
     layout = queue_of(context).layout
-    running = lifecycle.running_pid(layout)
+    running = daemon_control.running_pid(layout)
     try:
-        pid = running or lifecycle.start(layout)
-    except lifecycle.StartFailed as error:
+        pid = running or daemon_control.start(layout)
+    except daemon_control.StartFailed as error:
         sys.stderr.writelines(f"{line}\n" for line in error.earlier_lines)
         raise
     print(printable(f"the daemon of {layout.root} is {'already ' if running else ''}running (pid {pid})"))
@@ -38,7 +38,7 @@ def start(context: typer.Context) -> None:
 def stop(context: typer.Context) -> None:
     """Stop the daemon. Running jobs go on."""
     layout = queue_of(context).layout
-    was_running = lifecycle.stop(layout)
+    was_running = daemon_control.stop(layout)
     print(printable(f"the daemon of {layout.root} {'has stopped' if was_running else 'was not running'}"))
 
 
@@ -62,7 +62,7 @@ def resume(context: typer.Context) -> None:
 @app.command()
 def doctor(context: typer.Context) -> None:
     """Say which limits are enforced here, by what, and how to get more."""
-    print(render.columns(lifecycle.diagnose(queue_of(context).layout, warn)))
+    print(plain.columns(daemon_control.diagnose(queue_of(context).layout, warn)))
 
 
 @app.command()

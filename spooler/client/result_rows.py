@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from spooler.client.output import folder_of, pieces
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.executor import results
 from spooler.executor.paths import BOOT, spare_cloudpickle
 from spooler.executor.serialization.sources import Sources

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from spooler.client.rows import Row
+from spooler.client.result_rows import Row
 from spooler.executor.injob.csv_cells import cell
 
 

@@ -5,8 +5,8 @@ Each is safe in the inbox all the same. What the daemon would say of one, it has
 
 import time
 
-from spooler.client.follower import Follower
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
+from spooler.client.subscriber import Follower
 from spooler.model.layout import own_name
 from spooler.model.options import Options
 from spooler.model.status import Status, incomplete

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from spooler.client.drop import from_here, new_drop, own_environment, seal
+from spooler.client.drops.snapshot import Project
+from spooler.client.drops.write import from_here, new_drop, own_environment, seal
 from spooler.client.job import Job
-from spooler.client.snapshot import Project
 from spooler.executor import results
 from spooler.executor.serialization import exceptions, pickles, sweep_inputs
 from spooler.model.errors import SpoolError

@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli import render
 from spooler.cli.app import Job, Jobs, SomeJobs, app, queue_of, states_in
-from spooler.cli.echo import Echo
 from spooler.cli.terminal import is_in_front, warn
+from spooler.cli.views import plain
+from spooler.cli.views.job_output import Echo
 from spooler.client import output
-from spooler.client.queue import POLL, Queue
+from spooler.client.spool_client import POLL, Queue
 from spooler.model.errors import SpoolError
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
@@ -41,7 +41,7 @@ def status(
     if users:
         if jobs or as_json or everything or states:
             raise SpoolError("--users takes no JOB, --json, --all or --state")
-        print(render.users(queue.command("users")["users"]))
+        print(plain.users(queue.command("users")["users"]))
         return
     if jobs:
         found, more = queue.find(jobs), 0
@@ -60,11 +60,11 @@ def status(
 
 def _print_queue(queue: Queue, found: list[Status], more: int, is_whole: bool) -> None:
     if sys.stdout.isatty():
-        from spooler.cli.styled import print_table
+        from spooler.cli.views.styled import print_table
 
         print_table(found, queue.is_shared)
     else:
-        print(render.table(found, queue.is_shared))
+        print(plain.table(found, queue.is_shared))
     if more:
         print(f"and {more} more that wait; --all shows them")
     if not is_whole and sum(job.state.is_final for job in found) >= RECENT:
@@ -77,7 +77,7 @@ def _details(queue: Queue, job: Status) -> str:
     folder = queue.folder(job).path
     has_failures = FAILURES.intersection(job.tasks or ()) and not queue.is_anothers(job)
     failed = queue.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    return render.details(job, folder if os.path.isdir(folder) else None, failed)
+    return plain.details(job, folder if os.path.isdir(folder) else None, failed)
 
 
 @app.command()
@@ -93,7 +93,7 @@ def logs(
     if not found.started and (found.state.is_final or not follow):
         last_attempt = found.attempt - 1 if found.attempt > 1 and not found.tasks else None
         warn(
-            f"{f'these are the logs of attempt {last_attempt}' if last_attempt else 'no logs'}: {render.outcome(found)}"
+            f"{f'these are the logs of attempt {last_attempt}' if last_attempt else 'no logs'}: {plain.outcome(found)}"
         )
     while follow and not found.id and not found.state.is_final:  # it may turn out to be a sweep
         found = queue.wait(found, POLL)
@@ -116,8 +116,8 @@ def result(
     raw: Annotated[bool, typer.Option("--raw", help="Write a function's result file, without unpickling it.")] = False,
 ) -> None:
     """Print a function's value, a command's stdout or a sweep's table. Exit 0 only if the job completed."""
-    from spooler.cli import export
-    from spooler.client.rows import rows_of
+    from spooler.cli.views import export
+    from spooler.client.result_rows import rows_of
 
     if as_csv + as_json + raw > 1:
         raise SpoolError("give only one of --csv, --json and --raw")
@@ -125,9 +125,9 @@ def result(
     (found,) = queue.find([job])
     rows = []
     if not found.state.is_final and not found.tasks:
-        raise SpoolError(f"no result yet: {render.outcome(found)}")
+        raise SpoolError(f"no result yet: {plain.outcome(found)}")
     if found.tasks and raw:
-        raise SpoolError(f"{render.label(found)} is a sweep; --raw takes one task, such as {found.id}.0")
+        raise SpoolError(f"{plain.label(found)} is a sweep; --raw takes one task, such as {found.id}.0")
     if as_csv or as_json or found.tasks:
         rows = list(rows_of(queue, found))
         (export.print_json if as_json else export.print_csv)(rows)
@@ -144,9 +144,9 @@ def result(
     sys.stdout.flush()
     if found.state is not State.COMPLETED:
         see = f"; see spoolctl {'status' if found.tasks else 'logs'} {found.key}"
-        raise SpoolError(render.outcome(found) + (see if found.started else ""))
+        raise SpoolError(plain.outcome(found) + (see if found.started else ""))
     if unread := next((row for row in rows if row.error), None):
-        raise SpoolError(f"{render.label(unread.job)}: {unread.error}")
+        raise SpoolError(f"{plain.label(unread.job)}: {unread.error}")
 
 
 @app.command()
@@ -155,12 +155,12 @@ def wait(context: typer.Context, jobs: Jobs) -> None:
     queue = queue_of(context)
     found, unsuccessful = queue.find(jobs), False
     if is_in_front(sys.stderr):
-        from spooler.cli.progress import wait_in_view
+        from spooler.cli.views.progress import wait_in_view
 
         found = wait_in_view(queue, found)
     for job in found:
         if (ended := queue.wait(job)).state is not State.COMPLETED:
-            warn(render.outcome(ended))
+            warn(plain.outcome(ended))
             unsuccessful = True
     raise typer.Exit(int(unsuccessful))
 
@@ -168,7 +168,7 @@ def wait(context: typer.Context, jobs: Jobs) -> None:
 @app.command()
 def top(context: typer.Context) -> None:
     """Watch the CPUs, the memory, the GPUs, the queue and the chosen job's log."""
-    from spooler.cli.top import top
+    from spooler.cli.views.top import top
 
     top(queue_of(context))
 
@@ -183,7 +183,7 @@ def plot(
     log: Annotated[bool, typer.Option("--log", help="Use a logarithmic scale.")] = False,
 ) -> None:
     """Draw the metrics that jobs, or all the tasks of a sweep, have logged."""
-    from spooler.cli.plot import plot
+    from spooler.cli.views.plot import plot
 
     queue = queue_of(context)
     plot(queue, queue.find(jobs), metric or (), log)

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from spooler.cli import render, styled
-from spooler.client.queue import Queue
+from spooler.cli.views import plain, styled
+from spooler.client.spool_client import Queue
 from spooler.model.states import State
 from spooler.model.status import Status, seconds_of
 from spooler.model.text import printable
@@ -26,7 +26,7 @@ def wait_in_view(queue: Queue, jobs: Sequence[Status]) -> list[Status]:
     marks: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _PACE_OVER)
     with Live(console=console, transient=True, auto_refresh=False) as live:
         while pending := [index for index, job in enumerate(jobs) if not job.state.is_final]:
-            done = sum(render.ended_tasks(job) if job.tasks else job.state.is_final for job in jobs)
+            done = sum(plain.ended_tasks(job) if job.tasks else job.state.is_final for job in jobs)
             if any(job.started for job in jobs) and (not marks or marks[-1][1] != done):
                 marks.append((time.time(), done))
             live.update(_line(jobs, jobs[pending[0]], done, marks, console.width), refresh=True)
@@ -44,7 +44,7 @@ def _line(jobs: Sequence[Status], first: Status, done: int, marks: Sequence[tupl
     if done > completed:
         words.append(f"{done - completed} did not complete")
     if total == 1:  # all that is known of one job is its limit
-        ran, limit = render.seconds_run(first), first.request.time
+        ran, limit = plain.seconds_run(first), first.request.time
         parts, whole = [(ran if limit else 0, "cyan")], limit or 1
         words = [f"ran {format_duration(round(ran))}"] if first.started else []
         if limit and first.started:
@@ -54,7 +54,7 @@ def _line(jobs: Sequence[Status], first: Status, done: int, marks: Sequence[tupl
         words.append(_estimate(left))
     if not any(job.state is State.RUNNING for job in jobs):
         words.append(printable(first.reason))
-    label = Text(render.label(first) if len(jobs) == 1 else f"{len(jobs)} jobs")
+    label = Text(plain.label(first) if len(jobs) == 1 else f"{len(jobs)} jobs")
     label.truncate(width // 3, overflow="ellipsis")
     line = Text.assemble(label, " ", styled.bar(parts, whole, width // 5), " ", ", ".join(words))
     line.truncate(width, overflow="ellipsis")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from spooler.client import files
+from spooler.client import offline
 from spooler.client.boxes import is_own, is_shared, own_boxes
 from spooler.client.connection import PATIENCE, DaemonDown, NoAnswerYet, ask
 from spooler.model.errors import SpoolError, explain, quote
@@ -71,9 +71,9 @@ class Queue:
         except DaemonDown:
             if self.is_shared:
                 raise
-            from spooler.client import lifecycle
+            from spooler.client.admin import daemon_control
 
-            lifecycle.start_unasked(self.layout, self.warn)
+            daemon_control.start_unasked(self.layout, self.warn)
             return self._ask("accept", ticket=ticket)[0]
 
     def listing(self, everything: bool) -> list[Status]:
@@ -86,7 +86,7 @@ class Queue:
                 after = answer["after"]
         except DaemonDown as down:
             self._note(down)
-            return files.listing(own_boxes(self.layout), everything)
+            return offline.listing(own_boxes(self.layout), everything)
         return self._in_order(found)
 
     def overview(self) -> tuple[list[Status], int]:
@@ -109,7 +109,7 @@ class Queue:
             return self._ask("find", jobs=list(jobs))
         except DaemonDown as down:
             self._note(down)
-            return [files.find(own_boxes(self.layout), job) for job in jobs]
+            return [offline.find(own_boxes(self.layout), job) for job in jobs]
 
     def tasks(self, sweep: Status) -> Iterator[Status]:
         start = 0
@@ -121,7 +121,7 @@ class Queue:
                 start = page[-1].key.task + 1
         except DaemonDown as down:
             self._note(down)
-            found = list(files.tasks(self.boxes(sweep), sweep))
+            found = list(offline.tasks(self.boxes(sweep), sweep))
             if len(found) < sum((sweep.tasks or {}).values()):
                 raise SpoolError(
                     f"{down}, and only it knows the tasks that have no folder; run spoolctl start"
@@ -133,7 +133,9 @@ class Queue:
         try:
             return self._ask("tasks", id=sweep.id, start=0, most=most, states=list(states))
         except DaemonDown:
-            return list(itertools.islice((t for t in files.tasks(self.boxes(sweep), sweep) if t.state in states), most))
+            return list(
+                itertools.islice((t for t in offline.tasks(self.boxes(sweep), sweep) if t.state in states), most)
+            )
 
     def notices(self) -> list[str]:
         """What holds up the spool as a whole: a pause, a full disk, cards that are passed over."""

@@ -15,9 +15,9 @@ from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.widgets import DataTable, Footer, Log, Static
 
-from spooler.cli import render, styled
+from spooler.cli.views import plain, styled
 from spooler.client import output
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.model.errors import SpoolError, explain
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
@@ -45,7 +45,7 @@ def top(queue: Queue) -> None:
     else:
         view = _look(queue, psutil.cpu_percent(0.2))
         Console(width=200).print(view.machine)
-        print(render.table(view.jobs, queue.is_shared))
+        print(plain.table(view.jobs, queue.is_shared))
 
 
 def _look(queue: Queue, cpu_percent: float) -> _View:
@@ -79,7 +79,7 @@ def _gauges(load: dict[str, Any], cpu_percent: float) -> Table:
     add("Memory", used, memory.total, [f"{format_size(used)} of {format_size(memory.total)} used", booked])
     for card in load.get("cards", ()):
         size = card["used"] is not None and card["mem"] and f"{format_size(card['used'])} of {format_size(card['mem'])}"
-        jobs = card["jobs"] and render.listed("job", card["jobs"])
+        jobs = card["jobs"] and plain.listed("job", card["jobs"])
         state = (card["note"] or "").partition(" is ")[2] or jobs or "free"
         busy = card["busy"] is not None and f"{card['busy']}% busy"
         add(f"GPU {card['index']}", card["used"] or 0, card["mem"] or 0, [busy, size, state, card["name"]])
@@ -98,7 +98,7 @@ def _log_of(queue: Queue, job: Status) -> tuple[str, list[str]]:
             lines.append(f"── {name} ──")
         # A progress bar redraws its line after a carriage return.
         lines += [printable(line.rstrip("\r").rpartition("\r")[2].expandtabs()) for line in text.split("\n")]
-    return render.outcome(job), lines
+    return plain.outcome(job), lines
 
 
 class Top(App[None]):
@@ -126,7 +126,7 @@ class Top(App[None]):
         yield Footer()
 
     def on_mount(self) -> None:
-        self.query_one(DataTable).add_columns(*render.headings(self._queue.is_shared))
+        self.query_one(DataTable).add_columns(*plain.headings(self._queue.is_shared))
         self._tick()
         self.set_interval(_EVERY, self._tick)
 
@@ -177,7 +177,7 @@ class Top(App[None]):
             table.clear()
             for cells in map(styled.cells, jobs):
                 cells["NAME"].truncate(_MOST_NAME, overflow="ellipsis")
-                table.add_row(*(cells[heading] for heading in render.headings(self._queue.is_shared)))
+                table.add_row(*(cells[heading] for heading in plain.headings(self._queue.is_shared)))
             table.scroll_to(y=offset, animate=False, immediate=True)
             table.move_cursor(row=row, scroll=False)
 

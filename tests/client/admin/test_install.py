@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import write
-from spooler.client.install import unit_text
+from spooler.client.admin.install import unit_text
 from spooler.model import layout
 
 
@@ -25,7 +25,7 @@ from spooler.model import layout
 )
 def test_interpreter_that_users_cannot_run_or_can_modify_is_refused_with_a_recipe(public_python, spoil, fault):
     def refusal():
-        check = "from spooler.client import interpreter; interpreter.check()"
+        check = "from spooler.client.admin import interpreter; interpreter.check()"
         return subprocess.run([public_python, "-c", check], capture_output=True, text=True, cwd="/").stderr
 
     assert refusal() == ""

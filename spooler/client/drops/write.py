@@ -12,7 +12,7 @@ from pathlib import Path
 import tomli_w
 
 from spooler.client.boxes import inbox_for_drop
-from spooler.client.store import Stored
+from spooler.client.drops.dedup import Stored
 from spooler.model import durable, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout

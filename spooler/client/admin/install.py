@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import spooler
-from spooler.client import interpreter, lifecycle
+from spooler.client.admin import daemon_control, interpreter
 from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.layout import (
@@ -87,7 +87,7 @@ def _link(link: Path, target: Path, replace: bool) -> Iterator[Step]:
 
 def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
     settings_home = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
-    unit = (settings_home / "systemd/user" if for_user else Path("/etc/systemd/system")) / lifecycle.UNIT
+    unit = (settings_home / "systemd/user" if for_user else Path("/etc/systemd/system")) / daemon_control.UNIT
     text = unit_text(layout.root, for_user).encode()
 
     def write() -> None:
@@ -95,10 +95,10 @@ def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
         durable.replace(unit, text)
 
     def restart() -> None:
-        lifecycle.stop(layout)  # also one that was started by hand
+        daemon_control.stop(layout)  # also one that was started by hand
         durable.make_folder(layout.state, 0o700)
         durable.replace(layout.service, manager.encode())
-        if complaint := lifecycle.systemctl(manager, "restart", lifecycle.UNIT):
+        if complaint := daemon_control.systemctl(manager, "restart", daemon_control.UNIT):
             raise SpoolError(f"the service did not start: {complaint}")
 
     manager = "--user" if for_user else "--system"
@@ -106,13 +106,13 @@ def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
         yield Step(f"write {unit}", write)
     if for_user and not lingers(own_name()):
         yield Step("run loginctl enable-linger, or jobs would end at logout", _linger)
-    for words in (["daemon-reload"], ["enable", lifecycle.UNIT]):
+    for words in (["daemon-reload"], ["enable", daemon_control.UNIT]):
         yield Step(f"run systemctl {manager} {' '.join(words)}", partial(_must, manager, words))
-    yield Step(f"run systemctl {manager} restart {lifecycle.UNIT}; running jobs go on", restart)
+    yield Step(f"run systemctl {manager} restart {daemon_control.UNIT}; running jobs go on", restart)
 
 
 def _must(manager: str, words: list[str]) -> None:
-    if complaint := lifecycle.systemctl(manager, *words):
+    if complaint := daemon_control.systemctl(manager, *words):
         raise SpoolError(complaint)
 
 

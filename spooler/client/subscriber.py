@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spooler.client import files
+from spooler.client import offline
 from spooler.client.boxes import own_boxes
 from spooler.client.connection import connect
 from spooler.model import wire
@@ -141,7 +141,7 @@ class Follower:
             interests = list(self._interests.items())
         for token, interest in interests:
             with contextlib.suppress(OSError, SpoolError):
-                if (status := files.find(own_boxes(self._layout), interest.job())).state.is_final:
+                if (status := offline.find(own_boxes(self._layout), interest.job())).state.is_final:
                     self._tell(token, status)
 
     def _tell(self, token: int, news: Status | SpoolError) -> None:

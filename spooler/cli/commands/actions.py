@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli import render
 from spooler.cli.app import Jobs, SomeJobs, app, duration, queue_of, states_in
 from spooler.cli.terminal import warn
-from spooler.client import store
+from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
+from spooler.client.drops import dedup
 from spooler.model.errors import SpoolError
 from spooler.model.layout import STORE
 from spooler.model.options import parse_options
@@ -38,23 +38,23 @@ def kill(
     deadline = time.monotonic() + _KILL_REPORT_AFTER
     for job in targets:
         if job.state.is_final:
-            warn(f"{render.label(job)} had already ended: {job.state}")
+            warn(f"{plain.label(job)} had already ended: {job.state}")
         else:
-            print(render.outcome(queue.wait(queue.refresh(job), deadline - time.monotonic())))
+            print(plain.outcome(queue.wait(queue.refresh(job), deadline - time.monotonic())))
 
 
 @app.command()
 def hold(context: typer.Context, jobs: Jobs) -> None:
     """Keep queued jobs from starting."""
     for job in queue_of(context).command("hold", jobs=jobs)["jobs"]:
-        print(f"{render.label(job)} is held")
+        print(f"{plain.label(job)} is held")
 
 
 @app.command()
 def release(context: typer.Context, jobs: Jobs) -> None:
     """Let held jobs start, in their old place in the queue."""
     for job in queue_of(context).command("release", jobs=jobs)["jobs"]:
-        print(f"{render.label(job)} is released")
+        print(f"{plain.label(job)} is released")
 
 
 @app.command()
@@ -73,9 +73,9 @@ def retry(
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
     answer = queue_of(context).command("retry", jobs=jobs or [], failed=failed, limits=limits.spelled())
     for job in answer["jobs"]:
-        how = render.progress(job) if job.tasks else f"as attempt {job.attempt}"
-        queued = f"{render.label(job)} is queued again, {how}, with {job.request}"
-        print(render.outcome(job) if job.state.is_final else queued)
+        how = plain.progress(job) if job.tasks else f"as attempt {job.attempt}"
+        queued = f"{plain.label(job)} is queued again, {how}, with {job.request}"
+        print(plain.outcome(job) if job.state.is_final else queued)
     for job in answer["left_out"]:
         warn(f"not retried: {job.reason}")
     if not answer["jobs"] and not answer["left_out"]:
@@ -96,7 +96,7 @@ def clean(
     age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
     found = queue.command("cleanable", None, jobs=jobs or [], states=states, older_than=age)
     for job in found["spared"]:
-        warn(f"{render.label(job)} stays, since a live job needs it")
+        warn(f"{plain.label(job)} stays, since a live job needs it")
     sizes = {job.id: size for job, size in zip(found["jobs"], found["sizes"], strict=True)}
     if not sizes:
         print("nothing to clean")
@@ -111,7 +111,7 @@ def clean(
     for start in range(0, len(shown), _CLEAN_AT_ONCE):
         removed += queue.command("clean", None, jobs=shown[start : start + _CLEAN_AT_ONCE])["jobs"]
     with contextlib.suppress(OSError):  # the environments of jobs from Python, which may hold secrets
-        store.tidy(own_boxes(queue.layout).inbox / STORE)
+        dedup.tidy(own_boxes(queue.layout).inbox / STORE)
     freed = sum(sizes[job.id] for job in removed)
     print(f"deleted {plural(len(removed), 'job folder')} and freed {format_size(freed)}")
 

@@ -10,11 +10,11 @@ import plotext
 from rich.console import Console
 from rich.text import Text
 
-from spooler.cli import render
 from spooler.cli.terminal import warn
+from spooler.cli.views import plain
 from spooler.client.output import check_is_own, folder_of
-from spooler.client.queue import Queue
-from spooler.client.rows import rows_of
+from spooler.client.result_rows import rows_of
+from spooler.client.spool_client import Queue
 from spooler.executor.injob import metrics
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.states import State
@@ -39,7 +39,7 @@ class _Run:
 def plot(queue: Queue, jobs: Sequence[Status], wanted: Sequence[str], log: bool) -> None:
     runs = [run for job in jobs for run in _runs(queue, job)]
     if not (names := list(dict.fromkeys(name for run in runs for name in run.columns))):
-        whose = render.label(jobs[0]) if len(jobs) == 1 else "these jobs"
+        whose = plain.label(jobs[0]) if len(jobs) == 1 else "these jobs"
         raise SpoolError(f"no numbers in a metrics.csv of {whose}; a job logs them with spooler.current.log_metrics")
     if unknown := [name for name in wanted if name not in names]:
         raise SpoolError(f"there is no metric {quote(unknown[0])}; {suggest(unknown[0], names)}")
@@ -65,7 +65,7 @@ def _runs(queue: Queue, job: Status) -> Iterator[_Run]:
             inputs = " ".join(f"{name}={value}" for name, value in row.inputs.items())
             yield _Run(printable(f"{row.job.key} {inputs or job.name}"), metrics.read(path))
     if max(found, len(parts)) > _MOST_CURVES:
-        warn(f"only the first {_MOST_CURVES} of {render.label(job)} are drawn; name others as ID.TASK")
+        warn(f"only the first {_MOST_CURVES} of {plain.label(job)} are drawn; name others as ID.TASK")
 
 
 def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:

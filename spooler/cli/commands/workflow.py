@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from spooler.cli.app import app, queue_of
-from spooler.client.queue import Queue
+from spooler.client.spool_client import Queue
 from spooler.model.errors import SpoolError, quote
 
 
@@ -54,7 +54,7 @@ def workflow(
     detach: Annotated[bool, typer.Option("--detach", help="Make the run itself a job, and print its id.")] = False,
 ) -> int:
     """Run a workflow file, whose steps are jobs, and print its result."""
-    from spooler.cli.steps import run_workflow
+    from spooler.cli.views.workflow_report import run_workflow
     from spooler.integrations.workflow import files
 
     queue, is_inline = queue_of(context), scheduler is Scheduler.INLINE
@@ -75,7 +75,7 @@ def workflow(
 
 
 def _detach(queue: Queue, file: Path, words: list[str], cpus: int) -> int:
-    from spooler.client.drop import drop_command
+    from spooler.client.drops.write import drop_command
     from spooler.model.options import parse_options
 
     command = [sys.executable, os.path.abspath(sys.argv[0]), "workflow", *words, "--", str(file)]

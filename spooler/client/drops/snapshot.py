@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from spooler.client.store import Stored
+from spooler.client.drops.dedup import Stored
 from spooler.executor.serialization import sources
 from spooler.model.errors import SpoolError
 from spooler.model.units import format_size

@@ -1,0 +1,1 @@
+"""Turns statuses, logs and results into what a terminal or a file shows."""

@@ -1,0 +1,145 @@
+"""Running, starting and stopping the daemon. It is a program of its own, which never loads the command line's code."""
+
+import contextlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from spooler.client.boxes import is_shared
+from spooler.client.connection import PATIENCE, DaemonDown, ask
+from spooler.executor.system import procfs
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Layout
+
+UNIT = "spooler.service"
+
+_LIMITS = {"-t": resource.RLIMIT_CPU, "-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA, "-f": resource.RLIMIT_FSIZE}
+
+
+class StartFailed(SpoolError):
+    def __init__(self, said: str) -> None:
+        *self.earlier_lines, cause = said.strip().split("\n")
+        super().__init__(cause.removeprefix("spoolctl: ") or "the daemon ended as it started; see its err.log")
+
+
+def _command(layout: Layout, module: str = "spooler.daemon") -> list[str]:
+    return [sys.executable, "-P", "-X", "utf8", "-m", module, str(layout.root)]
+
+
+def become_daemon(layout: Layout) -> NoReturn:
+    os.execv(sys.executable, _command(layout))
+
+
+def running_pid(layout: Layout) -> int | None:
+    try:
+        return int(ask(layout, "ping")["pid"])
+    except DaemonDown:
+        return None
+
+
+def start_unasked(layout: Layout, warn: Callable[[str], None]) -> None:
+    """For a submit. What limits this one command must not limit every job from now on."""
+    if "SPOOL_JOB_DIR" in os.environ:
+        raise SpoolError("a job cannot start a daemon, which would end with the job; run spoolctl start")
+    start(layout, prepare=_shed_limits)
+    kept = [
+        f"ulimit {flag}" for flag, limit in _LIMITS.items() if resource.getrlimit(limit)[1] != resource.RLIM_INFINITY
+    ]
+    if os.nice(0) > 0 and os.geteuid() != 0:
+        kept.append("nice")
+    if kept:
+        warn(f"the new daemon's jobs all keep this shell's {' and '.join(kept)}; restart it from another shell")
+
+
+def _shed_limits() -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, range(max(os.sysconf("SC_NPROCESSORS_CONF"), 1024)))
+    with contextlib.suppress(OSError):
+        os.nice(-max(0, os.nice(0)))
+    for limit in _LIMITS.values():
+        resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(1024, hard)), hard))
+
+
+def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
+    """The pid of a daemon that is ready: ours, or one that someone else started at the same moment."""
+    if Path(os.environ.get("SPOOL_JOB_DIR", "/")).is_relative_to(layout.root):
+        raise SpoolError("a job cannot start its spool's daemon, which would end with the job; use a shell")
+    if os.geteuid() and is_shared(layout):
+        raise SpoolError(f"{layout.root} is a shared spool, and only root can start its daemon")
+    if (
+        os.path.exists(layout.service)
+        and not systemctl(layout.service.read_text(), "start", UNIT)
+        and (pid := running_pid(layout))
+    ):
+        return pid
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        quiet = subprocess.DEVNULL
+        said = subprocess.run(
+            [*_command(layout), "--detach"],
+            stdin=quiet,
+            stdout=quiet,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            preexec_fn=prepare,
+        ).stderr.decode(errors="replace")
+        if pid := running_pid(layout):
+            return pid
+        # The lock's holder is still recovering, or else on its way out, and then we try again.
+        if "is already running" not in said or time.monotonic() > deadline:
+            raise StartFailed(said)
+        for _ in range(20):
+            time.sleep(0.05)
+            if pid := running_pid(layout):
+                return pid
+
+
+def systemctl(*words: str) -> str | None:
+    """Its complaint, if it fails."""
+    try:
+        done = subprocess.run(
+            ["systemctl", "--no-ask-password", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+    except OSError as error:
+        return f"systemctl: {error.strerror}"
+    if not done.returncode:
+        return None
+    return " ".join(done.stderr.split()) or f"systemctl {' '.join(words)} failed with exit code {done.returncode}"
+
+
+def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
+    """The doctor's findings: the daemon's own, or else those of a process that tries what a daemon would."""
+    try:
+        answer = ask(layout, "doctor")
+    except DaemonDown as down:
+        warn(f"{down}; this is what one would find if it were started here")
+        command = _command(layout, "spooler.daemon.doctor")
+        if not (said := subprocess.run(command, stdout=subprocess.PIPE).stdout):
+            raise SpoolError("the check ended with no answer; run spoolctl start, and ask again") from None
+        answer = json.loads(said)
+        if "error" in answer:
+            raise SpoolError(answer["error"]) from None
+    return list(answer["rows"])
+
+
+def stop(layout: Layout) -> bool:
+    """False if none ran. Returns once it is gone, so that another can start."""
+    if (pid := running_pid(layout)) is None:
+        return False
+    daemon = procfs.identify(pid)
+    with contextlib.suppress(DaemonDown):
+        ask(layout, "stop")
+    deadline = time.monotonic() + PATIENCE
+    while daemon and procfs.is_alive(daemon):
+        if time.monotonic() > deadline:
+            raise SpoolError(f"the daemon (pid {pid}) was told to stop and is still there; see {layout.err_log}")
+        time.sleep(0.01)
+    return True
