@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from spooler.client.admin import daemon_control
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.model.layout import Layout
 
 
@@ -19,7 +19,7 @@ def delay(layout: Layout) -> float:
     dropped = time.time()
     hidden.rename(layout.boxes.inbox / "job.toml")
     time.sleep(0.2)  # a client that asked sooner would compete for the CPU
-    queue = Queue(layout, print)
+    queue = SpoolClient(layout, print)
     status = queue.wait(queue.find(["job.toml"])[0])
     return (float(queue.folder(status).stdout.read_text()) - dropped) * 1000
 

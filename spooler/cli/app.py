@@ -11,7 +11,7 @@ from spooler import __version__
 from spooler.cli import completion
 from spooler.cli.submit import FLAGS
 from spooler.cli.terminal import warn
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
@@ -33,8 +33,8 @@ SomeJobs = Annotated[
 ]
 
 
-def queue_of(context: typer.Context) -> Queue:
-    return Queue(find_spool(context.obj), warn)
+def queue_of(context: typer.Context) -> SpoolClient:
+    return SpoolClient(find_spool(context.obj), warn)
 
 
 def duration(flag: str, text: str, needs_unit: bool = False) -> float:

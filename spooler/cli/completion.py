@@ -5,7 +5,7 @@ import re
 
 import typer
 
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError
 from spooler.model.layout import find_spool
 from spooler.model.target import Key, parse_target
@@ -16,7 +16,7 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w.+,@%][\w.+,@%-]*")
 def jobs(context: typer.Context, incomplete: str) -> list[str]:
     """Names, or with a digit typed, ids too. The shell would not quote a name, so an odd one gives way to its id."""
     with contextlib.suppress(SpoolError, OSError):
-        queue = Queue(find_spool(context.find_root().params.get("spool")), lambda _: None)
+        queue = SpoolClient(find_spool(context.find_root().params.get("spool")), lambda _: None)
         words = []
         for job in queue.overview()[0]:
             if not queue.is_anothers(job):

@@ -7,7 +7,7 @@ from pathlib import Path
 from spooler.cli.terminal import warn
 from spooler.client.boxes import own_boxes
 from spooler.client.drops.write import drop_command, drop_script
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError
 from spooler.model.flags import parse_flags
 from spooler.model.layout import Layout, find_spool
@@ -32,7 +32,7 @@ def submit(spool: str | None, words: list[str]) -> int:
         print(_USAGE, *(f"  {f'{flag} {one.metavar}':<18} {one.help}" for flag, one in FLAGS.items()), sep="\n")
         return 0
     layout = find_spool(spool)
-    status = Queue(layout, warn).submitted(_drop(layout, words))
+    status = SpoolClient(layout, warn).submitted(_drop(layout, words))
     if status.id and sys.stderr.isatty():
         tasks = f"has {plural(sum(status.tasks.values()), 'task')}, and each " if status.tasks else ""
         warn(f"job {status.id} {tasks}asks for {status.request}")

@@ -5,8 +5,8 @@ Each is safe in the inbox all the same. What the daemon would say of one, it has
 
 import time
 
-from spooler.client.spool_client import Queue
-from spooler.client.subscriber import Follower
+from spooler.client.spool_client import SpoolClient
+from spooler.client.subscriber import Subscriber
 from spooler.model.layout import own_name
 from spooler.model.options import Options
 from spooler.model.status import Status, incomplete
@@ -19,8 +19,8 @@ _MOST_AHEAD = 64
 _LONGEST_GAP = 0.25
 
 
-class Burst:
-    def __init__(self, queue: Queue) -> None:
+class SubmitBatcher:
+    def __init__(self, queue: SpoolClient) -> None:
         self._queue = queue
         self._options: Options | None = None
         self._count, self._last_at = 0, 0.0
@@ -30,7 +30,7 @@ class Burst:
         options = options._replace(name=None)
         goes_on = options == self._options and time.monotonic() < self._last_at + _LONGEST_GAP
         self._count = count = self._count + 1 if goes_on else 1
-        if count > _ONE_BY_ONE and count % _MOST_AHEAD and Follower.of(self._queue.layout).is_connected():
+        if count > _ONE_BY_ONE and count % _MOST_AHEAD and Subscriber.of(self._queue.layout).is_connected():
             status, self._unasked = incomplete(ticket, own_name(), UNASKED, "being accepted"), ticket
         else:
             self._options = None  # which stays if it is rejected

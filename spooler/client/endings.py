@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from spooler.client.output import EVIDENCE_BYTES, EVIDENCE_LINES, check_is_own, evidence, folder_of
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
 from spooler.executor.serialization.sources import load_with
@@ -54,7 +54,7 @@ def as_plain(job: Status) -> dict[str, Any]:
     return dict(json.loads(job.encode()))
 
 
-def outcome_of(queue: Queue, job: Status) -> Outcome:
+def outcome_of(queue: SpoolClient, job: Status) -> Outcome:
     if job.state is State.CANCELLED:
         return False, CancelledError(f"job {job.key} is cancelled: {job.reason}")
     try:
@@ -72,7 +72,7 @@ def outcome_of(queue: Queue, job: Status) -> Outcome:
     return False, _failure(queue, job)
 
 
-def outcomes_of_chunk(queue: Queue, task: Status, calls: int) -> list[Outcome]:
+def outcomes_of_chunk(queue: SpoolClient, task: Status, calls: int) -> list[Outcome]:
     returned, value = outcome_of(queue, task)
     if returned:
         return [(True, each) for each in value]
@@ -82,11 +82,11 @@ def outcomes_of_chunk(queue: Queue, task: Status, calls: int) -> list[Outcome]:
     return [(False, value)] * calls
 
 
-def with_sources(queue: Queue, job: Status, load: Callable[[], _T]) -> _T:
+def with_sources(queue: SpoolClient, job: Status, load: Callable[[], _T]) -> _T:
     return load_with(str(queue.boxes(job).folder(job.name, job.id).path), load)
 
 
-def _load(queue: Queue, job: Status) -> Any:
+def _load(queue: SpoolClient, job: Status) -> Any:
     folder = folder_of(queue, job)
     try:
         return with_sources(queue, job, lambda: results.load_result(str(folder.path), job.attempt))
@@ -102,7 +102,7 @@ def _traced(error: BaseException, job: Status) -> BaseException:
     return error
 
 
-def _failure(queue: Queue, job: Status) -> JobFailed:
+def _failure(queue: SpoolClient, job: Status) -> JobFailed:
     folder = queue.folder(job)
     stderr = results.text_of(str(folder.path), job.attempt, folder.stderr.name, last=EVIDENCE_BYTES)
     lines = stderr.splitlines()[-EVIDENCE_LINES:]

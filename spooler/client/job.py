@@ -11,8 +11,8 @@ from spooler.client import endings
 from spooler.client.batching import UNASKED
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
-from spooler.client.spool_client import Queue
-from spooler.client.subscriber import Follower, Interest
+from spooler.client.spool_client import SpoolClient
+from spooler.client.subscriber import Interest, Subscriber
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.states import State
@@ -30,7 +30,7 @@ class Job(Future[_T]):
 
     _hears_only_end = False
 
-    def __init__(self, queue: Queue, status: Status) -> None:
+    def __init__(self, queue: SpoolClient, status: Status) -> None:
         super().__init__()
         self._queue = queue
         self._status = status
@@ -42,7 +42,9 @@ class Job(Future[_T]):
         if status.state.is_final:
             self._hear(status)
         else:
-            Follower.of(queue.layout).follow(Interest(lambda: str(self._known_id()), self._hear, self._hears_only_end))
+            Subscriber.of(queue.layout).follow(
+                Interest(lambda: str(self._known_id()), self._hear, self._hears_only_end)
+            )
 
     @property
     def id(self) -> int | str:
@@ -136,7 +138,7 @@ class Job(Future[_T]):
             self.set_exception(SpoolError(self._status.reason))
 
     def _await_end(self, timeout: float | None) -> None:
-        if Follower.of(self._queue.layout).is_here() and not self._is_over:
+        if Subscriber.of(self._queue.layout).is_here() and not self._is_over:
             self._ask_for_id()
             self._hear(self._queue.wait(self._status, timeout))
             timeout = None if self._is_over else 0

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from spooler.client.spool_client import POLL, Queue
+from spooler.client.spool_client import POLL, SpoolClient
 from spooler.executor.system import log_rotation
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
@@ -18,7 +18,9 @@ EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
 """How much of a log an error brings along."""
 
 
-def read_logs(queue: Queue, status: Status, follow: bool, first: int | None = None) -> Iterator[tuple[int, bytes]]:
+def read_logs(
+    queue: SpoolClient, status: Status, follow: bool, first: int | None = None
+) -> Iterator[tuple[int, bytes]]:
     """Pieces of stdout and of stderr; with ``follow``, as they come, through retries, until the job has ended."""
     attempt, positions = first or status.attempt, {STDOUT: 0, STDERR: 0}
     while True:
@@ -37,19 +39,21 @@ def read_logs(queue: Queue, status: Status, follow: bool, first: int | None = No
         status = queue.refresh(status)
 
 
-def check_is_own(queue: Queue, status: Status) -> None:
+def check_is_own(queue: SpoolClient, status: Status) -> None:
     if queue.is_anothers(status):
         raise SpoolError(f"job {status.key} belongs to {status.user}, whose outbox is private")
 
 
-def folder_of(queue: Queue, status: Status) -> JobFolder:
+def folder_of(queue: SpoolClient, status: Status) -> JobFolder:
     folder = queue.folder(status)
     if not folder.path.is_dir():
         raise SpoolError(f"the folder of job {status.key} is gone: {folder.path}")
     return folder
 
 
-def pieces(queue: Queue, status: Status, file: str, attempt: int, position: int = 0) -> Iterator[tuple[int, bytes]]:
+def pieces(
+    queue: SpoolClient, status: Status, file: str, attempt: int, position: int = 0
+) -> Iterator[tuple[int, bytes]]:
     """Each with the position after it. Ends where the file ends now, so that a fast writer cannot keep us here."""
     end = math.inf
     while position < end:
@@ -62,7 +66,7 @@ def pieces(queue: Queue, status: Status, file: str, attempt: int, position: int 
             break
 
 
-def _piece(queue: Queue, status: Status, file: str, attempt: int, position: int) -> tuple[int, bytes, int]:
+def _piece(queue: SpoolClient, status: Status, file: str, attempt: int, position: int) -> tuple[int, bytes, int]:
     if queue.is_anothers(status):
         answer = queue.command("read", id=str(status.key), attempt=attempt, file=file, position=position)
         return answer["start"], base64.b64decode(answer["data"]), answer["end"]
@@ -71,7 +75,7 @@ def _piece(queue: Queue, status: Status, file: str, attempt: int, position: int)
     return log_rotation.piece(str(path), position, 1 << 16)
 
 
-def tails(queue: Queue, status: Status, most: int) -> Iterator[tuple[str, str]]:
+def tails(queue: SpoolClient, status: Status, most: int) -> Iterator[tuple[str, str]]:
     """The name and the end of each log that has anything in it."""
     folder = queue.folder(status)
     for file in (folder.stdout.name, folder.stderr.name):

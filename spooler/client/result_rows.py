@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from spooler.client.output import folder_of, pieces
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.paths import BOOT, spare_cloudpickle
 from spooler.executor.serialization.sources import Sources
@@ -34,7 +34,9 @@ class Row:
     is_in_chunk: bool = False
 
 
-def rows_of(queue: Queue, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None) -> Iterator[Row]:
+def rows_of(
+    queue: SpoolClient, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None
+) -> Iterator[Row]:
     """Of all a sweep's tasks, or of those given."""
     if tasks is None:
         tasks = queue.tasks(job) if job.tasks else [job]
@@ -51,7 +53,7 @@ def _of_call(job: Status, call: dict[str, Any]) -> Row:
     return replace(row, state=State.COMPLETED) if "result" in call else replace(row, error=row.error or job.reason)
 
 
-def _of_command(queue: Queue, job: Status, form: Form) -> Row:
+def _of_command(queue: SpoolClient, job: Status, form: Form) -> Row:
     row = Row(job, job.state, inputs=dict(job.inputs or {}), error=None if job.state is State.COMPLETED else job.reason)
     if form == "none" or not job.started or not job.state.is_final:
         return row
@@ -63,7 +65,7 @@ def _of_command(queue: Queue, job: Status, form: Form) -> Row:
 
 
 @contextlib.contextmanager
-def _shown(queue: Queue, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
+def _shown(queue: SpoolClient, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
     if queue.is_anothers(job):
         raise SpoolError(f"job {job.key} belongs to another user, and unpickling could run their code; see --raw")
     bundle, python = folder_of(queue, job._replace(task=None)), sys.executable

@@ -12,12 +12,12 @@ from concurrent import futures
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
-from spooler.client.batching import Burst
+from spooler.client.batching import SubmitBatcher
 from spooler.client.drops.function import Call, drop_call
 from spooler.client.drops.snapshot import DEFAULT_CAP
 from spooler.client.drops.write import drop_command
 from spooler.client.job import Job
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.client.subscriber import log
 from spooler.client.sweep import Sweep, Task
 from spooler.model.errors import SpoolError, quote
@@ -38,12 +38,14 @@ class _Scope:
         self.submitting = 0
 
 
-class Route:
+class SubmitHook:
     """What the submits of every executor in this process pass through. A workflow's run puts its own here."""
 
-    current: ClassVar["Route"]
+    current: ClassVar["SubmitHook"]
 
-    def submit(self, queue: Queue, options: Options, call: Call | None, queued: Callable[[], Job[Any]]) -> Job[Any]:
+    def submit(
+        self, queue: SpoolClient, options: Options, call: Call | None, queued: Callable[[], Job[Any]]
+    ) -> Job[Any]:
         """``call`` is None for a command."""
         return queued()
 
@@ -52,7 +54,7 @@ class Route:
         return None
 
 
-Route.current = Route()
+SubmitHook.current = SubmitHook()
 
 
 class Spool(futures.Executor):
@@ -68,8 +70,8 @@ class Spool(futures.Executor):
         if max_workers is not None and max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
         self._pool = (os.urandom(8).hex(), min(int(max_workers), 1_000_000)) if max_workers else None
-        self._queue = Queue(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
-        self._burst = Burst(self._queue)
+        self._queue = SpoolClient(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
+        self._burst = SubmitBatcher(self._queue)
         self._options = Options()
         self._scopes: tuple[_Scope, ...] = (_Scope(),)
         self._changed = threading.Condition()
@@ -144,7 +146,7 @@ class Spool(futures.Executor):
         """By id, ID.TASK, ticket or name. A sweep comes as a Sweep."""
         if isinstance(job, float):
             raise TypeError(f'write a task as text, "{job}", since 17.10 would be 17.1')
-        if found := Route.current.find(str(job)):
+        if found := SubmitHook.current.find(str(job)):
             return found
         self._burst.catch_up()
         (status,) = self._queue.find([str(job)])
@@ -209,7 +211,7 @@ class Spool(futures.Executor):
             return self._future(self._burst.submitted(drop(), options), is_sweep=False)
 
         with self._submitting():
-            job = Route.current.submit(self._queue, options, call, queued)
+            job = SubmitHook.current.submit(self._queue, options, call, queued)
             for scope in self._scopes:
                 scope.live.add(job)
                 job.add_done_callback(scope.live.discard)

@@ -21,7 +21,7 @@ _PAGE = 500
 _POLL_WHILE_DOWN = 0.5
 
 
-class Queue:
+class SpoolClient:
     def __init__(self, layout: Layout, warn: Callable[[str], None]) -> None:
         self.layout = layout
         self.warn = warn

@@ -36,7 +36,7 @@ class Interest:
     only_end: bool
 
 
-class Follower:
+class Subscriber:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._lock = threading.Lock()
@@ -47,8 +47,8 @@ class Follower:
         self._unsent = bytearray()
 
     @staticmethod
-    def of(layout: Layout) -> "Follower":
-        return _followers.get(str(layout.root)) or _followers.setdefault(str(layout.root), Follower(layout))
+    def of(layout: Layout) -> "Subscriber":
+        return _followers.get(str(layout.root)) or _followers.setdefault(str(layout.root), Subscriber(layout))
 
     def is_here(self) -> bool:
         """True in a future's callback, which must not wait for this thread."""
@@ -159,5 +159,5 @@ def _line(token: int, interest: Interest) -> bytes:
     return json.dumps([token, interest.job()]).encode() + b"\n"
 
 
-_followers: dict[str, Follower] = {}
+_followers: dict[str, Subscriber] = {}
 os.register_at_fork(after_in_child=_followers.clear)

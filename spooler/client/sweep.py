@@ -13,7 +13,7 @@ from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome
 from spooler.client.job import Job, time_left
 from spooler.client.output import folder_of
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
 from spooler.model.errors import SpoolError
@@ -99,12 +99,12 @@ class Sweep(Job[list[Pair]]):
                 yield outcomes.pop()[1]
 
 
-def _outcomes(queue: Queue, task: Status, chunk: int | None) -> list[Outcome]:
+def _outcomes(queue: SpoolClient, task: Status, chunk: int | None) -> list[Outcome]:
     return endings.outcomes_of_chunk(queue, task, chunk) if chunk else [endings.outcome_of(queue, task)]
 
 
 def _with_inputs(
-    queue: Queue, sweep: Status, tasks: Iterable[Status]
+    queue: SpoolClient, sweep: Status, tasks: Iterable[Status]
 ) -> Iterator[tuple[Status, list[dict[str, Any]], bool]]:
     try:
         with results.inputs_of(str(folder_of(queue, sweep).path)) as inputs:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from spooler.executor.protocol import Cgroup
-from spooler.executor.system import cgroup
+from spooler.executor.system import cgroup, kernel_files
 from spooler.host import systemd
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import has_systemd
@@ -27,7 +27,7 @@ class NoCgroups(SpoolError):
 def own_folders(pid: int | str = "self") -> dict[str, Path]:
     """A process's cgroup for each v1 controller, and under "" its v2 one."""
     paths: dict[str, Path] = {}
-    for line in cgroup.read(f"/proc/{pid}", "cgroup").splitlines():
+    for line in kernel_files.read(f"/proc/{pid}", "cgroup").splitlines():
         _, controllers, own = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), Path(own))
     folders = {}
@@ -51,15 +51,15 @@ def _upwards(controller: str) -> Iterator[str]:
 
 def memory_limit() -> int | None:
     names = ("memory.limit_in_bytes", "memory.max")
-    values = (cgroup.read(folder, name) for folder in _upwards("memory") for name in names)
+    values = (kernel_files.read(folder, name) for folder in _upwards("memory") for name in names)
     return min((int(value) for value in values if value.isdecimal()), default=None)
 
 
 def cpu_limit() -> float | None:
     limits = []
     for folder in _upwards("cpu"):
-        both = cgroup.read(folder, "cpu.max").split()
-        quota, period = both or (cgroup.read(folder, f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+        both = kernel_files.read(folder, "cpu.max").split()
+        quota, period = both or (kernel_files.read(folder, f"cpu.cfs_{name}_us") for name in ("quota", "period"))
         if quota.isdecimal():
             limits.append(int(quota) / int(period))
     return min(limits, default=None)
@@ -77,8 +77,8 @@ class Cgroups:
         """A group that holds only groups. It is made if it is missing."""
         group = self.ensure(name)
         if group.version == 2:
-            controllers = cgroup.read(group.memory, "cgroup.controllers").split()
-            cgroup.write(group.memory, "cgroup.subtree_control", " ".join(f"+{name}" for name in controllers))
+            controllers = kernel_files.read(group.memory, "cgroup.controllers").split()
+            kernel_files.write(group.memory, "cgroup.subtree_control", " ".join(f"+{name}" for name in controllers))
         return Cgroups(group)
 
     def ensure(self, name: str) -> Cgroup:
@@ -87,7 +87,7 @@ class Cgroups:
         for folder in cgroup.folders(group):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(folder)
-        if group.cpuset and not cgroup.read(group.cpuset, "cpuset.cpus"):
+        if group.cpuset and not kernel_files.read(group.cpuset, "cpuset.cpus"):
             self._set_cores(group.cpuset, "")
         return group
 
@@ -99,7 +99,7 @@ class Cgroups:
                 except FileExistsError:  # left by an earlier spool at this path
                     os.rmdir(folder)
                     os.mkdir(folder)
-            cgroup.write(group.pids, "pids.max", processes)
+            kernel_files.write(group.pids, "pids.max", processes)
             if group.cpuset:
                 self._set_cores(group.cpuset, ",".join(map(str, cores)))
             self._set_memory(group.memory, mem)
@@ -109,26 +109,28 @@ class Cgroups:
 
     def throttle(self, group: Cgroup, cpus: float) -> None:
         if group.quota:
-            cgroup.write(group.quota, "cpu.cfs_quota_us" if group.version == 1 else "cpu.max", int(cpus * _PERIOD))
+            kernel_files.write(
+                group.quota, "cpu.cfs_quota_us" if group.version == 1 else "cpu.max", int(cpus * _PERIOD)
+            )
 
     def _set_cores(self, folder: str, cores: str) -> None:
         if self.parent.version == 1:  # a new v1 cpuset is empty, where v2's inherits
-            cgroup.write(folder, "cpuset.mems", cgroup.read(self.parent.cpuset, "cpuset.mems"))
-            cores = cores or cgroup.read(self.parent.cpuset, "cpuset.cpus")
+            kernel_files.write(folder, "cpuset.mems", kernel_files.read(self.parent.cpuset, "cpuset.mems"))
+            cores = cores or kernel_files.read(self.parent.cpuset, "cpuset.cpus")
         if cores:
-            cgroup.write(folder, "cpuset.cpus", cores)
+            kernel_files.write(folder, "cpuset.cpus", cores)
 
     def _set_memory(self, folder: str, mem: int | None) -> None:
         """Swap is shut off with it, or a job over its limit would crawl on and slow the machine."""
         is_v1 = self.parent.version == 1
         optional: dict[str, int] = {"memory.oom_control": 0} if is_v1 else {"memory.oom.group": 1}
         if mem:
-            cgroup.write(folder, "memory.limit_in_bytes" if is_v1 else "memory.max", mem)
+            kernel_files.write(folder, "memory.limit_in_bytes" if is_v1 else "memory.max", mem)
             optional |= (
                 {"memory.memsw.limit_in_bytes": mem, "memory.swappiness": 0} if is_v1 else {"memory.swap.max": 0}
             )
         for name, value in optional.items():
-            cgroup.offer(folder, name, value)
+            kernel_files.try_write(folder, name, value)
 
 
 def find(scope: str, anchor: int | None = None) -> Cgroups:
@@ -182,7 +184,7 @@ def _take_over(folder: Path, scope: str, anchor: int | None) -> Cgroup:
     """A v2 group can hand controllers to its children only while it holds no process, so we move into a leaf."""
     folder = _above_leaf(folder)
     pid = anchor or os.getpid()
-    is_alone = set(cgroup.read(str(folder), "cgroup.procs").split()) <= {str(pid)}
+    is_alone = set(kernel_files.read(str(folder), "cgroup.procs").split()) <= {str(pid)}
     is_root = not (folder / "cgroup.type").exists()
     is_in_job = folder.name.startswith("spooler-") and not folder.suffix  # a scope would take us out of its limits
     if not anchor and has_systemd() and not is_in_job and not (is_alone and systemd.has_delegated(folder)):
@@ -197,14 +199,14 @@ def _take_over(folder: Path, scope: str, anchor: int | None) -> Cgroup:
             f"the daemon's cgroup, {folder}, {cause}", "start the daemon alone in a cgroup that it may write to"
         )
     path = str(folder)
-    controllers = {"memory", "pids", "cpuset", "cpu"} & set(cgroup.read(path, "cgroup.controllers").split())
+    controllers = {"memory", "pids", "cpuset", "cpu"} & set(kernel_files.read(path, "cgroup.controllers").split())
     if lacking := {"memory", "pids"} - controllers:
         raise NoCgroups(
             f"{folder} lacks the {min(lacking)} controller", "enable it in the parent's cgroup.subtree_control"
         )
     if not is_root:
         (folder / systemd.LEAF).mkdir(exist_ok=True)
-        cgroup.write(str(folder / systemd.LEAF), "cgroup.procs", pid)
-    cgroup.write(path, "cgroup.subtree_control", " ".join(f"+{name}" for name in sorted(controllers)))
+        kernel_files.write(str(folder / systemd.LEAF), "cgroup.procs", pid)
+    kernel_files.write(path, "cgroup.subtree_control", " ".join(f"+{name}" for name in sorted(controllers)))
     cpuset, quota = (path if name in controllers else None for name in ("cpuset", "cpu"))
     return Cgroup(2, path, path, path, cpuset, None if os.geteuid() else path, quota)

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Collection
 
 from spooler.executor.protocol import Cgroup
-from spooler.executor.system import cgroup
+from spooler.executor.system import kernel_files
 from spooler.host.rights import system_call
 
 _PROG_LOAD, _PROG_ATTACH = 5, 8
@@ -34,7 +34,7 @@ def deny(group: Cgroup, numbers: Collection[int]) -> None:
         return
     if group.version == 1:
         for number in numbers:
-            cgroup.write(group.devices, "devices.deny", f"c {os.major(number)}:{os.minor(number)} rwm")
+            kernel_files.write(group.devices, "devices.deny", f"c {os.major(number)}:{os.minor(number)} rwm")
         return
     code, licence = ctypes.create_string_buffer(_program(numbers)), ctypes.create_string_buffer(b"")
     addresses = ctypes.addressof(code), ctypes.addressof(licence)

@@ -14,7 +14,7 @@ import time
 from functools import partial
 from typing import Any
 
-from spooler.client.spool_client import POLL, Queue
+from spooler.client.spool_client import POLL, SpoolClient
 from spooler.client.subscriber import log
 from spooler.integrations.dask_job import WorkerJob
 from spooler.model.errors import SpoolError
@@ -88,7 +88,7 @@ class SpoolCluster(JobQueueCluster):
                 processes=processes,
                 gpus=gpus,
                 walltime=setting("walltime", walltime),
-                queue=Queue(find_spool(os.fspath(spool or "")), partial(log.warning, "%s")),
+                queue=SpoolClient(find_spool(os.fspath(spool or "")), partial(log.warning, "%s")),
                 lifeline=lifeline,
                 security=security or None,
                 shared_temp_directory=setting("shared_temp_directory") or lifeline,

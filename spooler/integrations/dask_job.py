@@ -12,7 +12,7 @@ from typing import Any
 from spooler.client.drops.write import drop_script
 from spooler.client.job import Job
 from spooler.client.output import EVIDENCE_BYTES, evidence, tails
-from spooler.client.spool_client import POLL, Queue
+from spooler.client.spool_client import POLL, SpoolClient
 from spooler.client.subscriber import log
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.extras import needs
@@ -54,7 +54,7 @@ class WorkerJob(dask_jobqueue.core.Job):
         scheduler: str,
         name: str,
         *,
-        queue: Queue,
+        queue: SpoolClient,
         lifeline: str,
         gpus: int | None,
         walltime: str | None,

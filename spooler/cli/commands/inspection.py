@@ -15,7 +15,7 @@ from spooler.cli.terminal import is_in_front, warn
 from spooler.cli.views import plain
 from spooler.cli.views.job_output import Echo
 from spooler.client import output
-from spooler.client.spool_client import POLL, Queue
+from spooler.client.spool_client import POLL, SpoolClient
 from spooler.model.errors import SpoolError
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
@@ -58,7 +58,7 @@ def status(
         _print_queue(queue, found, more, is_whole=everything or bool(states))
 
 
-def _print_queue(queue: Queue, found: list[Status], more: int, is_whole: bool) -> None:
+def _print_queue(queue: SpoolClient, found: list[Status], more: int, is_whole: bool) -> None:
     if sys.stdout.isatty():
         from spooler.cli.views.styled import print_table
 
@@ -73,7 +73,7 @@ def _print_queue(queue: Queue, found: list[Status], more: int, is_whole: bool) -
         print(printable(line))
 
 
-def _details(queue: Queue, job: Status) -> str:
+def _details(queue: SpoolClient, job: Status) -> str:
     folder = queue.folder(job).path
     has_failures = FAILURES.intersection(job.tasks or ()) and not queue.is_anothers(job)
     failed = queue.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []

@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from spooler.cli.app import app, queue_of
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote
 
 
@@ -74,7 +74,7 @@ def workflow(
     return _detach(queue, file, words, cpus=int(is_inline))
 
 
-def _detach(queue: Queue, file: Path, words: list[str], cpus: int) -> int:
+def _detach(queue: SpoolClient, file: Path, words: list[str], cpus: int) -> int:
     from spooler.client.drops.write import drop_command
     from spooler.model.options import parse_options
 

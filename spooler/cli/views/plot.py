@@ -14,7 +14,7 @@ from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.output import check_is_own, folder_of
 from spooler.client.result_rows import rows_of
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.executor.injob import metrics
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.states import State
@@ -36,7 +36,7 @@ class _Run:
     columns: dict[str, Points]
 
 
-def plot(queue: Queue, jobs: Sequence[Status], wanted: Sequence[str], log: bool) -> None:
+def plot(queue: SpoolClient, jobs: Sequence[Status], wanted: Sequence[str], log: bool) -> None:
     runs = [run for job in jobs for run in _runs(queue, job)]
     if not (names := list(dict.fromkeys(name for run in runs for name in run.columns))):
         whose = plain.label(jobs[0]) if len(jobs) == 1 else "these jobs"
@@ -50,7 +50,7 @@ def plot(queue: Queue, jobs: Sequence[Status], wanted: Sequence[str], log: bool)
         warn(f"--metric draws the others: {', '.join(name for name in names if name not in chosen)}")
 
 
-def _runs(queue: Queue, job: Status) -> Iterator[_Run]:
+def _runs(queue: SpoolClient, job: Status) -> Iterator[_Run]:
     check_is_own(queue, job)
     if not job.id or (job.task is not None and not job.started and job.attempt == 1):
         return

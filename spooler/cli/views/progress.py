@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from spooler.cli.views import plain, styled
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.model.states import State
 from spooler.model.status import Status, seconds_of
 from spooler.model.text import printable
@@ -20,7 +20,7 @@ _MOST_ASKED = 200  # jobs looked at in one round
 _PACE_OVER = 200  # the last changes of the count, by which the pace is judged
 
 
-def wait_in_view(queue: Queue, jobs: Sequence[Status]) -> list[Status]:
+def wait_in_view(queue: SpoolClient, jobs: Sequence[Status]) -> list[Status]:
     jobs, console = list(jobs), Console(stderr=True, highlight=False)
     first = min((seconds_of(job.started) for job in jobs if job.started and job.attempt == 1), default=None)
     marks: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _PACE_OVER)

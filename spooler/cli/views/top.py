@@ -17,7 +17,7 @@ from textual.widgets import DataTable, Footer, Log, Static
 
 from spooler.cli.views import plain, styled
 from spooler.client import output
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, explain
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
@@ -36,7 +36,7 @@ class _View:
     jobs: list[Status]
 
 
-def top(queue: Queue) -> None:
+def top(queue: SpoolClient) -> None:
     """Piped, it prints the view once."""
     queue.warn = lambda _: None  # the view says itself that the daemon is down
     if sys.stdout.isatty() and sys.stdin.isatty():
@@ -48,7 +48,7 @@ def top(queue: Queue) -> None:
         print(plain.table(view.jobs, queue.is_shared))
 
 
-def _look(queue: Queue, cpu_percent: float) -> _View:
+def _look(queue: SpoolClient, cpu_percent: float) -> _View:
     found, jobs = queue.overview()[0], []
     for job in sorted(found, key=lambda job: (_ORDER.get(job.state, 9), -job.id if job.state.is_final else job.id)):
         jobs.append(job)
@@ -86,7 +86,7 @@ def _gauges(load: dict[str, Any], cpu_percent: float) -> Table:
     return table
 
 
-def _log_of(queue: Queue, job: Status) -> tuple[str, list[str]]:
+def _log_of(queue: SpoolClient, job: Status) -> tuple[str, list[str]]:
     """A title, and the last lines. For a sweep they are a task's: one that runs, else one that failed, else any."""
     for states in ([State.RUNNING], FAILURES, list(State)) if job.tasks else ():
         if tasks := queue.some_tasks(job, states, 1):
@@ -111,7 +111,7 @@ class Top(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [("q,ctrl+c", "quit", "quit"), ("tab", "focus_next", "queue or log")]
     ENABLE_COMMAND_PALETTE = False
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: SpoolClient) -> None:
         super().__init__()
         self._queue = queue
         self._jobs: list[Status] = []

@@ -14,12 +14,12 @@ _UNUSED_KEPT = 8  # the daemon takes each environment out of its drop, and the n
 _COMPARED = 64 << 10
 
 
-class Stored(NamedTuple):
+class SharedFile(NamedTuple):
     data: bytes
     digest: str
 
     @classmethod
-    def of(cls, data: bytes) -> "Stored":
+    def of(cls, data: bytes) -> "SharedFile":
         return cls(data, hashlib.sha256(data).hexdigest())
 
     def put(self, target: Path, mode: int) -> None:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from spooler.client.drops.dedup import Stored
+from spooler.client.drops.dedup import SharedFile
 from spooler.executor.serialization import sources
 from spooler.model.errors import SpoolError
 from spooler.model.units import format_size
@@ -44,9 +44,9 @@ class Project:
         self._read: dict[str, tuple[object, Any]] = {}
         self._modules: tuple[object, dict[str, str]] = None, {}
         self._origins: dict[str, str | None] = {}
-        self._last: tuple[object, Stored] | None = None
+        self._last: tuple[object, SharedFile] | None = None
 
-    def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> Stored:
+    def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> SharedFile:
         """``names`` and ``origins`` are what the pickled code uses and is from. No ``cap`` means no sources."""
         with self._lock:
             before, after = _import_path()
@@ -58,7 +58,7 @@ class Project:
             texts |= {name: text.encode(errors="replace") for name, text in cells.items() if text}
             content = before, after, texts, named, sorted(texts.keys() & origins)
             if not self._last or self._last[0] != content:
-                self._last = content, Stored.of(sources.encode(*content))
+                self._last = content, SharedFile.of(sources.encode(*content))
             return self._last[1]
 
     def _loaded(self, roots: list[str]) -> dict[str, str]:

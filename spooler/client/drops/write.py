@@ -12,7 +12,7 @@ from pathlib import Path
 import tomli_w
 
 from spooler.client.boxes import inbox_for_drop
-from spooler.client.drops.dedup import Stored
+from spooler.client.drops.dedup import SharedFile
 from spooler.model import durable, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
@@ -144,8 +144,8 @@ def seal(
     private = Environment.of(environment, options.env)
     sent = Submission(private.digest, _umask(), python or _python_for(options), parse_options(unfit), script, pool)
     if is_one_of_many:
-        Stored(private.data, private.digest).put(folder.environment, 0o400)
-        Stored.of(sent.encode()).put(folder.submission, 0o444)
+        SharedFile(private.data, private.digest).put(folder.environment, 0o400)
+        SharedFile.of(sent.encode()).put(folder.submission, 0o444)
     else:
         durable.create(folder.environment, private.data, 0o400, synced=False)
         durable.create(folder.submission, sent.encode(), 0o444, synced=False)

@@ -15,7 +15,7 @@ from pathlib import Path
 from spooler.daemon.scheduling.scheduler import LEAST_COST
 from spooler.daemon.store.attempt_record import RecordFile
 from spooler.executor.protocol import Cgroup
-from spooler.executor.system import cgroup
+from spooler.executor.system import cgroup, kernel_files
 from spooler.host import cgroups, devices, systemd
 from spooler.host.account import Account
 from spooler.host.cgroups import Cgroups, NoCgroups
@@ -71,7 +71,7 @@ class Confinement:
             return self.cgroups
         branch = self.cgroups.branch(f"{self._prefix}-user-{account.uid}")
         if branch.parent.version == 2:  # a move needs the right to write where its two ends meet
-            os.chown(cgroup.doors(branch.parent)[0], account.uid, -1)
+            os.chown(cgroup.join_files(branch.parent)[0], account.uid, -1)
         return branch
 
     def placer(self, account: Account) -> Callable[[int], None] | None:
@@ -81,7 +81,7 @@ class Confinement:
         )
         if self._settings.shared and (branch := self._branch(account)):
             group = branch.ensure(_LAUNCHERS)
-            cgroup.write(group.pids, "pids.max", self._settings.limits_processes)
+            kernel_files.write(group.pids, "pids.max", self._settings.limits_processes)
             devices.deny(group, devices.cards_other_than(()))
             folders += cgroup.folders(group)
         return partial(_place, folders) if folders else None
@@ -109,7 +109,7 @@ class Confinement:
                 branch.throttle(group, LEAST_COST)
             if self._is_ruled(cards):
                 devices.deny(group, devices.cards_other_than([card.minor or 0 for card in cards]))
-            for door in cgroup.doors(group) if account.rights else ():
+            for door in cgroup.join_files(group) if account.rights else ():
                 os.chown(door, account.uid, -1)
             return group
         except OSError as error:
@@ -131,4 +131,4 @@ class Confinement:
 def _place(folders: list[str], pid: int) -> None:
     for folder in folders:
         if os.access(f"{folder}/cgroup.procs", os.W_OK):  # under v1, a user's systemd has only its own hierarchy
-            cgroup.write(folder, "cgroup.procs", pid)
+            kernel_files.write(folder, "cgroup.procs", pid)

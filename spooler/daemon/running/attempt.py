@@ -19,7 +19,7 @@ from spooler.daemon.scheduling.scheduler import ends_by
 from spooler.daemon.store.attempt_record import POLL, RecordFile
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
-from spooler.executor.system import cgroup, disk, procfs
+from spooler.executor.system import cgroup, disk, kernel_files, procfs
 from spooler.host.gpus import Card
 from spooler.host.machine import boot_id, step_onto
 from spooler.host.processes import owner_of
@@ -86,7 +86,7 @@ class Attempt:
         status = self.status
         with contextlib.suppress(OSError):
             self._first = self._first or self.record.read().started
-        waits = bool(self._first and cgroup.read(f"/proc/{self._first.pid}", "comm") == disk.WAITS_FOR_ROOM)
+        waits = bool(self._first and kernel_files.read(f"/proc/{self._first.pid}", "comm") == disk.WAITS_FOR_ROOM)
         if waits and status.reason_code == "running":
             self._books.change(status.becomes(State.RUNNING, "disk", "waiting for room on the disk for its result"))
         elif not waits and status.reason_code == "disk":

@@ -43,7 +43,7 @@ def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room:
     if wait_for_room and disk.is_there(path):  # the job's folder is its working directory
         aside = next(name for name in (f"{path}.{number}" for number in itertools.count(1)) if not disk.is_there(name))
         os.rename(path, aside)
-        disk.tell(f"the job's own {path} is now {aside}, since its return value needs that name")
+        disk.warn(f"the job's own {path} is now {aside}, since its return value needs that name")
 
     if verdict.ok or exceptions.is_parsl_wrapper(outcome):
         try:

@@ -93,4 +93,4 @@ def in_call(names: Sequence[str]) -> None:
     for name in names:
         if name not in sys.modules:
             importlib.import_module(name)
-            disk.tell(f"{name} was imported for this call alone: it is the project's own, or starts a thread or CUDA")
+            disk.warn(f"{name} was imported for this call alone: it is the project's own, or starts a thread or CUDA")

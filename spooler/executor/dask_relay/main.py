@@ -142,7 +142,7 @@ class _Attempt:
                 fetch_at = time.monotonic() + max(_FETCH_EVERY, 10 * (time.monotonic() - began))
             if report is not None:
                 if self._lacks_cwd and (ending := protocol.parse(report).ending) and ending.exit_code:
-                    disk.tell(f"{worker.worker} has no {relay.cwd}, so the job ran in a copy of its folder")
+                    disk.warn(f"{worker.worker} has no {relay.cwd}, so the job ran in a copy of its folder")
                 return bytes(report)
             pause = 0 if any(len(data) == PIECE for _, data in pieces) else min(pause * 1.1 + 0.01, _LONGEST_POLL)
             self._sleep(pause)

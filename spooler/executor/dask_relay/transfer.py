@@ -105,7 +105,7 @@ class Files:
                 held.callback(os.close, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if _changed_at(path) != self._shared.get(path):
-                    disk.tell(f"{path} has been written since this task began, so its own is in {self._folder}")
+                    disk.warn(f"{path} has been written since this task began, so its own is in {self._folder}")
                     path = self._folder + path[len(self._bundle) :]
             os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
             if stat.S_ISLNK(mode) and (link := self._line.ask("get", name, 0)):

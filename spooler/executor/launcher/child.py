@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from .. import protocol
 from ..protocol import Cgroup, Launch, Verdict
-from ..system import cgroup, disk, log_rotation, procfs
+from ..system import cgroup, disk, kernel_files, log_rotation, procfs
 
 prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_PDEATHSIG = 1
@@ -31,7 +31,7 @@ def become_job(launch: Launch, record: int) -> None:
         assert first
         disk.when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
         confine(launch.cgroup, launch.cores)
-        cgroup.offer("/proc/self", "oom_score_adj", OOM_SCORE)
+        kernel_files.try_write("/proc/self", "oom_score_adj", OOM_SCORE)
         if launch.is_tied:
             tie_to_launcher(True)
         _set_signal_mask(signal.SIG_SETMASK, ())
@@ -118,6 +118,6 @@ def _exec(launch: Launch, record: int) -> NoReturn:
 def _fail(record: int, code: str, reason: str, exit_code: int) -> NoReturn:
     try:
         protocol.append(record, verdict=Verdict(False, code, reason[:1000]))
-        disk.tell(reason)
+        disk.warn(reason)
     finally:
         os._exit(exit_code)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Callable
 
 from .. import protocol
 from ..protocol import Launch, Verdict
-from ..system import cgroup, disk, log_rotation, procfs
+from ..system import cgroup, disk, kernel_files, log_rotation, procfs
 from . import channel, child, monitor
 from .monitor import Monitor
 from .prefork import Standby
@@ -38,8 +38,8 @@ def main(arguments: list[str]) -> None:
     _take_signals()
     if child.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
-    own_name = cgroup.read("/proc/self", "comm")
-    cgroup.offer("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"
+    own_name = kernel_files.read("/proc/self", "comm")
+    kernel_files.try_write("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"
     if arguments:
         from ..call.process import rehearse, warm_up
 
@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> None:
     gc.freeze()
     program = launcher.serve()
     # Only a function's process gets here, with none of the launcher's loop left on its stack.
-    cgroup.offer("/proc/self", "comm", own_name)
+    kernel_files.try_write("/proc/self", "comm", own_name)
     program.run()
 
 

@@ -21,7 +21,7 @@ from typing import Any, Callable
 
 from .. import protocol
 from ..protocol import Cgroup, Launch, Process
-from ..system import cgroup, procfs
+from ..system import cgroup, kernel_files, procfs
 from . import child
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -31,7 +31,7 @@ class Spawner:
     def __init__(self, launcher: Process | None, own_cores: Sequence[int]) -> None:
         self._about_to = protocol.line(started=launcher)
         self._own_cores = own_cores
-        self._oom_score = cgroup.read("/proc/self", "oom_score_adj")
+        self._oom_score = kernel_files.read("/proc/self", "oom_score_adj")
         self._has_thread = False
         self._orders: SimpleQueue[Callable[[], int | None]] = SimpleQueue()
         self._pids: SimpleQueue[int | None] = SimpleQueue()
@@ -48,7 +48,7 @@ class Spawner:
                 logs.append(os.open(path, child.APPEND | os.O_EXCL, 0o666))
             os.chdir(launch.cwd)
             program = _find(launch.argv[0], launch.env.get("PATH", os.defpath))
-            cgroup.write("/proc/self", "oom_score_adj", child.OOM_SCORE)
+            kernel_files.write("/proc/self", "oom_score_adj", child.OOM_SCORE)
             # If the launcher dies before it knows the pid, it stands in for a first process that is gone.
             if os.write(record, self._about_to) < len(self._about_to):
                 return None
@@ -59,7 +59,7 @@ class Spawner:
             for log in logs:
                 os.close(log)
             os.chdir("/")
-            cgroup.offer("/proc/self", "oom_score_adj", self._oom_score)
+            kernel_files.try_write("/proc/self", "oom_score_adj", self._oom_score)
         if pid and (first := procfs.identify(pid)):
             with contextlib.suppress(OSError):  # it runs now, and must be seen out
                 os.write(record, protocol.started(first))
@@ -113,4 +113,4 @@ def _spawn(program: str, launch: Launch, logs: list[int], group: Cgroup, cores: 
         return None
     finally:
         for folder in _ways_out(group):
-            cgroup.write(folder, "tasks", 0)
+            kernel_files.write(folder, "tasks", 0)

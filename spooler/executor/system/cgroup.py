@@ -8,8 +8,9 @@ import signal
 
 from ..protocol import Cgroup
 from . import procfs
+from .kernel_files import read, try_write, write
 
-_DOOR = {1: "tasks", 2: "cgroup.procs"}
+_JOIN_FILE = {1: "tasks", 2: "cgroup.procs"}
 _V1_MEMORY = ("total_rss", "total_cache", "total_shmem", "total_mapped_file")
 
 
@@ -17,49 +18,18 @@ def folders(group: Cgroup) -> list[str]:
     return list(dict.fromkeys(filter(None, group[1:])))
 
 
-def write(folder: str, name: str, value: object) -> None:
-    descriptor = os.open(f"{folder}/{name}", os.O_WRONLY)
-    try:
-        os.write(descriptor, str(value).encode())
-    finally:
-        os.close(descriptor)
-
-
-def offer(folder: str, name: str, value: object) -> None:
-    """For a file that the kernel may lack, or a value that it may refuse."""
-    try:  # noqa: SIM105  (several for each job, and suppress() costs as much as the write)
-        write(folder, name, value)
-    except OSError:
-        pass
-
-
-def read(folder: str | None, name: str) -> str:
-    """Empty where the kernel has no such file, or the group is gone."""
-    try:
-        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
-        try:
-            data = b""
-            while more := os.read(descriptor, 8192):
-                data += more
-            return data.decode().strip()
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return ""
-
-
 def _counter(text: str, key: str) -> int:
     return int(f"\n{text}".partition(f"\n{key} ")[2].partition("\n")[0] or 0)
 
 
-def doors(group: Cgroup) -> list[str]:
+def join_files(group: Cgroup) -> list[str]:
     """The files by which a process with one thread joins. On v1, moving a thread spares a lock on all forks."""
-    return [f"{folder}/{_DOOR[group.version]}" for folder in folders(group)]
+    return [f"{folder}/{_JOIN_FILE[group.version]}" for folder in folders(group)]
 
 
 def join(group: Cgroup) -> None:
     for folder in folders(group):
-        write(folder, _DOOR[group.version], 0)
+        write(folder, _JOIN_FILE[group.version], 0)
 
 
 def members(group: Cgroup) -> list[int]:
@@ -69,8 +39,8 @@ def members(group: Cgroup) -> list[int]:
 
 def kill(group: Cgroup) -> None:
     """Faster than its processes can fork."""
-    offer(group.pids, "pids.max", 0)
-    offer(group.pids, "cgroup.kill", 1)
+    try_write(group.pids, "pids.max", 0)
+    try_write(group.pids, "cgroup.kill", 1)
     procfs.send(members(group), signal.SIGKILL)
 
 

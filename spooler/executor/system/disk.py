@@ -9,7 +9,7 @@ import stat
 import time
 from typing import BinaryIO, Callable, TypeVar
 
-from . import cgroup
+from . import kernel_files
 
 WAITS_FOR_ROOM = "spool-disk-full"
 """The name of a process while it waits. The daemon looks for it, since a full disk takes no message."""
@@ -29,7 +29,7 @@ def is_there(path: str) -> bool:
     return os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False)
 
 
-def tell(message: str) -> None:
+def warn(message: str) -> None:
     """A line in the job's stderr."""
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"spooler: {message}\n"))
@@ -56,13 +56,13 @@ def when_there_is_room(write: Callable[[], _T], watching: str | None = None) -> 
     if not is_full(failure):
         raise failure
     if watching:
-        tell(f"waiting for room on the disk of {watching}, to write the result")
-    name = cgroup.read("/proc/self", "comm")
-    cgroup.offer("/proc/self", "comm", WAITS_FOR_ROOM)
+        warn(f"waiting for room on the disk of {watching}, to write the result")
+    name = kernel_files.read("/proc/self", "comm")
+    kernel_files.try_write("/proc/self", "comm", WAITS_FOR_ROOM)
     try:
         return _keep_trying(write, watching)
     finally:
-        cgroup.offer("/proc/self", "comm", name)
+        kernel_files.try_write("/proc/self", "comm", name)
 
 
 def _keep_trying(write: Callable[[], _T], watching: str | None) -> _T:

@@ -8,7 +8,7 @@ from typing import Any
 
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.job import Job
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.client.sweep import Sweep, Task
 from spooler.executor.injob import job_folder
 from spooler.executor.serialization.exceptions import summary
@@ -18,7 +18,7 @@ from spooler.model.status import Status
 
 
 class EndedJob(Job[Any]):
-    def __init__(self, queue: Queue, id: str, name: str, outcome: Outcome) -> None:
+    def __init__(self, queue: SpoolClient, id: str, name: str, outcome: Outcome) -> None:
         returned, value = self._ending = outcome
         if returned:
             ending = State.COMPLETED, "the function returned", "returned"
@@ -43,7 +43,7 @@ class EndedJob(Job[Any]):
 
 
 class EndedTask(EndedJob, Task):
-    def __init__(self, queue: Queue, id: str, name: str, outcome: Outcome, given: dict[str, Any]) -> None:
+    def __init__(self, queue: SpoolClient, id: str, name: str, outcome: Outcome, given: dict[str, Any]) -> None:
         super().__init__(queue, id, name, outcome)
         self._given = given
 
@@ -53,7 +53,7 @@ class EndedTask(EndedJob, Task):
 
 
 class EndedSweep(EndedJob, Sweep):
-    def __init__(self, queue: Queue, id: str, name: str, tasks: list[EndedTask]) -> None:
+    def __init__(self, queue: SpoolClient, id: str, name: str, tasks: list[EndedTask]) -> None:
         self._tasks, self.tasks = tasks, list(tasks)
         failures = [outcome for _, outcome in self._pairs() if not outcome[0]]
         failures.sort(key=lambda outcome: isinstance(outcome[1], CancelledError))

@@ -19,7 +19,7 @@ from spooler.client.drops.function import Call, name_of
 from spooler.client.endings import Outcome
 from spooler.client.job import Job
 from spooler.client.spool import Spool
-from spooler.client.spool_client import Queue
+from spooler.client.spool_client import SpoolClient
 from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.workflow.ended import EndedJob, EndedSweep, EndedTask
 from spooler.integrations.workflow.run import Run
@@ -34,7 +34,9 @@ class InlineRun(Run):
         super().__init__(watch, warn)
         self._numbers = itertools.count(1)
 
-    def submit(self, queue: Queue, options: Options, call: Call | None, queued: Callable[[], Job[Any]]) -> Job[Any]:
+    def submit(
+        self, queue: SpoolClient, options: Options, call: Call | None, queued: Callable[[], Job[Any]]
+    ) -> Job[Any]:
         name = options.name or (name_of(call.function) if call else "command")
         if options.is_sweep and not (call and call.axes):
             raise SpoolError(f"{name}: array, param and each need the spool; use sweep() or map(), or run it there")

@@ -11,8 +11,8 @@ from typing import Any
 
 from spooler.client.drops.function import Call
 from spooler.client.job import Job
-from spooler.client.spool import Route, Spool
-from spooler.client.spool_client import Queue
+from spooler.client.spool import Spool, SubmitHook
+from spooler.client.spool_client import SpoolClient
 from spooler.integrations.killing import kill_all
 from spooler.model.options import Options
 from spooler.model.units import plural
@@ -25,7 +25,7 @@ class Stopped(KeyboardInterrupt):
         self.number = number
 
 
-class Run(Route):
+class Run(SubmitHook):
     """``watch`` is given each step as it is submitted."""
 
     in_threads = True
@@ -58,7 +58,7 @@ class Run(Route):
 
     def begin(self) -> None:
         """For the rest of the process's life."""
-        Route.current = self
+        SubmitHook.current = self
         for number in _STOPS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
@@ -68,7 +68,9 @@ class Run(Route):
             self._kill()
         futures.wait(self._killed)
 
-    def submit(self, queue: Queue, options: Options, call: Call | None, queued: Callable[[], Job[Any]]) -> Job[Any]:
+    def submit(
+        self, queue: SpoolClient, options: Options, call: Call | None, queued: Callable[[], Job[Any]]
+    ) -> Job[Any]:
         with self._deferring(), self._submitting:
             if self._is_over:
                 raise RuntimeError("cannot submit a step after the workflow's run has ended")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness import bundle, is_alive, lack_of_cgroups, needs_cgroups, until
-from spooler.executor.system import cgroup
+from spooler.executor.system import kernel_files
 from spooler.host import cgroups
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -89,9 +89,9 @@ def test_detected_cpus_follow_the_daemons_quota(idle):
     folder = cgroups.own_folders()["cpu"] / f"spooler-test-{os.getpid()}"
     folder.mkdir()
     try:
-        cgroup.write(str(folder), "cpu.cfs_quota_us", cgroup.read(str(folder), "cpu.cfs_period_us"))
+        kernel_files.write(str(folder), "cpu.cfs_quota_us", kernel_files.read(str(folder), "cpu.cfs_period_us"))
         idle.configure(cpus=None)
-        done = idle.ctl("doctor", preexec_fn=lambda: cgroup.write(str(folder), "tasks", 0))
+        done = idle.ctl("doctor", preexec_fn=lambda: kernel_files.write(str(folder), "tasks", 0))
     finally:
         folder.rmdir()
     assert "1 CPU," in done.stdout
