@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from spooler.daemon.resources.capacity import Resources
-from spooler.daemon.resources.job_cgroups import Confinement
-from spooler.daemon.store.job_spec import Plan
-from spooler.daemon.store.jobs import Books
+from spooler.daemon.resources.job_cgroups import JobCgroups
+from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.users import User, Users
 from spooler.host.login import Login
 from spooler.model.errors import Refused
@@ -14,16 +14,16 @@ from spooler.model.layout import Layout
 
 
 @dataclass(frozen=True)
-class Site:
+class Context:
     layout: Layout
-    books: Books
+    store: JobStore
     users: Users
     resources: Resources
-    confinement: Confinement
+    job_cgroups: JobCgroups
 
-    async def login_for(self, user: User, plan: Plan) -> Login:
-        if plan.obstacle:
-            raise Refused("cannot_start", plan.obstacle)
-        if plan.environment is None:
-            return await user.logins.get(user.account, partial(self.confinement.placer, user.account))
-        return Login(plan.environment.inherited, plan.umask or 0)
+    async def login_for(self, user: User, spec: JobSpec) -> Login:
+        if spec.obstacle:
+            raise Refused("cannot_start", spec.obstacle)
+        if spec.environment is None:
+            return await user.logins.get(user.account, partial(self.job_cgroups.placer, user.account))
+        return Login(spec.environment.inherited, spec.umask or 0)

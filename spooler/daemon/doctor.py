@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from spooler.daemon.resources.capacity import Resources
-from spooler.daemon.resources.gpu_inventory import Cards
-from spooler.daemon.resources.job_cgroups import Confinement
+from spooler.daemon.resources.gpu_inventory import GpuInventory
+from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.scheduling.scheduler import Wait, condition
 from spooler.daemon.store.spool_state import LAST_REBUILD, read_fact
 from spooler.model.errors import SpoolError, explain
@@ -23,8 +23,8 @@ from spooler.model.units import format_size, plural
 _WATCHED = "watched by the daemon: a job can overshoot between two looks, and nothing holds while the daemon is down"
 
 
-def report(resources: Resources, confinement: Confinement, hindrance: Wait | None) -> list[tuple[str, str]]:
-    capacity, settings, cgroups = resources.capacity(), resources.settings, confinement.cgroups
+def report(resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) -> list[tuple[str, str]]:
+    capacity, settings, cgroups = resources.capacity(), resources.settings, job_cgroups.cgroups
     means = f"cgroup v{cgroups.parent.version}" if cgroups else ""
     has_cpuset = cgroups and cgroups.parent.cpuset
     sharing = (
@@ -35,7 +35,7 @@ def report(resources: Resources, confinement: Confinement, hindrance: Wait | Non
     cards = plural(len(capacity.cards), "GPU")
     rows = [
         ("capacity", f"{plural(capacity.cpus, 'CPU')}, {format_size(capacity.mem)} of memory, {cards}"),
-        ("means", f"{means}, beneath {cgroups.parent.memory}" if cgroups else f"a watch, since {confinement.lack}"),
+        ("means", f"{means}, beneath {cgroups.parent.memory}" if cgroups else f"a watch, since {job_cgroups.lack}"),
         ("cpus", (f"enforced by {means}" if has_cpuset else "pinned by affinity, which a job can widen") + sharing),
         ("mem", f"enforced by {means}" if cgroups else _WATCHED),
         (
@@ -48,12 +48,12 @@ def report(resources: Resources, confinement: Confinement, hindrance: Wait | Non
             "leftovers",
             f"all ended, through {means}" if cgroups else "all ended by the launcher; best effort if that is killed",
         ),
-        *_cards(resources, confinement, is_paused=bool(hindrance and hindrance.code == "paused")),
+        *_cards(resources, job_cgroups, is_paused=bool(blocker and blocker.code == "paused")),
     ]
-    if hindrance:
-        rows.append(("new starts", hindrance.reason))
-    if confinement.lack:
-        rows.append(("for more", confinement.lack.remedy))
+    if blocker:
+        rows.append(("new starts", blocker.reason))
+    if job_cgroups.lack:
+        rows.append(("for more", job_cgroups.lack.remedy))
     elif not has_cpuset:
         rows.append(
             ("for more", "delegate the cpuset controller to this user (Delegate= for user@.service), or run as root")
@@ -68,11 +68,11 @@ def last_rebuild(layout: Layout) -> list[tuple[str, str]]:
     return []
 
 
-def _cards(resources: Resources, confinement: Confinement, is_paused: bool) -> list[tuple[str, str]]:
+def _cards(resources: Resources, job_cgroups: JobCgroups, is_paused: bool) -> list[tuple[str, str]]:
     cards, no_nvml = resources.capacity().cards, resources.cards.no_nvml
     if not cards:
         return [("gpus", f"none: {no_nvml}" if no_nvml else "none")]
-    is_ruled = confinement.denies_devices and not no_nvml
+    is_ruled = job_cgroups.denies_devices and not no_nvml
     blind = "the spool is paused, so the cards below are as last seen" if is_paused else no_nvml
     rows = [
         ("gpus", "a job can open only its own" if is_ruled else "by CUDA_VISIBLE_DEVICES, which a job can override"),
@@ -89,11 +89,11 @@ async def _without_daemon(layout: Layout) -> list[tuple[str, str]]:
         return {}
 
     settings = read_settings(layout.settings)
-    confinement = Confinement(layout, settings)
-    resources = Resources(layout, settings, Cards(known=(), remember=lambda _: None))
+    job_cgroups = JobCgroups(layout, settings)
+    resources = Resources(layout, settings, GpuInventory(known=(), remember=lambda _: None))
     await resources.cards.check(no_jobs)
     await resources.cards.let_go()
-    return report(resources, confinement, resources.lack_of_disk()) + last_rebuild(layout)
+    return report(resources, job_cgroups, resources.lack_of_disk()) + last_rebuild(layout)
 
 
 if __name__ == "__main__":

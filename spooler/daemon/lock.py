@@ -15,7 +15,7 @@ from spooler.model.layout import Layout, check_only_root_can_change
 log = logging.getLogger(__name__)
 
 
-class Claim:
+class DaemonLock:
     """Holds the spool's lock, which the kernel frees however the daemon ends."""
 
     def __init__(self, layout: Layout, account: Account, shared: bool) -> None:

@@ -13,22 +13,22 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from spooler.daemon import doctor
-from spooler.daemon.context import Site
+from spooler.daemon.context import Context
 from spooler.daemon.control.handlers import Requests
-from spooler.daemon.control.server import Control
-from spooler.daemon.inbox.admission import Pace, admit
+from spooler.daemon.control.server import ControlServer
+from spooler.daemon.inbox.admission import SubmitRateLimit, admit
 from spooler.daemon.inbox.inotify import Observer
 from spooler.daemon.inbox.intake import Intake
 from spooler.daemon.inbox.pickup import SCAN_EVERY, Pickup
-from spooler.daemon.lock import Claim
+from spooler.daemon.lock import DaemonLock
 from spooler.daemon.logs import Logs
 from spooler.daemon.recovery.rebuild import Rebuild
 from spooler.daemon.resources.capacity import Resources
-from spooler.daemon.resources.gpu_inventory import Cards
-from spooler.daemon.resources.job_cgroups import Confinement
+from spooler.daemon.resources.gpu_inventory import GpuInventory
+from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.running.limit_poller import Patrol
-from spooler.daemon.store.jobs import Books
+from spooler.daemon.running.limit_poller import LimitPoller
+from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.users import User, Users
@@ -58,69 +58,73 @@ class Service:
         self._logs = logs
         self._notifier = Notifier()
         self._first_settings = read_settings(layout.settings)
-        self._claim = Claim(layout, Account.own(), self._first_settings.shared)
+        self._lock = DaemonLock(layout, Account.own(), self._first_settings.shared)
         self._latest_settings = self._first_settings
         self._is_told_to_stop = False
-        self._assured_at = 0.0
+        self._reported_at = 0.0
         logs.open(self._first_settings)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, initializer=rights.reset_thread))
-        with contextlib.closing(self._claim):
+        with contextlib.closing(self._lock):
             # It may move us, so it comes before any child.
-            self._confinement = Confinement(self._layout, self._first_settings, self._notifier.is_service)
+            self._job_cgroups = JobCgroups(self._layout, self._first_settings, self._notifier.is_service)
             found_at = deque[float](maxlen=_MOST_REBUILDS)
-            while await self._live_with_one_ledger(on_ready) and not self._is_told_to_stop:
+            while await self._serve_one_ledger(on_ready) and not self._is_told_to_stop:
                 found_at.append(time.monotonic())
                 if len(found_at) == _MOST_REBUILDS and found_at[-1] - found_at[0] < 3600:
                     raise SpoolError(f"{self._layout.ledger} is damaged again and again; check the disk that it is on")
         log.info("stopped; running jobs go on")
 
-    async def _live_with_one_ledger(self, on_ready: Callable[[], None]) -> bool:
+    async def _serve_one_ledger(self, on_ready: Callable[[], None]) -> bool:
         """True if it was found damaged. That ends all stages, as a stop does, and the next ledger is a rebuilt one."""
         self._stop, self._recovered, self._observer = asyncio.Event(), asyncio.Event(), Observer()
         with contextlib.closing(Ledger(self._layout)) as ledger:
-            ledger.database.on_damage = self._stop.set
+            ledger.file.on_damage = self._stop.set
             self._assemble(ledger)
             self._observer.start()
             try:
                 async with self._tasks:
                     await self._recover()
-                    self._dispatcher.backlog.sort(time.monotonic())
+                    self._dispatcher.pending.sort(time.monotonic())
                     gc.freeze()
                     gc.enable()
                     await self._serve(on_ready)
             except ExceptionGroup as errors:
                 faults = [error for error in errors.exceptions if not isinstance(error, _Stopping)]
-                if faults and not ledger.database.is_damaged:
+                if faults and not ledger.file.is_damaged:
                     raise faults[0] from None
             finally:
                 self._observer.stop()
                 self._observer.join()
-            await self._wind_down()
+            await self._shut_down()
             self._check_state()
-            for number in _STOP_SIGNALS if ledger.database.is_damaged else ():
+            for number in _STOP_SIGNALS if ledger.file.is_damaged else ():
                 asyncio.get_running_loop().remove_signal_handler(number)  # a rebuild is long, and safe to cut off
-            return ledger.database.is_damaged
+            return ledger.file.is_damaged
 
     def _settings(self) -> Settings:
-        return self._site.resources.settings
+        return self._context.resources.settings
 
     def _assemble(self, ledger: Ledger) -> None:
-        layout, settings, confinement = self._layout, self._latest_settings, self._confinement
+        layout, settings, job_cgroups = self._layout, self._latest_settings, self._job_cgroups
         self._tasks = asyncio.TaskGroup()
         users = Users(layout, self._settings, self._serve_user)
-        books = Books(ledger, lambda name: users[name].outbox)
-        cards = Cards(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
-        self._site = Site(layout, books, users, Resources(layout, settings, cards), confinement)
-        self._dispatcher = Dispatcher(self._site, self._tasks)
-        self._patrol = Patrol(self._dispatcher, self._site.resources)
+        store = JobStore(ledger, lambda name: users[name].outbox)
+        cards = GpuInventory(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
+        self._context = Context(layout, store, users, Resources(layout, settings, cards), job_cgroups)
+        self._dispatcher = Dispatcher(self._context, self._tasks)
+        self._poller = LimitPoller(self._dispatcher, self._context.resources)
 
     def _serve_user(self, outbox: Outbox) -> User:
-        site = self._site
+        context = self._context
         intake = Intake(
-            site.books, outbox, partial(admit, resources=site.resources, books=site.books, pace=Pace(site.resources))
+            context.store,
+            outbox,
+            partial(
+                admit, resources=context.resources, store=context.store, rate_limit=SubmitRateLimit(context.resources)
+            ),
         )
         user = User(outbox, intake, Pickup(outbox, intake, self._observer, self._settings, lambda: user.barred))
 
@@ -134,17 +138,17 @@ class Service:
         return user
 
     async def _recover(self) -> None:
-        site = self._site
-        site.users.open()
-        if not site.books.ledger.is_filled():
+        context = self._context
+        context.users.open()
+        if not context.store.ledger.is_filled():
             await self._rebuild()
         gc.disable()  # what is loaded now stays, so looking through it again and again would be in vain
-        site.books.skip_ids_up_to(site.books.ledger.last_id())
-        site.books.recover(except_for={job_id for user in site.users for job_id in user.intake.unfinished})
+        context.store.skip_ids_up_to(context.store.ledger.last_id())
+        context.store.recover(except_for={job_id for user in context.users for job_id in user.intake.unfinished})
         self._dispatcher.adopt_running()
-        site.books.ledger.database.note_serving()
-        await self._patrol.check_cards()  # before any drop is judged by the capacity
-        for user in site.users:
+        context.store.ledger.file.note_serving()
+        await self._poller.check_cards()  # before any drop is judged by the capacity
+        for user in context.users:
             with user.account.acting():
                 user.intake.resume()
         self._log_in_early()
@@ -153,14 +157,14 @@ class Service:
     async def _rebuild(self) -> None:
         gc.unfreeze()  # the stages that served the damaged ledger can go
         gc.enable()
-        rebuild = Rebuild(self._site, on_progress=self._assure_systemd)
-        if not rebuild.census.is_empty:
-            await self._patrol.check_cards()
+        rebuild = Rebuild(self._context, on_progress=self._report_progress)
+        if not rebuild.scan.is_empty:
+            await self._poller.check_cards()
         rebuild.run()
 
-    def _assure_systemd(self) -> None:
-        if time.monotonic() > self._assured_at + 1:
-            self._assured_at = time.monotonic()
+    def _report_progress(self) -> None:
+        if time.monotonic() > self._reported_at + 1:
+            self._reported_at = time.monotonic()
             self._notifier.tell("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", "STATUS=rebuilding the ledger")
 
     def _tell_to_stop(self) -> None:
@@ -169,26 +173,26 @@ class Service:
 
     def _log_in_early(self) -> None:
         """So that the owner's first drop seldom waits for a slow profile."""
-        for user in () if self._settings().shared else self._site.users:
+        for user in () if self._settings().shared else self._context.users:
             with contextlib.suppress(OSError):
-                user.logins.get(user.account, partial(self._site.confinement.placer, user.account)).cancel()
+                user.logins.get(user.account, partial(self._context.job_cgroups.placer, user.account)).cancel()
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
-        site, loop = self._site, asyncio.get_running_loop()
+        context, loop = self._context, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, lambda: self._stop.is_set() or self._tasks.create_task(self._reload()))
         for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, self._tell_to_stop)
-        stages = [site.books.keep_committing, site.books.keep_syncing_copies, self._dispatcher.run]
-        stages += [self._patrol.keep_checking_cards, self._patrol.keep_watching_jobs]
-        for stage in (*stages, self._keep_claim, self._keep_house):
+        stages = [context.store.keep_committing, context.store.keep_syncing_copies, self._dispatcher.run]
+        stages += [self._poller.keep_checking_cards, self._poller.keep_watching_jobs]
+        for stage in (*stages, self._keep_checking_state, self._keep_housekeeping):
             self._tasks.create_task(stage())
-        control = Control(
-            self._layout.socket, Requests(site, self._dispatcher, self._patrol, self._tasks, self._tell_to_stop)
+        control = ControlServer(
+            self._layout.socket, Requests(context, self._dispatcher, self._poller, self._tasks, self._tell_to_stop)
         )
         await control.open()
         try:
-            facts = dict(doctor.report(site.resources, site.confinement, None))
-            live = plural(len(site.books.live), "live job")
+            facts = dict(doctor.report(context.resources, context.job_cgroups, None))
+            live = plural(len(context.store.live), "live job")
             log.info("ready, with %s; limits by %s; %s", facts["capacity"], facts["means"], live)
             on_ready()
             self._notifier.tell("READY=1", f"STATUS={facts['capacity']}")
@@ -198,11 +202,11 @@ class Service:
             if self._is_told_to_stop:
                 self._notifier.tell("STOPPING=1")
             control.close()
-            site.books.commit()
-            site.books.copy_passing()
+            context.store.commit()
+            context.store.copy_passing()
         raise _Stopping
 
-    async def _keep_claim(self) -> None:
+    async def _keep_checking_state(self) -> None:
         while True:
             await asyncio.sleep(min(SCAN_EVERY, (self._notifier.watchdog or SCAN_EVERY * 4) / 4))
             if self._notifier.watchdog:
@@ -211,44 +215,44 @@ class Service:
 
     def _check_state(self) -> None:
         with contextlib.suppress(OSError):  # the stages that need a folder say that it is missing
-            self._claim.check()  # first, or the ledger that has replaced ours might be another daemon's
-            self._claim.make_folders()
-            self._site.books.ledger.database.check_files()
+            self._lock.check()  # first, or the ledger that has replaced ours might be another daemon's
+            self._lock.make_folders()
+            self._context.store.ledger.file.check_files()
 
-    async def _keep_house(self) -> None:
+    async def _keep_housekeeping(self) -> None:
         while True:
             self._tidy()
             await asyncio.sleep(_HOUSEKEEPING_EVERY)
-            await self._site.users.refresh()
+            await self._context.users.refresh()
             self._dispatcher.wake()
 
     def _tidy(self) -> None:
         with contextlib.suppress(OSError):
             self._dispatcher.save_use()
-        busy = {self._site.users[attempt.status.user].account.uid for attempt in self._dispatcher.attempts.values()}
-        self._site.confinement.tidy(busy)
+        busy = {self._context.users[attempt.status.user].account.uid for attempt in self._dispatcher.attempts.values()}
+        self._context.job_cgroups.tidy(busy)
 
-    async def _wind_down(self) -> None:
-        await asyncio.gather(*(user.launchers.close() for user in self._site.users))
+    async def _shut_down(self) -> None:
+        await asyncio.gather(*(user.launchers.close() for user in self._context.users))
         self._tidy()
 
     async def _reload(self) -> None:
-        site, faults = self._site, []
+        context, faults = self._context, []
         self._notifier.tell("RELOADING=1")
         try:
             settings = read_settings(self._layout.settings)
             if settings.shared != self._first_settings.shared:
                 raise SpoolError(f"{self._layout.settings}: shared cannot change while the daemon runs")
-            site.resources.settings = self._latest_settings = settings
+            context.resources.settings = self._latest_settings = settings
         except SpoolError as error:
             faults.append(f"{error} (the old settings stay)")
         try:
             self._logs.open(self._settings())
         except OSError as error:
             faults.append(f"cannot open the logs again: {explain(error)}")
-        site.confinement.choose(self._settings())
-        await site.users.refresh()
-        for user in site.users:
+        context.job_cgroups.choose(self._settings())
+        await context.users.refresh()
+        for user in context.users:
             user.logins.forget()
             user.launchers.dismiss_idle()
         self._log_in_early()

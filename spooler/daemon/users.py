@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from spooler.daemon.inbox.intake import Intake
 from spooler.daemon.inbox.pickup import Pickup
-from spooler.daemon.running.launcher_pool import Launchers
-from spooler.daemon.running.login_cache import Logins
+from spooler.daemon.running.launcher_pool import LauncherPool
+from spooler.daemon.running.login_cache import LoginCache
 from spooler.daemon.store.outbox import Outbox
 from spooler.host.account import Account
 from spooler.host.rights import Rights
@@ -33,8 +33,8 @@ class User:
     pickup: Pickup
     barred: str | None = None
     """Why nothing of theirs is taken or started."""
-    launchers: Launchers = field(default_factory=Launchers)
-    logins: Logins = field(default_factory=Logins)
+    launchers: LauncherPool = field(default_factory=LauncherPool)
+    logins: LoginCache = field(default_factory=LoginCache)
 
     @property
     def account(self) -> Account:

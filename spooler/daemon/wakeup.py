@@ -4,7 +4,7 @@ import asyncio
 import math
 
 
-class Bell(asyncio.Event):
+class Wakeup(asyncio.Event):
     async def wait(self, at_most: float = math.inf) -> bool:  # type: ignore[override]
         """Returns with the bell set, whether it was rung or the time is up."""
         if at_most == math.inf or self.is_set():

@@ -14,7 +14,7 @@ import pytest
 import spooler
 from harness import until
 from spooler.client.drops.function import Call, drop_call
-from spooler.daemon.inbox.completeness import survey
+from spooler.daemon.inbox.completeness import check_drop
 from spooler.model.options import Options
 
 
@@ -288,7 +288,7 @@ def test_drops_left_while_the_daemon_was_down_do_not_unsettle_each_other(idle):
     tickets = [drop_call(idle.layout, Options(), Call(abs, [n], {}), None, None) for n in range(2)]
 
     def signature():
-        return survey(
+        return check_drop(
             idle.inbox / tickets[1], os.getuid(), renamed_in=False, settled=None, small_only=False
         ).contents.signature
 

@@ -9,9 +9,9 @@ import pytest
 from releases import archive
 
 from harness import Spool
-from spooler.daemon.store.attempt_record import RecordFile
-from spooler.daemon.store.commit_marker import Tally
-from spooler.daemon.store.id_owners import Owners
+from spooler.daemon.store.attempt_record import AttemptRecord
+from spooler.daemon.store.commit_marker import CommitMarker
+from spooler.daemon.store.id_owners import IdOwners
 from spooler.model.layout import own_name
 
 KEPT = sorted(Path(__file__).parent.glob("*.spool"))
@@ -74,8 +74,8 @@ def test_spool_of_an_earlier_release_opens_and_its_work_runs(kept, ledger):
 def test_files_beside_the_ledger_are_understood(kept):
     """A daemon would pass over them in silence, and miss them only in a rebuild."""
     layout = kept.layout
-    with contextlib.closing(Tally(layout.tally)) as tally:
+    with contextlib.closing(CommitMarker(layout.tally)) as tally:
         assert tally.notes.format and tally.last_change[0]
-    assert Owners(layout.owners, 0).look_up({1})[:2] == ({1: own_name()}, 100)
+    assert IdOwners(layout.owners, 0).look_up({1})[:2] == ({1: own_name()}, 100)
     (record,) = layout.records.iterdir()
-    assert RecordFile(record, is_shared=False).booked().user == own_name()
+    assert AttemptRecord(record, is_shared=False).granted().user == own_name()

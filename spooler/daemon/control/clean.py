@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Collection, Iterable
 
-from spooler.daemon.context import Site
+from spooler.daemon.context import Context
 from spooler.daemon.control import trash
 from spooler.daemon.store.outbox import Outbox
 from spooler.model.errors import SpoolError
@@ -27,10 +27,10 @@ def is_match(states: Collection[str], older_than: float, job: Status) -> bool:
     return is_old and (not states or job.state in states)
 
 
-class Cleaning:
-    def __init__(self, site: Site) -> None:
-        self._books = site.books
-        self._users = site.users
+class Cleaner:
+    def __init__(self, context: Context) -> None:
+        self._store = context.store
+        self._users = context.users
 
     def _outbox(self, job: Status) -> Outbox:
         return self._users[job.user].outbox
@@ -52,8 +52,8 @@ class Cleaning:
 
     def choose(self, jobs: Iterable[Status]) -> tuple[list[Status], list[Status]]:
         """The jobs that can go, and those that could but are needed."""
-        ended = (job for job in jobs if job.ended and job.key not in self._books.live)
-        matching = [job for job in ended if not self._books.ledger.is_cleaned(job.id)]
+        ended = (job for job in jobs if job.ended and job.key not in self._store.live)
+        matching = [job for job in ended if not self._store.ledger.is_cleaned(job.id)]
         needed = self._needed(matching)
         return [job for job in matching if job.id not in needed], [job for job in matching if job.id in needed]
 
@@ -66,14 +66,14 @@ class Cleaning:
                 removed.append(job)
         finally:
             log.info("cleaning away %d finished jobs", len(removed))
-            self._books.ledger.mark_cleaned(job.id for job in removed)
+            self._store.ledger.mark_cleaned(job.id for job in removed)
         return removed
 
     def _needed(self, jobs: list[Status]) -> set[int]:
         """Those that a live job follows, and those whose folder or link it names anywhere that we can see."""
         needed: set[int] = set()
         names: dict[str, set[str]] = {job.user: set() for job in jobs}
-        for live in self._books.live.values():
+        for live in self._store.live.values():
             if live.user in names and live.task is None:
                 needed.update(other.id for other in live.followed)
                 names[live.user] |= self._named_by(live)
@@ -85,14 +85,14 @@ class Cleaning:
 
     def _named_by(self, job: Status) -> set[str]:
         """The entries of the outbox that a job's options, environment or script lead to."""
-        plan, folder = self._books.ledger.plan(job.id), self._outbox(job).folder(job).path
-        options = plan.options
+        spec, folder = self._store.ledger.spec(job.id), self._outbox(job).folder(job).path
+        options = spec.options
         command = [options.command] if isinstance(options.command, str) else options.command or ()
-        texts = [options.cwd, options.python, options.output, *command, *plan.script[1:]]
+        texts = [options.cwd, options.python, options.output, *command, *spec.script[1:]]
         texts += [value for values in options.param.values() for value in values]
-        texts += {**(plan.environment.inherited if plan.environment else {}), **options.env}.values()
+        texts += {**(spec.environment.inherited if spec.environment else {}), **options.env}.values()
         with contextlib.suppress(OSError, SpoolError), self._outbox(job).account.acting():
-            texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in plan.script[:1]]
+            texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in spec.script[:1]]
         cwd, outbox = os.path.join(folder, options.cwd or ""), f"{folder.parent}/"
         names = set()
         for text in filter(None, texts):

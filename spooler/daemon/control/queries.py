@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from spooler.daemon.context import Site
-from spooler.daemon.scheduling.pending import Backlog
+from spooler.daemon.context import Context
+from spooler.daemon.scheduling.pending import PendingJobs
 from spooler.daemon.users import Caller, User
 from spooler.model.errors import SpoolError, quote
 from spooler.model.states import FAILURES, State
@@ -18,16 +18,16 @@ PAGE = 1000
 _FIRST_SHOWN, _LAST_SHOWN = 90, 10
 
 
-class Desk:
+class CallerView:
     """One caller's view of the jobs."""
 
-    def __init__(self, caller: Caller, site: Site, backlog: Backlog) -> None:
+    def __init__(self, caller: Caller, context: Context, pending: PendingJobs) -> None:
         self.is_admin = caller.is_admin
         self._caller = caller
-        self._users = site.users
-        self._books = site.books
-        self._ledger = site.books.ledger
-        self._backlog = backlog
+        self._users = context.users
+        self._store = context.store
+        self._ledger = context.store.ledger
+        self._pending = pending
 
     @property
     def user(self) -> User:
@@ -48,12 +48,12 @@ class Desk:
             status = (user.pickup.waiting(target) or self._ledger.find(user.account.name, target)) if user else None
         if not status:
             raise no_such_job(job)
-        return self._backlog.explained(status)
+        return self._pending.explained(status)
 
     def to_act_on(self, jobs: Iterable[str]) -> list[Status]:
         """As they are in memory, which is what a change must start from."""
         named = {(status.key, status.drop): status for status in map(self.find, jobs)}
-        found = [self._books.get(status.key) or status for status in named.values()]
+        found = [self._store.get(status.key) or status for status in named.values()]
         for job in found:
             if not self._caller.may_see(job.user):
                 raise SpoolError(f"job {job.id} belongs to {job.user}")
@@ -77,7 +77,7 @@ class Desk:
             found += filter(matters, own)
             after = page[-1].id
             await asyncio.sleep(0)
-        return [job for job in found if job.key not in self._books.live]
+        return [job for job in found if job.key not in self._store.live]
 
     async def failures(self, jobs: list[str]) -> list[Status]:
         """With the sweeps that have a failed task."""
@@ -93,26 +93,26 @@ class Desk:
         found = (
             self._ledger.tasks_in(job_id, states, start, most) if states else self._ledger.tasks(job_id, start, most)
         )
-        return list(map(self._backlog.explained, found))
+        return list(map(self._pending.explained, found))
 
     def listing(self, everything: bool, after: int) -> tuple[list[Status], int | None]:
         """A page, and the id after which the next begins. The last has what is not in order of id as well."""
         page = self._ledger.page(after, PAGE, live=True, finished=everything)
-        jobs = list(map(self._backlog.explained, page))
+        jobs = list(map(self._pending.explained, page))
         return (jobs, page[-1].id) if len(page) == PAGE else (jobs + self._others(not everything), None)
 
     def overview(self) -> tuple[list[Status], int]:
         """For the eyes: of each user's waiting jobs only the first and the last. Also how many are left out."""
         waiting: defaultdict[str, list[int]] = defaultdict(list)
         ids: list[int] = []
-        for key, job in self._books.live.items():
+        for key, job in self._store.live.items():
             if key.task < 0:
                 (ids if job.state is State.RUNNING else waiting[job.user]).append(key.id)
         total = len(ids) + sum(map(len, waiting.values()))
         for queue in map(sorted, waiting.values()):
             ids += {*queue[:_FIRST_SHOWN], *queue[-_LAST_SHOWN:]}
         found = filter(None, (self._ledger.get(Key(job_id)) for job_id in ids))
-        live = [self._backlog.explained(job) for job in found if not job.state.is_final]
+        live = [self._pending.explained(job) for job in found if not job.state.is_final]
         return live + self._others(True), total - len(ids)
 
     def _others(self, with_recent: bool) -> list[Status]:
@@ -133,15 +133,15 @@ class Desk:
         def concerns(changed: Status) -> bool:
             if changed.key == key:
                 return changed.state.is_final
-            return key.is_task and changed.id == key.id and self._books.has_ended_untouched(changed)
+            return key.is_task and changed.id == key.id and self._store.has_ended_untouched(changed)
 
         while not (status := self.find(str(key))).state.is_final:
-            await _next_call(self._books.listeners, concerns)
+            await _next_call(self._store.listeners, concerns)
         return status
 
     async def committed(self, jobs: Iterable[Key] = ()) -> list[Status]:
         """These jobs, once all that has been decided is on the disk."""
-        await self._books.all_committed()
+        await self._store.all_committed()
         return [self.find(str(key)) for key in jobs]
 
 

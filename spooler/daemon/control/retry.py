@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from typing import TypeVar
 
-from spooler.daemon.context import Site
+from spooler.daemon.context import Context
 from spooler.daemon.control.actions import label
 from spooler.daemon.inbox.admission import check_room_in_queue
 from spooler.daemon.inbox.intake import WITHDRAWN
-from spooler.daemon.scheduling.pending import DEPENDENCY, Backlog
+from spooler.daemon.scheduling.pending import DEPENDENCY, PendingJobs
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options
 from spooler.model.states import FAILURES, State
@@ -23,12 +23,12 @@ _TASKS_TO_A_COMMIT = 500
 
 
 class Retry:
-    def __init__(self, site: Site, backlog: Backlog, limits: Options, were_named: bool) -> None:
+    def __init__(self, context: Context, pending: PendingJobs, limits: Options, were_named: bool) -> None:
         """Jobs that were not named are left out if they cannot be retried, and their limits are never lowered."""
-        self._books = site.books
-        self._users = site.users
-        self._resources = site.resources
-        self._backlog = backlog
+        self._store = context.store
+        self._users = context.users
+        self._resources = context.resources
+        self._pending = pending
         self._limits = limits
         self._were_named = were_named
 
@@ -49,23 +49,23 @@ class Retry:
         asked, keys = set(again), list(again)
         for key in keys:
             for follower in self._followers(key):
-                self._backlog.reconsider(follower)
+                self._pending.reconsider(follower)
                 was_given_up = (follower.state, follower.reason_code) == (State.CANCELLED, DEPENDENCY)
                 if was_given_up and follower.key not in again and self._has_folder(follower):
                     again[follower.key] = follower, follower.request
                     keys.append(follower.key)
         for user, more in Counter(job.user for job, _ in again.values() if job.task is None).items():
-            check_room_in_queue(user, more, self._resources, self._books)
+            check_room_in_queue(user, more, self._resources, self._store)
         for key, (job, request) in sorted(again.items()):
             log.info("job %s (%s) is queued again", key, job.name)
             if job.tasks:
                 await self._queue_tasks(job, request, only_failed and key in asked, raises_limits=key in asked)
-            elif self._books.get(key) == job:  # a sweep before it may have taken a while
+            elif self._store.get(key) == job:  # a sweep before it may have taken a while
                 self._queue([(job, request)])
         return sorted(keys), left_out
 
     def _followers(self, key: Key) -> list[Status]:
-        found = filter(None, (self._books.get(Key(other)) for other in self._books.ledger.followers(key.id)))
+        found = filter(None, (self._store.get(Key(other)) for other in self._store.ledger.followers(key.id)))
         return [job for job in found if not key.is_task or {key, Key(key.id)} & job.followed.keys()]
 
     def _raised(self, old: Request) -> Request:
@@ -76,7 +76,7 @@ class Retry:
 
     def _has_folder(self, job: Status) -> bool:
         whole = job._replace(task=None)
-        return not self._books.ledger.is_cleaned(job.id) and self._users[job.user].outbox.has_folder(whole)
+        return not self._store.ledger.is_cleaned(job.id) and self._users[job.user].outbox.has_folder(whole)
 
     def _obstacle(self, job: Status, request: Request, together: Container[Key], may_be_live: bool) -> str | None:
         """Why a job cannot be retried with this request, along with these others."""
@@ -87,10 +87,10 @@ class Retry:
             return f"{label(job)} was {WITHDRAWN}; submit it anew"
         if not self._has_folder(job):
             return f"the folder of {label(job)} is gone; submit it anew"
-        if reason := self._resources.misfit(job._replace(request=request).booking, job.user):
+        if reason := self._resources.why_too_large(job._replace(request=request).booking, job.user):
             return f"{label(job)} {reason}"
-        whole = self._books.get(Key(job.id)) or job
-        for other in filter(None, (self._books.get(Key.of(plain)) for plain in whole.after)):
+        whole = self._store.get(Key(job.id)) or job
+        for other in filter(None, (self._store.get(Key.of(plain)) for plain in whole.after)):
             is_along = other.key in together or Key(other.id) in together
             if not is_along and other.state.is_final and other.state is not State.COMPLETED:
                 way_out = "retry that one" if self._has_folder(other) else "submit them anew"
@@ -100,21 +100,21 @@ class Retry:
     def _queue(self, jobs: Iterable[tuple[Status, Request]]) -> None:
         retries = None
         for job, request in jobs:
-            retries = (self._books.ledger.plan(job.id).options.retries or 0) if retries is None else retries
+            retries = (self._store.ledger.spec(job.id).options.retries or 0) if retries is None else retries
             self._users[job.user].outbox.keep_status(job)
-            self._books.change(job.again("queue", IN_LINE, request=request, retries_left=retries))
+            self._store.change(job.again("queue", IN_LINE, request=request, retries_left=retries))
 
     async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:
         """Those that did not complete, or all if all did. In batches, between which the daemon sees to others."""
         states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
         await self._catch_up(sweep)
-        self._books.change((self._books.get(sweep.key) or sweep)._replace(request=request))
+        self._store.change((self._store.get(sweep.key) or sweep)._replace(request=request))
         if not only_failed:
-            self._books.change_untouched(sweep.id, State.QUEUED, "queue", IN_LINE)
+            self._store.change_untouched(sweep.id, State.QUEUED, "queue", IN_LINE)
         start = 0
-        while batch := self._books.ledger.tasks_in(sweep.id, states, start, _TASKS_TO_A_COMMIT):
-            tasks = [task for task in batch if self._books.get(task.key) == task]
+        while batch := self._store.ledger.tasks_in(sweep.id, states, start, _TASKS_TO_A_COMMIT):
+            tasks = [task for task in batch if self._store.get(task.key) == task]
             self._queue((task, self._raised(task.request) if raises_limits else task.request) for task in tasks)
             if len(batch) < _TASKS_TO_A_COMMIT:
                 break
@@ -124,7 +124,7 @@ class Retry:
     async def _catch_up(self, sweep: Status) -> None:
         """The tasks to retry are read from the ledger."""
         try:
-            await self._books.all_committed()
+            await self._store.all_committed()
         except SpoolError:
-            cause = self._books.trouble.cause
+            cause = self._store.trouble.cause
             raise SpoolError(f"the retry got no further than {label(sweep)}; repeat it later: {cause}") from None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from spooler.daemon.control.handlers import Requests
-from spooler.daemon.control.subscriptions import Feed
+from spooler.daemon.control.subscriptions import Subscription
 from spooler.model import wire
 from spooler.model.errors import SpoolError, explain
 
@@ -25,7 +25,7 @@ _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 _LIGHT = ("wait", "accept", "ping", "enrol")
 
 
-class Control:
+class ControlServer:
     def __init__(self, path: Path, requests: Requests) -> None:
         self._path = path
         self._requests = requests
@@ -76,7 +76,7 @@ class Control:
 
     async def _follow(self, uid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            feed = Feed(await self._requests.desk_for(uid), self._requests.site.books, self._followed, uid)
+            feed = Subscription(await self._requests.view_for(uid), self._requests.context.store, self._followed, uid)
             await feed.serve(reader, writer)
         except (SpoolError, *_MISSHAPEN) as error:
             await _send(writer, {"error": explain(error)})

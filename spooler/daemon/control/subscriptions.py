@@ -9,8 +9,8 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 
-from spooler.daemon.control.queries import Desk
-from spooler.daemon.store.jobs import Books
+from spooler.daemon.control.queries import CallerView
+from spooler.daemon.store.jobs import JobStore
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -24,10 +24,10 @@ _MANY, _GATHER_FOR = 32, 0.03
 """A long ``map`` gets its news in bunches, since waking a client costs more than a line does."""
 
 
-class Feed:
-    def __init__(self, desk: Desk, books: Books, followed_by: Counter[int], uid: int) -> None:
-        self._desk = desk
-        self._books = books
+class Subscription:
+    def __init__(self, view: CallerView, store: JobStore, followed_by: Counter[int], uid: int) -> None:
+        self._view = view
+        self._store = store
         self._followed_by = followed_by
         self._uid = uid
         self._jobs: dict[int, tuple[str, State | None]] = {}
@@ -39,7 +39,7 @@ class Feed:
         self._wake = asyncio.Event()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._books.listeners.append(self._note)
+        self._store.listeners.append(self._note)
         sending = asyncio.create_task(self._send(writer))
         try:
             while not sending.done() and (line := await reader.readline()):
@@ -53,7 +53,7 @@ class Feed:
                     await asyncio.sleep(0)
         finally:
             sending.cancel()
-            self._books.listeners.remove(self._note)
+            self._store.listeners.remove(self._note)
             self._followed_by[self._uid] -= len(self._jobs)
 
     def _note(self, changed: Status) -> None:
@@ -62,16 +62,16 @@ class Feed:
                 self._due |= dict.fromkeys(tokens)
         tasks = self._tokens.get(changed.id, {})
         self._put(tasks.get(changed.task, ()), changed)
-        if tasks and self._books.has_ended_untouched(changed):
+        if tasks and self._store.has_ended_untouched(changed):
             self._note_untouched(changed.id, tasks)
         if self._due:
             self._wake.set()
 
     def _note_untouched(self, job_id: int, tasks: dict[int | None, set[int]]) -> None:
         """They all ended alike, so the first one's status stands for the others until they are sent."""
-        roster = self._books.ledger.roster(job_id)
-        untouched = [task for task in tasks if task is not None and roster and roster.is_untouched(task)]
-        if untouched and (ending := self._books.ledger.get(Key(job_id, untouched[0]))):
+        sweep_tasks = self._store.ledger.sweep_tasks(job_id)
+        untouched = [task for task in tasks if task is not None and sweep_tasks and sweep_tasks.is_untouched(task)]
+        if untouched and (ending := self._store.ledger.get(Key(job_id, untouched[0]))):
             self._put((token for task in untouched for token in tasks[task]), ending)
 
     def _put(self, tokens: Iterable[int], status: Status) -> None:
@@ -105,13 +105,13 @@ class Feed:
         job, told = self._jobs[token]
         try:
             if job.startswith(TICKET_PREFIX) and not told:
-                self._desk.user.pickup.notice(job, renamed_in=True)
+                self._view.user.pickup.notice(job, renamed_in=True)
             if status and status.task is not None and str(status.key) != job:
-                own = self._desk.find(job)
+                own = self._view.find(job)
                 status = status._replace(task=own.task, inputs=own.inputs)
             elif not status and token < 0:
                 status = self._if_live(job)
-            status = status or self._desk.find(job)
+            status = status or self._view.find(job)
         except SpoolError as error:
             self._forget(token)
             return json.dumps([token, str(error)]).encode() + b"\n"
@@ -122,11 +122,11 @@ class Feed:
         else:
             self._jobs[token] = str(status.key) if status.id else job, status.state
             self._tokens.setdefault(status.id or status.drop, {}).setdefault(status.task, set()).add(token)
-        return json.dumps([token, *self._desk.shown([status])]).encode() + b"\n" if is_news else b""
+        return json.dumps([token, *self._view.shown([status])]).encode() + b"\n" if is_news else b""
 
     def _if_live(self, job: str) -> Status | None:
         """From memory, which may be ahead of the ledger, so it is not for telling."""
-        found = self._books.get(key) if isinstance(key := parse_target(job), Key) else None
+        found = self._store.get(key) if isinstance(key := parse_target(job), Key) else None
         return found if found and not found.state.is_final else None
 
     def _unlist(self, token: int, ended: Status) -> None:

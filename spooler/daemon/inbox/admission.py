@@ -3,8 +3,8 @@
 import time
 
 from spooler.daemon.resources.capacity import Resources
-from spooler.daemon.store.job_spec import Plan
-from spooler.daemon.store.jobs import Books
+from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.jobs import JobStore
 from spooler.model.errors import Refused, SpoolError, quote
 from spooler.model.options import DEFAULT_GRACE, Options, is_scheduler_file
 from spooler.model.placeholders import fill_command, uses
@@ -15,13 +15,13 @@ from spooler.model.target import no_such_job, parse_target
 from spooler.model.units import format_duration, plural
 
 
-def check_room_in_queue(user: str, more: int, resources: Resources, books: Books) -> None:
+def check_room_in_queue(user: str, more: int, resources: Resources, store: JobStore) -> None:
     most = resources.settings.limits_of(user).queued
-    if most is not None and books.waiting[user] + more > most:
+    if most is not None and store.waiting[user] + more > most:
         raise Refused("too_many", f"{user} may have {plural(most, 'job')} queued at a time")
 
 
-class Pace:
+class SubmitRateLimit:
     """One user's submits. They may use a whole hour's at once, and those come back evenly."""
 
     def __init__(self, resources: Resources) -> None:
@@ -43,27 +43,32 @@ def asked_for(options: Options) -> Request:
 
 
 def admit(
-    status: Status, plan: Plan, ahead: int, resources: Resources, books: Books, pace: Pace | None = None
+    status: Status,
+    spec: JobSpec,
+    ahead: int,
+    resources: Resources,
+    store: JobStore,
+    rate_limit: SubmitRateLimit | None = None,
 ) -> Status:
     """``ahead`` is how many of the user's drops are being accepted just before this one."""
-    options = plan.options
+    options = spec.options
 
     def bind(option: str, jobs: tuple[str, ...]) -> tuple[int | str, ...]:
         ids = []
         for job in jobs:
-            if not (found := books.ledger.find(status.user, parse_target(job))):
+            if not (found := store.ledger.find(status.user, parse_target(job))):
                 raise SpoolError(f"{option}: {no_such_job(job)}")
             if found.user != status.user:
                 raise SpoolError(f"{option}: job {found.id} is another user's")
             ids.append(found.key.plain())
         return tuple(dict.fromkeys(ids))
 
-    status = _with_tasks(status, plan)
+    status = _with_tasks(status, spec)
     if options.dask:
         status = _for_dask(status, options)
     else:
         status = status._replace(request=resources.resolve(options, status.user))
-    if reason := resources.misfit(status.booking, status.user):
+    if reason := resources.why_too_large(status.booking, status.user):
         raise Refused("too_large", reason)
     grace = DEFAULT_GRACE if options.grace is None else options.grace
     if resources.settings.shared and grace > (most := resources.settings.limits_of(status.user).max_grace):
@@ -72,9 +77,9 @@ def admit(
                 "too_large", f"asks for a grace of {format_duration(grace)}, and a job may have {format_duration(most)}"
             )
         grace = most
-    check_room_in_queue(status.user, ahead + 1, resources, books)
-    if pace:
-        pace.count(status.user)
+    check_room_in_queue(status.user, ahead + 1, resources, store)
+    if rate_limit:
+        rate_limit.count(status.user)
     return status._replace(
         grace=grace,
         priority=options.priority or 0,
@@ -94,23 +99,23 @@ def _for_dask(status: Status, options: Options) -> Status:
     return status._replace(request=asked_for(options), dask=options.dask)
 
 
-def _with_tasks(status: Status, plan: Plan) -> Status:
-    options, is_function = plan.options, status.kind == "function"
+def _with_tasks(status: Status, spec: JobSpec) -> Status:
+    options, is_function = spec.options, status.kind == "function"
     for name in ("param", "each") if is_function else ("chunksize", "preload"):
         if getattr(options, name):
             way_out = "commands and scripts; use spool.sweep" if is_function else "Python functions, not commands"
             raise SpoolError(f"{name} is for {way_out}")
     if not options.is_sweep:
         return status
-    shape = Shape.of(options.array, options.param, len(plan.lines))
-    words = plan.words()
+    shape = Shape.of(options.array, options.param, len(spec.lines))
+    words = spec.words()
     if options.each and not uses([*words, *options.env.values()], EACH):
         raise SpoolError("a task's line cannot be added to the end of this command; write {} where it goes")
     notes = [
         f"{{{name}}} is not in the command; a task has it as ${variable_of(name)}"
         for name in options.param
-        if not uses([*words, *options.env.values()], name) and not plan.script
+        if not uses([*words, *options.env.values()], name) and not spec.script
     ]
-    fill_command(words, dict.fromkeys((*BUILT_IN, *options.param, *[EACH] * bool(plan.lines)), ""))  # may refuse it
+    fill_command(words, dict.fromkeys((*BUILT_IN, *options.param, *[EACH] * bool(spec.lines)), ""))  # may refuse it
     tasks = {State.QUEUED.value: len(shape.numbers)}
     return status._replace(tasks=tasks, at_once=shape.at_once, notes=(*status.notes, *notes))

@@ -7,7 +7,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from spooler.daemon.inbox.reader import Lacking, read_drop
+from spooler.daemon.inbox.reader import Incomplete, read_drop
 from spooler.host.writers import open_for_writing
 from spooler.model import durable
 from spooler.model.errors import SpoolError
@@ -39,7 +39,7 @@ _NOT_LISTED = Contents((), (), 0.0, 0)
 
 
 @dataclass(frozen=True)
-class Survey:
+class DropCheck:
     contents: Contents
     lack: str | None
     """What keeps it from being whole, besides time."""
@@ -50,7 +50,7 @@ class Survey:
     """The limit that it is over."""
 
 
-def survey(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, small_only: bool) -> Survey:
+def check_drop(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, small_only: bool) -> DropCheck:
     """``settled`` is the signature of contents that have been still for long enough. A whole drop is synced."""
     is_clients = (
         renamed_in
@@ -60,25 +60,25 @@ def survey(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, smal
     try:
         contents = _NOT_LISTED if is_clients else _list(entry, uid, small_only)  # a client has synced its own
     except SpoolError as error:
-        return Survey(_NOT_LISTED, None, Options(), synced=False, excess=str(error))
+        return DropCheck(_NOT_LISTED, None, Options(), synced=False, excess=str(error))
     busy = None if renamed_in else open_for_writing(contents.files)
     lack, options = None, Options()
     try:
-        options = read_drop(entry, uid).plan.options
-    except Lacking as error:
+        options = read_drop(entry, uid).spec.options
+    except Incomplete as error:
         lack, options = str(error), error.options
     except Exception:
         pass  # once it is whole, the intake rejects it for that
     if busy:
         lack = f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
     if not renamed_in and (lack or contents.signature != settled):
-        return Survey(contents, lack, options, synced=False)
+        return DropCheck(contents, lack, options, synced=False)
     for path in (*contents.files, *contents.folders):
         with contextlib.suppress(PermissionError, FileNotFoundError):
             durable.sync(path)
     # A writer may have come and gone since the listing, all the more during a long sync.
     after = contents if renamed_in else _list(entry, uid, small_only=False)
-    return Survey(after, None, options, synced=after.signature == contents.signature)
+    return DropCheck(after, None, options, synced=after.signature == contents.signature)
 
 
 def _list(entry: Path, uid: int, small_only: bool) -> Contents:

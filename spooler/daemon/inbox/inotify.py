@@ -32,7 +32,7 @@ class Observer(InotifyObserver):
         self._emitter_class = _ArrivalEmitter
 
 
-class Watch(FileSystemEventHandler):
+class InboxEvents(FileSystemEventHandler):
     def __init__(self, observer: Observer, inbox: Path, on_arrival: Callable[[str, bool], None]) -> None:
         """``on_arrival(name, renamed_in)`` is called in the loop's thread, with no name if events were lost."""
         self._observer = observer

@@ -17,11 +17,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from spooler.daemon.faults import Trouble, may_pass
+from spooler.daemon.faults import OngoingFault, is_transient
 from spooler.daemon.inbox.admission import asked_for
 from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each
-from spooler.daemon.store.job_spec import Plan
-from spooler.daemon.store.jobs import Books
+from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.outbox import Outbox, make_writable
 from spooler.executor.system import disk
 from spooler.host.account import Account
@@ -39,7 +39,7 @@ WITHDRAWN = "cancelled before it was accepted"
 """Such a drop was never found whole or fit to run, and has no plan."""
 _MOST_REFUSAL = 4096
 
-Admission = Callable[[Status, Plan, int], Status]
+Admission = Callable[[Status, JobSpec, int], Status]
 
 
 def _reserved_in(folder: Path | str) -> list[str]:
@@ -49,11 +49,11 @@ def _reserved_in(folder: Path | str) -> list[str]:
 class Intake:
     """Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is believed."""
 
-    def __init__(self, books: Books, outbox: Outbox, admit: Admission) -> None:
+    def __init__(self, store: JobStore, outbox: Outbox, admit: Admission) -> None:
         self.unfinished: dict[int, str] = {}
         """The names of the drops that are between steps 1 and 3."""
-        self.trouble = Trouble(f"accept the jobs of {outbox.account.name}")
-        self._books = books
+        self.trouble = OngoingFault(f"accept the jobs of {outbox.account.name}")
+        self._store = store
         self._outbox = outbox
         self._boxes = outbox.boxes
         self._intake = outbox.boxes.intake
@@ -75,7 +75,7 @@ class Intake:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self._intake}/{name}")
         for number in sorted(int(name) for name in names if re.fullmatch("[1-9][0-9]{0,17}", name)):
-            known = self._books.ledger.get(Key(number))
+            known = self._store.ledger.get(Key(number))
             if not known or known.user != self._account.name:
                 self._unnumbered.append(number)
             elif known.attempt == 1 and not known.started:
@@ -100,12 +100,12 @@ class Intake:
                 if old not in self.unfinished:
                     self._drop_refusal(old)
             except (OSError, SpoolError) as error:
-                if may_pass(error):
+                if is_transient(error):
                     raise
             del self._unnumbered[0]
 
     def _free_id(self, keeping: int = 0) -> int:
-        while (job_id := self._books.new_id()) != keeping and disk.is_there(self._boxes.stage(job_id)):
+        while (job_id := self._store.new_id()) != keeping and disk.is_there(self._boxes.stage(job_id)):
             pass
         if job_id != keeping:
             self._drop_refusal(job_id)  # of a drop that did not get as far as step 1
@@ -132,21 +132,21 @@ class Intake:
             and not disk.is_there(self._boxes.link(name))
             and name not in self.unfinished.values()
         ):
-            newest = next((job for job in self._books.ledger.named(self._account.name, name) if job.name == name), None)
+            newest = next((job for job in self._store.ledger.named(self._account.name, name) if job.name == name), None)
             with contextlib.suppress(OSError):
                 if newest and self._outbox.folder(newest).path.is_dir():
                     self._outbox.link(newest)
 
     def unrecorded(self) -> list[str]:
         """The drops that have left the inbox and are not in the ledger yet."""
-        return [name for job_id, name in self.unfinished.items() if not self._books.ledger.get(Key(job_id))]
+        return [name for job_id, name in self.unfinished.items() if not self._store.ledger.get(Key(job_id))]
 
     def resume(self) -> None:
         if not self.unfinished and not self._unnumbered:
             return
         try:
             self._renumber()
-            rows = {job_id: self._books.ledger.get(Key(job_id)) for job_id in self.unfinished}
+            rows = {job_id: self._store.ledger.get(Key(job_id)) for job_id in self.unfinished}
             rows |= self._commit([job_id for job_id, row in rows.items() if not row])
             self._place_all(list(filter(None, rows.values())))
         except Exception as error:  # or one user's drop would stop the daemon at each start
@@ -180,9 +180,9 @@ class Intake:
     def _commit(self, job_ids: list[int]) -> dict[int, Status]:
         rows: dict[int, Status] = {}
 
-        def read(job_id: int) -> tuple[Status, Plan]:
-            rows[job_id], plan = self._read(job_id)
-            return rows[job_id], plan
+        def read(job_id: int) -> tuple[Status, JobSpec]:
+            rows[job_id], spec = self._read(job_id)
+            return rows[job_id], spec
 
         for job_id in job_ids:
             if not os.path.lexists(f"{self._boxes.stage(job_id)}/{self.unfinished[job_id]}"):
@@ -192,10 +192,10 @@ class Intake:
             for folder in (*map(self._boxes.stage, job_ids), str(self._intake), str(self._boxes.inbox)):
                 durable.sync(folder)
             self._admitted = 0
-            self._books.ledger.add(map(read, job_ids))  # one by one, so that "after" finds those before it
+            self._store.ledger.add(map(read, job_ids))  # one by one, so that "after" finds those before it
         return rows
 
-    def _read(self, job_id: int) -> tuple[Status, Plan]:
+    def _read(self, job_id: int) -> tuple[Status, JobSpec]:
         name = self.unfinished[job_id]
         entry = Path(f"{self._boxes.stage(job_id)}/{name}")
         now = timestamp()
@@ -207,9 +207,9 @@ class Intake:
         try:
             drop = read_drop(entry, self._account.uid)
             status = self._described(status, drop, entry)
-            lines = read_each(entry, drop.plan.options, self._account)
-            plan = replace(drop.plan, lines=lines) if lines else drop.plan
-            status = self._admit(status, plan, self._admitted)
+            lines = read_each(entry, drop.spec.options, self._account)
+            spec = replace(drop.spec, lines=lines) if lines else drop.spec
+            status = self._admit(status, spec, self._admitted)
             self._admitted += not refusal
         except SpoolError as error:
             refusal = refusal or (
@@ -222,13 +222,13 @@ class Intake:
             refusal = refusal or (State.REJECTED, "bad_drop", f"cannot read the drop: {explain(error)}")
         if refusal:
             state, code, reason = refusal
-            return status._replace(state=state, reason_code=code, reason=reason, ended=now, tasks=None), Plan()
-        if plan.script and plan.script[0] in JobFolder.RESERVED:
-            plan = replace(plan, script=(JobFolder.aside(plan.script[0]), *plan.script[1:]))
-        return status, plan
+            return status._replace(state=state, reason_code=code, reason=reason, ended=now, tasks=None), JobSpec()
+        if spec.script and spec.script[0] in JobFolder.RESERVED:
+            spec = replace(spec, script=(JobFolder.aside(spec.script[0]), *spec.script[1:]))
+        return status, spec
 
     def _described(self, status: Status, drop: Drop, entry: Path) -> Status:
-        options, script = drop.plan.options, drop.plan.script
+        options, script = drop.spec.options, drop.spec.script
         held = _reserved_in(entry) if entry.is_dir() else [name for name in JobFolder.RESERVED if name == entry.name]
         moved = [f"the drop's own {name} was moved aside" for name in held]
         default_name = script[0] if script else status.name
@@ -257,7 +257,7 @@ class Intake:
                 log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
             else:
                 log.info("job %d (%s) is accepted", status.id, status.name)
-            self._books.enter(status)
+            self._store.enter(status)
             self.relink(status.drop)
         if failure:
             raise failure

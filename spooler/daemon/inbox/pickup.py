@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
-from spooler.daemon.faults import RETRY_AFTER, Trouble
-from spooler.daemon.inbox.completeness import Survey, TakesLong, survey
-from spooler.daemon.inbox.inotify import Observer, Watch
+from spooler.daemon.faults import RETRY_AFTER, OngoingFault
+from spooler.daemon.inbox.completeness import DropCheck, TakesLong, check_drop
+from spooler.daemon.inbox.inotify import InboxEvents, Observer
 from spooler.daemon.inbox.intake import WITHDRAWN, Intake
 from spooler.daemon.store.outbox import Outbox
-from spooler.daemon.wakeup import Bell
+from spooler.daemon.wakeup import Wakeup
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import is_drop
@@ -44,7 +44,7 @@ class _Arrival:
     looked: float = -math.inf
     due: float = 0.0
     """When to look again. Infinite while a thread is looking."""
-    survey: Survey | None = None
+    check: DropCheck | None = None
     """Left here by that thread."""
     reason: str = "not looked at yet"
     code: str = "incomplete"
@@ -75,13 +75,13 @@ class Pickup:
         self._arrivals: dict[str, _Arrival] = {}
         self._names_in_intake: dict[str, str] = {}
         """The ``name`` options of drops that are stuck there, so that an earlier job does not answer to them."""
-        self._wake = Bell()
+        self._wake = Wakeup()
         self._scan_due = 0.0
         self._scanning: Iterator[bool] | None = None
         self._threads = asyncio.Semaphore(_THREADS)
-        self._surveys: set[asyncio.Task[None]] = set()
-        self._trouble = Trouble(f"take the drops of {outbox.account.name}")
-        self._watch = Watch(observer, self._inbox, self.notice)
+        self._checks: set[asyncio.Task[None]] = set()
+        self._trouble = OngoingFault(f"take the drops of {outbox.account.name}")
+        self._watch = InboxEvents(observer, self._inbox, self.notice)
 
     @property
     def _account(self) -> Account:
@@ -168,20 +168,20 @@ class Pickup:
                 self._scanning = scan
         self._check_inbox()
         now = time.monotonic()
-        ripe: dict[str, tuple[str, str] | None] = {}
+        ready: dict[str, tuple[str, str] | None] = {}
         for name in [name for name, arrival in self._arrivals.items() if arrival.due <= now][:_BATCH]:
             arrival = self._arrivals[name]
             try:
-                if self._is_ripe(name, arrival, ripe):
-                    ripe[name] = (arrival.code, arrival.reason) if arrival.reason else None
+                if self._is_ready(name, arrival, ready):
+                    ready[name] = (arrival.code, arrival.reason) if arrival.reason else None
             except FileNotFoundError:
                 self._forget(name)
             except Exception as error:
                 self._set_back(name, explain(error))
             if time.monotonic() > now + _TURN:
                 break
-        refused = self._intake.take(ripe) if ripe else {}
-        for name in ripe:
+        refused = self._intake.take(ready) if ready else {}
+        for name in ready:
             if name in refused:
                 self._set_back(name, refused[name])
             else:
@@ -214,11 +214,11 @@ class Pickup:
         if found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise SpoolError(f"others can write to the inbox; check what is in it, then run chmod go-w {self._inbox}")
 
-    def _is_ripe(self, name: str, arrival: _Arrival, ahead: Container[str]) -> bool:
+    def _is_ready(self, name: str, arrival: _Arrival, ahead: Container[str]) -> bool:
         """True for a drop to take now. Its ``reason`` is then empty if it is whole, and else says why it is not."""
         self._outbox.unlink(name)  # the earlier job's result must not pass for this drop's
         settings = self._settings()
-        seen, arrival.survey = arrival.survey or self._survey(name, arrival), None
+        seen, arrival.check = arrival.check or self._check(name, arrival), None
         if seen is None:
             return False
         if seen.excess:
@@ -262,7 +262,7 @@ class Pickup:
                 return other
         return None
 
-    def _survey(self, name: str, arrival: _Arrival) -> Survey | None:
+    def _check(self, name: str, arrival: _Arrival) -> DropCheck | None:
         """None for a large drop, which a thread looks at so that it holds up no other."""
         entry = self._inbox / name
         renamed_in = arrival.renamed_in == entry.lstat().st_ino
@@ -271,15 +271,15 @@ class Pickup:
 
         account = self._account
 
-        def look(small_only: bool) -> Survey:
+        def look(small_only: bool) -> DropCheck:
             with account.acting():
-                return survey(entry, account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
+                return check_drop(entry, account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
 
         async def look_in_thread() -> None:
             async with self._threads:
                 with contextlib.suppress(Exception):
-                    arrival.survey = await asyncio.to_thread(look, False)
-            arrival.due = time.monotonic() + (0 if arrival.survey else RETRY_AFTER)
+                    arrival.check = await asyncio.to_thread(look, False)
+            arrival.due = time.monotonic() + (0 if arrival.check else RETRY_AFTER)
             self._wake.set()
 
         try:
@@ -288,8 +288,8 @@ class Pickup:
             arrival.due = math.inf
             if renamed_in:
                 arrival.reason = "being written to the disk"
-            self._surveys.add(task := asyncio.create_task(look_in_thread()))
-            task.add_done_callback(self._surveys.discard)
+            self._checks.add(task := asyncio.create_task(look_in_thread()))
+            task.add_done_callback(self._checks.discard)
             return None
 
     def _inbox_time(self) -> float:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path, PurePath
 
-from spooler.daemon.store.job_spec import Plan
+from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor.system import disk
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain, quote
@@ -31,7 +31,7 @@ _PARTS = (
 )
 
 
-class Lacking(SpoolError):
+class Incomplete(SpoolError):
     """Something that the drop needs is not there, and may yet come."""
 
     def __init__(self, message: str, options: Options | None = None) -> None:
@@ -42,7 +42,7 @@ class Lacking(SpoolError):
 @dataclass(frozen=True)
 class Drop:
     kind: str
-    plan: Plan = field(default_factory=Plan)
+    spec: JobSpec = field(default_factory=JobSpec)
     notes: tuple[str, ...] = ()
     pool: tuple[str, int] | None = None
 
@@ -67,12 +67,12 @@ def read_drop(entry: Path, uid: int, find: Callable[[str], str] = _as_named) -> 
         if not stat.S_ISREG(found.st_mode):
             raise SpoolError(f"{entry.name} is neither a file nor a folder")
         if not found.st_size:
-            raise Lacking(f"{entry.name} is empty")
+            raise Incomplete(f"{entry.name} is empty")
         drop = _read_file(entry)
     except OSError as error:
         name = PurePath(error.filename or entry).name
         raise SpoolError(f"cannot read {name}: {error.strerror or explain(error)}") from None
-    if set(drop.plan.options.files) - {entry.name}:
+    if set(drop.spec.options.files) - {entry.name}:
         raise SpoolError(f"{entry.name} lists files, which only a folder can hold; drop a folder with a job.toml")
     return drop
 
@@ -91,9 +91,9 @@ def _read_file(entry: Path) -> Drop:
         options = _read_options(entry)
         if not options.command:
             raise SpoolError(f'{entry.name} has no command; add a line such as command = "python train.py"')
-        return Drop("command", Plan(options))
+        return Drop("command", JobSpec(options))
     if is_script(entry):
-        return _read_script(entry, (), Plan())
+        return _read_script(entry, (), JobSpec())
     raise SpoolError(
         f"{entry.name} is not a job: drop a folder, a .toml file, or a script (.sh, .py or with a #! line)"
     )
@@ -112,16 +112,16 @@ def _parse_options(data: bytes, name: str) -> Options:
         raise SpoolError(f"{name}: {error}") from None
 
 
-def _read_script(path: Path, arguments: tuple[str, ...], plan: Plan) -> Drop:
-    script = read_script(path, plan.options)
-    plan = replace(
-        plan,
+def _read_script(path: Path, arguments: tuple[str, ...], spec: JobSpec) -> Drop:
+    script = read_script(path, spec.options)
+    spec = replace(
+        spec,
         options=script.options,
         script=(path.name, *arguments),
         script_interpreter=script.interpreter,
         is_for_slurm=script.is_for_slurm,
     )
-    return Drop("script", plan, script.notes)
+    return Drop("script", spec, script.notes)
 
 
 def _parts_of(folder: JobFolder, uid: int) -> dict[str, os.stat_result]:
@@ -142,39 +142,39 @@ def _manifest_of(folder: JobFolder, parts: Container[str], uid: int) -> str | No
 def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Drop:
     parts = _parts_of(folder, uid)
     manifest = _manifest_of(folder, parts, uid)
-    plan = Plan(_read_options(manifest) if manifest else Options())
+    spec = JobSpec(_read_options(manifest) if manifest else Options())
     pool = None
     if (path := folder.at(JobFolder.submission)) in parts:
         sent = Submission.read(path)
         # The copy of a job's folder has none, and runs as any drop does, in its owner's login environment.
         environment = Environment.read(path) if (path := folder.at(JobFolder.environment)) in parts else None
         added = sent.options._replace(env=environment.given) if environment else sent.options
-        options, pool = plan.options if added == Options() else plan.options.overridden_by(added), sent.pool
-        plan = Plan(options, python=sent.interpreter, umask=sent.umask, environment=environment)
+        options, pool = spec.options if added == Options() else spec.options.overridden_by(added), sent.pool
+        spec = JobSpec(options, python=sent.interpreter, umask=sent.umask, environment=environment)
         if sent.script:
-            return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], plan)
+            return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], spec)
     pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
-    if plan.options.command and parts.keys() >= set(pickles):
+    if spec.options.command and parts.keys() >= set(pickles):
         raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
-    if not plan.options.command:
+    if not spec.options.command:
         if parts.keys().isdisjoint(pickles):
-            raise Lacking("the folder has neither function and argument nor a job.toml with a command", plan.options)
+            raise Incomplete("the folder has neither function and argument nor a job.toml with a command", spec.options)
         for path in pickles:
             found = parts.get(path)
             if found and stat.S_ISLNK(found.st_mode):
                 found = os.stat(path) if os.path.exists(path) else None
             if not found or not found.st_size:
-                raise Lacking(f"{os.path.basename(path)} is {'empty' if found else 'missing'}", plan.options)
+                raise Incomplete(f"{os.path.basename(path)} is {'empty' if found else 'missing'}", spec.options)
             if not stat.S_ISREG(found.st_mode):
                 raise SpoolError(f"{os.path.basename(path)} is not a regular file")
-    for name in plan.options.files:
+    for name in spec.options.files:
         if not os.path.exists(folder.path / find(name)):
-            raise Lacking(f"{name}, which files lists, is missing", plan.options)
-    if (each := plan.options.each) and not each.startswith(("/", "~")) and not os.path.exists(folder.path / find(each)):
-        raise Lacking(f"{each}, which each names, is missing", plan.options)
-    if plan.options.chunksize and not plan.options.command and not folder.inputs.exists():
+            raise Incomplete(f"{name}, which files lists, is missing", spec.options)
+    if (each := spec.options.each) and not each.startswith(("/", "~")) and not os.path.exists(folder.path / find(each)):
+        raise Incomplete(f"{each}, which each names, is missing", spec.options)
+    if spec.options.chunksize and not spec.options.command and not folder.inputs.exists():
         raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")
-    return Drop("command" if plan.options.command else "function", plan, pool=pool)
+    return Drop("command" if spec.options.command else "function", spec, pool=pool)
 
 
 def read_each(entry: Path, options: Options, account: Account) -> list[str]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spooler.daemon.faults import may_pass
+from spooler.daemon.faults import is_transient
 from spooler.daemon.inbox.reader import Drop, read_drop, read_each
 from spooler.daemon.store.environments import GONE, Environments
 from spooler.host.account import Account
@@ -30,8 +30,8 @@ from spooler.model.text import read_start
 _MOST_STATUS = 16 << 20
 
 
-class Remains(NamedTuple):
-    claim: Status | None = None
+class FolderEvidence(NamedTuple):
+    saved: Status | None = None
     """None if status.json is missing, or is not a status."""
     text: bytes = b""
     has_output: bool = False
@@ -54,7 +54,7 @@ def _unless_unreadable() -> Iterator[None]:
 def _raise_if_passing(error: BaseException) -> None:
     """A read is told to try again if someone holds a lease on the file, which its owner can do for ever."""
     for cause in (error, error.__context__):
-        if cause and may_pass(cause) and not isinstance(cause, BlockingIOError):
+        if cause and is_transient(cause) and not isinstance(cause, BlockingIOError):
             raise cause
 
 
@@ -68,11 +68,11 @@ def _numbers_in(folder: Path) -> list[int]:
     return [int(name) for name in names_in(folder) if name.isascii() and name.isdecimal() and len(name) < 10]
 
 
-def read_remains(folder: JobFolder) -> Remains:
-    claim, text = None, b""
+def read_evidence(folder: JobFolder) -> FolderEvidence:
+    saved, text = None, b""
     with _unless_unreadable():
         text = read_start(folder.status, _MOST_STATUS)
-        claim = _checked(Status.from_json(json.loads(text)))
+        saved = _checked(Status.from_json(json.loads(text)))
     names = names_in(folder.path)
     has_output = _has_output(folder, names)
     begun = int(has_output)
@@ -82,22 +82,22 @@ def read_remains(folder: JobFolder) -> Remains:
             begun = max(begun, number + has_output)
         elif folder.status.name in kept:
             begun = max(begun, number)
-    return Remains(claim, text, has_output, begun)
+    return FolderEvidence(saved, text, has_output, begun)
 
 
 def _has_output(folder: JobFolder, names: list[str]) -> bool:
     return any(path.name in names for path in (folder.stdout, folder.stderr, folder.result))
 
 
-def read_tasks(folder: JobFolder) -> Iterator[tuple[int, Remains]]:
+def read_tasks(folder: JobFolder) -> Iterator[tuple[int, FolderEvidence]]:
     """A task has a folder from its start on."""
     for thousand in _numbers_in(folder.tasks):
         for number in _numbers_in(folder.tasks / str(thousand)):
             if number // 1000 == thousand and number < MAX_TASKS:
-                remains = read_remains(folder.task(number))
+                evidence = read_evidence(folder.task(number))
                 yield (
                     number,
-                    remains if remains.claim and remains.claim.task == number else remains._replace(claim=None),
+                    evidence if evidence.saved and evidence.saved.task == number else evidence._replace(saved=None),
                 )
 
 
@@ -138,20 +138,20 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
     try:
         entry = _entry(folder, job)
         drop = read_drop(entry, account.uid, _since_accepted)
-        each = drop.plan.options.each
-        listed = drop.plan.options._replace(each=_since_accepted(each) if each and entry.is_dir() else each)
-        plan = replace(drop.plan, lines=read_each(entry, listed, account))
-        digest = Submission.read(folder.submission).environment if plan.python else None
+        each = drop.spec.options.each
+        listed = drop.spec.options._replace(each=_since_accepted(each) if each and entry.is_dir() else each)
+        spec = replace(drop.spec, lines=read_each(entry, listed, account))
+        digest = Submission.read(folder.submission).environment if spec.python else None
     except Exception as error:  # one bad folder must not stop the rebuild at each start
         _raise_if_passing(error)
         raise SpoolError(explain(error)) from None
     if digest and not environments.is_login(account.name, job.id, job.drop):
         if not (environment := environments.read(account.name, digest)):
-            return replace(drop, plan=replace(plan, obstacle=GONE))
-        plan = replace(
-            plan, options=plan.options.overridden_by(Options(env=environment.given)), environment=environment
+            return replace(drop, spec=replace(spec, obstacle=GONE))
+        spec = replace(
+            spec, options=spec.options.overridden_by(Options(env=environment.given)), environment=environment
         )
-    return replace(drop, plan=plan)
+    return replace(drop, spec=spec)
 
 
 def _since_accepted(name: str) -> str:

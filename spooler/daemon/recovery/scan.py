@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from spooler.daemon.context import Site
-from spooler.daemon.faults import may_pass
-from spooler.daemon.recovery.folder import Remains, names_in, read_remains
-from spooler.daemon.recovery.job_state import Trace
-from spooler.daemon.store.attempt_record import RecordFile
+from spooler.daemon.context import Context
+from spooler.daemon.faults import is_transient
+from spooler.daemon.recovery.folder import FolderEvidence, names_in, read_evidence
+from spooler.daemon.recovery.job_state import RecordEvidence
+from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.system import cgroup, procfs
 from spooler.host.machine import boot_id
@@ -28,63 +28,63 @@ _HIGHEST_UNLISTED = 10**8
 _MOST_TOLD = 20  # of each user's folders that are left alone
 
 
-class Entry(NamedTuple):
+class FoundJob(NamedTuple):
     id: int
     outbox: Outbox
     name: str
-    remains: Remains
-    traces: dict[int, Trace]
+    evidence: FolderEvidence
+    records: dict[int, RecordEvidence]
     """By task; a job's own is under -1."""
 
 
-class Census:
-    def __init__(self, site: Site) -> None:
+class OutboxScan:
+    def __init__(self, context: Context) -> None:
         self.left_alone: Counter[str] = Counter()
         self.unlisted: list[tuple[int, int, str]] = []
         """What the list of owners has to learn."""
-        self._site = site
-        self._is_shared = site.resources.settings.shared
-        self._traces = self._read_records()
+        self._context = context
+        self._is_shared = context.resources.settings.shared
+        self._records = self._read_records()
         self._folders: defaultdict[int, list[tuple[Outbox, str]]] = defaultdict(list)
-        for user in site.users:
+        for user in context.users:
             with user.account.acting():
                 if not os.access(outbox := user.outbox.boxes.outbox, os.R_OK | os.X_OK, effective_ids=True):
                     log.warning("%s cannot be read, so the jobs in it are forgotten", outbox)
                 for name in sorted(names_in(outbox)):
                     if job_id := id_in(name):
                         self._folders[job_id].append((user.outbox, name))
-        self._owners, listed, self._last_lease = site.books.ledger.owners.look_up({*self._folders, *self._traces})
+        self._owners, listed, self._last_lease = context.store.ledger.owners.look_up({*self._folders, *self._records})
         self._has_list = bool(listed)
-        self.last_id = max([listed, *self._traces])
+        self.last_id = max([listed, *self._records])
 
     @property
     def is_empty(self) -> bool:
-        return not self._folders and not self._traces
+        return not self._folders and not self._records
 
-    def _read_records(self) -> dict[int, dict[int, Trace]]:
-        traces: dict[int, dict[int, Trace]] = {}
-        layout = self._site.layout
+    def _read_records(self) -> dict[int, dict[int, RecordEvidence]]:
+        records: dict[int, dict[int, RecordEvidence]] = {}
+        layout = self._context.layout
         for key, attempt in sorted(filter(None, map(attempt_in, os.listdir(layout.records)))):
-            file = RecordFile(layout.record(key, attempt), self._is_shared)
+            file = AttemptRecord(layout.record(key, attempt), self._is_shared)
             is_held, record = file.is_held(), file.read()
             is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and cgroup.members(record.cgroup))
             has_begun = is_alive or record.boot != boot_id() or any((record.started, record.ending, record.stop))
             first = record.started if record.boot == boot_id() and not record.ending else None
-            trace = Trace(
-                attempt, file.booked(), has_begun, is_over=not (is_alive or (first and procfs.is_alive(first)))
+            found = RecordEvidence(
+                attempt, file.granted(), has_begun, is_over=not (is_alive or (first and procfs.is_alive(first)))
             )
-            traces.setdefault(key.id, {})[key.task] = trace
-        return traces
+            records.setdefault(key.id, {})[key.task] = found
+        return records
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[FoundJob]:
         """In the order of their ids."""
         contested = []
-        for job_id in sorted({*self._folders, *self._traces}):
-            traces = self._traces.get(job_id, {})
-            booked = next((trace.booked.user for trace in traces.values() if trace.booked), None)
-            entries = self._believed(job_id, booked or self._owner_of(job_id), traces)
-            if not entries and booked:  # its folder is gone, but it holds what it booked all the same
-                entries = [Entry(job_id, self._site.users[booked].outbox, "job", Remains(), traces)]
+        for job_id in sorted({*self._folders, *self._records}):
+            records = self._records.get(job_id, {})
+            granted = next((record.granted.user for record in records.values() if record.granted), None)
+            entries = self._believed(job_id, granted or self._owner_of(job_id), records)
+            if not entries and granted:  # its folder is gone, but it holds what it booked all the same
+                entries = [FoundJob(job_id, self._context.users[granted].outbox, "job", FolderEvidence(), records)]
             if entries:
                 self.last_id = max(self.last_id, job_id)
             if len(entries) > 1:
@@ -100,14 +100,14 @@ class Census:
             return None
         return owner
 
-    def _believed(self, job_id: int, owner: str | None, traces: dict[int, Trace]) -> list[Entry]:
+    def _believed(self, job_id: int, owner: str | None, records: dict[int, RecordEvidence]) -> list[FoundJob]:
         """One folder at most for each user."""
-        believed: dict[str, Entry] = {}
-        found = [self._read(job_id, *folder, traces) for folder in self._folders.pop(job_id, ())]
+        believed: dict[str, FoundJob] = {}
+        found = [self._read(job_id, *folder, records) for folder in self._folders.pop(job_id, ())]
         for entry in sorted(filter(None, found), key=_doubtfulness):
-            user, claim = entry.outbox.account.name, entry.remains.claim
-            may_be_far = not self._has_list or (claim and not self._is_shared)
-            if claim and (claim.id, disk_name(claim.name), claim.task) != (job_id, entry.name, None):
+            user, saved = entry.outbox.account.name, entry.evidence.saved
+            may_be_far = not self._has_list or (saved and not self._is_shared)
+            if saved and (saved.id, disk_name(saved.name), saved.task) != (job_id, entry.name, None):
                 self._leave(entry, "its status.json is another job's")
             elif owner and owner != user and self._is_shared:
                 self._leave(entry, "that id was not given to its owner")
@@ -116,22 +116,22 @@ class Census:
             elif user in believed:
                 self._leave(entry, "another folder has that id")
             else:
-                believed[user] = entry._replace(name=claim.name) if claim else entry
+                believed[user] = entry._replace(name=saved.name) if saved else entry
         return list(believed.values())
 
-    def _read(self, job_id: int, outbox: Outbox, folder: str, traces: dict[int, Trace]) -> Entry | None:
+    def _read(self, job_id: int, outbox: Outbox, folder: str, records: dict[int, RecordEvidence]) -> FoundJob | None:
         name, path = folder.rpartition("@")[0], outbox.boxes.outbox / folder
         with outbox.account.acting():
             is_folder = name == disk_name(name) and os.path.isdir(path)
-            return Entry(job_id, outbox, name, read_remains(JobFolder(path)), traces) if is_folder else None
+            return FoundJob(job_id, outbox, name, read_evidence(JobFolder(path)), records) if is_folder else None
 
-    def _leave(self, entry: Entry, why: str) -> None:
+    def _leave(self, entry: FoundJob, why: str) -> None:
         user = entry.outbox.account.name
         self.left_alone[user] += 1
         if self.left_alone[user] <= _MOST_TOLD:
             log.warning("%s is left alone, since %s", entry.outbox.boxes.folder(entry.name, entry.id).path, why)
 
-    def _renumbered(self, entry: Entry) -> Entry | None:
+    def _renumbered(self, entry: FoundJob) -> FoundJob | None:
         """Nothing says which of several users had the id, so none keeps it, and none loses a job."""
         old, new = (entry.outbox.boxes.folder(entry.name, number).path for number in (entry.id, self.last_id + 1))
         try:
@@ -139,21 +139,21 @@ class Census:
                 durable.rename(old, new)
                 durable.sync(new.parent)
         except OSError as error:
-            if may_pass(error):
+            if is_transient(error):
                 raise
             self._leave(entry, "several users have a folder with that id")
             return None
         self.last_id += 1
         log.warning("several users have a folder with the id %d, so %s is now job %d", entry.id, old, self.last_id)
-        return entry._replace(id=self.last_id, traces={})
+        return entry._replace(id=self.last_id, records={})
 
-    def _listed(self, entry: Entry) -> Entry:
+    def _listed(self, entry: FoundJob) -> FoundJob:
         if self._owners.get(entry.id) != entry.outbox.account.name:
             self.unlisted.append((entry.id, entry.id, entry.outbox.account.name))
         return entry
 
 
-def _doubtfulness(entry: Entry) -> tuple[bool, bool]:
+def _doubtfulness(entry: FoundJob) -> tuple[bool, bool]:
     """People copy each other's folders, and one from another spool may have the id of a job here."""
-    claim = entry.remains.claim
-    return not claim, not claim or claim.user != entry.outbox.account.name
+    saved = entry.evidence.saved
+    return not saved, not saved or saved.user != entry.outbox.account.name

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from spooler.daemon.recovery.folder import Remains
-from spooler.daemon.recovery.job_state import REBUILT, Ruling, Trace, fate_of
-from spooler.daemon.store.job_spec import Plan
-from spooler.daemon.store.sweep_tasks import Rest, Roster
+from spooler.daemon.recovery.folder import FolderEvidence
+from spooler.daemon.recovery.job_state import REBUILT, AdmissionResult, RecordEvidence, infer_status
+from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options
 from spooler.model.states import State
@@ -23,104 +23,108 @@ from spooler.model.sweep import EACH, MAX_TASKS, Shape
 CHANGED = "its tasks are no longer those that it was accepted with; submit it anew"
 
 _UNSTARTED = (State.QUEUED, State.HELD, State.CANCELLED)
-_LOST = Rest(State.LOST, REBUILT, "the ledger was rebuilt, and nothing tells whether it ran")
+_LOST = UntouchedTasks(State.LOST, REBUILT, "the ledger was rebuilt, and nothing tells whether it ran")
 _MIXED = "the ledger was rebuilt, and nothing tells which tasks were held or cancelled; spoolctl release runs them all"
 _RESTS = {
-    State.QUEUED: Rest(State.QUEUED, "queue", IN_LINE),
-    State.HELD: Rest(State.HELD, "held", ON_HOLD),
-    State.CANCELLED: Rest(State.CANCELLED, "cancelled", "cancelled"),
+    State.QUEUED: UntouchedTasks(State.QUEUED, "queue", IN_LINE),
+    State.HELD: UntouchedTasks(State.HELD, "held", ON_HOLD),
+    State.CANCELLED: UntouchedTasks(State.CANCELLED, "cancelled", "cancelled"),
 }
 
 
-class Found(NamedTuple):
-    claim: Status | None
+class SweepEvidence(NamedTuple):
+    saved: Status | None
     """The sweep's own status.json."""
-    tasks: Mapping[int, Remains]
+    tasks: Mapping[int, FolderEvidence]
     """Of every task that has a folder or a record."""
-    traces: Mapping[int, Trace]
+    records: Mapping[int, RecordEvidence]
     spare_rows: int
     """For tasks that have neither."""
 
     @property
     def counts(self) -> Counter[str]:
-        return Counter(self.claim.tasks if self.claim else None)
+        return Counter(self.saved.tasks if self.saved else None)
 
-    def fits(self, plan: Plan) -> bool:
+    def fits(self, spec: JobSpec) -> bool:
         """False if the options or the list have changed, so that a number may no longer mean the same work."""
-        if not plan.options.is_sweep:
+        if not spec.options.is_sweep:
             return False
         try:
-            roster = _roster(plan)
+            sweep_tasks = _roster(spec)
         except SpoolError:
             return False
-        if self.claim and self.counts.total() != roster.left:
+        if self.saved and self.counts.total() != sweep_tasks.left:
             return False
-        for number, remains in self.tasks.items():
-            if not roster.is_untouched(number):
+        for number, evidence in self.tasks.items():
+            if not sweep_tasks.is_untouched(number):
                 return False
-            line, values = roster.shape.values(number)
-            inputs = ({EACH: plan.lines[line]} if plan.lines else {}) | values
-            if remains.claim and inputs != (remains.claim.inputs or {}):
+            line, values = sweep_tasks.shape.values(number)
+            inputs = ({EACH: spec.lines[line]} if spec.lines else {}) | values
+            if evidence.saved and inputs != (evidence.saved.inputs or {}):
                 return False
         return True
 
-    def stand_in(self, plan: Plan) -> Plan:
+    def stand_in(self, spec: JobSpec) -> JobSpec:
         """A plan that only numbers the tasks, for one that does not fit."""
         first = min(self.tasks, default=0)
         last = min(max(first + self.counts.total() - 1, *self.tasks, 0), MAX_TASKS - 1)
-        return replace(plan, options=Options(array=f"{first}-{last}"), lines=(), obstacle=plan.obstacle or CHANGED)
+        return replace(spec, options=Options(array=f"{first}-{last}"), lines=(), obstacle=spec.obstacle or CHANGED)
 
 
-def _roster(plan: Plan) -> Roster:
-    shape = Shape.of(plan.options.array, plan.options.param, len(plan.lines))
-    return Roster(shape, Rest(), set(), plan.lines.__getitem__)
+def _roster(spec: JobSpec) -> SweepTasks:
+    shape = Shape.of(spec.options.array, spec.options.param, len(spec.lines))
+    return SweepTasks(shape, UntouchedTasks(), set(), spec.lines.__getitem__)
 
 
-def recount(fresh: Status, plan: Plan, found: Found, ruling: Ruling) -> tuple[Status, Rest, list[Status]]:
+def infer_sweep(
+    fresh: Status, spec: JobSpec, found: SweepEvidence, admission: AdmissionResult
+) -> tuple[Status, UntouchedTasks, list[Status]]:
     """The sweep, its untouched tasks, and those that get a row."""
-    roster, claim = _roster(plan), found.claim
-    fresh = fresh._replace(tasks={State.QUEUED.value: roster.left})
+    sweep_tasks, saved = _roster(spec), found.saved
+    fresh = fresh._replace(tasks={State.QUEUED.value: sweep_tasks.left})
     tasks = []
-    for number, remains in found.tasks.items():
-        task = roster.untouched(fresh, number)
-        if plan.obstacle and remains.claim:
-            task = task._replace(inputs=remains.claim.inputs)
-        tasks.append(fate_of(task, remains, found.traces.get(number), ruling))
-    rest, others = _without_folders(roster, found)
+    for number, evidence in found.tasks.items():
+        task = sweep_tasks.untouched(fresh, number)
+        if spec.obstacle and evidence.saved:
+            task = task._replace(inputs=evidence.saved.inputs)
+        tasks.append(infer_status(task, evidence, found.records.get(number), admission))
+    rest, others = _without_folders(sweep_tasks, found)
     for number, (state, code, reason, _) in others.items():
         ended = timestamp() if State(state).is_final else None
-        task = roster.untouched(fresh, number)
+        task = sweep_tasks.untouched(fresh, number)
         tasks.append(task._replace(state=State(state), reason_code=code, reason=reason, ended=ended))
-    if ruling.refusal and not State(rest.state).is_final:
-        rest = Rest(State.CANCELLED, ruling.refusal.code, str(ruling.refusal))
-    elif ruling.doubt and rest.state == State.QUEUED:
-        rest = Rest(State.HELD, REBUILT, ruling.doubt)
-    elif claim and claim.state is State.CANCELLED and rest.state == State.CANCELLED:
-        rest = Rest(State.CANCELLED, claim.reason_code, claim.reason)  # a retry of what it follows goes by the code
-    elif len(tasks) == roster.left:  # a held rest would hold the retries of the others
-        rest = rest if rest.state == State.CANCELLED else Rest()
+    if admission.refusal and not State(rest.state).is_final:
+        rest = UntouchedTasks(State.CANCELLED, admission.refusal.code, str(admission.refusal))
+    elif admission.doubt and rest.state == State.QUEUED:
+        rest = UntouchedTasks(State.HELD, REBUILT, admission.doubt)
+    elif saved and saved.state is State.CANCELLED and rest.state == State.CANCELLED:
+        rest = UntouchedTasks(
+            State.CANCELLED, saved.reason_code, saved.reason
+        )  # a retry of what it follows goes by the code
+    elif len(tasks) == sweep_tasks.left:  # a held rest would hold the retries of the others
+        rest = rest if rest.state == State.CANCELLED else UntouchedTasks()
 
-    sweep = roster.move_rest(fresh, State(rest.state), rest.code, rest.reason, is_kill=False)
+    sweep = sweep_tasks.move_rest(fresh, State(rest.state), rest.code, rest.reason, is_kill=False)
     for task in sorted(tasks, key=lambda task: task.key):
-        sweep = roster.count(sweep, roster.untouched(sweep, task.key.task), task)
-    if claim and claim.state.is_final and (claim.state, claim.tasks) == (sweep.state, sweep.tasks):
-        sweep = sweep._replace(reason_code=claim.reason_code, reason=claim.reason, ended=claim.ended, usage=claim.usage)
+        sweep = sweep_tasks.count(sweep, sweep_tasks.untouched(sweep, task.key.task), task)
+    if saved and saved.state.is_final and (saved.state, saved.tasks) == (sweep.state, sweep.tasks):
+        sweep = sweep._replace(reason_code=saved.reason_code, reason=saved.reason, ended=saved.ended, usage=saved.usage)
     elif sweep.state is State.HELD and rest.code == REBUILT:
         sweep = sweep._replace(reason_code=rest.code, reason=rest.reason)
-    started = (claim and claim.started) or min(filter(None, (task.started for task in tasks)), default=None)
-    return sweep._replace(attempt=claim.attempt if claim else 1, started=started), roster.rest, tasks
+    started = (saved and saved.started) or min(filter(None, (task.started for task in tasks)), default=None)
+    return sweep._replace(attempt=saved.attempt if saved else 1, started=started), sweep_tasks.rest, tasks
 
 
-def _without_folders(roster: Roster, found: Found) -> tuple[Rest, dict[int, Rest]]:
+def _without_folders(sweep_tasks: SweepTasks, found: SweepEvidence) -> tuple[UntouchedTasks, dict[int, UntouchedTasks]]:
     """The state that the tasks without a folder share, and those among them that have another."""
-    if found.claim and found.claim.state is State.COMPLETED:  # its owner has tidied up
-        return Rest(State.COMPLETED, REBUILT, "completed; its folder is gone"), {}
-    absent = roster.left - len(found.tasks)
-    seen = Counter[str](remains.claim.state for remains in found.tasks.values() if remains.claim)
+    if found.saved and found.saved.state is State.COMPLETED:  # its owner has tidied up
+        return UntouchedTasks(State.COMPLETED, REBUILT, "completed; its folder is gone"), {}
+    absent = sweep_tasks.left - len(found.tasks)
+    seen = Counter[str](evidence.saved.state for evidence in found.tasks.values() if evidence.saved)
     waiting = {state: count for state in _UNSTARTED if (count := found.counts[state] - seen[state]) > 0}
     if not waiting:
         return _LOST, {}
-    passed_over = roster.left - roster.count_from(max(found.tasks, default=0)) - max(0, len(found.tasks) - 1)
+    passed_over = sweep_tasks.left - sweep_tasks.count_from(max(found.tasks, default=0)) - max(0, len(found.tasks) - 1)
     unexplained = max(0, absent - sum(waiting.values()))
     (state, *aside) = waiting
     if not aside:
@@ -129,8 +133,12 @@ def _without_folders(roster: Roster, found: Found) -> tuple[Rest, dict[int, Rest
     elif state is State.QUEUED and len(aside) == 1 and not unexplained and waiting[aside[0]] == passed_over:
         rest, other, count = _RESTS[state], _RESTS[aside[0]], passed_over
     else:
-        rest, other, count = Rest(State.HELD, REBUILT, _MIXED), _LOST, unexplained and max(unexplained, passed_over)
+        rest, other, count = (
+            UntouchedTasks(State.HELD, REBUILT, _MIXED),
+            _LOST,
+            unexplained and max(unexplained, passed_over),
+        )
     if count > found.spare_rows:
         return _LOST, {}
-    numbers = (number for number in roster.shape.numbers if number not in found.tasks)
+    numbers = (number for number in sweep_tasks.shape.numbers if number not in found.tasks)
     return rest, dict.fromkeys(itertools.islice(numbers, count), other)

@@ -3,8 +3,8 @@
 import math
 import time
 
-from spooler.daemon.resources.gpu_inventory import Cards
-from spooler.daemon.scheduling.scheduler import Capacity, Wait, misfit, over_cap
+from spooler.daemon.resources.gpu_inventory import GpuInventory
+from spooler.daemon.scheduling.scheduler import Capacity, Wait, over_cap, why_too_large
 from spooler.host import machine
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
@@ -18,7 +18,7 @@ _LEAST_GPU_WEIGHT = 4
 
 
 class Resources:
-    def __init__(self, layout: Layout, settings: Settings, cards: Cards) -> None:
+    def __init__(self, layout: Layout, settings: Settings, cards: GpuInventory) -> None:
         self.settings = settings
         self.cards = cards
         self._layout = layout
@@ -55,9 +55,9 @@ class Resources:
         mem = options.mem or limits.default_mem or (min(*ceilings, capacity.mem) if ceilings else None)
         return Request(cpus, mem, gpus, options.time or limits.default_time or limits.max_time, options.gpu_mem)
 
-    def misfit(self, request: Request, user: str) -> str | None:
+    def why_too_large(self, request: Request, user: str) -> str | None:
         capacity, limits = self.capacity(), self.settings.limits_of(user)
-        if reason := misfit(request, capacity):
+        if reason := why_too_large(request, capacity):
             no_nvml = self.cards.no_nvml
             return f"{reason} ({no_nvml})" if request.gpus and no_nvml and not capacity.cards else reason
         if request.mem and limits.max_mem and request.mem > limits.max_mem:

@@ -22,11 +22,11 @@ FRESH_FOR = 3.0
 _LASTING = ("index", "name", "uuid", "mem", "minor")
 """The fields of a card that are remembered through restarts."""
 
-Owners = Callable[[], Awaitable[Mapping[int, Status]]]
+PidOwners = Callable[[], Awaitable[Mapping[int, Status]]]
 """The running job that each pid belongs to."""
 
 
-class Cards:
+class GpuInventory:
     def __init__(self, known: Iterable[dict[str, Any]], remember: Callable[[list[dict[str, Any]]], None]) -> None:
         self.no_nvml: str | None = None
         self.use: dict[Key, int] = {}
@@ -57,7 +57,7 @@ class Cards:
         unseen = "NVML does not know it" if self._known or (self._checked > 0 and not self.no_nvml) else None
         return tuple(next((card for card in cards if card.index == i), Card(i, trouble=unseen)) for i in indices)
 
-    async def check(self, owners: Owners) -> None:
+    async def check(self, owners: PidOwners) -> None:
         async with self._asking:
             try:
                 found, self.no_nvml = await self._nvml.cards(), None

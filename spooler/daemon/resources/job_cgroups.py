@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from spooler.daemon.scheduling.scheduler import LEAST_COST
-from spooler.daemon.store.attempt_record import RecordFile
+from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.executor.protocol import Cgroup
 from spooler.executor.system import cgroup, kernel_files
 from spooler.host import cgroups, devices, systemd
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _LAUNCHERS = "launchers"
 
 
-class Confinement:
+class JobCgroups:
     def __init__(self, layout: Layout, settings: Settings, is_service: bool = False) -> None:
         self.cgroups: Cgroups | None = None
         self.lack: NoCgroups | None = None
@@ -93,7 +93,9 @@ class Confinement:
     def _is_ruled(self, cards: Sequence[Card]) -> bool:
         return self.denies_devices and all(card.minor is not None for card in cards)
 
-    def enclose(self, status: Status, account: Account, record: RecordFile, cards: Sequence[Card]) -> Cgroup | None:
+    def create_for(
+        self, status: Status, account: Account, record: AttemptRecord, cards: Sequence[Card]
+    ) -> Cgroup | None:
         """The record names the group before it exists, so that no crash can leave one that nobody will remove."""
         try:
             if not (branch := self._branch(account)):

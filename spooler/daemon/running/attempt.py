@@ -8,15 +8,15 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from spooler.daemon.context import Site
-from spooler.daemon.faults import RETRY_AFTER, Trouble, may_pass
-from spooler.daemon.running.kill_timer import Backstop
-from spooler.daemon.running.launcher_pool import Interpreter, Launcher
+from spooler.daemon.context import Context
+from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
+from spooler.daemon.running.kill_timer import KillTimer
+from spooler.daemon.running.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import RELAYING, STOPPING, conclude
-from spooler.daemon.running.prepare import Setting, prepare
+from spooler.daemon.running.prepare import LaunchContext, prepare
 from spooler.daemon.scheduling.scheduler import ends_by
-from spooler.daemon.store.attempt_record import POLL, RecordFile
+from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
 from spooler.executor.system import cgroup, disk, kernel_files, procfs
@@ -38,29 +38,29 @@ _START_PATIENCE = 60.0
 
 
 class Attempt:
-    def __init__(self, site: Site, status: Status) -> None:
+    def __init__(self, context: Context, status: Status) -> None:
         self.key = status.key
-        is_shared = site.resources.settings.shared
-        self.record = RecordFile(site.layout.record(status.key, status.attempt), is_shared)
+        is_shared = context.resources.settings.shared
+        self.record = AttemptRecord(context.layout.record(status.key, status.attempt), is_shared)
         self.cgroup: Cgroup | None = None
         self.orphan: Orphan | None = None
         self.peak_mem = 0
         """The most that the patrol has seen."""
-        self._site = site
-        self._books = site.books
-        self._user = site.users[status.user]
+        self._context = context
+        self._store = context.store
+        self._user = context.users[status.user]
         self._tries = 0
         self._first: protocol.Process | None = None
         self._is_new = False
         """Nothing has been added to its record since it was made."""
         self._began = time.monotonic()
-        self._backstop = (
-            Backstop(self.record, self._user.account.uid, self._user.outbox.folder(status)) if is_shared else None
+        self._kill_timer = (
+            KillTimer(self.record, self._user.account.uid, self._user.outbox.folder(status)) if is_shared else None
         )
 
     @property
     def status(self) -> Status:
-        return self._books.live[self.key]
+        return self._store.live[self.key]
 
     def create_record(self, started: Status) -> None:
         self.record.create(started)
@@ -71,7 +71,7 @@ class Attempt:
         grace = status.grace if grace is None else grace
         self._order(Stop(grace))
         log.info("job %s (%s) is told to stop", status.key, status.name)
-        self._books.change(
+        self._store.change(
             status.becomes(State.RUNNING, STOPPING, f"stopping: TERM, then KILL after {format_duration(grace)}")
         )
 
@@ -81,16 +81,16 @@ class Attempt:
             if not earlier or earlier.grace > grace:
                 self._order(Stop(grace, why, found))
 
-    def tell_of_wait_for_room(self) -> None:
+    def report_disk_wait(self) -> None:
         """A function that has returned stays running for as long as its result does not fit."""
         status = self.status
         with contextlib.suppress(OSError):
             self._first = self._first or self.record.read().started
         waits = bool(self._first and kernel_files.read(f"/proc/{self._first.pid}", "comm") == disk.WAITS_FOR_ROOM)
         if waits and status.reason_code == "running":
-            self._books.change(status.becomes(State.RUNNING, "disk", "waiting for room on the disk for its result"))
+            self._store.change(status.becomes(State.RUNNING, "disk", "waiting for room on the disk for its result"))
         elif not waits and status.reason_code == "disk":
-            self._books.change(status.becomes(State.RUNNING, "running", "running"))
+            self._store.change(status.becomes(State.RUNNING, "running", "running"))
 
     def _order(self, stop: Stop) -> None:
         """The launcher holds the deadline, so the KILL comes even if the daemon is gone by then."""
@@ -114,16 +114,16 @@ class Attempt:
                 os.killpg(spawned.pid, protocol.ORDER_SIGNAL)
 
     def _arm(self, record: Record) -> None:
-        if self._backstop and record.boot == boot_id():
+        if self._kill_timer and record.boot == boot_id():
             if record.sent:
-                self._backstop.arm(ends_by(self.status, record.sent))
+                self._kill_timer.arm(ends_by(self.status, record.sent))
             if record.stop:
-                self._backstop.arm(time.monotonic() + record.stop.grace + protocol.TO_FETCH * bool(self.status.dask))
+                self._kill_timer.arm(time.monotonic() + record.stop.grace + protocol.TO_FETCH * bool(self.status.dask))
 
     async def _unless_given_up(self, waiting: Coroutine[Any, Any, bool]) -> bool:
-        if not self._backstop:
+        if not self._kill_timer:
             return await waiting
-        tasks = asyncio.create_task(waiting), asyncio.create_task(self._backstop.given_up.wait())
+        tasks = asyncio.create_task(waiting), asyncio.create_task(self._kill_timer.given_up.wait())
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             return tasks[0].done() and tasks[0].result()
@@ -131,26 +131,26 @@ class Attempt:
             for task in tasks:
                 task.cancel()
 
-    async def run(self, booked: asyncio.Event | None) -> Status:
+    async def run(self, committed: asyncio.Event | None) -> Status:
         """Returns the final status, for the caller to book, once no process of the attempt is left."""
-        if booked:
-            await booked.wait()
-        trouble = Trouble(f"see to job {self.key}")
+        if committed:
+            await committed.wait()
+        trouble = OngoingFault(f"see to job {self.key}")
         notes = asyncio.create_task(self._pass_on_notes()) if self.status.dask else None
         while True:
             try:
-                record, failure = await self._until_over(adopted=not booked)
-                record = await self._wind_up(record)
+                record, failure = await self._until_over(adopted=not committed)
+                record = await self._clean_up(record)
                 break
             except OSError as error:
                 trouble.report(error)
                 await asyncio.sleep(RETRY_AFTER)
         if notes:
             notes.cancel()
-        if self._backstop:
-            self._backstop.disarm()
-            if self._backstop.forced and record.ending:
-                record = record._replace(ending=record.ending._replace(stopped=self._backstop.forced))
+        if self._kill_timer:
+            self._kill_timer.disarm()
+            if self._kill_timer.forced and record.ending:
+                record = record._replace(ending=record.ending._replace(stopped=self._kill_timer.forced))
         if failure:
             return self.status.becomes(State.FAILED, failure.code, str(failure))
         seen = self.orphan.usage if self.orphan else Usage()
@@ -167,9 +167,9 @@ class Attempt:
             with contextlib.suppress(OSError, SpoolError), self._user.account.acting():
                 note = decode(read_start(self._user.outbox.folder(self.status).note, 300))
                 if (status := self.status).reason_code == RELAYING and note.startswith("running"):
-                    self._books.change(status.becomes(State.RUNNING, "running", note, started=timestamp()))
+                    self._store.change(status.becomes(State.RUNNING, "running", note, started=timestamp()))
                 elif status.reason_code == RELAYING and note != status.reason:
-                    self._books.change(status.becomes(State.RUNNING, RELAYING, note))
+                    self._store.change(status.becomes(State.RUNNING, RELAYING, note))
 
     async def _until_over(self, adopted: bool) -> tuple[Record, Refused | None]:
         if adopted:
@@ -187,63 +187,63 @@ class Attempt:
                 await self._empty(record)
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
-                self._books.change(self.status._replace(started=timestamp()))
+                self._store.change(self.status._replace(started=timestamp()))
             try:
                 await self._launch()
             except Exception as error:  # whatever one job's plan provokes must not stop the daemon
                 # Others are waiting for what this job has booked, so its owner's full quota cannot hold that for ever.
-                if may_pass(error) and not (self._backstop and time.monotonic() > self._began + _START_PATIENCE):
+                if is_transient(error) and not (self._kill_timer and time.monotonic() > self._began + _START_PATIENCE):
                     raise
                 failure = error if isinstance(error, Refused) else Refused("cannot_start", explain(error))
                 return self.record.read(), failure
 
     def _has_given_up(self) -> bool:
-        return bool(self._backstop and self._backstop.given_up.is_set())
+        return bool(self._kill_timer and self._kill_timer.given_up.is_set())
 
     async def _empty(self, record: Record) -> None:
         """Only the kernel's word that no process is left frees what the attempt booked."""
         while record.cgroup and not cgroup.remove(record.cgroup):
             cgroup.kill(record.cgroup)
             await asyncio.sleep(POLL)
-        if self._backstop and not record.cgroup:
-            await self._backstop.sweep()
+        if self._kill_timer and not record.cgroup:
+            await self._kill_timer.sweep()
 
-    async def _prepare(self) -> tuple[Interpreter, Launch]:
-        site, user = self._site, self._user
-        if site.confinement.renew_scope():
-            for other in site.users:
+    async def _prepare(self) -> tuple[LauncherKey, Launch]:
+        context, user = self._context, self._user
+        if context.job_cgroups.renew_scope():
+            for other in context.users:
                 other.launchers.dismiss_idle()
-        plan = self._books.ledger.plan(self.key.id)
-        login = await site.login_for(user, plan)
-        status, known = self.status, {card.index: card for card in reversed(site.resources.capacity().cards)}
+        spec = self._store.ledger.spec(self.key.id)
+        login = await context.login_for(user, spec)
+        status, known = self.status, {card.index: card for card in reversed(context.resources.capacity().cards)}
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
-        seen, max_output = site.confinement.cards_as_seen(cards), site.resources.settings.limits_output
-        shape = None if status.task is None else self._books.roster(status.id).shape
-        setting = Setting(site.layout.root, max_output, seen, self._followed(), shape)
+        seen, max_output = context.job_cgroups.cards_as_seen(cards), context.resources.settings.limits_output
+        shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
+        setting = LaunchContext(context.layout.root, max_output, seen, self._followed(), shape)
         with user.account.acting():
-            interpreter, launch = prepare(status, plan, login, user.outbox, setting)
+            interpreter, launch = prepare(status, spec, login, user.outbox, setting)
         if status.attempt > 1:
             user.outbox.put_away_last_attempt(status)
-        self.cgroup = site.confinement.enclose(status, user.account, self.record, cards)
-        is_lone = status.task is None and not status.dask and not self._books.waiting[status.user]
+        self.cgroup = context.job_cgroups.create_for(status, user.account, self.record, cards)
+        is_lone = status.task is None and not status.dask and not self._store.waiting[status.user]
         return interpreter, launch._replace(cgroup=self.cgroup, is_lone=is_lone)
 
     def _followed(self) -> dict[str, str]:
         """The folders of the jobs whose results a function may be given, by id and by ticket."""
-        whole = self._books.live[Key(self.key.id)]
+        whole = self._store.live[Key(self.key.id)]
         if not whole.after:
             return {}
-        roster = self._books.roster(whole.id) if whole.tasks else None
-        if roster and roster.followed is not None:
-            return roster.followed
-        jobs = filter(None, (self._books.get(Key.of(job)) for job in whole.after if whole.kind == "function"))
+        sweep_tasks = self._store.sweep_tasks(whole.id) if whole.tasks else None
+        if sweep_tasks and sweep_tasks.followed is not None:
+            return sweep_tasks.followed
+        jobs = filter(None, (self._store.get(Key.of(job)) for job in whole.after if whole.kind == "function"))
         followed = {
             name: str(self._user.outbox.folder(job).path)
             for job in jobs
             for name in (str(job.key), *[job.drop] * (job.task is None))
         }
-        if roster:
-            roster.followed = followed
+        if sweep_tasks:
+            sweep_tasks.followed = followed
         return followed
 
     async def _launch(self) -> None:
@@ -251,12 +251,12 @@ class Attempt:
         interpreter, launch = await self._prepare()
         account, launchers = self._user.account, self._user.launchers
         idle = None if self._tries else launchers.take_idle(interpreter)
-        launcher = idle or Launcher(account, interpreter, self._site.confinement.placer(account))
-        is_swept = self._backstop and not self.cgroup
+        launcher = idle or Launcher(account, interpreter, self._context.job_cgroups.placer(account))
+        is_swept = self._kill_timer and not self.cgroup
         is_free = False
         try:
             self.record.append(spawned=launcher.identity, sent=time.monotonic())
-            if self._backstop:
+            if self._kill_timer:
                 self._arm(self.record.read())
             descriptor = self.record.lock()
             try:
@@ -276,7 +276,7 @@ class Attempt:
                 launcher.dismiss()
         if is_free and self._tries < _LAUNCHERS_TO_TRY:
             return
-        code, words = (0, "") if is_free else await launcher.last_words()
+        code, words = (0, "") if is_free else await launcher.exit_and_error()
         record = self.record.read()
         was_broken = not launcher.served and code is not None and code >= 0
         if not (record.started or record.stop or self.record.is_held()) and (
@@ -285,7 +285,7 @@ class Attempt:
             cause = words or f"it exited with code {code}"
             raise Refused("bad_interpreter", f"{interpreter.argv[0]} cannot run jobs: {cause}")
 
-    async def _wind_up(self, record: Record) -> Record:
+    async def _clean_up(self, record: Record) -> Record:
         """The launcher is done or dead. What it left undone falls to the daemon."""
         if record.boot != boot_id():
             return record
@@ -293,9 +293,9 @@ class Attempt:
             status = self.status
             log.warning("the launcher of job %s (%s) died", status.key, status.name)
             if status.reason_code != STOPPING:
-                self._books.change(status.becomes(State.RUNNING, "launcher_died", "running, but its launcher died"))
-            self.orphan = Orphan(status, self.record, self._user.outbox, self._site.resources.settings.limits_output)
-            record = await self.orphan.see_out(record.started, record.cgroup)
+                self._store.change(status.becomes(State.RUNNING, "launcher_died", "running, but its launcher died"))
+            self.orphan = Orphan(status, self.record, self._user.outbox, self._context.resources.settings.limits_output)
+            record = await self.orphan.supervise(record.started, record.cgroup)
         await self._empty(record)
         if record.ending and record.ending.interrupted:
             # If that TERM was a shutdown's, ours is on its way, and the next daemon will know by the boot id.

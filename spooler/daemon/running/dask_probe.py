@@ -12,7 +12,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable
 
-from spooler.daemon.context import Site
+from spooler.daemon.context import Context
 from spooler.daemon.running.prepare import surroundings
 from spooler.daemon.scheduling.scheduler import Reach
 from spooler.executor.paths import BOOT
@@ -24,8 +24,8 @@ _MOST_EACH = 16
 
 
 class Clusters:
-    def __init__(self, site: Site, tasks: asyncio.TaskGroup, on_change: Callable[[], None]) -> None:
-        self._site = site
+    def __init__(self, context: Context, tasks: asyncio.TaskGroup, on_change: Callable[[], None]) -> None:
+        self._context = context
         self._tasks = tasks
         self._on_change = on_change
         self._reach: dict[str, dict[str, Reach]] = {}
@@ -41,7 +41,7 @@ class Clusters:
             assert job.dask
             self._wanted.add((job.user, job.dask))
             known = self._reach.setdefault(job.user, {})
-            if job.dask not in known and len(known) < _MOST_EACH and not self._site.users[job.user].barred:
+            if job.dask not in known and len(known) < _MOST_EACH and not self._context.users[job.user].barred:
                 known[job.dask] = Reach()
                 self._tasks.create_task(self._watch(job, job.dask))
 
@@ -59,18 +59,18 @@ class Clusters:
             self._on_change()
 
     async def _listen(self, job: Status, cluster: str) -> None:
-        site, user = self._site, self._site.users[job.user]
-        plan = site.books.ledger.plan(job.id)
-        login = await site.login_for(user, plan)
+        context, user = self._context, self._context.users[job.user]
+        spec = context.store.ledger.spec(job.id)
+        login = await context.login_for(user, spec)
         with user.account.acting():
-            _, python, env = surroundings(job, plan, login, user.outbox)
+            _, python, env = surroundings(job, spec, login, user.outbox)
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
         process = None
         try:
             with theirs:
                 quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-                placer = site.confinement.placer(user.account)
+                placer = context.job_cgroups.placer(user.account)
                 process = user.account.start([python, BOOT, "--probe", cluster], env, placer, stdin=theirs, **quiet)
             wanted_at = time.monotonic()
             while time.monotonic() < wanted_at + _KEPT_FOR:

@@ -7,7 +7,7 @@ import math
 import os
 import signal
 
-from spooler.daemon.store.attempt_record import POLL, RecordFile
+from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.executor import protocol
 from spooler.executor.protocol import Stop
 from spooler.executor.system import cgroup, procfs
@@ -20,8 +20,8 @@ SLACK = 5.0
 _LAUNCHERS_LAST_CHANCE = 30.0
 
 
-class Backstop:
-    def __init__(self, record: RecordFile, uid: int, folder: JobFolder) -> None:
+class KillTimer:
+    def __init__(self, record: AttemptRecord, uid: int, folder: JobFolder) -> None:
         self.forced: str | None = None
         """Why the job was killed, if the daemon had to do it."""
         self.given_up = asyncio.Event()

@@ -25,7 +25,7 @@ _MOST_SERVED = 10_000  # libc keeps every value that a launcher's variables have
 
 
 @dataclass(frozen=True)
-class Interpreter:
+class LauncherKey:
     """What a launcher is started as. Jobs that agree on this can follow each other in one launcher."""
 
     argv: tuple[str, ...]
@@ -33,16 +33,16 @@ class Interpreter:
 
     @classmethod
     @functools.cache
-    def for_commands(cls) -> "Interpreter":
+    def for_commands(cls) -> "LauncherKey":
         return cls((sys.executable, "-I", "-S", "-X", "utf8", BOOT), tuple(libraries().items()))
 
     @classmethod
-    def for_functions(cls, python: str, environment: dict[str, str], preload: Sequence[str]) -> "Interpreter":
+    def for_functions(cls, python: str, environment: dict[str, str], preload: Sequence[str]) -> "LauncherKey":
         return cls((python, BOOT, spare_cloudpickle(), *preload), tuple(sorted(environment.items())))
 
 
 class Launcher:
-    def __init__(self, account: Account, interpreter: Interpreter, place: Callable[[int], None] | None) -> None:
+    def __init__(self, account: Account, interpreter: LauncherKey, place: Callable[[int], None] | None) -> None:
         self.interpreter = interpreter
         self.served = 0
         self._said = b""
@@ -83,7 +83,7 @@ class Launcher:
                 await asyncio.sleep(0.01)  # the user's interpreter may chatter without end
         return False
 
-    async def last_words(self) -> tuple[int | None, str]:
+    async def exit_and_error(self) -> tuple[int | None, str]:
         """How a launcher that has closed its socket exited, and the last line of its stderr."""
         for _ in range(100):
             if self._process.poll() is not None:
@@ -101,13 +101,13 @@ class Launcher:
             asyncio.get_running_loop().call_later(0.5, self._reap)
 
 
-class Launchers:
+class LauncherPool:
     """One user's."""
 
     def __init__(self) -> None:
         self._idle: dict[Launcher, asyncio.TimerHandle] = {}
 
-    def take_idle(self, interpreter: Interpreter) -> Launcher | None:
+    def take_idle(self, interpreter: LauncherKey) -> Launcher | None:
         for launcher in reversed(self._idle):
             if launcher.interpreter == interpreter:
                 self._idle.pop(launcher).cancel()
@@ -129,7 +129,7 @@ class Launchers:
         """Gives the idle ones a moment to go, so that their cgroup can be removed."""
         idle = list(self._idle)
         self.dismiss_idle()
-        await asyncio.gather(*(launcher.last_words() for launcher in idle))
+        await asyncio.gather(*(launcher.exit_and_error() for launcher in idle))
 
     def _dismiss(self, launcher: Launcher) -> None:
         self._idle.pop(launcher).cancel()

@@ -12,7 +12,7 @@ from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import BUSY_POLL, FRESH_FOR, IDLE_POLL
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.wakeup import Bell
+from spooler.daemon.wakeup import Wakeup
 from spooler.executor import protocol
 from spooler.executor.system import cgroup, procfs
 from spooler.host import processes
@@ -24,12 +24,12 @@ _WAITS_EVERY = 5.0
 _GPU_GRACE = 5.0  # the card's other jobs are short of what this one took
 
 
-class Patrol:
+class LimitPoller:
     def __init__(self, dispatcher: Dispatcher, resources: Resources) -> None:
         self._dispatcher = dispatcher
         self._resources = resources
         self._cards = resources.cards
-        self._look_at_cards = Bell()
+        self._look_at_cards = Wakeup()
         self._looked_at_cards = asyncio.Event()
         self._look_at_jobs = asyncio.Event()
         self._is_busy = False
@@ -48,7 +48,7 @@ class Patrol:
         self._waits = asyncio.get_running_loop().call_later(_WAITS_EVERY, self._look_for_waits) if attempts else None
         for attempt in attempts:
             if attempt.status.kind == "function":
-                attempt.tell_of_wait_for_room()
+                attempt.report_disk_wait()
 
     async def next_look_at_cards(self) -> None:
         self._look_at_cards.set()

@@ -10,7 +10,7 @@ from spooler.host.login import Login, fingerprint, log_in
 log = logging.getLogger(__name__)
 
 
-class Logins:
+class LoginCache:
     def __init__(self) -> None:
         self._login: asyncio.Future[Login] | None = None
         self._fingerprint: list[int] = []

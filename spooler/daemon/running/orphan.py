@@ -7,7 +7,7 @@ import os
 import signal
 import time
 
-from spooler.daemon.store.attempt_record import POLL, RecordFile
+from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Process, Record, Stop
@@ -21,7 +21,7 @@ _SEARCH_EVERY = 5.0
 
 
 class Orphan:
-    def __init__(self, status: Status, record: RecordFile, outbox: Outbox, max_output: int) -> None:
+    def __init__(self, status: Status, record: AttemptRecord, outbox: Outbox, max_output: int) -> None:
         self.pids: list[int] = []
         self.usage = Usage()
         self._status = status
@@ -30,7 +30,7 @@ class Orphan:
         self._account = outbox.account
         self._max_output = max_output
 
-    async def see_out(self, first: Process, group: Cgroup | None) -> Record:
+    async def supervise(self, first: Process, group: Cgroup | None) -> Record:
         strays = Strays(first, self._account.uid, self._folder.path)
         memory = cgroup.PeakMemory(group) if group else None
         search_at, termed_at = 0.0, math.inf

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spooler.daemon.running import slurm_env
-from spooler.daemon.running.launcher_pool import Interpreter
-from spooler.daemon.store.job_spec import Plan
+from spooler.daemon.running.launcher_pool import LauncherKey
+from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.protocol import CallFiles, Launch, Relay
 from spooler.host.login import Login
@@ -27,7 +27,7 @@ OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 @dataclass(frozen=True)
-class Setting:
+class LaunchContext:
     spool: Path
     max_output: int
     cards: Sequence[int]
@@ -37,9 +37,11 @@ class Setting:
     """Of a task's sweep."""
 
 
-def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: Setting) -> tuple[Interpreter, Launch]:
+def prepare(
+    status: Status, spec: JobSpec, login: Login, outbox: Outbox, setting: LaunchContext
+) -> tuple[LauncherKey, Launch]:
     """Called with the owner's rights. A task has a folder of its own, and finds the drop's files in its sweep's."""
-    options, folder, account = plan.options, outbox.folder(status), outbox.account
+    options, folder, account = spec.options, outbox.folder(status), outbox.account
     bundle = outbox.boxes.folder(status.name, status.id)
     values = {"id": str(status.id)}
     if status.task is not None and os.path.isdir(bundle.where):
@@ -47,7 +49,7 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         values |= {"task": str(status.task), "dir": folder.where, **(status.inputs or {})}
     if not os.path.isdir(folder.where):
         raise Refused("cannot_start", f"its folder is gone: {folder.path}")
-    cwd, python, env = surroundings(status, plan, login, outbox)
+    cwd, python, env = surroundings(status, spec, login, outbox)
     given = {name: fill(text, values) if setting.shape else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
     env |= mpi.settings_for(env, len(status.allocation.cpus))
@@ -57,14 +59,14 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
         "SPOOL_JOB_DIR": folder.where,
         "SPOOL_ATTEMPT": str(status.attempt),
         **{variable_of(name): value for name, value in values.items()},
-        **(slurm_env.variables(status, cwd, setting.shape) if plan.is_for_slurm else {}),
+        **(slurm_env.variables(status, cwd, setting.shape) if spec.is_for_slurm else {}),
     }
     cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, setting.cards))}  # empty means none, and unset all
     if status.allocation.gpus:
         cards["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
     own |= cards
     env |= cards if options.preload else {}  # a library may read them as it is imported
-    argv = _argv(plan, bundle, folder, python, values if setting.shape else None)
+    argv = _argv(spec, bundle, folder, python, values if setting.shape else None)
     files = CallFiles(
         bundle.at(JobFolder.map),
         bundle.at(JobFolder.function),
@@ -111,43 +113,45 @@ def prepare(status: Status, plan: Plan, login: Login, outbox: Outbox, setting: S
             note=str(folder.note),
         )
         here = launch._replace(argv=[], call=list(files), env=own, cwd=str(folder.path), time=None)
-        return Interpreter.for_functions(python, env, ["distributed"]), here._replace(relay=relay._asdict())
-    return Interpreter.for_commands() if argv else Interpreter.for_functions(python, env, options.preload), launch
+        return LauncherKey.for_functions(python, env, ["distributed"]), here._replace(relay=relay._asdict())
+    return LauncherKey.for_commands() if argv else LauncherKey.for_functions(python, env, options.preload), launch
 
 
-def surroundings(status: Status, plan: Plan, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
+def surroundings(status: Status, spec: JobSpec, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
     """The directory, the Python, and the environment as far as it is the same for all of a job's tasks."""
-    options, account = plan.options, outbox.account
+    options, account = spec.options, outbox.account
     cwd = outbox.boxes.folder(status.name, status.id).where
     cwd = os.path.join(cwd, account.expand(options.cwd)) if options.cwd and options.cwd != "." else cwd
     # A submitter may lack these, and the job must not be left to guess.
     identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
     # Python holds back what it prints to a file, and the logs should show it as it comes.
     inherited = login.environment
-    if plan.is_for_slurm:  # those of a job or a cluster that it was submitted from
+    if spec.is_for_slurm:  # those of a job or a cluster that it was submitted from
         inherited = {name: value for name, value in inherited.items() if not name.startswith("SLURM_")}
     env = {"PYTHONUNBUFFERED": "1", **identity, **inherited, **options.env}
     env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
-    python = plan.python or sys.executable
+    python = spec.python or sys.executable
     if options.python:
         python = _find_python(account.expand(options.python), cwd, env)
         env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path(env)])
     elif (
-        plan.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
+        spec.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
     ):
         env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
     return cwd, python, env
 
 
-def _argv(plan: Plan, bundle: JobFolder, folder: JobFolder, python: str, values: Mapping[str, str] | None) -> list[str]:
-    words = fill_command(plan.words(), values) if values else plan.words()
-    if not plan.script:
+def _argv(
+    spec: JobSpec, bundle: JobFolder, folder: JobFolder, python: str, values: Mapping[str, str] | None
+) -> list[str]:
+    words = fill_command(spec.words(), values) if values else spec.words()
+    if not spec.script:
         return words
-    script = bundle.path / plan.script[0]
+    script = bundle.path / spec.script[0]
     if cleaned := cleaned_text(script):
         script = folder.cleaned_script
         durable.replace(script, cleaned, synced=False)
-    return [*(plan.script_interpreter or [python]), str(script), *words]
+    return [*(spec.script_interpreter or [python]), str(script), *words]
 
 
 def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:

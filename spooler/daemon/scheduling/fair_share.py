@@ -7,7 +7,7 @@ from spooler.daemon.scheduling.scheduler import Capacity
 from spooler.model.status import Request
 
 
-class Shares:
+class FairShare:
     """Pure but for its own memory: the time is an argument."""
 
     def __init__(self, use: Mapping[str, float], now: float) -> None:

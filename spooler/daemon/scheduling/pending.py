@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from spooler.daemon.scheduling.scheduler import Wait
-from spooler.daemon.store.jobs import Books
+from spooler.daemon.store.jobs import JobStore
 from spooler.model.states import State
 from spooler.model.status import IN_LINE, Request, Status, seconds_of
 from spooler.model.target import Key
@@ -22,11 +22,11 @@ _EXPLAINED = 20
 _Lane = tuple[str, int, Request, float, tuple[int | str, ...]]
 
 
-class Backlog:
+class PendingJobs:
     """A sweep stands here for its untouched tasks. One that has a status of its own is filed like a job."""
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
+    def __init__(self, store: JobStore) -> None:
+        self._store = store
         self._changed: dict[Key, None] = {}
         """Not a set: a restart notes a long queue in order, and sorting that costs next to nothing."""
         self._lanes: dict[_Lane, list[Key]] = {}
@@ -44,7 +44,7 @@ class Backlog:
 
     def reconsider(self, job: Status) -> None:
         """For when a job that this one follows is to run again."""
-        for part in (job, *(self._books.live_tasks(job.id) if job.tasks and not job.state.is_final else ())):
+        for part in (job, *(self._store.live_tasks(job.id) if job.tasks and not job.state.is_final else ())):
             self._awaited.pop(part.key, None)
             self.note(part.key)
 
@@ -62,8 +62,8 @@ class Backlog:
         return map(self._in_line, self._lanes.values())
 
     def _in_line(self, keys: Iterable[Key]) -> Iterator[Status]:
-        for job in map(self._books.live.__getitem__, keys):
-            yield from self._books.roster(job.id).in_line(job) if job.tasks else (job,)
+        for job in map(self._store.live.__getitem__, keys):
+            yield from self._store.sweep_tasks(job.id).in_line(job) if job.tasks else (job,)
 
     def wants_cards(self) -> bool:
         return any(job.booking.gpus for job in self.firsts())
@@ -72,7 +72,7 @@ class Backlog:
         return bool(self._lanes)
 
     def firsts(self) -> Iterator[Status]:
-        return (job for keys in self._lanes.values() if (job := self._books.live.get(keys[0])))
+        return (job for keys in self._lanes.values() if (job := self._store.live.get(keys[0])))
 
     def explain(self, waits: Mapping[Key, Wait] | Wait) -> None:
         """Each wait is that of a lane's first job, or one is everybody's."""
@@ -82,7 +82,7 @@ class Backlog:
             self._waits = {lane: wait for key, wait in waits.items() if (lane := self._lane_for(key))}
         for lane, wait in self._waits.items():
             for key in self._lanes[lane][:_EXPLAINED]:
-                self._give_reason(self._books.live[key], wait.code, wait.reason)
+                self._give_reason(self._store.live[key], wait.code, wait.reason)
 
     def explained(self, status: Status) -> Status:
         """With the reason of the moment, which for a job far down a lane is not on the disk."""
@@ -90,7 +90,7 @@ class Backlog:
             return status
         if (lane := self._lane_for(status.key)) and (wait := self._waits.get(lane)):
             return status._replace(reason_code=wait.code, reason=wait.reason)
-        if status.key not in self._books.live and (sweep := self._books.live.get(Key(status.id))):
+        if status.key not in self._store.live and (sweep := self._store.live.get(Key(status.id))):
             return (
                 status._replace(reason_code=sweep.reason_code, reason=sweep.reason)
                 if sweep.reason_code == DEPENDENCY
@@ -99,16 +99,16 @@ class Backlog:
         return status
 
     def _lane_for(self, key: Key) -> _Lane | None:
-        return self._lane_of.get(key if key in self._books.live else Key(key.id))
+        return self._lane_of.get(key if key in self._store.live else Key(key.id))
 
     def _is_queued(self, status: Status) -> bool:
         if status.tasks:
-            roster = self._books.roster(status.id)
-            return roster.rest.state == State.QUEUED and roster.left > 0
+            sweep_tasks = self._store.sweep_tasks(status.id)
+            return sweep_tasks.rest.state == State.QUEUED and sweep_tasks.left > 0
         return status.state is State.QUEUED
 
     def _file(self, key: Key, now: float) -> None:
-        status = self._books.live.get(key)
+        status = self._store.live.get(key)
         lane = None
         if status and self._is_queued(status):
             if self._is_free_of_others(status) and self._has_backed_off(status, now):
@@ -121,7 +121,7 @@ class Backlog:
             if status and lane and status.reason_code in (DEPENDENCY, "backoff"):
                 self._give_reason(status, "queue", IN_LINE)
         if followed := self._followers.get(key.id):
-            is_over = not status or self._books.has_ended_untouched(status)
+            is_over = not status or self._store.has_ended_untouched(status)
             for other in () if not is_over else [key] if key.is_task else list(followed):
                 for follower in followed.pop(other, ()) if self._has_ended(other) else ():
                     self._strike_off(follower, other)
@@ -130,7 +130,7 @@ class Backlog:
                 del self._followers[key.id]
 
     def _has_ended(self, key: Key) -> bool:
-        return not (status := self._books.get(key)) or status.state.is_final
+        return not (status := self._store.get(key)) or status.state.is_final
 
     def _move(self, key: Key, lane: _Lane | None) -> None:
         if old := self._lane_of.pop(key, None):
@@ -148,7 +148,7 @@ class Backlog:
 
     def _is_free_of_others(self, status: Status) -> bool:
         """A task follows what its sweep does, until it has once started."""
-        whole = self._books.live[Key(status.id)] if status.task is not None and status.attempt == 1 else status
+        whole = self._store.live[Key(status.id)] if status.task is not None and status.attempt == 1 else status
         if not whole.after and not whole.after_any:
             return True
         if (key := status.key) not in self._awaited:
@@ -158,7 +158,7 @@ class Backlog:
                     self._strike_off(key, other)
                 else:
                     self._followers.setdefault(other.id, {}).setdefault(other, set()).add(key)
-        if key not in self._books.live or not self._is_queued(self._books.live[key]):
+        if key not in self._store.live or not self._is_queued(self._store.live[key]):
             return False
         if awaited := self._awaited[key]:
             first, must_complete = next(iter(awaited.items()))
@@ -170,13 +170,13 @@ class Backlog:
 
     def _strike_off(self, follower: Key, ended: Key) -> None:
         must_complete = self._awaited.get(follower, {}).pop(ended, False)
-        status, other = self._books.live.get(follower), self._books.get(ended)
+        status, other = self._store.live.get(follower), self._store.get(ended)
         if must_complete and status and self._is_queued(status) and other and other.state is not State.COMPLETED:
             reason = f"job {ended}, which had to complete first, ended {other.state}"
             if status.tasks:
-                self._books.change_untouched(status.id, State.CANCELLED, DEPENDENCY, reason)
+                self._store.change_untouched(status.id, State.CANCELLED, DEPENDENCY, reason)
             else:
-                self._books.change(status.becomes(State.CANCELLED, DEPENDENCY, reason))
+                self._store.change(status.becomes(State.CANCELLED, DEPENDENCY, reason))
 
     def _has_backed_off(self, status: Status, now: float) -> bool:
         if not status.retry_at:
@@ -188,4 +188,4 @@ class Backlog:
 
     def _give_reason(self, status: Status, code: str, reason: str) -> None:
         if status.state is State.QUEUED and (status.reason_code, status.reason) != (code, reason):
-            self._books.change(status.becomes(State.QUEUED, code, reason))
+            self._store.change(status.becomes(State.QUEUED, code, reason))

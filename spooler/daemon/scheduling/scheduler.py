@@ -60,7 +60,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Standing:
+class UserState:
     use: float = 0.0
     """In CPU-seconds, with the past faded."""
     caps: UserLimits = field(default_factory=UserLimits)
@@ -93,7 +93,7 @@ def ends_by(job: Status, started: float) -> float:
     return started + (job.booking.time or math.inf) + job.grace
 
 
-def misfit(request: Request, capacity: Capacity) -> str | None:
+def why_too_large(request: Request, capacity: Capacity) -> str | None:
     """Why a request could not be met even on an idle machine with all its cards in service."""
     if request.gpus > len(capacity.cards):
         return f"asks for {plural(request.gpus, 'GPU')}, and the spool has {len(capacity.cards) or 'none'}"
@@ -198,7 +198,7 @@ class _Reservation:
 class _Turn:
     """One user's place in a pass."""
 
-    def __init__(self, standing: Standing, running: Iterable[Running], capacity: Capacity) -> None:
+    def __init__(self, standing: UserState, running: Iterable[Running], capacity: Capacity) -> None:
         self.standing = standing
         self.heads: list[tuple[int, Key, Status, Iterator[Status]]] = []
         self._capacity = capacity
@@ -282,7 +282,7 @@ def schedule(
     running: Sequence[Running],
     capacity: Capacity,
     now: float,
-    users: Callable[[str], Standing] = lambda _: Standing(),
+    users: Callable[[str], UserState] = lambda _: UserState(),
 ) -> Decisions:
     """A lane is jobs of one user, one priority and one request, in order of arrival. A limited sweep has its own.
 
@@ -309,7 +309,9 @@ def schedule(
         if wait := turn.limit_of_group(job):
             decisions.waits[key] = wait
             continue
-        if reason := misfit(request, capacity) or over_cap(request, turn.standing.caps):  # lowered since its acceptance
+        if reason := why_too_large(request, capacity) or over_cap(
+            request, turn.standing.caps
+        ):  # lowered since its acceptance
             decisions.waits[key] = Wait("too_large", reason)
             continue
         if wait := turn.obstacle(request, free.pick_cards(request)):

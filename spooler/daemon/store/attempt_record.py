@@ -20,7 +20,7 @@ _OURS = ("format", "boot", "cgroup", "sent", "stop")
 _MODE = os.O_RDWR | os.O_APPEND
 
 
-class Booked(NamedTuple):
+class Granted(NamedTuple):
     """What an attempt was given, for a rebuild of the ledger: its status.json comes late, and is its owner's."""
 
     user: str
@@ -31,20 +31,20 @@ class Booked(NamedTuple):
     is_relayed: bool
 
 
-class RecordFile:
+class AttemptRecord:
     """The owner of a job can write to its record. So on a shared spool, what the daemon puts there it also keeps in a
     **booking**, a file that it hands to no one, and reads back from there.
     """
 
     def __init__(self, path: Path, is_shared: bool) -> None:
         self.path = str(path)
-        self.booking = f"{path}.booking" if is_shared else None
-        self.paths = [self.booking, self.path] if self.booking else [self.path]
+        self.trusted_copy = f"{path}.booking" if is_shared else None
+        self.paths = [self.trusted_copy, self.path] if self.trusted_copy else [self.path]
 
     def create(self, job: Status) -> None:
         """Not synced: after a reboot the attempt is lost, whether its record is there or not."""
-        booked = Booked(job.user, job.started, job.request, job.allocation, job.grace, bool(job.dask))
-        header = protocol.line(format=protocol.FORMAT, boot=boot_id(), booked=booked)
+        granted = Granted(job.user, job.started, job.request, job.allocation, job.grace, bool(job.dask))
+        header = protocol.line(format=protocol.FORMAT, boot=boot_id(), booked=granted)
         for path in self.paths:
             try:
                 durable.create(path, header, 0o600, synced=False)
@@ -54,21 +54,21 @@ class RecordFile:
 
     def read(self) -> protocol.Record:
         theirs = _read(self.path)
-        if not self.booking or not os.path.exists(self.path):
+        if not self.trusted_copy or not os.path.exists(self.path):
             return theirs
-        ours = _read(self.booking)
+        ours = _read(self.trusted_copy)
         return theirs._replace(**{name: getattr(ours, name) for name in _OURS})
 
     def spawned(self) -> protocol.Process | None:
         """The launcher that the daemon started, whatever a wrapper's child or another user's record may claim."""
-        return _read(self.booking or self.path).spawned
+        return _read(self.trusted_copy or self.path).spawned
 
-    def booked(self) -> Booked | None:
+    def granted(self) -> Granted | None:
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-            with open(self.booking or self.path, "rb") as file:
+            with open(self.trusted_copy or self.path, "rb") as file:
                 header = file.read(protocol.MAX_RECORD).split(b"\n")[1]
             user, started, request, allocation, *rest = json.loads(header)["booked"]
-            return Booked(user, started, Request(*request), Allocation(*map(tuple, allocation)), *rest)
+            return Granted(user, started, Request(*request), Allocation(*map(tuple, allocation)), *rest)
         return None
 
     def append(self, **fields: Any) -> None:

@@ -16,7 +16,7 @@ _SIZE = 512  # one sector, rewritten in place: it does not tear, and needs no ro
 _NOTE = 32
 
 
-class Notes(NamedTuple):
+class MarkerState(NamedTuple):
     format: int = 0
     boot: str | None = None
     """Of the machine, for as long as a daemon has the ledger open."""
@@ -30,18 +30,18 @@ class Notes(NamedTuple):
     """True until all of it is there."""
 
 
-class Tally:
-    """Two lines of JSON: the job that the last commit changed, with the count of its changes; and the ``Notes``."""
+class CommitMarker:
+    """Two lines of JSON: the job that the last commit changed, with its count of changes; then the ``MarkerState``."""
 
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self.last_change, self.notes = (0, 0), Notes()
+        self.last_change, self.notes = (0, 0), MarkerState()
         first, _, second = os.pread(self._file, _SIZE, 0).partition(b"\n")
         with contextlib.suppress(ValueError, TypeError, LookupError):  # then the ledger must speak for itself
             job_id, changes = map(int, json.loads(first))
             self.last_change = job_id, changes
             known = json.loads(second)
-            self.notes = Notes(**{name: known[name] for name in Notes._fields if name in known})
+            self.notes = MarkerState(**{name: known[name] for name in MarkerState._fields if name in known})
         self._path = path
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Container
 from pathlib import Path
 
-from spooler.daemon.store.job_spec import Plan
+from spooler.daemon.store.job_spec import JobSpec
 from spooler.host.rights import acting_as
 from spooler.model import durable
 from spooler.model.errors import SpoolError
@@ -24,11 +24,11 @@ class Environments:
         self._folder = folder
 
     @staticmethod
-    def name_for(job: Status, plan: Plan) -> str | None:
+    def name_for(job: Status, spec: JobSpec) -> str | None:
         """The copy of a client's job runs in the login environment. An empty file tells that from a lost one."""
-        if plan.environment:
-            return f"{job.user}/{plan.environment.digest}"
-        return _login(job.user, job.id, job.drop) if plan.python else None
+        if spec.environment:
+            return f"{job.user}/{spec.environment.digest}"
+        return _login(job.user, job.id, job.drop) if spec.python else None
 
     def keep(self, name: str, environment: Environment | None) -> None:
         """On the disk when this returns."""

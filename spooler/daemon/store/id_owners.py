@@ -12,7 +12,7 @@ _LEASE = 100
 """Ids to a line, and so to a sync. A rebuild passes over those that were left."""
 
 
-class Owners:
+class IdOwners:
     """A file of lines ``[FIRST, LAST, USER]``, each on the disk before a job has one of its ids. Later lines win."""
 
     def __init__(self, path: Path, last_id: int) -> None:

@@ -11,7 +11,7 @@ from spooler.model.sweep import EACH
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobSpec:
     """With neither a script nor ``options.command``, the job is a function."""
 
     options: Options = field(default_factory=Options)
@@ -43,7 +43,7 @@ class Plan:
         return vars(self) | {"options": self.options.spelled(), "environment": bool(self.environment), "lines": None}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any], environment: Environment | None) -> "Plan":
+    def from_json(cls, data: Mapping[str, Any], environment: Environment | None) -> "JobSpec":
         options = parse_options(data["options"])
         script, interpreter = tuple(data["script"]), tuple(data["script_interpreter"])
         python, umask, is_for_slurm = data["python"], data["umask"], data["is_for_slurm"]

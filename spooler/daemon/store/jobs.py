@@ -12,11 +12,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Container
 
-from spooler.daemon.faults import RETRY_AFTER, Trouble, may_pass
+from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
-from spooler.daemon.store.sweep_tasks import Roster
-from spooler.daemon.wakeup import Bell
+from spooler.daemon.store.sweep_tasks import SweepTasks
+from spooler.daemon.wakeup import Wakeup
 from spooler.model.errors import SpoolError, explain
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -35,7 +35,7 @@ def _is_passing(status: Status) -> bool:
     return status.state is State.RUNNING or (status.state is State.QUEUED and bool(status.tasks and status.started))
 
 
-class Books:
+class JobStore:
     def __init__(self, ledger: Ledger, outbox_of: Callable[[str], Outbox]) -> None:
         self.ledger = ledger
         self.live: dict[Key, Status] = {}
@@ -47,13 +47,13 @@ class Books:
         self.on_decision: Callable[[Key], None] = lambda _: None
         self.before_commit: Callable[[], None] = lambda: None
         """So that one job's end and the next one's start share a commit."""
-        self.trouble = Trouble("record changes")
+        self.trouble = OngoingFault("record changes")
         self._outbox_of = outbox_of
         self._last_id = ledger.last_id()
-        self._rosters: dict[int, Roster] = {}
+        self._sweeps: dict[int, SweepTasks] = {}
         self._uncommitted: dict[Key, Status] = {}
         self._committed = asyncio.Event()
-        self._wake = Bell()
+        self._wake = Wakeup()
         self._unwritten: dict[Key, tuple[Status, bool]] = {}
         self._revived: set[Key] = set()
         """Retried since the last commit. Their status.json must not go on saying that they have ended."""
@@ -78,8 +78,8 @@ class Books:
 
     def get(self, key: Key) -> Status | None:
         found = self.live.get(key) or self._uncommitted.get(key)
-        if not found and (roster := self._rosters.get(key.id)) and roster.is_untouched(key.task):
-            return roster.untouched(self._sweep(key.id), key.task)
+        if not found and (sweep_tasks := self._sweeps.get(key.id)) and sweep_tasks.is_untouched(key.task):
+            return sweep_tasks.untouched(self._sweep(key.id), key.task)
         return found or self.ledger.get(key)
 
     def _sweep(self, job_id: int) -> Status:
@@ -87,18 +87,18 @@ class Books:
         assert sweep
         return sweep
 
-    def roster(self, job_id: int) -> Roster:
+    def sweep_tasks(self, job_id: int) -> SweepTasks:
         """Of a sweep that is live, or about to be."""
-        if job_id not in self._rosters:
-            roster = self.ledger.roster(job_id)
-            assert roster
-            self._rosters[job_id] = roster
-        return self._rosters[job_id]
+        if job_id not in self._sweeps:
+            sweep_tasks = self.ledger.sweep_tasks(job_id)
+            assert sweep_tasks
+            self._sweeps[job_id] = sweep_tasks
+        return self._sweeps[job_id]
 
     def change(self, status: Status) -> asyncio.Event:
         """The event is set once the change is in the ledger. A task's change brings its sweep's along."""
         if status.task is not None:
-            sweep = self.roster(status.id).count(self._sweep(status.id), self.get(status.key), status)
+            sweep = self.sweep_tasks(status.id).count(self._sweep(status.id), self.get(status.key), status)
             self._enlist(status)
             status = sweep
         self._enlist(status)
@@ -107,11 +107,13 @@ class Books:
 
     def change_untouched(self, job_id: int, state: State, code: str, reason: str, is_kill: bool = False) -> None:
         """All the tasks of a sweep to which nothing has happened yet, in one step."""
-        self.change(self.roster(job_id).move_rest(self._sweep(job_id), state, code, reason, is_kill))
+        self.change(self.sweep_tasks(job_id).move_rest(self._sweep(job_id), state, code, reason, is_kill))
 
     def has_ended_untouched(self, changed: Status) -> bool:
         """Untouched tasks are cancelled without a word of their own, so their sweep's changes must stand for it."""
-        return bool(changed.tasks) and (changed.state.is_final or self.roster(changed.id).rest.state == State.CANCELLED)
+        return bool(changed.tasks) and (
+            changed.state.is_final or self.sweep_tasks(changed.id).rest.state == State.CANCELLED
+        )
 
     def _enlist(self, status: Status) -> None:
         if status.state is State.QUEUED and status.key not in self.live:
@@ -127,7 +129,7 @@ class Books:
         if status.task is None:
             self.waiting[status.user] += (status.state in _WAITING) - bool(before and before.state in _WAITING)
         else:
-            live = self.roster(status.id).live
+            live = self.sweep_tasks(status.id).live
             if status.state.is_final:
                 live.discard(status.task)
             else:
@@ -136,7 +138,7 @@ class Books:
 
     def live_tasks(self, job_id: int) -> list[Status]:
         """Those that are not untouched."""
-        return [self.live[Key(job_id, task)] for task in sorted(self.roster(job_id).live)]
+        return [self.live[Key(job_id, task)] for task in sorted(self.sweep_tasks(job_id).live)]
 
     def new_id(self) -> int:
         self._last_id += 1
@@ -159,7 +161,7 @@ class Books:
         if not self._uncommitted:
             return
         try:
-            self.ledger.update(self._uncommitted.values(), self._rosters)
+            self.ledger.update(self._uncommitted.values(), self._sweeps)
         except OSError as error:
             self.trouble.report(error)
             return
@@ -169,7 +171,7 @@ class Books:
         self._committed = asyncio.Event()
         for status in changes.values():
             if status.tasks and status.state.is_final:
-                self._rosters.pop(status.id, None)
+                self._sweeps.pop(status.id, None)
             if _is_passing(status) and status.key not in revived:
                 self._passing[status.key] = status
                 self._copying = self._copying or asyncio.get_running_loop().call_later(_COPY_AFTER, self.copy_passing)
@@ -213,7 +215,7 @@ class Books:
             try:
                 outbox.sync_status(status)
             except OSError as error:
-                if may_pass(error):
+                if is_transient(error):
                     raise
 
     def _copy(self, status: Status, link: bool) -> bool:
@@ -227,7 +229,7 @@ class Books:
             if status.key not in self._unwritten:
                 log.warning("job %s: cannot write its status.json: %s", status.key, explain(error))
                 self._wake.set()
-            if may_pass(error):
+            if is_transient(error):
                 self._unwritten[status.key] = status, link or link_is_owed
                 return False
         self._unwritten.pop(status.key, None)

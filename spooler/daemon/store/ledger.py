@@ -12,11 +12,11 @@ from functools import lru_cache
 from typing import Any
 
 from spooler.daemon.store.environments import GONE, Environments
-from spooler.daemon.store.id_owners import Owners
-from spooler.daemon.store.job_spec import Plan
-from spooler.daemon.store.ledger_file import Damaged, Database
+from spooler.daemon.store.id_owners import IdOwners
+from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.ledger_file import Damaged, LedgerFile
 from spooler.daemon.store.spool_state import read_fact, write_fact
-from spooler.daemon.store.sweep_tasks import Rest, Roster
+from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 from spooler.model.status import Status
@@ -82,19 +82,19 @@ class Ledger:
     """Any call may raise ``Damaged``, after which nothing is committed, or an OSError for a fault that may pass."""
 
     def __init__(self, layout: Layout) -> None:
-        self.database = Database(layout, MIGRATIONS)
+        self.file = LedgerFile(layout, MIGRATIONS)
         self.environments = Environments(layout.environments)
-        self.plan = lru_cache(maxsize=16)(self._read_plan)
+        self.spec = lru_cache(maxsize=16)(self._read_spec)
         self._shape = lru_cache(maxsize=32)(self._read_shape)
         self._block = lru_cache(maxsize=32)(self._read_block)
         self._environment = lru_cache(maxsize=16)(self.environments.read)
         self._layout = layout
-        self._db = self.database.connection
+        self._db = self.file.connection
         self._changed = 0
-        self._owners: Owners | None = None
+        self._owners: IdOwners | None = None
 
     def close(self) -> None:
-        self.database.close()
+        self.file.close()
 
     @contextmanager
     def _commit(self) -> Iterator[None]:
@@ -105,14 +105,14 @@ class Ledger:
             with self._db:
                 yield
                 last = self._db.execute("SELECT id, changes FROM jobs WHERE id = ?", (self._changed,)).fetchone()
-                if self.database.is_damaged:
+                if self.file.is_damaged:
                     raise Damaged
         except sqlite3.Error as error:
-            raise OSError(explain(self.database.fault_for(error, "write"))) from None
+            raise OSError(explain(self.file.fault_for(error, "write"))) from None
         except Damaged as error:
             raise OSError(explain(error)) from None
         if last:
-            self.database.tally.note_commit(*last)
+            self.file.marker.note_commit(*last)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -120,33 +120,33 @@ class Ledger:
         try:
             yield
         except sqlite3.Error as error:
-            raise self.database.fault_for(error, "read") from None
+            raise self.file.fault_for(error, "read") from None
         except (ValueError, TypeError, LookupError) as error:
-            raise self.database.condemn(f"a row is missing or unreadable ({type(error).__name__})") from None
+            raise self.file.mark_damaged(f"a row is missing or unreadable ({type(error).__name__})") from None
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         with self._reading():
             return self._db.execute(query, values).fetchall()
 
     @property
-    def owners(self) -> Owners:
-        self._owners = self._owners or Owners(self._layout.owners, self.last_id())
+    def owners(self) -> IdOwners:
+        self._owners = self._owners or IdOwners(self._layout.owners, self.last_id())
         return self._owners
 
-    def add(self, jobs: Iterable[tuple[Status, Plan]]) -> None:
+    def add(self, jobs: Iterable[tuple[Status, JobSpec]]) -> None:
         kept = set()
         with self._commit():
-            for status, plan in jobs:
+            for status, spec in jobs:
                 try:
                     self.owners.note(status.id, status.user)
-                    if (name := self.environments.name_for(status, plan)) and name not in kept:
-                        self.environments.keep(name, plan.environment)
+                    if (name := self.environments.name_for(status, spec)) and name not in kept:
+                        self.environments.keep(name, spec.environment)
                         kept.add(name)
                 except OSError as error:
                     raise OSError(f"cannot write the ledger: {explain(error)}") from None
-                self.insert(status, plan, Rest() if status.tasks else None)
+                self.insert(status, spec, UntouchedTasks() if status.tasks else None)
 
-    def insert(self, status: Status, plan: Plan, rest: Rest | None, is_copied: bool = False) -> None:
+    def insert(self, status: Status, spec: JobSpec, rest: UntouchedTasks | None, is_copied: bool = False) -> None:
         """Within a commit."""
         shelf = _UNCOPIED if not is_copied else _ENDED if status.state.is_final else _LIVE
         names = status.user, os.fsencode(status.name), os.fsencode(status.drop)
@@ -156,17 +156,17 @@ class Ledger:
         if status.after or status.after_any:
             followed = {(other.id, status.id) for other in status.followed}
             self._db.executemany("INSERT INTO followers VALUES (?, ?)", followed)
-        environment = self.environments.name_for(status, plan)
-        self._db.execute("INSERT INTO plans VALUES (?, ?, ?)", (status.id, environment, json.dumps(plan.to_json())))
+        environment = self.environments.name_for(status, spec)
+        self._db.execute("INSERT INTO plans VALUES (?, ?, ?)", (status.id, environment, json.dumps(spec.to_json())))
         if status.tasks:
-            self._add_sweep(status.id, plan)
+            self._add_sweep(status.id, spec)
 
-    def _add_sweep(self, job_id: int, plan: Plan) -> None:
-        per_block = max(1, _BLOCK // max(map(len, plan.lines), default=1))
-        shape = json.dumps([per_block, plan.options.array, plan.options.param, len(plan.lines)])
+    def _add_sweep(self, job_id: int, spec: JobSpec) -> None:
+        per_block = max(1, _BLOCK // max(map(len, spec.lines), default=1))
+        shape = json.dumps([per_block, spec.options.array, spec.options.param, len(spec.lines)])
         self._db.execute("INSERT INTO shapes VALUES (?, ?)", (job_id, shape))
-        for block, start in enumerate(range(0, len(plan.lines), per_block)):
-            text = os.fsencode("\n".join(plan.lines[start : start + per_block]))
+        for block, start in enumerate(range(0, len(spec.lines), per_block)):
+            text = os.fsencode("\n".join(spec.lines[start : start + per_block]))
             self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (job_id, block, text))
 
     def insert_task(self, task: Status, is_copied: bool = False) -> None:
@@ -189,7 +189,7 @@ class Ledger:
     def is_filled(self) -> bool:
         return bool(self._rows("SELECT 1 FROM origin"))
 
-    def update(self, statuses: Iterable[Status], rosters: Mapping[int, Roster]) -> None:
+    def update(self, statuses: Iterable[Status], sweeps: Mapping[int, SweepTasks]) -> None:
         """Setting a column rewrites its index's page even if the value stays, so the shelf is set only to move it."""
         execute = self._db.execute
         with self._commit():
@@ -199,8 +199,8 @@ class Ledger:
                     if not execute(f"{_SET_TASK} WHERE id = ? AND shelf = {_UNCOPIED}", row).rowcount:
                         execute(f"INSERT OR REPLACE INTO tasks VALUES (?3, {_UNCOPIED}, ?1, ?2)", row)
                     continue
-                roster, self._changed = rosters.get(status.id), status.id
-                job = status.state, status.pack(), roster and json.dumps(roster.rest), status.id
+                sweep_tasks, self._changed = sweeps.get(status.id), status.id
+                job = status.state, status.pack(), sweep_tasks and json.dumps(sweep_tasks.rest), status.id
                 if not execute(f"{_SET_JOB} WHERE id = ? AND shelf = {_UNCOPIED}", job).rowcount:
                     execute(f"{_SET_JOB}, shelf = {_UNCOPIED} WHERE id = ? AND shelf IS NOT NULL", job)
 
@@ -236,7 +236,7 @@ class Ledger:
     def last_id(self) -> int:
         return max(last or 0 for (last,) in self._rows("SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"))
 
-    def _read_plan(self, job_id: int) -> Plan:
+    def _read_spec(self, job_id: int) -> JobSpec:
         rows = self._rows("SELECT environment, plan FROM plans WHERE job = ?", job_id)
         if not rows and self.is_cleaned(job_id):
             raise SpoolError(f"job {job_id} has been cleaned away")
@@ -244,21 +244,21 @@ class Ledger:
             ((name, text),) = rows
             fields = json.loads(text)
         if not name or not fields["environment"]:
-            return Plan.from_json(fields, None)
+            return JobSpec.from_json(fields, None)
         if environment := self._environment(*name.split("/")):
-            return Plan.from_json(fields, environment)
+            return JobSpec.from_json(fields, environment)
         self._environment.cache_clear()  # a later submit may bring it back
-        return replace(Plan.from_json(fields, None), obstacle=GONE)
+        return replace(JobSpec.from_json(fields, None), obstacle=GONE)
 
-    def roster(self, job_id: int, to_change: bool = True) -> Roster | None:
+    def sweep_tasks(self, job_id: int, to_change: bool = True) -> SweepTasks | None:
         """Only one that is to be changed needs to know which tasks have rows."""
         with self._reading():
             if not (rows := self._rows("SELECT rest FROM jobs WHERE id = ? AND rest IS NOT NULL", job_id)):
                 return None
-            (shape, per_block), rest = self._shape(job_id), Rest(*json.loads(rows[0][0]))
+            (shape, per_block), rest = self._shape(job_id), UntouchedTasks(*json.loads(rows[0][0]))
         query = f"SELECT id % {2**_TASK_BITS} FROM tasks WHERE id BETWEEN ? AND ?"
         touched = {task for (task,) in self._rows(query, *_span(job_id, rest.first))} if to_change else set()
-        return Roster(shape, rest, touched, lambda line: self._block(job_id, line // per_block)[line % per_block])
+        return SweepTasks(shape, rest, touched, lambda line: self._block(job_id, line // per_block)[line % per_block])
 
     def _read_shape(self, job_id: int) -> tuple[Shape, int]:
         (text,) = self._db.execute("SELECT shape FROM shapes WHERE job = ?", (job_id,)).fetchone()
@@ -282,12 +282,12 @@ class Ledger:
 
     def tasks(self, job_id: int, start: int, most: int) -> list[Status]:
         """A sweep's tasks from this number on, with or without a row."""
-        sweep, roster = self.get(Key(job_id)), self.roster(job_id, to_change=False)
-        if not sweep or not roster or not (numbers := roster.numbers_from(start, most)):
+        sweep, sweep_tasks = self.get(Key(job_id)), self.sweep_tasks(job_id, to_change=False)
+        if not sweep or not sweep_tasks or not (numbers := sweep_tasks.numbers_from(start, most)):
             return []
         rows = self._select("tasks WHERE id BETWEEN ? AND ?", _task_id(job_id, start), _task_id(job_id, numbers[-1]))
         known = {status.task: status for status in rows}
-        return [known.get(number) or roster.untouched(sweep, number) for number in numbers]
+        return [known.get(number) or sweep_tasks.untouched(sweep, number) for number in numbers]
 
     def tasks_in(self, job_id: int, states: Iterable[str], start: int, most: int) -> list[Status]:
         """Only those that have a row."""

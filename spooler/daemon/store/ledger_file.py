@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from spooler.daemon.store.commit_marker import Tally
+from spooler.daemon.store.commit_marker import CommitMarker
 from spooler.host.machine import boot_id
 from spooler.host.rights import acting_as
 from spooler.model import durable
@@ -32,7 +32,7 @@ class Damaged(SpoolError):
         super().__init__("the ledger is damaged, and is being rebuilt; try again in a moment")
 
 
-class Database:
+class LedgerFile:
     """Once it is open, it is either sound as far as can be seen, or empty, with the damaged one set aside."""
 
     def __init__(self, layout: Layout, migrations: Sequence[str]) -> None:
@@ -43,8 +43,8 @@ class Database:
         self._migrations = migrations
         self._files = layout.ledger, layout.ledger_log
         self._seen: dict[Path, os.stat_result] = {}
-        self.tally = Tally(layout.tally)
-        self._refuse_newer(self.tally.notes.format)  # so that a newer ledger is not taken for a damaged one
+        self.marker = CommitMarker(layout.tally)
+        self._refuse_newer(self.marker.notes.format)  # so that a newer ledger is not taken for a damaged one
         try:
             self._open()
         except Damaged:
@@ -60,14 +60,14 @@ class Database:
 
     def _open(self) -> None:
         size, log_size = (path.stat().st_size if path.exists() else None for path in self._files)
-        if self.tally.notes.is_condemned:
-            raise self.condemn("it was found damaged")
-        if not size and (log_size or self.tally.last_change[0]):  # finding no database, SQLite would delete the log
-            raise self.condemn("it is missing" if size is None else "it is empty")
+        if self.marker.notes.is_condemned:
+            raise self.mark_damaged("it was found damaged")
+        if not size and (log_size or self.marker.last_change[0]):  # finding no database, SQLite would delete the log
+            raise self.mark_damaged("it is missing" if size is None else "it is empty")
         if size and size % _PAGE and not log_size:
-            raise self.condemn("it is cut short")
-        if log_size is None and self.tally.notes.has_log and self.follows_a_power_cut:
-            raise self.condemn("its log is missing")  # the tally may have lost its last note too
+            raise self.mark_damaged("it is cut short")
+        if log_size is None and self.marker.notes.has_log and self.follows_a_power_cut:
+            raise self.mark_damaged("its log is missing")  # the tally may have lost its last note too
         # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
         os.close(os.open(self._layout.ledger, os.O_RDWR | os.O_CREAT, 0o600))
         self.connection.close()
@@ -96,10 +96,10 @@ class Database:
         self._refuse_newer(found)
         if is_checked and not self._passes("quick_check"):
             raise self._judged("some of its pages are malformed", "open")
-        job_id, changes = self.tally.last_change
+        job_id, changes = self.marker.last_change
         query = "SELECT 1 FROM jobs WHERE id = ? AND changes >= ?"
         if job_id and not (found and execute(query, (job_id, changes)).fetchone()):
-            raise self.condemn("its last changes are missing")
+            raise self.mark_damaged("its last changes are missing")
         if found:  # so that the first reads, whatever the ledger's size, come while it can still be set aside here
             execute("SELECT max(id), (SELECT last_id FROM origin) FROM jobs").fetchall()
         execute(f"PRAGMA page_size = {_PAGE}")
@@ -117,11 +117,11 @@ class Database:
         """What to raise in its place: ``Damaged``, or an OSError."""
         code = getattr(error, "sqlite_errorcode", None)
         if self.is_damaged or code in _NEVER_PASSES or str(error).startswith(("Could not decode", "no such table")):
-            return self.condemn(str(error))
+            return self.mark_damaged(str(error))
         return self._judged(str(error), verb) if code == sqlite3.SQLITE_CORRUPT else _passing(verb, str(error))
 
     def _judged(self, cause: str, verb: str) -> Exception:
-        return self.condemn(cause) if self._is_truly_malformed() else _passing(verb, os.strerror(errno.EIO))
+        return self.mark_damaged(cause) if self._is_truly_malformed() else _passing(verb, os.strerror(errno.EIO))
 
     def _is_truly_malformed(self) -> bool:
         """SQLite says the same when the disk fails a read. Then a second look passes, or a plain read fails too."""
@@ -137,15 +137,15 @@ class Database:
             return False
         return True
 
-    def condemn(self, cause: str) -> Damaged:
+    def mark_damaged(self, cause: str) -> Damaged:
         """From here on nothing is committed, and whichever daemon opens the ledger next sets it aside."""
         if not self.is_damaged:
             self.is_damaged = True
-            if not self.tally.notes.is_condemned:
+            if not self.marker.notes.is_condemned:
                 cause = re.sub(r"[^\w .,:()-]", "", cause.partition(" with text")[0], flags=re.ASCII)[:200]  # no row
                 log.error("the ledger %s is damaged: %s", self._layout.ledger, cause)
                 with contextlib.suppress(OSError), acting_as(None):  # setting it aside insists
-                    self.tally.write(damage=cause, aside=self._free_name(), is_condemned=True)
+                    self.marker.write(damage=cause, aside=self._free_name(), is_condemned=True)
             self.on_damage()
         return Damaged()
 
@@ -163,40 +163,40 @@ class Database:
             except FileNotFoundError:
                 now = None
             if before and not (now and os.path.samestat(before, now)):
-                self.condemn(f"{path.name} was deleted or replaced")
+                self.mark_damaged(f"{path.name} was deleted or replaced")
             elif before and now and now.st_size < min(before.st_size, _LOG_KEPT if path != self._files[0] else 2**62):
-                self.condemn(f"{path.name} was cut short")
+                self.mark_damaged(f"{path.name} was cut short")
 
     def note_serving(self) -> None:
         """Whatever the last daemon left undone, or damaged, has been made good."""
         with contextlib.suppress(OSError):  # a disk that is too full even for this is no reason not to serve
-            self.tally.write(format=len(self._migrations), boot=boot_id(), has_log=True, damage=None, aside=None)
+            self.marker.write(format=len(self._migrations), boot=boot_id(), has_log=True, damage=None, aside=None)
 
     @property
     def follows_a_power_cut(self) -> bool:
         """Or any other end of the machine's that the last daemon did not get to stop for."""
-        return self.tally.notes.boot not in (None, boot_id())
+        return self.marker.notes.boot not in (None, boot_id())
 
     def close(self) -> None:
-        with contextlib.closing(self.tally):
+        with contextlib.closing(self.marker):
             if self.is_damaged:
                 self._set_aside()
                 return
             with contextlib.suppress(OSError):  # an earlier boot stays noted until a daemon has recovered from it
-                self.tally.write(has_log=False, boot=self.tally.notes.boot if self.follows_a_power_cut else None)
+                self.marker.write(has_log=False, boot=self.marker.notes.boot if self.follows_a_power_cut else None)
             self.connection.close()
 
     def _set_aside(self) -> None:
         """Can be done again. It is closed only once it has moved, or SQLite would copy its log into it."""
-        self.tally.write()
-        aside = self._layout.damaged / (self.tally.notes.aside or self._free_name())
+        self.marker.write()
+        aside = self._layout.damaged / (self.marker.notes.aside or self._free_name())
         for path in filter(os.path.lexists, self._files):
             durable.make_folder(self._layout.damaged, 0o700)
             durable.make_folder(aside, 0o700)
             durable.rename(path, aside / path.name)
             durable.sync(aside)
-        self.tally.last_change = 0, 0
-        self.tally.write(is_condemned=False, has_log=False)
+        self.marker.last_change = 0, 0
+        self.marker.write(is_condemned=False, has_log=False)
         self.connection.close()
         self.is_damaged = False
 

@@ -25,7 +25,7 @@ def _if_short(command: tuple[str, ...] | str | None) -> tuple[str, ...] | str | 
     return command if len(str(command)) <= _LONGEST_COMMAND else None
 
 
-class Rest(NamedTuple):
+class UntouchedTasks(NamedTuple):
     """The untouched tasks."""
 
     state: str = State.QUEUED
@@ -35,8 +35,8 @@ class Rest(NamedTuple):
     """No task below this number is among them."""
 
 
-class Roster:
-    def __init__(self, shape: Shape, rest: Rest, touched: set[int], line: Callable[[int], str]) -> None:
+class SweepTasks:
+    def __init__(self, shape: Shape, rest: UntouchedTasks, touched: set[int], line: Callable[[int], str]) -> None:
         self.shape = shape
         self.rest = rest
         self.live: set[int] = set()
@@ -108,7 +108,7 @@ class Roster:
         return self._summed(sweep, before.state, task.state, 1)
 
     def move_rest(self, sweep: Status, state: State, code: str, reason: str, is_kill: bool) -> Status:
-        before, self.rest = self.rest.state, Rest(state, code, reason, self.rest.first)
+        before, self.rest = self.rest.state, UntouchedTasks(state, code, reason, self.rest.first)
         sweep = sweep._replace(reason_code=STOPPING if is_kill else code, reason=reason)
         return self._summed(sweep._replace(started=None) if sweep.state.is_final else sweep, before, state, self.left)
 

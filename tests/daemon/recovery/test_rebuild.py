@@ -13,7 +13,7 @@ import pytest
 import spooler
 from harness import Spool, bundle, is_alive, text_of, until
 from spooler.daemon.store import ledger as ledger_module
-from spooler.daemon.store.job_spec import Plan
+from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger import Ledger
 from spooler.host.machine import boot_id
 from spooler.model.errors import SpoolError
@@ -74,7 +74,7 @@ def layout(tmp_path):
 
 def fill(ledger, count):
     for number in range(1, count + 1):
-        ledger.add([(Status(number, f"job-{number}", "ann", State.QUEUED, "", "queue"), Plan())])
+        ledger.add([(Status(number, f"job-{number}", "ann", State.QUEUED, "", "queue"), JobSpec())])
 
 
 def copy_as_a_crash_leaves_it(layout, root):
@@ -107,7 +107,7 @@ def test_damaged_ledger_is_set_aside_byte_for_byte(layout, tmp_path, how):
     DAMAGE[how](layout)
     before = {path.name: path.read_bytes() for path in (layout.ledger, layout.ledger_log) if path.exists()}
     with contextlib.closing(Ledger(layout)) as ledger:
-        assert (ledger.last_id(), bool(ledger.database.tally.notes.damage)) == (0, True)
+        assert (ledger.last_id(), bool(ledger.file.tally.notes.damage)) == (0, True)
     assert {name: data for name, data in set_aside(layout).items() if data or name in before} == before
 
 
@@ -130,9 +130,9 @@ def test_later_release_upgrades_the_ledger_and_this_one_then_refuses_it_even_if_
         for _ in range(2):
             with contextlib.closing(Ledger(layout)) as ledger:
                 assert ledger.get(Key(1)).name == "job-1"
-                ledger.database.note_serving()
-    with contextlib.closing(sqlite3.connect(layout.ledger)) as database:
-        assert database.execute("SELECT colour FROM jobs").fetchall() == [(None,)]
+                ledger.file.note_serving()
+    with contextlib.closing(sqlite3.connect(layout.ledger)) as file:
+        assert file.execute("SELECT colour FROM jobs").fetchall() == [(None,)]
     zero(layout.ledger, 0, 100)
     with pytest.raises(SpoolError, match="from a newer Spooler"):
         Ledger(layout)

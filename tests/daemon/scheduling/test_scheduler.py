@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulation import Arrival, queued, simulate
-from spooler.daemon.scheduling.fair_share import Shares
-from spooler.daemon.scheduling.scheduler import MAX_WITHOUT_CPUS, Capacity, Standing, misfit, schedule
+from spooler.daemon.scheduling.fair_share import FairShare
+from spooler.daemon.scheduling.scheduler import MAX_WITHOUT_CPUS, Capacity, UserState, schedule, why_too_large
 from spooler.host.gpus import Card
 from spooler.model.settings import UserLimits
 from spooler.model.status import Request
@@ -86,13 +86,13 @@ def lane(user, ids, priority=0, **asks):
 
 
 def order(lanes, capacity=MACHINE, **users):
-    decisions = schedule(lanes, [], capacity, 0, lambda user: users.get(user, Standing()))
+    decisions = schedule(lanes, [], capacity, 0, lambda user: users.get(user, UserState()))
     return [job.id for job, _ in decisions.starts], {key.id: wait.reason for key, wait in decisions.waits.items()}
 
 
 def test_newcomer_goes_ahead_of_a_thousand_whatever_their_priority():
     lanes = [lane("busy", range(1, 1001), priority=1000), lane("new", [1001], priority=-5)]
-    assert order(lanes, busy=Standing(use=1))[0] == [1001, 1, 2, 3]
+    assert order(lanes, busy=UserState(use=1))[0] == [1001, 1, 2, 3]
 
 
 def test_users_of_equal_use_take_turns_and_a_gpu_weighs_more():
@@ -103,7 +103,7 @@ def test_users_of_equal_use_take_turns_and_a_gpu_weighs_more():
 
 def test_user_at_a_cap_holds_up_their_own_later_jobs_and_nobody_elses():
     lanes = [lane("a", [1]), lane("a", [2], cpus=2), lane("a", [3], mem=1), lane("b", [4, 5], mem=30)]
-    starts, waits = order(lanes, a=Standing(caps=UserLimits(cpus=2)), b=Standing(use=9e9, caps=UserLimits(mem=50)))
+    starts, waits = order(lanes, a=UserState(caps=UserLimits(cpus=2)), b=UserState(use=9e9, caps=UserLimits(mem=50)))
     assert starts == [1, 4]
     assert waits == {
         n: f"waiting at its owner's cap of {cap}" for n, cap in ((2, "2 CPUs"), (3, "2 CPUs"), (5, "50B of memory"))
@@ -111,11 +111,11 @@ def test_user_at_a_cap_holds_up_their_own_later_jobs_and_nobody_elses():
 
 
 def test_cap_on_gpus_counts_a_shared_card_once():
-    assert order([lane("a", range(1, 5), gpus=1, gpu_mem=4)], a=Standing(caps=UserLimits(gpus=1)))[0] == [1, 2]
+    assert order([lane("a", range(1, 5), gpus=1, gpu_mem=4)], a=UserState(caps=UserLimits(gpus=1)))[0] == [1, 2]
 
 
 def test_use_fades_by_half_and_does_not_depend_on_how_often_it_is_charged():
-    once, often, running = Shares({"old": 80}, 0), Shares({}, 0), {"a": [Request(cpus=2)]}
+    once, often, running = FairShare({"old": 80}, 0), FairShare({}, 0), {"a": [Request(cpus=2)]}
     once.advance(300, running, MACHINE, half_life=100)
     for now in range(1, 301):
         often.advance(now, running, MACHINE, half_life=100)
@@ -164,7 +164,9 @@ def test_nothing_is_booked_twice_or_beyond_capacity_and_all_that_fits_starts_onc
         assert sum(job.request.mem or 0 for job in jobs) <= MACHINE.mem
         for card in MACHINE.cards:
             assert sum(job.request.gpu_mem or card.mem for job in jobs if card.index in job.allocation.gpus) <= card.mem
-    assert sorted(started) == [arrival.job.id for arrival in arrivals if not misfit(arrival.job.request, MACHINE)]
+    assert sorted(started) == [
+        arrival.job.id for arrival in arrivals if not why_too_large(arrival.job.request, MACHINE)
+    ]
 
 
 @given(workloads(exact=True))
