@@ -6,13 +6,22 @@ READY := $(VENV)/.ready
 BENCH := build/bench
 PARSL_VENV := build/parsl-venv
 
-.PHONY: bench demo soak test test-parsl test-system lint wheel
+# The suites that crash daemons, install releases or start Dask clusters.
+SLOW := tests/faults tests/releases tests/integrations tests/executor/dask_relay
+
+.PHONY: bench demo picture soak test test-slow test-parsl test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
 
 test: lint $(READY)-dev
-	$(BIN)/pytest -n 4
+	$(BIN)/pytest -n 4 $(SLOW:%=--ignore %)
+
+test-slow: $(READY)-dev
+	$(BIN)/pytest -n 4 $(SLOW)
+
+picture: $(READY)-dev
+	$(BIN)/python docs/picture/make_picture.py
 
 soak: $(READY)-dev
 	$(BIN)/pytest tests/faults --soak --seed $(SEED) --timeout 1800 -rP
