@@ -14,7 +14,7 @@ from spooler.model.layout import Layout, find_spool
 from spooler.model.options import OPTIONS, parse_options
 from spooler.model.units import plural
 
-FLAGS = {f"--{key.replace('_', '-')}": OPTIONS[key] for key in OPTIONS if key not in ("files", "chunksize", "preload")}
+FLAGS = {f"--{key.replace('_', '-')}": one for key, one in OPTIONS.items() if one.for_commands and one.is_for_submit}
 _LIMITS = ("--cpus", "--mem", "--gpus", "--gpu-mem", "--time", "--after", "--retries", "--array")
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...

@@ -181,9 +181,8 @@ class Spool(futures.Executor):
     def _checked(self, fn: Callable[..., _T] | None) -> Callable[..., _T]:
         if not callable(fn):
             raise TypeError(f"the first argument must be a function, not {type(fn).__name__}")
-        for name in ("command", "param", "each"):
-            if getattr(self._options, name):
-                raise SpoolError(f"the option {name} is for commands; give submit() no function, or use sweep()")
+        if name := self._options.inapplicable(is_function=True):
+            raise SpoolError(f"the option {name} is for commands; give submit() no function, or use sweep()")
         return fn
 
     def _call(self, options: Options, call: Call) -> Job[Any]:

@@ -16,7 +16,8 @@ from spooler.client.drops.dedup import SharedFile
 from spooler.model import durable, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import JobFolder, Layout
-from spooler.model.options import Options, is_scheduler_file, parse_options
+from spooler.model.option_parsers import is_scheduler_file
+from spooler.model.options import Options, parse_options
 from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import MAX_LIST, lines_in
 from spooler.model.target import TICKET_PREFIX

@@ -6,7 +6,8 @@ from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
 from spooler.model.errors import Refused, SpoolError, quote
-from spooler.model.options import DEFAULT_GRACE, Options, is_scheduler_file
+from spooler.model.option_parsers import is_scheduler_file
+from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.placeholders import fill_command, uses
 from spooler.model.states import State
 from spooler.model.status import Request, Status
@@ -101,10 +102,9 @@ def _for_dask(status: Status, options: Options) -> Status:
 
 def _with_tasks(status: Status, spec: JobSpec) -> Status:
     options, is_function = spec.options, status.kind == "function"
-    for name in ("param", "each") if is_function else ("chunksize", "preload"):
-        if getattr(options, name):
-            way_out = "commands and scripts; use spool.sweep" if is_function else "Python functions, not commands"
-            raise SpoolError(f"{name} is for {way_out}")
+    if name := options.inapplicable(is_function):
+        way_out = "commands and scripts; use spool.sweep" if is_function else "Python functions, not commands"
+        raise SpoolError(f"{name} is for {way_out}")
     if not options.is_sweep:
         return status
     shape = Shape.of(options.array, options.param, len(spec.lines))
