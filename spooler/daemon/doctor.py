@@ -17,6 +17,7 @@ from spooler.daemon.store.spool_state import LAST_REBUILD, read_fact
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 from spooler.model.settings import read_settings
+from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.units import format_size, plural
 
@@ -48,7 +49,7 @@ def report(resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) 
             "leftovers",
             f"all ended, through {means}" if cgroups else "all ended by the launcher; best effort if that is killed",
         ),
-        *_cards(resources, job_cgroups, is_paused=bool(blocker and blocker.code == "paused")),
+        *_cards(resources, job_cgroups, is_paused=bool(blocker and blocker.code is ReasonCode.PAUSED)),
     ]
     if blocker:
         rows.append(("new starts", blocker.reason))

@@ -16,10 +16,10 @@ from spooler.daemon import doctor
 from spooler.daemon.context import Context
 from spooler.daemon.control.handlers import Requests
 from spooler.daemon.control.server import ControlServer
-from spooler.daemon.inbox.admission import SubmitRateLimit, admit
+from spooler.daemon.inbox.admission import Admission
+from spooler.daemon.inbox.inboxes import Inboxes
 from spooler.daemon.inbox.inotify import Observer
-from spooler.daemon.inbox.intake import Intake
-from spooler.daemon.inbox.pickup import SCAN_EVERY, Pickup
+from spooler.daemon.inbox.pickup import SCAN_EVERY
 from spooler.daemon.lock import DaemonLock
 from spooler.daemon.logs import Logs
 from spooler.daemon.recovery.rebuild import Rebuild
@@ -27,11 +27,12 @@ from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.running.dispatcher import Dispatcher
+from spooler.daemon.running.launcher_pool import LauncherPool
 from spooler.daemon.running.limit_poller import LimitPoller
+from spooler.daemon.running.login_cache import LoginCache
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
-from spooler.daemon.store.outbox import Outbox
-from spooler.daemon.users import User, Users
+from spooler.daemon.users import Users
 from spooler.host import rights
 from spooler.host.account import Account
 from spooler.host.notify import Notifier
@@ -79,15 +80,14 @@ class Service:
 
     async def _serve_one_ledger(self, on_ready: Callable[[], None]) -> bool:
         """True if it was found damaged. That ends all stages, as a stop does, and the next ledger is a rebuilt one."""
-        self._stop, self._recovered, self._observer = asyncio.Event(), asyncio.Event(), Observer()
-        with contextlib.closing(Ledger(self._layout)) as ledger:
-            ledger.file.on_damage = self._stop.set
+        self._stop, self._observer = asyncio.Event(), Observer()
+        with contextlib.closing(Ledger(self._layout, on_damage=self._stop.set)) as ledger:
             self._assemble(ledger)
             self._observer.start()
             try:
                 async with self._tasks:
                     await self._recover()
-                    self._dispatcher.pending.sort(time.monotonic())
+                    self._dispatcher.update_queue(time.monotonic())
                     gc.freeze()
                     gc.enable()
                     await self._serve(on_ready)
@@ -110,54 +110,36 @@ class Service:
     def _assemble(self, ledger: Ledger) -> None:
         layout, settings, job_cgroups = self._layout, self._latest_settings, self._job_cgroups
         self._tasks = asyncio.TaskGroup()
-        users = Users(layout, self._settings, self._serve_user)
+        users = Users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
         cards = GpuInventory(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
-        self._context = Context(layout, store, users, Resources(layout, settings, cards), job_cgroups)
-        self._dispatcher = Dispatcher(self._context, self._tasks)
-        self._poller = LimitPoller(self._dispatcher, self._context.resources)
-
-    def _serve_user(self, outbox: Outbox) -> User:
-        context = self._context
-        intake = Intake(
-            context.store,
-            outbox,
-            partial(
-                admit, resources=context.resources, store=context.store, rate_limit=SubmitRateLimit(context.resources)
-            ),
-        )
-        user = User(outbox, intake, Pickup(outbox, intake, self._observer, self._settings, lambda: user.barred))
-
-        async def pick_up() -> None:
-            await self._recovered.wait()
-            await user.pickup.run()
-
-        with outbox.account.acting():
-            intake.recover()
-        self._tasks.create_task(pick_up())
-        return user
+        resources, logins = Resources(layout, settings, cards), LoginCache(job_cgroups)
+        self._context = context = Context(layout, store, users, resources, job_cgroups, LauncherPool(), logins)
+        self._admission = Admission(context)
+        self._inboxes = Inboxes(context, self._admission, self._observer)
+        self._dispatcher = Dispatcher(context, self._tasks)
+        self._poller = LimitPoller(self._dispatcher, resources)
 
     async def _recover(self) -> None:
-        context = self._context
-        context.users.open()
-        if not context.store.ledger.is_filled():
+        """Takes up where the last daemon left off, however it ended."""
+        store = self._context.store
+        self._context.users.open()
+        self._inboxes.open()
+        if not store.ledger.is_filled():
             await self._rebuild()
         gc.disable()  # what is loaded now stays, so looking through it again and again would be in vain
-        context.store.skip_ids_up_to(context.store.ledger.last_id())
-        context.store.recover(except_for={job_id for user in context.users for job_id in user.intake.unfinished})
+        store.skip_ids_up_to(store.ledger.last_id())
+        store.load(except_for=set(self._inboxes.half_accepted()))
         self._dispatcher.adopt_running()
-        context.store.ledger.file.note_serving()
+        store.ledger.file.note_serving()
         await self._poller.check_cards()  # before any drop is judged by the capacity
-        for user in context.users:
-            with user.account.acting():
-                user.intake.resume()
+        self._inboxes.finish_accepting()
         self._log_in_early()
-        self._recovered.set()
 
     async def _rebuild(self) -> None:
         gc.unfreeze()  # the stages that served the damaged ledger can go
         gc.enable()
-        rebuild = Rebuild(self._context, on_progress=self._report_progress)
+        rebuild = Rebuild(self._context, self._admission, on_progress=self._report_progress)
         if not rebuild.scan.is_empty:
             await self._poller.check_cards()
         rebuild.run()
@@ -175,19 +157,30 @@ class Service:
         """So that the owner's first drop seldom waits for a slow profile."""
         for user in () if self._settings().shared else self._context.users:
             with contextlib.suppress(OSError):
-                user.logins.get(user.account, partial(self._context.job_cgroups.placer, user.account)).cancel()
+                self._context.logins.log_in(user.account)
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
         context, loop = self._context, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, lambda: self._stop.is_set() or self._tasks.create_task(self._reload()))
         for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, self._tell_to_stop)
-        stages = [context.store.keep_committing, context.store.keep_syncing_copies, self._dispatcher.run]
-        stages += [self._poller.keep_checking_cards, self._poller.keep_watching_jobs]
-        for stage in (*stages, self._keep_checking_state, self._keep_housekeeping):
-            self._tasks.create_task(stage())
+        for stage in (
+            self._inboxes.run(self._tasks),
+            self._dispatcher.run(),
+            context.store.status_files.keep_retrying(),
+            context.store.status_files.keep_syncing(),
+            self._poller.keep_checking_cards(),
+            self._poller.keep_measuring_jobs(),
+            self._poller.keep_reporting_disk_waits(),
+            self._keep_checking_state(),
+            self._keep_housekeeping(),
+        ):
+            self._tasks.create_task(stage)
         control = ControlServer(
-            self._layout.socket, Requests(context, self._dispatcher, self._poller, self._tasks, self._tell_to_stop)
+            self._layout.socket,
+            Requests(
+                context, self._admission, self._inboxes, self._dispatcher, self._poller, self._tasks, self._tell_to_stop
+            ),
         )
         await control.open()
         try:
@@ -203,7 +196,7 @@ class Service:
                 self._notifier.tell("STOPPING=1")
             control.close()
             context.store.commit()
-            context.store.copy_passing()
+            context.store.status_files.flush()
         raise _Stopping
 
     async def _keep_checking_state(self) -> None:
@@ -233,7 +226,7 @@ class Service:
         self._context.job_cgroups.tidy(busy)
 
     async def _shut_down(self) -> None:
-        await asyncio.gather(*(user.launchers.close() for user in self._context.users))
+        await self._context.launchers.close()
         self._tidy()
 
     async def _reload(self) -> None:
@@ -252,9 +245,8 @@ class Service:
             faults.append(f"cannot open the logs again: {explain(error)}")
         context.job_cgroups.choose(self._settings())
         await context.users.refresh()
-        for user in context.users:
-            user.logins.forget()
-            user.launchers.dismiss_idle()
+        context.logins.clear()
+        context.launchers.dismiss_idle()
         self._log_in_early()
         self._dispatcher.wake()
         for fault in faults:

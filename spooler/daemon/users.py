@@ -7,12 +7,8 @@ import logging
 import os
 import pwd
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from spooler.daemon.inbox.intake import Intake
-from spooler.daemon.inbox.pickup import Pickup
-from spooler.daemon.running.launcher_pool import LauncherPool
-from spooler.daemon.running.login_cache import LoginCache
 from spooler.daemon.store.outbox import Outbox
 from spooler.host.account import Account
 from spooler.host.rights import Rights
@@ -29,12 +25,8 @@ _NOBODY = 65534
 @dataclass
 class User:
     outbox: Outbox
-    intake: Intake
-    pickup: Pickup
     barred: str | None = None
     """Why nothing of theirs is taken or started."""
-    launchers: LauncherPool = field(default_factory=LauncherPool)
-    logins: LoginCache = field(default_factory=LoginCache)
 
     @property
     def account(self) -> Account:
@@ -43,6 +35,7 @@ class User:
 
 @dataclass(frozen=True)
 class Caller:
+    name: str
     user: User | None
     is_admin: bool
     why_no_user: str = ""
@@ -52,10 +45,11 @@ class Caller:
 
 
 class Users:
-    def __init__(self, layout: Layout, settings: Callable[[], Settings], serve: Callable[[Outbox], User]) -> None:
+    def __init__(self, layout: Layout, settings: Callable[[], Settings]) -> None:
         self._layout = layout
         self._settings = settings
-        self._serve = serve
+        self.added = asyncio.Queue[User]()
+        """Each user once, as they become known, for the stage that serves their inbox."""
         self._users: dict[str, User] = {}
         self._owner: User | None = None
         self._groups: dict[str | None, int | None] = {}
@@ -65,7 +59,7 @@ class Users:
 
     def open(self) -> None:
         if not self._settings().shared:
-            self._owner = self._serve(Outbox(self._layout.boxes, Account.own()))
+            self._owner = self._add(Outbox(self._layout.boxes, Account.own()))
             return
         self._apply(*self._look_up_all(os.listdir(self._layout.users)))
 
@@ -76,18 +70,22 @@ class Users:
     async def caller(self, uid: int) -> Caller:
         if self._owner:
             is_owner = uid in (self._owner.account.uid, 0)
-            return Caller(self._owner if is_owner else None, is_owner)
+            return Caller(
+                "root" if uid != self._owner.account.uid else self._owner.account.name,
+                self._owner if is_owner else None,
+                is_owner,
+            )
         if uid == 0:
-            return Caller(None, True, "nothing runs as root on a shared spool; submit as an ordinary user")
+            return Caller("root", None, True, "nothing runs as root on a shared spool; submit as an ordinary user")
         user = next((user for user in self if user.account.uid == uid and not user.barred), None)
         account = user.account if user else await asyncio.to_thread(Account.look_up, uid)
         if not account:
-            return Caller(None, False, f"uid {uid} has no account on this machine")
+            return Caller(str(uid), None, False, f"uid {uid} has no account on this machine")
         is_admin = self._is_in(account, self._settings().admin_group)
         if not user and not self._why_barred(account.name, account):
             user = self._enrol(account.name, account)
         user = user or next((user for user in self if user.account.uid == uid), None)
-        return Caller(user, is_admin, self._why_barred(account.name, account) or "")
+        return Caller(account.name, user, is_admin, self._why_barred(account.name, account) or "")
 
     async def refresh(self) -> None:
         """Catch up with accounts and groups, and make a pair for each member of the allowed group."""
@@ -149,12 +147,14 @@ class Users:
             except OSError as error:
                 barred = f"cannot make the boxes of {name}: {explain(error)}"
         if not (user := self._users.get(name)):
-            user = self._users[name] = self._serve(Outbox(self._layout.boxes_of(name), account))
+            user = self._users[name] = self._add(Outbox(self._layout.boxes_of(name), account))
         elif user.account != account:  # new groups, which no process that is already running has
             user.outbox.account = account
-            user.launchers.dismiss_idle()
-            user.logins.forget()
         user.barred = barred
+        return user
+
+    def _add(self, outbox: Outbox) -> User:
+        self.added.put_nowait(user := User(outbox))
         return user
 
     def _make_pair(self, account: Account) -> None:

@@ -2,17 +2,24 @@
 
 from collections.abc import Iterable
 
+from spooler.model.states import ReasonCode
+
 
 class SpoolError(Exception):
-    """One line that names the thing, the cause and, where there is one, the way out."""
+    """An error for the user. Its message is one line that names the thing, the cause and any way out."""
 
 
 class Refused(SpoolError):
-    """Why a job is not accepted or not started, with the reason code for its status."""
+    """Raised when a job cannot be accepted or started. It carries the reason code for the job's status."""
 
-    def __init__(self, code: str, reason: str) -> None:
+    def __init__(self, code: ReasonCode, reason: str) -> None:
         super().__init__(reason)
         self.code = code
+
+    @classmethod
+    def of(cls, error: BaseException, code: ReasonCode) -> "Refused":
+        """The error itself if it has a reason code, and else its message with this one."""
+        return error if isinstance(error, Refused) else cls(code, explain(error))
 
 
 def explain(error: BaseException) -> str:

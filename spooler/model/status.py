@@ -9,31 +9,27 @@ from typing import Any, NamedTuple
 
 from spooler.model.errors import SpoolError
 from spooler.model.options import DEFAULT_GRACE
-from spooler.model.states import MOVES, State
+from spooler.model.states import ReasonCode, State
 from spooler.model.target import Key
 from spooler.model.units import format_duration, format_size, plural
 
 FORMAT = 1
-IN_LINE = "waiting for its turn"
-"""The reason of a queued job that the scheduler has not spoken of."""
-ON_HOLD = "held until spoolctl release"
 
 
 class Request(NamedTuple):
+    """The resources that a job asks for. A limit of None means that it has none."""
+
     cpus: int = 1
     mem: int | None = None
     gpus: int = 0
     time: float | None = None
     gpu_mem: int | None = None
-    """Of each card. In JSON only where it is set."""
+    """The memory that it needs on each card, if it shares its cards. It is in JSON only where it is set."""
 
     @property
     def cards_in_words(self) -> str:
         cards = plural(self.gpus, "GPU")
         return f"{format_size(self.gpu_mem)} on {cards}" if self.gpu_mem else cards
-
-    def as_dask_resources(self) -> dict[str, int]:
-        return {name: n for name, n in (("CPU", self.cpus), ("MEMORY", self.mem), ("GPU", self.gpus)) if n}
 
     def __str__(self) -> str:
         parts = (
@@ -46,19 +42,30 @@ class Request(NamedTuple):
 
 
 _RELAY = Request(cpus=0, mem=256 << 20)
+"""What a job that runs on other machines books here, for the process that relays it."""
 
 
 class Allocation(NamedTuple):
+    """The cores and the cards that a running attempt was given, by number."""
+
     cpus: tuple[int, ...] = ()
     gpus: tuple[int, ...] = ()
 
 
 class Usage(NamedTuple):
+    """What an attempt has used, where that was measured."""
+
     cpu_seconds: float | None = None
     peak_mem: int | None = None
 
 
 class Status(NamedTuple):
+    """All that is shown of a job, a sweep or a task. Only ``events.transition`` changes its state.
+
+    The ledger keeps the values in this order, so a new field goes last. Other users do not see a new field unless it
+    is added to ``_PUBLIC_FIELDS``.
+    """
+
     id: int
     """0 for a drop that has not been accepted, which JSON shows as null."""
     name: str
@@ -66,6 +73,7 @@ class Status(NamedTuple):
     state: State
     reason: str
     reason_code: str
+    """A ``ReasonCode``, or one that a later release has added. Compare it with ``==``."""
     exit_code: int | None = None
     signal: int | None = None
     attempt: int = 1
@@ -87,10 +95,10 @@ class Status(NamedTuple):
     retries_left: int = 0
     retry_at: str | None = None
     tasks: Mapping[str, int] | None = None
-    """Of a sweep: how many are in each state. This and the fields below are in JSON only where they are set."""
+    """How many of a sweep's tasks are in each state. From here on, a field is in JSON only where it is set."""
     at_once: int | None = None
     task: int | None = None
-    """Of a task, whose ``id`` is its sweep's."""
+    """A task's number. Its ``id`` is that of its sweep."""
     inputs: Mapping[str, str] | None = None
     pool: tuple[str, int] | None = None
     """A name that the jobs of one executor share, and how many of them may run at once."""
@@ -98,14 +106,19 @@ class Status(NamedTuple):
 
     @property
     def booking(self) -> Request:
-        """What it takes of this machine."""
+        """The resources that it reserves on this machine while it runs."""
         return _RELAY if self.dask else self.request
 
     @property
     def groups(self) -> tuple[int | str, ...]:
-        """Those whose running jobs are counted: the ones in ``caps``, and those that ask the same of its cluster."""
+        """The groups that it counts in while it runs: those in ``caps``, and then its ``backend_group``."""
         capped = tuple(self.caps) if self.at_once or self.pool else ()
-        return (*capped, f"dask {self.dask} {self.request}") if self.dask else capped
+        return (*capped, group) if (group := self.backend_group) else capped
+
+    @property
+    def backend_group(self) -> str | None:
+        """A name shared by the jobs that ask the same of the same remote cluster, which has room for only so many."""
+        return self.dask and f"{self.dask} {self.request}"
 
     @property
     def caps(self) -> dict[int | str, int]:
@@ -118,46 +131,43 @@ class Status(NamedTuple):
         return Key(self.id) if self.task is None else Key(self.id, self.task)
 
     @property
-    def followed(self) -> dict[Key, bool]:
+    def dependencies(self) -> dict[Key, bool]:
         """The jobs that it comes after, and whether each must complete."""
         return dict.fromkeys(map(Key.of, self.after_any), False) | dict.fromkeys(map(Key.of, self.after), True)
 
-    def becomes(self, state: State, reason_code: str, reason: str, **changes: Any) -> "Status":
-        if state not in MOVES.get(self.state, ()):
-            raise AssertionError(f"job {self.key} cannot go from {self.state} to {state}")
-        if state.is_final:
-            changes["ended"] = changes.get("ended") or timestamp()
-        return self._replace(state=state, reason_code=reason_code, reason=reason, **changes)
-
-    def again(self, reason_code: str, reason: str, **changes: Any) -> "Status":
-        """An ended job, queued once more. An attempt that never started does not use up a number."""
-        unknown = dict.fromkeys(("exit_code", "signal", "started", "ended", "retry_at"))
-        fresh = {"attempt": self.attempt + bool(self.started), "allocation": Allocation(), "usage": Usage()}
-        return self.becomes(State.QUEUED, reason_code, reason, **unknown | fresh | changes)
+    @property
+    def was_withdrawn(self) -> bool:
+        """Whether it was killed while still in the inbox. The intake then stamps it submitted and ended at once."""
+        return self.reason_code == ReasonCode.CANCELLED and self.ended == self.submitted and not self.started
 
     def public(self) -> "Status":
         """What other users may know: who, what resources and how long, but nothing that tells what it does."""
-        is_telling = self.state.is_final or self.dask or self.reason_code in ("backoff", "dependency")
-        reason = self.state.value if is_telling else self.reason
-        code = self.state.value if self.state.is_final else self.reason_code
-        hidden: dict[str, Any] = dict.fromkeys(("exit_code", "signal", "kind", "command", "inputs"))
-        return self._replace(
-            name="-", drop="", notes=(), reason=reason, reason_code=code, dask=self.dask and "-", **hidden
+        is_final = self.state.is_final
+        has_public_reason = self.reason_code in _PUBLIC_REASONS and not is_final and not self.dask
+        return Status(
+            name="-",
+            reason=self.reason if has_public_reason else self.state.value,
+            reason_code=self.state.value if is_final else self.reason_code,
+            dask=self.dask and "-",
+            **{name: getattr(self, name) for name in _PUBLIC_FIELDS},
         )
 
     def encode(self) -> str:
-        """As status.json holds it."""
+        """The text of status.json."""
         return json.dumps(self.to_json())
 
     def pack(self) -> str:
-        """As the ledger holds it: the values alone, in the order of the fields, so a new field goes last."""
+        """The text that the ledger keeps: a JSON list of the values."""
         return _pack(self)
 
     @classmethod
     def unpack(cls, values: list[Any]) -> "Status":
-        """Uses up the list. What many jobs have alike is kept once, since the daemon may hold a hundred thousand."""
-        alike = _unpacked(values[_KIND], values[_GRACE], *values[_STANDING], *values[_REQUEST])
-        values[_STANDING], values[_REQUEST], values[_KIND], values[_GRACE] = alike
+        """The reverse of ``pack``, from the parsed list, which it changes.
+
+        Values that many jobs have alike are shared between them, since the daemon may hold a hundred thousand.
+        """
+        alike = _unpacked(values[_KIND], values[_GRACE], *values[_USER_TO_CODE], *values[_REQUEST])
+        values[_USER_TO_CODE], values[_REQUEST], values[_KIND], values[_GRACE] = alike
         (cpus, gpus), usage = values[_ALLOCATION], values[_USAGE]
         values[_ALLOCATION] = Allocation(tuple(cpus), tuple(gpus)) if cpus or gpus else _NO_ALLOCATION
         values[_USAGE] = _NO_USAGE if usage == [None, None] else Usage(*usage)
@@ -195,11 +205,27 @@ class Status(NamedTuple):
         return cls.unpack(list(_in_order(known)))
 
 
+_PUBLIC_FIELDS = (
+    *("id", "task", "user", "state", "attempt", "submitted", "started", "ended"),
+    *("request", "allocation", "usage", "grace", "priority", "tasks", "at_once", "pool"),
+    *("after", "after_any", "retries_left", "retry_at"),
+)
+"""The fields of a job that other users may see."""
+_PUBLIC_REASONS = frozenset(
+    {
+        *(ReasonCode.QUEUE, ReasonCode.CPUS, ReasonCode.MEM, ReasonCode.GPUS, ReasonCode.JOB_LIMIT),
+        *(ReasonCode.USER_CAP, ReasonCode.ACCOUNT, ReasonCode.AT_ONCE, ReasonCode.RESERVED, ReasonCode.TOO_LARGE),
+        *(ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.HELD, ReasonCode.REBUILT),
+        *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED),
+    }
+)
+"""The codes of a live job whose reason other users may read, since it quotes nothing of the job's own."""
+
 _ONLY_IF_SET = Status._fields[Status._fields.index("tasks") :]
-_place = Status._fields.index
-_STANDING = slice(_place("user"), _place("reason_code") + 1)
-_REQUEST, _ALLOCATION, _USAGE, _KIND, _GRACE = map(_place, ("request", "allocation", "usage", "kind", "grace"))
-_TUPLES = tuple(map(_place, ("command", "notes", "after", "after_any", "pool")))
+_index = Status._fields.index
+_USER_TO_CODE = slice(_index("user"), _index("reason_code") + 1)
+_REQUEST, _ALLOCATION, _USAGE, _KIND, _GRACE = map(_index, ("request", "allocation", "usage", "kind", "grace"))
+_TUPLES = tuple(map(_index, ("command", "notes", "after", "after_any", "pool")))
 _NO_ALLOCATION, _NO_USAGE = Allocation(), Usage()
 _in_order, _asked = itemgetter(*Status._fields), itemgetter("cpus", "mem", "gpus", "time")
 _pack = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -211,6 +237,7 @@ def _unpacked(kind: str | None, grace: float, user: str, state: str, reason: str
 
 
 def incomplete(drop: str, user: str, reason_code: str, reason: str) -> Status:
+    """The status of a drop that has not been accepted yet."""
     return Status(0, drop, user, State.INCOMPLETE, reason, reason_code, drop=drop)
 
 

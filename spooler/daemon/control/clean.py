@@ -75,7 +75,7 @@ class Cleaner:
         names: dict[str, set[str]] = {job.user: set() for job in jobs}
         for live in self._store.live.values():
             if live.user in names and live.task is None:
-                needed.update(other.id for other in live.followed)
+                needed.update(other.id for other in live.dependencies)
                 names[live.user] |= self._named_by(live)
         for job in jobs:
             outbox, named = self._outbox(job), names[job.user]

@@ -12,10 +12,12 @@ from typing import Any
 
 from spooler.daemon import doctor
 from spooler.daemon.context import Context
-from spooler.daemon.control.actions import Care
+from spooler.daemon.control import actions
 from spooler.daemon.control.clean import Cleaner, is_match
 from spooler.daemon.control.queries import CallerView
 from spooler.daemon.control.retry import Retry
+from spooler.daemon.inbox.admission import Admission
+from spooler.daemon.inbox.inboxes import Inboxes
 from spooler.daemon.resources.gpu_inventory import BUSY_POLL
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import LimitPoller
@@ -41,6 +43,8 @@ Message = dict[str, Any]
 @dataclass(frozen=True)
 class Requests:
     context: Context
+    admission: Admission
+    inboxes: Inboxes
     dispatcher: Dispatcher
     poller: LimitPoller
     tasks: asyncio.TaskGroup
@@ -50,7 +54,7 @@ class Requests:
         caller = await self.context.users.caller(uid)
         if not caller.user and not self.context.resources.settings.shared:
             raise SpoolError("this spool belongs to another user")
-        return CallerView(caller, self.context, self.dispatcher.pending)
+        return CallerView(caller, self.context, self.inboxes, self.dispatcher.pending)
 
     async def carry_out(self, request: Message, uid: int) -> Message:
         view, ask = await self.view_for(uid), request["ask"]
@@ -86,8 +90,8 @@ class Requests:
                 blocker = self.dispatcher.blocker()
                 cards = map(condition, context.resources.capacity().cards)
                 lines = (
-                    context.store.trouble.notice,
-                    self.dispatcher.trouble.notice,
+                    context.store.fault.notice,
+                    self.dispatcher.fault.notice,
                     blocker and blocker.reason,
                     *cards,
                 )
@@ -140,7 +144,7 @@ class Requests:
         return None
 
     async def _change(self, request: Message, view: CallerView) -> Message | None:
-        care = Care(self.context, self.dispatcher)
+        store = self.context.store
         match request["ask"]:
             case "accept":
                 return {"jobs": view.shown([await view.accept(request["ticket"])])}
@@ -149,30 +153,37 @@ class Requests:
                 jobs = view.to_kill(request["jobs"])
                 for job in jobs:
                     if job.id:
-                        care.cancel(job, grace)
+                        actions.kill(store, self.dispatcher, job, grace, view.name)
                     else:
-                        view.user.pickup.withdraw(job.drop)
+                        view.pickup.withdraw(job.drop)
                 await view.committed()
                 return {"jobs": view.shown(jobs)}
             case "cancel":  # only what is not running; answers with the job as it is afterwards
                 (job,) = view.to_act_on([request["job"]])
                 if not job.started:
                     if job.id:
-                        care.cancel(job, None)
+                        actions.cancel(store, job, view.name)
                     else:
-                        view.user.pickup.withdraw(job.drop)
+                        view.pickup.withdraw(job.drop)
                 elif job.tasks and request["waiting_tasks"] and not job.state.is_final:
-                    care.cancel_waiting_tasks(job)
+                    actions.cancel(store, job, view.name)
                 await view.committed()
                 return {"jobs": view.shown([view.find(request["job"])])}
             case "hold" | "release" as ask:
                 jobs = view.to_act_on(request["jobs"])
-                (care.hold if ask == "hold" else care.release)(jobs)
+                (actions.hold if ask == "hold" else actions.release)(store, jobs, view.name)
                 return {"jobs": view.shown(await view.committed(job.key for job in jobs))}
             case "retry":
                 named = request["jobs"]
                 jobs = await view.failures(named) if request["failed"] else view.to_act_on(named)
-                retry = Retry(self.context, self.dispatcher.pending, parse_options(request["limits"]), bool(named))
+                retry = Retry(
+                    self.context,
+                    self.admission,
+                    self.dispatcher.dependencies,
+                    parse_options(request["limits"]),
+                    bool(named),
+                    view.name,
+                )
                 ids, left_out = await retry.carry_out(jobs, only_failed=bool(request["failed"]))
                 return {"jobs": view.shown(await view.committed(ids)), "left_out": view.shown(left_out)}
             case "clean":  # by id and by the end that was shown, since a job may have been retried meanwhile

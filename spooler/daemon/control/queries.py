@@ -1,16 +1,17 @@
 """The answers to clients' requests. They come from the ledger, so a client never hears of what a crash could undo."""
 
 import asyncio
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from spooler.daemon.context import Context
+from spooler.daemon.inbox.inboxes import Inboxes
+from spooler.daemon.inbox.pickup import Pickup
 from spooler.daemon.scheduling.pending import PendingJobs
 from spooler.daemon.users import Caller, User
 from spooler.model.errors import SpoolError, quote
-from spooler.model.states import FAILURES, State
+from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.target import RECENT, Key, no_such_job, parse_target
 
@@ -21,9 +22,11 @@ _FIRST_SHOWN, _LAST_SHOWN = 90, 10
 class CallerView:
     """One caller's view of the jobs."""
 
-    def __init__(self, caller: Caller, context: Context, pending: PendingJobs) -> None:
+    def __init__(self, caller: Caller, context: Context, inboxes: Inboxes, pending: PendingJobs) -> None:
         self.is_admin = caller.is_admin
+        self.name = caller.name
         self._caller = caller
+        self._inboxes = inboxes
         self._users = context.users
         self._store = context.store
         self._ledger = context.store.ledger
@@ -35,6 +38,10 @@ class CallerView:
             raise SpoolError(self._caller.why_no_user)
         return self._caller.user
 
+    @property
+    def pickup(self) -> Pickup:
+        return self._inboxes.of(self.user).pickup
+
     def shown(self, jobs: Iterable[Status]) -> list[dict[str, Any]]:
         """Every status leaves the daemon through here."""
         return [(job if self._caller.may_see(job.user) else job.public()).to_json() for job in jobs]
@@ -45,7 +52,7 @@ class CallerView:
         if isinstance(target, Key):
             status = self._ledger.get(target)
         else:
-            status = (user.pickup.waiting(target) or self._ledger.find(user.account.name, target)) if user else None
+            status = (self.pickup.waiting(target) or self._ledger.find(user.account.name, target)) if user else None
         if not status:
             raise no_such_job(job)
         return self._pending.explained(status)
@@ -63,7 +70,7 @@ class CallerView:
         for job in jobs:
             if isinstance(name := parse_target(job), str) and (user := self._caller.user):
                 live = [str(other.id) for other in self._ledger.named(user.account.name, name, live=True)][::-1]
-                live += ["a drop in the inbox"] if user.pickup.waiting(name) else []
+                live += ["a drop in the inbox"] if self.pickup.waiting(name) else []
                 if len(live) > 1:
                     shown = ", ".join(live if len(live) <= 10 else [*live[:10], "..."])
                     raise SpoolError(f"{len(live)} live jobs are named {quote(name)} ({shown}); kill them by id")
@@ -119,14 +126,14 @@ class CallerView:
         users = (user for user in self._users if self._caller.may_see(user.account.name))
         return [
             *self._ledger.newest_finished(RECENT * with_recent),
-            *(d for u in users for d in u.pickup.all_waiting()),
+            *(d for u in users for d in self._inboxes.of(u).pickup.all_waiting()),
         ]
 
     async def accept(self, ticket: str) -> Status:
         """The job that a drop just renamed into the inbox became, or the drop if it cannot be taken now."""
-        self.user.pickup.notice(ticket, renamed_in=True)
-        while (status := self.find(f"{ticket}@")).reason_code == "arriving":
-            await _next_call(self.user.pickup.listeners, lambda: True)
+        self.pickup.notice(ticket, renamed_in=True)
+        while (status := self.find(f"{ticket}@")).reason_code == ReasonCode.ARRIVING:
+            await self.pickup.looks.next()
         return status
 
     async def wait(self, key: Key) -> Status:
@@ -136,25 +143,10 @@ class CallerView:
             return key.is_task and changed.id == key.id and self._store.has_ended_untouched(changed)
 
         while not (status := self.find(str(key))).state.is_final:
-            await _next_call(self._store.listeners, concerns)
+            await self._store.commits.next(concerns)
         return status
 
     async def committed(self, jobs: Iterable[Key] = ()) -> list[Status]:
         """These jobs, once all that has been decided is on the disk."""
         await self._store.all_committed()
         return [self.find(str(key)) for key in jobs]
-
-
-async def _next_call(listeners: list[Callable[..., None]], matters: Callable[..., bool]) -> None:
-    called = asyncio.Event()
-
-    def listener(*values: object) -> None:
-        if matters(*values):
-            called.set()
-
-    listeners.append(listener)
-    try:
-        await called.wait()
-    finally:
-        with contextlib.suppress(ValueError):
-            listeners.remove(listener)

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 from spooler.daemon.context import Context
 from spooler.daemon.control.actions import label
-from spooler.daemon.inbox.admission import check_room_in_queue
-from spooler.daemon.inbox.intake import WITHDRAWN
-from spooler.daemon.scheduling.pending import DEPENDENCY, PendingJobs
+from spooler.daemon.inbox.admission import Admission
+from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.model.errors import SpoolError
+from spooler.model.events import Change, Event
 from spooler.model.options import Options
-from spooler.model.states import FAILURES, State
-from spooler.model.status import IN_LINE, Request, Status
+from spooler.model.states import FAILURES, ReasonCode, State
+from spooler.model.status import Request, Status
 from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,22 @@ _TASKS_TO_A_COMMIT = 500
 
 
 class Retry:
-    def __init__(self, context: Context, pending: PendingJobs, limits: Options, were_named: bool) -> None:
+    def __init__(
+        self,
+        context: Context,
+        admission: Admission,
+        dependencies: Dependencies,
+        limits: Options,
+        were_named: bool,
+        by: str,
+    ) -> None:
         """Jobs that were not named are left out if they cannot be retried, and their limits are never lowered."""
         self._store = context.store
         self._users = context.users
         self._resources = context.resources
-        self._pending = pending
+        self._admission = admission
+        self._dependencies = dependencies
+        self._by = by
         self._limits = limits
         self._were_named = were_named
 
@@ -48,14 +58,14 @@ class Retry:
                 left_out.append(job._replace(reason=reason))
         asked, keys = set(again), list(again)
         for key in keys:
-            for follower in self._followers(key):
-                self._pending.reconsider(follower)
-                was_given_up = (follower.state, follower.reason_code) == (State.CANCELLED, DEPENDENCY)
-                if was_given_up and follower.key not in again and self._has_folder(follower):
-                    again[follower.key] = follower, follower.request
-                    keys.append(follower.key)
+            for dependent in self._dependents(key):
+                self._dependencies.reconsider(dependent)
+                was_given_up = (dependent.state, dependent.reason_code) == (State.CANCELLED, ReasonCode.DEPENDENCY)
+                if was_given_up and dependent.key not in again and self._has_folder(dependent):
+                    again[dependent.key] = dependent, dependent.request
+                    keys.append(dependent.key)
         for user, more in Counter(job.user for job, _ in again.values() if job.task is None).items():
-            check_room_in_queue(user, more, self._resources, self._store)
+            self._admission.check_room_in_queue(user, more)
         for key, (job, request) in sorted(again.items()):
             log.info("job %s (%s) is queued again", key, job.name)
             if job.tasks:
@@ -64,9 +74,9 @@ class Retry:
                 self._queue([(job, request)])
         return sorted(keys), left_out
 
-    def _followers(self, key: Key) -> list[Status]:
-        found = filter(None, (self._store.get(Key(other)) for other in self._store.ledger.followers(key.id)))
-        return [job for job in found if not key.is_task or {key, Key(key.id)} & job.followed.keys()]
+    def _dependents(self, key: Key) -> list[Status]:
+        found = filter(None, (self._store.get(Key(other)) for other in self._store.ledger.dependents(key.id)))
+        return [job for job in found if not key.is_task or {key, Key(key.id)} & job.dependencies.keys()]
 
     def _raised(self, old: Request) -> Request:
         def chosen(old: _N | None, new: _N | None) -> _N | None:
@@ -82,9 +92,9 @@ class Retry:
         """Why a job cannot be retried with this request, along with these others."""
         if not (job.state.is_final or may_be_live) or job.state is State.REJECTED:
             way_out = "submit it anew" if job.state is State.REJECTED else "only a job that has ended can be retried"
-            return f"{label(job)} is {job.state}; {way_out}{', or give --failed' if job.tasks else ''}"
-        if (job.state, job.reason) == (State.CANCELLED, WITHDRAWN):
-            return f"{label(job)} was {WITHDRAWN}; submit it anew"
+            return f"{label(job)} {job.state.predicate}; {way_out}{', or give --failed' if job.tasks else ''}"
+        if job.was_withdrawn:
+            return f"{label(job)} was cancelled before it was accepted; submit it anew"
         if not self._has_folder(job):
             return f"the folder of {label(job)} is gone; submit it anew"
         if reason := self._resources.why_too_large(job._replace(request=request).booking, job.user):
@@ -94,7 +104,7 @@ class Retry:
             is_along = other.key in together or Key(other.id) in together
             if not is_along and other.state.is_final and other.state is not State.COMPLETED:
                 way_out = "retry that one" if self._has_folder(other) else "submit them anew"
-                return f"{label(job)} follows job {other.key}, which is {other.state}; {way_out}"
+                return f"{label(job)} follows job {other.key}, which {other.state.predicate}; {way_out}"
         return None
 
     def _queue(self, jobs: Iterable[tuple[Status, Request]]) -> None:
@@ -102,16 +112,16 @@ class Retry:
         for job, request in jobs:
             retries = (self._store.ledger.spec(job.id).options.retries or 0) if retries is None else retries
             self._users[job.user].outbox.keep_status(job)
-            self._store.change(job.again("queue", IN_LINE, request=request, retries_left=retries))
+            fields = {"request": request, "retries_left": retries}
+            self._store.apply(job.key, Change(Event.RETRY, by=self._by, fields=fields))
 
     async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:
         """Those that did not complete, or all if all did. In batches, between which the daemon sees to others."""
         states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
         await self._catch_up(sweep)
-        self._store.change((self._store.get(sweep.key) or sweep)._replace(request=request))
-        if not only_failed:
-            self._store.change_untouched(sweep.id, State.QUEUED, "queue", IN_LINE)
+        event = Event.RETRY_FAILED_TASKS if only_failed else Event.RETRY
+        self._store.apply(sweep.key, Change(event, by=self._by, fields={"request": request}))
         start = 0
         while batch := self._store.ledger.tasks_in(sweep.id, states, start, _TASKS_TO_A_COMMIT):
             tasks = [task for task in batch if self._store.get(task.key) == task]
@@ -126,5 +136,5 @@ class Retry:
         try:
             await self._store.all_committed()
         except SpoolError:
-            cause = self._store.trouble.cause
+            cause = self._store.fault.cause
             raise SpoolError(f"the retry got no further than {label(sweep)}; repeat it later: {cause}") from None

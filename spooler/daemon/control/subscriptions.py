@@ -39,22 +39,23 @@ class Subscription:
         self._wake = asyncio.Event()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._store.listeners.append(self._note)
         sending = asyncio.create_task(self._send(writer))
         try:
-            while not sending.done() and (line := await reader.readline()):
-                token, job = json.loads(line)
-                if self._followed_by[self._uid] >= MAX_FOLLOWED:
-                    raise SpoolError(f"you are waiting for {MAX_FOLLOWED} jobs already")
-                self._followed_by[self._uid] += int(token) not in self._jobs
-                self._jobs[int(token)], self._due[int(token)] = (str(job)[:_MOST_NAME], None), None
-                self._wake.set()
-                if len(self._due) % _BATCH == 0:
-                    await asyncio.sleep(0)
+            with self._store.commits.listening(self._note):
+                while not sending.done() and (line := await reader.readline()):
+                    self._add(*_parsed(line))
+                    if len(self._due) % _BATCH == 0:
+                        await asyncio.sleep(0)
         finally:
             sending.cancel()
-            self._store.listeners.remove(self._note)
             self._followed_by[self._uid] -= len(self._jobs)
+
+    def _add(self, token: int, job: str) -> None:
+        if self._followed_by[self._uid] >= MAX_FOLLOWED:
+            raise SpoolError(f"you are waiting for {MAX_FOLLOWED} jobs already")
+        self._followed_by[self._uid] += token not in self._jobs
+        self._jobs[token], self._due[token] = (job, None), None
+        self._wake.set()
 
     def _note(self, changed: Status) -> None:
         if changed.task is None:
@@ -105,7 +106,7 @@ class Subscription:
         job, told = self._jobs[token]
         try:
             if job.startswith(TICKET_PREFIX) and not told:
-                self._view.user.pickup.notice(job, renamed_in=True)
+                self._view.pickup.notice(job, renamed_in=True)
             if status and status.task is not None and str(status.key) != job:
                 own = self._view.find(job)
                 status = status._replace(task=own.task, inputs=own.inputs)
@@ -140,3 +141,8 @@ class Subscription:
     def _forget(self, token: int) -> None:
         del self._jobs[token]
         self._followed_by[self._uid] -= 1
+
+
+def _parsed(line: bytes) -> tuple[int, str]:
+    token, job = json.loads(line)
+    return int(token), str(job)[:_MOST_NAME]

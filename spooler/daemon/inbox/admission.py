@@ -1,93 +1,91 @@
-"""What is settled about a job when it is accepted: what it books, and which jobs it follows."""
+"""Decides whether a job may be queued, and settles what it books and which jobs it depends on."""
 
 import time
 
-from spooler.daemon.resources.capacity import Resources
+from spooler.daemon.context import Context
 from spooler.daemon.store.job_spec import JobSpec
-from spooler.daemon.store.jobs import JobStore
 from spooler.model.errors import Refused, SpoolError, quote
 from spooler.model.option_parsers import is_scheduler_file
 from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.placeholders import fill_command, uses
-from spooler.model.states import State
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Request, Status
 from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
 from spooler.model.target import no_such_job, parse_target
 from spooler.model.units import format_duration, plural
 
 
-def check_room_in_queue(user: str, more: int, resources: Resources, store: JobStore) -> None:
-    most = resources.settings.limits_of(user).queued
-    if most is not None and store.waiting[user] + more > most:
-        raise Refused("too_many", f"{user} may have {plural(most, 'job')} queued at a time")
+class Admission:
+    """The checks that a new job must pass. Each raises a SpoolError that says why it does not."""
 
+    def __init__(self, context: Context) -> None:
+        self._store = context.store
+        self._resources = context.resources
+        self._submits: dict[str, tuple[float, float]] = {}
+        """For each user, how many of an hour's submits they had used, and when."""
 
-class SubmitRateLimit:
-    """One user's submits. They may use a whole hour's at once, and those come back evenly."""
+    def admit(self, job: Status, spec: JobSpec, ahead: int, is_new_submit: bool = True) -> Status:
+        """The job with what its options ask for. ``ahead`` of its owner's jobs are being queued just before it."""
+        options = spec.options
+        job = _with_tasks(job, spec)
+        if options.dask:
+            job = _for_dask(job, options)
+        else:
+            job = job._replace(request=self._resources.resolve(options, job.user))
+        if reason := self._resources.why_too_large(job.booking, job.user):
+            raise Refused(ReasonCode.TOO_LARGE, reason)
+        grace = self._grace(job.user, options.grace)
+        self.check_room_in_queue(job.user, ahead + 1)
+        if is_new_submit:
+            self._count_submit(job.user)
+        return job._replace(
+            grace=grace,
+            priority=options.priority or 0,
+            after=self._bind(job.user, "after", options.after),
+            after_any=self._bind(job.user, "after_any", options.after_any),
+            retries_left=options.retries or 0,
+        )
 
-    def __init__(self, resources: Resources) -> None:
-        self._resources = resources
-        self._used, self._at = 0.0, time.monotonic()
+    def check_room_in_queue(self, user: str, more: int) -> None:
+        most = self._resources.settings.limits_of(user).queued
+        if most is not None and self._store.waiting[user] + more > most:
+            raise Refused(ReasonCode.TOO_MANY, f"{user} may have {plural(most, 'job')} queued at a time")
 
-    def count(self, user: str) -> None:
+    def _grace(self, user: str, asked: float | None) -> float:
+        settings, grace = self._resources.settings, DEFAULT_GRACE if asked is None else asked
+        if not settings.shared or grace <= (most := settings.limits_of(user).max_grace):
+            return grace
+        if asked:
+            reason = f"asks for a grace of {format_duration(grace)}, and a job may have {format_duration(most)}"
+            raise Refused(ReasonCode.TOO_LARGE, reason)
+        return most
+
+    def _count_submit(self, user: str) -> None:
+        """A user may use a whole hour's submits at once, and they come back evenly over the hour."""
         most, now = self._resources.settings.limits_of(user).submits_per_hour, time.monotonic()
-        self._used, self._at = max(0.0, self._used - (now - self._at) / 3600 * most), now
-        if self._used + 1 > most:
-            raise Refused("too_fast", f"{user} may submit {plural(most, 'job')} an hour; a sweep counts as one")
-        self._used += 1
+        used, at = self._submits.get(user, (0.0, now))
+        used = max(0.0, used - (now - at) / 3600 * most)
+        if used + 1 > most:
+            reason = f"{user} may submit {plural(most, 'job')} an hour; a sweep counts as one"
+            raise Refused(ReasonCode.TOO_FAST, reason)
+        self._submits[user] = used + 1, now
+
+    def _bind(self, user: str, option: str, jobs: tuple[str, ...]) -> tuple[int | str, ...]:
+        """Turns the names of dependencies into ids, so that a later job of the same name does not take their place."""
+        ids = []
+        for job in jobs:
+            if not (found := self._store.ledger.find(user, parse_target(job))):
+                raise SpoolError(f"{option}: {no_such_job(job)}")
+            if found.user != user:
+                raise SpoolError(f"{option}: job {found.id} is another user's")
+            ids.append(found.key.plain())
+        return tuple(dict.fromkeys(ids))
 
 
 def asked_for(options: Options) -> Request:
     """As it is written, without this machine's defaults."""
     cpus = 1 if options.cpus is None else options.cpus
     return Request(cpus, options.mem, options.gpus or int(bool(options.gpu_mem)), options.time, options.gpu_mem)
-
-
-def admit(
-    status: Status,
-    spec: JobSpec,
-    ahead: int,
-    resources: Resources,
-    store: JobStore,
-    rate_limit: SubmitRateLimit | None = None,
-) -> Status:
-    """``ahead`` is how many of the user's drops are being accepted just before this one."""
-    options = spec.options
-
-    def bind(option: str, jobs: tuple[str, ...]) -> tuple[int | str, ...]:
-        ids = []
-        for job in jobs:
-            if not (found := store.ledger.find(status.user, parse_target(job))):
-                raise SpoolError(f"{option}: {no_such_job(job)}")
-            if found.user != status.user:
-                raise SpoolError(f"{option}: job {found.id} is another user's")
-            ids.append(found.key.plain())
-        return tuple(dict.fromkeys(ids))
-
-    status = _with_tasks(status, spec)
-    if options.dask:
-        status = _for_dask(status, options)
-    else:
-        status = status._replace(request=resources.resolve(options, status.user))
-    if reason := resources.why_too_large(status.booking, status.user):
-        raise Refused("too_large", reason)
-    grace = DEFAULT_GRACE if options.grace is None else options.grace
-    if resources.settings.shared and grace > (most := resources.settings.limits_of(status.user).max_grace):
-        if options.grace:
-            raise Refused(
-                "too_large", f"asks for a grace of {format_duration(grace)}, and a job may have {format_duration(most)}"
-            )
-        grace = most
-    check_room_in_queue(status.user, ahead + 1, resources, store)
-    if rate_limit:
-        rate_limit.count(status.user)
-    return status._replace(
-        grace=grace,
-        priority=options.priority or 0,
-        after=bind("after", options.after),
-        after_any=bind("after_any", options.after_any),
-        retries_left=options.retries or 0,
-    )
 
 
 def _for_dask(status: Status, options: Options) -> Status:

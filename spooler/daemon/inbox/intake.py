@@ -13,12 +13,12 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from spooler.daemon.faults import OngoingFault, is_transient
-from spooler.daemon.inbox.admission import asked_for
+from spooler.daemon.inbox.admission import Admission, asked_for
 from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
@@ -27,19 +27,16 @@ from spooler.executor.system import disk
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import Refused, SpoolError, explain
+from spooler.model.events import Change, Event
 from spooler.model.layout import JobFolder
-from spooler.model.states import State
-from spooler.model.status import IN_LINE, Status, timestamp
+from spooler.model.states import ReasonCode
+from spooler.model.status import Status, incomplete, timestamp
 from spooler.model.target import TICKET_PREFIX, Key
 from spooler.model.text import read_start
 
 log = logging.getLogger(__name__)
 
-WITHDRAWN = "cancelled before it was accepted"
-"""Such a drop was never found whole or fit to run, and has no plan."""
 _MOST_REFUSAL = 4096
-
-Admission = Callable[[Status, JobSpec, int], Status]
 
 
 def _reserved_in(folder: Path | str) -> list[str]:
@@ -49,15 +46,15 @@ def _reserved_in(folder: Path | str) -> list[str]:
 class Intake:
     """Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is believed."""
 
-    def __init__(self, store: JobStore, outbox: Outbox, admit: Admission) -> None:
+    def __init__(self, store: JobStore, outbox: Outbox, admission: Admission) -> None:
         self.unfinished: dict[int, str] = {}
         """The names of the drops that are between steps 1 and 3."""
-        self.trouble = OngoingFault(f"accept the jobs of {outbox.account.name}")
+        self.fault = OngoingFault(f"accept the jobs of {outbox.account.name}")
         self._store = store
         self._outbox = outbox
         self._boxes = outbox.boxes
         self._intake = outbox.boxes.intake
-        self._admit = admit
+        self._admission = admission
         self._unnumbered: list[int] = []
         self._admitted = 0
 
@@ -111,8 +108,8 @@ class Intake:
             self._drop_refusal(job_id)  # of a drop that did not get as far as step 1
         return job_id
 
-    def take(self, drops: Mapping[str, tuple[str, str] | None]) -> dict[str, str]:
-        """Accept these inbox entries, or refuse one with the code and reason beside it.
+    def take(self, drops: Mapping[str, Refused | None]) -> dict[str, str]:
+        """Accept these inbox entries, or refuse those that have a ``Refused`` beside them.
 
         Returns why, for each that has to stay in the inbox.
         """
@@ -150,15 +147,15 @@ class Intake:
             rows |= self._commit([job_id for job_id, row in rows.items() if not row])
             self._place_all(list(filter(None, rows.values())))
         except Exception as error:  # or one user's drop would stop the daemon at each start
-            self.trouble.report(error)
+            self.fault.report(error)
         else:
-            self.trouble.clear()
+            self.fault.clear()
 
     def _drop_refusal(self, job_id: int) -> None:
         if disk.is_there(self._boxes.refusal(job_id)):
             os.unlink(self._boxes.refusal(job_id))
 
-    def _move_in(self, name: str, refusal: tuple[str, str] | None) -> None:
+    def _move_in(self, name: str, refusal: Refused | None) -> None:
         entry = f"{self._boxes.inbox}/{name}"
         if is_own_folder(entry, self._account.uid):
             make_writable(entry)
@@ -166,7 +163,7 @@ class Intake:
         job_id = self._free_id()
         try:
             if refusal:
-                durable.create(self._boxes.refusal(job_id), os.fsencode(" ".join(refusal)))
+                durable.create(self._boxes.refusal(job_id), os.fsencode(f"{refusal.code} {refusal}"))
                 durable.sync(self._intake)
             os.mkdir(self._boxes.stage(job_id), 0o755)
             durable.rename(entry, f"{self._boxes.stage(job_id)}/{name}")
@@ -178,54 +175,51 @@ class Intake:
         self.unfinished[job_id] = name
 
     def _commit(self, job_ids: list[int]) -> dict[int, Status]:
-        rows: dict[int, Status] = {}
-
-        def read(job_id: int) -> tuple[Status, JobSpec]:
-            rows[job_id], spec = self._read(job_id)
-            return rows[job_id], spec
-
         for job_id in job_ids:
             if not os.path.lexists(f"{self._boxes.stage(job_id)}/{self.unfinished[job_id]}"):
                 log.warning("the drop %s was deleted while it was being accepted", self.unfinished.pop(job_id))
-        if job_ids := [job_id for job_id in job_ids if job_id in self.unfinished]:
-            # If the row outlived the rename in a power cut, the drop would be taken a second time.
-            for folder in (*map(self._boxes.stage, job_ids), str(self._intake), str(self._boxes.inbox)):
-                durable.sync(folder)
-            self._admitted = 0
-            self._store.ledger.add(map(read, job_ids))  # one by one, so that "after" finds those before it
-        return rows
+        if not (job_ids := [job_id for job_id in job_ids if job_id in self.unfinished]):
+            return {}
+        # If the row outlived the rename in a power cut, the drop would be taken a second time.
+        for folder in (*map(self._boxes.stage, job_ids), str(self._intake), str(self._boxes.inbox)):
+            durable.sync(folder)
+        self._admitted = 0
+        added = self._store.add(map(self._read, job_ids))  # read one by one, so that "after" finds those before it
+        return {status.id: status for status in added}
 
-    def _read(self, job_id: int) -> tuple[Status, JobSpec]:
-        name = self.unfinished[job_id]
+    def _read(self, job_id: int) -> tuple[Status, Change, JobSpec]:
+        """The drop as a status, the change that accepts or refuses it, and how it is to be run."""
+        name, now = self.unfinished[job_id], timestamp()
         entry = Path(f"{self._boxes.stage(job_id)}/{name}")
-        now = timestamp()
-        status = Status(job_id, name, self._account.name, State.QUEUED, IN_LINE, "queue", submitted=now, drop=name)
-        refusal = None
-        with contextlib.suppress(FileNotFoundError, SpoolError):
-            code, _, reason = os.fsdecode(read_start(self._boxes.refusal(job_id), _MOST_REFUSAL)).partition(" ")
-            refusal = State.CANCELLED if code == "cancelled" else State.REJECTED, code, reason
+        status = incomplete(name, self._account.name, ReasonCode.ARRIVING, "")._replace(id=job_id, submitted=now)
+        refusal = self._saved_refusal(job_id)
         try:
             drop = read_drop(entry, self._account.uid)
             status = self._described(status, drop, entry)
             lines = read_each(entry, drop.spec.options, self._account)
             spec = replace(drop.spec, lines=lines) if lines else drop.spec
-            status = self._admit(status, spec, self._admitted)
+            status = self._admission.admit(status, spec, self._admitted)
             self._admitted += not refusal
         except SpoolError as error:
-            refusal = refusal or (
-                State.REJECTED,
-                error.code if isinstance(error, Refused) else "bad_drop",
-                str(error),
-            )
+            refusal = refusal or Refused.of(error, ReasonCode.BAD_DROP)
         except Exception as error:  # one bad drop must not stop the daemon at each start
             log.exception("job %d: cannot read the drop %s", job_id, name)
-            refusal = refusal or (State.REJECTED, "bad_drop", f"cannot read the drop: {explain(error)}")
+            refusal = refusal or Refused(ReasonCode.BAD_DROP, f"cannot read the drop: {explain(error)}")
         if refusal:
-            state, code, reason = refusal
-            return status._replace(state=state, reason_code=code, reason=reason, ended=now, tasks=None), JobSpec()
+            fields = {"ended": now, "tasks": None}  # Status.was_withdrawn relies on this time
+            if refusal.code is ReasonCode.CANCELLED:
+                return status, Change(Event.WITHDRAW, by=status.user, fields=fields), JobSpec()
+            return status, Change(Event.REJECT, refusal.code, str(refusal), fields=fields), JobSpec()
         if spec.script and spec.script[0] in JobFolder.RESERVED:
             spec = replace(spec, script=(JobFolder.aside(spec.script[0]), *spec.script[1:]))
-        return status, spec
+        return status, Change(Event.ACCEPT, by=status.user), spec
+
+    def _saved_refusal(self, job_id: int) -> Refused | None:
+        try:
+            code, _, reason = os.fsdecode(read_start(self._boxes.refusal(job_id), _MOST_REFUSAL)).partition(" ")
+        except (FileNotFoundError, SpoolError):
+            return None
+        return Refused(ReasonCode.parse(code, ReasonCode.BAD_DROP), reason)
 
     def _described(self, status: Status, drop: Drop, entry: Path) -> Status:
         options, script = drop.spec.options, drop.spec.script
@@ -254,7 +248,7 @@ class Intake:
         for status in placed:
             del self.unfinished[status.id]
             if status.state.is_final:
-                log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
+                log.warning("job %d (%s) %s: %s", status.id, status.name, status.state.predicate, status.reason)
             else:
                 log.info("job %d (%s) is accepted", status.id, status.name)
             self._store.enter(status)

@@ -7,20 +7,21 @@ import math
 import os
 import stat
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
+from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault
 from spooler.daemon.inbox.completeness import DropCheck, TakesLong, check_drop
 from spooler.daemon.inbox.inotify import InboxEvents, Observer
-from spooler.daemon.inbox.intake import WITHDRAWN, Intake
-from spooler.daemon.store.outbox import Outbox
-from spooler.daemon.wakeup import Wakeup
+from spooler.daemon.inbox.intake import Intake
+from spooler.daemon.users import User
+from spooler.daemon.wakeup import Broadcast, Wakeup
 from spooler.host.account import Account
-from spooler.model.errors import SpoolError, explain
+from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.layout import is_drop
 from spooler.model.options import Options
-from spooler.model.settings import Settings
+from spooler.model.states import ReasonCode
 from spooler.model.status import Status, incomplete
 from spooler.model.target import parse_target
 from spooler.model.units import format_duration
@@ -47,7 +48,7 @@ class _Arrival:
     check: DropCheck | None = None
     """Left here by that thread."""
     reason: str = "not looked at yet"
-    code: str = "incomplete"
+    code: ReasonCode = ReasonCode.INCOMPLETE
     """Of its refusal, if it comes to that."""
     stuck: bool = False
     is_lacking: bool = False
@@ -58,20 +59,14 @@ class _Arrival:
 class Pickup:
     """All that touches the inbox is done with its owner's rights, and in turns short enough to hold up no one else."""
 
-    def __init__(
-        self,
-        outbox: Outbox,
-        intake: Intake,
-        observer: Observer,
-        settings: Callable[[], Settings],
-        barred: Callable[[], str | None],
-    ) -> None:
-        self.listeners: list[Callable[[], None]] = []
+    def __init__(self, context: Context, user: User, intake: Intake, observer: Observer) -> None:
+        self.looks = Broadcast[None]()
+        """Published after each look at the inbox."""
+        self._resources = context.resources
+        self._user = user
+        self._outbox = outbox = user.outbox
         self._inbox = outbox.boxes.inbox
-        self._outbox = outbox
         self._intake = intake
-        self._settings = settings
-        self._barred = barred
         self._arrivals: dict[str, _Arrival] = {}
         self._names_in_intake: dict[str, str] = {}
         """The ``name`` options of drops that are stuck there, so that an earlier job does not answer to them."""
@@ -80,7 +75,7 @@ class Pickup:
         self._scanning: Iterator[bool] | None = None
         self._threads = asyncio.Semaphore(_THREADS)
         self._checks: set[asyncio.Task[None]] = set()
-        self._trouble = OngoingFault(f"take the drops of {outbox.account.name}")
+        self._fault = OngoingFault(f"take the drops of {outbox.account.name}")
         self._watch = InboxEvents(observer, self._inbox, self.notice)
 
     @property
@@ -111,12 +106,14 @@ class Pickup:
         entry = name if name in self._arrivals else next(by_option, None)
         if entry and os.path.lexists(self._inbox / entry):
             arrival = self._arrivals[entry]
-            code = "stuck" if self._trouble.cause or arrival.stuck else "arriving"
-            status = incomplete(entry, self._account.name, code, self._trouble.cause or arrival.reason)
+            code = ReasonCode.STUCK if self._fault.cause or arrival.stuck else ReasonCode.ARRIVING
+            status = incomplete(entry, self._account.name, code, self._fault.cause or arrival.reason)
             return status._replace(name=arrival.job_name or entry)
         for entry in reversed(self._intake.unrecorded()):
             if name in (entry, job_name := self._names_in_intake.get(entry, entry)):
-                status = incomplete(entry, self._account.name, "stuck", self._intake.trouble.cause or "being accepted")
+                status = incomplete(
+                    entry, self._account.name, ReasonCode.STUCK, self._intake.fault.cause or "being accepted"
+                )
                 return status._replace(name=job_name)
         return None
 
@@ -130,10 +127,10 @@ class Pickup:
         """Make a waiting drop a cancelled job, so that its files are kept."""
         if name in self._intake.unrecorded():
             raise SpoolError(
-                f"the drop {name} is being accepted; kill it once it has an id: {self._intake.trouble.cause}"
+                f"the drop {name} is being accepted; kill it once it has an id: {self._intake.fault.cause}"
             )
         with self._account.acting():
-            if stuck := self._intake.take({name: ("cancelled", WITHDRAWN)}):
+            if stuck := self._intake.take({name: Refused(ReasonCode.CANCELLED, "withdrawn")}):
                 raise SpoolError(f"the drop {name} is not cancelled: {stuck[name]}")
             self._forget(name)
 
@@ -146,15 +143,14 @@ class Pickup:
                     self._watch.renew()
                 with self._account.acting():
                     self._look()
-                self._trouble.clear()
+                self._fault.clear()
                 due = min([self._scan_due, *(arrival.due for arrival in self._arrivals.values())])
             except Exception as error:  # whatever one user's inbox provokes must not stop the daemon
-                self._trouble.report(error)
+                self._fault.report(error)
                 due = time.monotonic() + RETRY_AFTER
-            for listener in list(self.listeners):
-                listener()
+            self.looks.publish(None)
             # With more to do on a shared spool, rest for as long as this took, which leaves the loop to the others.
-            is_flooded = self._settings().shared and (due <= time.monotonic() or self._wake.is_set())
+            is_flooded = self._resources.settings.shared and (due <= time.monotonic() or self._wake.is_set())
             await asyncio.sleep(time.monotonic() - began if is_flooded else 0)
             await self._wake.wait(due - time.monotonic())
 
@@ -168,12 +164,12 @@ class Pickup:
                 self._scanning = scan
         self._check_inbox()
         now = time.monotonic()
-        ready: dict[str, tuple[str, str] | None] = {}
+        ready: dict[str, Refused | None] = {}
         for name in [name for name, arrival in self._arrivals.items() if arrival.due <= now][:_BATCH]:
             arrival = self._arrivals[name]
             try:
                 if self._is_ready(name, arrival, ready):
-                    ready[name] = (arrival.code, arrival.reason) if arrival.reason else None
+                    ready[name] = Refused(arrival.code, arrival.reason) if arrival.reason else None
             except FileNotFoundError:
                 self._forget(name)
             except Exception as error:
@@ -207,7 +203,7 @@ class Pickup:
     def _check_inbox(self) -> None:
         """What is in an inbox runs as its owner, so no one else may be able to put anything there."""
         found = self._inbox.stat()
-        if barred := self._barred():
+        if barred := self._user.barred:
             raise SpoolError(barred)
         if found.st_uid != self._account.uid:
             raise SpoolError(f"{self._inbox} belongs to uid {found.st_uid}, not to {self._account.name}")
@@ -217,12 +213,12 @@ class Pickup:
     def _is_ready(self, name: str, arrival: _Arrival, ahead: Container[str]) -> bool:
         """True for a drop to take now. Its ``reason`` is then empty if it is whole, and else says why it is not."""
         self._outbox.unlink(name)  # the earlier job's result must not pass for this drop's
-        settings = self._settings()
+        settings = self._resources.settings
         seen, arrival.check = arrival.check or self._check(name, arrival), None
         if seen is None:
             return False
         if seen.excess:
-            arrival.code, arrival.reason = "too_large", seen.excess
+            arrival.code, arrival.reason = ReasonCode.TOO_LARGE, seen.excess
             return True
         arrival.job_name, arrival.is_lacking = seen.options.name, bool(seen.lack)
         if arrival.job_name:
@@ -266,7 +262,7 @@ class Pickup:
         """None for a large drop, which a thread looks at so that it holds up no other."""
         entry = self._inbox / name
         renamed_in = arrival.renamed_in == entry.lstat().st_ino
-        is_settled = time.monotonic() - arrival.still_since >= self._settings().settle
+        is_settled = time.monotonic() - arrival.still_since >= self._resources.settings.settle
         settled = arrival.signature if is_settled else None
 
         account = self._account

@@ -20,7 +20,7 @@ from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Boxes, JobFolder, disk_name
 from spooler.model.options import Options
-from spooler.model.states import State
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, seconds_of, timestamp
 from spooler.model.submission import Submission
 from spooler.model.sweep import MAX_TASKS
@@ -186,5 +186,5 @@ def return_environments(boxes: Boxes, account: Account, environments: Environmen
                     durable.create(folder.environment, environment.data, 0o400)
                     durable.sync(folder.path)
                 else:
-                    durable.create(boxes.refusal(number), f"bad_drop {GONE}".encode())
+                    durable.create(boxes.refusal(number), f"{ReasonCode.BAD_DROP} {GONE}".encode())
                     durable.sync(boxes.intake)

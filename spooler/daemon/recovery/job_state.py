@@ -6,14 +6,11 @@ A status.json may lag, so a trace of an attempt outweighs it. Nothing is left qu
 from typing import NamedTuple
 
 from spooler.daemon.recovery.folder import FolderEvidence
-from spooler.daemon.running.outcome import STOPPING
 from spooler.daemon.store.attempt_record import Granted
 from spooler.model.errors import Refused
-from spooler.model.states import State
-from spooler.model.status import IN_LINE, ON_HOLD, Allocation, Status, Usage, timestamp
-
-REBUILT = "rebuilt"
-"""The reason code of what a rebuild could not tell."""
+from spooler.model.events import IN_LINE, ON_HOLD, restored
+from spooler.model.states import ReasonCode, State
+from spooler.model.status import Status, timestamp
 
 _ON_ITS_WAY = (State.QUEUED, State.RUNNING)
 
@@ -42,7 +39,7 @@ def infer_status(
 ) -> Status:
     """``fresh`` is the job as admission would queue it now."""
     saved = evidence.saved
-    status = _with_history(fresh, saved) if saved else fresh
+    status = _with_saved(fresh, saved) if saved else fresh
     if record and _is_open(record, evidence):
         return _running(status, record)
     if not saved:
@@ -52,16 +49,15 @@ def infer_status(
         return _lost(status, max(saved.attempt, evidence.begun), "nothing tells how its last attempt ended")
     if saved.state.is_final:
         return status
-    waiting = _anew(status, started=None)
     if refusal := admission.refusal:
-        state = State.REJECTED if status.task is None else State.CANCELLED
-        return waiting._replace(state=state, reason_code=refusal.code, reason=str(refusal), ended=timestamp())
-    if saved.state is State.HELD or admission.doubt:
-        code, reason = (REBUILT, admission.doubt) if admission.doubt else ("held", ON_HOLD)
-        return waiting._replace(state=State.HELD, reason_code=code, reason=reason)
-    if saved.reason_code == "backoff" and saved.retry_at:
-        return waiting._replace(retry_at=saved.retry_at)
-    return waiting._replace(reason_code="queue", reason=IN_LINE)
+        return restored(status, State.REJECTED if status.task is None else State.CANCELLED, refusal.code, str(refusal))
+    if admission.doubt:
+        return restored(status, State.HELD, ReasonCode.REBUILT, admission.doubt)
+    if saved.state is State.HELD:
+        return restored(status, State.HELD, ReasonCode.HELD, ON_HOLD)
+    if saved.reason_code == ReasonCode.BACKOFF and saved.retry_at:
+        return restored(status, State.QUEUED, ReasonCode.BACKOFF, saved.reason, retry_at=saved.retry_at)
+    return restored(status, State.QUEUED, ReasonCode.QUEUE, IN_LINE)
 
 
 def _is_open(record: RecordEvidence, evidence: FolderEvidence) -> bool:
@@ -73,36 +69,23 @@ def _is_open(record: RecordEvidence, evidence: FolderEvidence) -> bool:
     return not (saved.state.is_final and saved.started) if record.has_begun else saved.state in _ON_ITS_WAY
 
 
-def _with_history(fresh: Status, saved: Status) -> Status:
-    """Nothing that is taken from the claim can get a job more of the machine."""
-    return fresh._replace(
-        state=saved.state,
-        reason=saved.reason,
-        reason_code=saved.reason_code,
-        exit_code=saved.exit_code,
-        signal=saved.signal,
-        attempt=saved.attempt,
-        started=saved.started,
-        ended=saved.ended,
-        allocation=saved.allocation,
-        usage=saved.usage,
-        notes=saved.notes,
-        retries_left=min(saved.retries_left, fresh.retries_left),
-    )
-
-
-def _anew(status: Status, started: str | None) -> Status:
-    return status._replace(
-        exit_code=None, signal=None, started=started, ended=None, allocation=Allocation(), usage=Usage()
-    )
+def _with_saved(fresh: Status, saved: Status) -> Status:
+    """Takes from status.json only what cannot get a job more of the machine, since its owner can write that file."""
+    taken = "exit_code", "signal", "attempt", "started", "ended", "allocation", "usage", "notes"
+    fields = {name: getattr(saved, name) for name in taken}
+    fields["retries_left"] = min(saved.retries_left, fresh.retries_left)
+    return restored(fresh, saved.state, saved.reason_code, saved.reason, **fields)
 
 
 def _running(status: Status, record: RecordEvidence) -> Status:
-    is_stopping = status.reason_code == STOPPING and status.attempt == record.attempt
-    running = _anew(status, started=status.started or timestamp())._replace(
-        state=State.RUNNING,
-        reason_code=STOPPING if is_stopping else "running",
-        reason="stopping" if is_stopping else "running",
+    is_stopping = status.reason_code == ReasonCode.STOPPING and status.attempt == record.attempt
+    code = ReasonCode.STOPPING if is_stopping else ReasonCode.RUNNING
+    running = restored(
+        status,
+        State.RUNNING,
+        code,
+        code.value,
+        started=status.started or timestamp(),
         attempt=record.attempt,
         retries_left=max(0, status.retries_left - max(0, record.attempt - status.attempt)),
     )
@@ -119,7 +102,5 @@ def _running(status: Status, record: RecordEvidence) -> Status:
 
 def _lost(status: Status, attempt: int, why: str) -> Status:
     """It counts as started, so that a retry puts its files away."""
-    now = timestamp()
-    return _anew(status, started=status.started or now)._replace(
-        state=State.LOST, reason_code=REBUILT, reason=f"the ledger was rebuilt, and {why}", attempt=attempt, ended=now
-    )
+    reason, started = f"the ledger was rebuilt, and {why}", status.started or timestamp()
+    return restored(status, State.LOST, ReasonCode.REBUILT, reason, started=started, attempt=attempt)

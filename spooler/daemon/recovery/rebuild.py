@@ -12,34 +12,35 @@ from dataclasses import replace
 
 from spooler.daemon.context import Context
 from spooler.daemon.faults import is_transient
-from spooler.daemon.inbox.admission import admit
+from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.recovery.folder import FolderEvidence, read_anew, read_tasks, return_environments
-from spooler.daemon.recovery.job_state import REBUILT, AdmissionResult, infer_status
+from spooler.daemon.recovery.job_state import AdmissionResult, infer_status
 from spooler.daemon.recovery.scan import FoundJob, OutboxScan
 from spooler.daemon.recovery.sweep_state import CHANGED, SweepEvidence, infer_sweep
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.spool_state import LAST_REBUILD
 from spooler.daemon.store.sweep_tasks import UntouchedTasks
 from spooler.model.errors import Refused, SpoolError
+from spooler.model.events import IN_LINE, restore_entry
 from spooler.model.options import Options, parse_options
-from spooler.model.states import State
-from spooler.model.status import IN_LINE, Request, Status, timestamp
+from spooler.model.states import WAITING, ReasonCode, State
+from spooler.model.status import Request, Status, timestamp
 from spooler.model.target import Key
 from spooler.model.units import plural
 
 log = logging.getLogger(__name__)
 
-_WAITING = (State.QUEUED, State.HELD)
 _MOST_SINGLED_OUT = 20_000  # of each user's tasks: each costs a row, and a few forged folders could ask for millions
 _UNLESS = "spoolctl release runs it all the same"
 _AFTER_A_CRASH = f"the ledger was lost in a crash of the machine, and with it any start just before; {_UNLESS}"
 
 
 class Rebuild:
-    def __init__(self, context: Context, on_progress: Callable[[], None]) -> None:
+    def __init__(self, context: Context, admission: Admission, on_progress: Callable[[], None]) -> None:
         self.scan = OutboxScan(context)
         self._context = context
         self._ledger = context.store.ledger
+        self._admission = admission
         self._on_progress = on_progress
         self._states: Counter[State] = Counter()
         self._waiting: Counter[str] = Counter()
@@ -86,14 +87,15 @@ class Rebuild:
             log.exception("job %d: cannot make sense of its folder", entry.id)
             entry, unread = entry._replace(evidence=FolderEvidence()), JobSpec(obstacle="its folder could not be read")
             status, spec, rest, tasks = self._judge(entry, _described(entry), unread, {})
-        self._ledger.insert(status, spec, rest, is_copied=entry.evidence.is_copy_of(status))
-        for task, is_copied in tasks:
-            self._ledger.insert_task(task, is_copied)
+        self._ledger.insert(status, spec, rest, is_synced=entry.evidence.is_copy_of(status))
+        for task, is_synced in tasks:
+            self._ledger.insert_task(task, is_synced)
+        self._ledger.add_history((job.key, restore_entry(job)) for job in (status, *(task for task, _ in tasks)))
         self._states[status.state] += 1
-        self._waiting[status.user] += status.state in _WAITING
+        self._waiting[status.user] += status.state in WAITING
         saved = entry.evidence.saved
         if status.state not in (State.RUNNING, State.QUEUED, saved and saved.state):
-            log.warning("job %d (%s) is %s: %s", status.id, status.name, status.state, status.reason)
+            log.warning("job %d (%s) %s: %s", status.id, status.name, status.state.predicate, status.reason)
 
     def _read(self, entry: FoundJob) -> tuple[Status, JobSpec, dict[int, FolderEvidence]]:
         status, saved, account = _described(entry), entry.evidence.saved, entry.outbox.account
@@ -148,25 +150,25 @@ class Rebuild:
                 doubt = f"the ledger was rebuilt without job {gone[0]}, which had to complete first; {_UNLESS}"
         unfit = status._replace(request=saved.request) if saved else status  # it is shown, but gets no further attempt
         if spec.obstacle:
-            return unfit, AdmissionResult(Refused(REBUILT, f"when the ledger was rebuilt: {spec.obstacle}"))
+            return unfit, AdmissionResult(Refused(ReasonCode.REBUILT, f"when the ledger was rebuilt: {spec.obstacle}"))
         # A retry may have raised these two, and its owner could as well have asked for them from the start.
         raised = _with_limits(options, saved.request) if saved else options
-        is_waiting = saved and any(state in _WAITING for state in (saved.state, *(saved.tasks or ())))
+        is_waiting = saved and any(state in WAITING for state in (saved.state, *(saved.tasks or ())))
         ahead = self._waiting[status.user] if is_waiting else -1  # the cap on the queue does not concern the others
         for tried in (raised, options):
             try:
-                admitted = admit(
-                    status, replace(spec, options=tried), ahead, self._context.resources, self._context.store
-                )
+                admitted = self._admission.admit(status, replace(spec, options=tried), ahead, is_new_submit=False)
                 return admitted._replace(notes=status.notes), AdmissionResult(doubt=doubt)
             except SpoolError as error:
-                code = error.code if isinstance(error, Refused) else "bad_drop"
+                code = Refused.of(error, ReasonCode.BAD_DROP).code
                 refusal = Refused(code, f"when the ledger was rebuilt: {error}")
         return unfit, AdmissionResult(refusal)
 
 
 def _described(entry: FoundJob) -> Status:
-    status = Status(entry.id, entry.name, entry.outbox.account.name, State.QUEUED, IN_LINE, "queue", drop=entry.name)
+    status = Status(
+        entry.id, entry.name, entry.outbox.account.name, State.QUEUED, IN_LINE, ReasonCode.QUEUE, drop=entry.name
+    )
     if saved := entry.evidence.saved:
         status = status._replace(drop=saved.drop, kind=saved.kind, command=saved.command, notes=saved.notes)
     return status._replace(submitted=(saved and saved.submitted) or timestamp())

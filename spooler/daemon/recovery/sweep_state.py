@@ -11,24 +11,25 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from spooler.daemon.recovery.folder import FolderEvidence
-from spooler.daemon.recovery.job_state import REBUILT, AdmissionResult, RecordEvidence, infer_status
+from spooler.daemon.recovery.job_state import AdmissionResult, RecordEvidence, infer_status
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.model.errors import SpoolError
+from spooler.model.events import IN_LINE, ON_HOLD, restored
 from spooler.model.options import Options
-from spooler.model.states import State
-from spooler.model.status import IN_LINE, ON_HOLD, Status, timestamp
+from spooler.model.states import ReasonCode, State
+from spooler.model.status import Status, Usage
 from spooler.model.sweep import EACH, MAX_TASKS, Shape
 
 CHANGED = "its tasks are no longer those that it was accepted with; submit it anew"
 
 _UNSTARTED = (State.QUEUED, State.HELD, State.CANCELLED)
-_LOST = UntouchedTasks(State.LOST, REBUILT, "the ledger was rebuilt, and nothing tells whether it ran")
+_LOST = UntouchedTasks(State.LOST, ReasonCode.REBUILT, "the ledger was rebuilt, and nothing tells whether it ran")
 _MIXED = "the ledger was rebuilt, and nothing tells which tasks were held or cancelled; spoolctl release runs them all"
 _RESTS = {
-    State.QUEUED: UntouchedTasks(State.QUEUED, "queue", IN_LINE),
-    State.HELD: UntouchedTasks(State.HELD, "held", ON_HOLD),
-    State.CANCELLED: UntouchedTasks(State.CANCELLED, "cancelled", "cancelled"),
+    State.QUEUED: UntouchedTasks(State.QUEUED, ReasonCode.QUEUE, IN_LINE),
+    State.HELD: UntouchedTasks(State.HELD, ReasonCode.HELD, ON_HOLD),
+    State.CANCELLED: UntouchedTasks(State.CANCELLED, ReasonCode.CANCELLED, "cancelled"),
 }
 
 
@@ -50,7 +51,7 @@ class SweepEvidence(NamedTuple):
         if not spec.options.is_sweep:
             return False
         try:
-            sweep_tasks = _roster(spec)
+            sweep_tasks = _tasks_of(spec)
         except SpoolError:
             return False
         if self.saved and self.counts.total() != sweep_tasks.left:
@@ -71,7 +72,7 @@ class SweepEvidence(NamedTuple):
         return replace(spec, options=Options(array=f"{first}-{last}"), lines=(), obstacle=spec.obstacle or CHANGED)
 
 
-def _roster(spec: JobSpec) -> SweepTasks:
+def _tasks_of(spec: JobSpec) -> SweepTasks:
     shape = Shape.of(spec.options.array, spec.options.param, len(spec.lines))
     return SweepTasks(shape, UntouchedTasks(), set(), spec.lines.__getitem__)
 
@@ -80,7 +81,7 @@ def infer_sweep(
     fresh: Status, spec: JobSpec, found: SweepEvidence, admission: AdmissionResult
 ) -> tuple[Status, UntouchedTasks, list[Status]]:
     """The sweep, its untouched tasks, and those that get a row."""
-    sweep_tasks, saved = _roster(spec), found.saved
+    sweep_tasks, saved = _tasks_of(spec), found.saved
     fresh = fresh._replace(tasks={State.QUEUED.value: sweep_tasks.left})
     tasks = []
     for number, evidence in found.tasks.items():
@@ -90,26 +91,24 @@ def infer_sweep(
         tasks.append(infer_status(task, evidence, found.records.get(number), admission))
     rest, others = _without_folders(sweep_tasks, found)
     for number, (state, code, reason, _) in others.items():
-        ended = timestamp() if State(state).is_final else None
-        task = sweep_tasks.untouched(fresh, number)
-        tasks.append(task._replace(state=State(state), reason_code=code, reason=reason, ended=ended))
+        tasks.append(restored(sweep_tasks.untouched(fresh, number), State(state), code, reason))
     if admission.refusal and not State(rest.state).is_final:
         rest = UntouchedTasks(State.CANCELLED, admission.refusal.code, str(admission.refusal))
     elif admission.doubt and rest.state == State.QUEUED:
-        rest = UntouchedTasks(State.HELD, REBUILT, admission.doubt)
+        rest = UntouchedTasks(State.HELD, ReasonCode.REBUILT, admission.doubt)
     elif saved and saved.state is State.CANCELLED and rest.state == State.CANCELLED:
-        rest = UntouchedTasks(
-            State.CANCELLED, saved.reason_code, saved.reason
-        )  # a retry of what it follows goes by the code
+        # The code is kept, since the retry of a dependency goes by it.
+        rest = UntouchedTasks(State.CANCELLED, saved.reason_code, saved.reason)
     elif len(tasks) == sweep_tasks.left:  # a held rest would hold the retries of the others
         rest = rest if rest.state == State.CANCELLED else UntouchedTasks()
 
-    sweep = sweep_tasks.move_rest(fresh, State(rest.state), rest.code, rest.reason, is_kill=False)
+    sweep = sweep_tasks.move_untouched(fresh, rest)
     for task in sorted(tasks, key=lambda task: task.key):
-        sweep = sweep_tasks.count(sweep, sweep_tasks.untouched(sweep, task.key.task), task)
+        used = task.usage if task.state.is_final else Usage()
+        sweep = sweep_tasks.count(sweep, sweep_tasks.untouched(sweep, task.key.task), task, used)
     if saved and saved.state.is_final and (saved.state, saved.tasks) == (sweep.state, sweep.tasks):
         sweep = sweep._replace(reason_code=saved.reason_code, reason=saved.reason, ended=saved.ended, usage=saved.usage)
-    elif sweep.state is State.HELD and rest.code == REBUILT:
+    elif sweep.state is State.HELD and rest.code == ReasonCode.REBUILT:
         sweep = sweep._replace(reason_code=rest.code, reason=rest.reason)
     started = (saved and saved.started) or min(filter(None, (task.started for task in tasks)), default=None)
     return sweep._replace(attempt=saved.attempt if saved else 1, started=started), sweep_tasks.rest, tasks
@@ -118,7 +117,7 @@ def infer_sweep(
 def _without_folders(sweep_tasks: SweepTasks, found: SweepEvidence) -> tuple[UntouchedTasks, dict[int, UntouchedTasks]]:
     """The state that the tasks without a folder share, and those among them that have another."""
     if found.saved and found.saved.state is State.COMPLETED:  # its owner has tidied up
-        return UntouchedTasks(State.COMPLETED, REBUILT, "completed; its folder is gone"), {}
+        return UntouchedTasks(State.COMPLETED, ReasonCode.REBUILT, "completed; its folder is gone"), {}
     absent = sweep_tasks.left - len(found.tasks)
     seen = Counter[str](evidence.saved.state for evidence in found.tasks.values() if evidence.saved)
     waiting = {state: count for state in _UNSTARTED if (count := found.counts[state] - seen[state]) > 0}
@@ -134,7 +133,7 @@ def _without_folders(sweep_tasks: SweepTasks, found: SweepEvidence) -> tuple[Unt
         rest, other, count = _RESTS[state], _RESTS[aside[0]], passed_over
     else:
         rest, other, count = (
-            UntouchedTasks(State.HELD, REBUILT, _MIXED),
+            UntouchedTasks(State.HELD, ReasonCode.REBUILT, _MIXED),
             _LOST,
             unexplained and max(unexplained, passed_over),
         )

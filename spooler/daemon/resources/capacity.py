@@ -10,6 +10,7 @@ from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.options import Options
 from spooler.model.settings import Settings
+from spooler.model.states import ReasonCode
 from spooler.model.status import Request
 from spooler.model.units import format_duration, format_size
 
@@ -71,7 +72,9 @@ class Resources:
         for folder in (self._layout.users if self.settings.shared else self._layout.boxes.outbox, self._layout.state):
             try:
                 if machine.free_disk(folder) < least:
-                    return Wait("disk", f"waiting for disk space: less than {format_size(least)} is free in {folder}")
+                    return Wait(
+                        ReasonCode.DISK, f"waiting for disk space: less than {format_size(least)} is free in {folder}"
+                    )
             except (FileNotFoundError, NotADirectoryError):
                 continue
         return None

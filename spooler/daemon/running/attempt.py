@@ -13,7 +13,7 @@ from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
 from spooler.daemon.running.kill_timer import KillTimer
 from spooler.daemon.running.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.running.orphan import Orphan
-from spooler.daemon.running.outcome import RELAYING, STOPPING, conclude
+from spooler.daemon.running.outcome import conclude
 from spooler.daemon.running.prepare import LaunchContext, prepare
 from spooler.daemon.scheduling.scheduler import ends_by
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
@@ -23,8 +23,9 @@ from spooler.executor.system import cgroup, disk, kernel_files, procfs
 from spooler.host.gpus import Card
 from spooler.host.machine import boot_id, step_onto
 from spooler.host.processes import owner_of
-from spooler.model.errors import Refused, SpoolError, explain
-from spooler.model.states import State
+from spooler.model.errors import Refused, SpoolError
+from spooler.model.events import Change, Event
+from spooler.model.states import ReasonCode
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.target import Key
 from spooler.model.text import decode, read_start
@@ -66,14 +67,16 @@ class Attempt:
         self.record.create(started)
         self._is_new = True
 
-    def cancel(self, grace: float | None) -> None:
+    def kill(self, grace: float | None, by: str) -> None:
         status = self.status
         grace = status.grace if grace is None else grace
         self._order(Stop(grace))
-        log.info("job %s (%s) is told to stop", status.key, status.name)
-        self._store.change(
-            status.becomes(State.RUNNING, STOPPING, f"stopping: TERM, then KILL after {format_duration(grace)}")
-        )
+        log.info("job %s (%s) is told to stop by %s", status.key, status.name, by)
+        reason = f"stopping: TERM, then KILL after {format_duration(grace)}"
+        self._store.apply(self.key, Change(Event.KILL, reason=reason, by=by))
+
+    def _explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
+        self._store.apply(self.key, Change(Event.EXPLAIN, code, reason, fields=fields))
 
     def stop_over_limit(self, why: str, found: int, grace: float) -> None:
         with contextlib.suppress(OSError):  # the patrol comes by again
@@ -87,10 +90,10 @@ class Attempt:
         with contextlib.suppress(OSError):
             self._first = self._first or self.record.read().started
         waits = bool(self._first and kernel_files.read(f"/proc/{self._first.pid}", "comm") == disk.WAITS_FOR_ROOM)
-        if waits and status.reason_code == "running":
-            self._store.change(status.becomes(State.RUNNING, "disk", "waiting for room on the disk for its result"))
-        elif not waits and status.reason_code == "disk":
-            self._store.change(status.becomes(State.RUNNING, "running", "running"))
+        if waits and status.reason_code == ReasonCode.RUNNING:
+            self._explain(ReasonCode.DISK, "waiting for room on the disk for its result")
+        elif not waits and status.reason_code == ReasonCode.DISK:
+            self._explain(ReasonCode.RUNNING, "running")
 
     def _order(self, stop: Stop) -> None:
         """The launcher holds the deadline, so the KILL comes even if the daemon is gone by then."""
@@ -131,7 +134,7 @@ class Attempt:
             for task in tasks:
                 task.cancel()
 
-    async def run(self, committed: asyncio.Event | None) -> Status:
+    async def run(self, committed: asyncio.Event | None) -> Change:
         """Returns the final status, for the caller to book, once no process of the attempt is left."""
         if committed:
             await committed.wait()
@@ -152,24 +155,24 @@ class Attempt:
             if self._kill_timer.forced and record.ending:
                 record = record._replace(ending=record.ending._replace(stopped=self._kill_timer.forced))
         if failure:
-            return self.status.becomes(State.FAILED, failure.code, str(failure))
+            return Change(Event.FAIL, failure.code, str(failure), fields={"ended": timestamp()})
         seen = self.orphan.usage if self.orphan else Usage()
         seen = seen._replace(peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
         final = conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=seen)
-        if final.reason_code == "no_result" and not self._user.outbox.has_folder(final):
+        if final.code is ReasonCode.NO_RESULT and not self._user.outbox.has_folder(self.status):
             return final._replace(reason="its folder is gone, so it had nowhere to write its result")
         return final
 
     async def _pass_on_notes(self) -> None:
         """A relay says whether its job has found a worker yet."""
-        while self.status.reason_code == RELAYING:
+        while self.status.reason_code == ReasonCode.DASK:
             await asyncio.sleep(POLL)
             with contextlib.suppress(OSError, SpoolError), self._user.account.acting():
                 note = decode(read_start(self._user.outbox.folder(self.status).note, 300))
-                if (status := self.status).reason_code == RELAYING and note.startswith("running"):
-                    self._store.change(status.becomes(State.RUNNING, "running", note, started=timestamp()))
-                elif status.reason_code == RELAYING and note != status.reason:
-                    self._store.change(status.becomes(State.RUNNING, RELAYING, note))
+                if (status := self.status).reason_code == ReasonCode.DASK and note.startswith("running"):
+                    self._explain(ReasonCode.RUNNING, note, started=timestamp())
+                elif status.reason_code == ReasonCode.DASK and note != status.reason:
+                    self._explain(ReasonCode.DASK, note)
 
     async def _until_over(self, adopted: bool) -> tuple[Record, Refused | None]:
         if adopted:
@@ -187,14 +190,18 @@ class Attempt:
                 await self._empty(record)
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
-                self._store.change(self.status._replace(started=timestamp()))
+                self._explain(
+                    ReasonCode.parse(self.status.reason_code, ReasonCode.RUNNING),
+                    self.status.reason,
+                    started=timestamp(),
+                )
             try:
                 await self._launch()
             except Exception as error:  # whatever one job's plan provokes must not stop the daemon
                 # Others are waiting for what this job has booked, so its owner's full quota cannot hold that for ever.
                 if is_transient(error) and not (self._kill_timer and time.monotonic() > self._began + _START_PATIENCE):
                     raise
-                failure = error if isinstance(error, Refused) else Refused("cannot_start", explain(error))
+                failure = Refused.of(error, ReasonCode.CANNOT_START)
                 return self.record.read(), failure
 
     def _has_given_up(self) -> bool:
@@ -211,10 +218,9 @@ class Attempt:
     async def _prepare(self) -> tuple[LauncherKey, Launch]:
         context, user = self._context, self._user
         if context.job_cgroups.renew_scope():
-            for other in context.users:
-                other.launchers.dismiss_idle()
+            context.launchers.dismiss_idle()
         spec = self._store.ledger.spec(self.key.id)
-        login = await context.login_for(user, spec)
+        login = await context.logins.for_job(user.account, spec)
         status, known = self.status, {card.index: card for card in reversed(context.resources.capacity().cards)}
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
         seen, max_output = context.job_cgroups.cards_as_seen(cards), context.resources.settings.limits_output
@@ -234,8 +240,8 @@ class Attempt:
         if not whole.after:
             return {}
         sweep_tasks = self._store.sweep_tasks(whole.id) if whole.tasks else None
-        if sweep_tasks and sweep_tasks.followed is not None:
-            return sweep_tasks.followed
+        if sweep_tasks and sweep_tasks.dependency_folders is not None:
+            return sweep_tasks.dependency_folders
         jobs = filter(None, (self._store.get(Key.of(job)) for job in whole.after if whole.kind == "function"))
         followed = {
             name: str(self._user.outbox.folder(job).path)
@@ -243,14 +249,14 @@ class Attempt:
             for name in (str(job.key), *[job.drop] * (job.task is None))
         }
         if sweep_tasks:
-            sweep_tasks.followed = followed
+            sweep_tasks.dependency_folders = followed
         return followed
 
     async def _launch(self) -> None:
         """Returns once the launcher is done with the attempt, or dead."""
         interpreter, launch = await self._prepare()
-        account, launchers = self._user.account, self._user.launchers
-        idle = None if self._tries else launchers.take_idle(interpreter)
+        account, launchers = self._user.account, self._context.launchers
+        idle = None if self._tries else launchers.take_idle(account, interpreter)
         launcher = idle or Launcher(account, interpreter, self._context.job_cgroups.placer(account))
         is_swept = self._kill_timer and not self.cgroup
         is_free = False
@@ -269,7 +275,7 @@ class Attempt:
             if is_free and is_swept:
                 await self._empty(self.record.read())
         finally:
-            is_reusable = is_free and not is_swept and account == self._user.account
+            is_reusable = is_free and not is_swept
             if is_reusable:
                 launchers.put_back(launcher)
             else:
@@ -283,7 +289,7 @@ class Attempt:
             was_broken or self._tries >= _LAUNCHERS_TO_TRY
         ):
             cause = words or f"it exited with code {code}"
-            raise Refused("bad_interpreter", f"{interpreter.argv[0]} cannot run jobs: {cause}")
+            raise Refused(ReasonCode.BAD_INTERPRETER, f"{interpreter.argv[0]} cannot run jobs: {cause}")
 
     async def _clean_up(self, record: Record) -> Record:
         """The launcher is done or dead. What it left undone falls to the daemon."""
@@ -292,8 +298,8 @@ class Attempt:
         if record.started and not record.ending:
             status = self.status
             log.warning("the launcher of job %s (%s) died", status.key, status.name)
-            if status.reason_code != STOPPING:
-                self._store.change(status.becomes(State.RUNNING, "launcher_died", "running, but its launcher died"))
+            if status.reason_code != ReasonCode.STOPPING:
+                self._explain(ReasonCode.LAUNCHER_DIED, "running, but its launcher died")
             self.orphan = Orphan(status, self.record, self._user.outbox, self._context.resources.settings.limits_output)
             record = await self.orphan.supervise(record.started, record.cgroup)
         await self._empty(record)

@@ -61,7 +61,7 @@ class Clusters:
     async def _listen(self, job: Status, cluster: str) -> None:
         context, user = self._context, self._context.users[job.user]
         spec = context.store.ledger.spec(job.id)
-        login = await context.login_for(user, spec)
+        login = await context.logins.for_job(user.account, spec)
         with user.account.acting():
             _, python, env = surroundings(job, spec, login, user.outbox)
         ours, theirs = socket.socketpair()

@@ -8,6 +8,7 @@ import logging
 import socket
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -43,6 +44,7 @@ class LauncherKey:
 
 class Launcher:
     def __init__(self, account: Account, interpreter: LauncherKey, place: Callable[[int], None] | None) -> None:
+        self.account = account
         self.interpreter = interpreter
         self.served = 0
         self._said = b""
@@ -102,35 +104,39 @@ class Launcher:
 
 
 class LauncherPool:
-    """One user's."""
+    """The idle launchers, kept warm for their users' next jobs."""
 
     def __init__(self) -> None:
-        self._idle: dict[Launcher, asyncio.TimerHandle] = {}
+        self._idle: defaultdict[str, dict[Launcher, asyncio.TimerHandle]] = defaultdict(dict)
+        """By user, oldest first, each with the timer that dismisses it."""
 
-    def take_idle(self, interpreter: LauncherKey) -> Launcher | None:
-        for launcher in reversed(self._idle):
-            if launcher.interpreter == interpreter:
-                self._idle.pop(launcher).cancel()
+    def take_idle(self, account: Account, interpreter: LauncherKey) -> Launcher | None:
+        """One from before a change to the user's groups is passed over, since it still has the old ones."""
+        idle = self._idle[account.name]
+        for launcher in reversed(idle):
+            if launcher.interpreter == interpreter and launcher.account == account:
+                idle.pop(launcher).cancel()
                 return launcher
         return None
 
     def put_back(self, launcher: Launcher) -> None:
-        self._idle[launcher] = asyncio.get_running_loop().call_later(IDLE_FOR, self._dismiss, launcher)
+        idle = self._idle[launcher.account.name]
+        idle[launcher] = asyncio.get_running_loop().call_later(IDLE_FOR, self._dismiss, launcher)
         if launcher.served >= _MOST_SERVED:
             self._dismiss(launcher)
-        elif len(self._idle) > MAX_IDLE:
-            self._dismiss(next(iter(self._idle)))
+        elif len(idle) > MAX_IDLE:
+            self._dismiss(next(iter(idle)))
 
-    def dismiss_idle(self) -> None:
-        for launcher in list(self._idle):
+    def dismiss_idle(self) -> list[Launcher]:
+        dismissed = [launcher for idle in self._idle.values() for launcher in idle]
+        for launcher in dismissed:
             self._dismiss(launcher)
+        return dismissed
 
     async def close(self) -> None:
-        """Gives the idle ones a moment to go, so that their cgroup can be removed."""
-        idle = list(self._idle)
-        self.dismiss_idle()
-        await asyncio.gather(*(launcher.exit_and_error() for launcher in idle))
+        """Gives the idle ones a moment to exit, so that their cgroup can be removed."""
+        await asyncio.gather(*(launcher.exit_and_error() for launcher in self.dismiss_idle()))
 
     def _dismiss(self, launcher: Launcher) -> None:
-        self._idle.pop(launcher).cancel()
+        self._idle[launcher.account.name].pop(launcher).cancel()
         launcher.dismiss()

@@ -9,10 +9,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from spooler.daemon.resources.capacity import Resources
-from spooler.daemon.resources.gpu_inventory import BUSY_POLL, FRESH_FOR, IDLE_POLL
+from spooler.daemon.resources.gpu_inventory import BUSY_POLL, IDLE_POLL
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.wakeup import Wakeup
 from spooler.executor import protocol
 from spooler.executor.system import cgroup, procfs
 from spooler.host import processes
@@ -29,26 +28,15 @@ class LimitPoller:
         self._dispatcher = dispatcher
         self._resources = resources
         self._cards = resources.cards
-        self._look_at_cards = Wakeup()
+        self._look_at_cards = dispatcher.wants_card_check
         self._looked_at_cards = asyncio.Event()
-        self._look_at_jobs = asyncio.Event()
-        self._is_busy = False
-        self._waits: asyncio.TimerHandle | None = None
-        dispatcher.listeners.append(self._after_dispatch)
 
-    def _after_dispatch(self) -> None:
-        if self._dispatcher.attempts:
-            self._look_at_jobs.set()
-            self._waits = self._waits or asyncio.get_running_loop().call_later(_WAITS_EVERY, self._look_for_waits)
-        if self._dispatcher.needs_cards() and (self._cards.age > FRESH_FOR or not self._is_busy):
-            self._look_at_cards.set()
-
-    def _look_for_waits(self) -> None:
-        attempts = self._dispatcher.attempts.values()
-        self._waits = asyncio.get_running_loop().call_later(_WAITS_EVERY, self._look_for_waits) if attempts else None
-        for attempt in attempts:
-            if attempt.status.kind == "function":
-                attempt.report_disk_wait()
+    async def keep_reporting_disk_waits(self) -> None:
+        while await self._dispatcher.has_attempts.wait():
+            await asyncio.sleep(_WAITS_EVERY)
+            for attempt in self._dispatcher.attempts.values():
+                if attempt.status.kind == "function":
+                    attempt.report_disk_wait()
 
     async def next_look_at_cards(self) -> None:
         self._look_at_cards.set()
@@ -68,8 +56,7 @@ class LimitPoller:
     async def keep_checking_cards(self) -> None:
         try:
             while True:
-                self._is_busy = self._dispatcher.needs_cards()
-                await self._look_at_cards.wait(BUSY_POLL if self._is_busy else IDLE_POLL)
+                await self._look_at_cards.wait(BUSY_POLL if self._dispatcher.needs_cards else IDLE_POLL)
                 await self.check_cards()
                 self._look_at_cards.clear()
                 self._looked_at_cards.set()
@@ -77,13 +64,13 @@ class LimitPoller:
         finally:
             await self._cards.let_go()
 
-    async def keep_watching_jobs(self) -> None:
+    async def keep_measuring_jobs(self) -> None:
         while True:
-            await self._look_at_jobs.wait()
+            await self._dispatcher.has_started.wait()
             await asyncio.sleep(_SHORTEST_PAUSE)
             attempts = self._dispatcher.attempts
             if not (unconfined := [attempt for attempt in attempts.values() if not attempt.cgroup]):
-                self._look_at_jobs.clear()
+                self._dispatcher.has_started.clear()
                 continue
             limits = {attempt: attempt.status.booking.mem for attempt in unconfined}
             cost, measures = await asyncio.to_thread(_measure, limits)

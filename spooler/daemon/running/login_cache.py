@@ -1,30 +1,54 @@
-"""A user's login environment, kept until a profile changes."""
+"""The environment that a job inherits: its submitter's, or else that of its owner's login."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
+from spooler.daemon.resources.job_cgroups import JobCgroups
+from spooler.daemon.store.job_spec import JobSpec
 from spooler.host.account import Account
 from spooler.host.login import Login, fingerprint, log_in
+from spooler.model.errors import Refused
+from spooler.model.states import ReasonCode
 
 log = logging.getLogger(__name__)
 
 
+class _Cached(NamedTuple):
+    """A login, with what it depends on."""
+
+    login: asyncio.Future[Login]
+    account: Account
+    profiles: list[int]
+
+
 class LoginCache:
-    def __init__(self) -> None:
-        self._login: asyncio.Future[Login] | None = None
-        self._fingerprint: list[int] = []
+    """Runs each user's login shell once, and again when their account or one of their profile files changes."""
 
-    def forget(self) -> None:
-        self._login = None
+    def __init__(self, job_cgroups: JobCgroups) -> None:
+        self._job_cgroups = job_cgroups
+        self._cached: dict[str, _Cached] = {}
 
-    def get(self, account: Account, place: Callable[[], Callable[[int], None] | None]) -> asyncio.Future[Login]:
-        has_failed = self._login and self._login.done() and self._login.exception()
-        profiles = fingerprint(account)
-        if not self._login or has_failed or profiles != self._fingerprint:
-            self._fingerprint = profiles
-            self._login = asyncio.get_running_loop().run_in_executor(None, _log_in, account, place())
-        return asyncio.shield(self._login)
+    def clear(self) -> None:
+        self._cached.clear()
+
+    async def for_job(self, account: Account, spec: JobSpec) -> Login:
+        if spec.obstacle:
+            raise Refused(ReasonCode.CANNOT_START, spec.obstacle)
+        if spec.environment is None:
+            return await asyncio.shield(self.log_in(account))
+        return Login(spec.environment.inherited, spec.umask or 0)
+
+    def log_in(self, account: Account) -> asyncio.Future[Login]:
+        """Starts the login in a thread, unless one from before still holds."""
+        cached, profiles = self._cached.get(account.name), fingerprint(account)
+        has_failed = cached and cached.login.done() and cached.login.exception()
+        if not cached or has_failed or (cached.account, cached.profiles) != (account, profiles):
+            place = self._job_cgroups.placer(account)
+            login = asyncio.get_running_loop().run_in_executor(None, _log_in, account, place)
+            cached = self._cached[account.name] = _Cached(login, account, profiles)
+        return cached.login
 
 
 def _log_in(account: Account, place: Callable[[int], None] | None) -> Login:

@@ -1,4 +1,4 @@
-"""From an attempt's record to the job's final status, with the cause in plain words."""
+"""Works out from an attempt's record how it ended, with the cause in plain words. It does no I/O."""
 
 import re
 import signal
@@ -7,24 +7,21 @@ from typing import Any
 
 from spooler.executor import protocol
 from spooler.executor.protocol import Ending, Record, Stop, Verdict
-from spooler.model.states import State
+from spooler.model.events import Change, Event
+from spooler.model.states import ReasonCode
 from spooler.model.status import Status, Usage, seconds_of, timestamp
 from spooler.model.units import format_duration, format_size, plural
 
-STOPPING = "stopping"
-"""The reason code of a running job that its owner has killed."""
-RELAYING = "dask"
-"""That of one whose relay has not started it on a worker yet."""
-
 _AT_ITS_LIMIT = 0.75  # the kernel charges in batches, and may refuse a large page before the limit is reached
+_UNKNOWN_FATE = (ReasonCode.WORKER_DIED, ReasonCode.RELAY_DIED)
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
 
 
-def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Status:
-    """``seen`` is what the daemon itself measured."""
+def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Change:
+    """The change that ends the attempt. ``seen`` is what the daemon itself measured of the job."""
     ending = record.ending
     if not ending:
-        return status.becomes(*_without_ending(status, record, rebooted, seen), usage=seen)
+        return _without_ending(status, record, rebooted, seen)._replace(fields={"usage": seen, "ended": timestamp()})
     if not status.dask:  # or it would be the relay that was seen
         ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     facts: dict[str, Any] = {
@@ -41,77 +38,90 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Sta
     prefix = f"attempt {status.attempt}: " if status.attempt > 1 or status.retries_left else ""
     facts["notes"] = (*status.notes, *(f"{prefix}{note}" for note in notes if note))
     if ending.stopped:
-        state, code, reason = _stopped(status, ending.stopped, record.stop, ending.peak_mem)
-        return status.becomes(
-            state, code, reason if state is State.OUT_OF_MEMORY else f"{reason}; {_how(ending)}", **facts
-        )
-    if ending.interrupted and rebooted:  # even an exit code of 0 may only mean that it heeded the TERM
-        return status.becomes(State.LOST, "reboot", f"the machine was shut down under it; {_how(ending)}", **facts)
-    return status.becomes(*_by_itself(status, ending, record.verdict), **facts)
+        change = _stopped(status, ending.stopped, record.stop, ending.peak_mem)
+        if change.event is not Event.RUN_OUT_OF_MEMORY:
+            change = change._replace(reason=f"{change.reason}; {_how(ending)}")
+    elif ending.interrupted and rebooted:  # even an exit code of 0 may only mean that it heeded the TERM
+        change = Change(Event.LOSE, ReasonCode.REBOOT, f"the machine was shut down under it; {_how(ending)}")
+    else:
+        change = _by_itself(status, ending, record.verdict)
+    return change._replace(fields=facts)
 
 
-def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> tuple[State, str, str]:
+def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
     request, found = status.request, stop.found if stop and stop.why == why else 0
-    if status.reason_code == STOPPING or why == protocol.CANCELLED:
-        return State.CANCELLED, "cancelled", "cancelled"
+    if status.reason_code == ReasonCode.STOPPING or why == protocol.CANCELLED:
+        return Change(Event.STOP, ReasonCode.CANCELLED, "cancelled")
     if why == protocol.TIME:
-        return State.TIMEOUT, "time", f"ran past its time limit of {format_duration(request.time or 0)}"
+        return Change(
+            Event.TIME_OUT, ReasonCode.TIME, f"ran past its time limit of {format_duration(request.time or 0)}"
+        )
     if why == protocol.GPU_MEMORY:
         used = f"used {format_size(found)} of a GPU's memory" if found else "used too much of a GPU's memory"
-        return State.OUT_OF_MEMORY, "gpu_mem", f"{used}, and had booked {format_size(request.gpu_mem or 0)}"
+        return Change(
+            Event.RUN_OUT_OF_MEMORY, ReasonCode.GPU_MEM, f"{used}, and had booked {format_size(request.gpu_mem or 0)}"
+        )
     if why == protocol.PROCESSES:
-        return State.FAILED, "processes", f"had {found} processes and threads, which is over the limit"
+        return Change(Event.FAIL, ReasonCode.PROCESSES, f"had {found} processes and threads, which is over the limit")
     peak_and_request = (
         f"peak {format_size(max(peak, found))}, requested {format_size(request.mem) if request.mem else 'none'}"
     )
     if request.mem and max(peak, found) > request.mem * _AT_ITS_LIMIT:
-        return State.OUT_OF_MEMORY, "mem", f"ran out of memory: {peak_and_request}"
-    return State.OUT_OF_MEMORY, "machine_mem", f"killed when the machine ran out of memory: {peak_and_request}"
+        return Change(Event.RUN_OUT_OF_MEMORY, ReasonCode.MEM, f"ran out of memory: {peak_and_request}")
+    return Change(
+        Event.RUN_OUT_OF_MEMORY,
+        ReasonCode.MACHINE_MEM,
+        f"killed when the machine ran out of memory: {peak_and_request}",
+    )
 
 
-def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage) -> tuple[State, str, str]:
+def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage) -> Change:
     if record.stop and record.stop.why != protocol.CANCELLED and not rebooted:
         return _stopped(status, record.stop.why, record.stop, seen.peak_mem or 0)
     if record.verdict and not rebooted:
         return _told(record.verdict)
-    if (record.stop and record.stop.why == protocol.CANCELLED) or status.reason_code == STOPPING:
+    if (record.stop and record.stop.why == protocol.CANCELLED) or status.reason_code == ReasonCode.STOPPING:
         never_ran = record.boot and not record.started and not rebooted
-        return State.CANCELLED, "cancelled", "cancelled before it started" if never_ran else "cancelled"
+        return Change(Event.STOP, ReasonCode.CANCELLED, "cancelled before it started" if never_ran else "cancelled")
     if rebooted:
-        return State.LOST, "reboot", "the machine restarted under it"
+        return Change(Event.LOSE, ReasonCode.REBOOT, "the machine restarted under it")
     if not record.boot:
-        return State.LOST, "no_record", "its record is gone, as after a power cut, so its fate is unknown"
-    return State.LOST, "launcher_died", "its launcher died, so its exit code is unknown"
+        return Change(
+            Event.LOSE, ReasonCode.NO_RECORD, "its record is gone, as after a power cut, so its fate is unknown"
+        )
+    return Change(Event.LOSE, ReasonCode.LAUNCHER_DIED, "its launcher died, so its exit code is unknown")
 
 
-def _by_itself(status: Status, ending: Ending, verdict: Verdict | None) -> tuple[State, str, str]:
+def _by_itself(status: Status, ending: Ending, verdict: Verdict | None) -> Change:
     if verdict and not verdict.ok:
         return _told(verdict)
     if verdict and ending.exit_code == 0:
-        return State.COMPLETED, verdict.code, verdict.reason
-    code, how = "signal" if ending.signal else "exit_code", _how(ending)
+        return _told(verdict)
+    code, how = ReasonCode.SIGNAL if ending.signal else ReasonCode.EXIT_CODE, _how(ending)
     if verdict:
-        return State.FAILED, code, f"{verdict.reason}, but then its process failed: {how}"
+        return Change(Event.FAIL, code, f"{verdict.reason}, but then its process failed: {how}")
     if status.kind == "function" and not ending.signal:
         evidence = f": {ending.last_words}" if ending.last_words else ""
-        return State.FAILED, "no_result", f"its process ended with no result, {how}{evidence}"
+        return Change(Event.FAIL, ReasonCode.NO_RESULT, f"its process ended with no result, {how}{evidence}")
     if ending.exit_code == 0:
-        return State.COMPLETED, code, how
+        return Change(Event.COMPLETE, code, how)
     words = ending.last_words
     if ending.exit_code == 127 and re.search("not found|No such file", words):
-        return State.FAILED, "missing_command", f"{how}: {words}"
+        return Change(Event.FAIL, ReasonCode.MISSING_COMMAND, f"{how}: {words}")
     if re.search(r"^ModuleNotFoundError: |: No module named \S+$", words):
-        return State.FAILED, "missing_module", f"{how}: {words}"
+        return Change(Event.FAIL, ReasonCode.MISSING_MODULE, f"{how}: {words}")
     if _PYTHON_ERROR.fullmatch(words):
-        return State.FAILED, code, f"{how}: {words}"
+        return Change(Event.FAIL, code, f"{how}: {words}")
     if ending.exit_code and ending.exit_code - 128 in range(1, signal.SIGSYS + 1):
-        return State.FAILED, code, f"{how}, which a shell gives for {_signal_name(ending.exit_code - 128)}"
-    return State.FAILED, code, how
+        return Change(Event.FAIL, code, f"{how}, which a shell gives for {_signal_name(ending.exit_code - 128)}")
+    return Change(Event.FAIL, code, how)
 
 
-def _told(verdict: Verdict) -> tuple[State, str, str]:
-    is_unknown = verdict.code in (protocol.WORKER_DIED, protocol.RELAY_DIED)
-    return State.COMPLETED if verdict.ok else State.LOST if is_unknown else State.FAILED, verdict.code, verdict.reason
+def _told(verdict: Verdict) -> Change:
+    """The ending that the job's own process reported."""
+    code = ReasonCode.parse(verdict.code, ReasonCode.RETURNED if verdict.ok else ReasonCode.EXCEPTION)
+    event = Event.COMPLETE if verdict.ok else Event.LOSE if code in _UNKNOWN_FATE else Event.FAIL
+    return Change(event, code, verdict.reason)
 
 
 def _how(ending: Ending) -> str:

@@ -19,6 +19,7 @@ from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
+from spooler.model.states import ReasonCode
 from spooler.model.status import Status, seconds_of
 from spooler.model.sweep import Shape, variable_of
 
@@ -48,7 +49,7 @@ def prepare(
         outbox.make_task_folder(status)
         values |= {"task": str(status.task), "dir": folder.where, **(status.inputs or {})}
     if not os.path.isdir(folder.where):
-        raise Refused("cannot_start", f"its folder is gone: {folder.path}")
+        raise Refused(ReasonCode.CANNOT_START, f"its folder is gone: {folder.path}")
     cwd, python, env = surroundings(status, spec, login, outbox)
     given = {name: fill(text, values) if setting.shape else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
@@ -99,7 +100,7 @@ def prepare(
         del theirs["SPOOL_DIR"]
         relay = Relay(
             cluster=status.dask,
-            needs=status.request.as_dask_resources(),
+            needs={name: n for name, n in zip(("CPU", "MEMORY", "GPU"), status.request[:3], strict=True) if n},
             priority=status.priority,
             argv=argv,
             call=launch.call,
@@ -163,4 +164,4 @@ def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:
     for candidate in candidates:
         if os.path.isfile(candidate):
             return candidate
-    raise Refused("missing_interpreter", f"python: no interpreter, venv or conda prefix at {path}")
+    raise Refused(ReasonCode.MISSING_INTERPRETER, f"python: no interpreter, venv or conda prefix at {path}")

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from spooler.host.gpus import Card
 from spooler.model.settings import UserLimits
+from spooler.model.states import ReasonCode
 from spooler.model.status import Allocation, Request, Status
 from spooler.model.target import Key
 from spooler.model.units import format_size, plural
@@ -53,7 +54,7 @@ class Reach:
 
     def places_for(self, request: Request) -> int:
         """One more than fit, so that a cluster which grows with its work sees that there is more."""
-        needs = request.as_dask_resources()
+        needs = {name: n for name, n in (("CPU", request.cpus), ("MEMORY", request.mem), ("GPU", request.gpus)) if n}
         declared = {"GPU", *(name for _, has in self.workers for name in has)}
         needs = {name: amount for name, amount in needs.items() if name in declared}
         return 1 + sum(min([n, *(has.get(name, 0) // needs[name] for name in needs)]) for n, has in self.workers)
@@ -78,7 +79,7 @@ class Running(NamedTuple):
 
 
 class Wait(NamedTuple):
-    code: str
+    code: ReasonCode
     reason: str
 
 
@@ -140,12 +141,12 @@ class _Free(NamedTuple):
             fitting = sorted(index for index, room in self.cards.items() if room is None)
         return tuple(sorted(fitting[: request.gpus])) if len(fitting) >= request.gpus else None
 
-    def lacks(self, request: Request) -> list[str]:
+    def lacks(self, request: Request) -> list[ReasonCode]:
         shortages = {
-            "gpus": self.pick_cards(request) is None,
-            "mem": request.mem and request.mem > self.mem,
-            "cpus": request.cpus and request.cpus > self.cpus,
-            "job_limit": not request.cpus and self.places_without_cpus <= 0,
+            ReasonCode.GPUS: self.pick_cards(request) is None,
+            ReasonCode.MEM: request.mem and request.mem > self.mem,
+            ReasonCode.CPUS: request.cpus and request.cpus > self.cpus,
+            ReasonCode.JOB_LIMIT: not request.cpus and self.places_without_cpus <= 0,
         }
         return [resource for resource, is_short in shortages.items() if is_short]
 
@@ -161,7 +162,11 @@ def _free(capacity: Capacity, running: Iterable[Running]) -> _Free:
 class _Reservation:
     def __init__(self, job: Status, only_cards: bool, capacity: Capacity, running: Sequence[Running]) -> None:
         self.job = job
-        self._needs = {"gpus"} if only_cards else {"gpus", "mem", "cpus", "job_limit"}
+        self._needs = (
+            {ReasonCode.GPUS}
+            if only_cards
+            else {ReasonCode.GPUS, ReasonCode.MEM, ReasonCode.CPUS, ReasonCode.JOB_LIMIT}
+        )
         # Going back from the end of time, find the last running job that it must wait for.
         self._at, self._free = math.inf, _free(capacity, ())
         for end, ending in _by_end(running):
@@ -180,11 +185,13 @@ class _Reservation:
             return True
         if self._has_ended(job):
             return False
-        takes = {"gpus": job.request.gpus, "mem": job.request.mem, "cpus": job.request.cpus}
-        takes["job_limit"] = not job.request.cpus
+        takes = {ReasonCode.GPUS: job.request.gpus, ReasonCode.MEM: job.request.mem, ReasonCode.CPUS: job.request.cpus}
+        takes[ReasonCode.JOB_LIMIT] = not job.request.cpus
         lacking = self._free.less(job.request, job.allocation.gpus).lacks(self.job.booking)
         return any(
-            takes[resource] for resource in self._needs.intersection(lacking) if resource == "gpus" or not only_cards
+            takes[resource]
+            for resource in self._needs.intersection(lacking)
+            if resource == ReasonCode.GPUS or not only_cards
         )
 
     def note_start(self, job: Running) -> None:
@@ -229,17 +236,19 @@ class _Turn:
         if not job.groups:
             return None
         if full := [cap for group, cap in job.caps.items() if self.running_in[group] >= cap]:
-            return Wait("at_once", f"waiting at its limit of {full[0]} at once")
+            return Wait(ReasonCode.AT_ONCE, f"waiting at its limit of {full[0]} at once")
         if job.dask:
             reach = self.standing.clusters.get(job.dask, Reach())
             if reach.trouble or self.running_in[job.groups[-1]] >= reach.places_for(job.request):
-                return Wait("dask", f"waiting for Dask: {reach.trouble or f'no worker of {job.dask} has room for it'}")
+                return Wait(
+                    ReasonCode.DASK, f"waiting for Dask: {reach.trouble or f'no worker of {job.dask} has room for it'}"
+                )
         return None
 
     def obstacle(self, request: Request, cards: tuple[int, ...] | None) -> Wait | None:
         """Once a job has met a cap, the user's later jobs stay behind it, or they could starve it."""
         if self.standing.barred:
-            return Wait("account", self.standing.barred)
+            return Wait(ReasonCode.ACCOUNT, self.standing.barred)
         caps = self.standing.caps
         held = len(self._cards.union(cards)) if cards else len(self._cards) + request.gpus
         for name, asked, total, cap in (
@@ -250,7 +259,7 @@ class _Turn:
         ):
             if asked and cap is not None and (total > cap or name in self._at_cap):
                 self._at_cap.add(name)
-                return Wait("user_cap", f"waiting at its owner's cap of {_amount(cap, name)}")
+                return Wait(ReasonCode.USER_CAP, f"waiting at its owner's cap of {_amount(cap, name)}")
         return None
 
 
@@ -293,7 +302,7 @@ def schedule(
     loads = dict.fromkeys(capacity.cores, 0)
     for core in (core for job in running for core in job.allocation.cpus if core in loads):
         loads[core] += 1
-    reservations: dict[tuple[str, bool], _Reservation] = {}
+    reservations: dict[tuple[ReasonCode, bool], _Reservation] = {}
     decisions = Decisions()
     turns: dict[str, _Turn] = {}
     for lane in map(iter, lanes):
@@ -312,7 +321,7 @@ def schedule(
         if reason := why_too_large(request, capacity) or over_cap(
             request, turn.standing.caps
         ):  # lowered since its acceptance
-            decisions.waits[key] = Wait("too_large", reason)
+            decisions.waits[key] = Wait(ReasonCode.TOO_LARGE, reason)
             continue
         if wait := turn.obstacle(request, free.pick_cards(request)):
             decisions.waits[key] = wait
@@ -327,14 +336,16 @@ def schedule(
         if ahead := next((held.job for held in rivals if held.is_delayed_by(started, free, bool(lacking))), None):
             why = "it could run too long" if request.time else "it has no time limit"
             why = "the free cards are kept for it" if request.gpus and free.pick_cards(ahead.booking) else why
-            decisions.waits[key] = Wait("reserved", f"waiting behind job {ahead.key}, which it might delay: {why}")
+            decisions.waits[key] = Wait(
+                ReasonCode.RESERVED, f"waiting behind job {ahead.key}, which it might delay: {why}"
+            )
             continue
         if lacking:
             decisions.waits[key] = _shortage(lacking[0], request, capacity)
             # There is no point in keeping cards for a job that needs more than are in service.
             kind, has_rivals = (lacking[0], bool(request.gpus)), any(other.heads for other in turns.values())
             if has_rivals and kind not in reservations and not _free(capacity, ()).lacks(request):
-                reservations[kind] = _Reservation(job, lacking[0] == "gpus", capacity, running)
+                reservations[kind] = _Reservation(job, lacking[0] == ReasonCode.GPUS, capacity, running)
             continue
         decisions.starts.append((job, started.allocation))
         running.append(started)
@@ -356,14 +367,14 @@ def condition(card: Card) -> str | None:
     return card.holder and f"GPU {card.index} is held by {card.holder}"
 
 
-def _shortage(resource: str, request: Request, capacity: Capacity) -> Wait:
-    if resource == "gpus":
+def _shortage(resource: ReasonCode, request: Request, capacity: Capacity) -> Wait:
+    if resource == ReasonCode.GPUS:
         return Wait(
             resource,
             "; ".join([f"waiting for {request.cards_in_words}", *filter(None, map(condition, capacity.cards))]),
         )
-    if resource == "mem":
+    if resource == ReasonCode.MEM:
         return Wait(resource, f"waiting for {format_size(request.mem or 0)} of memory")
-    if resource == "cpus":
+    if resource == ReasonCode.CPUS:
         return Wait(resource, f"waiting for {plural(request.cpus, 'CPU')}")
     return Wait(resource, f"waiting at the limit of {MAX_WITHOUT_CPUS} running jobs that book no CPU")

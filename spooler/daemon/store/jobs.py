@@ -1,144 +1,98 @@
-"""The live jobs, and the way each change of state takes: memory, then the ledger, then status.json.
+"""The live jobs, and the one way to change them: ``JobStore.apply``.
 
-Changes made in one turn of the loop share a commit. Nobody is told of a change, and nothing is done on the strength of
-it, until it is in the ledger.
+A change goes to memory, then to the ledger, and then to status.json. Changes made in one turn of the loop share a
+commit. Nobody is told of a change, and nothing is done on the strength of it, until it is in the ledger.
 """
 
 import asyncio
 import contextlib
 import itertools
 import logging
-import math
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Iterator
 
-from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
+from spooler.daemon.faults import OngoingFault
+from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
+from spooler.daemon.store.status_writer import StatusWriter
 from spooler.daemon.store.sweep_tasks import SweepTasks
-from spooler.daemon.wakeup import Wakeup
-from spooler.model.errors import SpoolError, explain
-from spooler.model.states import State
-from spooler.model.status import Status
+from spooler.daemon.wakeup import Broadcast, Wakeup
+from spooler.model.errors import SpoolError
+from spooler.model.events import Change, Event, transition
+from spooler.model.history import HistoryEntry
+from spooler.model.states import WAITING, State
+from spooler.model.status import Status, Usage
 from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
 
-_WAITING = (State.QUEUED, State.HELD)
 _COMMIT_PATIENCE = 0.05
-_COPY_AFTER = 0.1
-_SYNC_COPIES_EVERY = 30.0  # by then the kernel has written most of them anyway
-
-
-def _is_passing(status: Status) -> bool:
-    """Such a status.json is written a moment later. By then a short job has ended, and a sweep has counted on."""
-    return status.state is State.RUNNING or (status.state is State.QUEUED and bool(status.tasks and status.started))
 
 
 class JobStore:
+    """Holds the live jobs in memory, in front of the ledger. The dispatcher's loop calls ``commit``."""
+
     def __init__(self, ledger: Ledger, outbox_of: Callable[[str], Outbox]) -> None:
         self.ledger = ledger
+        self.status_files = StatusWriter(ledger, outbox_of)
         self.live: dict[Key, Status] = {}
-        """Holds what has been decided, which may be a moment ahead of the ledger. Untouched tasks are not here."""
+        """The jobs that have not ended, which may be a moment ahead of the ledger. Untouched tasks are not here."""
         self.waiting: Counter[str] = Counter()
         """How many of each user's jobs are queued or held. A sweep counts as one."""
-        self.listeners: list[Callable[[Status], None]] = []
-        """Told of each change once it is in the ledger."""
-        self.on_decision: Callable[[Key], None] = lambda _: None
-        self.before_commit: Callable[[], None] = lambda: None
-        """So that one job's end and the next one's start share a commit."""
-        self.trouble = OngoingFault("record changes")
-        self._outbox_of = outbox_of
+        self.changed = Wakeup()
+        """Set when there is something to commit, or something for ``take_changed``."""
+        self.commits = Broadcast[Status]()
+        """Each new status, once it is in the ledger."""
+        self.fault = OngoingFault("record changes")
         self._last_id = ledger.last_id()
         self._sweeps: dict[int, SweepTasks] = {}
+        self._changed_keys: dict[Key, None] = {}
+        """Not a set: a restart loads a long queue in order, and sorting that again costs next to nothing."""
         self._uncommitted: dict[Key, Status] = {}
+        self._uncommitted_history: list[tuple[Key, HistoryEntry]] = []
         self._committed = asyncio.Event()
-        self._wake = Wakeup()
-        self._unwritten: dict[Key, tuple[Status, bool]] = {}
-        self._revived: set[Key] = set()
-        """Retried since the last commit. Their status.json must not go on saying that they have ended."""
-        self._passing: dict[Key, Status] = {}
-        self._copying: asyncio.TimerHandle | None = None
-        self._unsynced: dict[Key, Status] = {}
+        self._requeued: set[Key] = set()
+        """The ended jobs that were queued again since the last commit."""
 
-    def recover(self, except_for: Container[int]) -> None:
-        """Load the live jobs, and write again each status.json that a crash may have left behind the ledger."""
+    def load(self, except_for: Container[int]) -> None:
+        """Loads the live jobs, and writes again each status.json that a crash may have left behind the ledger."""
         for status in itertools.chain(self.ledger.live(), self.ledger.live_tasks()):
             if status.id not in except_for:
-                self._decide(status)
-        for status in self.ledger.uncopied():
+                self._remember(status)
+        for status in self.ledger.unsynced():
             if status.id not in except_for:
-                self._copy(status, link=status.task is None)
-
-    def enter(self, status: Status) -> None:
-        """Take on a job that is in the ledger and has its folder."""
-        self._decide(status)
-        self._copy(status, link=True)
-        self._announce(status)
+                self.status_files.write(status, link=status.task is None)
 
     def get(self, key: Key) -> Status | None:
+        """Any job or task, as it is after the changes that have been applied."""
         found = self.live.get(key) or self._uncommitted.get(key)
-        if not found and (sweep_tasks := self._sweeps.get(key.id)) and sweep_tasks.is_untouched(key.task):
-            return sweep_tasks.untouched(self._sweep(key.id), key.task)
+        if not found and (tasks := self._sweeps.get(key.id)) and tasks.is_untouched(key.task):
+            return tasks.untouched(self._known(Key(key.id)), key.task)
         return found or self.ledger.get(key)
 
-    def _sweep(self, job_id: int) -> Status:
-        sweep = self.get(Key(job_id))
-        assert sweep
-        return sweep
+    def _known(self, key: Key) -> Status:
+        status = self.get(key)
+        assert status
+        return status
 
     def sweep_tasks(self, job_id: int) -> SweepTasks:
-        """Of a sweep that is live, or about to be."""
+        """The tasks of a sweep that is live, or about to be."""
         if job_id not in self._sweeps:
-            sweep_tasks = self.ledger.sweep_tasks(job_id)
-            assert sweep_tasks
-            self._sweeps[job_id] = sweep_tasks
+            tasks = self.ledger.sweep_tasks(job_id)
+            assert tasks
+            self._sweeps[job_id] = tasks
         return self._sweeps[job_id]
 
-    def change(self, status: Status) -> asyncio.Event:
-        """The event is set once the change is in the ledger. A task's change brings its sweep's along."""
-        if status.task is not None:
-            sweep = self.sweep_tasks(status.id).count(self._sweep(status.id), self.get(status.key), status)
-            self._enlist(status)
-            status = sweep
-        self._enlist(status)
-        self._wake.set()
-        return self._committed
-
-    def change_untouched(self, job_id: int, state: State, code: str, reason: str, is_kill: bool = False) -> None:
-        """All the tasks of a sweep to which nothing has happened yet, in one step."""
-        self.change(self.sweep_tasks(job_id).move_rest(self._sweep(job_id), state, code, reason, is_kill))
+    def live_tasks(self, job_id: int) -> list[Status]:
+        """A sweep's tasks that have a status of their own and have not ended."""
+        return [self.live[Key(job_id, task)] for task in sorted(self.sweep_tasks(job_id).live)]
 
     def has_ended_untouched(self, changed: Status) -> bool:
-        """Untouched tasks are cancelled without a word of their own, so their sweep's changes must stand for it."""
-        return bool(changed.tasks) and (
-            changed.state.is_final or self.sweep_tasks(changed.id).rest.state == State.CANCELLED
-        )
-
-    def _enlist(self, status: Status) -> None:
-        if status.state is State.QUEUED and status.key not in self.live:
-            self._revived.add(status.key)
-        self._uncommitted.pop(status.key, None)  # so that a sweep's status.json is written after its tasks'
-        self._uncommitted[status.key] = status
-        self._decide(status)
-
-    def _decide(self, status: Status) -> None:
-        before = self.live.pop(key := status.key, None)
-        if not status.state.is_final:
-            self.live[key] = status
-        if status.task is None:
-            self.waiting[status.user] += (status.state in _WAITING) - bool(before and before.state in _WAITING)
-        else:
-            live = self.sweep_tasks(status.id).live
-            if status.state.is_final:
-                live.discard(status.task)
-            else:
-                live.add(status.task)
-        self.on_decision(key)
-
-    def live_tasks(self, job_id: int) -> list[Status]:
-        """Those that are not untouched."""
-        return [self.live[Key(job_id, task)] for task in sorted(self.sweep_tasks(job_id).live)]
+        """Whether this is a sweep whose untouched tasks have ended. No status is published for each of those."""
+        if not changed.tasks:
+            return False
+        return changed.state.is_final or self.sweep_tasks(changed.id).rest.state == State.CANCELLED
 
     def new_id(self) -> int:
         self._last_id += 1
@@ -147,95 +101,127 @@ class JobStore:
     def skip_ids_up_to(self, job_id: int) -> None:
         self._last_id = max(self._last_id, job_id)
 
+    def add(self, drops: Iterable[tuple[Status, Change, JobSpec]]) -> list[Status]:
+        """Commits new jobs at once, each with the change that takes it out of the inbox.
+
+        They are not live until ``enter``, which the intake calls when their folders are in place.
+        """
+        added: list[Status] = []
+
+        def rows() -> Iterator[tuple[Status, HistoryEntry, JobSpec]]:
+            for drop, change, spec in drops:
+                status, entry = transition(drop, change)
+                assert entry
+                added.append(status)
+                yield status, entry, spec
+
+        self.ledger.add(rows())
+        return added
+
+    def enter(self, status: Status) -> None:
+        """Takes on a job that is in the ledger and has its folder."""
+        self._remember(status)
+        self.status_files.write(status, link=True)
+        self.commits.publish(status)
+        self.changed.set()
+
+    def apply(self, key: Key, *changes: Change) -> asyncio.Event:
+        """Changes a job, and adds to its history. The returned event is set once both are in the ledger.
+
+        Several changes count as one step, so nobody sees the states between them. A change to a task updates its sweep
+        too. A change to a sweep moves only its untouched tasks.
+        """
+        before = status = self._known(key)
+        used = Usage()
+        entry: HistoryEntry | None
+        for change in changes:
+            if status.tasks and change.event is not Event.EXPLAIN:
+                status, entry = self.sweep_tasks(key.id).apply(status, change)
+            else:
+                status, entry = transition(status, change)
+            if entry:
+                self._uncommitted_history.append((key, entry))
+                used = status.usage if entry.is_attempt else used
+        is_for_scheduler = any(change.event is not Event.EXPLAIN for change in changes)
+        self._stage(status, is_for_scheduler)
+        if key.is_task:
+            sweep = self.sweep_tasks(key.id).count(self._known(Key(key.id)), before, status, used)
+            self._stage(sweep, is_for_scheduler)
+        self.changed.set()
+        return self._committed
+
+    def _stage(self, status: Status, is_for_scheduler: bool) -> None:
+        if status.state is State.QUEUED and status.key not in self.live:
+            self._requeued.add(status.key)
+        self._uncommitted.pop(status.key, None)  # so that a sweep's status.json is written after its tasks'
+        self._uncommitted[status.key] = status
+        self._remember(status, is_for_scheduler)
+
+    def _remember(self, status: Status, is_for_scheduler: bool = True) -> None:
+        before = self.live.pop(key := status.key, None)
+        if not status.state.is_final:
+            self.live[key] = status
+        if status.task is None:
+            self.waiting[status.user] += (status.state in WAITING) - bool(before and before.state in WAITING)
+        elif status.state.is_final:
+            self.sweep_tasks(status.id).live.discard(status.task)
+        else:
+            self.sweep_tasks(status.id).live.add(status.task)
+        if is_for_scheduler:
+            self._changed_keys[key] = None
+
+    @property
+    def has_changed_jobs(self) -> bool:
+        return bool(self._changed_keys)
+
+    def take_changed(self) -> list[Key]:
+        """The jobs that have come, or changed in more than their reason, since the last call."""
+        keys, self._changed_keys = self._changed_keys, {}
+        return list(keys)
+
+    def commit(self) -> bool:
+        """Writes the applied changes to the ledger, and then tells of them. False if that must be tried again."""
+        if not self._uncommitted:
+            return True
+        try:
+            self.ledger.update(self._uncommitted.values(), self._uncommitted_history, self._sweeps)
+        except OSError as error:
+            self.fault.report(error)
+            return False
+        self.fault.clear()
+        statuses, requeued = self._uncommitted.values(), self._requeued
+        self._uncommitted, self._uncommitted_history, self._requeued = {}, [], set()
+        self._committed.set()
+        self._committed = asyncio.Event()
+        for status in statuses:
+            if status.tasks and status.state.is_final:
+                self._sweeps.pop(status.id, None)
+                log_end(status)
+            if _will_change_soon(status) and status.key not in requeued:  # whose file says that it has ended
+                self.status_files.write_soon(status)
+            else:
+                self.status_files.write(status)
+        for status in statuses:
+            self.commits.publish(status)
+        return True
+
     async def all_committed(self) -> None:
-        """A full disk must not hold a request, since its user's other requests wait behind it."""
+        """Waits for the next commit. On a full disk it raises, since a user's other requests wait behind this one."""
         committed = self._committed
         while self._uncommitted and not committed.is_set():
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_COMMIT_PATIENCE):
                     await committed.wait()
-            if self.trouble.cause and not committed.is_set():
-                raise SpoolError(f"what has been changed holds, but is not on the disk yet: {self.trouble.cause}")
+            if self.fault.cause and not committed.is_set():
+                raise SpoolError(f"what has been changed holds, but is not on the disk yet: {self.fault.cause}")
 
-    def commit(self) -> None:
-        if not self._uncommitted:
-            return
-        try:
-            self.ledger.update(self._uncommitted.values(), self._sweeps)
-        except OSError as error:
-            self.trouble.report(error)
-            return
-        self.trouble.clear()
-        changes, self._uncommitted, revived, self._revived = self._uncommitted, {}, self._revived, set()
-        self._committed.set()
-        self._committed = asyncio.Event()
-        for status in changes.values():
-            if status.tasks and status.state.is_final:
-                self._sweeps.pop(status.id, None)
-            if _is_passing(status) and status.key not in revived:
-                self._passing[status.key] = status
-                self._copying = self._copying or asyncio.get_running_loop().call_later(_COPY_AFTER, self.copy_passing)
-            else:
-                self._copy(status, link=False)
-        for status in changes.values():
-            self._announce(status)
 
-    def copy_passing(self) -> None:
-        self._copying = None
-        for status in sorted(self._passing.values(), key=lambda status: status.task is None):
-            self._copy(status, link=False)
+def _will_change_soon(status: Status) -> bool:
+    """True of a running job, which may be a short one, and of a sweep between two of its tasks."""
+    return status.state is State.RUNNING or (status.state is State.QUEUED and bool(status.tasks and status.started))
 
-    async def keep_committing(self) -> None:
-        while True:
-            await self._wake.wait(RETRY_AFTER if self._uncommitted or self._unwritten else math.inf)
-            self.before_commit()
-            self._wake.clear()
-            self.commit()
-            stuck = set()  # one user's full quota must not keep another's files back
-            for status, link in list(self._unwritten.values()):
-                if status.user not in stuck and not self._copy(self._passing.get(status.key, status), link):
-                    stuck.add(status.user)
 
-    async def keep_syncing_copies(self) -> None:
-        """Until this has passed over a job, recovery writes its status.json again."""
-        while True:
-            await asyncio.sleep(_SYNC_COPIES_EVERY)
-            if batch := list(self._unsynced.values()):
-                with contextlib.suppress(OSError):  # they stay marked, for the next round
-                    await asyncio.to_thread(self._sync, [(self._outbox_of(status.user), status) for status in batch])
-                    done = [s.key for s in batch if self._unsynced.get(s.key) is s]
-                    done = [key for key in done if key not in self._unwritten and key not in self._passing]
-                    self.ledger.mark_copied(done)
-                    for key in done:
-                        del self._unsynced[key]
-
-    @staticmethod
-    def _sync(batch: list[tuple[Outbox, Status]]) -> None:
-        for outbox, status in batch:
-            try:
-                outbox.sync_status(status)
-            except OSError as error:
-                if is_transient(error):
-                    raise
-
-    def _copy(self, status: Status, link: bool) -> bool:
-        self._passing.pop(status.key, None)
-        _, link_is_owed = self._unwritten.get(status.key, (None, False))
-        try:
-            self._outbox_of(status.user).write_status(status)
-            if link or link_is_owed:
-                self._outbox_of(status.user).link(status)
-        except OSError as error:
-            if status.key not in self._unwritten:
-                log.warning("job %s: cannot write its status.json: %s", status.key, explain(error))
-                self._wake.set()
-            if is_transient(error):
-                self._unwritten[status.key] = status, link or link_is_owed
-                return False
-        self._unwritten.pop(status.key, None)
-        self._unsynced[status.key] = status
-        return True
-
-    def _announce(self, status: Status) -> None:
-        for listener in list(self.listeners):
-            listener(status)
+def log_end(job: Status) -> None:
+    if job.task is None or job.state is not State.COMPLETED:  # or one sweep would push all else out of the log
+        level = logging.WARNING if job.state is State.LOST else logging.INFO
+        log.log(level, "job %s (%s) %s: %s", job.key, job.name, job.state.predicate, job.reason)

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -15,9 +15,11 @@ from spooler.daemon.store.environments import GONE, Environments
 from spooler.daemon.store.id_owners import IdOwners
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger_file import Damaged, LedgerFile
+from spooler.daemon.store.migrations import MIGRATIONS
 from spooler.daemon.store.spool_state import read_fact, write_fact
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.model.errors import SpoolError, explain
+from spooler.model.history import HistoryEntry
 from spooler.model.layout import Layout
 from spooler.model.status import Status
 from spooler.model.sweep import Shape
@@ -28,46 +30,20 @@ _BLOCK = 64 << 10  # of an each list
 _TASK_BITS = 24
 _MAX_ID = 2 ** (63 - _TASK_BITS) - 1
 
-# A row's shelf. It stays on the last from its first change until its status.json has been synced, half a minute later,
-# so a short job's changes touch no index.
-_ENDED, _LIVE, _UNCOPIED = 0, 1, 2
-_ALL_LIVE = f"shelf = {_LIVE}", f"shelf = {_UNCOPIED} AND {_IS_LIVE}"
-_ALL_ENDED = f"shelf = {_ENDED}", f"shelf = {_UNCOPIED} AND NOT {_IS_LIVE}"
-_ALL_KEPT = tuple(f"shelf = {shelf}" for shelf in (_ENDED, _LIVE, _UNCOPIED))
+# A row's sync state, in the column ``shelf``. A row is unsynced from its first change until its status.json is on the
+# disk, half a minute later. The column does not change while a short job runs, so SQLite rewrites no index.
+_ENDED, _LIVE, _UNSYNCED = 0, 1, 2
+_ALL_LIVE = f"shelf = {_LIVE}", f"shelf = {_UNSYNCED} AND {_IS_LIVE}"
+_ALL_ENDED = f"shelf = {_ENDED}", f"shelf = {_UNSYNCED} AND NOT {_IS_LIVE}"
+_ALL_KEPT = tuple(f"shelf = {shelf}" for shelf in (_ENDED, _LIVE, _UNSYNCED))
 _SET_JOB = "UPDATE jobs SET state = ?, status = ?, rest = coalesce(?, rest), changes = changes + 1"
 _SET_TASK = "UPDATE tasks SET state = ?, status = ?"
 
-# Entry N takes a ledger from format N to N + 1. A released entry never changes.
-MIGRATIONS = (
-    """
-    CREATE TABLE jobs (
-        id INTEGER PRIMARY KEY,
-        shelf INTEGER,  -- NULL once it is cleaned; the row stays, so that its id and its ticket still answer
-        state TEXT NOT NULL,
-        changes INTEGER NOT NULL,  -- see tally.py
-        status TEXT NOT NULL,
-        rest TEXT,  -- of a sweep; see roster.py
-        user TEXT NOT NULL,
-        name BLOB NOT NULL,
-        drop_name BLOB NOT NULL
-    );
-    CREATE TABLE tasks (  -- only those to which something has happened
-        id INTEGER PRIMARY KEY,  -- the sweep's, then 24 bits for the task
-        shelf INTEGER,  -- NULL once it has ended and is copied
-        state TEXT NOT NULL,
-        status TEXT NOT NULL
-    );
-    CREATE TABLE plans (job INTEGER PRIMARY KEY, environment TEXT, plan TEXT NOT NULL);
-    CREATE TABLE shapes (job INTEGER PRIMARY KEY, shape TEXT NOT NULL);
-    CREATE TABLE lines (job INTEGER, block INTEGER, text BLOB NOT NULL, PRIMARY KEY (job, block));
-    CREATE TABLE followers (job INTEGER, follower INTEGER, PRIMARY KEY (job, follower)) WITHOUT ROWID;
-    CREATE TABLE origin (last_id INTEGER NOT NULL);  -- one row, once it holds what the job folders held
-    CREATE INDEX jobs_by_name ON jobs (user, name);
-    CREATE INDEX jobs_by_drop ON jobs (user, drop_name);
-    CREATE INDEX jobs_by_shelf ON jobs (shelf) WHERE shelf IS NOT NULL;
-    CREATE INDEX tasks_by_shelf ON tasks (shelf) WHERE shelf IS NOT NULL;
-    """,
-)
+_ADD_EVENT = f"""
+    INSERT INTO events SELECT ?1, ?2, coalesce(max(number), 0) + 1, {", ".join("?" * len(HistoryEntry._fields))}
+    FROM events WHERE job = ?1 AND task = ?2
+"""
+_REASON, _CARDS = map(HistoryEntry._fields.index, ("reason", "cards"))
 
 
 def _task_id(job_id: int, task: int) -> int:
@@ -81,8 +57,8 @@ def _span(job_id: int, start: int = 0) -> tuple[int, int]:
 class Ledger:
     """Any call may raise ``Damaged``, after which nothing is committed, or an OSError for a fault that may pass."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.file = LedgerFile(layout, MIGRATIONS)
+    def __init__(self, layout: Layout, on_damage: Callable[[], None] = lambda: None) -> None:
+        self.file = LedgerFile(layout, MIGRATIONS, on_damage)
         self.environments = Environments(layout.environments)
         self.spec = lru_cache(maxsize=16)(self._read_spec)
         self._shape = lru_cache(maxsize=32)(self._read_shape)
@@ -133,10 +109,10 @@ class Ledger:
         self._owners = self._owners or IdOwners(self._layout.owners, self.last_id())
         return self._owners
 
-    def add(self, jobs: Iterable[tuple[Status, JobSpec]]) -> None:
+    def add(self, jobs: Iterable[tuple[Status, HistoryEntry, JobSpec]]) -> None:
         kept = set()
         with self._commit():
-            for status, spec in jobs:
+            for status, entry, spec in jobs:
                 try:
                     self.owners.note(status.id, status.user)
                     if (name := self.environments.name_for(status, spec)) and name not in kept:
@@ -145,17 +121,18 @@ class Ledger:
                 except OSError as error:
                     raise OSError(f"cannot write the ledger: {explain(error)}") from None
                 self.insert(status, spec, UntouchedTasks() if status.tasks else None)
+                self.add_history([(status.key, entry)])
 
-    def insert(self, status: Status, spec: JobSpec, rest: UntouchedTasks | None, is_copied: bool = False) -> None:
-        """Within a commit."""
-        shelf = _UNCOPIED if not is_copied else _ENDED if status.state.is_final else _LIVE
+    def insert(self, status: Status, spec: JobSpec, rest: UntouchedTasks | None, is_synced: bool = False) -> None:
+        """Must be called within a commit."""
+        shelf = _UNSYNCED if not is_synced else _ENDED if status.state.is_final else _LIVE
         names = status.user, os.fsencode(status.name), os.fsencode(status.drop)
         row = status.id, shelf, status.state, status.pack(), rest and json.dumps(rest), *names
         self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, ?, ?, ?, ?)", row)
         self._changed = status.id
         if status.after or status.after_any:
-            followed = {(other.id, status.id) for other in status.followed}
-            self._db.executemany("INSERT INTO followers VALUES (?, ?)", followed)
+            pairs = {(other.id, status.id) for other in status.dependencies}
+            self._db.executemany("INSERT INTO followers VALUES (?, ?)", pairs)
         environment = self.environments.name_for(status, spec)
         self._db.execute("INSERT INTO plans VALUES (?, ?, ?)", (status.id, environment, json.dumps(spec.to_json())))
         if status.tasks:
@@ -169,9 +146,9 @@ class Ledger:
             text = os.fsencode("\n".join(spec.lines[start : start + per_block]))
             self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (job_id, block, text))
 
-    def insert_task(self, task: Status, is_copied: bool = False) -> None:
-        """Within a commit."""
-        shelf = _UNCOPIED if not is_copied else None if task.state.is_final else _LIVE
+    def insert_task(self, task: Status, is_synced: bool = False) -> None:
+        """Must be called within a commit."""
+        shelf = _UNSYNCED if not is_synced else None if task.state.is_final else _LIVE
         row = _task_id(*task.key), shelf, task.state, task.pack()
         self._db.execute("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)", row)
 
@@ -189,30 +166,55 @@ class Ledger:
     def is_filled(self) -> bool:
         return bool(self._rows("SELECT 1 FROM origin"))
 
-    def update(self, statuses: Iterable[Status], sweeps: Mapping[int, SweepTasks]) -> None:
-        """Setting a column rewrites its index's page even if the value stays, so the shelf is set only to move it."""
+    def add_history(self, entries: Iterable[tuple[Key, HistoryEntry]]) -> None:
+        """Must be called within a commit."""
+        for key, entry in entries:
+            row: list[Any] = list(entry)
+            row[_REASON] = entry.reason.encode(errors="surrogatepass")
+            row[_CARDS] = json.dumps(entry.cards) if entry.cards else None
+            self._db.execute(_ADD_EVENT, (*key, *row))
+
+    def history(self, key: Key, most: int) -> list[HistoryEntry]:
+        """The latest events of a job or a task, oldest first."""
+        query = f"SELECT {', '.join(HistoryEntry._fields)} FROM events WHERE job = ? AND task = ? ORDER BY number DESC"
+        entries = []
+        with self._reading():
+            for row in map(list, reversed(self._rows(f"{query} LIMIT ?", *key, most))):
+                row[_REASON] = row[_REASON].decode(errors="surrogatepass")
+                row[_CARDS] = tuple(json.loads(row[_CARDS] or "[]"))
+                entries.append(HistoryEntry(*row))
+        return entries
+
+    def update(
+        self, statuses: Iterable[Status], history: Iterable[tuple[Key, HistoryEntry]], sweeps: Mapping[int, SweepTasks]
+    ) -> None:
+        """Commits changed statuses together with the events that changed them.
+
+        Setting a column rewrites its index's page even if the value stays, so ``shelf`` is set only where it changes.
+        """
         execute = self._db.execute
         with self._commit():
+            self.add_history(history)
             for status in statuses:
                 if status.task is not None:
                     row = status.state, status.pack(), _task_id(status.id, status.task)
-                    if not execute(f"{_SET_TASK} WHERE id = ? AND shelf = {_UNCOPIED}", row).rowcount:
-                        execute(f"INSERT OR REPLACE INTO tasks VALUES (?3, {_UNCOPIED}, ?1, ?2)", row)
+                    if not execute(f"{_SET_TASK} WHERE id = ? AND shelf = {_UNSYNCED}", row).rowcount:
+                        execute(f"INSERT OR REPLACE INTO tasks VALUES (?3, {_UNSYNCED}, ?1, ?2)", row)
                     continue
                 sweep_tasks, self._changed = sweeps.get(status.id), status.id
                 job = status.state, status.pack(), sweep_tasks and json.dumps(sweep_tasks.rest), status.id
-                if not execute(f"{_SET_JOB} WHERE id = ? AND shelf = {_UNCOPIED}", job).rowcount:
-                    execute(f"{_SET_JOB}, shelf = {_UNCOPIED} WHERE id = ? AND shelf IS NOT NULL", job)
+                if not execute(f"{_SET_JOB} WHERE id = ? AND shelf = {_UNSYNCED}", job).rowcount:
+                    execute(f"{_SET_JOB}, shelf = {_UNSYNCED} WHERE id = ? AND shelf IS NOT NULL", job)
 
-    def mark_copied(self, jobs: Sequence[Key]) -> None:
-        shelve = f"SET shelf = CASE WHEN {_IS_LIVE} THEN {_LIVE} ELSE {{}} END WHERE id = ? AND shelf = {_UNCOPIED}"
+    def mark_synced(self, jobs: Sequence[Key]) -> None:
+        update = f"SET shelf = CASE WHEN {_IS_LIVE} THEN {_LIVE} ELSE {{}} END WHERE id = ? AND shelf = {_UNSYNCED}"
         with self._commit():
-            self._db.executemany(f"UPDATE jobs {shelve.format(_ENDED)}", (key[:1] for key in jobs if not key.is_task))
+            self._db.executemany(f"UPDATE jobs {update.format(_ENDED)}", (key[:1] for key in jobs if not key.is_task))
             tasks = ((_task_id(*key),) for key in jobs if key.is_task)
-            self._db.executemany(f"UPDATE tasks {shelve.format('NULL')}", tasks)
+            self._db.executemany(f"UPDATE tasks {update.format('NULL')}", tasks)
 
     def mark_cleaned(self, job_ids: Iterable[int]) -> None:
-        """Their plans and tasks go, and with them the environments that no other job has."""
+        """Deletes these jobs' specs and tasks, and the environments that no other job has. Their history stays."""
         rows = [(job_id,) for job_id in job_ids]
         with self._commit():
             self._db.executemany("UPDATE jobs SET shelf = NULL, rest = NULL WHERE id = ?", rows)
@@ -230,8 +232,8 @@ class Ledger:
     def fact(self, name: str) -> Any:
         return read_fact(self._layout.facts, name)
 
-    def followers(self, job_id: int) -> list[int]:
-        return [follower for (follower,) in self._rows("SELECT follower FROM followers WHERE job = ?", job_id)]
+    def dependents(self, job_id: int) -> list[int]:
+        return [dependent for (dependent,) in self._rows("SELECT follower FROM followers WHERE job = ?", job_id)]
 
     def last_id(self) -> int:
         return max(last or 0 for (last,) in self._rows("SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"))
@@ -295,7 +297,7 @@ class Ledger:
         return list(self._select(source, *_span(job_id, start), json.dumps(list(states)), most))
 
     def live_tasks(self) -> Iterator[Status]:
-        return self._shelved("tasks", _ALL_LIVE)
+        return self._by_sync_state("tasks", _ALL_LIVE)
 
     def find(self, user: str, target: Key | str) -> Status | None:
         return self.get(target) if isinstance(target, Key) else next(self.named(user, target), None)
@@ -311,25 +313,27 @@ class Ledger:
         return (next(same) for _, same in itertools.groupby(merged, key=lambda status: status.id))
 
     def live(self) -> Iterator[Status]:
-        return self._shelved("jobs", _ALL_LIVE)
+        return self._by_sync_state("jobs", _ALL_LIVE)
 
     def newest_finished(self, most: int) -> Iterator[Status]:
-        return self._shelved("jobs", _ALL_ENDED, most=most, order="DESC")
+        return self._by_sync_state("jobs", _ALL_ENDED, most=most, order="DESC")
 
     def page(self, after: int, most: int, *, live: bool, finished: bool) -> list[Status]:
         """A long history is read in pages, between which the daemon sees to other things."""
-        shelves = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED
-        return list(self._shelved("jobs", shelves, after, most))
+        conditions = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED
+        return list(self._by_sync_state("jobs", conditions, after, most))
 
-    def uncopied(self) -> Iterator[Status]:
+    def unsynced(self) -> Iterator[Status]:
         for table in ("jobs", "tasks"):
-            yield from self._shelved(table, [f"shelf = {_UNCOPIED}"])
+            yield from self._by_sync_state(table, [f"shelf = {_UNSYNCED}"])
 
-    def _shelved(
-        self, table: str, shelves: Sequence[str], after: int = 0, most: int = -1, order: str = ""
+    def _by_sync_state(
+        self, table: str, conditions: Sequence[str], after: int = 0, most: int = -1, order: str = ""
     ) -> Iterator[Status]:
         """Parsed many at a time, which takes a third off a restart under a long queue."""
-        parts = (f"SELECT id, status FROM {table} INDEXED BY {table}_by_shelf WHERE {s} AND id > ?1" for s in shelves)
+        parts = (
+            f"SELECT id, status FROM {table} INDEXED BY {table}_by_shelf WHERE {s} AND id > ?1" for s in conditions
+        )
         with self._reading():
             rows = self._db.execute(f"{' UNION ALL '.join(parts)} ORDER BY id {order} LIMIT ?2", (after, most))
             while batch := rows.fetchmany(100):

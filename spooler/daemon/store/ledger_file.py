@@ -35,8 +35,9 @@ class Damaged(SpoolError):
 class LedgerFile:
     """Once it is open, it is either sound as far as can be seen, or empty, with the damaged one set aside."""
 
-    def __init__(self, layout: Layout, migrations: Sequence[str]) -> None:
-        self.on_damage: Callable[[], None] = lambda: None
+    def __init__(self, layout: Layout, migrations: Sequence[str], on_damage: Callable[[], None]) -> None:
+        """``on_damage`` is called if the ledger is found damaged later, while it is in use."""
+        self._on_damage: Callable[[], None] = lambda: None
         self.is_damaged = False
         self.connection = sqlite3.connect(":memory:")  # until the file has passed a first look
         self._layout = layout
@@ -51,6 +52,7 @@ class LedgerFile:
             self._set_aside()
             self._open()
         self.check_files()
+        self._on_damage = on_damage
 
     def _refuse_newer(self, found: int) -> None:
         if found > len(self._migrations):
@@ -146,7 +148,7 @@ class LedgerFile:
                 log.error("the ledger %s is damaged: %s", self._layout.ledger, cause)
                 with contextlib.suppress(OSError), acting_as(None):  # setting it aside insists
                     self.marker.write(damage=cause, aside=self._free_name(), is_condemned=True)
-            self.on_damage()
+            self._on_damage()
         return Damaged()
 
     def _free_name(self) -> str:

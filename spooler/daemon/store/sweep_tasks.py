@@ -9,9 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from spooler.daemon.running.outcome import STOPPING
-from spooler.model.states import FAILURES, State
-from spooler.model.status import IN_LINE, ON_HOLD, Status, Usage, timestamp
+from spooler.model.events import (
+    HELD,
+    IN_LINE,
+    QUEUED,
+    RUNNING,
+    STOPPING,
+    UNTOUCHED_TRANSITIONS,
+    Change,
+    Event,
+)
+from spooler.model.history import HistoryEntry
+from spooler.model.states import FAILURES, ReasonCode, State
+from spooler.model.status import Status, Usage, timestamp
 from spooler.model.sweep import EACH, Shape
 from spooler.model.units import plural
 
@@ -21,56 +31,64 @@ _LONGEST_COMMAND = 2000
 
 @lru_cache(maxsize=16)
 def _if_short(command: tuple[str, ...] | str | None) -> tuple[str, ...] | str | None:
-    """Each task's row and status.json would hold it once more."""
+    """Leaves out a long command, which each task's row and status.json would hold once more."""
     return command if len(str(command)) <= _LONGEST_COMMAND else None
 
 
 class UntouchedTasks(NamedTuple):
-    """The untouched tasks."""
+    """The state and the reason that a sweep's untouched tasks share. The ledger keeps it as a JSON list."""
 
     state: str = State.QUEUED
-    code: str = "queue"
+    code: str = ReasonCode.QUEUE
     reason: str = IN_LINE
     first: int = 0
     """No task below this number is among them."""
 
 
 class SweepTasks:
+    """Knows which of one sweep's tasks are untouched, and works out the sweep's status when a task changes."""
+
     def __init__(self, shape: Shape, rest: UntouchedTasks, touched: set[int], line: Callable[[int], str]) -> None:
         self.shape = shape
         self.rest = rest
         self.live: set[int] = set()
         """The tasks that have a status of their own and have not ended."""
-        self.followed: dict[str, str] | None = None
-        """Kept for the next task's start."""
+        self.dependency_folders: dict[str, str] | None = None
+        """Where the results of the sweep's dependencies are, kept from one task's start to the next."""
         self._touched = touched
-        """From ``rest.first`` on."""
+        """The tasks from ``rest.first`` on that have a status of their own."""
         self._line = line
 
-    def _place(self, start: int) -> int:
-        """An array that has gaps is a tuple, so a slice from here to its end would be a copy."""
+    def _index(self, start: int) -> int:
+        """The index of the first task from this number on. Slicing from there would copy an array that has gaps."""
         return bisect.bisect_left(self.shape.numbers, start)
 
     def numbers_from(self, start: int, most: int) -> Sequence[int]:
-        place = self._place(start)
+        place = self._index(start)
         return self.shape.numbers[place : place + most]
 
     def count_from(self, start: int) -> int:
-        return len(self.shape.numbers) - self._place(start)
+        return len(self.shape.numbers) - self._index(start)
 
     @property
     def left(self) -> int:
+        """How many tasks are untouched."""
         return self.count_from(self.rest.first) - len(self._touched)
+
+    @property
+    def has_queued(self) -> bool:
+        return self.rest.state == State.QUEUED and self.left > 0
 
     def is_untouched(self, number: int) -> bool:
         return number >= self.rest.first and number not in self._touched and number in self.numbers_from(number, 1)
 
     def in_line(self, sweep: Status) -> Iterator[Status]:
         numbers = self.shape.numbers
-        ahead = map(numbers.__getitem__, range(self._place(self.rest.first), len(numbers)))
+        ahead = map(numbers.__getitem__, range(self._index(self.rest.first), len(numbers)))
         return (self.untouched(sweep, number) for number in ahead if number not in self._touched)
 
     def untouched(self, sweep: Status, number: int) -> Status:
+        """The status that an untouched task is shown with."""
         line, values = self.shape.values(number)
         state = State(self.rest.state)
         return sweep._replace(
@@ -90,33 +108,44 @@ class SweepTasks:
             inputs=({EACH: self._line(line)} if self.shape.lines else {}) | values or None,
         )
 
-    def count(self, sweep: Status, before: Status | None, task: Status) -> Status:
-        """The sweep after this change to one of its tasks."""
-        assert before and task.task is not None
+    def count(self, sweep: Status, before: Status, task: Status, used: Usage) -> Status:
+        """The sweep's status after a change to one of its tasks. ``used`` is that of an attempt that has just ended."""
+        assert task.task is not None
         if self.is_untouched(task.task):
             self._touched.add(task.task)
             while (first := self.numbers_from(self.rest.first, 1)) and first[0] in self._touched:
                 self._touched.remove(first[0])
                 self.rest = self.rest._replace(first=first[0] + 1)
         usage = sweep.usage
-        if task.state.is_final and task.usage != Usage():
-            cpu_seconds = round((usage.cpu_seconds or 0) + (task.usage.cpu_seconds or 0), 3)
-            usage = Usage(cpu_seconds, max(usage.peak_mem or 0, task.usage.peak_mem or 0) or None)
+        if used != Usage():
+            cpu_seconds = round((usage.cpu_seconds or 0) + (used.cpu_seconds or 0), 3)
+            usage = Usage(cpu_seconds, max(usage.peak_mem or 0, used.peak_mem or 0) or None)
         if before.state.is_final and self.rest.state == State.CANCELLED:  # a retry, so it is no longer being stopped
-            sweep = sweep._replace(reason_code="queue")
+            sweep = sweep._replace(reason_code=ReasonCode.QUEUE)
         sweep = sweep._replace(usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)
         return self._summed(sweep, before.state, task.state, 1)
 
-    def move_rest(self, sweep: Status, state: State, code: str, reason: str, is_kill: bool) -> Status:
-        before, self.rest = self.rest.state, UntouchedTasks(state, code, reason, self.rest.first)
-        sweep = sweep._replace(reason_code=STOPPING if is_kill else code, reason=reason)
-        return self._summed(sweep._replace(started=None) if sweep.state.is_final else sweep, before, state, self.left)
+    def apply(self, sweep: Status, change: Change) -> tuple[Status, HistoryEntry]:
+        """As ``transition``, for a sweep. The untouched tasks stay as they are if the event does not concern them."""
+        sweep = sweep._replace(**change.fields)
+        if target := UNTOUCHED_TRANSITIONS.get((State(self.rest.state), change.event)):
+            code, reason = change.code or target.code, change.reason or target.reason
+            assert code and reason
+            sweep = self.move_untouched(sweep, UntouchedTasks(target.state, code, reason), change.event is Event.KILL)
+        return sweep, HistoryEntry.of(sweep, change.event, timestamp(), change.by)
+
+    def move_untouched(self, sweep: Status, to: UntouchedTasks, is_kill: bool = False) -> Status:
+        before, self.rest = self.rest.state, to._replace(first=self.rest.first)
+        sweep = sweep._replace(reason_code=ReasonCode.STOPPING if is_kill else to.code, reason=to.reason)
+        sweep = sweep._replace(started=None) if sweep.state.is_final else sweep
+        return self._summed(sweep, before, to.state, self.left)
 
     def _summed(self, sweep: Status, before: str, after: str, moved: int) -> Status:
         counts = {**_NO_TASKS, **(sweep.tasks or {})}
         counts[before] -= moved
         counts[after] += moved
-        state, code, reason = self._standing(sweep, counts)
+        state, code, reason = self._state_from(sweep, counts)
+        assert code and reason is not None
         return sweep._replace(
             state=state,
             reason_code=code,
@@ -126,20 +155,25 @@ class SweepTasks:
             tasks={name: count for name, count in counts.items() if count},
         )
 
-    def _standing(self, sweep: Status, counts: dict[str, int]) -> tuple[State, str, str]:
+    def _state_from(self, sweep: Status, counts: dict[str, int]) -> tuple[State, str | None, str | None]:
+        """The state, the reason code and the reason of a sweep whose tasks are in these states."""
         total, was_killed = sum(counts.values()), self.rest.state == State.CANCELLED
+        is_stopping = sweep.reason_code == ReasonCode.STOPPING
         if counts[State.RUNNING]:
-            is_stopping = was_killed and sweep.reason_code == STOPPING
-            return (State.RUNNING, STOPPING, "stopping") if is_stopping else (State.RUNNING, "running", "running")
+            return STOPPING if was_killed and is_stopping else RUNNING
         if counts[State.QUEUED]:
-            is_known = sweep.state is State.QUEUED and sweep.reason_code != STOPPING
-            return (State.QUEUED, sweep.reason_code, sweep.reason) if is_known else (State.QUEUED, "queue", IN_LINE)
+            has_reason = sweep.state is State.QUEUED and not is_stopping
+            return (State.QUEUED, sweep.reason_code, sweep.reason) if has_reason else QUEUED
         if counts[State.HELD]:
-            return State.HELD, "held", ON_HOLD
+            return HELD
         if counts[State.COMPLETED] == total:
-            return State.COMPLETED, "tasks", f"all {total} tasks completed" if total > 1 else "its task completed"
+            return (
+                State.COMPLETED,
+                ReasonCode.TASKS,
+                f"all {total} tasks completed" if total > 1 else "its task completed",
+            )
         if was_killed and counts[State.CANCELLED]:
             return State.CANCELLED, self.rest.code, self.rest.reason
         how = ", ".join(f"{counts[state]} {state}" for state in State if counts[state] and state != State.COMPLETED)
         reason = f"{total - counts[State.COMPLETED]} of {plural(total, 'task')} did not complete: {how}"
-        return State.FAILED if any(counts[state] for state in FAILURES) else State.CANCELLED, "tasks", reason
+        return State.FAILED if any(counts[state] for state in FAILURES) else State.CANCELLED, ReasonCode.TASKS, reason

@@ -29,7 +29,7 @@ def test_after_needs_success_and_after_any_does_not(spool, gate):
     assert spool.start().final(3)["state"] == "completed"
     assert (spool.final(2)["state"], spool.final(2)["reason"]) == (
         "cancelled",
-        "job 1, which had to complete first, ended failed",
+        "job 1, which had to complete first, failed",
     )
     assert spool.run("late.sh", "#SPOOL --after 1\ntrue")["state"] == "cancelled"
     assert spool.run("typo.sh", "#SPOOL --after z.sh\ntrue")["reason"] == 'after: no job is named "z.sh"'
@@ -65,7 +65,7 @@ def test_one_retry_mends_a_chain_and_keeps_the_first_attempt(spool):
     spool.drop("b.sh", "#SPOOL --after a.sh\ntrue")
     spool.final(spool.drop("c.sh", "#SPOOL --after b.sh\ntrue"))
     assert states(spool) == ["failed", "cancelled", "cancelled"]
-    assert "job 2 follows job 1, which is failed; retry that one" in spool.ctl("retry", 2, code=1).stderr
+    assert "job 2 follows job 1, which failed; retry that one" in spool.ctl("retry", 2, code=1).stderr
     (spool.outbox / "mended").touch()
     assert len(spool.ctl("retry", "a.sh").stdout.splitlines()) == 3
     spool.final(3)
@@ -120,7 +120,7 @@ def test_retry_failed_takes_only_failures(spool):
     ):
         spool.run(name, script)
     assert "name the jobs" in spool.ctl("retry", code=1).stderr
-    assert "is rejected; submit it anew" in spool.ctl("retry", 2, 4, code=1).stderr
+    assert "was rejected; submit it anew" in spool.ctl("retry", 2, 4, code=1).stderr
     spool.ctl("retry", "--failed")
     assert [spool.final(job)["attempt"] for job in (1, 2, 3, 4)] == [1, 2, 2, 1]
 
@@ -163,14 +163,14 @@ def test_back_off_doubles_and_lasts_through_a_restart(idle):
     spool = idle.configure(top='retry_backoff = "2m"').start()
     spool.when(
         spool.drop("a.sh", "#SPOOL --retries 5\nexit 3"),
-        reason="attempt 1 ended failed (exit code 3); backing off for 2m",
+        reason="attempt 1 failed (exit code 3); backing off for 2m",
     )
     spool.crash()
     spool.start().run("witness.sh", "true")
     assert spool.status(1)["reason_code"] == "backoff"
     for command in ("hold", "release"):
         spool.ask(command, jobs=["1"])
-    spool.when(1, reason="attempt 2 ended failed (exit code 3); backing off for 4m")
+    spool.when(1, reason="attempt 2 failed (exit code 3); backing off for 4m")
 
 
 def test_killed_job_is_not_retried(idle):

@@ -17,6 +17,7 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger import Ledger
 from spooler.host.machine import boot_id
 from spooler.model.errors import SpoolError
+from spooler.model.events import restore_entry
 from spooler.model.layout import Layout
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -74,7 +75,8 @@ def layout(tmp_path):
 
 def fill(ledger, count):
     for number in range(1, count + 1):
-        ledger.add([(Status(number, f"job-{number}", "ann", State.QUEUED, "", "queue"), JobSpec())])
+        job = Status(number, f"job-{number}", "ann", State.QUEUED, "", "queue")
+        ledger.add([(job, restore_entry(job), JobSpec())])
 
 
 def copy_as_a_crash_leaves_it(layout, root):
@@ -102,12 +104,12 @@ def test_damaged_ledger_is_set_aside_byte_for_byte(layout, tmp_path, how):
         fill(ledger, 60)
     if "log" in how:
         with contextlib.closing(Ledger(layout)) as ledger:
-            ledger.update([ledger.get(Key(1))._replace(state=State.RUNNING)], {})
+            ledger.update([ledger.get(Key(1))._replace(state=State.RUNNING)], [], {})
             layout = copy_as_a_crash_leaves_it(layout, tmp_path / "crashed")
     DAMAGE[how](layout)
     before = {path.name: path.read_bytes() for path in (layout.ledger, layout.ledger_log) if path.exists()}
     with contextlib.closing(Ledger(layout)) as ledger:
-        assert (ledger.last_id(), bool(ledger.file.tally.notes.damage)) == (0, True)
+        assert (ledger.last_id(), bool(ledger.file.marker.notes.damage)) == (0, True)
     assert {name: data for name, data in set_aside(layout).items() if data or name in before} == before
 
 

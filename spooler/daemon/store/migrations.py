@@ -1,0 +1,84 @@
+"""The ledger's schema, as the steps that build it. Step N takes a ledger from format N to N + 1.
+
+The statements of a released step never change.
+"""
+
+_JOBS = """
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY,
+        shelf INTEGER,  -- its sync state, or NULL once it is cleaned; the row stays, so that its id and ticket answer
+        state TEXT NOT NULL,
+        changes INTEGER NOT NULL,  -- see commit_marker.py
+        status TEXT NOT NULL,
+        rest TEXT,  -- a sweep's untouched tasks; see sweep_tasks.py
+        user TEXT NOT NULL,
+        name BLOB NOT NULL,
+        drop_name BLOB NOT NULL
+    );
+    CREATE TABLE tasks (  -- only those to which something has happened
+        id INTEGER PRIMARY KEY,  -- the sweep's, then 24 bits for the task
+        shelf INTEGER,  -- its sync state, or NULL once it has ended and its status.json is synced
+        state TEXT NOT NULL,
+        status TEXT NOT NULL
+    );
+    CREATE TABLE plans (job INTEGER PRIMARY KEY, environment TEXT, plan TEXT NOT NULL);
+    CREATE TABLE shapes (job INTEGER PRIMARY KEY, shape TEXT NOT NULL);
+    CREATE TABLE lines (job INTEGER, block INTEGER, text BLOB NOT NULL, PRIMARY KEY (job, block));
+    CREATE TABLE followers (job INTEGER, follower INTEGER, PRIMARY KEY (job, follower)) WITHOUT ROWID;
+    CREATE TABLE origin (last_id INTEGER NOT NULL);  -- one row, once it holds what the job folders held
+    CREATE INDEX jobs_by_name ON jobs (user, name);
+    CREATE INDEX jobs_by_drop ON jobs (user, drop_name);
+    CREATE INDEX jobs_by_shelf ON jobs (shelf) WHERE shelf IS NOT NULL;
+    CREATE INDEX tasks_by_shelf ON tasks (shelf) WHERE shelf IS NOT NULL;
+"""
+
+# The columns of ``events`` from ``time`` on are the fields of ``HistoryEntry``. Format 1 kept only each job's last
+# status, so the history starts with the last attempt of each job and task that has ended. The numbers in the JSON
+# paths are positions in ``Status.pack``: 25 is ``tasks``, 27 is ``task``, and 30 is ``dask``, which books only a relay.
+_HISTORY = """
+    CREATE TABLE events (
+        job INTEGER NOT NULL,
+        task INTEGER NOT NULL,  -- -1 for a job or a whole sweep
+        number INTEGER NOT NULL,  -- counts the events of that job or task
+        time TEXT NOT NULL,
+        event TEXT NOT NULL,
+        by TEXT,
+        attempt INTEGER NOT NULL,
+        state TEXT NOT NULL,
+        reason_code TEXT NOT NULL,
+        reason BLOB NOT NULL,  -- UTF-8 that may encode lone surrogates
+        started TEXT,  -- from here on, only where the event ends an attempt
+        exit_code INTEGER,
+        signal INTEGER,
+        cpus INTEGER,
+        mem INTEGER,
+        gpus INTEGER,
+        time_limit REAL,
+        gpu_mem INTEGER,
+        cards TEXT,  -- a JSON list
+        cpu_seconds REAL,
+        peak_mem INTEGER,
+        PRIMARY KEY (job, task, number)
+    ) WITHOUT ROWID;
+    WITH ended (s) AS (
+        SELECT status FROM jobs WHERE state NOT IN ('queued', 'held', 'running')
+        UNION ALL
+        SELECT status FROM tasks WHERE state NOT IN ('queued', 'held', 'running')
+    )
+    INSERT OR IGNORE INTO events SELECT
+        json_extract(s, '$[0]'), coalesce(json_extract(s, '$[27]'), -1), 1,
+        json_extract(s, '$[11]'), 'restore', NULL, json_extract(s, '$[8]'),
+        json_extract(s, '$[3]'), json_extract(s, '$[5]'), CAST(json_extract(s, '$[4]') AS BLOB),
+        json_extract(s, '$[10]'), json_extract(s, '$[6]'), json_extract(s, '$[7]'),
+        CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][0]') ELSE 0 END,
+        CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][1]') ELSE 256 << 20 END,
+        CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][2]') ELSE 0 END,
+        CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][3]') END,
+        json_extract(s, '$[12][4]'), nullif(json_extract(s, '$[13][1]'), '[]'),
+        json_extract(s, '$[14][0]'), json_extract(s, '$[14][1]')
+    FROM ended WHERE CASE WHEN json_valid(s) THEN
+        json_extract(s, '$[10]') IS NOT NULL AND json_extract(s, '$[25]') IS NULL
+    END
+"""
+
+MIGRATIONS = (_JOBS, _HISTORY)

@@ -1,0 +1,72 @@
+"""A job's history: one entry for each event, which the ledger keeps even after the job is cleaned."""
+
+from typing import Any, NamedTuple
+
+from spooler.model.status import Status
+
+
+class HistoryEntry(NamedTuple):
+    """One event in a job's life. The fields from ``started`` on are set only where the event ends an attempt."""
+
+    time: str | None
+    """None only for an attempt that is still running, which has no entry in the ledger yet."""
+    event: str
+    by: str | None
+    """The account that asked for it, or None if the daemon did it by itself."""
+    attempt: int
+    state: str
+    """The job's state after the event. So are the reason and its code."""
+    reason_code: str
+    reason: str
+    started: str | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    cpus: int | None = None
+    """What the attempt booked on this machine, as are the next five."""
+    mem: int | None = None
+    gpus: int | None = None
+    time_limit: float | None = None
+    gpu_mem: int | None = None
+    cards: tuple[int, ...] = ()
+    cpu_seconds: float | None = None
+    """What the attempt used, as is the next."""
+    peak_mem: int | None = None
+
+    @classmethod
+    def of(cls, job: Status, event: str, time: str, by: str | None) -> "HistoryEntry":
+        return cls(time, event, by, job.attempt, job.state, job.reason_code, job.reason)
+
+    @classmethod
+    def of_attempt(cls, job: Status, event: str = "") -> "HistoryEntry":
+        """The entry for the attempt that this status describes, which must have started."""
+        booked = job.booking
+        return cls(
+            time=job.ended,
+            event=event,
+            by=None,
+            attempt=job.attempt,
+            state=job.state,
+            reason_code=job.reason_code,
+            reason=job.reason,
+            started=job.started,
+            exit_code=job.exit_code,
+            signal=job.signal,
+            cpus=booked.cpus,
+            mem=booked.mem,
+            gpus=booked.gpus,
+            time_limit=booked.time,
+            gpu_mem=booked.gpu_mem,
+            cards=job.allocation.gpus,
+            cpu_seconds=job.usage.cpu_seconds,
+            peak_mem=job.usage.peak_mem,
+        )
+
+    @property
+    def is_attempt(self) -> bool:
+        return self.started is not None
+
+    def attempt_json(self) -> dict[str, Any]:
+        """An item of ``attempts`` in ``spoolctl status JOB --json``. Its keys mean what they do in a status."""
+        keys = "attempt", "state", "reason", "reason_code", "exit_code", "signal", "started"
+        usage = {"cpu_seconds": self.cpu_seconds, "peak_mem": self.peak_mem}
+        return {key: getattr(self, key) for key in keys} | {"ended": self.time, "usage": usage}
