@@ -14,7 +14,8 @@ import measures
 import psutil
 from measures import JOBS, main, run_array, run_jobs, run_preloaded, run_sweep, spool
 
-from spooler.client.connection import ask
+from spooler.client.connection import send
+from spooler.model import api
 from spooler.model.layout import find_spool
 
 
@@ -39,7 +40,7 @@ def _so_far(daemon):
 
 def _cost(run):
     with spool() as executor:
-        daemon = psutil.Process(ask(find_spool(None), "ping")["pid"])
+        daemon = psutil.Process(send(find_spool(None), api.Ping()).pid)
         run(executor, range(10))
         before = _so_far(daemon)
         run(executor, range(JOBS))

@@ -18,7 +18,7 @@ import cloudpickle
 import psutil
 import pytest
 
-from spooler.client.connection import DaemonDown, ask
+from spooler.client.connection import DaemonDown, exchange
 from spooler.host.cgroups import own_folders
 from spooler.model.layout import Layout
 
@@ -170,7 +170,8 @@ class Spool:
         until(lambda: reloads() > before)
 
     def ask(self, what, **fields):
-        return ask(self.layout, what, **fields)
+        """A request as it is on the wire, where released clients hold it still."""
+        return exchange(self.layout, {"ask": what, **fields})
 
     def ctl(self, *words, code=0, env=None, **run):
         run = {"cwd": self.scratch, "text": True, "errors": "surrogateescape"} | run

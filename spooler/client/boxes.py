@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from spooler.client.connection import DaemonDown, NotYours, ask
-from spooler.model import durable
+from spooler.client.connection import DaemonDown, NotYours, send
+from spooler.model import api, durable
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Boxes, Layout, own_name
 
@@ -44,7 +44,7 @@ def inbox_for_drop(layout: Layout) -> Boxes:
     """The caller's boxes, made now if this is their first contact."""
     if is_shared(layout):
         try:
-            return layout.boxes_of(ask(layout, "enrol")["user"])
+            return layout.boxes_of(send(layout, api.Enrol()).user)
         except DaemonDown as down:
             if not is_own(boxes := own_boxes(layout)):
                 raise SpoolError(f"{down}, and you have no inbox there yet; ask an admin to start it") from None

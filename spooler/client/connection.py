@@ -3,13 +3,16 @@
 import contextlib
 import json
 import socket
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from spooler.model import wire
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
+from spooler.model.messages import Message, SocketRequest
 
 PATIENCE = 60.0
+
+_Reply = TypeVar("_Reply", bound=Message)
 
 
 class DaemonDown(SpoolError):
@@ -37,8 +40,14 @@ def connect(layout: Layout) -> socket.socket:
     return connection
 
 
-def ask(layout: Layout, what: str, patience: float | None = PATIENCE, **fields: Any) -> dict[str, Any]:
-    if len(request := wire.encode({"ask": what, **fields})) > wire.MAX_REQUEST:
+def send(layout: Layout, request: SocketRequest[_Reply], patience: float | None = PATIENCE) -> _Reply:
+    """Makes a request on a connection of its own. An error that the daemon replies with is raised as a SpoolError."""
+    reply = exchange(layout, {"ask": request.ask, **request.to_json()}, patience)
+    return cast(_Reply, request.reply_type.from_json(reply))
+
+
+def exchange(layout: Layout, message: dict[str, Any], patience: float | None = PATIENCE) -> dict[str, Any]:
+    if len(request := wire.encode(message)) > wire.MAX_REQUEST:
         raise SpoolError(f"the request is larger than {wire.MAX_REQUEST >> 20}M; name fewer jobs at a time")
     try:
         with connect(layout) as connection:

@@ -13,6 +13,7 @@ from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.spool_client import SpoolClient
 from spooler.client.subscriber import Interest, Subscriber
+from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.states import State
@@ -72,7 +73,7 @@ class Job(Future[_T]):
 
     def kill(self) -> None:
         """Cancel it even if it is running. It is done once its processes are gone."""
-        self._queue.command("kill", jobs=[str(self.id)], grace=None)
+        self._queue.send(api.Kill(jobs=[str(self.id)], grace=None))
 
     def running(self) -> bool:
         return bool(self._status.started) and not self.done()

@@ -1,5 +1,31 @@
-"""An alias for clients that started under 0.1.0, which import this name when they find the daemon down."""
+"""Serves clients that started under 0.1.0, which import this name when a submit finds the daemon down.
 
+Such a process has 0.1.0's modules loaded, and today's cannot be imported beside them. So the daemon is started from a
+new interpreter.
+"""
+
+import subprocess
+import sys
+from collections.abc import Callable
+
+from spooler.model.errors import SpoolError
+from spooler.model.layout import Layout
+
+_START = """
+import sys
 from spooler.client.admin.daemon_control import start_unasked
+from spooler.model.errors import SpoolError
+from spooler.model.layout import find_spool
+try:
+    start_unasked(find_spool(sys.argv[1]), print)
+except SpoolError as error:
+    sys.exit(str(error))
+"""
 
-__all__ = ["start_unasked"]
+
+def start_unasked(layout: Layout, warn: Callable[[str], None]) -> None:
+    done = subprocess.run([sys.executable, "-P", "-c", _START, layout.root], capture_output=True, text=True)
+    if done.returncode:
+        raise SpoolError(done.stderr.strip())
+    for line in done.stdout.splitlines():
+        warn(line)

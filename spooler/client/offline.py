@@ -9,16 +9,16 @@ from pathlib import Path
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Boxes, JobFolder, id_in, is_drop
 from spooler.model.options import Options, parse_options
-from spooler.model.states import State
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, incomplete
 from spooler.model.target import RECENT, no_such_job, parse_target
 from spooler.model.text import read_start, read_toml
 
-_DOWN_CODE, _DOWN_REASON = "daemon_down", "waiting for the daemon to start"
+_DOWN_CODE, _DOWN_REASON = ReasonCode.DAEMON_DOWN, "waiting for the daemon to start"
 
 
 def listing(boxes: Boxes, everything: bool) -> list[Status]:
-    jobs = [status for _, folder in _folders(boxes) if (status := _read(folder))]
+    jobs = [status for _, folder in _folders(boxes) if (status := read_status(folder))]
     old = set() if everything else set([job.id for job in jobs if job.state.is_final][:-RECENT])
     return [job for job in jobs if job.id not in old] + _drops(boxes)
 
@@ -30,9 +30,9 @@ def find(boxes: Boxes, job: str) -> Status:
             return drop
     for job_id, folder in reversed(_folders(boxes)):
         if isinstance(target, str):
-            if (status := _read(folder)) and target in (status.name, status.drop):
+            if (status := read_status(folder)) and target in (status.name, status.drop):
                 return status
-        elif job_id == target.id and (status := _read(folder)):
+        elif job_id == target.id and (status := read_status(folder)):
             if not target.is_task:
                 return status
             if task := _task(status, JobFolder(folder), target.task):
@@ -45,12 +45,12 @@ def tasks(boxes: Boxes, sweep: Status) -> Iterator[Status]:
     folder = boxes.folder(sweep.name, sweep.id)
     numbers = (name for thousand in _names(folder.tasks) for name in _names(folder.tasks / thousand))
     for number in sorted(map(int, filter(str.isdecimal, numbers))):
-        if status := _read(folder.task(number).path, sweep.id):
+        if status := read_status(folder.task(number).path, sweep.id):
             yield status
 
 
 def _task(sweep: Status, folder: JobFolder, number: int) -> Status | None:
-    if status := _read(folder.task(number).path, sweep.id):
+    if status := read_status(folder.task(number).path, sweep.id):
         return status
     if not sweep.tasks or sweep.state.is_final:
         return None
@@ -76,7 +76,7 @@ def _folders(boxes: Boxes) -> list[tuple[int, Path]]:
     return sorted((job_id, boxes.outbox / name) for name in _names(boxes.outbox) if (job_id := id_in(name)))
 
 
-def _read(folder: Path, job_id: int | None = None) -> Status | None:
+def read_status(folder: Path, job_id: int | None = None) -> Status | None:
     try:
         status = Status.from_json(json.loads(read_start(JobFolder(folder).status, 32 << 20)))
     except (OSError, ValueError, LookupError, TypeError):

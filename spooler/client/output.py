@@ -1,12 +1,12 @@
 """A job's logs and its result."""
 
-import base64
 import math
 import time
 from collections.abc import Iterator, Sequence
 
 from spooler.client.spool_client import POLL, SpoolClient
 from spooler.executor.system import log_rotation
+from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
 from spooler.model.status import Status
@@ -68,8 +68,11 @@ def pieces(
 
 def _piece(queue: SpoolClient, status: Status, file: str, attempt: int, position: int) -> tuple[int, bytes, int]:
     if queue.is_anothers(status):
-        answer = queue.command("read", id=str(status.key), attempt=attempt, file=file, position=position)
-        return answer["start"], base64.b64decode(answer["data"]), answer["end"]
+        try:
+            piece = queue.send(api.Read(id=str(status.key), attempt=attempt, file=file, position=position))
+        except SpoolError as error:
+            raise SpoolError(f"job {status.key} belongs to {status.user}: {error}") from None
+        return piece.start, piece.data, piece.end
     folder = folder_of(queue, status)
     path = (folder if attempt == status.attempt else folder.attempt(attempt)).path / file
     return log_rotation.piece(str(path), position, 1 << 16)

@@ -6,19 +6,23 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 from spooler.client import offline
 from spooler.client.boxes import is_own, is_shared, own_boxes
-from spooler.client.connection import PATIENCE, DaemonDown, NoAnswerYet, ask
+from spooler.client.connection import PATIENCE, DaemonDown, NoAnswerYet, send
+from spooler.model import api
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import Boxes, JobFolder, Layout, own_name
-from spooler.model.states import State
+from spooler.model.messages import Message, SocketRequest
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, incomplete, timestamp
 
 POLL = 0.1
 _PAGE = 500
 _POLL_WHILE_DOWN = 0.5
+
+_Reply = TypeVar("_Reply", bound=Message)
 
 
 class SpoolClient:
@@ -57,15 +61,15 @@ class SpoolClient:
         try:
             return self._hand_in(ticket)
         except (SpoolError, OSError) as error:
-            return incomplete(ticket, own_name(), "daemon_down", explain(error))
+            return incomplete(ticket, own_name(), ReasonCode.DAEMON_DOWN, explain(error))
 
     def cancel(self, job: str, waiting_tasks: bool = False) -> Status:
         """Unless it has begun. Of a sweep that has, it can still take the tasks that wait."""
-        return self._ask("cancel", job=job, waiting_tasks=waiting_tasks)[0]
+        return self._jobs(api.Cancel(job=job, waiting_tasks=waiting_tasks))[0]
 
     def _hand_in(self, ticket: str) -> Status:
         try:
-            return self._ask("accept", ticket=ticket)[0]
+            return self._jobs(api.Accept(ticket=ticket))[0]
         except NoAnswerYet:
             raise
         except DaemonDown:
@@ -74,16 +78,16 @@ class SpoolClient:
             from spooler.client.admin import daemon_control
 
             daemon_control.start_unasked(self.layout, self.warn)
-            return self._ask("accept", ticket=ticket)[0]
+            return self._jobs(api.Accept(ticket=ticket))[0]
 
     def listing(self, everything: bool) -> list[Status]:
         found: list[Status] = []
-        after = 0
+        after: int | None = 0
         try:
             while after is not None:
-                answer = ask(self.layout, "list", all=everything, after=after)
-                found += map(Status.from_json, answer["jobs"])
-                after = answer["after"]
+                page = send(self.layout, api.List(all=everything, after=after))
+                found += page.jobs
+                after = page.after
         except DaemonDown as down:
             self._note(down)
             return offline.listing(own_boxes(self.layout), everything)
@@ -92,10 +96,10 @@ class SpoolClient:
     def overview(self) -> tuple[list[Status], int]:
         """Without the middle of a long queue, and how many jobs that is."""
         try:
-            answer = ask(self.layout, "overview")
+            summary = send(self.layout, api.Overview())
         except DaemonDown:
             return self.listing(everything=False), 0
-        return self._in_order(map(Status.from_json, answer["jobs"])), answer["more"]
+        return self._in_order(summary.jobs), summary.more
 
     def _in_order(self, jobs: Iterable[Status]) -> list[Status]:
         """Drops come last. A job that ended between two pages is in both, and the later word holds."""
@@ -106,7 +110,7 @@ class SpoolClient:
 
     def find(self, jobs: Sequence[str]) -> list[Status]:
         try:
-            return self._ask("find", jobs=list(jobs))
+            return self._jobs(api.Find(jobs=list(jobs)))
         except DaemonDown as down:
             self._note(down)
             return [offline.find(own_boxes(self.layout), job) for job in jobs]
@@ -114,7 +118,7 @@ class SpoolClient:
     def tasks(self, sweep: Status) -> Iterator[Status]:
         start = 0
         try:
-            while page := self._ask("tasks", id=sweep.id, start=start, most=_PAGE, states=[]):
+            while page := self._jobs(api.Tasks(id=sweep.id, start=start, most=_PAGE, states=[])):
                 yield from page
                 if len(page) < _PAGE:
                     return
@@ -131,7 +135,7 @@ class SpoolClient:
     def some_tasks(self, sweep: Status, states: Collection[State], most: int) -> list[Status]:
         """The first few in these states, of those that have started or were named in a command."""
         try:
-            return self._ask("tasks", id=sweep.id, start=0, most=most, states=list(states))
+            return self._jobs(api.Tasks(id=sweep.id, start=0, most=most, states=list(states)))
         except DaemonDown:
             return list(
                 itertools.islice((t for t in offline.tasks(self.boxes(sweep), sweep) if t.state in states), most)
@@ -140,20 +144,18 @@ class SpoolClient:
     def notices(self) -> list[str]:
         """What holds up the spool as a whole: a pause, a full disk, cards that are passed over."""
         try:
-            return [] if self._is_down else list(ask(self.layout, "notices")["lines"])
+            return [] if self._is_down else send(self.layout, api.Notices()).lines
         except DaemonDown:
             return []
 
-    def command(self, what: str, patience: float | None = PATIENCE, **fields: Any) -> dict[str, Any]:
-        """A request that only a running daemon can carry out. The jobs in its answer come as statuses."""
+    def send(self, request: SocketRequest[_Reply], patience: float | None = PATIENCE) -> _Reply:
+        """Makes a request that only a running daemon can carry out."""
         try:
-            answer = ask(self.layout, what, patience, **fields)
+            return send(self.layout, request, patience)
         except NoAnswerYet:
             raise
         except DaemonDown as down:
             raise SpoolError(f"{down}; {'have an admin ' * self.is_shared}run spoolctl start, and try again") from None
-        lists = answer.keys() & {"jobs", "spared", "left_out"}
-        return answer | {key: [Status.from_json(job) for job in answer[key]] for key in lists}
 
     def refresh(self, status: Status) -> Status:
         """The same job as it is now, even if a newer one has taken its name."""
@@ -180,14 +182,14 @@ class SpoolClient:
                 break
             if status.id:
                 with contextlib.suppress(DaemonDown):
-                    return self._ask("wait", patience=left, id=str(status.key))[0]
+                    return self._jobs(api.Wait(id=str(status.key)), patience=left)[0]
             pause = _POLL_WHILE_DOWN if self._is_down else POLL
             time.sleep(pause if deadline is None else max(0, min(pause, deadline - time.monotonic())))
             status = self.refresh(status)
         return status
 
-    def _ask(self, what: str, patience: float | None = PATIENCE, **fields: Any) -> list[Status]:
-        jobs = [Status.from_json(job) for job in ask(self.layout, what, patience, **fields)["jobs"]]
+    def _jobs(self, request: SocketRequest[api.Jobs], patience: float | None = PATIENCE) -> list[Status]:
+        jobs = send(self.layout, request, patience).jobs
         self._is_down = False
         return jobs
 

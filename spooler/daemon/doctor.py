@@ -14,6 +14,7 @@ from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.scheduling.scheduler import Wait, condition
 from spooler.daemon.store.spool_state import LAST_REBUILD, read_fact
+from spooler.model import api
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 from spooler.model.settings import read_settings
@@ -24,7 +25,20 @@ from spooler.model.units import format_size, plural
 _WATCHED = "watched by the daemon: a job can overshoot between two looks, and nothing holds while the daemon is down"
 
 
-def report(resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) -> list[tuple[str, str]]:
+def describe_capacity(resources: Resources) -> str:
+    capacity = resources.capacity()
+    return (
+        f"{plural(capacity.cpus, 'CPU')}, {format_size(capacity.mem)} of memory, {plural(len(capacity.cards), 'GPU')}"
+    )
+
+
+def describe_means(job_cgroups: JobCgroups) -> str:
+    if cgroups := job_cgroups.cgroups:
+        return f"cgroup v{cgroups.parent.version}, beneath {cgroups.parent.memory}"
+    return f"a watch, since {job_cgroups.lack}"
+
+
+def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) -> api.Findings:
     capacity, settings, cgroups = resources.capacity(), resources.settings, job_cgroups.cgroups
     means = f"cgroup v{cgroups.parent.version}" if cgroups else ""
     has_cpuset = cgroups and cgroups.parent.cpuset
@@ -33,10 +47,9 @@ def report(resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) 
         if capacity.cpus > len(capacity.cores)
         else ""
     )
-    cards = plural(len(capacity.cards), "GPU")
     rows = [
-        ("capacity", f"{plural(capacity.cpus, 'CPU')}, {format_size(capacity.mem)} of memory, {cards}"),
-        ("means", f"{means}, beneath {cgroups.parent.memory}" if cgroups else f"a watch, since {job_cgroups.lack}"),
+        ("capacity", describe_capacity(resources)),
+        ("means", describe_means(job_cgroups)),
         ("cpus", (f"enforced by {means}" if has_cpuset else "pinned by affinity, which a job can widen") + sharing),
         ("mem", f"enforced by {means}" if cgroups else _WATCHED),
         (
@@ -59,10 +72,10 @@ def report(resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) 
         rows.append(
             ("for more", "delegate the cpuset controller to this user (Delegate= for user@.service), or run as root")
         )
-    return rows
+    return api.Findings(rows=rows + _last_rebuild(layout))
 
 
-def last_rebuild(layout: Layout) -> list[tuple[str, str]]:
+def _last_rebuild(layout: Layout) -> list[tuple[str, str]]:
     with contextlib.suppress(PermissionError):  # on a shared spool, only its daemon can tell users
         if story := read_fact(layout.facts, LAST_REBUILD):
             return [("ledger", str(story))]
@@ -85,7 +98,7 @@ def _cards(resources: Resources, job_cgroups: JobCgroups, is_paused: bool) -> li
     return rows
 
 
-async def _without_daemon(layout: Layout) -> list[tuple[str, str]]:
+async def _without_daemon(layout: Layout) -> api.Findings:
     async def no_jobs() -> dict[int, Status]:
         return {}
 
@@ -94,11 +107,11 @@ async def _without_daemon(layout: Layout) -> list[tuple[str, str]]:
     resources = Resources(layout, settings, GpuInventory(known=(), remember=lambda _: None))
     await resources.cards.check(no_jobs)
     await resources.cards.let_go()
-    return report(resources, job_cgroups, resources.lack_of_disk()) + last_rebuild(layout)
+    return examine(layout, resources, job_cgroups, resources.lack_of_disk())
 
 
 if __name__ == "__main__":
     try:
-        print(json.dumps({"rows": asyncio.run(_without_daemon(Layout(Path(sys.argv[1]))))}))
+        print(json.dumps(asyncio.run(_without_daemon(Layout(Path(sys.argv[1])))).to_json()))
     except (SpoolError, OSError) as error:
         print(json.dumps({"error": explain(error)}))

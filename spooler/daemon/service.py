@@ -14,8 +14,8 @@ from functools import partial
 
 from spooler.daemon import doctor
 from spooler.daemon.context import Context
-from spooler.daemon.control.handlers import Requests
 from spooler.daemon.control.server import ControlServer
+from spooler.daemon.control.services import Services
 from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.inbox.inboxes import Inboxes
 from spooler.daemon.inbox.inotify import Observer
@@ -178,17 +178,17 @@ class Service:
             self._tasks.create_task(stage)
         control = ControlServer(
             self._layout.socket,
-            Requests(
+            Services(
                 context, self._admission, self._inboxes, self._dispatcher, self._poller, self._tasks, self._tell_to_stop
             ),
         )
         await control.open()
         try:
-            facts = dict(doctor.report(context.resources, context.job_cgroups, None))
+            capacity, means = doctor.describe_capacity(context.resources), doctor.describe_means(context.job_cgroups)
             live = plural(len(context.store.live), "live job")
-            log.info("ready, with %s; limits by %s; %s", facts["capacity"], facts["means"], live)
+            log.info("ready, with %s; limits by %s; %s", capacity, means, live)
             on_ready()
-            self._notifier.tell("READY=1", f"STATUS={facts['capacity']}")
+            self._notifier.tell("READY=1", f"STATUS={capacity}")
             await self._stop.wait()
         finally:
             self._stop.set()

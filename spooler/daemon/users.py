@@ -13,7 +13,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.host.account import Account
 from spooler.host.rights import Rights
 from spooler.model import durable
-from spooler.model.errors import explain
+from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 from spooler.model.settings import Settings
 
@@ -69,12 +69,9 @@ class Users:
 
     async def caller(self, uid: int) -> Caller:
         if self._owner:
-            is_owner = uid in (self._owner.account.uid, 0)
-            return Caller(
-                "root" if uid != self._owner.account.uid else self._owner.account.name,
-                self._owner if is_owner else None,
-                is_owner,
-            )
+            if uid not in (self._owner.account.uid, 0):
+                raise SpoolError("this spool belongs to another user")
+            return Caller(self._owner.account.name if uid == self._owner.account.uid else "root", self._owner, True)
         if uid == 0:
             return Caller("root", None, True, "nothing runs as root on a shared spool; submit as an ordinary user")
         user = next((user for user in self if user.account.uid == uid and not user.barred), None)

@@ -148,7 +148,7 @@ def test_job_as_an_argument_is_a_dependency_and_arrives_as_its_result(executor, 
     gate.open()
     assert job.result() == (([2], [{"x": 3}], [({"x": x}, {"x": x}) for x in (1, 2, 3)]), {"said": "hi\n"})
     assert each.result() == [({"x": f"job {held.id}"}, 3), ({"x": 5}, 6)]
-    with pytest.raises(futures.CancelledError, match="which had to complete first, ended failed"):
+    with pytest.raises(futures.CancelledError, match="which had to complete first, failed"):
         executor.submit(abs, executor.submit(int, "x")).result()
 
 

@@ -95,5 +95,5 @@ def test_jobs_go_on_when_the_logs_are_deleted_and_a_reload_brings_them_back(busy
     busy.reload()
     gate.open()
     assert busy.final("queued")["state"] == "completed"
-    assert "(queued) ended completed" in busy.log()
+    assert "(queued) completed" in busy.log()
     promises.check()

@@ -79,3 +79,17 @@ def test_files_beside_the_ledger_are_understood(kept):
     assert IdOwners(layout.owners, 0).look_up({1})[:2] == ({1: own_name()}, 100)
     (record,) = layout.records.iterdir()
     assert AttemptRecord(record, is_shared=False).granted().user == own_name()
+
+
+def test_migration_carries_each_last_attempt_into_the_history(kept):
+    ended = [json.loads(path.read_text()) for path in kept.outbox.glob("*@*/**/status.json")]
+    kept.start()
+    ran = [job for job in ended if job["started"] and job["ended"] and "tasks" not in job]
+    last = {(job["id"], job.get("task")): job for job in sorted(ran, key=lambda job: job["attempt"])}
+    assert len(last) == 6
+    for (job_id, task), job in last.items():
+        entry = kept.ask("history", job=f"{job_id}.{task}".removesuffix(".None"))["entries"][-1]
+        same = {key: job[key] for key in ("attempt", "state", "reason", "reason_code", "started", "exit_code")}
+        assert (same | job["usage"] | {"time": job["ended"], "cpus": 1, "cards": []}).items() <= entry.items()
+    (retried,) = json.loads(kept.ctl("status", "--json", "retried.sh").stdout)
+    assert [attempt["state"] for attempt in retried["attempts"]] == ["failed", "completed"]

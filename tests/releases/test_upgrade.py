@@ -36,6 +36,7 @@ if __name__ == "__main__":
     job = spool.options(name="training").submit(train, sys.argv[1])
     print(job.result(), flush=True)
     input()
+    print(spool.job("named").status()["drop"])
     print(spool.submit(pow, 2, 3).result())
 """
 OUTSIDE_A_JOB = """
@@ -101,8 +102,9 @@ def test_upgrade_in_place_keeps_running_jobs_and_waiting_clients(release, new_wh
         assert "upgraded" in (idle.folder("training") / "all.log").read_text()
         idle.ctl("release", held)
         assert idle.stdout(idle.final(held)) == "released\n"
-        idle.ctl("stop")  # so that the client, which still has the old code, has to start a daemon
-        assert client.communicate("\n")[0] == "8\n"
+        idle.ctl("stop")  # the client, which still has the old code, must now read the files and start a daemon
+        idle.drop("dropped.sh", "#SPOOL --name named\ntrue")
+        assert client.communicate("\n")[0] == "dropped.sh\n8\n"
         assert local.communicate("\n")[0] == "1\n"
 
 

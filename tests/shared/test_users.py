@@ -111,10 +111,15 @@ def test_only_the_owner_and_admins_read_or_act_on_a_job(shared):
         "retry": {"jobs": ["1"], "failed": False, "limits": {}},
         "cleanable": {"jobs": ["1"], "states": [], "older_than": 0},
         "clean": {"jobs": [[1, alice.status(1)["ended"]]]},
-        "read": {"id": 1, "attempt": 1, "file": "result", "position": 0},
+        "release": {"jobs": ["2"]},
+        "cancel": {"job": "2", "waiting_tasks": False},
+        "tasks": {"id": 2, "start": 0, "most": 1, "states": []},
+        "history": {"job": "2"},
     }.items():
         with pytest.raises(SpoolError, match="belongs to alice"):
             bob.ask(what, **fields)
+    with pytest.raises(SpoolError, match="only an admin can read another user's files"):
+        bob.ask("read", id=1, attempt=1, file="result", position=0)
     assert bob.ask("cleanable", jobs=[], states=[], older_than=0)["jobs"] == []
     assert bob.run("after.sh", "#SPOOL --after 1\ntrue")["reason"] == "after: job 1 is another user's"
     assert "job 2 belongs to alice" in bob.ctl("logs", 2, code=1).stderr

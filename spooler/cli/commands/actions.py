@@ -12,6 +12,7 @@ from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
 from spooler.client.drops import dedup
+from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import STORE
 from spooler.model.options import parse_options
@@ -34,7 +35,7 @@ def kill(
 ) -> None:
     """Cancel jobs: TERM to all their processes, then KILL."""
     queue = queue_of(context)
-    targets = queue.command("kill", jobs=jobs, grace=None if grace is None else duration("--grace", grace))["jobs"]
+    targets = queue.send(api.Kill(jobs=jobs, grace=None if grace is None else duration("--grace", grace))).jobs
     deadline = time.monotonic() + _KILL_REPORT_AFTER
     for job in targets:
         if job.state.is_final:
@@ -46,14 +47,14 @@ def kill(
 @app.command()
 def hold(context: typer.Context, jobs: Jobs) -> None:
     """Keep queued jobs from starting."""
-    for job in queue_of(context).command("hold", jobs=jobs)["jobs"]:
+    for job in queue_of(context).send(api.Hold(jobs=jobs)).jobs:
         print(f"{plain.label(job)} is held")
 
 
 @app.command()
 def release(context: typer.Context, jobs: Jobs) -> None:
     """Let held jobs start, in their old place in the queue."""
-    for job in queue_of(context).command("release", jobs=jobs)["jobs"]:
+    for job in queue_of(context).send(api.Release(jobs=jobs)).jobs:
         print(f"{plain.label(job)} is released")
 
 
@@ -71,14 +72,14 @@ def retry(
     if not jobs and not failed:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
-    answer = queue_of(context).command("retry", jobs=jobs or [], failed=failed, limits=limits.spelled())
-    for job in answer["jobs"]:
+    answer = queue_of(context).send(api.Retry(jobs=jobs or [], failed=failed, limits=limits.spelled()))
+    for job in answer.jobs:
         how = plain.progress(job) if job.tasks else f"as attempt {job.attempt}"
         queued = f"{plain.label(job)} is queued again, {how}, with {job.request}"
         print(plain.outcome(job) if job.state.is_final else queued)
-    for job in answer["left_out"]:
+    for job in answer.left_out:
         warn(f"not retried: {job.reason}")
-    if not answer["jobs"] and not answer["left_out"]:
+    if not answer.jobs and not answer.left_out:
         warn("no failed job to retry")
 
 
@@ -94,22 +95,22 @@ def clean(
     queue = queue_of(context)
     states = states_in(state, _CLEANABLE)
     age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
-    found = queue.command("cleanable", None, jobs=jobs or [], states=states, older_than=age)
-    for job in found["spared"]:
+    found = queue.send(api.Cleanable(jobs=jobs or [], states=states, older_than=age), patience=None)
+    for job in found.spared:
         warn(f"{plain.label(job)} stays, since a live job needs it")
-    sizes = {job.id: size for job, size in zip(found["jobs"], found["sizes"], strict=True)}
+    sizes = {job.id: size for job, size in zip(found.jobs, found.sizes, strict=True)}
     if not sizes:
         print("nothing to clean")
         return
-    for job in found["jobs"]:
+    for job in found.jobs:
         owner = f"{job.user}: " if queue.is_anothers(job) else ""
         print(f"{format_size(sizes[job.id]):>7}  {job.state:<13}  {printable(owner + queue.folder(job).path.name)}")
     question = f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
     if not yes and not _confirm(question):
         raise SpoolError("nothing was deleted; --yes deletes without asking")
-    shown, removed = [(job.id, job.ended) for job in found["jobs"]], []
+    shown, removed = [(job.id, job.ended) for job in found.jobs], []
     for start in range(0, len(shown), _CLEAN_AT_ONCE):
-        removed += queue.command("clean", None, jobs=shown[start : start + _CLEAN_AT_ONCE])["jobs"]
+        removed += queue.send(api.Clean(jobs=shown[start : start + _CLEAN_AT_ONCE]), patience=None).jobs
     with contextlib.suppress(OSError):  # the environments of jobs from Python, which may hold secrets
         dedup.tidy(own_boxes(queue.layout).inbox / STORE)
     freed = sum(sizes[job.id] for job in removed)

@@ -11,6 +11,7 @@ from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.admin import daemon_control
 from spooler.client.admin import install as installation
+from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.text import printable
 
@@ -48,14 +49,14 @@ def pause(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those whose jobs wait.")] = "",
 ) -> None:
     """Start no more jobs until resume, even after a reboot. Running jobs go on."""
-    queue_of(context).command("pause", reason=reason)
+    queue_of(context).send(api.Pause(reason=reason))
     print("paused; running jobs go on")
 
 
 @app.command()
 def resume(context: typer.Context) -> None:
     """Start jobs again after a pause."""
-    queue_of(context).command("resume")
+    queue_of(context).send(api.Resume())
     print("resumed")
 
 

@@ -6,7 +6,7 @@ Each loads what it draws with only when it draws, since rich alone takes longer 
 import json
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,7 +15,9 @@ from spooler.cli.terminal import is_in_front, warn
 from spooler.cli.views import plain
 from spooler.cli.views.job_output import Echo
 from spooler.client import output
+from spooler.client.attempts import history_of
 from spooler.client.spool_client import POLL, SpoolClient
+from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
@@ -41,7 +43,7 @@ def status(
     if users:
         if jobs or as_json or everything or states:
             raise SpoolError("--users takes no JOB, --json, --all or --state")
-        print(plain.users(queue.command("users")["users"]))
+        print(plain.users(queue.send(api.Users()).users))
         return
     if jobs:
         found, more = queue.find(jobs), 0
@@ -51,7 +53,7 @@ def status(
         found, more = queue.overview()
     found = [job for job in found if not states or job.state in states]
     if as_json:
-        print(json.dumps([job.to_json() for job in found], indent=2))
+        print(json.dumps([_with_attempts(queue, job) if jobs else job.to_json() for job in found], indent=2))
     elif jobs:
         print("\n\n".join(_details(queue, job) for job in found))
     else:
@@ -73,11 +75,16 @@ def _print_queue(queue: SpoolClient, found: list[Status], more: int, is_whole: b
         print(printable(line))
 
 
+def _with_attempts(queue: SpoolClient, job: Status) -> dict[str, Any]:
+    history = None if job.tasks else history_of(queue, job)
+    return job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
+
+
 def _details(queue: SpoolClient, job: Status) -> str:
     folder = queue.folder(job).path
     has_failures = FAILURES.intersection(job.tasks or ()) and not queue.is_anothers(job)
     failed = queue.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    return plain.details(job, folder if os.path.isdir(folder) else None, failed)
+    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(queue, job))
 
 
 @app.command()

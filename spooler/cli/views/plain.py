@@ -1,14 +1,14 @@
 """Statuses as text. Names and reasons come from users, so each goes through ``printable``."""
 
 import shlex
-import time
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from spooler.model.states import State
-from spooler.model.status import Status, seconds_of
+from spooler.cli.views import history
+from spooler.client.attempts import JobHistory
+from spooler.model import api
+from spooler.model.states import ReasonCode, State
+from spooler.model.status import Status
 from spooler.model.text import printable
 from spooler.model.units import format_duration, format_size
 
@@ -43,7 +43,7 @@ def headings(with_users: bool) -> list[str]:
 
 def cells(job: Status) -> dict[str, str]:
     request = job.request
-    reason = "" if job.reason == job.state or (job.tasks and job.reason_code == "tasks") else job.reason
+    reason = "" if job.reason == job.state or (job.tasks and job.reason_code == ReasonCode.TASKS) else job.reason
     values = (
         str(job.key) if job.id else "-",
         job.user,
@@ -64,14 +64,14 @@ def table(jobs: Sequence[Status], with_users: bool) -> str:
     return "\n".join(_aligned([shown, *([row[heading] for heading in shown] for row in map(cells, jobs))]))
 
 
-def users(found: Sequence[Mapping[str, Any]]) -> str:
+def users(found: Sequence[api.UserLoad]) -> str:
     """Least use first, which is the order in which they are served."""
-    total = sum(user["use"] for user in found)
+    total = sum(user.use for user in found)
     rows = [["USER", "RUNNING", "WAITING", "CPUS", "MEM", "GPUS", "USE", "SHARE"]]
-    for user in sorted(found, key=lambda user: user["use"]):
-        mem = format_size(user["mem"]) if user["mem"] else "-"
-        use, share = f"{user['use'] / 3600:.2f} CPU-h", f"{user['use'] / total if total else 0:.0%}"
-        row = user["user"], user["running"], user["waiting"], user["cpus"], mem, user["gpus"], use, share
+    for user in sorted(found, key=lambda user: user.use):
+        mem = format_size(user.mem) if user.mem else "-"
+        use, share = f"{user.use / 3600:.2f} CPU-h", f"{user.use / total if total else 0:.0%}"
+        row = user.user, user.running, user.waiting, user.cpus, mem, user.gpus, use, share
         rows.append([printable(str(value)) for value in row])
     return "\n".join(_aligned(rows))
 
@@ -81,7 +81,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows]
 
 
-def details(job: Status, folder: Path | None, failed: Sequence[Status]) -> str:
+def details(job: Status, folder: Path | None, failed: Sequence[Status], past: JobHistory | None) -> str:
     """``failed`` are some of a sweep's tasks."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
     has_retries = (job.attempt > 1 or job.retries_left) and not job.tasks
@@ -99,10 +99,11 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status]) -> str:
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),
-        ("submitted", _local(job.submitted)),
-        ("started", _local(job.started)),
-        ("ended", _local(job.ended)),
+        ("submitted", history.local_time(job.submitted)),
+        ("started", history.local_time(job.started)),
+        ("ended", history.local_time(job.ended)),
         *(_request_and_use(job) if job.id and job.state is not State.REJECTED else ()),
+        *(history.rows(past, job.attempt) if past else ()),
         ("folder", folder),
         *(("note", note) for note in job.notes),
     ]
@@ -145,12 +146,8 @@ def listed(noun: str, items: Sequence[object]) -> str:
     return " ".join([noun if len(items) == 1 else f"{noun}s", *map(str, items)])
 
 
-def _local(stamp: str | None) -> str | None:
-    return stamp and datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
-
-
 def seconds_run(job: Status) -> float:
-    return max(0, (seconds_of(job.ended) if job.ended else time.time()) - seconds_of(job.started)) if job.started else 0
+    return history.seconds_between(job.started, job.ended)
 
 
 def _run_time(job: Status) -> str | None:

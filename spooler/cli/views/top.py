@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import psutil
 from rich.console import Console, Group
@@ -18,6 +18,7 @@ from textual.widgets import DataTable, Footer, Log, Static
 from spooler.cli.views import plain, styled
 from spooler.client import output
 from spooler.client.spool_client import SpoolClient
+from spooler.model import api
 from spooler.model.errors import SpoolError, explain
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
@@ -55,14 +56,14 @@ def _look(queue: SpoolClient, cpu_percent: float) -> _View:
         if job.tasks and job.state is State.RUNNING and not queue.is_anothers(job):
             jobs += queue.some_tasks(job, [State.RUNNING], _TASKS_OF_A_SWEEP)
     try:
-        load = queue.command("load")
+        load = queue.send(api.Load())
         notices = [line for line in queue.notices() if not line.startswith("GPU ")]  # a card's stands by its gauge
     except SpoolError:
-        load, notices = {}, ["the daemon is not running; going by its files, which may be out of date"]
+        load, notices = None, ["the daemon is not running; going by its files, which may be out of date"]
     return _View(Group(_gauges(load, cpu_percent), *(Text(printable(n), "yellow") for n in notices)), jobs[:_MOST_JOBS])
 
 
-def _gauges(load: dict[str, Any], cpu_percent: float) -> Table:
+def _gauges(load: api.MachineLoad | None, cpu_percent: float) -> Table:
     memory, table = psutil.virtual_memory(), Table.grid(padding=(0, 1))
     for _ in range(3):
         table.add_column(no_wrap=True)
@@ -73,16 +74,16 @@ def _gauges(load: dict[str, Any], cpu_percent: float) -> Table:
             text.truncate(52, overflow="ellipsis")
         table.add_row(Text(label, "bold"), styled.bar([(used, "cyan")], total, 20), text)
 
-    add("CPUs", cpu_percent, 100, [f"{cpu_percent:.0f}% busy", load and "{} of {} booked".format(*load["cpus"])])
-    booked = load and "{} of {} booked".format(*map(format_size, load["mem"]))
+    add("CPUs", cpu_percent, 100, [f"{cpu_percent:.0f}% busy", load and "{} of {} booked".format(*load.cpus)])
+    booked = load and "{} of {} booked".format(*map(format_size, load.mem))
     used = memory.total - memory.available
     add("Memory", used, memory.total, [f"{format_size(used)} of {format_size(memory.total)} used", booked])
-    for card in load.get("cards", ()):
-        size = card["used"] is not None and card["mem"] and f"{format_size(card['used'])} of {format_size(card['mem'])}"
-        jobs = card["jobs"] and plain.listed("job", card["jobs"])
-        state = (card["note"] or "").partition(" is ")[2] or jobs or "free"
-        busy = card["busy"] is not None and f"{card['busy']}% busy"
-        add(f"GPU {card['index']}", card["used"] or 0, card["mem"] or 0, [busy, size, state, card["name"]])
+    for card in load.cards if load else ():
+        size = card.used is not None and card.mem and f"{format_size(card.used)} of {format_size(card.mem)}"
+        jobs = card.jobs and plain.listed("job", card.jobs)
+        state = (card.note or "").partition(" is ")[2] or jobs or "free"
+        busy = card.busy is not None and f"{card.busy}% busy"
+        add(f"GPU {card.index}", card.used or 0, card.mem or 0, [busy, size, state, card.name])
     return table
 
 

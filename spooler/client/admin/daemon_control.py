@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from spooler.client.boxes import is_shared
-from spooler.client.connection import PATIENCE, DaemonDown, ask
+from spooler.client.connection import PATIENCE, DaemonDown, send
 from spooler.executor.system import procfs
+from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 
@@ -38,7 +39,7 @@ def become_daemon(layout: Layout) -> NoReturn:
 
 def running_pid(layout: Layout) -> int | None:
     try:
-        return int(ask(layout, "ping")["pid"])
+        return send(layout, api.Ping()).pid
     except DaemonDown:
         return None
 
@@ -115,10 +116,10 @@ def systemctl(*words: str) -> str | None:
     return " ".join(done.stderr.split()) or f"systemctl {' '.join(words)} failed with exit code {done.returncode}"
 
 
-def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
+def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[tuple[str, str]]:
     """The doctor's findings: the daemon's own, or else those of a process that tries what a daemon would."""
     try:
-        answer = ask(layout, "doctor")
+        return send(layout, api.Doctor()).rows
     except DaemonDown as down:
         warn(f"{down}; this is what one would find if it were started here")
         command = _command(layout, "spooler.daemon.doctor")
@@ -127,7 +128,7 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[list[str]]:
         answer = json.loads(said)
         if "error" in answer:
             raise SpoolError(answer["error"]) from None
-    return list(answer["rows"])
+        return api.Findings.from_json(answer).rows
 
 
 def stop(layout: Layout) -> bool:
@@ -136,7 +137,7 @@ def stop(layout: Layout) -> bool:
         return False
     daemon = procfs.identify(pid)
     with contextlib.suppress(DaemonDown):
-        ask(layout, "stop")
+        send(layout, api.Stop())
     deadline = time.monotonic() + PATIENCE
     while daemon and procfs.is_alive(daemon):
         if time.monotonic() > deadline:

@@ -6,11 +6,12 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from spooler.daemon.context import Context
 from spooler.daemon.control import trash
 from spooler.daemon.store.outbox import Outbox
+from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import disk_name
 from spooler.model.status import Status, seconds_of
@@ -35,14 +36,32 @@ class Cleaner:
     def _outbox(self, job: Status) -> Outbox:
         return self._users[job.user].outbox
 
-    async def sizes(self, jobs: list[Status]) -> list[int]:
+    async def candidates(self, jobs: list[Status], matches: Callable[[Status], bool]) -> api.Candidates:
+        if tasks := [job for job in jobs if job.task is not None]:
+            raise SpoolError(f"{tasks[0].key} is a task; only its whole sweep can be cleaned")
+        if live := [job for job in jobs if not job.state.is_final]:
+            raise SpoolError(f"{live[0].name} {live[0].state.predicate}; only a job that has ended can be cleaned")
+        jobs, spared = self._choose(filter(matches, jobs))
+        return api.Candidates(jobs=jobs, sizes=await self._sizes(jobs), spared=spared)
+
+    async def clean(self, jobs: list[Status]) -> list[Status]:
+        """Returns the jobs whose folders were deleted."""
+        try:
+            jobs = self._discard(jobs)
+        except OSError:  # on a full disk, the room to record it is still in the trash
+            await self._empty_trash(job.user for job in jobs)
+            jobs = self._discard([job for job in jobs if self._store.get(job.key) == job])
+        await self._empty_trash(job.user for job in jobs)
+        return jobs
+
+    async def _sizes(self, jobs: list[Status]) -> list[int]:
         def measure(outbox: Outbox, job: Status) -> int:
             with outbox.account.acting():
                 return trash.size_of(outbox.folder(job).path)
 
         return await asyncio.to_thread(list, map(measure, [self._outbox(job) for job in jobs], jobs))
 
-    async def empty_trash(self, users: Iterable[str]) -> None:
+    async def _empty_trash(self, users: Iterable[str]) -> None:
         def empty(outbox: Outbox) -> None:
             with outbox.account.acting():
                 trash.empty(outbox.boxes)
@@ -50,18 +69,18 @@ class Cleaner:
         for user in set(users):
             await asyncio.to_thread(empty, self._users[user].outbox)
 
-    def choose(self, jobs: Iterable[Status]) -> tuple[list[Status], list[Status]]:
+    def _choose(self, jobs: Iterable[Status]) -> tuple[list[Status], list[Status]]:
         """The jobs that can go, and those that could but are needed."""
         ended = (job for job in jobs if job.ended and job.key not in self._store.live)
         matching = [job for job in ended if not self._store.ledger.is_cleaned(job.id)]
         needed = self._needed(matching)
         return [job for job in matching if job.id not in needed], [job for job in matching if job.id in needed]
 
-    def discard(self, jobs: list[Status]) -> list[Status]:
+    def _discard(self, jobs: list[Status]) -> list[Status]:
         """Move the folders to the trash, but for those that have become needed."""
         removed = []
         try:
-            for job in self.choose(jobs)[0]:
+            for job in self._choose(jobs)[0]:
                 self._outbox(job).discard(job)
                 removed.append(job)
         finally:

@@ -1,249 +1,229 @@
-"""Each request that the control socket takes, who may make it, and who carries it out."""
+"""The handler of each request in ``model/api.py``, and the table that says who may call it.
+
+Handlers run with the daemon's rights. A request's types have been checked, but its values are whatever a user sent.
+"""
 
 import asyncio
-import base64
-import contextlib
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from spooler.daemon import doctor
-from spooler.daemon.context import Context
-from spooler.daemon.control import actions
+from spooler.daemon.control import actions, load
+from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.clean import Cleaner, is_match
-from spooler.daemon.control.queries import CallerView
 from spooler.daemon.control.retry import Retry
-from spooler.daemon.inbox.admission import Admission
-from spooler.daemon.inbox.inboxes import Inboxes
-from spooler.daemon.resources.gpu_inventory import BUSY_POLL
-from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.running.limit_poller import LimitPoller
+from spooler.daemon.control.services import Services
 from spooler.daemon.scheduling.scheduler import condition
-from spooler.daemon.store.outbox import Outbox
-from spooler.executor.system import log_rotation
+from spooler.model import api
 from spooler.model.errors import SpoolError
+from spooler.model.messages import Message, SocketRequest
 from spooler.model.options import parse_options
-from spooler.model.status import Status
 from spooler.model.target import Key
 from spooler.model.units import parse_count, parse_duration
 
 log = logging.getLogger(__name__)
 
-_CARDS_PATIENCE = 2.0
 MAX_NAMED = 10_000
-_PIECE = 1 << 20
 _TASKS_AT_ONCE = 1000
-
-Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Requests:
-    context: Context
-    admission: Admission
-    inboxes: Inboxes
-    dispatcher: Dispatcher
-    poller: LimitPoller
-    tasks: asyncio.TaskGroup
-    stop: Callable[[], None]
-
-    async def view_for(self, uid: int) -> CallerView:
-        caller = await self.context.users.caller(uid)
-        if not caller.user and not self.context.resources.settings.shared:
-            raise SpoolError("this spool belongs to another user")
-        return CallerView(caller, self.context, self.inboxes, self.dispatcher.pending)
-
-    async def carry_out(self, request: Message, uid: int) -> Message:
-        view, ask = await self.view_for(uid), request["ask"]
-        if len(request.get("jobs", ())) > MAX_NAMED:
-            raise SpoolError(f"one command can name {MAX_NAMED} jobs; give the rest to another")
-        if ask in ("stop", "pause", "resume"):
-            if not view.is_admin:
-                raise SpoolError(f"only an admin can {ask} the spool")
-            log.info("uid %d asks to %s", uid, ask)
-        for answer in (self._about_spool, self._look, self._change):
-            if (found := await answer(request, view)) is not None:
-                return found
-        raise KeyError(ask)
-
-    async def _about_spool(self, request: Message, view: CallerView) -> Message | None:
-        context = self.context
-        match request["ask"]:
-            case "ping":
-                return {"pid": os.getpid()}
-            case "enrol":
-                if view.user.barred:
-                    raise SpoolError(view.user.barred)
-                return {"user": view.user.account.name}
-            case "stop":
-                self.stop()
-                return {}
-            case "pause" | "resume" as ask:
-                self.dispatcher.set_pause(str(request["reason"])[:1000] if ask == "pause" else None)
-                await asyncio.shield(self.tasks.create_task(self.poller.check_cards()))
-                return {}
-            case "notices":
-                await self._freshen_cards()
-                blocker = self.dispatcher.blocker()
-                cards = map(condition, context.resources.capacity().cards)
-                lines = (
-                    context.store.fault.notice,
-                    self.dispatcher.fault.notice,
-                    blocker and blocker.reason,
-                    *cards,
-                )
-                return {"lines": list(filter(None, lines))}
-            case "doctor":
-                await self._freshen_cards()
-                rows = doctor.report(context.resources, context.job_cgroups, self.dispatcher.blocker())
-                return {"rows": rows + doctor.last_rebuild(context.layout)}
-            case "load":
-                await self._freshen_cards()
-                return self._load()
-            case "users":
-                return {"users": self._users()}
-        return None
-
-    async def _look(self, request: Message, view: CallerView) -> Message | None:
-        match request["ask"]:
-            case "list":
-                jobs, after = view.listing(bool(request["all"]), parse_count(request.get("after", 0), most=2**62))
-                return {"jobs": view.shown(jobs), "after": after}
-            case "overview":
-                jobs, more = view.overview()
-                return {"jobs": view.shown(jobs), "more": more}
-            case "find":
-                return {"jobs": view.shown(map(view.find, request["jobs"]))}
-            case "wait":
-                return {"jobs": view.shown([await view.wait(Key.of(request["id"]))])}
-            case "tasks":
-                job_id, start = (parse_count(request[key], most=2**62) for key in ("id", "start"))
-                most = parse_count(request["most"], most=_TASKS_AT_ONCE)
-                return {"jobs": view.shown(view.tasks(job_id, start, most, list(map(str, request["states"]))))}
-            case "read":  # for an admin, who cannot enter another's outbox
-                (job,) = view.to_act_on([str(request["id"])])
-                if not view.is_admin:
-                    raise SpoolError("only an admin reads through the daemon")
-                attempt, position = (parse_count(request[key], most=2**62) for key in ("attempt", "position"))
-                return await asyncio.to_thread(
-                    _read, self.context.users[job.user].outbox, job, attempt, request["file"], position
-                )
-            case "cleanable":
-                matches = partial(is_match, set(request["states"]), parse_duration(request["older_than"]))
-                jobs = view.to_act_on(request["jobs"]) if request["jobs"] else await view.finished(matches)
-                if tasks := [job for job in jobs if job.task is not None]:
-                    raise SpoolError(f"{tasks[0].key} is a task; only its whole sweep can be cleaned")
-                if live := [job for job in jobs if not job.state.is_final]:
-                    raise SpoolError(f"{live[0].name} is {live[0].state}; only a job that has ended can be cleaned")
-                cleaner = Cleaner(self.context)
-                jobs, spared = cleaner.choose(filter(matches, jobs))
-                return {"jobs": view.shown(jobs), "spared": view.shown(spared), "sizes": await cleaner.sizes(jobs)}
-        return None
-
-    async def _change(self, request: Message, view: CallerView) -> Message | None:
-        store = self.context.store
-        match request["ask"]:
-            case "accept":
-                return {"jobs": view.shown([await view.accept(request["ticket"])])}
-            case "kill":  # answers with the jobs as they were before
-                grace = None if request["grace"] is None else parse_duration(request["grace"])
-                jobs = view.to_kill(request["jobs"])
-                for job in jobs:
-                    if job.id:
-                        actions.kill(store, self.dispatcher, job, grace, view.name)
-                    else:
-                        view.pickup.withdraw(job.drop)
-                await view.committed()
-                return {"jobs": view.shown(jobs)}
-            case "cancel":  # only what is not running; answers with the job as it is afterwards
-                (job,) = view.to_act_on([request["job"]])
-                if not job.started:
-                    if job.id:
-                        actions.cancel(store, job, view.name)
-                    else:
-                        view.pickup.withdraw(job.drop)
-                elif job.tasks and request["waiting_tasks"] and not job.state.is_final:
-                    actions.cancel(store, job, view.name)
-                await view.committed()
-                return {"jobs": view.shown([view.find(request["job"])])}
-            case "hold" | "release" as ask:
-                jobs = view.to_act_on(request["jobs"])
-                (actions.hold if ask == "hold" else actions.release)(store, jobs, view.name)
-                return {"jobs": view.shown(await view.committed(job.key for job in jobs))}
-            case "retry":
-                named = request["jobs"]
-                jobs = await view.failures(named) if request["failed"] else view.to_act_on(named)
-                retry = Retry(
-                    self.context,
-                    self.admission,
-                    self.dispatcher.dependencies,
-                    parse_options(request["limits"]),
-                    bool(named),
-                    view.name,
-                )
-                ids, left_out = await retry.carry_out(jobs, only_failed=bool(request["failed"]))
-                return {"jobs": view.shown(await view.committed(ids)), "left_out": view.shown(left_out)}
-            case "clean":  # by id and by the end that was shown, since a job may have been retried meanwhile
-                shown = dict(request["jobs"])
-                cleaner = Cleaner(self.context)
-                jobs = view.to_act_on(map(str, shown))
-                jobs = [job for job in jobs if job.task is None and job.ended == shown.get(job.id)]
-                try:
-                    jobs = cleaner.discard(jobs)
-                except OSError:  # on a full disk, the room to record it is still in the trash
-                    await cleaner.empty_trash(job.user for job in jobs)
-                    jobs = cleaner.discard([job for job in jobs if self.context.store.get(job.key) == job])
-                await cleaner.empty_trash(job.user for job in jobs)
-                return {"jobs": view.shown(jobs)}
-        return None
-
-    def _load(self) -> Message:
-        capacity = self.context.resources.capacity()
-        running = [attempt.status for attempt in self.dispatcher.attempts.values()]
-        cards = [
-            {name: getattr(card, name) for name in ("index", "name", "mem", "used", "busy")}
-            | {"jobs": [str(job.key) for job in running if card.index in job.allocation.gpus], "note": condition(card)}
-            for card in capacity.cards
-        ]
-        return {
-            "cpus": [sum(job.booking.cpus for job in running), capacity.cpus],
-            "mem": [sum(job.booking.mem or 0 for job in running), capacity.mem],
-            "cards": cards,
-        }
-
-    def _users(self) -> list[Message]:
-        self.dispatcher.charge()
-        use, rows = self.dispatcher.shares.use, []
-        running = [attempt.status for attempt in self.dispatcher.attempts.values()]
-        for name in sorted({*use, *(job.user for job in running), *+self.context.store.waiting}):
-            jobs = [job for job in running if job.user == name]
-            rows.append(
-                {
-                    "user": name,
-                    "running": len(jobs),
-                    "waiting": self.context.store.waiting[name],
-                    "cpus": sum(job.booking.cpus for job in jobs),
-                    "mem": sum(job.booking.mem or 0 for job in jobs),
-                    "gpus": len({card for job in jobs for card in job.allocation.gpus}),
-                    "use": use.get(name, 0.0),
-                }
-            )
-        return rows
-
-    async def _freshen_cards(self) -> None:
-        """A sick card must not hang ``status``."""
-        if self.context.resources.cards.age > BUSY_POLL:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CARDS_PATIENCE):
-                    await self.poller.next_look_at_cards()
+_count = partial(parse_count, most=2**62)
 
 
-def _read(outbox: Outbox, job: Status, attempt: int, file: str, position: int) -> Message:
-    folder = outbox.folder(job) if attempt == job.attempt else outbox.folder(job).attempt(attempt)
-    path = {path.name: path for path in (folder.stdout, folder.stderr, folder.result)}[file]
-    with outbox.account.acting():
-        start, data, end = log_rotation.piece(str(path), position, _PIECE)
-    return {"start": start, "data": base64.b64encode(data).decode(), "end": end}
+async def _ping(request: api.Ping, caller: CallerView, daemon: Services) -> api.Pid:
+    return api.Pid(pid=os.getpid())
+
+
+async def _enrol(request: api.Enrol, caller: CallerView, daemon: Services) -> api.Enrolled:
+    if caller.user.barred:
+        raise SpoolError(caller.user.barred)
+    return api.Enrolled(user=caller.user.account.name)
+
+
+async def _stop(request: api.Stop, caller: CallerView, daemon: Services) -> api.Done:
+    log.info("%s asks to stop", caller.name)
+    daemon.stop()
+    return api.Done()
+
+
+async def _pause_or_resume(request: api.Pause | api.Resume, caller: CallerView, daemon: Services) -> api.Done:
+    log.info("%s asks to %s", caller.name, request.ask)
+    daemon.dispatcher.set_pause(request.reason[:1000] if isinstance(request, api.Pause) else None)
+    await asyncio.shield(daemon.tasks.create_task(daemon.poller.check_cards()))
+    return api.Done()
+
+
+async def _notices(request: api.Notices, caller: CallerView, daemon: Services) -> api.Lines:
+    await daemon.poller.refresh_cards()
+    blocker = daemon.dispatcher.blocker()
+    faults = daemon.context.store.fault.notice, daemon.dispatcher.fault.notice
+    cards = map(condition, daemon.context.resources.capacity().cards)
+    return api.Lines(lines=list(filter(None, (*faults, blocker and blocker.reason, *cards))))
+
+
+async def _doctor(request: api.Doctor, caller: CallerView, daemon: Services) -> api.Findings:
+    await daemon.poller.refresh_cards()
+    context = daemon.context
+    return doctor.examine(context.layout, context.resources, context.job_cgroups, daemon.dispatcher.blocker())
+
+
+async def _load(request: api.Load, caller: CallerView, daemon: Services) -> api.MachineLoad:
+    await daemon.poller.refresh_cards()
+    return load.of_machine(daemon.context, daemon.dispatcher)
+
+
+async def _users(request: api.Users, caller: CallerView, daemon: Services) -> api.UserLoads:
+    return api.UserLoads(users=load.of_users(daemon.context, daemon.dispatcher))
+
+
+async def _list(request: api.List, caller: CallerView, daemon: Services) -> api.Page:
+    return caller.page(request.all, _count(request.after))
+
+
+async def _overview(request: api.Overview, caller: CallerView, daemon: Services) -> api.Summary:
+    return caller.overview()
+
+
+async def _find(request: api.Find, caller: CallerView, daemon: Services) -> api.Jobs:
+    return api.Jobs(jobs=list(map(caller.find, request.jobs)))
+
+
+async def _wait(request: api.Wait, caller: CallerView, daemon: Services) -> api.Jobs:
+    return api.Jobs(jobs=[await caller.wait(Key.of(request.id))])
+
+
+async def _tasks(request: api.Tasks, caller: CallerView, daemon: Services) -> api.Jobs:
+    most = parse_count(request.most, most=_TASKS_AT_ONCE)
+    return api.Jobs(jobs=caller.tasks(_count(request.id), _count(request.start), most, request.states))
+
+
+async def _history(request: api.History, caller: CallerView, daemon: Services) -> api.Events:
+    return api.Events(entries=caller.history(request.job))
+
+
+async def _read(request: api.Read, caller: CallerView, daemon: Services) -> api.Piece:
+    job = caller.find(str(request.id))
+    read = daemon.context.users[job.user].outbox.read_piece
+    start, data, end = await asyncio.to_thread(
+        read, job, _count(request.attempt), request.file, _count(request.position)
+    )
+    return api.Piece(start=start, data=data, end=end)
+
+
+async def _accept(request: api.Accept, caller: CallerView, daemon: Services) -> api.Jobs:
+    return api.Jobs(jobs=[await caller.accept(request.ticket)])
+
+
+async def _kill(request: api.Kill, caller: CallerView, daemon: Services) -> api.Jobs:
+    grace = None if request.grace is None else parse_duration(request.grace)
+    jobs = caller.to_kill(request.jobs)
+    for job in jobs:
+        if job.id:
+            actions.kill(daemon.context.store, daemon.dispatcher, job, grace, caller.name)
+        else:
+            caller.pickup.withdraw(job.drop)
+    await caller.committed()
+    return api.Jobs(jobs=jobs)
+
+
+async def _cancel(request: api.Cancel, caller: CallerView, daemon: Services) -> api.Jobs:
+    (job,) = caller.to_change([request.job])
+    if not job.id:
+        caller.pickup.withdraw(job.drop)
+    elif not job.started or (job.tasks and request.waiting_tasks):
+        actions.cancel(daemon.context.store, job, caller.name)
+    await caller.committed()
+    return api.Jobs(jobs=[caller.find(request.job)])
+
+
+async def _hold_or_release(request: api.Hold | api.Release, caller: CallerView, daemon: Services) -> api.Jobs:
+    jobs = caller.to_change(request.jobs)
+    (actions.hold if isinstance(request, api.Hold) else actions.release)(daemon.context.store, jobs, caller.name)
+    return api.Jobs(jobs=await caller.committed(job.key for job in jobs))
+
+
+async def _retry(request: api.Retry, caller: CallerView, daemon: Services) -> api.Retried:
+    jobs = await caller.failures(request.jobs) if request.failed else caller.to_change(request.jobs)
+    retry = Retry(daemon, parse_options(request.limits), were_named=bool(request.jobs), by=caller.name)
+    keys, left_out = await retry.carry_out(jobs, only_failed=request.failed)
+    return api.Retried(jobs=await caller.committed(keys), left_out=left_out)
+
+
+async def _cleanable(request: api.Cleanable, caller: CallerView, daemon: Services) -> api.Candidates:
+    matches = partial(is_match, set(request.states), parse_duration(request.older_than))
+    jobs = caller.to_change(request.jobs) if request.jobs else await caller.finished(matches)
+    return await Cleaner(daemon.context).candidates(jobs, matches)
+
+
+async def _clean(request: api.Clean, caller: CallerView, daemon: Services) -> api.Jobs:
+    ends = dict(request.jobs)
+    jobs = [job for job in caller.to_change(map(str, ends)) if job.task is None and job.ended == ends.get(job.id)]
+    return api.Jobs(jobs=await Cleaner(daemon.context).clean(jobs))
+
+
+class Access(Enum):
+    """Who may make a request. Only the owner of a personal spool, and root, get this far."""
+
+    ANYONE = auto()
+    """Every user. Of other users' jobs they see only ``Status.public``."""
+    OWNER = auto()
+    """The owner of every job that it names, or an admin. ``CallerView.find`` refuses anyone else."""
+    ADMIN = auto()
+
+
+class Handler(NamedTuple):
+    """How one kind of request is served."""
+
+    serve: Callable[[Any, CallerView, Services], Awaitable[Message]]
+    access: Access
+    is_light: bool = False
+    """A user's requests are served one at a time, except for light ones, which cost little or mostly wait."""
+    action: str = ""
+    """For an admin's request, the end of the sentence "only an admin can ..."."""
+
+
+HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
+    api.Ping: Handler(_ping, Access.ANYONE, is_light=True),
+    api.Enrol: Handler(_enrol, Access.ANYONE, is_light=True),
+    api.Notices: Handler(_notices, Access.ANYONE),
+    api.Doctor: Handler(_doctor, Access.ANYONE),
+    api.Load: Handler(_load, Access.ANYONE),
+    api.Users: Handler(_users, Access.ANYONE),
+    api.List: Handler(_list, Access.ANYONE),
+    api.Overview: Handler(_overview, Access.ANYONE),
+    api.Find: Handler(_find, Access.ANYONE),
+    api.Wait: Handler(_wait, Access.ANYONE, is_light=True),
+    api.Accept: Handler(_accept, Access.OWNER, is_light=True),
+    api.Tasks: Handler(_tasks, Access.OWNER),
+    api.History: Handler(_history, Access.OWNER),
+    api.Kill: Handler(_kill, Access.OWNER),
+    api.Cancel: Handler(_cancel, Access.OWNER),
+    api.Hold: Handler(_hold_or_release, Access.OWNER),
+    api.Release: Handler(_hold_or_release, Access.OWNER),
+    api.Retry: Handler(_retry, Access.OWNER),
+    api.Cleanable: Handler(_cleanable, Access.OWNER),
+    api.Clean: Handler(_clean, Access.OWNER),
+    api.Read: Handler(_read, Access.ADMIN, action="read another user's files"),
+    api.Pause: Handler(_pause_or_resume, Access.ADMIN, action="pause the spool"),
+    api.Resume: Handler(_pause_or_resume, Access.ADMIN, action="resume the spool"),
+    api.Stop: Handler(_stop, Access.ADMIN, action="stop the daemon"),
+}
+_BY_NAME = {kind.ask: kind for kind in HANDLERS}
+
+
+def is_light(message: Any) -> bool:
+    return HANDLERS[_BY_NAME[message["ask"]]].is_light
+
+
+async def answer(message: Any, uid: int, daemon: Services) -> dict[str, Any]:
+    """Checks a request and its caller's right to make it, serves it, and hides from the reply what they may not see."""
+    kind = _BY_NAME[message["ask"]]
+    handler = HANDLERS[kind]
+    caller = CallerView(await daemon.context.users.caller(uid), daemon, only_own=handler.access is Access.OWNER)
+    if handler.access is Access.ADMIN and not caller.is_admin:
+        raise SpoolError(f"only an admin can {handler.action}")
+    if len(message.get("jobs", ())) > MAX_NAMED:
+        raise SpoolError(f"one command can name {MAX_NAMED} jobs; give the rest to another")
+    return (await handler.serve(kind.from_json(message), caller, daemon)).to_json(caller.redact)

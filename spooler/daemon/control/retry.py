@@ -5,10 +5,8 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from typing import TypeVar
 
-from spooler.daemon.context import Context
 from spooler.daemon.control.actions import label
-from spooler.daemon.inbox.admission import Admission
-from spooler.daemon.scheduling.dependencies import Dependencies
+from spooler.daemon.control.services import Services
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event
 from spooler.model.options import Options
@@ -23,21 +21,14 @@ _TASKS_TO_A_COMMIT = 500
 
 
 class Retry:
-    def __init__(
-        self,
-        context: Context,
-        admission: Admission,
-        dependencies: Dependencies,
-        limits: Options,
-        were_named: bool,
-        by: str,
-    ) -> None:
-        """Jobs that were not named are left out if they cannot be retried, and their limits are never lowered."""
-        self._store = context.store
-        self._users = context.users
-        self._resources = context.resources
-        self._admission = admission
-        self._dependencies = dependencies
+    """One retry request. Jobs that it did not name are left out if they cannot be retried, and keep higher limits."""
+
+    def __init__(self, daemon: Services, limits: Options, were_named: bool, by: str) -> None:
+        self._store = daemon.context.store
+        self._users = daemon.context.users
+        self._resources = daemon.context.resources
+        self._admission = daemon.admission
+        self._dependencies = daemon.dispatcher.dependencies
         self._by = by
         self._limits = limits
         self._were_named = were_named

@@ -11,7 +11,9 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from spooler.daemon.control.handlers import Requests
+from spooler.daemon.control import handlers
+from spooler.daemon.control.caller_view import CallerView
+from spooler.daemon.control.services import Services
 from spooler.daemon.control.subscriptions import Subscription
 from spooler.model import wire
 from spooler.model.errors import SpoolError, explain
@@ -22,13 +24,12 @@ MAX_CONNECTIONS = 256
 """For each user."""
 _PATIENCE = 30.0
 _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
-_LIGHT = ("wait", "accept", "ping", "enrol")
 
 
 class ControlServer:
-    def __init__(self, path: Path, requests: Requests) -> None:
+    def __init__(self, path: Path, daemon: Services) -> None:
         self._path = path
-        self._requests = requests
+        self._daemon = daemon
         self._connections: Counter[int] = Counter()
         self._followed: Counter[int] = Counter()
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -76,8 +77,8 @@ class ControlServer:
 
     async def _follow(self, uid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            feed = Subscription(await self._requests.view_for(uid), self._requests.context.store, self._followed, uid)
-            await feed.serve(reader, writer)
+            caller = CallerView(await self._daemon.context.users.caller(uid), self._daemon)
+            await Subscription(caller, self._daemon.context.store, self._followed, uid).serve(reader, writer)
         except (SpoolError, *_MISSHAPEN) as error:
             await _send(writer, {"error": explain(error)})
 
@@ -95,7 +96,7 @@ class ControlServer:
 
     async def _answer(self, line: bytes, uid: int) -> dict[str, Any]:
         try:
-            return await self._requests.carry_out(json.loads(line), uid)
+            return await handlers.answer(json.loads(line), uid, self._daemon)
         except (SpoolError, OSError) as error:
             return {"error": explain(error)}
         except _MISSHAPEN as error:
@@ -105,7 +106,7 @@ class ControlServer:
 
 def _is_light(line: bytes) -> bool:
     try:
-        return len(line) < 200 and json.loads(line)["ask"] in _LIGHT
+        return len(line) < 200 and handlers.is_light(json.loads(line))
     except (ValueError, LookupError, TypeError):
         return True
 

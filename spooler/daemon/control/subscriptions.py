@@ -9,7 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 
-from spooler.daemon.control.queries import CallerView
+from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.store.jobs import JobStore
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
@@ -123,7 +123,7 @@ class Subscription:
         else:
             self._jobs[token] = str(status.key) if status.id else job, status.state
             self._tokens.setdefault(status.id or status.drop, {}).setdefault(status.task, set()).add(token)
-        return json.dumps([token, *self._view.shown([status])]).encode() + b"\n" if is_news else b""
+        return json.dumps([token, self._view.redact(status).to_json()]).encode() + b"\n" if is_news else b""
 
     def _if_live(self, job: str) -> Status | None:
         """From memory, which may be ahead of the ledger, so it is not for telling."""

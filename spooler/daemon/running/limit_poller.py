@@ -20,6 +20,7 @@ from spooler.model.status import Status
 _SHORTEST_PAUSE, _LONGEST_REST = 0.2, 10.0
 _REST_PER_WORK = 30  # keeps the watch to about 3% of a core, however many processes there are
 _WAITS_EVERY = 5.0
+_CARDS_PATIENCE = 2.0
 _GPU_GRACE = 5.0  # the card's other jobs are short of what this one took
 
 
@@ -38,9 +39,13 @@ class LimitPoller:
                 if attempt.status.kind == "function":
                     attempt.report_disk_wait()
 
-    async def next_look_at_cards(self) -> None:
-        self._look_at_cards.set()
-        await self._looked_at_cards.wait()
+    async def refresh_cards(self) -> None:
+        """Waits for a new look at the cards if the last is old, but not for long: a sick card can hang the driver."""
+        if self._cards.age > BUSY_POLL:
+            self._look_at_cards.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CARDS_PATIENCE):
+                    await self._looked_at_cards.wait()
 
     async def check_cards(self) -> None:
         if self._dispatcher.pause is not None:

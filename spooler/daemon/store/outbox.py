@@ -23,6 +23,7 @@ from spooler.model.status import Status
 log = logging.getLogger(__name__)
 
 
+_PIECE = 1 << 20
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -106,6 +107,13 @@ class Outbox:
             earlier.mkdir(parents=True, exist_ok=True)
             for path in paths:
                 durable.rename(path, earlier / path.name)
+
+    @_as_owner
+    def read_piece(self, job: Status, attempt: int, file: str, position: int) -> tuple[int, bytes, int]:
+        """A piece of one of an attempt's two logs or of its result, as ``log_rotation.piece`` gives it."""
+        folder = self.folder(job) if attempt == job.attempt else self.folder(job).attempt(attempt)
+        path = {path.name: path for path in (folder.stdout, folder.stderr, folder.result)}[file]
+        return log_rotation.piece(str(path), position, _PIECE)
 
     @_as_owner
     def discard(self, status: Status) -> None:

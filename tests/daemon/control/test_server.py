@@ -4,7 +4,9 @@ import socket
 import pytest
 
 from harness import Spool, until
-from spooler.model import wire
+from spooler.daemon.control.handlers import HANDLERS
+from spooler.model import api, wire
+from spooler.model.errors import SpoolError
 
 
 def connect(spool):
@@ -80,3 +82,15 @@ def test_feed_says_why_it_refuses_a_line(spool, line, cause):
     with connect(spool) as connection:
         connection.sendall(wire.FOLLOW + line + b"\n")
         assert cause in json.loads(connection.recv(4096))["error"]
+
+
+def test_every_request_type_has_a_handler_and_a_name_of_its_own():
+    kinds = [kind for kind in vars(api).values() if isinstance(kind, type) and "ask" in vars(kind)]
+    assert set(kinds) == set(HANDLERS)
+    assert len({kind.ask for kind in kinds}) == len(kinds) > 20
+
+
+def test_request_may_have_fields_that_the_daemon_does_not_know_but_none_of_the_wrong_type(spool):
+    assert spool.ask("list", all=True, from_a_later_release=1) == {"jobs": [], "after": None}
+    with pytest.raises(SpoolError, match="str in place of list"):
+        spool.ask("hold", jobs="17")

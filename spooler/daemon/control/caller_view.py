@@ -1,36 +1,37 @@
-"""The answers to clients' requests. They come from the ledger, so a client never hears of what a crash could undo."""
+"""Looks up jobs for one caller. It reads the ledger, so a client never hears of what a crash could undo."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from spooler.daemon.context import Context
-from spooler.daemon.inbox.inboxes import Inboxes
+from spooler.daemon.control.services import Services
 from spooler.daemon.inbox.pickup import Pickup
-from spooler.daemon.scheduling.pending import PendingJobs
 from spooler.daemon.users import Caller, User
+from spooler.model import api
 from spooler.model.errors import SpoolError, quote
+from spooler.model.history import HistoryEntry
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.target import RECENT, Key, no_such_job, parse_target
 
 PAGE = 1000
+_MOST_EVENTS = 5000  # enough for the most retries that a job may ask for
 _FIRST_SHOWN, _LAST_SHOWN = 90, 10
 
 
 class CallerView:
-    """One caller's view of the jobs."""
+    """The jobs as one caller may see them. With ``only_own``, naming another user's job is an error."""
 
-    def __init__(self, caller: Caller, context: Context, inboxes: Inboxes, pending: PendingJobs) -> None:
-        self.is_admin = caller.is_admin
+    def __init__(self, caller: Caller, daemon: Services, only_own: bool = False) -> None:
         self.name = caller.name
+        self.is_admin = caller.is_admin
         self._caller = caller
-        self._inboxes = inboxes
-        self._users = context.users
-        self._store = context.store
-        self._ledger = context.store.ledger
-        self._pending = pending
+        self._only_own = only_own
+        self._inboxes = daemon.inboxes
+        self._users = daemon.context.users
+        self._store = daemon.context.store
+        self._ledger = daemon.context.store.ledger
+        self._pending = daemon.dispatcher.pending
 
     @property
     def user(self) -> User:
@@ -42,12 +43,12 @@ class CallerView:
     def pickup(self) -> Pickup:
         return self._inboxes.of(self.user).pickup
 
-    def shown(self, jobs: Iterable[Status]) -> list[dict[str, Any]]:
-        """Every status leaves the daemon through here."""
-        return [(job if self._caller.may_see(job.user) else job.public()).to_json() for job in jobs]
+    def redact(self, job: Status) -> Status:
+        """Every status passes through here on its way to the caller."""
+        return job if self._caller.may_see(job.user) else job.public()
 
     def find(self, job: str) -> Status:
-        """A name is one of the caller's own."""
+        """The job as the ledger has it. A name is looked for only among the caller's own jobs and drops."""
         target, user = parse_target(job), self._caller.user
         if isinstance(target, Key):
             status = self._ledger.get(target)
@@ -55,18 +56,18 @@ class CallerView:
             status = (self.pickup.waiting(target) or self._ledger.find(user.account.name, target)) if user else None
         if not status:
             raise no_such_job(job)
+        if self._only_own and not self._caller.may_see(status.user):
+            raise SpoolError(f"job {status.id} belongs to {status.user}")
         return self._pending.explained(status)
 
-    def to_act_on(self, jobs: Iterable[str]) -> list[Status]:
-        """As they are in memory, which is what a change must start from."""
+    def to_change(self, jobs: Iterable[str]) -> list[Status]:
+        """Each of these jobs once, as it is in memory, which is what a change must start from."""
+        assert self._only_own
         named = {(status.key, status.drop): status for status in map(self.find, jobs)}
-        found = [self._store.get(status.key) or status for status in named.values()]
-        for job in found:
-            if not self._caller.may_see(job.user):
-                raise SpoolError(f"job {job.id} belongs to {job.user}")
-        return found
+        return [self._store.get(status.key) or status for status in named.values()]
 
     def to_kill(self, jobs: list[str]) -> list[Status]:
+        """As ``to_change``, but refuses a name that several live jobs have."""
         for job in jobs:
             if isinstance(name := parse_target(job), str) and (user := self._caller.user):
                 live = [str(other.id) for other in self._ledger.named(user.account.name, name, live=True)][::-1]
@@ -74,10 +75,10 @@ class CallerView:
                 if len(live) > 1:
                     shown = ", ".join(live if len(live) <= 10 else [*live[:10], "..."])
                     raise SpoolError(f"{len(live)} live jobs are named {quote(name)} ({shown}); kill them by id")
-        return self.to_act_on(jobs)
+        return self.to_change(jobs)
 
     async def finished(self, matters: Callable[[Status], object]) -> list[Status]:
-        """The caller's own; for root, who has none, everyone's."""
+        """The caller's ended jobs that matter. Root has no jobs on a shared spool, and gets everyone's."""
         user, found, after = self._caller.user, list[Status](), 0
         while page := self._ledger.page(after, PAGE, live=False, finished=True):
             own = (job for job in page if (self._users[job.user] is user if user else self._caller.is_admin))
@@ -87,29 +88,36 @@ class CallerView:
         return [job for job in found if job.key not in self._store.live]
 
     async def failures(self, jobs: list[str]) -> list[Status]:
-        """With the sweeps that have a failed task."""
+        """Those of these jobs, or else of all the caller's, that failed or are sweeps with a failed task."""
 
         def has_failed(job: Status) -> bool:
             return bool(FAILURES.intersection(job.tasks or [job.state]))
 
-        return list(filter(has_failed, self.to_act_on(jobs))) if jobs else await self.finished(has_failed)
+        return list(filter(has_failed, self.to_change(jobs))) if jobs else await self.finished(has_failed)
 
     def tasks(self, job_id: int, start: int, most: int, states: list[str]) -> list[Status]:
-        """With ``states``, only tasks that have a row of their own."""
-        self.to_act_on([str(job_id)])
+        """A sweep's tasks from the number ``start`` on. With ``states``, untouched tasks are left out."""
+        self.find(str(job_id))  # which checks whose it is
         found = (
             self._ledger.tasks_in(job_id, states, start, most) if states else self._ledger.tasks(job_id, start, most)
         )
         return list(map(self._pending.explained, found))
 
-    def listing(self, everything: bool, after: int) -> tuple[list[Status], int | None]:
-        """A page, and the id after which the next begins. The last has what is not in order of id as well."""
+    def history(self, job: str) -> list[HistoryEntry]:
+        """An untouched task has no history of its own, and shares its sweep's."""
+        key = self.find(job).key
+        return self._ledger.history(key, _MOST_EVENTS) or self._ledger.history(Key(key.id), _MOST_EVENTS)
+
+    def page(self, everything: bool, after: int) -> api.Page:
+        """The jobs from this id on. The last page also has the drops, and the newest finished jobs if not all."""
         page = self._ledger.page(after, PAGE, live=True, finished=everything)
         jobs = list(map(self._pending.explained, page))
-        return (jobs, page[-1].id) if len(page) == PAGE else (jobs + self._others(not everything), None)
+        if len(page) == PAGE:
+            return api.Page(jobs=jobs, after=page[-1].id)
+        return api.Page(jobs=jobs + self._drops_and_recent(not everything), after=None)
 
-    def overview(self) -> tuple[list[Status], int]:
-        """For the eyes: of each user's waiting jobs only the first and the last. Also how many are left out."""
+    def overview(self) -> api.Summary:
+        """The running jobs, and of each user's waiting jobs only the first and the last."""
         waiting: defaultdict[str, list[int]] = defaultdict(list)
         ids: list[int] = []
         for key, job in self._store.live.items():
@@ -120,9 +128,9 @@ class CallerView:
             ids += {*queue[:_FIRST_SHOWN], *queue[-_LAST_SHOWN:]}
         found = filter(None, (self._ledger.get(Key(job_id)) for job_id in ids))
         live = [self._pending.explained(job) for job in found if not job.state.is_final]
-        return live + self._others(True), total - len(ids)
+        return api.Summary(jobs=live + self._drops_and_recent(True), more=total - len(ids))
 
-    def _others(self, with_recent: bool) -> list[Status]:
+    def _drops_and_recent(self, with_recent: bool) -> list[Status]:
         users = (user for user in self._users if self._caller.may_see(user.account.name))
         return [
             *self._ledger.newest_finished(RECENT * with_recent),
@@ -147,6 +155,6 @@ class CallerView:
         return status
 
     async def committed(self, jobs: Iterable[Key] = ()) -> list[Status]:
-        """These jobs, once all that has been decided is on the disk."""
+        """Waits until every change so far is on the disk, and returns these jobs as they are then."""
         await self._store.all_committed()
         return [self.find(str(key)) for key in jobs]

@@ -1,0 +1,57 @@
+"""A job's attempts and the actions taken on it, as rows for ``spoolctl status JOB``."""
+
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from spooler.client.attempts import JobHistory
+from spooler.model.events import Event
+from spooler.model.history import HistoryEntry
+from spooler.model.states import State
+from spooler.model.status import seconds_of
+from spooler.model.units import format_duration, format_size, plural
+
+_MOST_SHOWN = 10
+_VERBS: dict[str, str] = {
+    Event.HOLD: "held",
+    Event.RELEASE: "released",
+    Event.KILL: "killed",
+    Event.WITHDRAW: "killed",
+    Event.CANCEL: "cancelled",
+    Event.RETRY: "retried",
+    Event.RETRY_FAILED_TASKS: "retried",
+}
+
+
+def rows(history: JobHistory, attempt_number: int) -> Iterator[tuple[str, str]]:
+    """The attempts are left out while the job is at its first, which the rest of the status describes."""
+    attempts = history.attempts
+    if attempts and attempt_number > 1:
+        if len(attempts) > _MOST_SHOWN:
+            yield "attempts", f"these are the last {_MOST_SHOWN}; --json has them all"
+        for attempt in attempts[-_MOST_SHOWN:]:
+            reason = "" if attempt.reason == attempt.state else f" ({attempt.reason})"
+            yield f"attempt {attempt.attempt}", f"{State(attempt.state).predicate}{reason}; {_use([attempt])}"
+        yield "total", f"{plural(len(attempts), 'attempt')}; {_use(attempts)}"
+    for action in history.actions[-_MOST_SHOWN:]:
+        yield _VERBS.get(action.event, action.event), f"by {action.by} at {local_time(action.time)}"
+
+
+def _use(attempts: Sequence[HistoryEntry]) -> str:
+    measured = [attempt.cpu_seconds for attempt in attempts if attempt.cpu_seconds is not None]
+    peak = max(attempt.peak_mem or 0 for attempt in attempts)
+    parts = (
+        f"ran {format_duration(sum(seconds_between(attempt.started, attempt.time) for attempt in attempts))}",
+        measured and f"used {format_duration(sum(measured))} of CPU time",
+        peak and f"peak {format_size(peak)}",
+    )
+    return ", ".join(str(part) for part in parts if part)
+
+
+def seconds_between(started: str | None, ended: str | None) -> float:
+    """With no end, the time until now."""
+    return max(0, (seconds_of(ended) if ended else time.time()) - seconds_of(started)) if started else 0
+
+
+def local_time(stamp: str | None) -> str | None:
+    return stamp and datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")

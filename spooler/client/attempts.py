@@ -1,0 +1,42 @@
+"""A job's attempts, and what users have done to it."""
+
+import contextlib
+from typing import NamedTuple
+
+from spooler.client import offline
+from spooler.client.connection import send
+from spooler.client.spool_client import SpoolClient
+from spooler.model import api
+from spooler.model.errors import SpoolError
+from spooler.model.events import Event
+from spooler.model.history import HistoryEntry
+from spooler.model.status import Status
+
+
+class JobHistory(NamedTuple):
+    """What ``spoolctl status JOB`` shows of a job's past."""
+
+    attempts: list[HistoryEntry]
+    """In order, with the one that is running. A sweep has none, since they are its tasks'."""
+    actions: list[HistoryEntry]
+    """The events that someone asked for after the submit: holds, releases, kills and retries."""
+
+
+def history_of(client: SpoolClient, job: Status) -> JobHistory | None:
+    """None for a drop, and for another user's job unless the caller is an admin."""
+    if not job.id:
+        return None
+    entries = None
+    with contextlib.suppress(SpoolError):  # the daemon is down, or older than this client, or the job is not ours
+        entries = send(client.layout, api.History(job=str(job.key))).entries
+    if entries is None and client.is_anothers(job):
+        return None
+    attempts = {entry.attempt: entry for entry in entries or () if entry.is_attempt and entry.attempt < job.attempt}
+    for number in () if job.tasks else set(range(1, job.attempt)) - attempts.keys():
+        # The history has no attempt from before a rebuild or before 0.2.0, but the folder keeps each one's status.
+        if (kept := offline.read_status(client.folder(job).attempt(number).path, job.id)) and kept.started:
+            attempts[number] = HistoryEntry.of_attempt(kept)
+    if job.started and not job.tasks:
+        attempts[job.attempt] = HistoryEntry.of_attempt(job)
+    actions = [entry for entry in entries or () if entry.by and entry.event != Event.ACCEPT]
+    return JobHistory([attempts[number] for number in sorted(attempts)], actions)

@@ -1,0 +1,25 @@
+"""The stages that a request's handler may call on."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spooler.daemon.context import Context
+from spooler.daemon.inbox.admission import Admission
+from spooler.daemon.inbox.inboxes import Inboxes
+from spooler.daemon.running.dispatcher import Dispatcher
+from spooler.daemon.running.limit_poller import LimitPoller
+
+
+@dataclass(frozen=True)
+class Services:
+    """The running daemon, as the control socket sees it."""
+
+    context: Context
+    admission: Admission
+    inboxes: Inboxes
+    dispatcher: Dispatcher
+    poller: LimitPoller
+    tasks: asyncio.TaskGroup
+    """For work that must go on even if its client hangs up."""
+    stop: Callable[[], None]
