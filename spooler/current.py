@@ -13,7 +13,7 @@ from .executor import term as _term
 
 # Under private names, or current.metrics and current.checkpoints would pass for part of the interface.
 from .executor.injob import checkpoints as _checkpoints
-from .executor.injob import job_folder as _place
+from .executor.injob import job_folder as _job_folder
 from .executor.injob import metrics as _metrics
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ stopping: bool
 
 def save_checkpoint(obj: object, step: SupportsIndex | None = None) -> Path:
     """Pickle ``obj`` into ``checkpoints/``, whole or not at all, and return the file. The newest three are kept."""
-    folder = _place.folder()
+    folder = _job_folder.folder()
     _metrics.sync(folder)  # what came before a checkpoint is not logged again after a power cut
     return _checkpoints.save(folder, obj, step)
 
@@ -39,12 +39,12 @@ def save_checkpoint(obj: object, step: SupportsIndex | None = None) -> Path:
 def load_checkpoint(step: SupportsIndex | None = None) -> Any:
     """What was saved last, or None if nothing was. With ``step``, that checkpoint, or FileNotFoundError."""
     _term.catch_if_mentioned(sys._getframe().f_back)
-    return _checkpoints.load(_place.folder(), step)
+    return _checkpoints.load(_job_folder.folder(), step)
 
 
 def log_metrics(step: SupportsIndex | None = None, **values: object) -> None:
     """Add a row to ``metrics.csv``. Left out, ``step`` is the last row's plus one."""
-    _metrics.log(_place.folder(), step, values)
+    _metrics.log(_job_folder.folder(), step, values)
 
 
 def logger(name: str | None = None) -> Logger:
@@ -62,7 +62,7 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         if name == "dir":
-            return _place.folder()
+            return _job_folder.folder()
         if name == "stopping":
-            return _term.read_by(sys._getframe(1))
+            return _term.stopping_for(sys._getframe(1))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

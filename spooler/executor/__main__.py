@@ -25,14 +25,14 @@ def main() -> None:
         for path in (files.function, files.argument, os.path.dirname(files.result)):
             os.stat(path)
         if pid := os.fork():
-            _answer_for(pid, files.result)
+            _wait_and_exit(pid, files.result)
         main_module.become_main(files.function)
         invocation.run(files)
     except OSError as error:
         sys.exit(f"spooler.executor: {error.filename or files.result}: {error.strerror}")
 
 
-def _answer_for(pid: int, result: str) -> NoReturn:
+def _wait_and_exit(pid: int, result: str) -> NoReturn:
     """The call has a process of its own, so that not even ``os._exit(0)`` can claim a result that is not there."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to both of us
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 FORMAT = 1
 ORDER_SIGNAL = signal.SIGUSR1
 """Tells a launcher to read its record again."""
-KILL_THERE = signal.SIGUSR2
+KILL_REMOTE_SIGNAL = signal.SIGUSR2
 """Tells a relay that its job's grace is over. It then has ``TO_FETCH`` seconds for the job's last files."""
 TO_FETCH = 120.0
 DONE = b"\0"

@@ -23,7 +23,7 @@ CHUNK = "spool_chunk"
 
 Load = Callable[[BinaryIO], Any]
 
-followed: dict[str, str] = {}
+dependency_folders: dict[str, str] = {}
 """In a job's process: the folder of each job that it came after, by id and by ticket."""
 
 
@@ -39,14 +39,14 @@ def open_own(path: str) -> BinaryIO:
     return open(descriptor, "rb")
 
 
-def _of_attempt(folder: str, attempt: int, name: str) -> str:
+def _attempt_file(folder: str, attempt: int, name: str) -> str:
     """A retry may have put the file away since the status was read."""
     earlier = os.path.join(folder, "attempts", str(attempt), name)
     return earlier if os.path.lexists(earlier) else os.path.join(folder, name)
 
 
 def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None = None) -> str:
-    path, pieces, position = _of_attempt(folder, attempt, log), [], 0
+    path, pieces, position = _attempt_file(folder, attempt, log), [], 0
     if last:
         position = max(0, log_rotation.piece(path, 0, 0)[2] - last)
     while True:
@@ -58,7 +58,7 @@ def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None
 
 
 def load_result(folder: str, attempt: int, load: Load = pickles.load_from) -> Any:
-    with open_own(_of_attempt(folder, attempt, "result")) as file:
+    with open_own(_attempt_file(folder, attempt, "result")) as file:
         value = load(file)
     return value.get_exception() if exceptions.is_parsl_wrapper(value) else value
 
@@ -92,22 +92,22 @@ def given_to(task: dict[str, Any], inputs: Inputs | None) -> list[dict[str, Any]
 
 def result_of(job: str) -> Any:
     """A job that is passed as an argument is pickled as a call of this. Spools hold its name, so it cannot move."""
-    if not followed:  # a spawned worker, which loads the arguments only for the definitions in them
+    if not dependency_folders:  # a spawned worker, which loads the arguments only for the definitions in them
         return None
-    folder = followed[job]
+    folder = dependency_folders[job]
     bundle = os.path.normpath(folder + "/../../..") if "." in job else folder
     return load_with(bundle, lambda: _result_in(folder))
 
 
 def _result_in(folder: str) -> Any:
-    status = _status(folder)
+    status = _completed_status(folder)
     if "tasks" not in status:
         return _value(folder, status)
     pairs: list[tuple[dict[str, Any], Any]] = []
     top = os.path.join(folder, "tasks")
     with inputs_of(folder) as inputs:
-        for task in (task for thousand in _numbered(top) for task in _numbered(thousand)):
-            value = _value(task, task_status := _status(task))
+        for task in (task for thousand in _numbered_folders(top) for task in _numbered_folders(thousand)):
+            value = _value(task, task_status := _completed_status(task))
             pairs += zip(given_to(task_status, inputs), value if inputs and inputs.chunksize > 1 else [value])
             status["tasks"]["completed"] -= 1
     if status["tasks"]["completed"]:
@@ -115,11 +115,11 @@ def _result_in(folder: str) -> Any:
     return pairs
 
 
-def _numbered(folder: str) -> list[str]:
+def _numbered_folders(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in sorted(filter(str.isdecimal, os.listdir(folder)), key=int)]
 
 
-def _status(folder: str) -> Any:
+def _completed_status(folder: str) -> Any:
     with open(os.path.join(folder, "status.json"), "rb") as file:
         status = json.load(file)
     if status["state"] != "completed":

@@ -14,7 +14,7 @@ from typing import Any
 _IMPORTS = ("IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1")  # the last is `import *` from 3.12 on
 
 _has_come = False
-_forking: set[int] = set()
+_forking_threads: set[int] = set()
 
 
 class _Handler:
@@ -32,7 +32,7 @@ class _Live:
     """What ``from spooler.current import stopping`` binds, where a bool would stay false for ever."""
 
     def __bool__(self) -> bool:
-        _catch()
+        _install_handler()
         return _has_come
 
     def __eq__(self, other: object) -> bool:
@@ -46,7 +46,7 @@ def has_come() -> bool:
     return _has_come
 
 
-def read_by(frame: FrameType) -> bool | _Live:
+def stopping_for(frame: FrameType) -> bool | _Live:
     return _Live() if opcode.opname[frame.f_code.co_code[frame.f_lasti]] in _IMPORTS else bool(_Live())
 
 
@@ -54,37 +54,37 @@ def catch_if_mentioned(frame: FrameType | None) -> None:
     while frame and "stopping" not in frame.f_code.co_names:
         frame = frame.f_back
     if frame:
-        _catch()
+        _install_handler()
 
 
-def _catch() -> None:
+def _install_handler() -> None:
     """Looks each time, since a library may have put its own handler in the place of ours."""
     if not isinstance(earlier := signal.getsignal(signal.SIGTERM), _Handler):
-        _watch_forks()
+        _register_fork_hooks()
         with contextlib.suppress(ValueError):  # only the main thread may
             signal.signal(signal.SIGTERM, _Handler(earlier))
 
 
 @functools.cache
-def _watch_forks() -> None:
-    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_give_back)
+def _register_fork_hooks() -> None:
+    os.register_at_fork(before=_block_term, after_in_parent=_unblock_term, after_in_child=_restore_handler_in_child)
 
 
-def _hold() -> None:
+def _block_term() -> None:
     """A TERM that reached the child before it had the earlier handler back would be lost."""
     if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]):
-        _forking.add(threading.get_ident())
+        _forking_threads.add(threading.get_ident())
 
 
-def _release() -> None:
-    if threading.get_ident() in _forking:
-        _forking.remove(threading.get_ident())
+def _unblock_term() -> None:
+    if threading.get_ident() in _forking_threads:
+        _forking_threads.remove(threading.get_ident())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def _give_back() -> None:
+def _restore_handler_in_child() -> None:
     """``Pool.terminate`` waits for its workers to die of TERM."""
     if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
         signal.signal(signal.SIGTERM, handler.earlier)
-    _release()
-    _forking.clear()
+    _unblock_term()
+    _forking_threads.clear()

@@ -13,7 +13,7 @@ from typing import Any
 from spooler.host.rights import Rights, acting_as
 
 # Runs as the user, but is ours and has no environment. It waits for the word to go, then becomes what is in the file.
-_GATE = """
+_WAIT_THEN_EXEC = """
 import os, sys
 go, file, count = map(int, sys.argv[1:])
 if os.read(go, 1):
@@ -86,8 +86,17 @@ class Account:
         with open(reading, "rb"), open(writing, "wb", 0) as go, open(self.private_file(), "wb") as file:
             file.write(b"\0".join(map(os.fsencode, [*argv, *(f"{name}={value}" for name, value in env.items())])))
             file.flush()
-            gate = [sys.executable, "-I", "-S", "-c", _GATE, str(reading), str(file.fileno()), str(len(argv))]
-            process = subprocess.Popen(gate, env=libraries(), pass_fds=(reading, file.fileno()), **streams)
+            wrapper = [
+                sys.executable,
+                "-I",
+                "-S",
+                "-c",
+                _WAIT_THEN_EXEC,
+                str(reading),
+                str(file.fileno()),
+                str(len(argv)),
+            ]
+            process = subprocess.Popen(wrapper, env=libraries(), pass_fds=(reading, file.fileno()), **streams)
             try:
                 place(process.pid)
             except BaseException:

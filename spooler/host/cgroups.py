@@ -42,7 +42,7 @@ def own_folders(pid: int | str = "self") -> dict[str, Path]:
     return folders
 
 
-def _upwards(controller: str) -> Iterator[str]:
+def _own_and_ancestors(controller: str) -> Iterator[str]:
     """Our group and those above it, whose limits bind us too."""
     folders = own_folders()
     if folder := folders.get(controller) or folders.get(_UNIFIED):
@@ -51,13 +51,13 @@ def _upwards(controller: str) -> Iterator[str]:
 
 def memory_limit() -> int | None:
     names = ("memory.limit_in_bytes", "memory.max")
-    values = (kernel_files.read(folder, name) for folder in _upwards("memory") for name in names)
+    values = (kernel_files.read(folder, name) for folder in _own_and_ancestors("memory") for name in names)
     return min((int(value) for value in values if value.isdecimal()), default=None)
 
 
 def cpu_limit() -> float | None:
     limits = []
-    for folder in _upwards("cpu"):
+    for folder in _own_and_ancestors("cpu"):
         both = kernel_files.read(folder, "cpu.max").split()
         quota, period = both or (kernel_files.read(folder, f"cpu.cfs_{name}_us") for name in ("quota", "period"))
         if quota.isdecimal():
@@ -151,7 +151,7 @@ def find(scope: str, anchor: int | None = None) -> Cgroups:
         elif _UNIFIED in folders:
             cores = os.sched_getaffinity(0)
             try:
-                found = Cgroups(_take_over(folders[_UNIFIED], scope, anchor))
+                found = Cgroups(_prepare_v2_parent(folders[_UNIFIED], scope, anchor))
             finally:
                 os.sched_setaffinity(0, cores)  # before Linux 6.2, entering a cpuset resets it
         else:
@@ -180,7 +180,7 @@ def _above_leaf(folder: Path) -> Path:
     return folder.parent if folder.name == systemd.LEAF else folder
 
 
-def _take_over(folder: Path, scope: str, anchor: int | None) -> Cgroup:
+def _prepare_v2_parent(folder: Path, scope: str, anchor: int | None) -> Cgroup:
     """A v2 group can hand controllers to its children only while it holds no process, so we move into a leaf."""
     folder = _above_leaf(folder)
     pid = anchor or os.getpid()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from spooler.model.errors import SpoolError, explain
 
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class Nvml:
         if not self._process and not _has_library():
             raise NoNvml("NVIDIA's driver is not installed")
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 answer = json.loads(await self._ask())
         except TimeoutError:
-            answer = {"error": f"NVML gave no answer in {_PATIENCE:g}s"}
+            answer = {"error": f"NVML gave no answer in {_TIMEOUT:g}s"}
         except OSError as error:
             answer = {"error": f"cannot ask NVML: {explain(error)}"}
         except ValueError:

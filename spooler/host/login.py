@@ -10,7 +10,7 @@ from pathlib import Path
 
 from spooler.host.account import Account
 
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 _SHELLS = {"bash", "zsh", "fish", "ksh", "sh", "dash"}
 _SYSTEM_FILES = ("/etc/environment", "/etc/default/locale", "/etc/locale.conf")
@@ -37,7 +37,7 @@ def fingerprint(account: Account) -> list[int]:
 
 
 def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
-    base = _before_the_profile(account)
+    base = _base_environment(account)
     shell = account.shell if Path(account.shell).name in _SHELLS else "bash"
     # A file, since a pipe would stay open in whatever the profile leaves running.
     with open(account.private_file(), "rb") as report:
@@ -49,12 +49,12 @@ def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
         except OSError as error:
             return Login(base, trouble=f"{shell} cannot be run: {error.strerror}")
         try:
-            process.wait(_PATIENCE)
+            process.wait(_TIMEOUT)
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            return Login(base, trouble=f"{shell} -l did not finish in {_PATIENCE:g}s")
+            return Login(base, trouble=f"{shell} -l did not finish in {_TIMEOUT:g}s")
         report.seek(0)
         umask, _, variables = os.fsdecode(report.read(8 << 20)).partition(_MARK)[2].partition("\n")
     environment = dict(item.split("=", 1) for item in variables.split("\0") if "=" in item[1:] and item[0] != "=")
@@ -65,7 +65,7 @@ def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
     return Login(environment, int(umask, 8) & 0o777)
 
 
-def _before_the_profile(account: Account) -> dict[str, str]:
+def _base_environment(account: Account) -> dict[str, str]:
     """What login and PAM hand to the shell."""
     environment = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
     for path in _SYSTEM_FILES:

@@ -57,19 +57,19 @@ def acting_as(rights: Rights | None) -> AbstractContextManager[None]:
 def _changed_to(rights: Rights | None) -> Iterator[None]:
     before = vars(_thread).get("rights")
     try:
-        _take(rights)
+        _set_thread_ids(rights)
         yield
     finally:
-        _take(before)
+        _set_thread_ids(before)
 
 
 def reset_thread() -> None:
     """For a new thread, which has the rights that its maker had at that moment."""
     if os.geteuid() != _OWN.uid:
-        _take(None)
+        _set_thread_ids(None)
 
 
-def _take(rights: Rights | None) -> None:
+def _set_thread_ids(rights: Rights | None) -> None:
     wanted = rights or _OWN
     system_call("setresuid", -1, _OWN.uid, -1)
     system_call("setgroups", len(wanted.groups), (ctypes.c_uint32 * len(wanted.groups))(*wanted.groups))

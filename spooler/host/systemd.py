@@ -13,7 +13,7 @@ from spooler.model.layout import lingers
 LEAF = "spooler-daemon"
 """Under v2, where in the scope the daemon or its anchor sits."""
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 
 
 class NoScope(SpoolError):
@@ -75,20 +75,20 @@ def _put_in_scope(name: str, pid: int) -> None:
     call = ["busctl", "--user" if uid else "--system", "call", "org.freedesktop.systemd1"]
     call += ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     environment = {"XDG_RUNTIME_DIR": f"/run/user/{uid}", "PATH": "/usr/bin:/bin"}
-    requests = [["AttachProcessesToUnit", "ssau", unit, place, "1", str(pid)] for place in (f"/{LEAF}", "/")]
+    requests = [["AttachProcessesToUnit", "ssau", unit, subgroup, "1", str(pid)] for subgroup in (f"/{LEAF}", "/")]
     for known in (properties, properties[:-1]):  # an older systemd refuses the last
         words = [str(len(known)), *(word for item in known for word in item)]
         requests.append(["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", *words, "0"])
     for request in requests * 2:  # again, in case another process was making the scope, or systemd removing it
         try:
-            done = subprocess.run(call + request, env=environment, capture_output=True, text=True, timeout=_PATIENCE)
+            done = subprocess.run(call + request, env=environment, capture_output=True, text=True, timeout=_TIMEOUT)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise NoScope(f"cannot ask systemd for a cgroup: {explain(error)}") from None
         if not done.returncode:
             break
     else:
         raise NoScope(f"systemd gave no cgroup: {done.stderr.strip()}")
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while unit not in Path(f"/proc/{pid}/cgroup").read_text():
         if time.monotonic() > deadline:
             raise NoScope(f"systemd did not move pid {pid} into {unit}")

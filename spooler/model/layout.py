@@ -17,7 +17,7 @@ STORE = ".store"
 """In an inbox: files by their digest, for clients to link into their drops."""
 
 _INTAKE = ".intake"
-_LEFT_ALONE = (
+_IGNORED_NAMES = (
     r"(?is)\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
     r"|.*___jb_(tmp|old)___"
 )
@@ -25,7 +25,7 @@ _LEFT_ALONE = (
 
 def is_drop(name: str) -> bool:
     """False for hidden names, editors' swap and backup files, and partial downloads."""
-    return not re.fullmatch(_LEFT_ALONE, name)
+    return not re.fullmatch(_IGNORED_NAMES, name)
 
 
 @lru_cache(maxsize=64)

@@ -23,7 +23,7 @@ def settings_for(environment: Mapping[str, str], cpus: int) -> Mapping[str, str]
 
 
 @lru_cache(maxsize=16)
-def _settings(cpus: int, *users: str) -> Mapping[str, str]:
+def _settings(cpus: int, *set_by_user: str) -> Mapping[str, str]:
     # Each goes with the parameters by which a user may have decided the same thing.
     wanted = {
         r"hwloc_(base|default)_(bind|cpu_)\w+": {
@@ -40,8 +40,8 @@ def _settings(cpus: int, *users: str) -> Mapping[str, str]:
         },
     }
     settings: dict[str, str] = {}
-    for rivals, variables in wanted.items():
-        settings |= {} if any(re.fullmatch(rivals, name) for name in users) else variables
+    for equivalents, variables in wanted.items():
+        settings |= {} if any(re.fullmatch(equivalents, name) for name in set_by_user) else variables
     return settings | {MARK: " ".join(f"{name}={value}" for name, value in settings.items())}
 
 

@@ -25,7 +25,7 @@ _REST_OF_LINE = re.compile(".*")
 _LITERAL_DOCUMENT = "<<"
 
 
-def _name(placeholder: str, names: Collection[str]) -> str | None:
+def _input_name(placeholder: str, names: Collection[str]) -> str | None:
     inside = placeholder[1:-1]
     return (
         (inside or EACH)
@@ -35,7 +35,7 @@ def _name(placeholder: str, names: Collection[str]) -> str | None:
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:
-    return _PLACEHOLDER.sub(lambda match: values.get(_name(match[0], values) or "", match[0]), text)
+    return _PLACEHOLDER.sub(lambda match: values.get(_input_name(match[0], values) or "", match[0]), text)
 
 
 def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
@@ -45,7 +45,10 @@ def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
     for index, shell in scripts.items():
         if shell in _OTHER_SHELLS and fill(words[index], values) != words[index]:
             raise SpoolError(f"a placeholder cannot be filled in safely for {shell}; pass it as an argument")
-    return [_refer(word, values) if index in scripts else fill(word, values) for index, word in enumerate(words)]
+    return [
+        _fill_with_variables(word, values) if index in scripts else fill(word, values)
+        for index, word in enumerate(words)
+    ]
 
 
 def uses(words: Sequence[str], name: str) -> bool:
@@ -57,7 +60,7 @@ def _placeholders_in(words: tuple[str, ...]) -> set[str]:
     scripts, found = _shell_lines(words), set[str]()
     for index, word in enumerate(words):
         is_read = index in scripts and scripts[index] not in _OTHER_SHELLS
-        matches = (match for match, _ in _places(word)) if is_read else _PLACEHOLDER.finditer(word)
+        matches = (match for match, _ in _shell_placeholders(word)) if is_read else _PLACEHOLDER.finditer(word)
         found.update(match[0] for match in matches)
     return found
 
@@ -85,11 +88,11 @@ def _shell_lines(words: Sequence[str]) -> dict[int, str]:
     return found
 
 
-def _refer(line: str, names: Collection[str]) -> str:
+def _fill_with_variables(line: str, names: Collection[str]) -> str:
     """``${X+"$X"}`` is one word both inside double quotes and outside, so only single quotes need leaving."""
     done, position = [], 0
-    for match, quote in _places(line):
-        if name := _name(match[0], names):
+    for match, quote in _shell_placeholders(line):
+        if name := _input_name(match[0], names):
             if quote == _LITERAL_DOCUMENT:
                 raise SpoolError("a placeholder cannot be filled in a quoted here-document; pass it as an argument")
             variable = variable_of(name)
@@ -98,7 +101,7 @@ def _refer(line: str, names: Collection[str]) -> str:
     return "".join(done) + line[position:]
 
 
-def _places(line: str) -> Iterator[tuple[re.Match[str], str]]:
+def _shell_placeholders(line: str) -> Iterator[tuple[re.Match[str], str]]:
     """Each placeholder of a shell line, with what opened the text around it if the shell expands nothing there."""
     opened = [""]
     documents: deque[re.Match[str]] = deque()

@@ -40,22 +40,22 @@ def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tu
 
     ``chosen`` wins over the flags, and counts in what follows from them, as sbatch's command line does.
     """
-    left, notes = _Flags(flags), list[str]()
-    tasks, values = _resources(left, chosen, notes)
-    if seconds := _seconds(left.pop("time", "0")):
+    unread, notes = _Flags(flags), list[str]()
+    tasks, values = _resources(unread, chosen, notes)
+    if seconds := _seconds(unread.pop("time", "0")):
         values["time"] = f"{seconds}s"
-    if array := left.pop("array", ""):
+    if array := unread.pop("array", ""):
         values["array"] = re.sub(r"[][]|%0$", "", array)
-    values |= _dependencies(left.pop("dependency", ""), notes)
-    values |= {key: text for key, name in (("name", "job-name"), ("cwd", "chdir")) if (text := left.pop(name, ""))}
+    values |= _dependencies(unread.pop("dependency", ""), notes)
+    values |= {key: text for key, name in (("name", "job-name"), ("cwd", "chdir")) if (text := unread.pop(name, ""))}
     name = chosen.name or str(values.get("name", script_name))
-    if output := _output(left, notes):
+    if output := _output(unread, notes):
         values["output"] = _file_name(output, name, chosen.is_sweep or bool(array), notes)
     cpus = values.get("cpus", 1)
     assert isinstance(cpus, int)
     own = {"SLURM_CPUS_PER_TASK": str(max(1, cpus // tasks))} | ({TASKS: str(tasks)} if tasks > 1 else {})
-    values["env"] = _exported(left.pop("export", ""), notes) | own
-    notes += map(_has_no_effect, itertools.islice(left, MOST_NOTES))
+    values["env"] = _exported(unread.pop("export", ""), notes) | own
+    notes += map(_has_no_effect, itertools.islice(unread, MOST_NOTES))
     return parse_options(values).overridden_by(chosen), notes
 
 
@@ -78,13 +78,13 @@ def _has_no_effect(name: str) -> str:
     return f"{note}; did you mean --{meant}?" if meant else note
 
 
-def _resources(left: _Flags, chosen: Options, notes: list[str]) -> tuple[int, dict[str, object]]:
+def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[int, dict[str, object]]:
     """The number of tasks, and ``cpus``, ``gpus`` and ``mem``."""
-    asked = {name: _gpus(name, left.pop(name)) for name in _GPU_COUNTS if name in left}
-    if "gres" in left:
-        asked |= _gres(left.pop("gres"), notes)
-    tasks, tasks_per_node, tasks_per_gpu = map(left.count, ("ntasks", "ntasks-per-node", "ntasks-per-gpu"))
-    _check_one_node(left, tasks, tasks_per_node, asked)
+    asked = {name: _gpus(name, unread.pop(name)) for name in _GPU_COUNTS if name in unread}
+    if "gres" in unread:
+        asked |= _gres(unread.pop("gres"), notes)
+    tasks, tasks_per_node, tasks_per_gpu = map(unread.count, ("ntasks", "ntasks-per-node", "ntasks-per-gpu"))
+    _check_one_node(unread, tasks, tasks_per_node, asked)
     tasks = tasks or tasks_per_node
     if "gpus-per-task" in asked:
         asked["gpus-per-task"] *= tasks or 1
@@ -92,25 +92,25 @@ def _resources(left: _Flags, chosen: Options, notes: list[str]) -> tuple[int, di
         asked["gpus"] = -(-tasks // tasks_per_gpu)
     gpus = max(asked.values(), default=0) if chosen.gpus is None else chosen.gpus
     tasks = tasks or tasks_per_gpu * gpus
-    per_task, per_gpu, least = map(left.count, ("cpus-per-task", "cpus-per-gpu", "mincpus"))
+    per_task, per_gpu, least = map(unread.count, ("cpus-per-task", "cpus-per-gpu", "mincpus"))
     cpus = max(gpus * per_gpu or (per_task * (tasks or 1)) or tasks, least) if chosen.cpus is None else chosen.cpus
     values: dict[str, object] = {key: number for key, number in (("cpus", cpus), ("gpus", gpus)) if number}
     for name, times in (("mem-per-gpu", gpus), ("mem-per-cpu", cpus or 1), ("mem", 1)):
-        if name in left and (megabytes := times * _megabytes(name, left.pop(name))):  # 0 is "all there is"
+        if name in unread and (megabytes := times * _megabytes(name, unread.pop(name))):  # 0 is "all there is"
             values["mem"] = f"{megabytes}M"
     return tasks or 1, values
 
 
-def _check_one_node(left: _Flags, tasks: int, tasks_per_node: int, gpus: Mapping[str, int]) -> None:
-    if "nodes" in left:
-        needs = {"--nodes": _count("nodes", re.split("[-,]", left.pop("nodes"))[0])}
+def _check_one_node(unread: _Flags, tasks: int, tasks_per_node: int, gpus: Mapping[str, int]) -> None:
+    if "nodes" in unread:
+        needs = {"--nodes": _count("nodes", re.split("[-,]", unread.pop("nodes"))[0])}
     else:
         gpus_per_node = gpus.get("gpus-per-node", 0)
         needs = {
             "--ntasks with --ntasks-per-node": tasks_per_node and -(-tasks // tasks_per_node),
             "--gpus with --gpus-per-node": gpus_per_node and -(-gpus.get("gpus", 0) // gpus_per_node),
         }
-        if tasks != 1 and re.search(r",|\[[0-9]+-", left.get("nodelist", "")):
+        if tasks != 1 and re.search(r",|\[[0-9]+-", unread.get("nodelist", "")):
             raise SpoolError("--nodelist asks for several machines, and a spool has one; add --nodes=1")
     for cause, nodes in needs.items():
         if nodes > 1 and tasks != 1:  # Slurm gives one task one node, whatever was asked
@@ -188,11 +188,11 @@ def _exported(text: str, notes: list[str]) -> dict[str, str]:
     return {name: value for name, equals, value in parts if equals}
 
 
-def _output(left: _Flags, notes: list[str]) -> str:
+def _output(unread: _Flags, notes: list[str]) -> str:
     """The one file for both streams. Empty leaves them in the job's own logs."""
-    output, error = (re.sub("(?i)^none$", os.devnull, left.pop(name, "")) for name in ("output", "error"))
-    if left.get("open-mode", "").lower() == "append":
-        del left["open-mode"]
+    output, error = (re.sub("(?i)^none$", os.devnull, unread.pop(name, "")) for name in ("output", "error"))
+    if unread.get("open-mode", "").lower() == "append":
+        del unread["open-mode"]
     if error and error != output:
         output = "" if output == os.devnull else output  # or the errors that it wants to keep would go there too
         notes.append(

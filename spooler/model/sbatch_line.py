@@ -68,7 +68,7 @@ def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
             continue  # more of a value that nothing reads
         name, equals, value = word.lstrip("-").partition("=")
         if word.startswith("--") or name in READ:
-            name = _in_full(name.lower().replace("_", "-"))
+            name = _full_name(name.lower().replace("_", "-"))
         else:
             name, equals, value = _SHORT.get(word[1:2], word[1:2]), "", word[2:].removeprefix("=")
         if name in READ and not value:
@@ -80,7 +80,7 @@ def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield name, value
 
 
-def _in_full(name: str) -> str:
+def _full_name(name: str) -> str:
     """sbatch takes any start of a name that leaves no doubt."""
     if name in KNOWN or name in _OLDER:
         return _OLDER.get(name, name)

@@ -107,11 +107,11 @@ def _read_header(lines: Sequence[str], name: str, notes: list[str]) -> tuple[Opt
         text = line[directive.end() :]
         try:
             if not directive["slurm"]:
-                ours += _checked(_tidied(list(_shell_words(text))))
+                ours += _checked(_join_split_values(list(_shell_words(text))))
             elif sbatch_line.is_prose(text):
                 passed_over.append(number)
             else:
-                slurm.update(sbatch_line.flags_in(_tidied(sbatch_line.words_in(text))))
+                slurm.update(sbatch_line.flags_in(_join_split_values(sbatch_line.words_in(text))))
         except SpoolError as error:
             raise SpoolError(f"{name}, line {number}: {error}") from None
     notes += (f"line {number} has no effect: an option starts with --" for number in passed_over[: sbatch.MOST_NOTES])
@@ -138,7 +138,7 @@ def _shell_words(text: str) -> Iterator[str]:
             word = []
 
 
-def _tidied(words: Sequence[str]) -> list[str]:
+def _join_split_values(words: Sequence[str]) -> list[str]:
     """``--mem 8 GB`` and ``--mem = 8G`` leave no doubt in a header, where no command can follow."""
     groups: list[list[str]] = []
     flag, has_value = "", False

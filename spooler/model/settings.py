@@ -60,7 +60,7 @@ class Settings:
         return self.exceptions.get(user, self.users)
 
 
-def _switch(value: object) -> bool:
+def _boolean(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("is not true or false")
     return value
@@ -82,7 +82,7 @@ def _cards(value: object) -> tuple[int, ...]:
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
-    "shared": _switch,
+    "shared": _boolean,
     "admin_group": _group,
     "allowed_group": _group,
     "settle": parse_duration,
@@ -92,7 +92,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "capacity.mem": partial(parse_size, least=1 << 20),
     "capacity.gpus": _cards,
     "capacity.cpus_per_gpu": parse_count,
-    "limits.cgroups": _switch,
+    "limits.cgroups": _boolean,
     "limits.processes": partial(parse_count, least=1, most=4_000_000),
     "limits.output": partial(parse_size, least=64 << 10),
     "limits.min_free_disk": parse_size,

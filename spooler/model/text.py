@@ -19,7 +19,7 @@ def read_start(path: Path | str, limit: int) -> bytes:
     if stat.S_ISREG(os.stat(path).st_mode):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            if stat.S_ISREG((found := os.fstat(descriptor)).st_mode) and _is_within_reach(descriptor):
+            if stat.S_ISREG((found := os.fstat(descriptor)).st_mode) and _is_reachable_by_path(descriptor):
                 data = os.read(descriptor, min(limit, found.st_size + 1))  # asking for the limit would allocate it
                 while len(data) not in (limit, found.st_size) and (more := os.read(descriptor, limit - len(data))):
                     data += more
@@ -29,7 +29,7 @@ def read_start(path: Path | str, limit: int) -> bytes:
     raise SpoolError(f"{os.path.basename(path)} is not a regular file")
 
 
-def _is_within_reach(descriptor: int) -> bool:
+def _is_reachable_by_path(descriptor: int) -> bool:
     """For the daemon in a user's rights: a link into /proc/self leads past folders that the user could not enter."""
     if os.geteuid() == os.getuid():
         return True
@@ -79,15 +79,17 @@ def parse_toml(data: bytes, label: str) -> dict[str, Any]:
     except RecursionError:
         raise SpoolError(f"{label} is nested too deeply") from None
     except ValueError as error:
-        raise SpoolError(f"{label} is not valid TOML: {error}{_slip(text, str(error))}") from None
+        raise SpoolError(f"{label} is not valid TOML: {error}{_syntax_hint(text, str(error))}") from None
 
 
-def _slip(text: str, error: str) -> str:
+def _syntax_hint(text: str, error: str) -> str:
     """The likely cause, which the parser does not name. It quotes no value, since one may be a secret."""
-    place = re.search(r"line (\d+), column (\d+)", error)
+    position = re.search(r"line (\d+), column (\d+)", error)
     lines = text.split("\n")
-    line = lines[int(place[1]) - 1] if place else lines[-1]
-    if place and not (character := line[int(place[2]) - 1 :][:1]).isascii():  # from a web page or a word processor
+    line = lines[int(position[1]) - 1] if position else lines[-1]
+    if (
+        position and not (character := line[int(position[2]) - 1 :][:1]).isascii()
+    ):  # from a web page or a word processor
         import unicodedata
 
         return f", where there is a {unicodedata.name(character, 'control character').lower()}"
@@ -100,8 +102,8 @@ def _slip(text: str, error: str) -> str:
     if error.startswith(("Invalid value", "Expected newline")) and (
         bare := re.match(r"\s*+([\w.-]{1,80}+)\s*+=\s*+([^\s\"'[{#]+)", line)
     ):
-        is_switch = bare[2].lower() in ("true", "false")
-        return f"; write {bare[2].lower()} in lower case" if is_switch else f"; put the value of {bare[1]} in quotes"
+        is_boolean = bare[2].lower() in ("true", "false")
+        return f"; write {bare[2].lower()} in lower case" if is_boolean else f"; put the value of {bare[1]} in quotes"
     return ""
 
 

@@ -12,8 +12,8 @@ from .. import results
 from ..protocol import Verdict
 from ..serialization import exceptions, pickles
 
-_UNCHANGING = frozenset({int, float, complex, bool, str, bytes, type(None)})
-_MOST_COPIED = 1000
+_IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None)})
+_MAX_COPIED_ITEMS = 1000
 _NOT_MADE = Verdict(False, "exception", "the call was not made, since its task was told to stop")
 
 Invoke = Callable[[dict[str, Any], Callable[[Any], Any]], tuple[Verdict, Any]]
@@ -34,11 +34,13 @@ def run(calls: dict[int, dict[str, Any]], invoke: Invoke) -> tuple[Verdict, Any]
     pid, outcomes = os.getpid(), list[tuple[Verdict, Any]]()
     for call, given in calls.items():
         os.environ["SPOOL_CALL"] = str(call)
-        verdict, outcome = (_NOT_MADE, InterruptedError(_NOT_MADE.reason)) if _is_stopping() else invoke(given, _fresh)
+        verdict, outcome = (
+            (_NOT_MADE, InterruptedError(_NOT_MADE.reason)) if _is_stopping() else invoke(given, _copy_containers)
+        )
         if os.getpid() != pid:
             return verdict, outcome
         try:
-            if verdict.ok and type(outcome) not in _UNCHANGING:
+            if verdict.ok and type(outcome) not in _IMMUTABLE:
                 outcome = _Pickled(outcome)
         except pickles.Unpicklable as error:
             verdict, outcome = exceptions.unpicklable(error)
@@ -56,14 +58,14 @@ def _is_stopping() -> bool:
     return bool(term and term.has_come())
 
 
-def _fresh(value: Any, depth: int = 6) -> Any:
+def _copy_containers(value: Any, depth: int = 6) -> Any:
     """A copy of small dicts, lists and sets, such as a configuration, but not of the objects in them."""
     kind = type(value)
-    if kind not in (dict, list, set, tuple) or not depth or len(value) > _MOST_COPIED:
+    if kind not in (dict, list, set, tuple) or not depth or len(value) > _MAX_COPIED_ITEMS:
         return value
     if kind is dict:
-        return {key: _fresh(item, depth - 1) for key, item in value.items()}
-    return kind([item if type(item) in _UNCHANGING else _fresh(item, depth - 1) for item in value])
+        return {key: _copy_containers(item, depth - 1) for key, item in value.items()}
+    return kind([item if type(item) in _IMMUTABLE else _copy_containers(item, depth - 1) for item in value])
 
 
 def _dumps(value: object) -> bytes:

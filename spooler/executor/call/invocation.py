@@ -51,7 +51,7 @@ def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room:
             return verdict
         except pickles.Unpicklable as error:
             verdict, outcome = exceptions.unpicklable(error)
-    data, trouble = exceptions.report(outcome, parsl, is_told=results.CHUNK in getattr(outcome, "__dict__", ()))
+    data, trouble = exceptions.report(outcome, parsl, is_reported=results.CHUNK in getattr(outcome, "__dict__", ()))
     save(lambda file: file.write(data))
     if trouble:
         return Verdict(False, "unpicklable_exception", f"{verdict.reason} (the exception {trouble})")
@@ -84,11 +84,11 @@ def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None
     except BaseException as error:
         return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
 
-    def make(given: dict[str, Any], fresh: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+    def call_with(given: dict[str, Any], copy: Callable[[Any], Any]) -> tuple[Verdict, Any]:
         positional, keywords = (args, kwargs | given) if is_grid else ([*args, *given.values()], kwargs)
-        return invoke(function, fresh(positional), fresh(keywords))
+        return invoke(function, copy(positional), copy(keywords))
 
-    return chunk.run(calls, make) if is_chunk else make(next(iter(calls.values())), lambda same: same)
+    return chunk.run(calls, call_with) if is_chunk else call_with(next(iter(calls.values())), lambda same: same)
 
 
 def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:

@@ -27,7 +27,7 @@ def become_main(name: str) -> None:
     """Give the call a ``__main__`` of its own, which finds the script's definitions when it is asked."""
     main = types.ModuleType("__main__")
     main.__file__ = BOOT
-    vars(main).update(__getattr__=_definition, __builtins__=sys.modules["builtins"])
+    vars(main).update(__getattr__=_find_definition, __builtins__=sys.modules["builtins"])
     sys.modules["__main__"] = main
     sys.argv[:] = [name]
     if _FILES_VARIABLE in os.environ:
@@ -45,7 +45,7 @@ def load_from(file: BinaryIO, path: str | None = None) -> Any:
 
     def intercept(module: str, name: str, found: Any) -> Any:
         if path and name.startswith(("_make_function", "_make_skeleton", "_create_function", "_create_type")):
-            _note_definitions_in(path)
+            _remember_defining_file(path)
         if name != "_make_function" or "cloudpickle" not in module:
             return found
 
@@ -59,13 +59,13 @@ def load_from(file: BinaryIO, path: str | None = None) -> Any:
 
     value = pickles.load_from(file, intercept)
     for function in made:  # one that both files hold must be one object, or pickle will refuse the other
-        twin = function.__globals__.get(function.__qualname__)
-        if twin is not function and _are_alike(function, twin):
+        existing = function.__globals__.get(function.__qualname__)
+        if existing is not function and _are_equivalent(function, existing):
             function.__globals__[function.__qualname__] = function
     return value
 
 
-def _are_alike(one: types.FunctionType, other: Any) -> bool:
+def _are_equivalent(one: types.FunctionType, other: Any) -> bool:
     return (
         isinstance(other, types.FunctionType)
         and one.__code__ == other.__code__
@@ -74,14 +74,14 @@ def _are_alike(one: types.FunctionType, other: Any) -> bool:
     )
 
 
-def _note_definitions_in(path: str) -> None:
+def _remember_defining_file(path: str) -> None:
     if path not in _defining_files:
         _defining_files.append(path)
         spare = os.path.dirname(pickles.import_cloudpickle().__file__ or "")
         os.environ[_FILES_VARIABLE] = json.dumps([spare, *_defining_files])
 
 
-def _definition(name: str) -> Any:
+def _find_definition(name: str) -> Any:
     named = None
     for found in () if name.startswith("__") else gc.get_objects():
         if type(found) is types.FunctionType and found.__globals__.get("__name__") == "__main__":
@@ -102,4 +102,4 @@ def definition_in_worker(name: str) -> Any:
     if files and not name.startswith("__") and not _loaded_in_worker:
         _loaded_in_worker.append(pickles.import_cloudpickle(files[0]))  # first, since loading may ask for a name
         _loaded_in_worker.extend(map(load, files[1:]))
-    return _definition(name)
+    return _find_definition(name)

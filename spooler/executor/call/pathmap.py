@@ -12,26 +12,26 @@ def apply(mapping: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[A
     if not isinstance(mapping, Mapping):
         raise TypeError("it must hold {path as the submitter wrote it: path at the executor}")
     paths = {PurePath(os.fsdecode(key)): os.fsdecode(value) for key, value in mapping.items()}
-    moved_files = set()
+    mapped_files = set()
 
-    def moved(value: Any) -> Any:
+    def mapped(value: Any) -> Any:
         if isinstance(value, PurePath) and PurePath(value) in paths:
             return type(value)(paths[PurePath(value)])
-        if _is_local_parsl_file(value) and id(value) not in moved_files and PurePath(value) in paths:
-            moved_files.add(id(value))
+        if _is_local_parsl_file(value) and id(value) not in mapped_files and PurePath(value) in paths:
+            mapped_files.add(id(value))
             value.local_path = paths[PurePath(value)]
         return value
 
-    def moved_keyword(key: str, value: Any) -> Any:
+    def mapped_keyword(key: str, value: Any) -> Any:
         if key in ("inputs", "outputs") and type(value) in (list, tuple):
-            return type(value)(map(moved, value))
+            return type(value)(map(mapped, value))
         if key in ("stdout", "stderr"):
             path, mode = value if isinstance(value, tuple) and len(value) == 2 else (value, "a+")
             if (isinstance(path, (str, PurePath)) or _is_local_parsl_file(path)) and PurePath(path) in paths:
                 return paths[PurePath(path)], mode
-        return moved(value)
+        return mapped(value)
 
-    return [moved(value) for value in args], {key: moved_keyword(key, value) for key, value in kwargs.items()}
+    return [mapped(value) for value in args], {key: mapped_keyword(key, value) for key, value in kwargs.items()}
 
 
 def _is_local_parsl_file(value: Any) -> bool:

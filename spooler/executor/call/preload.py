@@ -19,16 +19,16 @@ from .. import protocol
 from ..serialization.sources import is_installed
 from ..system import disk
 
-_PATIENCE = 300.0
+_IMPORT_TIMEOUT = 300.0
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # with it, torch.cuda.is_available() does not start CUDA
 _CUDA_NOT_STARTED = 3
 
 
 def in_launcher(names: Sequence[str]) -> None:
     """Signals are blocked by now, so that no thread which a library starts will take one of the launcher's."""
-    left = list(names)
-    watch = threading.Thread(target=_watch, args=(left,), daemon=True)
-    watch.start()
+    remaining = list(names)
+    watchdog = threading.Thread(target=_watchdog, args=(remaining,), daemon=True)
+    watchdog.start()
     is_ours = _NVML_CHECK not in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
     for name in names:
@@ -39,32 +39,32 @@ def in_launcher(names: Sequence[str]) -> None:
         except BaseException:
             can_fork = False
         if not can_fork:
-            _start_again_without(name)
-        left.remove(name)
+            _restart_without(name)
+        remaining.remove(name)
     if is_ours:
         del os.environ[_NVML_CHECK]
-    signal.pthread_kill(watch.ident or 0, protocol.ORDER_SIGNAL)
-    watch.join()
+    signal.pthread_kill(watchdog.ident or 0, protocol.ORDER_SIGNAL)
+    watchdog.join()
     for stream in (sys.stdout, sys.stderr):  # or each call would print it again
         stream.flush()
 
 
 def _is_installed(name: str) -> bool:
     spec = importlib.util.find_spec(name.partition(".")[0])
-    places = (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location) if spec else None
-    return places is not None and all(map(is_installed, places))
+    locations = (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location) if spec else None
+    return locations is not None and all(map(is_installed, locations))
 
 
-def _watch(left: list[str]) -> None:
+def _watchdog(remaining: list[str]) -> None:
     """An import may hang, and the job be killed meanwhile."""
-    received = signal.sigtimedwait([protocol.ORDER_SIGNAL], _PATIENCE)
-    if left and received:
+    received = signal.sigtimedwait([protocol.ORDER_SIGNAL], _IMPORT_TIMEOUT)
+    if remaining and received:
         os._exit(1)
-    if left:
-        _start_again_without(left[0])
+    if remaining:
+        _restart_without(remaining[0])
 
 
-def _start_again_without(name: str) -> NoReturn:
+def _restart_without(name: str) -> NoReturn:
     os.execve(
         sys.executable,
         [sys.executable, *_ARGUMENTS[:2], *(other for other in _ARGUMENTS[2:] if other != name)],

@@ -26,14 +26,14 @@ from . import invocation, main_module, preload
 _SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
 _RELATIVE_ENTRIES = [entry for entry in _PYTHONPATH.split(":") if _PYTHONPATH and not os.path.isabs(entry)]
-_REHEARSALS = 10  # Python specialises a function's bytecode at its eighth call
-_MOST_READ_AHEAD = 4 << 20
+_DUMMY_CALLS = 10  # Python specialises a function's bytecode at its eighth call
+_MAX_READ_AHEAD = 4 << 20
 _RETURNED = protocol.line(verdict=invocation.RETURNED)
 _FILE = io.IOBase.__base__ or object  # asking the abstract class would be far slower
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
-class _Lender:
+class _SpoolerFinder:
     """Lets a job import ``spooler.current`` where Spooler is not installed."""
 
     @staticmethod
@@ -43,20 +43,20 @@ class _Lender:
         return PathFinder.find_spec(name, [IMPORT_FOLDER])
 
 
-def warm_up(spare_cloudpickle: str, modules: list[str]) -> None:
+def prepare_launcher(spare_cloudpickle: str, modules: list[str]) -> None:
     pickles.import_cloudpickle(spare_cloudpickle)
-    sys.meta_path.insert(0, _Lender)
+    sys.meta_path.insert(0, _SpoolerFinder)
     if modules:
         preload.in_launcher(modules)
-    for _ in range(_REHEARSALS):
-        rehearse()
+    for _ in range(_DUMMY_CALLS):
+        run_dummy_call()
     # Nothing is imported from here on, so each call reads folders and archives as they are then.
     importlib.invalidate_caches()
     sys.path_importer_cache.clear()
     getattr(sys.modules.get("zipimport"), "_zip_directory_cache", {}).clear()
 
 
-def rehearse() -> None:
+def run_dummy_call() -> None:
     """What a first call sets up in the interpreter, each forked one would have to set up again."""
     file = io.BytesIO()
     pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
@@ -67,19 +67,19 @@ def rehearse() -> None:
 
 def prepare_worker() -> None:
     """For a process that multiprocessing has spawned, which gets the import path but not the finders."""
-    sys.meta_path.insert(0, _Lender)
+    sys.meta_path.insert(0, _SpoolerFinder)
     if path := os.environ.get(_SOURCES_VARIABLE):
         Sources(path).install()
 
 
-class _Environment:
+class _EnvironmentOverlay:
     """Little of it differs from the last call's."""
 
     def __init__(self) -> None:
         self._own: dict[str, str | None] = {}
         self._added: dict[str, str] = {}
 
-    def extend(self, variables: dict[str, str]) -> None:
+    def apply(self, variables: dict[str, str]) -> None:
         for name in self._added.keys() - variables.keys():
             if (own := self._own.pop(name)) is None:
                 del os.environ[name]
@@ -92,10 +92,10 @@ class _Environment:
         self._added = variables
 
 
-_environment = _Environment()
+_environment = _EnvironmentOverlay()
 
 
-class Program:
+class CallProcess:
     """Made in the launcher, which does here what it can of a call's start: a forked process pays for each page that it
     touches. Nothing of the user's may run yet.
     """
@@ -108,9 +108,9 @@ class Program:
         self._sources_path = path if os.access(path, os.F_OK) else None
         self._sources: Sources | None = None
         with contextlib.suppress(Exception):  # the call tries for itself, within its limits, and can say why it fails
-            if self._sources_path and os.stat(path).st_size <= _MOST_READ_AHEAD:
+            if self._sources_path and os.stat(path).st_size <= _MAX_READ_AHEAD:
                 self._sources = Sources(path)
-        _environment.extend(launch.env | {_SOURCES_VARIABLE: path} if self._sources_path else launch.env)
+        _environment.apply(launch.env | {_SOURCES_VARIABLE: path} if self._sources_path else launch.env)
 
     def run(self) -> NoReturn:
         if self._launch.relay:
@@ -120,11 +120,11 @@ class Program:
         gc.freeze()
         launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
         main_module.become_main(self._files.function)
-        results.followed.update(launch.followed)
+        results.dependency_folders.update(launch.followed)
         verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, wait_for_room=True)
         if os.getpid() == pid:
             text = _RETURNED if verdict is invocation.RETURNED else protocol.line(verdict=verdict)
-            disk.when_there_is_room(lambda: _leave(launch.verdict, text))
+            disk.when_there_is_room(lambda: _write_verdict(launch.verdict, text))
         if len(sys.modules) == modules:
             _exit_without_teardown(exit_code)
         sys.exit(exit_code)
@@ -141,7 +141,7 @@ class Program:
         preload.in_call(self._launch.preload)
 
 
-def _leave(path: str, line: bytes) -> None:
+def _write_verdict(path: str, line: bytes) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
     try:
         protocol.append_line(descriptor, line)

@@ -19,7 +19,7 @@ from ..serialization import exceptions, pickles
 from ..serialization.sources import SOURCES, Sources
 from ..serialization.sweep_inputs import Inputs
 
-_DEEPEST = 20
+_MAX_DEPTH = 20
 
 
 def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
@@ -32,10 +32,10 @@ def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
     with results.inputs_of(bundle) as inputs:
         for line in sys.stdin:
             folder, status = json.loads(line)
-            print(json.dumps(_calls(folder, status, inputs, form)), file=answers, flush=True)
+            print(json.dumps(_rows(folder, status, inputs, form)), file=answers, flush=True)
 
 
-def _calls(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str) -> list[dict[str, Any]]:
+def _rows(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str) -> list[dict[str, Any]]:
     """Each entry's keys are fields of the client's ``Row``."""
     calls: list[dict[str, Any]] = [{}]
     is_chunk = bool(inputs and inputs.chunksize > 1)
@@ -43,7 +43,7 @@ def _calls(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str
         calls = [{"call": call, "is_in_chunk": is_chunk} for call in inputs.calls_of(status["task"])]
         for call in calls:
             with contextlib.suppress(Exception):  # then the task could not load them either, and has said why
-                call["inputs"] = _plain(inputs.of_call(call["call"]))
+                call["inputs"] = _as_json(inputs.of_call(call["call"]))
     if form == "none" or not (status["state"] == "completed" or (is_chunk and status["state"] == "failed")):
         return calls
     try:
@@ -54,7 +54,7 @@ def _calls(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str
             outcomes = results.outcomes_in(value) or []
         for call, (returned, outcome) in zip(calls, outcomes):
             if returned:
-                call["result"] = _plain(outcome) if form == "data" else _text(outcome)
+                call["result"] = _as_json(outcome) if form == "data" else _text(outcome)
             else:
                 call["error"] = exceptions.summary(outcome)
     except Exception as error:
@@ -71,7 +71,7 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else repr(value)
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _as_json(value: Any, depth: int = 0) -> Any:
     """What JSON can hold of it, and for the rest its ``repr``."""
     if isinstance(value, float) and not math.isfinite(value):
         return repr(float(value))
@@ -79,15 +79,15 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if depth < _DEEPEST and not isinstance(value, type):
+    if depth < _MAX_DEPTH and not isinstance(value, type):
         if dataclasses.is_dataclass(value):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         elif isinstance(value, tuple) and hasattr(value, "_asdict"):
             value = value._asdict()
         elif hasattr(value, "tolist"):  # an array or a tensor
-            return _plain(value.tolist(), depth + 1)
+            return _as_json(value.tolist(), depth + 1)
         if isinstance(value, Mapping):
-            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+            return {str(key): _as_json(item, depth + 1) for key, item in value.items()}
         if isinstance(value, (list, tuple, set, frozenset)):
-            return [_plain(item, depth + 1) for item in value]
+            return [_as_json(item, depth + 1) for item in value]
     return repr(value)

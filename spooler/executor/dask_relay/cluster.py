@@ -13,7 +13,7 @@ import select
 import sys
 from typing import Any
 
-_CONNECT_WITHIN, _LOOK_EVERY = 5.0, 1.0
+_CONNECT_TIMEOUT, _PROBE_EVERY = 5.0, 1.0
 
 
 class Unreachable(Exception):
@@ -25,7 +25,7 @@ def connect(name: str) -> Any:
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it would write into the job's stderr
     address = _address(name)
     try:
-        return distributed.Client(address, timeout=_CONNECT_WITHIN, set_as_default=False, name="spooler")
+        return distributed.Client(address, timeout=_CONNECT_TIMEOUT, set_as_default=False, name="spooler")
     except Exception as error:
         cause = "no answer" if isinstance(error, OSError) else " ".join(str(error).split())[:200]
         raise Unreachable(f"cannot reach {address}: {cause}") from None
@@ -35,13 +35,13 @@ def _address(name: str) -> str:
     if not re.search(r"[:/]|\.json$", name):
         home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         path = os.path.join(home, "spooler", "clusters.toml")
-        name = _field(path, importlib.import_module("tomllib").loads, name)
+        name = _read_field(path, importlib.import_module("tomllib").loads, name)
     if name.startswith(("/", "~")):
-        return _field(os.path.expanduser(name), json.loads, "address")
+        return _read_field(os.path.expanduser(name), json.loads, "address")
     return name
 
 
-def _field(path: str, parse: Any, key: str) -> str:
+def _read_field(path: str, parse: Any, key: str) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(1 << 20)
@@ -60,13 +60,13 @@ def _field(path: str, parse: Any, key: str) -> str:
 
 def workers(client: Any) -> list[tuple[int, dict[str, float]]]:
     """The threads and the resources of each."""
-    found = client.sync(client.scheduler.identity, callback_timeout=_CONNECT_WITHIN)["workers"].values()
+    found = client.sync(client.scheduler.identity, callback_timeout=_CONNECT_TIMEOUT)["workers"].values()
     return [(worker["nthreads"], dict(worker["resources"])) for worker in found]
 
 
 def probe(name: str) -> None:
     """A line of JSON on the daemon's socket whenever what it finds changes, until the daemon closes that."""
-    client, said = None, None
+    client, reported = None, None
     while True:
         try:
             client = client or connect(name)
@@ -81,9 +81,9 @@ def probe(name: str) -> None:
                 with contextlib.suppress(Exception):
                     client.close(timeout=1)
             client = None
-        if found != said:
-            said = found
+        if found != reported:
+            reported = found
             with contextlib.suppress(OSError):
                 os.write(0, json.dumps(found).encode() + b"\n")
-        if select.select([0], [], [], _LOOK_EVERY)[0]:
+        if select.select([0], [], [], _PROBE_EVERY)[0]:
             os._exit(0)

@@ -18,17 +18,17 @@ from ..protocol import Launch, Relay, Verdict
 from ..serialization import exceptions
 from ..system import disk
 from . import cluster, rpc
-from .rpc import Gone, Line
-from .transfer import Files
+from .rpc import WorkerGone, WorkerRpc
+from .transfer import FileTransfer
 from .worker import PIECE, TOPIC
 
-_MOST_FALSE_STARTS = 5
+_MAX_FAILED_SETUPS = 5
 _SHORTEST_POLL, _LONGEST_POLL, _FETCH_EVERY = 0.01, 1.0, 2.0
 
 
 def run(launch: Launch) -> NoReturn:
     warnings.simplefilter("ignore")
-    attempt = _Attempt(launch, Relay(**launch.relay or {}))
+    attempt = _RemoteAttempt(launch, Relay(**launch.relay or {}))
     try:
         report = attempt.run()
     except ModuleNotFoundError as error:
@@ -39,18 +39,18 @@ def run(launch: Launch) -> NoReturn:
         report = protocol.line(verdict=Verdict(False, code, f"its relay to Dask failed: {exceptions.summary(error)}"))
     disk.when_there_is_room(lambda: disk.replace(launch.verdict, lambda file: file.write(report), synced=False))
     with contextlib.suppress(OSError):
-        os.unlink(attempt.note)
+        os.unlink(attempt.progress_file)
     os._exit(0)
 
 
-class _Attempt:
+class _RemoteAttempt:
     def __init__(self, launch: Launch, relay: Relay) -> None:
         self.has_started = False
-        self.note = relay.note
+        self.progress_file = relay.note
         self._launch, self._relay = launch, relay
         self._lacks_cwd = False
-        self._said = ""
-        self._false_starts = 0
+        self._progress = ""
+        self._failed_setups = 0
         self._grace: float | None = None
         """Set once it is told to stop."""
 
@@ -60,20 +60,20 @@ class _Attempt:
             try:
                 client = cluster.connect(self._relay.cluster)
             except cluster.Unreachable as error:
-                self._say(f"waiting for Dask: {error}")
+                self._report_progress(f"waiting for Dask: {error}")
                 time.sleep(1)
                 continue
             worker = None
             try:
-                held, worker = self._take_place(client)
-                report = self._see_through(worker)
-                with contextlib.suppress(Gone):
-                    worker.ask("leave", may_repeat=False)
-                    held.result(5)
+                slot_task, worker = self._acquire_slot(client)
+                report = self._supervise(worker)
+                with contextlib.suppress(WorkerGone):
+                    worker.ask("release", may_repeat=False)
+                    slot_task.result(5)
                 return report
-            except Gone as gone:
-                self._false_starts += bool(worker)
-                if not self.has_started and self._false_starts >= _MOST_FALSE_STARTS:
+            except WorkerGone as gone:
+                self._failed_setups += bool(worker)
+                if not self.has_started and self._failed_setups >= _MAX_FAILED_SETUPS:
                     raise gone.__cause__ or gone from None
                 if self.has_started and worker:
                     reason = f"its Dask worker, {worker.worker}, died or was cut off, so its fate is unknown"
@@ -83,55 +83,57 @@ class _Attempt:
                     client.close(timeout=2)
             time.sleep(1)
 
-    def _say(self, text: str) -> None:
+    def _report_progress(self, text: str) -> None:
         """For the status."""
-        if text != self._said:
-            self._said = text
+        if text != self._progress:
+            self._progress = text
             with contextlib.suppress(OSError):
-                disk.replace(self.note, lambda file: file.write(text.encode(errors="replace")), synced=False)
+                disk.replace(self.progress_file, lambda file: file.write(text.encode(errors="replace")), synced=False)
 
-    def _take_place(self, client: Any) -> tuple[Any, Line]:
-        relay, (package, texts) = self._relay, rpc.code()
+    def _acquire_slot(self, client: Any) -> tuple[Any, WorkerRpc]:
+        relay, (package, texts) = self._relay, rpc.source_files()
         key, offers = f"spooler-{os.urandom(16).hex()}", queue.SimpleQueue[Any]()
 
-        def hear(event: tuple[float, dict[str, str]]) -> None:
+        def on_event(event: tuple[float, dict[str, str]]) -> None:
             _, offer = event
             if offer["key"] == key:
                 offers.put(offer)
 
         try:
-            client.subscribe_topic(TOPIC, hear)
+            client.subscribe_topic(TOPIC, on_event)
             declared = {name.upper(): name for _, has in cluster.workers(client) for name in has}
         except OSError:
-            raise Gone from None
+            raise WorkerGone from None
         needs = {declared.get(name, name): n for name, n in relay.needs.items() if name in (*declared, "GPU")}
-        request = pickle.dumps(("hold", (key, relay.needs.get("GPU", 0)), texts))
-        held = client.submit(rpc.caller(), package, request, key=key, resources=needs or None, priority=relay.priority)
+        request = pickle.dumps(("hold_slot", (key, relay.needs.get("GPU", 0)), texts))
+        slot_task = client.submit(
+            rpc.remote_entry_point(), package, request, key=key, resources=needs or None, priority=relay.priority
+        )
         while True:
             with contextlib.suppress(queue.Empty):
                 offer = offers.get(timeout=0.5)
-                return held, Line(client, package, offer["worker"], offer["folder"])
-            if held.status == "error" and type(error := held.exception()).__name__ != "KilledWorker":
+                return slot_task, WorkerRpc(client, package, offer["worker"], offer["folder"])
+            if slot_task.status == "error" and type(error := slot_task.exception()).__name__ != "KilledWorker":
                 raise error
-            if held.status == "finished" and (trouble := pickle.loads(held.result())[0]):
+            if slot_task.status == "finished" and (trouble := pickle.loads(slot_task.result())[0]):
                 raise RuntimeError(f"on the worker: {trouble}")
-            if held.done() or client.status != "running":
-                raise Gone
+            if slot_task.done() or client.status != "running":
+                raise WorkerGone
             wanted = ", ".join(f"{name}={amount}" for name, amount in needs.items())
-            self._say(f"waiting for a Dask worker with {wanted}" if wanted else "waiting for a Dask worker")
+            self._report_progress(f"waiting for a Dask worker with {wanted}" if wanted else "waiting for a Dask worker")
 
-    def _see_through(self, worker: Line) -> bytes:
+    def _supervise(self, worker: WorkerRpc) -> bytes:
         relay = self._relay
-        files = Files(worker, relay.bundle, os.path.dirname(self._launch.stderr))
-        launch, python = self._as_there(worker, files, files.send(relay.accepted, self._launch.followed))
-        for number in (signal.SIGTERM, protocol.KILL_THERE):
+        files = FileTransfer(worker, relay.bundle, os.path.dirname(self._launch.stderr))
+        launch, python = self._remote_launch(worker, files, files.send(relay.accepted, self._launch.followed))
+        for number in (signal.SIGTERM, protocol.KILL_REMOTE_SIGNAL):
             signal.signal(number, self._on_signal)
         self.has_started = True  # from here on, nothing is tried again
         worker.ask("start", json.dumps(launch), python, relay.needs.get("MEMORY"), may_repeat=False)
-        self._say(f"running on {worker.worker}")
+        self._report_progress(f"running on {worker.worker}")
         positions, pause, fetch_at = [0, 0], _SHORTEST_POLL, time.monotonic() + _FETCH_EVERY
         while True:
-            pieces, report = worker.ask("news", positions, self._grace)
+            pieces, report = worker.ask("poll", positions, self._grace)
             for stream, (start, data) in enumerate(pieces):
                 positions[stream] = start + len(data)
                 with contextlib.suppress(OSError), open(stream + 1, "wb", closefd=False) as log:
@@ -148,7 +150,7 @@ class _Attempt:
             self._sleep(pause)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if number == protocol.KILL_THERE:
+        if number == protocol.KILL_REMOTE_SIGNAL:
             self._grace = 0
         elif self._grace is None:
             self._grace = self._launch.grace
@@ -159,23 +161,23 @@ class _Attempt:
         while self._grace == grace and (left := until - time.monotonic()) > 0:
             time.sleep(min(left, 0.1))
 
-    def _as_there(self, worker: Line, files: Files, followed: dict[str, str]) -> tuple[Launch, str]:
+    def _remote_launch(self, worker: WorkerRpc, files: FileTransfer, followed: dict[str, str]) -> tuple[Launch, str]:
         """The directory and the interpreter are the job's own where the worker has them."""
         launch, relay = self._launch, self._relay
-        python, (has_cwd, has_python) = worker.ask("has", [relay.cwd, relay.python])
+        python, (has_cwd, has_python) = worker.ask("check_paths", [relay.cwd, relay.python])
         python = relay.python if has_python and relay.is_python_chosen else python
-        folder = files.there(os.path.dirname(launch.stderr))
+        folder = files.remote(os.path.dirname(launch.stderr))
         self._lacks_cwd = not has_cwd and not relay.cwd.startswith(relay.bundle)
-        cwd = folder if self._lacks_cwd else files.there(relay.cwd)
+        cwd = folder if self._lacks_cwd else files.remote(relay.cwd)
         argv = [
-            python if index == 0 and word == relay.python else files.there(word)
+            python if index == 0 and word == relay.python else files.remote(word)
             for index, word in enumerate(relay.argv)
         ]
-        paths: dict[str, Any] = {name: files.there(getattr(launch, name)) for name in ("verdict", "stdout", "stderr")}
+        paths: dict[str, Any] = {name: files.remote(getattr(launch, name)) for name in ("verdict", "stdout", "stderr")}
         return launch._replace(
             argv=argv,
-            call=list(map(files.there, relay.call)),
-            env={name: files.there(value) for name, value in relay.env.items()},
+            call=list(map(files.remote, relay.call)),
+            env={name: files.remote(value) for name, value in relay.env.items()},
             cwd=os.path.normpath(cwd),
             followed=followed,
             output=None,

@@ -12,14 +12,14 @@ from typing import Any, Callable
 
 from ..paths import SPOOLER_FOLDER
 
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 
 
-class Gone(Exception):
+class WorkerGone(Exception):
     """The worker has died, or given up the place."""
 
 
-def code() -> tuple[str, dict[str, bytes]]:
+def source_files() -> tuple[str, dict[str, bytes]]:
     """The executor and ``spooler.current``, and a name for this version of them."""
     paths = [f"{SPOOLER_FOLDER}/__init__.py", f"{SPOOLER_FOLDER}/current.py"]
     texts = {}
@@ -29,7 +29,7 @@ def code() -> tuple[str, dict[str, bytes]]:
     return "_spooler_" + hashlib.sha256(b"".join(texts.values())).hexdigest()[:16], texts
 
 
-def caller() -> Callable[..., bytes]:
+def remote_entry_point() -> Callable[..., bytes]:
     """Nested, so that it is pickled whole. What it takes and gives is pickled too, or Dask would reshape it."""
 
     def spooler_job(package: str, request: bytes) -> bytes:
@@ -50,16 +50,16 @@ def caller() -> Callable[..., bytes]:
             module = types.ModuleType(package)
             module.__spec__, module.__path__ = importlib.machinery.ModuleSpec(package, None, is_package=True), [top]
             sys.modules.setdefault(package, module)
-        place = importlib.import_module(f"{package}.executor.dask_relay.worker")
+        worker_module = importlib.import_module(f"{package}.executor.dask_relay.worker")
         try:
-            return pickle.dumps((None, getattr(place, name)(*arguments)))
+            return pickle.dumps((None, getattr(worker_module, name)(*arguments)))
         except OSError as error:  # the worker's disk, which must not pass for a fault of the line
             return pickle.dumps((str(error), None))
 
     return spooler_job
 
 
-class Line:
+class WorkerRpc:
     def __init__(self, client: Any, package: str, worker: str, folder: str) -> None:
         self.worker, self.folder = worker, folder
         self._client, self._package = client, package
@@ -67,7 +67,7 @@ class Line:
 
     def ask(self, name: str, *arguments: object, may_repeat: bool = True) -> Any:
         """Calls a function of ``worker.py``. A worker that is only slow, or cut off for a moment, is waited for."""
-        request, deadline = pickle.dumps((name, (self.folder, *arguments), None)), time.monotonic() + _PATIENCE
+        request, deadline = pickle.dumps((name, (self.folder, *arguments), None)), time.monotonic() + _TIMEOUT
         while True:
             try:
                 trouble, answer = pickle.loads(self._run(request, deadline))
@@ -79,7 +79,7 @@ class Line:
                     or time.monotonic() > deadline
                     or not self._is_known()
                 ):
-                    raise Gone from error
+                    raise WorkerGone from error
             time.sleep(0.2)
         if trouble:
             raise RuntimeError(f"on {self.worker}: {trouble}")
@@ -87,7 +87,9 @@ class Line:
 
     def _run(self, request: bytes, deadline: float) -> Any:
         """The scheduler would go on trying to reach a dead worker for half a minute."""
-        asked = self._threads.submit(self._client.run, caller(), self._package, request, workers=[self.worker])
+        asked = self._threads.submit(
+            self._client.run, remote_entry_point(), self._package, request, workers=[self.worker]
+        )
         while not futures.wait([asked], 0.5).done:
             if time.monotonic() > deadline or not self._is_known():
                 raise TimeoutError
@@ -95,6 +97,6 @@ class Line:
 
     def _is_known(self) -> bool:
         try:
-            return self.worker in self._client.nthreads(callback_timeout=_PATIENCE)
+            return self.worker in self._client.nthreads(callback_timeout=_TIMEOUT)
         except Exception:
             return False

@@ -11,42 +11,42 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from ..system import disk
-from .rpc import Line
+from .rpc import WorkerRpc
 from .worker import PIECE
 
 JOB = "job"
 """The copy of the job's folder, within the worker's scratch folder."""
 
-_THE_SPOOLS = re.compile(
+_SPOOL_FILES = re.compile(
     r"status\.json|attempts|tasks|result|\.?std(out|err)\.log(\..*)?|\.spool-(verdict|note)|\..*\.new"
 )
 _NOT_FETCHED = re.compile(r"\.?std(out|err)\.log(\.1|\.offset)?|\.+spool-verdict.*|\.result\.new")
-_OF_A_RESULT = re.compile(r"status\.json|result|stdout\.log|\.inputs|tasks|\d+")
-_KEPT_FRESH = re.compile(r"(.*/)?(checkpoints/[^./][^/]*|metrics\.csv|all\.log|err\.log)")
+_RESULT_FILES = re.compile(r"status\.json|result|stdout\.log|\.inputs|tasks|\d+")
+_FETCHED_WHILE_RUNNING = re.compile(r"(.*/)?(checkpoints/[^./][^/]*|metrics\.csv|all\.log|err\.log)")
 
 
-class _Changed(Exception):
+class _FileChanged(Exception):
     pass
 
 
-class Files:
-    def __init__(self, line: Line, bundle: str, folder: str) -> None:
+class FileTransfer:
+    def __init__(self, worker: WorkerRpc, bundle: str, folder: str) -> None:
         """``folder`` is a task's own, or else the ``bundle``."""
-        self._line, self._bundle, self._folder = line, bundle, folder
+        self._worker, self._bundle, self._folder = worker, bundle, folder
         self._known: dict[str, tuple[int, int, int]] = {}
         self._shared: dict[str, int | None] = {}
 
-    def there(self, text: str) -> str:
-        return text.replace(self._bundle, os.path.join(self._line.folder, JOB))
+    def remote(self, text: str) -> str:
+        return text.replace(self._bundle, os.path.join(self._worker.folder, JOB))
 
-    def send(self, accepted: float, followed: dict[str, str]) -> dict[str, str]:
+    def send(self, accepted: float, dependencies: dict[str, str]) -> dict[str, str]:
         """A task gets the drop's files but not what other tasks have left. Returns where the followed jobs now are."""
         is_task = self._folder != self._bundle
         own = list(_walk(self._bundle, is_own=True, before=accepted if is_task else None))
         if is_task:
             own += _walk(self._folder, is_own=True)
         paths = [(path, self._name(path)) for path in own]
-        copies = {folder: f"after/{number}" for number, folder in enumerate(set(followed.values()))}
+        copies = {folder: f"after/{number}" for number, folder in enumerate(set(dependencies.values()))}
         for folder, copy in copies.items():
             paths += [(path, copy + path[len(folder) :]) for path in _walk(folder, is_own=False)]
         self._shared = {path: _changed_at(path) for path, _ in paths}
@@ -54,33 +54,33 @@ class Files:
         for piece in (piece for path, name in paths for piece in _pieces(path, name)):
             batch.append(piece)
             if (size := size + len(piece[2]) + 1000) >= PIECE:
-                self._line.ask("put", batch, may_repeat=False)
+                self._worker.ask("put", batch, may_repeat=False)
                 batch, size = [], 0
-        self._line.ask("put", batch, may_repeat=False)
-        self._known = self._line.ask("listing", JOB)
-        return {job: os.path.join(self._line.folder, copies[folder]) for job, folder in followed.items()}
+        self._worker.ask("put", batch, may_repeat=False)
+        self._known = self._worker.ask("list_files", JOB)
+        return {job: os.path.join(self._worker.folder, copies[folder]) for job, folder in dependencies.items()}
 
     def _name(self, path: str) -> str:
         return JOB + path[len(self._bundle) :]
 
     def fetch(self, is_over: bool) -> None:
         """While it runs, only what a retry or a plot would need. What it has deleted of that goes here too."""
-        found = self._line.ask("listing", JOB)
+        found = self._worker.ask("list_files", JOB)
         own = self._name(self._folder)
         for name in sorted(found, key=lambda name: name == f"{own}/result"):  # the result comes last
-            is_due = is_over or _KEPT_FRESH.fullmatch(name)
+            is_due = is_over or _FETCHED_WHILE_RUNNING.fullmatch(name)
             is_wanted = is_due and not _NOT_FETCHED.fullmatch(name.removeprefix(f"{own}/"))
             if is_wanted and found[name] != self._known.get(name):
                 try:
                     self._fetch(name, found[name])
-                except _Changed:
+                except _FileChanged:
                     found = {**self._known, **found}  # delete nothing: it may be the newest checkpoint
-        for name in [name for name in self._known if name not in found and _KEPT_FRESH.fullmatch(name)]:
+        for name in [name for name in self._known if name not in found and _FETCHED_WHILE_RUNNING.fullmatch(name)]:
             del self._known[name]
             with contextlib.suppress(OSError):
-                os.unlink(self._here(name))
+                os.unlink(self._local(name))
 
-    def _here(self, name: str) -> str:
+    def _local(self, name: str) -> str:
         if not (path := os.path.normpath(self._bundle + name[len(JOB) :])).startswith(self._bundle + "/"):
             raise ValueError(f"the worker names a file outside the job's folder: {name}")
         return path
@@ -90,13 +90,13 @@ class Files:
 
         def write(file: BinaryIO) -> None:
             while file.tell() < size:
-                data, now = self._line.ask("get", name, file.tell()) or (b"", None)
+                data, now = self._worker.ask("get", name, file.tell()) or (b"", None)
                 if not data or (now != modified and size > PIECE):
-                    raise _Changed
+                    raise _FileChanged
                 file.write(data)
             os.fchmod(file.fileno(), mode & 0o777 | 0o600)
 
-        path = self._here(name)
+        path = self._local(name)
         if path in (f"{self._bundle}/status.json", f"{self._folder}/status.json"):  # that name is the daemon's
             path += ".dropped"
         with contextlib.ExitStack() as held:
@@ -108,10 +108,10 @@ class Files:
                     disk.warn(f"{path} has been written since this task began, so its own is in {self._folder}")
                     path = self._folder + path[len(self._bundle) :]
             os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
-            if stat.S_ISLNK(mode) and (link := self._line.ask("get", name, 0)):
+            if stat.S_ISLNK(mode) and (link := self._worker.ask("get", name, 0)):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
-                os.symlink(os.fsdecode(link[0]).replace(self.there(self._bundle), self._bundle), path)
+                os.symlink(os.fsdecode(link[0]).replace(self.remote(self._bundle), self._bundle), path)
             elif stat.S_ISREG(mode):
                 disk.when_there_is_room(lambda: disk.replace(path, write))
             self._shared[path] = _changed_at(path)
@@ -127,9 +127,9 @@ def _walk(top: str, is_own: bool, before: float | None = None) -> Iterator[str]:
     for parent, folders, files in os.walk(top):
         for names in (folders, files):
             if is_own and parent == top:
-                names[:] = [name for name in names if not _THE_SPOOLS.fullmatch(name)]
+                names[:] = [name for name in names if not _SPOOL_FILES.fullmatch(name)]
             elif not is_own:
-                names[:] = filter(_OF_A_RESULT.fullmatch, names)
+                names[:] = filter(_RESULT_FILES.fullmatch, names)
         yield parent
         links = (os.path.join(parent, name) for name in (*folders, *files))
         yield from (path for path in links if os.path.islink(path) and not os.path.isfile(path))

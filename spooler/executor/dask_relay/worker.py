@@ -30,14 +30,14 @@ TOPIC = "spooler"
 PIECE = 4 << 20
 
 _TICK, _ANNOUNCE_EVERY, _MEASURE_EVERY = 0.02, 1.0, 0.2
-_FORSAKEN_AFTER = 600.0
+_ABANDONED_AFTER = 600.0
 
-_places: dict[str, _Place] = {}
+_slots: dict[str, Slot] = {}
 _cards_in_use: set[str] = set()
 _lock = threading.Lock()
 
 
-class _Place:
+class Slot:
     def __init__(self, worker: Any, key: str) -> None:
         self.folder = tempfile.mkdtemp(prefix="job-", dir=worker.local_directory)
         self.launch: Launch | None = None
@@ -46,37 +46,37 @@ class _Place:
         self.stop: Stop | None = None
         self.report: bytes | None = None
         """The record, once the attempt is over."""
-        self.is_left = False
-        self.heard_at = time.monotonic()
+        self.is_released = False
+        self.last_request_at = time.monotonic()
         self._worker, self._key = worker, key
 
-    def is_forsaken(self) -> bool:
+    def is_abandoned(self) -> bool:
         """Dask cannot stop a task whose client has gone, but it marks it."""
         task = self._worker.state.tasks.get(self._key)
-        is_dropped = not task or task.state == "cancelled" or self._worker.status.name in ("closing", "closed")
-        return self.is_left or is_dropped or time.monotonic() > self.heard_at + _FORSAKEN_AFTER
+        is_cancelled = not task or task.state == "cancelled" or self._worker.status.name in ("closing", "closed")
+        return self.is_released or is_cancelled or time.monotonic() > self.last_request_at + _ABANDONED_AFTER
 
 
-def hold(key: str, gpus: int) -> None:
+def hold_slot(key: str, gpus: int) -> None:
     worker = importlib.import_module("distributed").get_worker()
-    place, announce_at = _Place(worker, key), 0.0
-    _places[place.folder] = place
+    slot, announce_at = Slot(worker, key), 0.0
+    _slots[slot.folder] = slot
     try:
-        while not place.is_forsaken():
-            if place.launch and place.report is None:
-                with _cards(worker, gpus) as cards:
-                    place.report = _run(place, place.launch, cards)
-            elif not place.launch and time.monotonic() >= announce_at:
-                worker.log_event(TOPIC, {"key": key, "worker": worker.address, "folder": place.folder})
+        while not slot.is_abandoned():
+            if slot.launch and slot.report is None:
+                with _reserve_cards(worker, gpus) as cards:
+                    slot.report = _run(slot, slot.launch, cards)
+            elif not slot.launch and time.monotonic() >= announce_at:
+                worker.log_event(TOPIC, {"key": key, "worker": worker.address, "folder": slot.folder})
                 announce_at = time.monotonic() + _ANNOUNCE_EVERY
             time.sleep(_TICK)
     finally:
-        del _places[place.folder]
-        shutil.rmtree(place.folder, ignore_errors=True)
+        del _slots[slot.folder]
+        shutil.rmtree(slot.folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _cards(worker: Any, count: int) -> Iterator[list[str]]:
+def _reserve_cards(worker: Any, count: int) -> Iterator[list[str]]:
     """Dask counts a worker's GPUs, but does not say which is whose."""
     total = sum(amount for name, amount in worker.state.total_resources.items() if name.upper() == "GPU")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -90,15 +90,15 @@ def _cards(worker: Any, count: int) -> Iterator[list[str]]:
         _cards_in_use.difference_update(cards)
 
 
-def _run(place: _Place, launch: Launch, cards: list[str]) -> bytes:
+def _run(slot: Slot, launch: Launch, cards: list[str]) -> bytes:
     env = {**os.environ, **launch.env, "CUDA_VISIBLE_DEVICES": ",".join(cards), "PWD": launch.cwd}
-    if place.python != sys.executable:
-        env["PATH"] = os.pathsep.join([os.path.dirname(place.python), *os.get_exec_path(env)])
+    if slot.python != sys.executable:
+        env["PATH"] = os.pathsep.join([os.path.dirname(slot.python), *os.get_exec_path(env)])
     if not getattr(importlib.util.find_spec("spooler"), "origin", None):  # for spooler.current
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), IMPORT_FOLDER]))
-    argv = [place.python, BOOT, spare_cloudpickle()] if launch.call else [place.python, BOOT]
+    argv = [slot.python, BOOT, spare_cloudpickle()] if launch.call else [slot.python, BOOT]
     ours, theirs = socket.socketpair()
-    with ours, tempfile.TemporaryFile("a+b", dir=place.folder) as file:
+    with ours, tempfile.TemporaryFile("a+b", dir=slot.folder) as file:
         record = file.fileno()
         try:
             with theirs:
@@ -115,14 +115,14 @@ def _run(place: _Place, launch: Launch, cards: list[str]) -> bytes:
             ours.sendall(data[socket.send_fds(ours, [data], [record]) :])
         except OSError as error:
             return protocol.line(verdict=protocol.Verdict(False, "cannot_start", f"cannot run {argv[0]}: {error}"))
-        peak = _see_out(place, process, ours, record)
+        peak = _supervise(slot, process, ours, record)
         found = protocol.read(record)
     process.wait()
     ending = found.ending and found.ending._replace(peak_mem=max(found.ending.peak_mem, peak))
     return protocol.line(verdict=found.verdict, ending=ending)
 
 
-def _see_out(place: _Place, process: subprocess.Popen[bytes], channel: socket.socket, record: int) -> int:
+def _supervise(slot: Slot, process: subprocess.Popen[bytes], channel: socket.socket, record: int) -> int:
     """Returns the most memory that it saw."""
     peak, ordered, pids = 0, None, list[int]()
     channel.settimeout(_MEASURE_EVERY)
@@ -137,8 +137,8 @@ def _see_out(place: _Place, process: subprocess.Popen[bytes], channel: socket.so
             return peak
         pids = procfs.descendants(process.pid)
         peak = max(peak, used := procfs.memory_of(pids))
-        stop = Stop(0, protocol.MEMORY, used) if used > (place.mem or used) else place.stop
-        stop = Stop(0) if place.is_forsaken() else stop
+        stop = Stop(0, protocol.MEMORY, used) if used > (slot.mem or used) else slot.stop
+        stop = Stop(0) if slot.is_abandoned() else stop
         if stop and (not ordered or stop.grace < ordered.grace):
             protocol.append(record, stop=stop)
             ordered = stop
@@ -146,15 +146,15 @@ def _see_out(place: _Place, process: subprocess.Popen[bytes], channel: socket.so
             process.send_signal(protocol.ORDER_SIGNAL)
 
 
-def _place(folder: str) -> _Place:
-    _places[folder].heard_at = time.monotonic()
-    return _places[folder]
+def _touch_slot(folder: str) -> Slot:
+    _slots[folder].last_request_at = time.monotonic()
+    return _slots[folder]
 
 
 def put(folder: str, pieces: list[tuple[str, int, bytes]]) -> None:
     """Each is a path, its mode, and bytes to add to it."""
     for name, mode, data in pieces:
-        path = os.path.join(_place(folder).folder, os.fsdecode(name))
+        path = os.path.join(_touch_slot(folder).folder, os.fsdecode(name))
         os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
         if stat.S_ISLNK(mode):
             os.symlink(data, path)
@@ -163,31 +163,31 @@ def put(folder: str, pieces: list[tuple[str, int, bytes]]) -> None:
                 file.write(data)
 
 
-def has(folder: str, paths: list[str]) -> tuple[str, list[bool]]:
+def check_paths(folder: str, paths: list[str]) -> tuple[str, list[bool]]:
     """The worker's Python, and which of these paths exist here too."""
-    return _place(folder).python, list(map(os.path.exists, paths))
+    return _touch_slot(folder).python, list(map(os.path.exists, paths))
 
 
 def start(folder: str, launch: str, python: str, mem: int | None) -> None:
-    place = _place(folder)
-    place.python, place.mem = python, mem
-    place.launch = Launch(*json.loads(launch))
+    slot = _touch_slot(folder)
+    slot.python, slot.mem = python, mem
+    slot.launch = Launch(*json.loads(launch))
 
 
-def news(folder: str, positions: list[int], grace: float | None) -> tuple[list[tuple[int, bytes]], bytes | None]:
+def poll(folder: str, positions: list[int], grace: float | None) -> tuple[list[tuple[int, bytes]], bytes | None]:
     """What each log has past its position, and the record once nothing is left in them. ``grace`` orders a stop."""
-    place = _place(folder)
-    assert place.launch
-    place.stop, report = None if grace is None else Stop(grace), place.report
-    logs = zip((place.launch.stdout, place.launch.stderr), positions)
+    slot = _touch_slot(folder)
+    assert slot.launch
+    slot.stop, report = None if grace is None else Stop(grace), slot.report
+    logs = zip((slot.launch.stdout, slot.launch.stderr), positions)
     pieces = [log_rotation.read(log, position, PIECE) for log, position in logs]
     return pieces, None if any(len(data) == PIECE for _, data in pieces) else report
 
 
-def listing(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
+def list_files(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
     """The size, time and mode of each file, link and folder beneath ``top``."""
     found = {}
-    for parent, folders, names in os.walk(os.path.join(_place(folder).folder, top)):
+    for parent, folders, names in os.walk(os.path.join(_touch_slot(folder).folder, top)):
         for path in (os.path.join(parent, name) for name in (*folders, *names)):
             with contextlib.suppress(OSError):
                 if stat.S_IFMT((file := os.lstat(path)).st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
@@ -198,7 +198,7 @@ def listing(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
 def get(folder: str, name: str, offset: int) -> tuple[bytes, int] | None:
     """With the file's time. None if it has gone."""
     try:
-        if os.path.islink(path := os.path.join(_place(folder).folder, name)):
+        if os.path.islink(path := os.path.join(_touch_slot(folder).folder, name)):
             return os.fsencode(os.readlink(path)), 0
         with open(path, "rb") as file:
             return os.pread(file.fileno(), PIECE, offset), os.fstat(file.fileno()).st_mtime_ns
@@ -206,5 +206,5 @@ def get(folder: str, name: str, offset: int) -> tuple[bytes, int] | None:
         return None
 
 
-def leave(folder: str) -> None:
-    _place(folder).is_left = True
+def release(folder: str) -> None:
+    _touch_slot(folder).is_released = True

@@ -24,7 +24,7 @@ _FOLDER, _LOCK = "checkpoints", ".lock"
 _NAME = r"([0-9]+)(?:-step-(-?[0-9]+))?\.pkl"
 
 
-class _Saved(NamedTuple):
+class _Checkpoint(NamedTuple):
     serial: int
     step: int | None
     path: Path
@@ -40,20 +40,20 @@ def save(job: Path, value: object, step: SupportsIndex | None) -> Path:
     with contextlib.ExitStack() as stack:
         stack.callback(draft.unlink, missing_ok=True)
         with locks.held(folder / _LOCK):
-            _remove_dead_drafts(folder)
+            _remove_abandoned_drafts(folder)
             file = stack.enter_context(open(draft, "xb"))
             fcntl.flock(file, fcntl.LOCK_EX)
         _dump(value, file)
         file.flush()
         os.fsync(file.fileno())
         with locks.held(folder / _LOCK):
-            return _commit(draft, number)
+            return _publish(draft, number)
 
 
 def load(job: Path, step: SupportsIndex | None) -> Any:
     number = steps.whole(step)
     folder = job / _FOLDER
-    found: list[_Saved] = []
+    found: list[_Checkpoint] = []
     with contextlib.ExitStack() as stack:
         file = None
         if folder.is_dir():
@@ -81,7 +81,7 @@ def _dump(value: object, file: BinaryIO) -> None:
         try:
             pickles.import_cloudpickle()
         except ImportError:
-            raise _refusal(error, "install cloudpickle, or leave that part out") from error
+            raise _pickling_error(error, "install cloudpickle, or leave that part out") from error
     file.seek(0)
     file.truncate()
     try:
@@ -90,14 +90,14 @@ def _dump(value: object, file: BinaryIO) -> None:
         cause = error.__cause__ or error
         if not isinstance(cause, Exception):  # Ctrl-C, or a signal handler's sys.exit
             raise cause from None
-        raise _refusal(cause, "leave that part out") from cause
+        raise _pickling_error(cause, "leave that part out") from cause
 
 
-def _refusal(cause: Exception, way_out: str) -> pickle.PicklingError:
-    return pickle.PicklingError(f"the checkpoint cannot be pickled: {type(cause).__name__}: {cause}; {way_out}")
+def _pickling_error(cause: Exception, remedy: str) -> pickle.PicklingError:
+    return pickle.PicklingError(f"the checkpoint cannot be pickled: {type(cause).__name__}: {cause}; {remedy}")
 
 
-def _commit(draft: Path, step: int | None) -> Path:
+def _publish(draft: Path, step: int | None) -> Path:
     folder = draft.parent
     earlier = _newest_first(folder)
     serial = earlier[0].serial + 1 if earlier else 1
@@ -113,13 +113,13 @@ def _commit(draft: Path, step: int | None) -> Path:
     return path
 
 
-def _newest_first(folder: Path) -> list[_Saved]:
+def _newest_first(folder: Path) -> list[_Checkpoint]:
     names = filter(None, (re.fullmatch(_NAME, name) for name in os.listdir(folder)))
-    found = (_Saved(int(name[1]), int(name[2]) if name[2] else None, folder / name[0]) for name in names)
+    found = (_Checkpoint(int(name[1]), int(name[2]) if name[2] else None, folder / name[0]) for name in names)
     return sorted(found, key=lambda saved: saved.serial, reverse=True)
 
 
-def _remove_dead_drafts(folder: Path) -> None:
+def _remove_abandoned_drafts(folder: Path) -> None:
     for draft in folder.glob(".*.new"):
         with contextlib.suppress(OSError), open(draft, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-_IMPORTER = os.getpid()
+_IMPORTING_PID = os.getpid()
 
 
 def folder() -> Path:
@@ -31,16 +31,16 @@ def attempt() -> int | None:
     return int(os.environ.get("SPOOL_ATTEMPT") or 1) if os.environ.get("SPOOL_JOB_DIR") else None
 
 
-def run() -> str:
+def run_identity() -> str:
     """What the processes of one attempt have in common. Outside a job, workers count with their parent."""
     if number := attempt():
         return f"job {os.environ.get('SPOOL_JOB_ID')} attempt {number}"
     parent = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)()
-    return _process(parent.pid if parent else _IMPORTER)
+    return _process_identity(parent.pid if parent else _IMPORTING_PID)
 
 
 @functools.cache
-def _process(pid: int) -> str:
+def _process_identity(pid: int) -> str:
     """With its start time, since a container gives every run the same pid."""
     from ..system import procfs  # a job does not pay for it
 

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from . import csv_cells, job_folder
 
 
-class _Files(logging.Handler):
+class _JobLogHandler(logging.Handler):
     """Opens them for each record, so that it follows the job's folder and holds nothing across a fork."""
 
     def __init__(self) -> None:
@@ -35,14 +35,14 @@ class _Files(logging.Handler):
         return ("\n    ".join(map(csv_cells.printable, text.rstrip("\n").split("\n"))) + "\n").encode()
 
 
-_FILES = _Files()
+_HANDLER = _JobLogHandler()
 
 
 def attach(name: str | None) -> logging.Logger:
     logger = logging.getLogger(name)
-    if _FILES not in logger.handlers:
+    if _HANDLER not in logger.handlers:
         unset = logging.WARNING if logger is logging.getLogger() else logging.NOTSET
         if logger.level == unset and logger.getEffectiveLevel() > logging.INFO:
             logger.setLevel(logging.INFO)
-        logger.addHandler(_FILES)
+        logger.addHandler(_HANDLER)
     return logger

@@ -20,19 +20,19 @@ _FILE, _LOCK = "metrics.csv", ".metrics.csv.lock"
 _COPIED = "\tcopied"  # no column's name has a tab
 
 
-class _Notes:
+class _AttemptState:
     """The lock file's lines: the attempt's number and whose it is, then what that attempt has done."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         file.seek(0)
-        data, run = file.read(), job_folder.run()
+        data, run = file.read(), job_folder.run_identity()
         self._size = data.rfind(b"\n") + 1
         first, *lines = data[: self._size].decode(errors="replace").split("\n")
-        number, _, whose = first.partition(" ")
+        number, _, owner = first.partition(" ")
         self.attempt = int(number) if number.isdecimal() else 0
         self.done = set(lines[:-1])
-        if whose != run:
+        if owner != run:
             self.attempt, self.done, self._size = job_folder.attempt() or self.attempt + 1, set(), 0
             self.add(f"{self.attempt} {run}")
 
@@ -51,15 +51,15 @@ def log(job: Path, step: SupportsIndex | None, values: Mapping[str, object]) -> 
         return
     path = job / _FILE
     with locks.held(job / _LOCK) as lock:
-        notes, ends = _Notes(lock), metrics_table.ends(path)
+        state, ends = _AttemptState(lock), metrics_table.ends(path)
         if ends.header and ends.header[0] != "step":
             raise ValueError(f"{path} is not log_metrics's own, since its first column is not step; rename it")
         if number is None:
             number = _next_step(path, ends.last)
-        fresh = [name for name in new if name not in notes.done]
-        if fresh or not new.keys() <= set(ends.header):
-            _make_way(path, number, list(new), notes)
-            notes.add(*fresh)  # before the row, or a kill here would let another worker cut it
+        first_logged = [name for name in new if name not in state.done]
+        if first_logged or not new.keys() <= set(ends.header):
+            _prepare_table(path, number, list(new), state)
+            state.add(*first_logged)  # before the row, or a kill here would let another worker cut it
             ends = metrics_table.ends(path)
         merges = _step(ends.last) == number
         row = dict(zip(ends.header, ends.last)) if merges else {"step": str(number)}
@@ -93,11 +93,11 @@ def _next_step(path: Path, last: metrics_table.Row) -> int:
     return step + 1
 
 
-def _make_way(path: Path, step: int, names: list[str], notes: _Notes) -> None:
+def _prepare_table(path: Path, step: int, names: list[str], state: _AttemptState) -> None:
     """Add the columns that are missing, and cut what earlier attempts logged from ``step`` on."""
     header, *rows = before = metrics_table.rows(path) or [["step"]]
     wider = header + [name for name in names if name not in header]
-    stale = {wider.index(name) for name in names if name not in notes.done}
+    stale = {wider.index(name) for name in names if name not in state.done}
     after, has_cut = [wider], False
     for row in rows:
         row = row + [""] * (len(wider) - len(row))
@@ -106,11 +106,11 @@ def _make_way(path: Path, step: int, names: list[str], notes: _Notes) -> None:
             if not any(row[1:]):
                 continue
         after.append(row)
-    if has_cut and _COPIED not in notes.done:
-        earlier = path.parent / "attempts" / str(notes.attempt - 1)
+    if has_cut and _COPIED not in state.done:
+        earlier = path.parent / "attempts" / str(state.attempt - 1)
         earlier.mkdir(parents=True, exist_ok=True)
         metrics_table.rewrite(earlier / _FILE, before)
-        notes.add(_COPIED)
+        state.add(_COPIED)
     if has_cut or wider != header:
         metrics_table.rewrite(path, after)
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from ..protocol import Cgroup, Launch
 
-_PIECE, _DESCRIPTOR = 1 << 16, 4
+_READ_SIZE, _DESCRIPTOR_SIZE = 1 << 16, 4
 _CGROUP = Launch._fields.index("cgroup")
 
 
-def is_quiet(channel: _socket.socket, seconds: float) -> bool:
+def stays_idle(channel: _socket.socket, seconds: float) -> bool:
     poller = select.poll()
     poller.register(channel, select.POLLIN)
     return not poller.poll(seconds * 1000)
@@ -24,10 +24,10 @@ def is_quiet(channel: _socket.socket, seconds: float) -> bool:
 def receive(channel: _socket.socket) -> tuple[bytes, int] | None:
     """None once the other end has gone."""
     try:
-        data, attached, _, _ = channel.recvmsg(_PIECE, _socket.CMSG_LEN(_DESCRIPTOR), _socket.MSG_CMSG_CLOEXEC)
+        data, attached, _, _ = channel.recvmsg(_READ_SIZE, _socket.CMSG_LEN(_DESCRIPTOR_SIZE), _socket.MSG_CMSG_CLOEXEC)
         parts = [data]
         while data and not data.endswith(b"\n"):
-            data = channel.recv(_PIECE)
+            data = channel.recv(_READ_SIZE)
             parts.append(data)
     except ConnectionError:
         return None
@@ -35,12 +35,12 @@ def receive(channel: _socket.socket) -> tuple[bytes, int] | None:
 
 
 def send(channel: _socket.socket, line: bytes, record: int) -> None:
-    attached = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, record.to_bytes(_DESCRIPTOR, sys.byteorder)
+    attached = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, record.to_bytes(_DESCRIPTOR_SIZE, sys.byteorder)
     if rest := line[channel.sendmsg([line], [attached]) :]:
         channel.sendall(rest)
 
 
-def launch_in(line: bytes) -> Launch:
+def parse_launch(line: bytes) -> Launch:
     fields = json.loads(line.decode())
     if sys.getfilesystemencoding() != "utf-8":
         fields = _in_own_encoding(fields)

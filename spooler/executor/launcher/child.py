@@ -33,7 +33,7 @@ def become_job(launch: Launch, record: int) -> None:
         confine(launch.cgroup, launch.cores)
         kernel_files.try_write("/proc/self", "oom_score_adj", OOM_SCORE)
         if launch.is_tied:
-            tie_to_launcher(True)
+            die_with_launcher(True)
         _set_signal_mask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
         _open_streams(launch, record)
@@ -44,14 +44,14 @@ def become_job(launch: Launch, record: int) -> None:
         _fail(record, "cannot_start", f"could not start: {error}", 126)
 
 
-def stand_apart() -> None:
+def detach_from_launcher() -> None:
     """From the launcher's signals and its socket, whose closing must tell the daemon of the launcher's death."""
     os.setsid()
     _redirect(os.devnull, os.O_RDWR, 0, 2)
     _set_signal_mask(signal.SIG_SETMASK, ())
 
 
-def tie_to_launcher(is_tied: bool) -> None:
+def die_with_launcher(is_tied: bool) -> None:
     """While it is tied, this process is killed by its launcher's death."""
     prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL if is_tied else 0))
 
@@ -105,8 +105,8 @@ def _exec(launch: Launch, record: int) -> NoReturn:
             # No #! line: a shell would read it as a script, so let one.
             os.execvpe("bash", ["bash", "-c", 'exec "$0" "$@"', *launch.argv], launch.env)
     except (FileNotFoundError, NotADirectoryError):
-        places = [""] if "/" in program else os.get_exec_path(launch.env)
-        if any(os.path.isfile(os.path.join(place, program)) for place in places):
+        folders = [""] if "/" in program else os.get_exec_path(launch.env)
+        if any(os.path.isfile(os.path.join(folder, program)) for folder in folders):
             _fail(record, "missing_command", f"{program}: the interpreter on its #! line was not found", 127)
         hint = f"; write ./{program} for the file of that name" if os.path.isfile(program) else ""
         hint = hint or ("; give a shell line to bash -c" if " " in program and "/" not in program.split()[0] else "")

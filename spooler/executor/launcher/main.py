@@ -22,37 +22,37 @@ from ..protocol import Launch, Verdict
 from ..system import cgroup, disk, kernel_files, log_rotation, procfs
 from . import channel, child, monitor
 from .monitor import Monitor
-from .prefork import Standby
+from .prefork import Prefork
 from .spawn import Spawner
 
 if TYPE_CHECKING:
-    from ..call.process import Program
+    from ..call.process import CallProcess
 
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
-_STANDBY_AFTER = 0.005  # until then the daemon, which is on our core, is telling of the last call
+_PREFORK_DELAY = 0.005  # until then the daemon, which is on our core, is telling of the last call
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(arguments: list[str]) -> None:
     """With the folder of a cloudpickle to fall back on, and modules to preload, it runs functions; else commands."""
-    _take_signals()
+    _reset_signals()
     if child.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
     own_name = kernel_files.read("/proc/self", "comm")
     kernel_files.try_write("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"
     if arguments:
-        from ..call.process import rehearse, warm_up
+        from ..call.process import prepare_launcher, run_dummy_call
 
-        warm_up(arguments[0], arguments[1:])
-    launcher = _Launcher(rehearse if arguments else None)
+        prepare_launcher(arguments[0], arguments[1:])
+    launcher = _Launcher(run_dummy_call if arguments else None)
     gc.freeze()
-    program = launcher.serve()
+    call = launcher.serve()
     # Only a function's process gets here, with none of the launcher's loop left on its stack.
     kernel_files.try_write("/proc/self", "comm", own_name)
-    program.run()
+    call.run()
 
 
-def _take_signals() -> None:
+def _reset_signals() -> None:
     """Undo what was inherited (nohup's ignored HUP, say), and receive signals only by asking for them."""
     signal.pthread_sigmask(signal.SIG_SETMASK, monitor.SIGNALS)
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
@@ -61,100 +61,100 @@ def _take_signals() -> None:
 
 
 class _Launcher:
-    def __init__(self, rehearse: Callable[[], object] | None) -> None:
+    def __init__(self, run_dummy_call: Callable[[], object] | None) -> None:
         identity = procfs.identify(os.getpid())
         self._packages = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
-        self._installation = _stamps(self._packages)
-        self._claim = protocol.line(launcher=identity)
+        self._installation = _change_times(self._packages)
+        self._launcher_line = protocol.line(launcher=identity)
         self._channel = _socket.socket(fileno=0)
         self._open_files = 0
         self._cores = list(os.sched_getaffinity(0))
         self._spawner = Spawner(identity, self._cores)
-        self._rehearse = rehearse
-        self._standby = Standby()
+        self._run_dummy_call = run_dummy_call
+        self._prefork = Prefork()
 
-    def serve(self) -> Program:
+    def serve(self) -> CallProcess:
         """This and the methods that it calls return a program only in a function's process."""
         while message := channel.receive(self._channel):
-            if _stamps(self._packages) != self._installation:
-                self._standby.dismiss()
+            if _change_times(self._packages) != self._installation:
+                self._prefork.discard()
                 sys.exit("packages were installed after this launcher started")  # the daemon starts another
-            if program := self._see_through(*message):
+            if call := self._supervise(*message):
                 self._channel.detach()
-                return program
-        self._standby.dismiss()
+                return call
+        self._prefork.discard()
         sys.exit(0)
 
-    def _see_through(self, line: bytes, record: int) -> Program | None:
+    def _supervise(self, line: bytes, record: int) -> CallProcess | None:
         with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
-            os.write(record, self._claim)
-        is_due = not protocol.stop_in(record)
-        standby = self._standby.take(line, record) if is_due else None
-        launch = channel.launch_in(line)
-        ending = Monitor(standby, record, launch, self._cores).wait() if standby else None
+            os.write(record, self._launcher_line)
+        may_start = not protocol.stop_in(record)
+        preforked = self._prefork.hand_over(line, record) if may_start else None
+        launch = channel.parse_launch(line)
+        ending = Monitor(preforked, record, launch, self._cores).wait() if preforked else None
         if ending and not ending.stopped and not protocol.read(record).started:
             ending = None  # the standby died before anything of the user's ran, so nothing can run twice
-        if is_due and not ending:
-            program = self._prepare(launch)
+        if may_start and not ending:
+            call = self._prepare(launch)
             if not (pid := self._spawner.start(launch, record) or os.fork()):
                 child.become_job(launch, record)
-                return program
+                return call
             ending = Monitor(pid, record, launch, self._cores).wait()
         if ending:
-            _write_down(launch, record, ending)
+            _record_ending(launch, record, ending)
         if launch.cgroup:
             cgroup.remove(launch.cgroup)
         os.close(record)
         try:
             os.write(0, protocol.DONE)
         except OSError:
-            self._standby.dismiss()
+            self._prefork.discard()
             sys.exit(0)
-        return self._fork_standby() if launch.is_lone else None
+        return self._prefork_next_call() if launch.is_lone else None
 
-    def _fork_standby(self) -> Program | None:
-        if not self._rehearse or not channel.is_quiet(self._channel, _STANDBY_AFTER):
+    def _prefork_next_call(self) -> CallProcess | None:
+        if not self._run_dummy_call or not channel.stays_idle(self._channel, _PREFORK_DELAY):
             return None
-        if not (message := self._standby.fork(self._rehearse)):
+        if not (message := self._prefork.fork(self._run_dummy_call)):
             return None
         line, record = message
-        program = self._prepare(launch := channel.launch_in(line))
+        call = self._prepare(launch := channel.parse_launch(line))
         child.become_job(launch, record)
-        return program
+        return call
 
-    def _prepare(self, launch: Launch) -> Program | None:
+    def _prepare(self, launch: Launch) -> CallProcess | None:
         """What the job can inherit."""
         if self._open_files != launch.open_files:  # the daemon raised its own
             self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
-        monitor.move_to(launch.cores or self._cores)  # a short job is then over without a change of core
+        monitor.move_to_cores(launch.cores or self._cores)  # a short job is then over without a change of core
         if not launch.call:
             return None
-        from ..call.process import Program  # a launcher of commands does without
+        from ..call.process import CallProcess  # a launcher of commands does without
 
-        _forget_verdict(launch)
-        return Program(launch)
+        _remove_verdict_file(launch)
+        return CallProcess(launch)
 
 
-def _stamps(paths: list[str]) -> list[int]:
+def _change_times(paths: list[str]) -> list[int]:
     """They change when a newly started interpreter might see other packages than this one does."""
     try:
         return [os.stat(path).st_ctime_ns for path in paths]
     except OSError:
-        return _stamps(list(filter(os.path.exists, paths)))
+        return _change_times(list(filter(os.path.exists, paths)))
 
 
-def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
+def _record_ending(launch: Launch, record: int, ending: protocol.Ending) -> None:
     for path in (launch.stdout, launch.stderr):
         disk.sync(path)
     fields: dict[str, object] = {}
-    left = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
-    verdict = left.verdict
-    if launch.relay and left.ending:  # how it ended on its worker
-        stopped = ending.stopped or left.ending.stopped
-        if left.ending.interrupted:  # even an exit code of 0 may only mean that it heeded the TERM
+    reported = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
+    verdict = reported.verdict
+    if launch.relay and reported.ending:  # how it ended on its worker
+        stopped = ending.stopped or reported.ending.stopped
+        if reported.ending.interrupted:  # even an exit code of 0 may only mean that it heeded the TERM
             verdict = Verdict(False, protocol.WORKER_DIED, "its Dask worker was shut down under it")
-        ending = left.ending._replace(time=ending.time, stopped=stopped, interrupted=ending.interrupted)
+        ending = reported.ending._replace(time=ending.time, stopped=stopped, interrupted=ending.interrupted)
     elif launch.relay:
         ending = ending._replace(exit_code=None, signal=None, cpu_seconds=0, peak_mem=0)
         verdict = verdict if verdict and not verdict.ok else Verdict(False, protocol.RELAY_DIED, _RELAY_DIED)
@@ -162,16 +162,16 @@ def _write_down(launch: Launch, record: int, ending: protocol.Ending) -> None:
         fields["verdict"] = verdict
     elif ending.exit_code:
         log = launch.stdout if launch.output else launch.stderr
-        words = _tail(log, max(0, -log_rotation.offset(log))).rstrip().rpartition(b"\n")[2]
-        ending = ending._replace(last_words=words.decode("utf-8", "replace")[:300])
+        last_line = _tail(log, max(0, -log_rotation.offset(log))).rstrip().rpartition(b"\n")[2]
+        ending = ending._replace(last_words=last_line.decode("utf-8", "replace")[:300])
     disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
-    if not monitor.is_daemon_there():
+    if not monitor.is_daemon_connected():
         os.fsync(record)  # otherwise the ledger is about to make it durable
     if launch.call:
-        _forget_verdict(launch)
+        _remove_verdict_file(launch)
 
 
-def _forget_verdict(launch: Launch) -> None:
+def _remove_verdict_file(launch: Launch) -> None:
     with contextlib.suppress(OSError):
         os.unlink(launch.verdict)
 

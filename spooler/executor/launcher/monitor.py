@@ -19,7 +19,7 @@ _SHUTDOWN_WINDOW = 300.0
 _SHORTEST_POLL, _LONGEST_POLL, _QUIET_POLL = 0.05, 2.0, 4.0
 
 
-def is_daemon_there() -> bool:
+def is_daemon_connected() -> bool:
     try:
         os.write(0, b"")
     except OSError:
@@ -27,7 +27,7 @@ def is_daemon_there() -> bool:
     return True
 
 
-def move_to(cores: list[int]) -> None:
+def move_to_cores(cores: list[int]) -> None:
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, cores)
 
@@ -46,7 +46,7 @@ class Monitor:
         self._poll_at = time.monotonic() + self._poll_every
         self._log_sizes = 0
         self._rotated: set[str] = set()
-        self._termed = self._was_out_of_memory = False
+        self._has_sent_term = self._was_out_of_memory = False
         self._may_fetch = bool(launch.relay)
         self._order: protocol.Stop | None = None
         self._stopped = ""
@@ -59,7 +59,7 @@ class Monitor:
         """Return once no process of the job is left."""
         while self._reap():
             self._read_orders()
-            self._do_what_is_due()
+            self._run_due_timers()
             pause = min(self._deadline, self._term_at, self._kill_at, self._poll_at) - time.monotonic()
             received = signal.sigtimedwait(SIGNALS, max(pause, 0.0))
             if received and received.si_signo == signal.SIGTERM:
@@ -98,7 +98,7 @@ class Monitor:
             self._largest_process = max(self._largest_process, usage.ru_maxrss * 1024)
             if pid == self._pid and self._wait_status is None:
                 self._wait_status = wait_status
-                self._end_tree(_LINGER, self._launch.grace)
+                self._schedule_signals(_LINGER, self._launch.grace)
 
     def _read_orders(self) -> None:
         """At every waking, since a daemon may die between writing an order and signalling."""
@@ -110,14 +110,14 @@ class Monitor:
         if self._wait_status is None:
             self._stopped = self._stopped or why
         self._kill_at = min(self._kill_at, time.monotonic() + grace)  # a second order may shorten the grace
-        self._end_tree(0, grace)
+        self._schedule_signals(0, grace)
 
-    def _end_tree(self, delay: float, grace: float) -> None:
-        if not self._termed:
+    def _schedule_signals(self, delay: float, grace: float) -> None:
+        if not self._has_sent_term:
             self._term_at = min(self._term_at, time.monotonic() + delay)
             self._kill_at = min(self._kill_at, self._term_at + grace)
 
-    def _do_what_is_due(self) -> None:
+    def _run_due_timers(self) -> None:
         if time.monotonic() >= self._deadline:
             self._deadline = math.inf
             if not self._stopped:
@@ -128,9 +128,9 @@ class Monitor:
             if now < self._kill_at:
                 procfs.send(pids, signal.SIGTERM, signal.SIGCONT)  # a suspended process cannot act on TERM
             self._leftovers = 0 if self._wait_status is None else len(pids)
-            self._term_at, self._termed = math.inf, True
+            self._term_at, self._has_sent_term = math.inf, True
         if now >= self._kill_at and self._may_fetch and self._wait_status is None:
-            procfs.send([self._pid], protocol.KILL_THERE)
+            procfs.send([self._pid], protocol.KILL_REMOTE_SIGNAL)
             self._may_fetch, self._kill_at = False, now + protocol.TO_FETCH
         if now >= self._kill_at:
             if self._group:
@@ -138,11 +138,11 @@ class Monitor:
             procfs.send(procfs.descendants(os.getpid()), signal.SIGKILL)
             self._kill_at = now + 0.1  # again, for those that were forked meanwhile
         if now >= self._poll_at:
-            move_to(self._own_cores)  # out of the way of a job that may keep its cores busy
+            move_to_cores(self._own_cores)  # out of the way of a job that may keep its cores busy
             self._poll()
 
     def _poll(self, is_over: bool = False) -> None:
-        if self._launch.is_tied and not is_daemon_there():
+        if self._launch.is_tied and not is_daemon_connected():
             self._stop(protocol.CANCELLED, 0)
         if self._group and self._memory:
             if not is_over:  # the last sample is taken with the peak

@@ -15,13 +15,13 @@ from typing import Callable
 from . import channel, child
 
 
-class Standby:
+class Prefork:
     def __init__(self) -> None:
         self._waiting: tuple[int, _socket.socket] | None = None
 
-    def fork(self, rehearse: Callable[[], object]) -> tuple[bytes, int] | None:
+    def fork(self, run_dummy_call: Callable[[], object]) -> tuple[bytes, int] | None:
         """Returns None in the launcher; and in the standby, once it has them, a launch and its record."""
-        self.dismiss()
+        self.discard()
         ours, theirs = _socket.socketpair()
         try:
             pid = os.fork()
@@ -36,18 +36,18 @@ class Standby:
         message = None
         try:
             ours.close()
-            child.tie_to_launcher(True)  # if suspended, it would keep the lock of a record that waits in its socket
-            child.stand_apart()
-            rehearse()  # copies the pages that a call writes to
+            child.die_with_launcher(True)  # if suspended, it would keep the lock of a record that waits in its socket
+            child.detach_from_launcher()
+            run_dummy_call()  # copies the pages that a call writes to
             message = channel.receive(theirs)
             theirs.close()
-            child.tie_to_launcher(False)
+            child.die_with_launcher(False)
         finally:
             if not message:
                 os._exit(0)
         return message
 
-    def take(self, line: bytes, record: int) -> int | None:
+    def hand_over(self, line: bytes, record: int) -> int | None:
         """The pid, for the caller to reap. Only the record tells whether it lived to begin."""
         if not self._waiting:
             return None
@@ -56,7 +56,7 @@ class Standby:
             channel.send(ours, line, record)
         return pid
 
-    def dismiss(self) -> None:
+    def discard(self) -> None:
         if self._waiting:
             (pid, ours), self._waiting = self._waiting, None
             ours.close()

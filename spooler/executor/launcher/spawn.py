@@ -29,11 +29,11 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 class Spawner:
     def __init__(self, launcher: Process | None, own_cores: Sequence[int]) -> None:
-        self._about_to = protocol.line(started=launcher)
+        self._provisional_start = protocol.line(started=launcher)
         self._own_cores = own_cores
         self._oom_score = kernel_files.read("/proc/self", "oom_score_adj")
         self._has_thread = False
-        self._orders: SimpleQueue[Callable[[], int | None]] = SimpleQueue()
+        self._requests: SimpleQueue[Callable[[], int | None]] = SimpleQueue()
         self._pids: SimpleQueue[int | None] = SimpleQueue()
 
     def start(self, launch: Launch, record: int) -> int | None:
@@ -47,10 +47,10 @@ class Spawner:
             for path in (launch.stdout, launch.stderr):
                 logs.append(os.open(path, child.APPEND | os.O_EXCL, 0o666))
             os.chdir(launch.cwd)
-            program = _find(launch.argv[0], launch.env.get("PATH", os.defpath))
+            program = _find_program(launch.argv[0], launch.env.get("PATH", os.defpath))
             kernel_files.write("/proc/self", "oom_score_adj", child.OOM_SCORE)
             # If the launcher dies before it knows the pid, it stands in for a first process that is gone.
-            if os.write(record, self._about_to) < len(self._about_to):
+            if os.write(record, self._provisional_start) < len(self._provisional_start):
                 return None
             pid = self._in_thread(lambda: _spawn(program, launch, logs, group, launch.cores or self._own_cores))
         except (OSError, RuntimeError):
@@ -69,27 +69,27 @@ class Spawner:
         if not self._has_thread:
             _thread.start_new_thread(self._serve, ())
             self._has_thread = True
-        self._orders.put(spawn)
+        self._requests.put(spawn)
         return self._pids.get()
 
     def _serve(self) -> None:
         try:
             while True:
-                self._pids.put(self._orders.get()())
+                self._pids.put(self._requests.get()())
         finally:
             os._exit(1)  # it is stuck in a job's cgroup; the daemon sees that job out
 
 
-def _ways_out(group: Cgroup) -> list[str]:
+def _parent_folders(group: Cgroup) -> list[str]:
     return [folder.rpartition("/")[0] for folder in cgroup.folders(group)]
 
 
 def _can_leave(group: Cgroup) -> bool:
-    return group.version == 1 and all(os.access(f"{folder}/tasks", os.W_OK) for folder in _ways_out(group))
+    return group.version == 1 and all(os.access(f"{folder}/tasks", os.W_OK) for folder in _parent_folders(group))
 
 
-def _find(program: str, path: str) -> str:
-    for candidate in [program] if "/" in program else (f"{place or '.'}/{program}" for place in path.split(":")):
+def _find_program(program: str, path: str) -> str:
+    for candidate in [program] if "/" in program else (f"{folder or '.'}/{program}" for folder in path.split(":")):
         if os.access(candidate, os.X_OK):
             return candidate
     raise FileNotFoundError(program)
@@ -112,5 +112,5 @@ def _spawn(program: str, launch: Launch, logs: list[int], group: Cgroup, cores: 
     except (OSError, ValueError, NotImplementedError):
         return None
     finally:
-        for folder in _ways_out(group):
+        for folder in _parent_folders(group):
             kernel_files.write(folder, "tasks", 0)

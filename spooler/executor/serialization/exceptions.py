@@ -44,7 +44,7 @@ def unpicklable(error: pickles.Unpicklable) -> tuple[Verdict, Exception]:
     return Verdict(False, "unpicklable_result", reason), pickle.PicklingError(reason)
 
 
-def report(error: Any, parsl: bool, is_told: bool = False) -> tuple[bytes, str | None]:
+def report(error: Any, parsl: bool, is_reported: bool = False) -> tuple[bytes, str | None]:
     """Print the traceback and pickle the exception. If a stand-in had to take its place, also say why."""
     if is_parsl_wrapper(error):
         error = error.get_exception()
@@ -53,9 +53,9 @@ def report(error: Any, parsl: bool, is_told: bool = False) -> tuple[bytes, str |
         frames = frames.tb_next
     if isinstance(error, ForeignCode):  # a class that the reader does not have
         error = RuntimeError(str(error))
-    text = error.remote_traceback if is_told else "".join(traceback.format_exception(type(error), error, frames))
+    text = error.remote_traceback if is_reported else "".join(traceback.format_exception(type(error), error, frames))
     with contextlib.suppress(Exception):  # the job may have closed it
-        sys.stderr.write("" if is_told else text)
+        sys.stderr.write("" if is_reported else text)
     try:
         return _pickle(error, text, frames, parsl), None
     except Exception as problem:

@@ -58,13 +58,13 @@ def load_from(file: BinaryIO, intercept: Intercept | None = None) -> Any:
         raise EOFError("the file is empty")
     if start not in _PARSL_HEADERS:
         file.seek(position)
-    unpickler = _guarded(((start in _PARSL_HEADERS and _dill()) or pickle).Unpickler)(file)
+    unpickler = _checking_unpickler(((start in _PARSL_HEADERS and _dill()) or pickle).Unpickler)(file)
     unpickler.intercept = intercept
     return unpickler.load()
 
 
 @functools.cache
-def _guarded(base: Any) -> Any:
+def _checking_unpickler(base: Any) -> Any:
     class Unpickler(base):  # type: ignore[misc]
         def find_class(self, module: str, name: str) -> Any:
             if module.startswith(_INSTALLED_AS):
@@ -75,7 +75,7 @@ def _guarded(base: Any) -> Any:
     return Unpickler
 
 
-class _Sink:
+class _ErrorTrackingFile:
     """Remembers whether it was the file that failed."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -101,7 +101,7 @@ def dump(value: object, file: BinaryIO, parsl: bool, reducer: Callable[[object],
                 return (reducer and reducer(found)) or inherited(found)
 
         base = Pickler
-    sink = _Sink(file)
+    sink = _ErrorTrackingFile(file)
     if parsl:
         sink.write(PARSL_DATA)
     try:

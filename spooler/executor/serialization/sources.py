@@ -61,11 +61,11 @@ def load_with(bundle: str, load: Callable[[], _T]) -> _T:
         path = os.path.join(bundle, SOURCES)
         if not os.path.exists(path) or os.lstat(path).st_uid != os.geteuid():
             raise
-    with Sources(path).as_last_resort():
+    with Sources(path).as_fallback():
         return load()
 
 
-class _Contents:
+class _Index:
     """All but the texts of the modules."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -73,8 +73,8 @@ class _Contents:
         if header["format"] > FORMAT:
             raise ValueError("the sources were saved by a newer Spooler; upgrade this one, or submit the job again")
         self.python, self.before, self.after = header["python"], header["before"], header["after"]
-        index = json.loads(file.readline())
-        self.files, self.named, self._start = index["files"], index["named"], file.tell()
+        table = json.loads(file.readline())
+        self.files, self.named, self._start = table["files"], table["named"], file.tell()
         self.shown = {path: entry for path in header["shown"] if (entry := _for_linecache(path, self.text(file, path)))}
 
     def text(self, file: BinaryIO, path: str) -> bytes:
@@ -83,19 +83,19 @@ class _Contents:
         return file.read(size)
 
 
-_last_read: dict[tuple[int, ...], _Contents] = {}
+_last_read: dict[tuple[int, ...], _Index] = {}
 """The tasks of a sweep share their file, so their launcher reads it once. Each new link to it changes its stamp."""
 
 
-def _contents_of(path: str) -> _Contents:
+def _index_of(path: str) -> _Index:
     found = os.stat(path)
     if not stat.S_ISREG(found.st_mode):
         raise ValueError(f"{path} is not a regular file")
-    if not (contents := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns))):
+    if not (index := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns))):
         _last_read.clear()
         with open(path, "rb") as file:
-            contents = _last_read[stamp] = _Contents(file)
-    return contents
+            index = _last_read[stamp] = _Index(file)
+    return index
 
 
 def _for_linecache(path: str, text: bytes) -> tuple[int, None, list[str], str] | None:
@@ -112,23 +112,23 @@ class Sources:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._contents = _contents_of(path)
+        self._index = _index_of(path)
 
     @property
     def python(self) -> str:
-        return str(self._contents.python)
+        return str(self._index.python)
 
     def install(self) -> None:
-        before, after = self._contents.before, self._contents.after
+        before, after = self._index.before, self._index.after
         known = [entry for entry in sys.path if entry not in after]
         sys.path[:] = dict.fromkeys([*before, *known, *after])
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
-        linecache.cache.update(self._contents.shown)
+        linecache.cache.update(self._index.shown)
 
     @contextlib.contextmanager
-    def as_last_resort(self) -> Iterator[None]:
+    def as_fallback(self) -> Iterator[None]:
         """For loading a result in a process that cannot import the project."""
-        finder = _LastResort(self, [*self._contents.before, *self._contents.after])
+        finder = _FallbackFinder(self, [*self._index.before, *self._index.after])
         sys.meta_path.append(finder)
         try:
             yield
@@ -136,15 +136,15 @@ class Sources:
             sys.meta_path.remove(finder)
 
     def text_of(self, path: str) -> bytes | None:
-        if path not in self._contents.files:
+        if path not in self._index.files:
             return None
         with open(self.path, "rb") as file:
-            return self._contents.text(file, path)
+            return self._index.text(file, path)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        files, entries = self._contents.files, list(sys.path if path is None else path)
-        if name in self._contents.named:
-            return self._spec(name, self._contents.named[name])
+        files, entries = self._index.files, list(sys.path if path is None else path)
+        if name in self._index.named:
+            return self._spec(name, self._index.named[name])
         stems = [f"{entry}/{name.rpartition('.')[2]}" for entry in entries] if files else []
         for position, stem in enumerate(stems):
             for file in filter(files.__contains__, (f"{stem}/__init__.py", f"{stem}.py")):
@@ -161,7 +161,7 @@ class Sources:
     @cached_property
     def _folders(self) -> set[str]:
         folders: set[str] = set()
-        for path in self._contents.files:
+        for path in self._index.files:
             while (path := os.path.dirname(path)) not in folders:
                 folders.add(path)
         return folders
@@ -170,7 +170,7 @@ class Sources:
         return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, self))
 
 
-class _LastResort:
+class _FallbackFinder:
     def __init__(self, sources: Sources, entries: list[str]) -> None:
         self._sources, self._entries = sources, entries
 

@@ -15,18 +15,18 @@ from typing import Any, BinaryIO, Callable
 
 FORMAT = 1
 _OFFSET = struct.Struct("<Q")
-_SMALL_PER_RECORD = 1000
+_SMALL_PER_BLOCK = 1000
 _SMALL_TEXT = 200
-_MOST_HEADER = 1 << 16
+_MAX_HEADER = 1 << 16
 
 
 def write(
     file: BinaryIO, axes: dict[str, Sequence[Any]], is_grid: bool, chunksize: int, dump: Callable[[object], None]
 ) -> None:
     """A grid's axes are keywords, in every combination. Otherwise they are positional, and go side by side."""
-    described, large_per_record = [], 1 if is_grid else chunksize
+    described, large_per_block = [], 1 if is_grid else chunksize
     for name, values in axes.items():
-        per = _SMALL_PER_RECORD if _are_small(values) else large_per_record
+        per = _SMALL_PER_BLOCK if _are_small(values) else large_per_block
         offsets = []
         for start in range(0, len(values), per):
             offsets.append(file.tell())
@@ -49,7 +49,7 @@ def _are_small(values: Sequence[Any]) -> bool:
 
 class Inputs:
     def __init__(self, file: BinaryIO, load: Callable[[BinaryIO], Any]) -> None:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - _MOST_HEADER))
+        file.seek(max(0, os.fstat(file.fileno()).st_size - _MAX_HEADER))
         header = json.loads(file.read().rpartition(b"\n")[2])
         if header["format"] > FORMAT:
             raise ValueError("the inputs were written by a newer Spooler; upgrade this one, or submit the job again")
@@ -58,7 +58,7 @@ class Inputs:
         self._file = file
         self._load = load
         self._axes = header["axes"]
-        self._records: dict[str, tuple[int, list[Any]]] = {}
+        self._blocks: dict[str, tuple[int, list[Any]]] = {}
         self.count: int = math.prod(axis["length"] for axis in self._axes[: None if self.is_grid else 1])
 
     def calls_of(self, task: int) -> range:
@@ -69,12 +69,12 @@ class Inputs:
         values = {}
         for axis in reversed(self._axes):
             call, index = divmod(call, axis["length"]) if self.is_grid else (call, call)
-            values[axis["name"]] = self._record(axis, index // axis["per"])[index % axis["per"]]
+            values[axis["name"]] = self._block(axis, index // axis["per"])[index % axis["per"]]
         return dict(reversed(values.items()))
 
-    def _record(self, axis: dict[str, Any], number: int) -> list[Any]:
-        if self._records.get(axis["name"], (None,))[0] != number:
+    def _block(self, axis: dict[str, Any], number: int) -> list[Any]:
+        if self._blocks.get(axis["name"], (None,))[0] != number:
             self._file.seek(axis["table"] + number * _OFFSET.size)
             self._file.seek(*_OFFSET.unpack(self._file.read(_OFFSET.size)))
-            self._records[axis["name"]] = number, self._load(self._file)
-        return self._records[axis["name"]][1]
+            self._blocks[axis["name"]] = number, self._load(self._file)
+        return self._blocks[axis["name"]][1]

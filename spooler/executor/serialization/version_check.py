@@ -23,13 +23,13 @@ class ForeignCode(RuntimeError):
 def guard(module: str, name: str, found: Any) -> Any:
     """What an unpickler should use for ``module.name``: cloudpickle's and dill's makers of code come back checked."""
     if name == "_create_code" and module.startswith("dill"):
-        return _Checked(found)
+        return _CheckedCodeType(found)
     if name == "_builtin_type" and "cloudpickle" in module:
-        return lambda kind: _Checked(types.CodeType) if kind == "CodeType" else found(kind)
+        return lambda kind: _CheckedCodeType(types.CodeType) if kind == "CodeType" else found(kind)
     return found
 
 
-class _Checked:
+class _CheckedCodeType:
     def __init__(self, make: Callable[..., types.CodeType]) -> None:
         self._make = make
 

@@ -71,7 +71,7 @@ def _keep_trying(write: Callable[[], _T], watching: str | None) -> _T:
         for _ in range(1200):
             time.sleep(_PAUSE)
             # Measured before the try, since room that comes just after a failure must count as more.
-            now = _room(watching) if watching else ()
+            now = _free_space(watching) if watching else ()
             if not room or any(new > old * 1.1 for new, old in zip(now, room)):
                 break
         room = now
@@ -82,7 +82,7 @@ def _keep_trying(write: Callable[[], _T], watching: str | None) -> _T:
                 raise
 
 
-def _room(folder: str) -> tuple[int, int]:
+def _free_space(folder: str) -> tuple[int, int]:
     found = os.statvfs(folder)
     return found.f_bavail, found.f_favail
 

@@ -48,10 +48,10 @@ def size(log: str) -> int:
 
 
 def _open(path: str, mode: str = "rb") -> BinaryIO:
-    return open(path, mode, buffering=0, opener=_open_with_care)  # type: ignore[return-value]
+    return open(path, mode, buffering=0, opener=_safe_opener)  # type: ignore[return-value]
 
 
-def _open_with_care(path: str, flags: int) -> int:
+def _safe_opener(path: str, flags: int) -> int:
     """Never waits for a FIFO's other end. In a daemon that has a user's rights, follows no link through /proc."""
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     if os.geteuid() != os.getuid():
