@@ -6,6 +6,7 @@ Outside a job the same code works on ``./spool-local``. Like the executor, this 
 
 from __future__ import annotations
 
+import operator
 import sys
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -33,18 +34,18 @@ def save_checkpoint(obj: object, step: SupportsIndex | None = None) -> Path:
     """Pickle ``obj`` into ``checkpoints/``, whole or not at all, and return the file. The newest three are kept."""
     folder = _job_folder.folder()
     _metrics.sync(folder)  # what came before a checkpoint is not logged again after a power cut
-    return _checkpoints.save(folder, obj, step)
+    return _checkpoints.save(folder, obj, _step_number(step))
 
 
 def load_checkpoint(step: SupportsIndex | None = None) -> Any:
     """What was saved last, or None if nothing was. With ``step``, that checkpoint, or FileNotFoundError."""
     _term.catch_if_mentioned(sys._getframe().f_back)
-    return _checkpoints.load(_job_folder.folder(), step)
+    return _checkpoints.load(_job_folder.folder(), _step_number(step))
 
 
 def log_metrics(step: SupportsIndex | None = None, **values: object) -> None:
     """Add a row to ``metrics.csv``. Left out, ``step`` is the last row's plus one."""
-    _metrics.log(_job_folder.folder(), step, values)
+    _metrics.log(_job_folder.folder(), _step_number(step), values)
 
 
 def logger(name: str | None = None) -> Logger:
@@ -52,6 +53,13 @@ def logger(name: str | None = None) -> Logger:
     from .executor.injob import joblog  # importing logging is slow, and registers hooks
 
     return joblog.attach(name)
+
+
+def _step_number(step: SupportsIndex | None) -> int | None:
+    try:
+        return None if step is None else int(operator.index(step))
+    except TypeError:
+        raise TypeError(f"step = {step!r:.80} is not an integer; count batches or epochs, or leave it out") from None
 
 
 def __dir__() -> list[str]:

@@ -12,11 +12,11 @@ import os
 import pickle
 import re
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, SupportsIndex
+from typing import Any, BinaryIO, NamedTuple
 
 from ..serialization import pickles
 from ..system import disk
-from . import locks, steps
+from . import locks
 
 _KEPT = 3
 
@@ -30,8 +30,7 @@ class _Checkpoint(NamedTuple):
     path: Path
 
 
-def save(job: Path, value: object, step: SupportsIndex | None) -> Path:
-    number = steps.whole(step)
+def save(job: Path, value: object, step: int | None) -> Path:
     folder = job / _FOLDER
     if not folder.is_dir():
         folder.mkdir(exist_ok=True)
@@ -47,11 +46,10 @@ def save(job: Path, value: object, step: SupportsIndex | None) -> Path:
         file.flush()
         os.fsync(file.fileno())
         with locks.held(folder / _LOCK):
-            return _publish(draft, number)
+            return _publish(draft, step)
 
 
-def load(job: Path, step: SupportsIndex | None) -> Any:
-    number = steps.whole(step)
+def load(job: Path, step: int | None) -> Any:
     folder = job / _FOLDER
     found: list[_Checkpoint] = []
     with contextlib.ExitStack() as stack:
@@ -59,15 +57,15 @@ def load(job: Path, step: SupportsIndex | None) -> Any:
         if folder.is_dir():
             with locks.held(folder / _LOCK):  # until the file is open, a save could remove it
                 found = _newest_first(folder)
-                if path := next((saved.path for saved in found if number in (None, saved.step)), None):
+                if path := next((saved.path for saved in found if step in (None, saved.step)), None):
                     file = stack.enter_context(open(path, "rb"))
         if file:
             return pickles.load_from(file)
-    if number is None:
+    if step is None:
         return None
     kept = ", ".join(map(str, sorted({saved.step for saved in found if saved.step is not None}))) or "none"
     raise FileNotFoundError(
-        f"{folder} has no checkpoint of step {number}; steps kept: {kept}; leave the step out for the latest"
+        f"{folder} has no checkpoint of step {step}; steps kept: {kept}; leave the step out for the latest"
     )
 
 

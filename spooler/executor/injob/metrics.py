@@ -11,10 +11,10 @@ import csv
 import io
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, SupportsIndex
+from typing import BinaryIO
 
 from ..system import disk
-from . import csv_cells, job_folder, locks, metrics_table, steps
+from . import csv_cells, job_folder, locks, metrics_table
 
 _FILE, _LOCK = "metrics.csv", ".metrics.csv.lock"
 _COPIED = "\tcopied"  # no column's name has a tab
@@ -44,8 +44,7 @@ class _AttemptState:
             data = data[self._file.write(data) :]
 
 
-def log(job: Path, step: SupportsIndex | None, values: Mapping[str, object]) -> None:
-    number = steps.whole(step)
+def log(job: Path, step: int | None, values: Mapping[str, object]) -> None:
     new = {metrics_table.quoted(csv_cells.cell(name)): _cell(name, value) for name, value in values.items()}
     if not new:
         return
@@ -54,15 +53,15 @@ def log(job: Path, step: SupportsIndex | None, values: Mapping[str, object]) -> 
         state, ends = _AttemptState(lock), metrics_table.ends(path)
         if ends.header and ends.header[0] != "step":
             raise ValueError(f"{path} is not log_metrics's own, since its first column is not step; rename it")
-        if number is None:
-            number = _next_step(path, ends.last)
+        if step is None:
+            step = _next_step(path, ends.last)
         first_logged = [name for name in new if name not in state.done]
         if first_logged or not new.keys() <= set(ends.header):
-            _prepare_table(path, number, list(new), state)
+            _prepare_table(path, step, list(new), state)
             state.add(*first_logged)  # before the row, or a kill here would let another worker cut it
             ends = metrics_table.ends(path)
-        merges = _step(ends.last) == number
-        row = dict(zip(ends.header, ends.last)) if merges else {"step": str(number)}
+        merges = _step(ends.last) == step
+        row = dict(zip(ends.header, ends.last)) if merges else {"step": str(step)}
         row.update((name, text) for name, text in new.items() if text)
         metrics_table.end_with(path, ends.start if merges else ends.end, [row.get(name, "") for name in ends.header])
 
