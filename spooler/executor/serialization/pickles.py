@@ -14,6 +14,8 @@ from . import version_check
 
 _INSTALLED_AS = "spooler.executor."
 _LOADED_AS = __name__.removesuffix("serialization.pickles")
+_MOVED = {"bytecode": "serialization.version_check"}
+"""Modules of the executor that a result from 0.1.0 can name, and where they are now."""
 PARSL_DATA = b"02\n"
 _PARSL_HEADERS = (b"C2\n", PARSL_DATA, b"01\n")
 
@@ -68,7 +70,8 @@ def _checking_unpickler(base: Any) -> Any:
     class Unpickler(base):  # type: ignore[misc]
         def find_class(self, module: str, name: str) -> Any:
             if module.startswith(_INSTALLED_AS):
-                module = _LOADED_AS + module.removeprefix(_INSTALLED_AS)
+                inner = module.removeprefix(_INSTALLED_AS)
+                module = _LOADED_AS + _MOVED.get(inner, inner)
             found = version_check.guard(module, name, super().find_class(module, name))
             return self.intercept(module, name, found) if self.intercept else found
 
