@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from spooler.model.errors import SpoolError
-from spooler.model.text import read_start
+from spooler.model.text import decode, read_start
 
 MARK = "SPOOL_MPI"
 """Lists the settings that the spool made, to tell them from the user's when a job submits another."""
@@ -51,5 +51,5 @@ def _set_by_user(environment: Mapping[str, str]) -> list[str]:
     for file in _FILES if environment.get("HOME", "").startswith("/") else ():
         if os.access(path := f"{environment['HOME']}/{file}", os.F_OK, effective_ids=True):
             with contextlib.suppress(OSError, SpoolError):
-                names += _IN_FILE.findall(read_start(Path(path), 1 << 16).decode(errors="replace"))
+                names += _IN_FILE.findall(decode(read_start(Path(path), 1 << 16)))
     return names

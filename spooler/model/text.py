@@ -11,6 +11,7 @@ from spooler.model.errors import SpoolError
 
 MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 
+_ESCAPE_OR_REPLACE = "spooler.escape_or_replace"
 _DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}"""
 
 
@@ -38,12 +39,39 @@ def _is_reachable_by_path(descriptor: int) -> bool:
 
 
 def decode(data: bytes) -> str:
-    """UTF-8 or UTF-16 with any line ending, as text with ``\\n``. Bytes that are neither become surrogates."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        text = data.decode("utf-8-sig", "surrogateescape")
-    text = text.replace("\r\n", "\n").replace("\n\ufeff", "\n")  # files that were joined keep their marks
+    """Turns a file that a user saved into text with ``\\n`` line endings. It accepts any bytes.
+
+    The file is UTF-8, unless a byte-order mark says UTF-16. Encoding the result as UTF-8 with ``surrogateescape``
+    always works.
+    """
+    import webencodings  # a plain submit does not pay for it
+
+    text, _ = webencodings.decode(data, "utf-8", _ESCAPE_OR_REPLACE)
+    return _normalize_line_breaks(text)
+
+
+def _escape_or_replace(error: UnicodeError) -> tuple[str, int]:
+    """A codec error handler that is ``surrogateescape`` for UTF-8 and ``replace`` for UTF-16.
+
+    Bytes that are not UTF-8 must survive, since they may be part of a file name. But ``surrogateescape`` raises on
+    bytes below 0x80, and broken UTF-16 has those: a read that stops at a limit can cut a character in two.
+
+    It decodes all the rest of the input at once. A call for each bad byte would let a large file hold up the daemon.
+    """
+    assert isinstance(error, UnicodeDecodeError)
+    errors = "surrogateescape" if error.encoding == "utf-8" else "replace"
+    return error.object[error.start :].decode(error.encoding, errors), len(error.object)
+
+
+codecs.register_error(_ESCAPE_OR_REPLACE, _escape_or_replace)
+
+
+def _normalize_line_breaks(text: str) -> str:
+    """Turns CRLF into LF, and a bare CR too if the text has no LF at all.
+
+    A byte-order mark right after an LF is dropped: joining two files leaves the second one's mark there.
+    """
+    text = text.replace("\r\n", "\n").replace("\n\ufeff", "\n")
     return text if "\n" in text else text.replace("\r", "\n")
 
 
