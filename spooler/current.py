@@ -1,7 +1,7 @@
-"""For code inside a job: its folder, checkpoints, metrics and logs, and whether it has been told to stop.
+"""The API for code inside a job: its folder, checkpoints, metrics and logs, and whether it has been told to stop.
 
-Outside a job the same code works on ``./spool-local``. Like the executor, this runs under the job's interpreter
-(Python 3.9 and newer) and needs only the standard library.
+Outside a job the same code works on ``./spool-local``. Like the executor, this runs under the job's interpreter (Python
+3.9 and newer) and needs only the standard library.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from .executor import term as _term
 
-# Under private names, or current.metrics and current.checkpoints would pass for part of the interface.
+# The names are private, so that current.metrics and current.checkpoints do not look like part of the interface.
 from .executor.injob import checkpoints as _checkpoints
 from .executor.injob import job_folder as _job_folder
 from .executor.injob import metrics as _metrics
@@ -27,29 +27,33 @@ dir: Path
 """The job's folder, which every attempt shares."""
 
 stopping: bool
-"""True once TERM has come. From its first reading in the main thread, TERM no longer ends the process."""
+"""True once SIGTERM has arrived. After the main thread has first read it, SIGTERM no longer ends the process."""
 
 
 def save_checkpoint(obj: object, step: SupportsIndex | None = None) -> Path:
     """Pickle ``obj`` into ``checkpoints/``, whole or not at all, and return the file. The newest three are kept."""
     folder = _job_folder.folder()
-    _metrics.sync(folder)  # what came before a checkpoint is not logged again after a power cut
+    # A job that resumes from this checkpoint after a power cut will not log the earlier rows again.
+    _metrics.sync(folder)
     return _checkpoints.save(folder, obj, _step_number(step))
 
 
 def load_checkpoint(step: SupportsIndex | None = None) -> Any:
-    """What was saved last, or None if nothing was. With ``step``, that checkpoint, or FileNotFoundError."""
+    """Return what was saved last, or None if nothing was.
+
+    With ``step``, return that step's checkpoint, or raise FileNotFoundError.
+    """
     _term.catch_if_mentioned(sys._getframe().f_back)
     return _checkpoints.load(_job_folder.folder(), _step_number(step))
 
 
 def log_metrics(step: SupportsIndex | None = None, **values: object) -> None:
-    """Add a row to ``metrics.csv``. Left out, ``step`` is the last row's plus one."""
+    """Add a row to ``metrics.csv``. If ``step`` is left out, it is the last row's plus one."""
     _metrics.log(_job_folder.folder(), _step_number(step), values)
 
 
 def logger(name: str | None = None) -> Logger:
-    """That logger, by default the root, now writing to the job's ``all.log`` and ``err.log`` too."""
+    """Return the named logger, by default the root, set up to write to the job's ``all.log`` and ``err.log`` too."""
     from .executor.injob import joblog  # importing logging is slow, and registers hooks
 
     return joblog.attach(name)

@@ -1,4 +1,7 @@
-"""``python -m spooler.executor MAP FUNCTION ARGUMENT RESULT``: one call, with no daemon."""
+"""Runs one call with no daemon: ``python -m spooler.executor MAP FUNCTION ARGUMENT RESULT``.
+
+It has the caller's rights and unpickles the files that the caller names. It exits with 0 if RESULT was written.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def main() -> None:
         sys.exit(f"spooler.executor: {files.result} is one of the inputs; name another RESULT")
     try:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(files.result)  # if this call dies, an earlier result must not pass for its own
+            os.unlink(files.result)  # if this call dies, an earlier result must not be taken for its own
         for path in (files.function, files.argument, os.path.dirname(files.result)):
             os.stat(path)
         if pid := os.fork():
@@ -33,8 +36,11 @@ def main() -> None:
 
 
 def _wait_and_exit(pid: int, result: str) -> NoReturn:
-    """The call has a process of its own, so that not even ``os._exit(0)`` can claim a result that is not there."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to both of us
+    """Waits for the call's process, and exits with 0 only if it wrote the result.
+
+    The call has a process of its own, so that not even ``os._exit(0)`` can report success without a result.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the call's process too
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: os.kill(pid, received))
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

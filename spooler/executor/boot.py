@@ -1,7 +1,10 @@
 """The script that the daemon runs to start a launcher: ``python boot.py [CLOUDPICKLE_FOLDER [MODULE...]]``.
 
-It loads this folder under a private name, so that none of the daemon's packages is put on a job's ``sys.path``.
-With ``--show`` first, it runs ``result_json.py`` for a client, and with ``--probe`` it looks at a Dask cluster.
+It runs with the rights of the job's owner. It loads this folder under a private name, so that none of the daemon's
+packages is put on a job's ``sys.path``. With ``--show`` first, it runs ``call/result_json.py`` for a client, and with
+``--probe`` it reports on a Dask cluster.
+
+A daemon from before an upgrade still runs this file, so its path and these forms of its arguments must not change.
 """
 
 import os

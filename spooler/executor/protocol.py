@@ -1,12 +1,13 @@
-"""What the daemon and a launcher tell each other.
+"""The messages between the daemon and a launcher.
 
 A ``Launch`` travels over the launcher's socket, as a list. During an upgrade a daemon starts launchers that are newer
 than itself, so a new field of it, or of its parts, goes last and has a default.
 
-Everything else goes through the attempt's **record**, which a later daemon must be able to read: a file of JSON lines,
-each with one field of ``Record``, that both sides append to.
+Everything else goes through the attempt's **record**, a file that both sides append to and that a later daemon must be
+able to read. Each line is a JSON object with fields of ``Record``. The job's owner can write to it, so ``parse``
+distrusts what it reads.
 
-The daemon locks the record before it books the start, and sends the locked descriptor along with the ``Launch``. The
+The daemon locks the record before it commits the start, and sends the locked descriptor along with the ``Launch``. The
 lock is therefore held without a gap until the attempt is over or its launcher is dead.
 """
 
@@ -21,16 +22,19 @@ FORMAT = 1
 ORDER_SIGNAL = signal.SIGUSR1
 """Tells a launcher to read its record again."""
 KILL_REMOTE_SIGNAL = signal.SIGUSR2
-"""Tells a relay that its job's grace is over. It then has ``TO_FETCH`` seconds for the job's last files."""
+"""Tells a relay that the grace period is over, so that it kills the job on the Dask worker."""
 TO_FETCH = 120.0
+"""How many seconds a relay has after ``KILL_REMOTE_SIGNAL`` to fetch the job's last files."""
 DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
 MAX_RECORD = 32 << 10
 WORKER_DIED, RELAY_DIED = "worker_died", "relay_died"
-"""Verdicts that mean that the attempt's fate is unknown."""
+"""The codes of verdicts which mean that nobody knows how the attempt ended."""
 
 
 class CallFiles(NamedTuple):
+    """The paths of a Python call's three input files, and of the file that receives its result."""
+
     map: str
     function: str
     argument: str
@@ -38,7 +42,10 @@ class CallFiles(NamedTuple):
 
 
 class Cgroup(NamedTuple):
-    """The folders that confine an attempt. Under v2 they are all one; a controller that is lacking has none."""
+    """The folders of an attempt's cgroup, one for each controller.
+
+    Under v2 they are all the same folder. A controller that is not available has None.
+    """
 
     version: int
     memory: str
@@ -50,16 +57,20 @@ class Cgroup(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """Everything that a launcher needs to run one attempt."""
+
     argv: list[str]
-    """Empty for a function."""
+    """The command. It is empty for a function."""
     call: list[str]
-    """The fields of ``CallFiles``; empty for a command."""
+    """The fields of ``CallFiles``. It is empty for a command."""
     task: int | None
     followed: dict[str, str]
+    """The folders of the dependencies whose results the function may take as arguments, by id and by ticket."""
     preload: list[str]
     verdict: str
+    """The path of the file in which a function's process, or a relay, leaves its ``Verdict``."""
     env: dict[str, str]
-    """All of a command's environment; for a function, what differs from its launcher's."""
+    """A command's whole environment. For a function, only the variables that differ from its launcher's."""
     cwd: str
     umask: int
     stdout: str
@@ -73,29 +84,32 @@ class Launch(NamedTuple):
     relay: dict[str, Any] | None = None
     """The fields of ``Relay``, for a job that runs on a Dask cluster."""
     is_tied: bool = False
-    """On a Dask worker: the job must not outlive whoever started its launcher."""
+    """True on a Dask worker, where the job must not outlive the process that started its launcher."""
     cgroup: Cgroup | None = None
     is_lone: bool = False
-    """Its owner has no other job waiting, so its launcher should have time to fork a standby."""
+    """True if the owner has no other job waiting, so that the launcher should have time to prefork afterwards."""
 
 
 class Relay(NamedTuple):
+    """What a relay needs, besides the ``Launch``, to run an attempt on a Dask cluster."""
+
     cluster: str
     needs: dict[str, int]
-    """As Dask's worker resources."""
+    """The job's request, as Dask worker resources."""
     priority: int
     argv: list[str]
     call: list[str]
     env: dict[str, str]
-    """What is added to the worker's own."""
+    """The variables to add to the worker's own environment."""
     cwd: str
     python: str
     is_python_chosen: bool
     time: float | None
     bundle: str
     accepted: float
+    """When the job was accepted. Newer files in a sweep's folder were left by its tasks, and are not sent."""
     note: str
-    """Where the relay says what it is waiting for."""
+    """The path of the progress file, in which the relay says what it is waiting for or where the job runs."""
 
 
 class Process(NamedTuple):
@@ -106,7 +120,7 @@ class Process(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What a job's own process says of how it went."""
+    """How an attempt went, as reported by the job's own process."""
 
     ok: bool
     code: str
@@ -117,23 +131,28 @@ CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", 
 
 
 class Stop(NamedTuple):
+    """An order to the launcher to stop the job: SIGTERM now, and SIGKILL after ``grace`` seconds."""
+
     grace: float
     why: str = CANCELLED
     found: int = 0
-    """How much the daemon's watch saw of what there is too much of."""
+    """If polling found the job over a limit, the amount that it measured."""
 
 
 class Ending(NamedTuple):
+    """How an attempt ended and what it used, as the launcher saw it once all of its processes were gone."""
+
     time: float
     exit_code: int | None
     signal: int | None
     cpu_seconds: float
     peak_mem: int
     stopped: str
-    """Why the job was made to end. Empty if it ended by itself."""
+    """Why the job was stopped. It is empty if the job ended by itself."""
     interrupted: bool
-    """The launcher got TERM shortly before, as all processes do at a shutdown."""
+    """True if the launcher got SIGTERM shortly before the end, as all processes do at a shutdown."""
     leftovers: int
+    """How many processes were still running after the job's first process had ended, and had to be stopped."""
     last_words: str
     """The last line of stderr, if the job failed."""
     forks_refused: bool = False
@@ -141,16 +160,18 @@ class Ending(NamedTuple):
 
 
 class Record(NamedTuple):
+    """The contents of an attempt's record. A field is None until a line has set it."""
+
     format: int | None = None
     boot: str | None = None
     cgroup: Cgroup | None = None
     spawned: Process | None = None
-    """What the daemon started, which may be a wrapper of the launcher."""
+    """The process that the daemon started, which may be a wrapper of the launcher."""
     launcher: Process | None = None
     sent: float | None = None
     """When the launcher was given the attempt, by the monotonic clock."""
     started: Process | None = None
-    """Written before anything of the user's runs."""
+    """The job's first process. It is written before anything of the user's runs."""
     stop: Stop | None = None
     verdict: Verdict | None = None
     ending: Ending | None = None
@@ -187,12 +208,16 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def line(**fields: Any) -> bytes:
+    """Encodes fields of ``Record`` as one line of a record."""
     plain = {key: value._asdict() if key in _PARTS and value else value for key, value in fields.items()}
     return b"\n" + json.dumps(plain).encode() + b"\n"  # the first newline closes a line that was cut short
 
 
 def started(process: Process) -> bytes:
-    """``line(started=process)``, for a process that has just been forked and pays for each page that it touches."""
+    """Returns the same as ``line(started=process)``, more cheaply.
+
+    Its caller has just been forked, and pays for each page of memory that it touches.
+    """
     return b'\n{"started": {"pid": %d, "start": %d}}\n' % process
 
 
@@ -202,7 +227,8 @@ def append(descriptor: int, **fields: Any) -> None:
 
 def append_line(descriptor: int, data: bytes) -> None:
     if os.write(descriptor, data) != len(data):
-        os.write(descriptor, data)  # says why there was no room, or mends the torn line
+        # This either raises the reason for the short write, or adds a whole line after the torn one.
+        os.write(descriptor, data)
 
 
 def read(descriptor: int) -> Record:
@@ -210,12 +236,16 @@ def read(descriptor: int) -> Record:
 
 
 def stop_in(descriptor: int) -> Stop | None:
+    """Returns the latest order to stop in the record, if there is one."""
     data = os.pread(descriptor, MAX_RECORD, 0)
     return parse(data).stop if b'"stop"' in data else None
 
 
 def parse(data: bytes) -> Record:
-    """Later lines win. The job's owner can write here, so a line of the wrong shape is passed over."""
+    """Parses a record, in which later lines override earlier ones.
+
+    The job's owner can write to the record, so a line of the wrong shape is skipped.
+    """
     found: dict[str, Any] = {}
     for text in data.decode(errors="replace").split("\n"):
         try:
@@ -229,6 +259,7 @@ def parse(data: bytes) -> Record:
 
 
 def _part(key: str, value: Any) -> Any:
+    """Converts the JSON value of one field of ``Record``, and raises if a type or a range is wrong."""
     if key not in _PARTS or value is None:
         return value
     kind = _PARTS[key]

@@ -1,6 +1,7 @@
-"""Reading what jobs left: for a job that takes another as an argument, for the Python API, and for ``spoolctl``.
+"""Reads the results of finished jobs: for a job that takes another as an argument, the Python API and ``spoolctl``.
 
-Unpickling runs code, so only a file that no one else can have written is loaded.
+It runs with the rights of whoever wants the result. Unpickling runs code, so it loads only a file that no one else can
+have written.
 """
 
 from __future__ import annotations
@@ -19,19 +20,20 @@ from .system import log_rotation
 
 INPUTS = ".inputs"
 CHUNK = "spool_chunk"
-"""The attribute in which a chunk's first exception carries what became of each call: (returned, its pickle)."""
+"""The attribute of a chunk's first exception that lists each call's outcome, as (whether it returned, its pickle)."""
 
 Load = Callable[[BinaryIO], Any]
 
 dependency_folders: dict[str, str] = {}
-"""In a job's process: the folder of each job that it came after, by id and by ticket."""
+"""In a job's process, the folder of each of the job's dependencies, by id and by ticket."""
 
 
 class NotOwn(Exception):
-    pass
+    """The file or its folder belongs to another user, so it is not safe to unpickle."""
 
 
 def open_own(path: str) -> BinaryIO:
+    """Opens a file for reading, if both it and its folder belong to this user. It follows no final symbolic link."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     if {os.fstat(descriptor).st_uid, os.stat(os.path.dirname(path)).st_uid} != {os.geteuid()}:
         os.close(descriptor)
@@ -40,12 +42,13 @@ def open_own(path: str) -> BinaryIO:
 
 
 def _attempt_file(folder: str, attempt: int, name: str) -> str:
-    """A retry may have put the file away since the status was read."""
+    """Returns the path of an attempt's file. A retry may have moved it to ``attempts/`` since the status was read."""
     earlier = os.path.join(folder, "attempts", str(attempt), name)
     return earlier if os.path.lexists(earlier) else os.path.join(folder, name)
 
 
 def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None = None) -> str:
+    """Returns one of an attempt's logs as text, or only its ``last`` bytes."""
     path, pieces, position = _attempt_file(folder, attempt, log), [], 0
     if last:
         position = max(0, log_rotation.piece(path, 0, 0)[2] - last)
@@ -64,14 +67,20 @@ def load_result(folder: str, attempt: int, load: Load = pickles.load_from) -> An
 
 
 def outcomes_in(error: BaseException) -> list[tuple[bool, Any]] | None:
-    """Of a chunk in which a call raised."""
+    """Returns (whether it returned, its value or exception) for each call of the chunk that failed with ``error``.
+
+    It returns None if the exception is not a chunk's.
+    """
     chunk = vars(error).get(CHUNK)
     return chunk and [(returned, pickles.load_from(io.BytesIO(data))) for returned, data in chunk]
 
 
 @contextlib.contextmanager
 def inputs_of(sweep_folder: str) -> Iterator[Inputs | None]:
-    """As a sweep's results are paired with them: a job among them is named, not loaded."""
+    """Opens a Python sweep's inputs, to pair them with its results, or yields None if the folder has none.
+
+    A job among the inputs loads as its name, such as "job 7", and not as its result.
+    """
 
     def intercept(module: str, name: str, found: Any) -> Any:
         return "job {}".format if found is result_of else found
@@ -84,14 +93,18 @@ def inputs_of(sweep_folder: str) -> Iterator[Inputs | None]:
 
 
 def given_to(task: dict[str, Any], inputs: Inputs | None) -> list[dict[str, Any]]:
-    """The inputs of each call that the task with this status makes."""
+    """Returns the inputs of each call that a task makes. ``task`` is the task's status."""
     if inputs:
         return list(map(inputs.of_call, inputs.calls_of(task["task"])))
     return [task.get("inputs") or {"task": task["task"]}]
 
 
 def result_of(job: str) -> Any:
-    """A job that is passed as an argument is pickled as a call of this. Spools hold its name, so it cannot move."""
+    """Returns the result of a dependency.
+
+    A job that is passed as an argument is pickled as a call of this function. Pickles in existing spools hold its name,
+    so it cannot move.
+    """
     if not dependency_folders:  # a spawned worker, which loads the arguments only for the definitions in them
         return None
     folder = dependency_folders[job]
@@ -100,6 +113,7 @@ def result_of(job: str) -> Any:
 
 
 def _result_in(folder: str) -> Any:
+    """Returns a job's result. For a sweep, that is a list with (inputs, result) for each call."""
     status = _completed_status(folder)
     if "tasks" not in status:
         return _value(folder, status)

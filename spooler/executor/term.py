@@ -1,4 +1,7 @@
-"""Noting TERM for code that asks whether it has come. Other code must still die of it, so nothing is caught unasked."""
+"""Catches SIGTERM for ``spooler.current.stopping``.
+
+The handler is installed only for code that uses ``stopping``. All other code must still die of SIGTERM.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,8 @@ _forking_threads: set[int] = set()
 
 
 class _Handler:
+    """A SIGTERM handler that remembers the signal, and then calls the handler that it replaced."""
+
     def __init__(self, earlier: Any) -> None:
         self.earlier = signal.SIG_DFL if earlier is None else earlier
 
@@ -29,7 +34,11 @@ class _Handler:
 
 
 class _Live:
-    """What ``from spooler.current import stopping`` binds, where a bool would stay false for ever."""
+    """An object that is true once SIGTERM has arrived.
+
+    ``from spooler.current import stopping`` binds one, because a plain bool would stay false for ever. Users' pickles
+    name this class, so it cannot move.
+    """
 
     def __bool__(self) -> bool:
         _install_handler()
@@ -43,14 +52,17 @@ class _Live:
 
 
 def has_come() -> bool:
+    """Tells whether SIGTERM was caught. ``call/chunk.py`` calls this by name, maybe from another version of Spooler."""
     return _has_come
 
 
 def stopping_for(frame: FrameType) -> bool | _Live:
+    """Returns the value of ``stopping`` for the code in ``frame``: a ``_Live`` if it is importing, and else a bool."""
     return _Live() if opcode.opname[frame.f_code.co_code[frame.f_lasti]] in _IMPORTS else bool(_Live())
 
 
 def catch_if_mentioned(frame: FrameType | None) -> None:
+    """Installs the handler if the code of this frame, or of one of its callers, uses the name ``stopping``."""
     while frame and "stopping" not in frame.f_code.co_names:
         frame = frame.f_back
     if frame:
@@ -58,10 +70,10 @@ def catch_if_mentioned(frame: FrameType | None) -> None:
 
 
 def _install_handler() -> None:
-    """Looks each time, since a library may have put its own handler in the place of ours."""
+    """Installs our handler unless it is in place. It checks each time, since a library may have replaced it."""
     if not isinstance(earlier := signal.getsignal(signal.SIGTERM), _Handler):
         _register_fork_hooks()
-        with contextlib.suppress(ValueError):  # only the main thread may
+        with contextlib.suppress(ValueError):  # only the main thread may set a handler
             signal.signal(signal.SIGTERM, _Handler(earlier))
 
 
@@ -71,7 +83,7 @@ def _register_fork_hooks() -> None:
 
 
 def _block_term() -> None:
-    """A TERM that reached the child before it had the earlier handler back would be lost."""
+    """Blocks SIGTERM during a fork. One that reached the child before it had the earlier handler back would be lost."""
     if signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]):
         _forking_threads.add(threading.get_ident())
 
@@ -83,7 +95,7 @@ def _unblock_term() -> None:
 
 
 def _restore_handler_in_child() -> None:
-    """``Pool.terminate`` waits for its workers to die of TERM."""
+    """Gives a forked child the earlier handler back, because ``Pool.terminate`` waits for workers to die of SIGTERM."""
     if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
         signal.signal(signal.SIGTERM, handler.earlier)
     _unblock_term()

@@ -1,4 +1,8 @@
-"""The account that a job runs as. Every process that runs something of a user's starts here."""
+"""Looks up user accounts, and starts processes with their rights.
+
+Every process that runs something of a user's is started here. On a shared spool the caller is root, so a user's command
+and environment must have no effect until the process has that user's ids and is in its cgroups.
+"""
 
 import contextlib
 import os
@@ -12,7 +16,8 @@ from typing import Any
 
 from spooler.host.rights import Rights, acting_as
 
-# Runs as the user, but is ours and has no environment. It waits for the word to go, then becomes what is in the file.
+# A wrapper that runs as the user, but with none of the user's code or environment. It waits for a byte on a pipe, and
+# then executes the command that it finds, with its environment, in a file.
 _WAIT_THEN_EXEC = """
 import os, sys
 go, file, count = map(int, sys.argv[1:])
@@ -28,12 +33,14 @@ if os.read(go, 1):
 
 @dataclass(frozen=True)
 class Account:
+    """A user's account on this machine."""
+
     name: str
     uid: int
     home: str
     shell: str
     rights: Rights | None = None
-    """None for the daemon's own account."""
+    """The ids to take on for this user. It is None for the daemon's own account."""
 
     @classmethod
     def own(cls) -> "Account":
@@ -49,7 +56,7 @@ class Account:
 
     @classmethod
     def look_up(cls, user: str | int) -> "Account | None":
-        """May wait for a directory server."""
+        """Finds an account by its name or uid. It may block while a directory server answers."""
         try:
             entry = pwd.getpwuid(user) if isinstance(user, int) else pwd.getpwnam(user)
         except KeyError:
@@ -58,13 +65,17 @@ class Account:
         return cls(entry.pw_name, entry.pw_uid, entry.pw_dir, entry.pw_shell or "/bin/sh", rights)
 
     def acting(self) -> AbstractContextManager[None]:
+        """Returns a context in which this thread has the user's rights."""
         return acting_as(self.rights)
 
     def expand(self, path: str) -> str:
         return self.home + path[1:] if path == "~" or path.startswith("~/") else os.path.expanduser(path)
 
     def private_file(self) -> int:
-        """In memory. Its own mode is all that guards it from a link into the daemon's /proc/self/fd."""
+        """Returns the descriptor of a new file in memory, which only this user may open.
+
+        Its mode is all that guards it from another user's link into the daemon's /proc/self/fd.
+        """
         descriptor = os.memfd_create("spooler")
         os.fchmod(descriptor, 0o600)
         os.fchown(descriptor, self.uid, -1)
@@ -73,9 +84,9 @@ class Account:
     def start(
         self, argv: Sequence[str], env: Mapping[str, str], place: Callable[[int], None] | None, **streams: Any
     ) -> subprocess.Popen[bytes]:
-        """In a session of its own, with none of the daemon's descriptors.
+        """Starts a process as this user, in a session of its own and with none of the daemon's descriptors.
 
-        ``place`` is given the pid, to put it in its cgroups, before ``argv`` or ``env`` have any effect.
+        ``place`` is called with the pid, to put it in its cgroups, before ``argv`` or ``env`` have any effect.
         """
         if self.rights:
             streams |= {"user": self.rights.uid, "group": self.rights.gid, "extra_groups": self.rights.groups}
@@ -108,5 +119,5 @@ class Account:
 
 
 def libraries() -> dict[str, str]:
-    """All the environment that our own Python may need to start."""
+    """Returns the only environment variables that our own Python may need in order to start."""
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}

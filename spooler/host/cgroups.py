@@ -1,4 +1,4 @@
-"""Finding a cgroup that is ours, and making attempts' groups beneath it. Nothing is ever made anywhere else."""
+"""Finds a cgroup that the daemon may manage, and makes the attempts' cgroups beneath it, never anywhere else."""
 
 import contextlib
 import os
@@ -19,13 +19,15 @@ _PERIOD = 100_000  # of a new group's CPU quota, in microseconds
 
 
 class NoCgroups(SpoolError):
+    """The daemon cannot use cgroups here. The message gives the cause, and ``remedy`` what to do about it."""
+
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause)
         self.remedy = remedy
 
 
 def own_folders(pid: int | str = "self") -> dict[str, Path]:
-    """A process's cgroup for each v1 controller, and under "" its v2 one."""
+    """Returns the folder of a process's cgroup for each v1 controller, and its v2 folder under the key ""."""
     paths: dict[str, Path] = {}
     for line in kernel_files.read(f"/proc/{pid}", "cgroup").splitlines():
         _, controllers, own = line.split(":", 2)
@@ -43,7 +45,7 @@ def own_folders(pid: int | str = "self") -> dict[str, Path]:
 
 
 def _own_and_ancestors(controller: str) -> Iterator[str]:
-    """Our group and those above it, whose limits bind us too."""
+    """Yields the folder of our cgroup and those above it, whose limits bind us too."""
     folders = own_folders()
     if folder := folders.get(controller) or folders.get(_UNIFIED):
         yield from (str(above) for above in (folder, *folder.parents) if (above / "cgroup.procs").exists())
@@ -67,14 +69,17 @@ def cpu_limit() -> float | None:
 
 @dataclass(frozen=True)
 class Cgroups:
+    """Makes cgroups beneath one parent, and sets their limits."""
+
     parent: Cgroup
 
     def named(self, name: str) -> Cgroup:
+        """Returns the folders that a child with this name has, without making them."""
         folders: list[Any] = [folder and f"{folder}/{name}" for folder in self.parent[1:]]
         return Cgroup(self.parent.version, *folders)
 
     def branch(self, name: str) -> "Cgroups":
-        """A group that holds only groups. It is made if it is missing."""
+        """Returns a child that holds only other cgroups, and makes it if it is missing."""
         group = self.ensure(name)
         if group.version == 2:
             controllers = kernel_files.read(group.memory, "cgroup.controllers").split()
@@ -82,7 +87,7 @@ class Cgroups:
         return Cgroups(group)
 
     def ensure(self, name: str) -> Cgroup:
-        """A group with no limits of its own."""
+        """Returns a child with no limits of its own, and makes it if it is missing."""
         group = self.named(name)
         for folder in cgroup.folders(group):
             with contextlib.suppress(FileExistsError):
@@ -121,7 +126,10 @@ class Cgroups:
             kernel_files.write(folder, "cpuset.cpus", cores)
 
     def _set_memory(self, folder: str, mem: int | None) -> None:
-        """Swap is shut off with it, or a job over its limit would crawl on and slow the machine."""
+        """Sets the memory limit.
+
+        It also shuts off swap, or a job over its limit would crawl on and slow the machine.
+        """
         is_v1 = self.parent.version == 1
         optional: dict[str, int] = {"memory.oom_control": 0} if is_v1 else {"memory.oom.group": 1}
         if mem:
@@ -134,10 +142,12 @@ class Cgroups:
 
 
 def find(scope: str, anchor: int | None = None) -> Cgroups:
-    """The strongest that we may use, proven by making one. Under v2 it moves a process into a leaf.
+    """Returns the parent for jobs' cgroups, with all the controllers that we may use, or raises ``NoCgroups``.
 
-    They lie beneath this process's own, or beneath that of the ``anchor`` of a scope that systemd has delegated.
-    With no anchor, under systemd, this process enters the scope of that name itself.
+    It proves that the parent works by making a cgroup there. Under v2 it moves a process into a leaf.
+
+    The parent is this process's own cgroup, or that of the ``anchor`` of a scope that systemd has delegated. With no
+    anchor, under systemd, this process enters the scope of that name itself.
     """
     folders = own_folders(anchor or "self")
     try:
@@ -168,7 +178,7 @@ def find(scope: str, anchor: int | None = None) -> Cgroups:
 
 
 def _remove_dead_probes(found: Cgroups, scope: str) -> None:
-    """Of daemons that were killed as they started."""
+    """Removes the trial cgroups of daemons that were killed as they started."""
     for folder in cgroup.folders(found.parent):
         for probe in Path(folder).glob(f"{scope}-probe-*"):
             if not os.path.exists(f"/proc/{probe.name.rpartition('-')[2]}"):
@@ -181,7 +191,10 @@ def _above_leaf(folder: Path) -> Path:
 
 
 def _prepare_v2_parent(folder: Path, scope: str, anchor: int | None) -> Cgroup:
-    """A v2 group can hand controllers to its children only while it holds no process, so we move into a leaf."""
+    """Makes a v2 cgroup ready to hold jobs' cgroups, after entering a systemd scope if that is needed.
+
+    A v2 cgroup can hand controllers to its children only while it holds no process, so ours moves into a leaf.
+    """
     folder = _above_leaf(folder)
     pid = anchor or os.getpid()
     is_alone = set(kernel_files.read(str(folder), "cgroup.procs").split()) <= {str(pid)}

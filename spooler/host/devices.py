@@ -1,4 +1,7 @@
-"""Keeping a cgroup's processes from opening GPUs: a list of denials under v1, and a BPF program under v2."""
+"""Keeps a cgroup's processes from opening GPUs, with a deny list under v1 and a BPF program under v2.
+
+Both need root.
+"""
 
 import contextlib
 import ctypes
@@ -19,7 +22,10 @@ _CHARACTER_DEVICE = 2
 
 
 def cards_other_than(minors: Collection[int]) -> list[int]:
-    """The device numbers of every /dev/nvidiaN but these, whether the spool gives it out or not."""
+    """Returns the device number of every /dev/nvidiaN whose N is not in ``minors``.
+
+    That includes the cards that the spool does not give out.
+    """
     numbers = []
     for name in os.listdir("/dev"):
         if (match := re.fullmatch(r"nvidia([0-9]+)", name)) and int(match[1]) not in minors:
@@ -51,7 +57,10 @@ def _bpf(command: int, attributes: bytes) -> int:
 
 
 def _program(numbers: Collection[int]) -> bytes:
-    """Register 1 points at (access << 16 | type, major, minor). Returning 0 refuses."""
+    """Assembles a BPF program that denies these devices and allows all others.
+
+    Register 1 points at (access << 16 | type, major, minor). Returning 0 denies the access.
+    """
 
     def step(operation: int, target: int = 0, source: int = 0, offset: int = 0, value: int = 0) -> bytes:
         return struct.pack("<BBhi", operation, source << 4 | target, offset, value)

@@ -1,4 +1,4 @@
-"""The GPUs, as the process in ``nvml.py`` reports them."""
+"""Lists the machine's GPUs by asking the helper process in ``nvml.py``."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,8 @@ _TIMEOUT = 30.0
 
 @dataclass(frozen=True)
 class Card:
+    """One physical GPU, and its state when NVML was last asked."""
+
     index: int
     name: str = "GPU"
     uuid: str = ""
@@ -21,21 +23,23 @@ class Card:
     minor: int | None = None
     """The N of its /dev/nvidiaN."""
     processes: tuple[tuple[int, int], ...] = ()
-    """The pid and the bytes of each that computes on it."""
+    """The pid and the bytes of GPU memory of each process that computes on it."""
     trouble: str | None = None
-    """Why it is out of service."""
+    """Why the card is out of service, if it is."""
     holder: str | None = None
-    """Who uses it without having been given it."""
+    """Who is using the card without having been given it, if anyone is."""
     used: int | None = None
     busy: int | None = None
-    """The share of the last moment in which it computed, in percent."""
+    """The percentage of NVML's last sample period in which the card was computing."""
 
 
 class NoNvml(SpoolError):
-    pass
+    """NVML is not installed, has failed or does not answer."""
 
 
 class Nvml:
+    """The daemon's connection to the NVML helper process, which it starts when it is first needed."""
+
     def __init__(self) -> None:
         self._process: asyncio.subprocess.Process | None = None
 
@@ -72,6 +76,7 @@ class Nvml:
         return await self._process.stdout.readline()
 
     async def let_go(self) -> None:
+        """Ends the helper process, which releases the driver. The next request starts a new one."""
         process, self._process = self._process, None
         if process and process.stdin:
             process.stdin.close()
@@ -83,7 +88,7 @@ class Nvml:
 
 
 def _has_library() -> bool:
-    """Spares a machine that has no GPUs the start of a process."""
+    """Tells whether NVML's library is installed, so that a machine with no GPUs need not start the helper process."""
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -1,4 +1,8 @@
-"""An account's login environment, learned by letting its shell log in. The profile runs as the user, apart from us."""
+"""Finds an account's login environment by running its login shell.
+
+The user's profile runs with that user's rights, in a process of its own. It may hang or print anything, so the wait and
+the size of its output are limited.
+"""
 
 import contextlib
 import os
@@ -21,6 +25,8 @@ _REPORT = f"printf '{_MARK}'; umask; exec /usr/bin/env -0"
 
 @dataclass(frozen=True)
 class Login:
+    """The environment and the umask that a user has after logging in."""
+
     environment: Mapping[str, str] = field(repr=False)
     umask: int = 0o022
     trouble: str | None = None
@@ -28,7 +34,7 @@ class Login:
 
 
 def fingerprint(account: Account) -> list[int]:
-    """Changes when one of the usual profiles does."""
+    """Returns a value that changes whenever one of the usual profile files does."""
     stamps = []
     for path in (*_SYSTEM_FILES, "/etc/profile", "/etc/profile.d", *(f"{account.home}/{name}" for name in _PROFILES)):
         with contextlib.suppress(OSError), account.acting():
@@ -37,9 +43,10 @@ def fingerprint(account: Account) -> list[int]:
 
 
 def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
+    """Runs the user's login shell. If that fails, the result has a basic environment and says why."""
     base = _base_environment(account)
     shell = account.shell if Path(account.shell).name in _SHELLS else "bash"
-    # A file, since a pipe would stay open in whatever the profile leaves running.
+    # The shell reports to a file, since a pipe would stay open in whatever the profile leaves running.
     with open(account.private_file(), "rb") as report:
         try:
             quiet = subprocess.DEVNULL
@@ -66,7 +73,7 @@ def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
 
 
 def _base_environment(account: Account) -> dict[str, str]:
-    """What login and PAM hand to the shell."""
+    """Returns the environment that login and PAM would hand to the shell, before any profile runs."""
     environment = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
     for path in _SYSTEM_FILES:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""What this machine has, as far as this process may use it."""
+"""Measures the CPUs, memory and disk space of this machine, as far as this process may use them."""
 
 import contextlib
 import functools
@@ -29,13 +29,16 @@ def usable_memory() -> int:
 
 
 def cores_idle_first() -> tuple[int, ...]:
-    """By their load since the last call, so that jobs keep off the cores that other spools have pinned theirs to."""
+    """Returns our cores, with those that were busy since the last call at the end.
+
+    That keeps jobs off the cores to which other spools have pinned theirs.
+    """
     loads = dict(enumerate(psutil.cpu_percent(percpu=True)))
     return tuple(sorted(os.sched_getaffinity(0), key=lambda core: (loads.get(core, 0) > 50, core)))
 
 
 def step_onto(cores: Sequence[int]) -> None:
-    """Move this thread to one of these cores now, and leave it free to move on."""
+    """Moves this thread to one of these cores now, and leaves it free to move on."""
     own = os.sched_getaffinity(0)
     with contextlib.suppress(OSError):  # a job may have no cores, or none that this thread may use
         os.sched_setaffinity(0, own.intersection(cores))

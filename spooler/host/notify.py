@@ -1,4 +1,4 @@
-"""Telling systemd how the daemon is, when it runs as a service."""
+"""Reports the daemon's state to systemd, by the sd_notify protocol, when it runs as a service."""
 
 import contextlib
 import os
@@ -6,6 +6,8 @@ import socket
 
 
 class Notifier:
+    """Sends notifications to systemd. It does nothing unless systemd started the daemon."""
+
     def __init__(self) -> None:
         """Takes systemd's variables out of the environment, where a child would mistake them for its own."""
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
@@ -19,6 +21,7 @@ class Notifier:
         return bool(self._address)
 
     def tell(self, *facts: str) -> None:
+        """Sends assignments such as ``READY=1``."""
         if self._address:
             address = "\0" + self._address[1:] if self._address.startswith("@") else self._address
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:

@@ -1,7 +1,9 @@
-"""``python -m spooler.host.nvml``: for each line on stdin, one line of JSON that describes the GPUs.
+"""The helper process that describes the GPUs, with one line of JSON for each line on its stdin.
 
-NVML gets a process of its own because a sick card can hang a call, and because only a new process loads a new driver's
-library and lets go of the old one.
+NVML gets a process of its own because a faulty card can hang a call, and because only a new process loads a new
+driver's library and releases the old one. It has the daemon's rights.
+
+A daemon from before an upgrade still runs ``python -m spooler.host.nvml``, so that name and the JSON must not change.
 """
 
 import contextlib
@@ -20,7 +22,8 @@ def _card(index: int) -> dict[str, Any]:
         card["minor"] = _if_supported(pynvml.nvmlDeviceGetMinorNumber, handle)
         memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
         card |= {"mem": memory and memory.total, "used": memory and memory.used}
-        with contextlib.suppress(pynvml.NVMLError):  # only for the eyes, so no reason to give up a card
+        # This is only displayed, so an error here does not take the card out of service.
+        with contextlib.suppress(pynvml.NVMLError):
             card["busy"] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
         card["processes"] = [(process.pid, process.usedGpuMemory or 0) for process in processes]

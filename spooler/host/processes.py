@@ -1,4 +1,4 @@
-"""Finding and measuring a job's processes without a cgroup."""
+"""Finds and measures a job's processes where there is no cgroup to list them."""
 
 import contextlib
 import os
@@ -12,9 +12,9 @@ from spooler.executor.system import procfs
 
 
 class Strays:
-    """The processes of a job whose launcher is no longer there to be their ancestor.
+    """Finds the processes of a job whose launcher has died, and so is no longer their common ancestor.
 
-    Best effort: one that left the job's session, lost its parent and cleared its environment is missed.
+    This is best effort: it misses one that left the job's session, lost its parent and cleared its environment.
     """
 
     def __init__(self, first: Process, uid: int, folder: Path) -> None:
@@ -24,7 +24,8 @@ class Strays:
         self._known: set[Process] = set()
 
     def find(self) -> list[int]:
-        # A pid is not handed out again while it names a session, so only a live namesake means another's session.
+        # The kernel does not reuse a pid while it names a session. So the session is still the job's, unless another
+        # live process has that pid now.
         session = self._first.pid if procfs.identify(self._first.pid) in (None, self._first) else None
         found = set()
         children: dict[int, list[int]] = {}
@@ -55,7 +56,7 @@ def owner_of(pid: int) -> int | None:
 
 
 def families(roots: Iterable[int]) -> dict[int, list[int]]:
-    """The descendants of each root, from one pass over the machine's processes."""
+    """Returns the descendants of each root, from one pass over the machine's processes."""
     children = procfs.children_by_parent()
     return {root: procfs.descendants(root, children) for root in roots}
 

@@ -1,7 +1,7 @@
-"""Taking on a user's rights in one thread, so that the kernel decides what the daemon may touch on their behalf.
+"""Gives one thread a user's rights, so that the kernel decides what the daemon may touch on that user's behalf.
 
-The effective ids change, and with them go all of root's capabilities. The real uid stays 0, so the user cannot signal
-or trace the daemon meanwhile. The calls are made raw because libc's would change every thread.
+The effective ids change, which drops all of root's capabilities. The real uid stays 0, so the user cannot signal or
+trace the daemon meanwhile. The system calls are made directly, because libc's wrappers would change every thread.
 """
 
 import ctypes
@@ -28,6 +28,8 @@ _UNCHANGED = nullcontext()
 
 @dataclass(frozen=True)
 class Rights:
+    """The user id, group id and supplementary groups by which the kernel checks a user's access."""
+
     uid: int
     gid: int
     groups: tuple[int, ...]
@@ -49,7 +51,10 @@ def system_call(name: str, *arguments: object) -> int:
 
 
 def acting_as(rights: Rights | None) -> AbstractContextManager[None]:
-    """None is the daemon's own. Never hold this across an ``await``: other tasks share the thread."""
+    """Returns a context in which this thread has these rights, or the daemon's own for None.
+
+    Never hold it across an ``await``, because other asyncio tasks share the thread.
+    """
     return _UNCHANGED if rights == vars(_thread).get("rights") else _changed_to(rights)
 
 
@@ -64,7 +69,7 @@ def _changed_to(rights: Rights | None) -> Iterator[None]:
 
 
 def reset_thread() -> None:
-    """For a new thread, which has the rights that its maker had at that moment."""
+    """Gives a new thread the daemon's own rights. A thread starts with those that its creator had at that moment."""
     if os.geteuid() != _OWN.uid:
         _set_thread_ids(None)
 

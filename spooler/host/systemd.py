@@ -1,4 +1,4 @@
-"""Getting a cgroup from systemd, which owns the whole v2 tree wherever it runs."""
+"""Asks systemd for a delegated scope to hold jobs' cgroups. Where systemd runs, it owns the whole v2 tree."""
 
 import contextlib
 import os
@@ -11,12 +11,14 @@ from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import lingers
 
 LEAF = "spooler-daemon"
-"""Under v2, where in the scope the daemon or its anchor sits."""
+"""The name of the v2 cgroup, within the scope, that holds the daemon or the scope's anchor."""
 
 _TIMEOUT = 20.0
 
 
 class NoScope(SpoolError):
+    """systemd gave no scope, or would give only one that ends when the user logs out."""
+
     remedy = 'run "loginctl enable-linger", then restart the daemon'
 
 
@@ -28,7 +30,7 @@ def has_delegated(folder: Path) -> bool:
 
 
 def enter_scope(name: str) -> None:
-    """Move this process into a delegated scope, which lasts for as long as it holds a process."""
+    """Moves this process into a delegated scope, which lasts for as long as it holds a process."""
     account = Account.own()
     # Otherwise the user's systemd stops at their last logout, and takes the scope's jobs with it.
     if account.uid and not lingers(account.name):
@@ -39,7 +41,7 @@ def enter_scope(name: str) -> None:
 class Scope:
     """A delegated scope beside the daemon's service, where jobs are safe from its restarts.
 
-    A scope vanishes when it is empty, so an anchor sits in it for as long as the daemon lives.
+    A scope vanishes when it is empty, so an idle process, the **anchor**, stays in it for as long as the daemon lives.
     """
 
     def __init__(self, name: str) -> None:
@@ -58,9 +60,10 @@ class Scope:
 
 
 def _put_in_scope(name: str, pid: int) -> None:
-    """An earlier daemon's jobs may have kept the scope alive, and then we join it.
+    """Moves a process into the scope, and makes the scope unless an earlier daemon's jobs have kept it alive.
 
-    systemd removes a scope as it empties. Were we in another, a job's count of OOM kills could go before we read it.
+    Joining the old scope matters because systemd removes a scope as it empties. If we were in another, a job's count of
+    OOM kills could vanish before we read it.
     """
     uid = os.geteuid()
     unit = f"{name}.scope"

@@ -1,4 +1,4 @@
-"""Whether some process on this machine has a file open for writing."""
+"""Finds out whether any process on this machine has a file open for writing."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ _NETWORK_FILESYSTEMS = {"nfs", "nfs4", "cifs", "smb3"}
 
 
 def open_for_writing(files: Sequence[Path]) -> Path | None:
-    """The first of these regular files that has a writer."""
+    """Returns the first of these regular files that has a writer, or None."""
     unsure = []
     for file in files:
         try:
@@ -31,7 +31,7 @@ def open_for_writing(files: Sequence[Path]) -> Path | None:
 
 
 def _probe(file: Path) -> None:
-    """The kernel grants a read lease only on a file that has no writer."""
+    """Raises BlockingIOError if the file has a writer. The kernel grants a read lease only on a file that has none."""
     descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
     try:
         # A writer that comes while we hold the lease would send SIGIO, which kills. SIGURG does nothing.
@@ -49,7 +49,10 @@ def _is_on_network(file: Path) -> bool:
 
 
 def held_by_a_process(files: Sequence[Path]) -> Path | None:
-    """The slow way, for filesystems without leases. It sees only the processes that we may inspect."""
+    """Looks for a writer among each process's open files.
+
+    This is the slow way, for filesystems without leases. It sees only the processes that we may inspect.
+    """
     wanted = {os.path.realpath(file): file for file in files}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):

@@ -1,4 +1,7 @@
-"""Writes that a crash cannot tear. The daemon's and the clients' pass through here, so that tests can fail them."""
+"""Writes and renames files so that a crash cannot leave them half written.
+
+The daemon's and the clients' writes pass through here, so that tests can make them fail.
+"""
 
 import contextlib
 import errno
@@ -10,7 +13,7 @@ _SMALL = 64 << 10
 
 
 def sync(path: Path | str) -> None:
-    """Put a file's bytes, or a folder's names, on the disk."""
+    """Flushes a file's bytes, or a folder's names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         os.fsync(descriptor)
@@ -22,7 +25,7 @@ def sync(path: Path | str) -> None:
 
 
 def sync_all(files: Sequence[str]) -> None:
-    """The small ones are sent on their way first, so that they share the wait for the disk."""
+    """Flushes several files to the disk. It starts writing the small ones first, so that they share one wait."""
     for path in files:
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, _SMALL, os.POSIX_FADV_DONTNEED)  # starts the writing, as a side effect
@@ -42,7 +45,7 @@ def create(path: Path | str, data: bytes, mode: int = 0o666, *, synced: bool = T
 
 
 def replace(path: Path | str, data: bytes, *, synced: bool = True) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Writes a file atomically: readers see the old content or the new, never a part."""
     folder, slash, name = str(path).rpartition("/")
     temporary = f"{folder}{slash}.{name}.new"
     try:
@@ -63,7 +66,7 @@ def rename(source: Path | str, target: Path | str) -> None:
 
 
 def make_folder(path: Path, mode: int = 0o755) -> bool:
-    """Make a folder and its parents for good. False if it was there."""
+    """Makes a folder and its parents durably. It returns False if the folder was already there."""
     if path.is_dir():
         return False
     make_folder(path.parent)

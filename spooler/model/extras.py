@@ -1,4 +1,4 @@
-"""Saying how to install what an integration needs."""
+"""Tells the user how to install the optional packages that an integration needs."""
 
 import contextlib
 import json
@@ -10,12 +10,12 @@ from spooler.model.errors import SpoolError
 
 
 class MissingExtra(SpoolError, ImportError):
-    pass
+    """An integration's library is not installed. Users' pickles can name this class, so it cannot move."""
 
 
 @contextlib.contextmanager
 def needs(extra: str) -> Iterator[None]:
-    """Around the imports of an extra's libraries."""
+    """Turns a failed import in its block into a ``MissingExtra`` that says how to install ``extra``."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -23,7 +23,10 @@ def needs(extra: str) -> Iterator[None]:
 
 
 def install_line(extra: str) -> str:
-    """From wherever this copy came, since the name on PyPI is not ours."""
+    """Returns the pip command that installs an extra.
+
+    It installs from wherever this copy came, since the name on PyPI is not ours.
+    """
     from importlib import metadata
     from urllib.parse import unquote
 

@@ -1,4 +1,4 @@
-"""Options written as flags, on a command line or in a script's header."""
+"""Parses job options that are written as flags, on a command line or in a script's header."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from spooler.model.options import OPTIONS, Options, find_option, parse_options
 
 
 def parse_flags(words: Sequence[str]) -> tuple[Options, list[str]]:
-    """Read the leading ``--key value`` and ``--key=value`` flags. The rest, from ``--`` on, is returned untouched."""
+    """Reads the leading ``--key value`` and ``--key=value`` flags, and returns the rest, from ``--`` on, untouched."""
     values: dict[str, Any] = {}
     rest = list(reversed(words))
     while rest and rest[-1].startswith("-") and rest[-1] != "--":

@@ -1,4 +1,4 @@
-"""Every path in a spool, each spelled once."""
+"""Defines every path in a spool, each in one place, and finds the spool to use."""
 
 import os
 import pwd
@@ -14,7 +14,7 @@ from spooler.model.target import Key
 SYSTEM_SPOOL = Path("/var/spool/spooler")
 MAX_NAME_BYTES = 200
 STORE = ".store"
-"""In an inbox: files by their digest, for clients to link into their drops."""
+"""The folder in an inbox that keeps files by their digest, for clients to link into their drops."""
 
 _INTAKE = ".intake"
 _IGNORED_NAMES = (
@@ -24,13 +24,16 @@ _IGNORED_NAMES = (
 
 
 def is_drop(name: str) -> bool:
-    """False for hidden names, editors' swap and backup files, and partial downloads."""
+    """Tells whether an inbox entry with this name is a drop.
+
+    Hidden names, editors' swap and backup files, and partial downloads are not.
+    """
     return not re.fullmatch(_IGNORED_NAMES, name)
 
 
 @lru_cache(maxsize=64)
 def disk_name(name: str) -> str:
-    """A job's name as the outbox spells it."""
+    """Returns a job's name as the outbox spells it, with unsafe characters replaced and its length limited."""
     safe = re.sub(r"^\.|[@/\x00-\x1f\x7f-\x9f]", "_", name)[:MAX_NAME_BYTES]
     while len(os.fsencode(safe)) > MAX_NAME_BYTES:
         safe = safe[:-1]
@@ -38,18 +41,19 @@ def disk_name(name: str) -> str:
 
 
 def id_in(folder_name: str) -> int | None:
+    """Returns the id in a job folder's name, ``NAME@ID``, or None for any other name."""
     match = re.fullmatch(r"[^@]+@([1-9][0-9]{0,17})", folder_name)
     return int(match[1]) if match else None
 
 
 def attempt_in(record_name: str) -> tuple[Key, int] | None:
-    """The reverse of ``Layout.record``."""
+    """Returns the job and the attempt that a record's file name stands for. It is the reverse of ``Layout.record``."""
     match = re.fullmatch(r"([0-9]+(?:_[0-9]+)?)-([0-9]+)", record_name)
     return (Key.of(match[1].replace("_", ".")), int(match[2])) if match else None
 
 
 class _Entry:
-    """A path within a job's folder, which is put together only if it is asked for."""
+    """A descriptor for a path within a job's folder, which builds the path on first use."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -71,7 +75,7 @@ class _Entry:
 
 
 class JobFolder:
-    """A job's folder, a task's, or a bundle on its way to becoming one."""
+    """The paths within a job's folder, a task's folder, or a bundle that will become a job's folder."""
 
     RESERVED = (
         *("status.json", "result", "tasks", "attempts"),
@@ -84,12 +88,13 @@ class JobFolder:
     argument = _Entry("argument")
     map = _Entry("map")
     each = _Entry("each.txt")
-    """Where a client puts its copy of the list."""
+    """The client's copy of the ``each`` list."""
     inputs = _Entry(".inputs")
     sources = _Entry(".sources")
     cleaned_script = _Entry(".spool-script")
     verdict = _Entry(".spool-verdict")
     note = _Entry(".spool-note")
+    """The progress file of a Dask job's relay."""
     tasks = _Entry("tasks")
     attempts = _Entry("attempts")
     status = _Entry("status.json")
@@ -105,11 +110,14 @@ class JobFolder:
         return Path(self.where)
 
     def at(self, entry: _Entry) -> str:
-        """``folder.at(JobFolder.result)`` is ``folder.result`` as text, where making a Path would cost too much."""
+        """Returns an entry's path as text, for code in which making a Path would cost too much.
+
+        ``folder.at(JobFolder.result)`` equals ``str(folder.result)``.
+        """
         return f"{self.where}/{entry.name}"
 
     def attempt(self, number: int) -> "JobFolder":
-        """Where an earlier attempt's logs, result and status are kept."""
+        """Returns the folder that keeps an earlier attempt's logs, result and status."""
         return JobFolder(self.attempts / str(number))
 
     def metrics(self, call: int | None) -> Path:
@@ -120,7 +128,7 @@ class JobFolder:
 
     @staticmethod
     def aside(name: str) -> str:
-        """What a dropped entry is renamed to if the folder needs its name."""
+        """Returns the name that a dropped file gets if the job's folder needs its name for something else."""
         return f"{name}.dropped"
 
 
@@ -132,19 +140,19 @@ class Boxes(NamedTuple):
 
     @property
     def intake(self) -> Path:
-        """Holds ``ID/NAME`` for the moment between a drop's leaving the inbox and its becoming a job folder."""
+        """The folder that holds a drop, as ``ID/NAME``, after it has left the inbox and until it is a job's folder."""
         return self.outbox / _INTAKE
 
     @property
     def trash(self) -> Path:
-        """Holds the folders that ``clean`` is about to delete."""
+        """The folder that holds the job folders which ``clean`` is about to delete."""
         return self.outbox / ".trash"
 
     def stage(self, job_id: int) -> str:
         return f"{self.outbox}/{_INTAKE}/{job_id}"
 
     def refusal(self, job_id: int) -> str:
-        """Says why the drop in that stage must not run."""
+        """Returns the path of the file that says why the drop in ``stage(job_id)`` must not run."""
         return f"{self.stage(job_id)}.refusal"
 
     def folder(self, name: str, job_id: int, task: int | None = None) -> JobFolder:
@@ -152,15 +160,18 @@ class Boxes(NamedTuple):
         return folder if task is None else folder.task(task)
 
     def link(self, name: str) -> str:
+        """Returns the path of the symbolic link to the newest job with this name."""
         return f"{self.outbox}/{disk_name(name)}"
 
 
 class Layout:
+    """The paths of one spool."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.settings = root / "spooler.toml"
         self.boxes = Boxes(root / "inbox", root / "outbox")
-        """A personal spool's."""
+        """The inbox and outbox of a personal spool. A shared spool has them for each user; see ``boxes_of``."""
         self.users = root / "users"
         self.logs = root / "logs"
         self.all_log = self.logs / "all.log"
@@ -175,9 +186,9 @@ class Layout:
         self.facts = self.state / "facts"
         self.environments = self.state / "environments"
         self.damaged = self.state / "damaged"
-        """Holds a folder for each ledger that was set aside."""
+        """This holds a folder for each damaged ledger that was set aside."""
         self.service = self.state / "service"
-        """Holds --system or --user, if the daemon is that systemd's to start."""
+        """If systemd starts the daemon, this file says which instance of it does: --system or --user."""
         self.records = self.state / "attempts"
 
     def boxes_of(self, user: str) -> Boxes:
@@ -198,7 +209,7 @@ def find_spool(given: str | None) -> Layout:
 
 
 def hidden_spool(given: str | None) -> Path | None:
-    """The caller's personal spool, if it has been used and the system's is now found in its place."""
+    """Returns the caller's personal spool, if it has been used and the system's spool is now found in its place."""
     if given or os.environ.get("SPOOL_DIR") or not SYSTEM_SPOOL.exists():
         return None
     return personal_spool() if os.path.exists(Layout(personal_spool()).ledger) else None
@@ -217,7 +228,10 @@ def _name_of(uid: int) -> str:
 
 
 def check_only_root_can_change(path: Path) -> None:
-    """Whoever can replace a part of a shared spool's path can send the daemon anywhere."""
+    """Raises if anyone but root can change a part of this path.
+
+    Whoever can replace a part of a shared spool's path can send the daemon anywhere.
+    """
     for part in (*reversed(path.parents), path):
         if os.path.lexists(part):
             found = part.lstat()
@@ -231,5 +245,5 @@ def has_systemd() -> bool:
 
 
 def lingers(user: str) -> bool:
-    """Whether their own systemd outlasts their last logout."""
+    """Tells whether the user's own systemd keeps running after their last logout."""
     return os.path.exists(f"/var/lib/systemd/linger/{user}")

@@ -1,4 +1,8 @@
-"""Open MPI's settings for a job. Left alone, it counts and binds by the whole machine, whatever the affinity mask."""
+"""Chooses the environment variables that keep Open MPI within a job's cores.
+
+Left alone, Open MPI counts and binds by the whole machine, whatever the affinity mask. The daemon calls this with the
+rights of the job's owner, since it reads files in their home.
+"""
 
 import contextlib
 import os
@@ -11,20 +15,21 @@ from spooler.model.errors import SpoolError
 from spooler.model.text import decode, read_start
 
 MARK = "SPOOL_MPI"
-"""Lists the settings that the spool made, to tell them from the user's when a job submits another."""
+"""The variable that lists the settings which the spool made, to tell them from the user's when a job submits another.
+"""
 _PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")  # for Open MPI 4 and 5
 _FILES = (".openmpi/mca-params.conf", ".prte/mca-params.conf")
 _IN_FILE = re.compile(r"^[ \t]*+(\w++)[ \t]*+=", re.MULTILINE)
 
 
 def settings_for(environment: Mapping[str, str], cpus: int) -> Mapping[str, str]:
-    """A job with no cores of its own is not pinned, and gets none."""
+    """Returns the variables to add to a job's environment. A job with no cores is not pinned, and gets none."""
     return _settings(cpus, *_set_by_user(environment)) if cpus else {}
 
 
 @lru_cache(maxsize=16)
 def _settings(cpus: int, *set_by_user: str) -> Mapping[str, str]:
-    # Each goes with the parameters by which a user may have decided the same thing.
+    # Each key matches the parameters with which a user may already have decided the same thing.
     wanted = {
         r"hwloc_(base|default)_(bind|cpu_)\w+": {
             "OMPI_MCA_hwloc_base_binding_policy": "none",
@@ -46,7 +51,10 @@ def _settings(cpus: int, *set_by_user: str) -> Mapping[str, str]:
 
 
 def _set_by_user(environment: Mapping[str, str]) -> list[str]:
-    """The files count too, since a variable would overrule them."""
+    """Returns the names of the Open MPI parameters that the user has set, in the environment or in their files.
+
+    The files count too, since a variable of ours would overrule them.
+    """
     names = [name.partition("_MCA_")[2] for name in environment if "_MCA_" in name and name.startswith(_PREFIXES)]
     for file in _FILES if environment.get("HOME", "").startswith("/") else ():
         if os.access(path := f"{environment['HOME']}/{file}", os.F_OK, effective_ids=True):

@@ -1,4 +1,4 @@
-"""Filling ``{lr}`` and ``{}`` into a task's command.
+"""Fills placeholders such as ``{lr}`` and ``{}`` into a task's command.
 
 A value is never put into text that a shell will read. Such text gets a reference to the variable that holds the value.
 """
@@ -26,6 +26,7 @@ _LITERAL_DOCUMENT = "<<"
 
 
 def _input_name(placeholder: str, names: Collection[str]) -> str | None:
+    """Returns the name of the input that a placeholder stands for, or None if it is not among ``names``."""
     inside = placeholder[1:-1]
     return (
         (inside or EACH)
@@ -52,6 +53,7 @@ def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
 
 
 def uses(words: Sequence[str], name: str) -> bool:
+    """Tells whether the command has a placeholder for the input ``name``."""
     return ("{}" if name == EACH else f"{{{name}}}") in _placeholders_in(tuple(words))
 
 
@@ -66,7 +68,10 @@ def _placeholders_in(words: tuple[str, ...]) -> set[str]:
 
 
 def _shell_lines(words: Sequence[str]) -> dict[int, str]:
-    """Which words stand where LINE does in ``bash -e -c LINE``, also behind ``env`` or ``nice``, and for what shell."""
+    """Finds the words that a shell will read as code, and returns the shell's name by each word's index.
+
+    Such a word stands where LINE does in ``bash -e -c LINE``, also behind ``env`` or ``nice``.
+    """
     found, shell, is_wrapped = {}, "", False
     in_flags = has_c = is_value = False
     for index, word in enumerate(words):
@@ -89,7 +94,10 @@ def _shell_lines(words: Sequence[str]) -> dict[int, str]:
 
 
 def _fill_with_variables(line: str, names: Collection[str]) -> str:
-    """``${X+"$X"}`` is one word both inside double quotes and outside, so only single quotes need leaving."""
+    """Replaces each placeholder in a shell line by a reference to the variable that holds its value.
+
+    ``${X+"$X"}`` is one word both inside double quotes and outside, so only single quotes must be closed around it.
+    """
     done, position = [], 0
     for match, quote in _shell_placeholders(line):
         if name := _input_name(match[0], names):
@@ -102,7 +110,10 @@ def _fill_with_variables(line: str, names: Collection[str]) -> str:
 
 
 def _shell_placeholders(line: str) -> Iterator[tuple[re.Match[str], str]]:
-    """Each placeholder of a shell line, with what opened the text around it if the shell expands nothing there."""
+    """Yields each placeholder of a shell line, with the quote that it stands in if the shell expands nothing there.
+
+    The quote is ``'``, ``$'`` or ``_LITERAL_DOCUMENT``. Everywhere else it is empty.
+    """
     opened = [""]
     documents: deque[re.Match[str]] = deque()
     position, ends = 0, _document_ends(line)
@@ -130,14 +141,15 @@ def _shell_placeholders(line: str) -> Iterator[tuple[re.Match[str], str]]:
         while text == "\n" and documents and inside in ("", "(", "`"):
             here = documents.popleft()
             later = ends.get(here["end"], [])
-            end = next(iter(later[(first := bisect_right(later, position)) : first + 1]), position)  # or it was a shift
+            # With no end line, the << was an arithmetic shift.
+            end = next(iter(later[(first := bisect_right(later, position)) : first + 1]), position)
             for match in _IN_DOCUMENT.finditer(line, position, end):
                 yield match, _LITERAL_DOCUMENT if here["quoted"] else ""
             position = end
 
 
 def _document_ends(line: str) -> dict[str, list[int]]:
-    """For each word that stands on a line by itself, where those lines end."""
+    """Finds the lines that could end a here-document: for each word alone on a line, where those lines end."""
     ends: dict[str, list[int]] = {}
     for match in re.finditer(r"^\t*+(\w++)$\n?", line, re.MULTILINE):
         ends.setdefault(match[1], []).append(match.end())

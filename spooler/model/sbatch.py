@@ -1,4 +1,4 @@
-"""A script's ``#SBATCH`` flags, read with Slurm's meanings and turned into our options."""
+"""Translates a script's ``#SBATCH`` flags, read with Slurm's meanings, into our options."""
 
 import contextlib
 import itertools
@@ -13,13 +13,13 @@ from spooler.model.sbatch_line import KNOWN
 from spooler.model.units import parse_count, parse_size, parse_time_limit
 
 TASKS = "SPOOL_SLURM_TASKS"
-"""Holds --ntasks for the stand-in for srun, where it is more than 1."""
+"""The variable that passes --ntasks to our replacement for srun, where it is more than 1."""
 VARIABLES = frozenset(
     """JOB_ID JOB_NAME JOB_USER JOB_NUM_NODES NNODES JOB_NODELIST SUBMIT_DIR SUBMIT_HOST CPUS_PER_TASK CPUS_ON_NODE
     JOB_CPUS_PER_NODE GPUS GPUS_ON_NODE JOB_GPUS MEM_PER_NODE MEM_PER_CPU RESTART_COUNT ARRAY_JOB_ID ARRAY_TASK_ID
     ARRAY_TASK_COUNT ARRAY_TASK_MIN ARRAY_TASK_MAX ARRAY_TASK_STEP""".split()  # noqa: SIM905
 )
-"""Those that a script gets after ``SLURM_``, where they apply."""
+"""The ``SLURM_`` variables that a script gets where they apply, without that prefix."""
 
 _INSTEAD = {"JOBID": "JOB_ID", "NODELIST": "JOB_NODELIST", "NTASKS": "CPUS_ON_NODE", "NPROCS": "CPUS_ON_NODE"}
 MOST_NOTES = 30
@@ -28,15 +28,15 @@ _MEGABYTE = 1 << 20
 
 
 class _Flags(dict[str, str]):
-    """Each is taken out as it is read, so what remains has no effect."""
+    """The flags that have not been read yet. Each is removed as it is read, so those that remain have no effect."""
 
     def count(self, name: str) -> int:
-        """0 if it is not given."""
+        """Removes a flag and returns its value as a number, or 0 if it was not given."""
         return _count(name, self.pop(name, "0"))
 
 
 def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tuple[Options, list[str]]:
-    """Our options, and a note for each of Slurm's that has no meaning here.
+    """Returns our options, and a note for each of Slurm's flags that has no meaning here.
 
     ``chosen`` wins over the flags, and counts in what follows from them, as sbatch's command line does.
     """
@@ -60,7 +60,7 @@ def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tu
 
 
 def notes_on_body(code: str, options: Options, is_bash: bool) -> Iterator[str]:
-    """What the script's commands expect of Slurm, and will not find."""
+    """Yields a note for each thing that the script's commands expect of Slurm and will not find here."""
     if re.search(r"(?<![\w-])srun\s", code):
         if not is_bash:
             yield "srun works here only in a script for bash; run its command without it"
@@ -79,7 +79,7 @@ def _has_no_effect(name: str) -> str:
 
 
 def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[int, dict[str, object]]:
-    """The number of tasks, and ``cpus``, ``gpus`` and ``mem``."""
+    """Returns the number of Slurm tasks, and the values of our options ``cpus``, ``gpus`` and ``mem``."""
     asked = {name: _gpus(name, unread.pop(name)) for name in _GPU_COUNTS if name in unread}
     if "gres" in unread:
         asked |= _gres(unread.pop("gres"), notes)
@@ -125,12 +125,12 @@ def _count(name: str, text: str) -> int:
 
 
 def _gpus(name: str, text: str) -> int:
-    """``2``, ``a100:2`` or ``a100:1,v100:1``."""
+    """Counts the GPUs in a value such as ``2``, ``a100:2`` or ``a100:1,v100:1``."""
     return sum(_count(name, part.rpartition(":")[2]) for part in text.split(","))
 
 
 def _gres(text: str, notes: list[str]) -> dict[str, int]:
-    """Here a type with no count means one card."""
+    """Counts the GPUs in ``--gres``, and notes any other resource. Here a type with no count means one card."""
     counts, others = [], []
     for part in text.split(","):
         kind, *rest = re.split("[:=]", part.lower().removeprefix("gres/").removeprefix("gres:"))
@@ -152,7 +152,10 @@ def _megabytes(name: str, text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    """Minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S, or one of ours that has units. 0 is no limit."""
+    """Parses ``--time`` into seconds, where 0 means no limit.
+
+    It takes minutes, M:S, H:M:S, D-H, D-H:M and D-H:M:S, and also our own durations with units.
+    """
     if text.lower() in ("infinite", "unlimited", "-1"):
         return 0
     match = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,6}(?::[0-9]{1,6}){0,2})", text)
@@ -166,7 +169,10 @@ def _seconds(text: str) -> float:
 
 
 def _dependencies(text: str, notes: list[str]) -> dict[str, list[str]]:
-    """One that names a job and cannot be kept is refused, since the script would run too early."""
+    """Translates ``--dependency`` into ``after`` and ``after_any``.
+
+    A dependency on a job that we cannot honour is refused, since the script would otherwise run too early.
+    """
     found: dict[str, list[str]] = {}
     parts = dict.fromkeys(filter(None, text.split(",")))
     for part in parts:
@@ -189,7 +195,7 @@ def _exported(text: str, notes: list[str]) -> dict[str, str]:
 
 
 def _output(unread: _Flags, notes: list[str]) -> str:
-    """The one file for both streams. Empty leaves them in the job's own logs."""
+    """Returns the one file that takes both stdout and stderr, or "" to leave them in the job's own logs."""
     output, error = (re.sub("(?i)^none$", os.devnull, unread.pop(name, "")) for name in ("output", "error"))
     if unread.get("open-mode", "").lower() == "append":
         del unread["open-mode"]
@@ -202,6 +208,7 @@ def _output(unread: _Flags, notes: list[str]) -> str:
 
 
 def _file_name(pattern: str, job_name: str, is_sweep: bool, notes: list[str]) -> str:
+    """Translates Slurm's file name pattern, with ``%j`` and the like, into one with our placeholders."""
     job = "{id}_{task}" if is_sweep else "{id}"
     fields = {"%": "%", "A": "{id}", "a": "{task}" if is_sweep else "0", "j": job, "J": job, "n": "0", "t": "0"}
     fields |= {"N": os.uname().nodename.partition(".")[0], "s": "batch", "x": job_name}

@@ -1,4 +1,4 @@
-"""One ``#SBATCH`` line, cut into words and flags as sbatch cuts it."""
+"""Splits one ``#SBATCH`` line into words and flags, as sbatch does."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ READ = frozenset(
     gres job-name mem mem-per-cpu mem-per-gpu mincpus nodelist nodes ntasks ntasks-per-gpu ntasks-per-node open-mode
     output time""".split()  # noqa: SIM905
 )
-"""The options whose values matter here."""
+"""The sbatch options whose values matter here."""
 KNOWN = READ | frozenset(
     """account acctg-freq batch bb bbf begin cluster-constraint clusters comment constraint container contiguous
     core-spec cores-per-socket cpu-freq deadline delay-boot distribution exclude exclusive export-file extra-node-info
@@ -34,12 +34,15 @@ _PIECE = re.compile(r"""\s+|\\(.?)|"((?:\\.|[^"\\])*+)"|'((?:\\.|[^'\\])*+)'|([^
 
 
 def is_prose(line: str) -> bool:
-    """Such as "#SBATCH settings follow"."""
+    """Tells whether the text after ``#SBATCH`` is a plain comment, as in "#SBATCH settings follow"."""
     return bool(re.match(r"(?i)\s*(?!(het|pack)job)\w", line))
 
 
 def words_in(line: str) -> list[str]:
-    """Unlike in a shell, a comment may start within a word, and a backslash works in either kind of quotes."""
+    """Splits a line into words.
+
+    Unlike in a shell, a comment may start within a word, and a backslash works in either kind of quotes.
+    """
     words: list[list[str]] = [[]]
     position = 0
     while piece := _PIECE.match(line, position):
@@ -54,7 +57,7 @@ def words_in(line: str) -> list[str]:
 
 
 def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The (long name, value) pairs."""
+    """Yields the long name and the value of each flag."""
     rest, name = list(reversed(words)), ""
     while rest:
         word = rest.pop()
@@ -81,7 +84,7 @@ def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _full_name(name: str) -> str:
-    """sbatch takes any start of a name that leaves no doubt."""
+    """Expands an abbreviated or outdated option name. sbatch takes any start of a name that is unambiguous."""
     if name in KNOWN or name in _OLDER:
         return _OLDER.get(name, name)
     longer = sorted(known for known in KNOWN if known.startswith(name))

@@ -1,4 +1,7 @@
-"""What a script says about itself: its ``#!`` line and the options in its leading comments. Nothing is run here."""
+"""Reads a script's ``#!`` line and the options in its leading comments.
+
+The daemon calls this on what users drop, with their rights. Nothing is run here, and every read has a size limit.
+"""
 
 import itertools
 import os
@@ -30,8 +33,10 @@ _TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace)(=|$)")
 
 
 class Script(NamedTuple):
+    """What a script's header says about how to run it."""
+
     interpreter: tuple[str, ...]
-    """The words before the script's path. Empty means the job's Python."""
+    """The words that go before the script's path. If there are none, the job's Python runs it."""
     options: Options
     notes: tuple[str, ...]
     is_for_slurm: bool
@@ -79,7 +84,10 @@ def read_script(path: Path, overrides: Options | None = None) -> Script:
 
 
 def cleaned_text(path: Path) -> bytes | None:
-    """The script as plain UTF-8 with Unix line endings, if it was saved otherwise. A shell can read nothing else."""
+    """Returns the script as plain UTF-8 with Unix line endings, which is all that a shell can read.
+
+    It returns None if the script should run as it is: it is already clean, very large, or holds binary data.
+    """
     data = read_start(path, MAX_TEXT + 1)
     cleaned = decode(data).encode("utf-8", "surrogateescape")
     return cleaned if cleaned != data and len(data) <= MAX_TEXT and b"\0" not in cleaned else None
@@ -97,7 +105,7 @@ def _interpreter(path: Path, first_line: str, options: Options) -> tuple[str, ..
 
 
 def _read_header(lines: Sequence[str], name: str, notes: list[str]) -> tuple[Options, dict[str, str]]:
-    """Our own options, and Slurm's flags."""
+    """Returns the options of the ``#SPOOL`` lines, and the flags of the ``#SBATCH`` lines."""
     ours: list[str] = []
     slurm: dict[str, str] = {}
     passed_over: list[int] = []
@@ -122,7 +130,7 @@ def _read_header(lines: Sequence[str], name: str, notes: list[str]) -> tuple[Opt
 
 
 def _shell_words(text: str) -> Iterator[str]:
-    """Up to a comment, which, as in the shell, starts only at the start of a word."""
+    """Splits text into words as a shell does. It stops at a comment, which can start only at the start of a word."""
     word: list[str] = []
     position = 0
     while position < len(text) and (word or text[position] != "#"):
@@ -139,7 +147,7 @@ def _shell_words(text: str) -> Iterator[str]:
 
 
 def _join_split_values(words: Sequence[str]) -> list[str]:
-    """``--mem 8 GB`` and ``--mem = 8G`` leave no doubt in a header, where no command can follow."""
+    """Repairs ``--mem 8 GB`` and ``--mem = 8G``, which are unambiguous in a header, where no command can follow."""
     groups: list[list[str]] = []
     flag, has_value = "", False
     for word in words:
@@ -157,6 +165,7 @@ def _join_split_values(words: Sequence[str]) -> list[str]:
 
 
 def _checked(words: list[str]) -> list[str]:
+    """Returns the words of a ``#SPOOL`` line unchanged, or raises if they are not valid options for a script."""
     line, rest = parse_flags(words)
     if rest:
         raise SpoolError(f"{quote(rest[0])} is not an option; write them as in #SPOOL --cpus 2")

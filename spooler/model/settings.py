@@ -1,4 +1,4 @@
-"""spooler.toml."""
+"""Reads and validates ``spooler.toml``, the settings of a spool."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from spooler.model.units import parse_count, parse_duration, parse_size, parse_t
 
 @dataclass(frozen=True)
 class UserLimits:
-    """The first five cap all of a user's jobs together, and the rest each job."""
+    """The limits on one user. The first five cap all of the user's jobs together, and the rest apply to each job."""
 
     cpus: int | None = None
     mem: int | None = None
@@ -28,12 +28,16 @@ class UserLimits:
     default_time: float | None = None
     max_time: float | None = None
     max_grace: float = 600.0
-    """On a shared spool only, where a long grace would undo max_time."""
+    """This applies only on a shared spool, where a long grace period would get around ``max_time``."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A key of a table is the field ``table_key``. None means detected."""
+    """The contents of ``spooler.toml``.
+
+    The key ``key`` of the table ``[table]`` is the field ``table_key``. Where a number or the list of GPUs is None, the
+    daemon works it out from the machine.
+    """
 
     shared: bool = False
     admin_group: str | None = None
@@ -55,6 +59,7 @@ class Settings:
     shares_gpu_weight: int | None = None
     users: UserLimits = UserLimits()
     exceptions: Mapping[str, UserLimits] = field(default_factory=dict)
+    """The limits of the users who have a ``[users.NAME]`` table of their own."""
 
     def limits_of(self, user: str) -> UserLimits:
         return self.exceptions.get(user, self.users)
@@ -137,7 +142,7 @@ def _parse(
 
 
 def _user_limits(table: Mapping[str, Any], base: UserLimits, within: str) -> UserLimits:
-    """``false`` lifts for one user what [users] sets for all."""
+    """Parses a table of limits on top of ``base``. ``false`` lifts for one user what [users] sets for all."""
     lifted: dict[str, Any] = {
         normal_key(key): None
         for key, value in table.items()
@@ -153,7 +158,8 @@ def _user_limits(table: Mapping[str, Any], base: UserLimits, within: str) -> Use
 
 def read_settings(path: Path) -> Settings:
     if not os.path.lexists(path):
-        # Not read in its place, since a shared spool checks who can change the file by its exact name.
+        # A file whose name differs only in case is not read instead, since a shared spool checks who can change the
+        # file by its exact name.
         with contextlib.suppress(OSError):
             if alike := [name for name in os.listdir(path.parent) if name.lower() == path.name]:
                 raise SpoolError(f"{path.with_name(alike[0])} would not be read; rename it to {path.name}")

@@ -1,7 +1,9 @@
-"""What a client adds to its drop: the submitter's surroundings, in two files.
+"""The two files that a client adds to its drop, which say how and in what environment to run the job.
 
 The submission stays in the job's folder. The environment may hold secrets, so only its owner can read it, and the
 daemon takes it out before that folder appears. The submission names it by its digest.
+
+Any user can write these files by hand, so the daemon validates them as it reads them.
 """
 
 import hashlib
@@ -37,9 +39,11 @@ def _encode(fields: dict[str, object], subject: str) -> bytes:
 
 
 class Environment(NamedTuple):
+    """The submitter's environment variables, with their encoded form and its digest. Its ``repr`` hides them."""
+
     inherited: Mapping[str, str]
     given: Mapping[str, str]
-    """The ``env`` option."""
+    """The variables of the ``env`` option."""
     data: bytes
     digest: str
 
@@ -65,12 +69,14 @@ class Environment(NamedTuple):
 
 
 class Submission(NamedTuple):
+    """The contents of ``.submission.json``: what a client knows about a job beyond its ``job.toml``."""
+
     environment: str
-    """Its digest."""
+    """The digest of the job's ``Environment``."""
     umask: int
     interpreter: str
     options: Options
-    """Those that job.toml cannot hold: very long ones, or bytes that are not UTF-8."""
+    """The options that job.toml cannot hold: very long ones, or bytes that are not UTF-8."""
     script: tuple[str, ...] = ()
     """The name of a script in the drop, and its arguments."""
     pool: tuple[str, int] | None = None

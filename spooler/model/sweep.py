@@ -1,4 +1,7 @@
-"""The shape of a sweep: which tasks it has, and what each is given. A ValueError's text continues "KEY = VALUE ..."."""
+"""Works out which tasks a sweep has, and which inputs each of them gets.
+
+The message of a ValueError from here is written to follow "KEY = VALUE".
+"""
 
 import math
 import re
@@ -14,7 +17,7 @@ MAX_TASKS = 10_000_000
 MAX_LIST = 64 << 20
 _MAX_LINES = 2_000_000
 EACH = "each"
-"""What a task's line is called among its inputs."""
+"""The name under which a task's line of the ``each`` list appears among its inputs."""
 BUILT_IN = ("id", "task", "dir")
 
 _MAX_IN_PARTS = 100_000  # an array of several parts is kept number by number
@@ -23,8 +26,10 @@ _SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
 
 
 class Array(NamedTuple):
+    """A parsed ``array`` option: the task numbers, and how many tasks may run at once."""
+
     numbers: Sequence[int]
-    """In rising order. Empty if only the limit was given."""
+    """The task numbers in rising order. There are none if only the limit was given."""
     at_once: int | None
 
 
@@ -49,7 +54,7 @@ def parse_array(text: str) -> Array:
 
 
 def read_lines(path: Path) -> list[str]:
-    """The tasks of an ``each`` list: its lines, less the blank ones and the spaces that nobody sees at their ends."""
+    """Returns the lines of an ``each`` list, one for each task, without blank lines and trailing white space."""
     return lines_in(read_start(path, MAX_LIST + 1), path.name)
 
 
@@ -57,7 +62,7 @@ def lines_in(data: bytes, label: str) -> list[str]:
     if len(data) > MAX_LIST:
         raise SpoolError(f"each: {label} is larger than {MAX_LIST >> 20}M")
     text = decode(data)
-    if text.count("\n") > _MAX_LINES:  # before each becomes an object, which would hold up the daemon
+    if text.count("\n") > _MAX_LINES:  # count before splitting, since making that many strings would hold up the daemon
         raise SpoolError(f"each: {label} has more than {_MAX_LINES} lines; split it, or give a task several inputs")
     check_is_text(text, f"each: {label}")
     if not (lines := list(filter(None, map(str.rstrip, text.split("\n"))))):
@@ -68,6 +73,8 @@ def lines_in(data: bytes, label: str) -> list[str]:
 
 
 class Shape(NamedTuple):
+    """The tasks of a sweep of commands: their numbers, their limit, the parameter grid and the size of the list."""
+
     numbers: Sequence[int]
     at_once: int | None
     param: Mapping[str, Sequence[str]]
@@ -88,7 +95,10 @@ class Shape(NamedTuple):
         return cls(range(count), given.at_once, param, lines)
 
     def values(self, number: int) -> tuple[int, dict[str, str]]:
-        """A task's line, by its index, and its parameters. The last parameter varies fastest, and the line slowest."""
+        """Returns the index of a task's line, and its parameters.
+
+        The last parameter varies fastest, and the line slowest.
+        """
         values = {}
         for name, choices in reversed(list(self.param.items())):
             number, index = divmod(number, len(choices))
@@ -97,6 +107,6 @@ class Shape(NamedTuple):
 
 
 def variable_of(name: str) -> str:
-    """The environment variable in which a task finds one of its inputs."""
+    """Returns the name of the environment variable in which a task finds one of its inputs."""
     built_in = {"id": "SPOOL_JOB_ID", "task": "SPOOL_TASK_ID", "dir": "SPOOL_JOB_DIR", EACH: "SPOOL_EACH"}
     return built_in.get(name) or f"SPOOL_PARAM_{name.replace('-', '_')}"

@@ -1,4 +1,4 @@
-"""JOB, as commands take it: an id, ID.TASK, or the name of a job or of its drop."""
+"""Parses the JOB argument of commands, which is an id, ID.TASK, or the name of a job or of its drop."""
 
 import re
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _KEY = re.compile(r"([1-9][0-9]{0,17})(?:\.(0|[1-9][0-9]{0,8}))?")
 
 
 class Key(NamedTuple):
-    """A job, or one task of a sweep. A sweep sorts just before its tasks."""
+    """Identifies a job, or one task of a sweep. A sweep sorts just before its tasks."""
 
     id: int
     task: int = -1
@@ -25,7 +25,7 @@ class Key(NamedTuple):
         return f"{self.id}.{self.task}" if self.is_task else str(self.id)
 
     def plain(self) -> int | str:
-        """As JSON has it."""
+        """Returns the key as JSON has it: a number for a job, and the text ID.TASK for a task."""
         return str(self) if self.is_task else self.id
 
     @classmethod
@@ -39,6 +39,7 @@ def parse_target(text: str) -> Key | str:
 
 def no_such_job(text: str) -> SpoolError:
     if isinstance(target := parse_target(text), str):
-        hint = f"; a task is {target.replace('_', '.')}" if re.fullmatch(r"[1-9]\d*_\d+", target) else ""  # as Slurm's
+        # Slurm writes a task as ID_TASK.
+        hint = f"; a task is {target.replace('_', '.')}" if re.fullmatch(r"[1-9]\d*_\d+", target) else ""
         return SpoolError(f"no job is named {quote(target)}{hint}")
     return SpoolError(f"there is no {'task' if target.is_task else 'job'} {target}")

@@ -1,4 +1,7 @@
-"""Text as people save it, and text that is safe to show them."""
+"""Reads the files that users type, turns their bytes into text, and makes text safe to show.
+
+The daemon calls this on users' files, with their rights. It distrusts a file's type, size and content.
+"""
 
 import codecs
 import os
@@ -16,7 +19,7 @@ _DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){
 
 
 def read_start(path: Path | str, limit: int) -> bytes:
-    """At most ``limit`` bytes of a regular file. Never hangs on a FIFO or a device."""
+    """Returns at most ``limit`` bytes from the start of a regular file. It never hangs on a FIFO or a device."""
     if stat.S_ISREG(os.stat(path).st_mode):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
@@ -31,7 +34,10 @@ def read_start(path: Path | str, limit: int) -> bytes:
 
 
 def _is_reachable_by_path(descriptor: int) -> bool:
-    """For the daemon in a user's rights: a link into /proc/self leads past folders that the user could not enter."""
+    """Tells whether the user whose rights the daemon has taken on could open this file by its real path.
+
+    A link into the daemon's /proc/self leads past folders that the user could not enter.
+    """
     if os.geteuid() == os.getuid():
         return True
     real = os.readlink(f"/proc/self/fd/{descriptor}")
@@ -76,13 +82,13 @@ def _normalize_line_breaks(text: str) -> str:
 
 
 def check_is_text(text: str, label: str) -> None:
-    """UTF-16 with no byte-order mark is the likely cause, and nothing else would show it."""
+    """Raises if the text holds a NUL. The likely cause is UTF-16 with no byte-order mark, which nothing else shows."""
     if "\0" in text:
         raise SpoolError(f"{label} holds a NUL character; save it as text in UTF-8")
 
 
 def is_unicode(text: str) -> bool:
-    """False for text that holds undecodable bytes, as file names and arguments may."""
+    """Tells whether the text is free of undecodable bytes, which file names and arguments may hold."""
     return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
 
 
@@ -91,7 +97,7 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
 
 
 def parse_toml(data: bytes, label: str) -> dict[str, Any]:
-    import tomllib  # a submit does without it
+    import tomllib  # a plain submit does not pay for it
 
     if len(data) > MAX_TOML:
         raise SpoolError(f"{label} is larger than {MAX_TOML >> 10}K")
@@ -111,7 +117,10 @@ def parse_toml(data: bytes, label: str) -> dict[str, Any]:
 
 
 def _syntax_hint(text: str, error: str) -> str:
-    """The likely cause, which the parser does not name. It quotes no value, since one may be a secret."""
+    """Returns the likely cause of a TOML error, which the parser does not name.
+
+    It quotes no value, since one may be a secret.
+    """
     position = re.search(r"line (\d+), column (\d+)", error)
     lines = text.split("\n")
     line = lines[int(position[1]) - 1] if position else lines[-1]
@@ -140,7 +149,7 @@ def normal_key(key: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line with no escape codes: what a terminal or a log would act on is spelled out."""
+    """Returns the text as one line, with every character that a terminal or a log would act on escaped."""
     return (
         text
         if text.isprintable()

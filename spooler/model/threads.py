@@ -1,11 +1,11 @@
-"""The thread counts of OpenMP and the BLAS libraries, which would otherwise start a thread for every core there is."""
+"""Chooses the thread counts of OpenMP and the BLAS libraries, which would otherwise start a thread for every core."""
 
 from collections.abc import Mapping
 
 _OPENMP = "OMP_NUM_THREADS"
 _COUNTS = (_OPENMP, "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 MARK = "SPOOL_THREADS"
-"""Lists the counts that the spool set, to tell them from the user's when a job submits another."""
+"""The variable that lists the counts which the spool set, to tell them from the user's when a job submits another."""
 
 
 def counts_for(environment: Mapping[str, str], threads: int) -> dict[str, str]:

@@ -1,4 +1,7 @@
-"""Counts, sizes and durations as people write them. A ValueError's text continues "KEY = VALUE ..."."""
+"""Parses and formats counts, sizes and durations as people write them.
+
+The message of a ValueError from here is written to follow "KEY = VALUE".
+"""
 
 import math
 import re
@@ -23,7 +26,7 @@ _LONGEST = 100 * 365 * 86400
 
 
 def _spelling(value: object) -> str:
-    """Of a TOML time or a ``timedelta`` too."""
+    """Returns any value as lower-case text, so that a TOML time or a ``timedelta`` parses like a string."""
     try:
         return str(value).strip().lower()
     except (ValueError, RecursionError):  # thousands of digits, or of tables within tables
@@ -43,7 +46,10 @@ def parse_count(value: object, least: int = 0, most: int = 1_000_000) -> int:
 
 
 def parse_size(value: object, least: int = 0) -> int:
-    """Bytes. K, M, G and T are powers of 1024 however they are spelled; a bare number is too easily misread."""
+    """Parses a size into bytes.
+
+    K, M, G and T are powers of 1024 however they are spelled. A bare number is refused, as too easily misread.
+    """
     text = _spelling(value)
     match = _SIZE.fullmatch("0b" if text == "0" else text)
     if not match:
@@ -56,7 +62,7 @@ def parse_size(value: object, least: int = 0) -> int:
 
 
 def parse_duration(value: object, needs_unit: bool = False) -> float:
-    """Seconds, from a number of seconds, ``1h30m``, ``1:30:00`` or ``1-12:00:00``."""
+    """Parses a duration into seconds. It takes a number of seconds, ``1h30m``, ``1:30:00`` or ``1-12:00:00``."""
     text = _spelling(value)
     seconds = math.nan
     if isinstance(value, float) or re.fullmatch(_NUMBER, text):

@@ -1,4 +1,8 @@
-"""Many calls in one process, each as nearly as if it were alone as is cheap."""
+"""Runs a chunk, which is several calls of a sweep in one process.
+
+The calls are isolated from each other as far as that is cheap: each gets its own copy of small containers among the
+arguments, and its result is pickled as soon as it returns.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ Invoke = Callable[[dict[str, Any], Callable[[Any], Any]], tuple[Verdict, Any]]
 
 
 class _Pickled:
-    """A value as it was when it was returned. A later call may change the object."""
+    """A result that is pickled at once and loads as the value itself. A later call might change the original object."""
 
     def __init__(self, value: object) -> None:
         self.data = _dumps(value)
@@ -30,7 +34,11 @@ class _Pickled:
 
 
 def run(calls: dict[int, dict[str, Any]], invoke: Invoke) -> tuple[Verdict, Any]:
-    """The list of values; or the first exception, which then carries what became of every call."""
+    """Makes the calls, and returns the verdict with the list of their values.
+
+    If any call failed, it returns the first exception in place of the list. That exception carries every call's
+    outcome.
+    """
     pid, outcomes = os.getpid(), list[tuple[Verdict, Any]]()
     for call, given in calls.items():
         os.environ["SPOOL_CALL"] = str(call)
@@ -53,13 +61,16 @@ def run(calls: dict[int, dict[str, Any]], invoke: Invoke) -> tuple[Verdict, Any]
 
 
 def _is_stopping() -> bool:
-    """Where the job's own copy of ``spooler.current`` has caught TERM."""
+    """Tells whether ``spooler.current`` has caught SIGTERM in this process.
+
+    The job imports its own copy of the executor, apart from the one that runs this code, so that is the copy to ask.
+    """
     term = sys.modules.get("spooler.executor.term")
     return bool(term and term.has_come())
 
 
 def _copy_containers(value: Any, depth: int = 6) -> Any:
-    """A copy of small dicts, lists and sets, such as a configuration, but not of the objects in them."""
+    """Copies small dicts, lists, sets and tuples, such as a configuration, but not the other objects in them."""
     kind = type(value)
     if kind not in (dict, list, set, tuple) or not depth or len(value) > _MAX_COPIED_ITEMS:
         return value

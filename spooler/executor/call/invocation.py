@@ -1,4 +1,4 @@
-"""One call, or a chunk of them: load a bundle, call its function, and write the value or the exception."""
+"""Loads a job's function and arguments, makes one call or a chunk of calls, and saves the value or the exception."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ RETURNED = Verdict(True, "returned", "the function returned")
 def run(
     files: CallFiles, task: int | None = None, prepare: Callable[[], None] | None = None, wait_for_room: bool = False
 ) -> tuple[Verdict, int]:
-    """How it went, and the exit code of a script that ended that way."""
+    """Runs the call and writes its result file.
+
+    It returns the verdict, and the exit code that a script which ended in the same way would have.
+    """
     pid = os.getpid()
     parsl = pickles.is_parsl(files.function)
     verdict, outcome = _call(files, task, prepare)
@@ -34,6 +37,8 @@ def run(
 
 
 def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room: bool) -> Verdict:
+    """Writes the value or the exception to ``path``. It returns the verdict, which changes if pickling fails."""
+
     def save(write: Callable[[Any], object]) -> None:
         if wait_for_room:
             disk.when_there_is_room(lambda: disk.replace(path, write), watching=os.path.dirname(path))
@@ -59,6 +64,7 @@ def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room:
 
 
 def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None) -> tuple[Verdict, Any]:
+    """Loads the function and its arguments and calls it. It returns the verdict, and the value or the exception."""
     stage = "its modules"
     try:
         if prepare:
@@ -106,6 +112,7 @@ def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
 
 
 def arguments_in(argument: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Returns the positional and the keyword arguments from the unpickled ``argument`` file."""
     if isinstance(argument, Mapping) and set(argument) <= {"args", "kwargs"}:
         args, kwargs = argument.get("args", ()), argument.get("kwargs", {})
         if isinstance(args, (list, tuple)) and isinstance(kwargs, Mapping):

@@ -1,7 +1,8 @@
-"""Standing in for the submitter's script, which a call has only pieces of.
+"""Provides a ``__main__`` module in place of the submitter's script, of which a call has only some definitions.
 
-What the script defined arrives by value, yet says that it lives in ``__main__``. ``pickle``, and so
-``multiprocessing``, looks for it there; and the pieces in ``function`` and ``argument`` must share their globals.
+What the script defined is pickled by value, yet still says that it lives in ``__main__``. ``pickle``, and so
+``multiprocessing``, looks for it there. Also, the definitions in the files ``function`` and ``argument`` must share
+their globals, as they did in the script.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _loaded_in_worker: list[object] = []
 
 
 def become_main(name: str) -> None:
-    """Give the call a ``__main__`` of its own, which finds the script's definitions when it is asked."""
+    """Gives the call a ``__main__`` of its own, which looks up the script's definitions on demand."""
     main = types.ModuleType("__main__")
     main.__file__ = BOOT
     vars(main).update(__getattr__=_find_definition, __builtins__=sys.modules["builtins"])
@@ -40,7 +41,11 @@ def load(path: str) -> Any:
 
 
 def load_from(file: BinaryIO, path: str | None = None) -> Any:
-    """A spawned worker can load again only what has a ``path`` to itself."""
+    """Unpickles a value so that the script's functions in it share their globals with those loaded earlier.
+
+    Pass ``path`` if the pickle is a whole file. A worker that ``multiprocessing`` spawns can load only such pickles
+    again.
+    """
     made: list[types.FunctionType] = []
 
     def intercept(module: str, name: str, found: Any) -> Any:
@@ -58,7 +63,8 @@ def load_from(file: BinaryIO, path: str | None = None) -> Any:
         return make_function
 
     value = pickles.load_from(file, intercept)
-    for function in made:  # one that both files hold must be one object, or pickle will refuse the other
+    # A function that both files hold must become one object, or pickle will refuse the second copy.
+    for function in made:
         existing = function.__globals__.get(function.__qualname__)
         if existing is not function and _are_equivalent(function, existing):
             function.__globals__[function.__qualname__] = function
@@ -75,6 +81,7 @@ def _are_equivalent(one: types.FunctionType, other: Any) -> bool:
 
 
 def _remember_defining_file(path: str) -> None:
+    """Adds ``path`` to the environment variable that tells spawned workers which pickles hold the definitions."""
     if path not in _defining_files:
         _defining_files.append(path)
         spare = os.path.dirname(pickles.import_cloudpickle().__file__ or "")
@@ -82,6 +89,7 @@ def _remember_defining_file(path: str) -> None:
 
 
 def _find_definition(name: str) -> Any:
+    """Finds a name of the submitter's script among the objects in memory. It is ``__main__.__getattr__``."""
     named = None
     for found in () if name.startswith("__") else gc.get_objects():
         if type(found) is types.FunctionType and found.__globals__.get("__name__") == "__main__":
@@ -97,7 +105,10 @@ def _find_definition(name: str) -> Any:
 
 
 def definition_in_worker(name: str) -> Any:
-    """The same in a spawned worker, which loads the definitions again as it would import a script again."""
+    """Finds a name of the submitter's script in a worker that ``multiprocessing`` has spawned.
+
+    The worker first loads the pickles that hold the definitions, just as it would otherwise import the script again.
+    """
     files = json.loads(os.environ.get(_FILES_VARIABLE, "[]"))
     if files and not name.startswith("__") and not _loaded_in_worker:
         _loaded_in_worker.append(pickles.import_cloudpickle(files[0]))  # first, since loading may ask for a name

@@ -1,4 +1,4 @@
-"""A bundle's ``map``: from paths as the submitter wrote them to paths where the function runs."""
+"""Applies a bundle's ``map`` file, which turns paths as the submitter wrote them into paths where the call runs."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def apply(mapping: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[A
 
 
 def _is_local_parsl_file(value: Any) -> bool:
-    """Known by name, since importing Parsl takes a second. A remote file has no path until it is staged in."""
+    """Tells whether the value is a Parsl ``File`` with a local path. A remote one has none until it is staged in.
+
+    The class is recognised by its name, since importing Parsl takes a second.
+    """
     is_file = any(
         (kind.__module__, kind.__name__) == ("parsl.data_provider.files", "File") for kind in type(value).__mro__
     )

@@ -1,6 +1,7 @@
-"""Importing heavy modules once, in a launcher, and giving each call that is forked from it a state of its own.
+"""Imports heavy modules once in a launcher, so that the calls which are forked from it need not.
 
-This only saves time. A call imports the modules itself, so one that cannot be preloaded costs it no more than that.
+This only saves time. If a module cannot be preloaded, each call imports it for itself. Each call also reseeds the
+random generators that it inherited.
 """
 
 from __future__ import annotations
@@ -25,7 +26,10 @@ _CUDA_NOT_STARTED = 3
 
 
 def in_launcher(names: Sequence[str]) -> None:
-    """Signals are blocked by now, so that no thread which a library starts will take one of the launcher's."""
+    """Imports the modules. If one fails or makes forking unsafe, the launcher restarts without it.
+
+    The launcher has blocked its signals by now, so no thread that a library starts can receive one of them.
+    """
     remaining = list(names)
     watchdog = threading.Thread(target=_watchdog, args=(remaining,), daemon=True)
     watchdog.start()
@@ -33,7 +37,7 @@ def in_launcher(names: Sequence[str]) -> None:
     os.environ.setdefault(_NVML_CHECK, "1")
     for name in names:
         try:
-            if _is_installed(name):  # the user's own may be edited before the next call
+            if _is_installed(name):  # the user's own modules may be edited before the next call
                 importlib.import_module(name)
             can_fork = threading.active_count() == 2 and not _has_cuda_started()
         except BaseException:
@@ -56,7 +60,7 @@ def _is_installed(name: str) -> bool:
 
 
 def _watchdog(remaining: list[str]) -> None:
-    """An import may hang, and the job be killed meanwhile."""
+    """Restarts the launcher without a module whose import hangs, or exits if the job is killed during the imports."""
     received = signal.sigtimedwait([protocol.ORDER_SIGNAL], _IMPORT_TIMEOUT)
     if remaining and received:
         os._exit(1)
@@ -76,7 +80,7 @@ _ARGUMENTS, _ENVIRONMENT = list(sys.argv), dict(os.environ)
 
 
 def _has_cuda_started() -> bool:
-    """A fork of such a process cannot use a GPU."""
+    """Tells whether this process has initialised CUDA, after which its forks cannot use a GPU."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
     except OSError:
@@ -85,7 +89,10 @@ def _has_cuda_started() -> bool:
 
 
 def in_call(names: Sequence[str]) -> None:
-    """Python's own ``random`` is seeded anew by the fork."""
+    """Reseeds NumPy and PyTorch in a call's process, and imports the modules that could not be preloaded.
+
+    Python's own ``random`` reseeds itself at a fork.
+    """
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     with contextlib.suppress(KeyError, AttributeError):

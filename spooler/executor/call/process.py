@@ -1,4 +1,4 @@
-"""Making a function call look like a newly started Python program, from ``__main__`` to the exit handlers."""
+"""Makes a call's forked process behave like a newly started Python program, from ``__main__`` to the exit handlers."""
 
 from __future__ import annotations
 
@@ -29,21 +29,23 @@ _RELATIVE_ENTRIES = [entry for entry in _PYTHONPATH.split(":") if _PYTHONPATH an
 _DUMMY_CALLS = 10  # Python specialises a function's bytecode at its eighth call
 _MAX_READ_AHEAD = 4 << 20
 _RETURNED = protocol.line(verdict=invocation.RETURNED)
-_FILE = io.IOBase.__base__ or object  # asking the abstract class would be far slower
+_FILE = io.IOBase.__base__ or object  # issubclass with the abstract IOBase would be far slower
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
 class _SpoolerFinder:
-    """Lets a job import ``spooler.current`` where Spooler is not installed."""
+    """An import finder that lets a job import ``spooler.current`` where Spooler is not installed."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "spooler" or getattr(PathFinder.find_spec(name), "origin", None):  # a mere folder has none
+        # A folder that merely has this name has no origin.
+        if name != "spooler" or getattr(PathFinder.find_spec(name), "origin", None):
             return None
         return PathFinder.find_spec(name, [IMPORT_FOLDER])
 
 
 def prepare_launcher(spare_cloudpickle: str, modules: list[str]) -> None:
+    """Does once, in a launcher of functions, the imports and the set-up that each call would otherwise repeat."""
     pickles.import_cloudpickle(spare_cloudpickle)
     sys.meta_path.insert(0, _SpoolerFinder)
     if modules:
@@ -57,7 +59,10 @@ def prepare_launcher(spare_cloudpickle: str, modules: list[str]) -> None:
 
 
 def run_dummy_call() -> None:
-    """What a first call sets up in the interpreter, each forked one would have to set up again."""
+    """Pickles, loads and calls a trivial function, so that a real call finds the interpreter's caches filled.
+
+    Otherwise each forked process would have to set up again whatever a first call sets up.
+    """
     file = io.BytesIO()
     pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
     function, argument = main_module.load_from(io.BytesIO(file.getvalue()))
@@ -66,14 +71,17 @@ def run_dummy_call() -> None:
 
 
 def prepare_worker() -> None:
-    """For a process that multiprocessing has spawned, which gets the import path but not the finders."""
+    """Installs our import finders in a worker that ``multiprocessing`` has spawned. It inherits only ``sys.path``."""
     sys.meta_path.insert(0, _SpoolerFinder)
     if path := os.environ.get(_SOURCES_VARIABLE):
         Sources(path).install()
 
 
 class _EnvironmentOverlay:
-    """Little of it differs from the last call's."""
+    """Sets a call's variables in ``os.environ``, on top of the launcher's own, and undoes those of the last call.
+
+    It touches only the variables that differ from the last call's, which are few.
+    """
 
     def __init__(self) -> None:
         self._own: dict[str, str | None] = {}
@@ -96,8 +104,10 @@ _environment = _EnvironmentOverlay()
 
 
 class CallProcess:
-    """Made in the launcher, which does here what it can of a call's start: a forked process pays for each page that it
-    touches. Nothing of the user's may run yet.
+    """The process of one Python call, which the launcher prepares and the forked process then runs.
+
+    The constructor does all that it can before the fork, because a forked process pays for each page of memory that it
+    touches. It must run nothing of the user's.
     """
 
     def __init__(self, launch: Launch) -> None:
@@ -107,12 +117,14 @@ class CallProcess:
         path = os.path.join(self._bundle, SOURCES)
         self._sources_path = path if os.access(path, os.F_OK) else None
         self._sources: Sources | None = None
-        with contextlib.suppress(Exception):  # the call tries for itself, within its limits, and can say why it fails
+        # On an error the call reads the file itself, within its limits, and can report why that fails.
+        with contextlib.suppress(Exception):
             if self._sources_path and os.stat(path).st_size <= _MAX_READ_AHEAD:
                 self._sources = Sources(path)
         _environment.apply(launch.env | {_SOURCES_VARIABLE: path} if self._sources_path else launch.env)
 
     def run(self) -> NoReturn:
+        """Makes the call, or acts as the relay of a Dask job, and exits. It runs in the forked process."""
         if self._launch.relay:
             from ..dask_relay import main
 
@@ -130,10 +142,11 @@ class CallProcess:
         sys.exit(exit_code)
 
     def _prepare(self) -> None:
+        """Sets up the import path and the preloaded modules, just before the function is loaded."""
         cwd = self._launch.cwd
         if _RELATIVE_ENTRIES:
             _resolve_import_path()
-        if self._sources_path:  # the submitter's own import path leads
+        if self._sources_path:  # the submitter's own import path comes first
             (self._sources or Sources(self._sources_path)).install()
             sys.path += [cwd] * (cwd not in sys.path)
         else:
@@ -161,9 +174,10 @@ def _has_open_files() -> bool:
 
 
 def _exit_without_teardown(exit_code: int) -> None:
-    """Python's own exit, less the unloading of modules, which takes longer than a small call does.
+    """Exits as Python would, but without unloading modules, which takes longer than a small call does.
 
-    Only for a call that imported nothing and left nothing open, so that nothing is waiting for that unloading.
+    It is only for a call that imported nothing and left nothing open, so that nothing depends on that unloading. If a
+    file is still open or a flush fails, it returns, and the caller exits normally.
     """
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()

@@ -1,6 +1,7 @@
-"""A function's results as JSON, for ``spoolctl``. It runs in the submitter's Python, which has what the pickles need.
+"""Prints a function's results as JSON, for ``spoolctl``.
 
-Each line in asks about one job or task, and gets a line out with an entry for each of its calls.
+It runs with the caller's rights under the submitter's Python, which has the modules that the pickles need. Each line of
+stdin names one job or task, and gets a line of stdout with an entry for each of its calls.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _MAX_DEPTH = 20
 
 
 def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
-    """``form`` is what to give of a value: data, text, or none."""
+    """Answers each line of stdin. ``form`` says how to give a result: as "data", as "text", or "none" to omit it."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # importing the project may print
     pickles.import_cloudpickle(spare_cloudpickle)
@@ -36,7 +37,7 @@ def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
 
 
 def _rows(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str) -> list[dict[str, Any]]:
-    """Each entry's keys are fields of the client's ``Row``."""
+    """Returns an entry for each call of a job or task. The entries' keys are fields of the client's ``Row``."""
     calls: list[dict[str, Any]] = [{}]
     is_chunk = bool(inputs and inputs.chunksize > 1)
     if inputs and "task" in status:
@@ -72,7 +73,7 @@ def _text(value: object) -> str:
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:
-    """What JSON can hold of it, and for the rest its ``repr``."""
+    """Converts a value to the types that JSON can hold. Any part that has no such form becomes its ``repr``."""
     if isinstance(value, float) and not math.isfinite(value):
         return repr(float(value))
     if value is None or isinstance(value, (bool, int, float, str)):

@@ -1,6 +1,7 @@
-"""Running an attempt on a Dask cluster. All of it runs as the job's owner, and needs ``distributed``.
+"""Runs an attempt on a Dask cluster.
 
-The **relay** is the attempt's process on this machine. It takes a place on a worker with a task that runs nothing by
-itself, sends the job's files, and gives the word to start. It gives that word once, so whatever Dask runs again, the
-attempt does not run twice.
+The **relay** is the attempt's process on this machine. It runs with the rights of the job's owner, and needs
+``distributed``. It takes a **slot** on a worker with a Dask task that runs nothing by itself, sends the job's files,
+and then orders the start. It gives that order only once, so the attempt does not run twice even if Dask runs the task
+again.
 """

@@ -1,4 +1,7 @@
-"""Finding a cluster, and telling the daemon whether it can be reached."""
+"""Finds and connects to a Dask cluster, and tells the daemon whether it can be reached.
+
+It reads the user's files and uses the network, so it runs in a process of that user and never in the daemon.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _CONNECT_TIMEOUT, _PROBE_EVERY = 5.0, 1.0
 
 
 class Unreachable(Exception):
-    pass
+    """The cluster's address cannot be found, or its scheduler does not answer. The message is for the job's status."""
 
 
 def connect(name: str) -> Any:
@@ -32,6 +35,7 @@ def connect(name: str) -> Any:
 
 
 def _address(name: str) -> str:
+    """Returns the scheduler's address, given an address, a scheduler file, or a name in the user's clusters.toml."""
     if not re.search(r"[:/]|\.json$", name):
         home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         path = os.path.join(home, "spooler", "clusters.toml")
@@ -42,6 +46,10 @@ def _address(name: str) -> str:
 
 
 def _read_field(path: str, parse: Any, key: str) -> str:
+    """Returns the text under ``key`` in a TOML or JSON file. The key's case need not match.
+
+    The executor has only the standard library, so it cannot use ``model.text.decode``.
+    """
     try:
         with open(path, "rb") as file:
             data = file.read(1 << 20)
@@ -59,13 +67,16 @@ def _read_field(path: str, parse: Any, key: str) -> str:
 
 
 def workers(client: Any) -> list[tuple[int, dict[str, float]]]:
-    """The threads and the resources of each."""
+    """Returns the number of threads and the resources of each worker."""
     found = client.sync(client.scheduler.identity, callback_timeout=_CONNECT_TIMEOUT)["workers"].values()
     return [(worker["nthreads"], dict(worker["resources"])) for worker in found]
 
 
 def probe(name: str) -> None:
-    """A line of JSON on the daemon's socket whenever what it finds changes, until the daemon closes that."""
+    """Polls the cluster, and writes a line of JSON to the daemon's socket whenever what it finds changes.
+
+    It exits when the daemon closes that socket.
+    """
     client, reported = None, None
     while True:
         try:

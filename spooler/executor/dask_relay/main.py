@@ -1,4 +1,8 @@
-"""The relay: the process that stands for an attempt here while it runs on a worker."""
+"""The relay, which is the local process of a job that runs on a Dask worker.
+
+The launcher supervises it like any other job. It passes orders to stop on to the worker, and brings back the output,
+the files and the ending.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,7 @@ _SHORTEST_POLL, _LONGEST_POLL, _FETCH_EVERY = 0.01, 1.0, 2.0
 
 
 def run(launch: Launch) -> NoReturn:
+    """Relays one attempt, leaves its outcome in the verdict file for the launcher, and exits."""
     warnings.simplefilter("ignore")
     attempt = _RemoteAttempt(launch, Relay(**launch.relay or {}))
     try:
@@ -44,6 +49,8 @@ def run(launch: Launch) -> NoReturn:
 
 
 class _RemoteAttempt:
+    """One attempt on a Dask worker, as its relay sees it."""
+
     def __init__(self, launch: Launch, relay: Relay) -> None:
         self.has_started = False
         self.progress_file = relay.note
@@ -52,10 +59,10 @@ class _RemoteAttempt:
         self._progress = ""
         self._failed_setups = 0
         self._grace: float | None = None
-        """Set once it is told to stop."""
+        """The grace period in seconds. It is None until the relay is told to stop the job."""
 
     def run(self) -> bytes:
-        """Returns the lines for the attempt's record."""
+        """Waits for the cluster and a slot, runs the job there, and returns the lines for the attempt's record."""
         while True:
             try:
                 client = cluster.connect(self._relay.cluster)
@@ -84,13 +91,17 @@ class _RemoteAttempt:
             time.sleep(1)
 
     def _report_progress(self, text: str) -> None:
-        """For the status."""
+        """Writes ``text`` to the progress file, from which the daemon copies it into the job's status."""
         if text != self._progress:
             self._progress = text
             with contextlib.suppress(OSError):
                 disk.replace(self.progress_file, lambda file: file.write(text.encode(errors="replace")), synced=False)
 
     def _acquire_slot(self, client: Any) -> tuple[Any, WorkerRpc]:
+        """Submits the Dask task that holds a slot, and waits until a worker announces that it runs it.
+
+        It returns that task's future and a connection to the worker.
+        """
         relay, (package, texts) = self._relay, rpc.source_files()
         key, offers = f"spooler-{os.urandom(16).hex()}", queue.SimpleQueue[Any]()
 
@@ -123,6 +134,7 @@ class _RemoteAttempt:
             self._report_progress(f"waiting for a Dask worker with {wanted}" if wanted else "waiting for a Dask worker")
 
     def _supervise(self, worker: WorkerRpc) -> bytes:
+        """Sends the files, starts the job, and copies its output and files back. It returns the job's record lines."""
         relay = self._relay
         files = FileTransfer(worker, relay.bundle, os.path.dirname(self._launch.stderr))
         launch, python = self._remote_launch(worker, files, files.send(relay.accepted, self._launch.followed))
@@ -156,13 +168,16 @@ class _RemoteAttempt:
             self._grace = self._launch.grace
 
     def _sleep(self, seconds: float) -> None:
-        """Until an order comes, at the most."""
+        """Sleeps for up to ``seconds``, and wakes early if an order to stop arrives."""
         grace, until = self._grace, time.monotonic() + (seconds if self._grace is None else min(seconds, 0.05))
         while self._grace == grace and (left := until - time.monotonic()) > 0:
             time.sleep(min(left, 0.1))
 
     def _remote_launch(self, worker: WorkerRpc, files: FileTransfer, followed: dict[str, str]) -> tuple[Launch, str]:
-        """The directory and the interpreter are the job's own where the worker has them."""
+        """Returns the launch with its paths translated for the worker, and the Python to run it under.
+
+        The job keeps its directory, and an interpreter that it asked for, if the worker has them.
+        """
         launch, relay = self._launch, self._relay
         python, (has_cwd, has_python) = worker.ask("check_paths", [relay.cwd, relay.python])
         python = relay.python if has_python and relay.is_python_chosen else python

@@ -1,4 +1,8 @@
-"""The relay's line to one worker, which has nothing of ours installed."""
+"""Calls the functions of ``worker.py`` on a Dask worker.
+
+Spooler need not be installed there, because the first call brings the executor's source files along. The answers are
+unpickled, so the cluster is trusted as far as the job's owner is.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +20,11 @@ _TIMEOUT = 120.0
 
 
 class WorkerGone(Exception):
-    """The worker has died, or given up the place."""
+    """The worker has died, cannot be reached, or has given up the slot."""
 
 
 def source_files() -> tuple[str, dict[str, bytes]]:
-    """The executor and ``spooler.current``, and a name for this version of them."""
+    """Returns a package name for this version of the code, and the files of the executor and ``spooler.current``."""
     paths = [f"{SPOOLER_FOLDER}/__init__.py", f"{SPOOLER_FOLDER}/current.py"]
     texts = {}
     for path in sorted(paths + glob.glob(f"{glob.escape(SPOOLER_FOLDER)}/executor/**/*.py", recursive=True)):
@@ -30,7 +34,11 @@ def source_files() -> tuple[str, dict[str, bytes]]:
 
 
 def remote_entry_point() -> Callable[..., bytes]:
-    """Nested, so that it is pickled whole. What it takes and gives is pickled too, or Dask would reshape it."""
+    """Returns the function that Dask runs on the worker for each request.
+
+    It is nested, so that it is pickled by value. Its request and its answer are pickled too, or Dask would reshape
+    them.
+    """
 
     def spooler_job(package: str, request: bytes) -> bytes:
         import importlib.machinery
@@ -53,20 +61,25 @@ def remote_entry_point() -> Callable[..., bytes]:
         worker_module = importlib.import_module(f"{package}.executor.dask_relay.worker")
         try:
             return pickle.dumps((None, getattr(worker_module, name)(*arguments)))
-        except OSError as error:  # the worker's disk, which must not pass for a fault of the line
+        except OSError as error:  # an error of the worker's disk must not look like a broken connection
             return pickle.dumps((str(error), None))
 
     return spooler_job
 
 
 class WorkerRpc:
+    """The relay's connection to its slot on one worker."""
+
     def __init__(self, client: Any, package: str, worker: str, folder: str) -> None:
         self.worker, self.folder = worker, folder
         self._client, self._package = client, package
         self._threads = futures.ThreadPoolExecutor()
 
     def ask(self, name: str, *arguments: object, may_repeat: bool = True) -> Any:
-        """Calls a function of ``worker.py``. A worker that is only slow, or cut off for a moment, is waited for."""
+        """Calls a function of ``worker.py``, and returns its answer.
+
+        It waits for a worker that is only slow, or cut off for a moment.
+        """
         request, deadline = pickle.dumps((name, (self.folder, *arguments), None)), time.monotonic() + _TIMEOUT
         while True:
             try:
@@ -86,7 +99,10 @@ class WorkerRpc:
         return answer
 
     def _run(self, request: bytes, deadline: float) -> Any:
-        """The scheduler would go on trying to reach a dead worker for half a minute."""
+        """Sends one request, and gives up as soon as the scheduler no longer lists the worker.
+
+        Left alone, the scheduler would go on trying to reach a dead worker for half a minute.
+        """
         asked = self._threads.submit(
             self._client.run, remote_entry_point(), self._package, request, workers=[self.worker]
         )

@@ -1,4 +1,7 @@
-"""A job's files, on their way to a worker and back."""
+"""Copies a job's files to a Dask worker and back.
+
+The names of the files that come back are the worker's choice, so one outside the job's folder is refused.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from .rpc import WorkerRpc
 from .worker import PIECE
 
 JOB = "job"
-"""The copy of the job's folder, within the worker's scratch folder."""
+"""The name of the copy of the job's folder, within the slot's scratch folder."""
 
 _SPOOL_FILES = re.compile(
     r"status\.json|attempts|tasks|result|\.?std(out|err)\.log(\..*)?|\.spool-(verdict|note)|\..*\.new"
@@ -26,21 +29,27 @@ _FETCHED_WHILE_RUNNING = re.compile(r"(.*/)?(checkpoints/[^./][^/]*|metrics\.csv
 
 
 class _FileChanged(Exception):
-    pass
+    """A file on the worker changed or vanished while it was being fetched."""
 
 
 class FileTransfer:
+    """Sends one attempt's files to its worker, and fetches those that have changed there."""
+
     def __init__(self, worker: WorkerRpc, bundle: str, folder: str) -> None:
-        """``folder`` is a task's own, or else the ``bundle``."""
+        """``bundle`` is the job's folder. ``folder`` is the task's own folder, or the same if this is no task."""
         self._worker, self._bundle, self._folder = worker, bundle, folder
         self._known: dict[str, tuple[int, int, int]] = {}
         self._shared: dict[str, int | None] = {}
 
     def remote(self, text: str) -> str:
+        """Replaces the path of the job's folder, wherever ``text`` has it, by that of its copy on the worker."""
         return text.replace(self._bundle, os.path.join(self._worker.folder, JOB))
 
     def send(self, accepted: float, dependencies: dict[str, str]) -> dict[str, str]:
-        """A task gets the drop's files but not what other tasks have left. Returns where the followed jobs now are."""
+        """Sends the job's files and its dependencies' results, and returns the dependencies' folders on the worker.
+
+        A task gets the drop's files, but not what other tasks have left in the sweep's folder.
+        """
         is_task = self._folder != self._bundle
         own = list(_walk(self._bundle, is_own=True, before=accepted if is_task else None))
         if is_task:
@@ -64,7 +73,11 @@ class FileTransfer:
         return JOB + path[len(self._bundle) :]
 
     def fetch(self, is_over: bool) -> None:
-        """While it runs, only what a retry or a plot would need. What it has deleted of that goes here too."""
+        """Fetches the files that have changed on the worker.
+
+        While the job runs, it fetches only what a retry or a plot would need: checkpoints, metrics and the logger's
+        files. If the job has deleted one of those, it is deleted here too.
+        """
         found = self._worker.ask("list_files", JOB)
         own = self._name(self._folder)
         for name in sorted(found, key=lambda name: name == f"{own}/result"):  # the result comes last
@@ -123,7 +136,11 @@ def _changed_at(path: str) -> int | None:
 
 
 def _walk(top: str, is_own: bool, before: float | None = None) -> Iterator[str]:
-    """The files and folders of a job that are not the spool's, or of another job those that make up its result."""
+    """Yields the files and folders to send from a job's folder.
+
+    For the job itself (``is_own``), that is all but the spool's own files. For a dependency, it is those that make up
+    its result. Files that are newer than ``before`` are left out.
+    """
     for parent, folders, files in os.walk(top):
         for names in (folders, files):
             if is_own and parent == top:
@@ -139,7 +156,7 @@ def _walk(top: str, is_own: bool, before: float | None = None) -> Iterator[str]:
 
 
 def _pieces(path: str, name: str) -> Iterator[tuple[str, int, bytes]]:
-    """A link to a file goes as that file, and any other as a link."""
+    """Yields a file as pieces for ``worker.put``. A link to a file is sent as that file, and any other as a link."""
     mode = (os.stat if os.path.isfile(path) else os.lstat)(path).st_mode
     yield name, mode, os.fsencode(os.readlink(path)) if stat.S_ISLNK(mode) else b""
     if stat.S_ISREG(mode):

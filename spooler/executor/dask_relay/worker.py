@@ -1,6 +1,7 @@
-"""A job's place on a Dask worker: a scratch folder, and a launcher like any other. The relay sends this code along.
+"""The worker's side of a Dask job: a slot with a scratch folder, in which an ordinary launcher runs the job.
 
-``hold`` is the Dask task. The relay calls the other functions on the worker's loop, so they are quick.
+The relay sends this code along, and it runs with the Dask worker's rights. ``hold_slot`` is the Dask task. The relay
+calls the other public functions on the worker's event loop, so they must be quick.
 """
 
 from __future__ import annotations
@@ -38,6 +39,8 @@ _lock = threading.Lock()
 
 
 class Slot:
+    """One job's state on this worker, which ``hold_slot`` shares with the functions that the relay calls."""
+
     def __init__(self, worker: Any, key: str) -> None:
         self.folder = tempfile.mkdtemp(prefix="job-", dir=worker.local_directory)
         self.launch: Launch | None = None
@@ -45,19 +48,23 @@ class Slot:
         self.mem: int | None = None
         self.stop: Stop | None = None
         self.report: bytes | None = None
-        """The record, once the attempt is over."""
+        """The lines for the attempt's record, once the attempt is over."""
         self.is_released = False
         self.last_request_at = time.monotonic()
         self._worker, self._key = worker, key
 
     def is_abandoned(self) -> bool:
-        """Dask cannot stop a task whose client has gone, but it marks it."""
+        """Tells whether the relay has released the slot or gone, or the worker is closing.
+
+        Dask cannot stop a task whose client has gone, but it marks it as cancelled.
+        """
         task = self._worker.state.tasks.get(self._key)
         is_cancelled = not task or task.state == "cancelled" or self._worker.status.name in ("closing", "closed")
         return self.is_released or is_cancelled or time.monotonic() > self.last_request_at + _ABANDONED_AFTER
 
 
 def hold_slot(key: str, gpus: int) -> None:
+    """Occupies a slot, announces it to the relay, and runs the job when the relay orders the start."""
     worker = importlib.import_module("distributed").get_worker()
     slot, announce_at = Slot(worker, key), 0.0
     _slots[slot.folder] = slot
@@ -77,7 +84,7 @@ def hold_slot(key: str, gpus: int) -> None:
 
 @contextlib.contextmanager
 def _reserve_cards(worker: Any, count: int) -> Iterator[list[str]]:
-    """Dask counts a worker's GPUs, but does not say which is whose."""
+    """Picks cards that no other slot of this worker uses. Dask counts a worker's GPUs, but does not assign them."""
     total = sum(amount for name, amount in worker.state.total_resources.items() if name.upper() == "GPU")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     with _lock:
@@ -91,6 +98,7 @@ def _reserve_cards(worker: Any, count: int) -> Iterator[list[str]]:
 
 
 def _run(slot: Slot, launch: Launch, cards: list[str]) -> bytes:
+    """Runs the job under a new launcher, and returns the lines for the attempt's record."""
     env = {**os.environ, **launch.env, "CUDA_VISIBLE_DEVICES": ",".join(cards), "PWD": launch.cwd}
     if slot.python != sys.executable:
         env["PATH"] = os.pathsep.join([os.path.dirname(slot.python), *os.get_exec_path(env)])
@@ -123,7 +131,7 @@ def _run(slot: Slot, launch: Launch, cards: list[str]) -> bytes:
 
 
 def _supervise(slot: Slot, process: subprocess.Popen[bytes], channel: socket.socket, record: int) -> int:
-    """Returns the most memory that it saw."""
+    """Waits for the launcher, passes on orders to stop, and polls the job's memory. It returns the peak that it saw."""
     peak, ordered, pids = 0, None, list[int]()
     channel.settimeout(_MEASURE_EVERY)
     while True:
@@ -147,12 +155,13 @@ def _supervise(slot: Slot, process: subprocess.Popen[bytes], channel: socket.soc
 
 
 def _touch_slot(folder: str) -> Slot:
+    """Returns the slot with this folder, and remembers that its relay is still there."""
     _slots[folder].last_request_at = time.monotonic()
     return _slots[folder]
 
 
 def put(folder: str, pieces: list[tuple[str, int, bytes]]) -> None:
-    """Each is a path, its mode, and bytes to add to it."""
+    """Writes files, links and folders into the slot's folder. Each piece is a path, its mode, and bytes to append."""
     for name, mode, data in pieces:
         path = os.path.join(_touch_slot(folder).folder, os.fsdecode(name))
         os.makedirs(path if stat.S_ISDIR(mode) else os.path.dirname(path), exist_ok=True)
@@ -164,7 +173,7 @@ def put(folder: str, pieces: list[tuple[str, int, bytes]]) -> None:
 
 
 def check_paths(folder: str, paths: list[str]) -> tuple[str, list[bool]]:
-    """The worker's Python, and which of these paths exist here too."""
+    """Returns the worker's Python, and whether each of these paths exists on the worker."""
     return _touch_slot(folder).python, list(map(os.path.exists, paths))
 
 
@@ -175,7 +184,10 @@ def start(folder: str, launch: str, python: str, mem: int | None) -> None:
 
 
 def poll(folder: str, positions: list[int], grace: float | None) -> tuple[list[tuple[int, bytes]], bytes | None]:
-    """What each log has past its position, and the record once nothing is left in them. ``grace`` orders a stop."""
+    """Returns what each log has past its position, and the record's lines once the job is over and the logs are read.
+
+    A ``grace`` other than None orders the job to stop.
+    """
     slot = _touch_slot(folder)
     assert slot.launch
     slot.stop, report = None if grace is None else Stop(grace), slot.report
@@ -185,7 +197,7 @@ def poll(folder: str, positions: list[int], grace: float | None) -> tuple[list[t
 
 
 def list_files(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
-    """The size, time and mode of each file, link and folder beneath ``top``."""
+    """Returns the size, modification time and mode of each file, link and folder beneath ``top``."""
     found = {}
     for parent, folders, names in os.walk(os.path.join(_touch_slot(folder).folder, top)):
         for path in (os.path.join(parent, name) for name in (*folders, *names)):
@@ -196,7 +208,10 @@ def list_files(folder: str, top: str) -> dict[str, tuple[int, int, int]]:
 
 
 def get(folder: str, name: str, offset: int) -> tuple[bytes, int] | None:
-    """With the file's time. None if it has gone."""
+    """Returns a piece of a file, or a link's target, with the file's modification time.
+
+    It is None if the file is gone.
+    """
     try:
         if os.path.islink(path := os.path.join(_touch_slot(folder).folder, name)):
             return os.fsencode(os.readlink(path)), 0

@@ -1,7 +1,8 @@
-"""A job's ``checkpoints/``: ``SERIAL.pkl`` and ``SERIAL-step-STEP.pkl``, where the highest serial is the latest.
+"""Saves and loads the files in a job's ``checkpoints/`` folder.
 
-The folder's lock is held only for moments. A save in progress holds a lock on its own draft, which tells it from the
-draft of a save that was killed.
+They are named ``SERIAL.pkl`` or ``SERIAL-step-STEP.pkl``, and the highest serial is the latest. The folder's lock is
+held only for moments. A save in progress writes to a draft, which it keeps locked. An unlocked draft is therefore left
+from a save that was killed.
 """
 
 from __future__ import annotations
@@ -25,6 +26,8 @@ _NAME = r"([0-9]+)(?:-step-(-?[0-9]+))?\.pkl"
 
 
 class _Checkpoint(NamedTuple):
+    """A checkpoint's file, with the numbers from its name."""
+
     serial: int
     step: int | None
     path: Path
@@ -70,6 +73,7 @@ def load(job: Path, step: int | None) -> Any:
 
 
 def _dump(value: object, file: BinaryIO) -> None:
+    """Pickles the value with ``pickle``, or with cloudpickle if that fails."""
     try:
         pickle.dump(value, file, protocol=5)
         return
@@ -96,12 +100,13 @@ def _pickling_error(cause: Exception, remedy: str) -> pickle.PicklingError:
 
 
 def _publish(draft: Path, step: int | None) -> Path:
+    """Renames a draft to be the newest checkpoint, and deletes the earlier ones that are no longer kept."""
     folder = draft.parent
     earlier = _newest_first(folder)
     serial = earlier[0].serial + 1 if earlier else 1
     path = folder / (f"{serial:06}.pkl" if step is None else f"{serial:06}-step-{step}.pkl")
     os.rename(draft, path)
-    disk.sync(str(folder))  # before any earlier one goes
+    disk.sync(str(folder))  # the new one must be on the disk before any earlier one is deleted
     kept = [step]
     for saved in earlier:
         if len(kept) < _KEPT and (saved.step is None or saved.step not in kept):

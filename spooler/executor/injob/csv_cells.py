@@ -1,4 +1,4 @@
-"""Values as CSV cells that neither a spreadsheet nor a terminal will act on."""
+"""Formats values as CSV cells that a spreadsheet will not run as formulas, nor a terminal as escape codes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _NUMBER = r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?"
 
 
 def cell(value: object) -> str:
-    """One line of text, still to be quoted by whatever writes the row."""
+    """Returns the value as one line of text, which the writer of the row must still quote."""
     with contextlib.suppress(Exception):  # an array of many values is shown as text
         value = scalar(value)
     if value is None:
@@ -23,16 +23,17 @@ def cell(value: object) -> str:
 
 
 def unguarded(text: str) -> str:
+    """Removes the apostrophe that ``cell`` puts before text that looks like a formula."""
     return text[1:] if re.match("'" + _FORMULA, text) else text
 
 
 def scalar(value: Any) -> Any:
-    """What a tensor or a numpy scalar holds. Any other value is itself."""
+    """Returns the number in a tensor or a NumPy scalar, and any other value unchanged."""
     return value.item() if callable(getattr(type(value), "item", None)) else value
 
 
 def printable(text: str) -> str:
-    """As in ``model/text.py``, which a job's interpreter may not have."""
+    """Escapes unprintable characters. It repeats ``model.text.printable``, which a job's interpreter may not have."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

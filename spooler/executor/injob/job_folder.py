@@ -1,4 +1,4 @@
-"""Where the running code keeps its files, and which attempt it is, in a job or outside one."""
+"""Tells running code which folder its files go in and which attempt it is, whether it runs in a job or not."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _IMPORTING_PID = os.getpid()
 
 
 def folder() -> Path:
-    """Never cached in a job: one process runs every call of a chunk."""
+    """Returns the folder of the job or of the chunk's current call, or ``./spool-local`` outside a job.
+
+    In a job it is never cached, because one process runs every call of a chunk.
+    """
     job, call = os.environ.get("SPOOL_JOB_DIR"), os.environ.get("SPOOL_CALL")
     if job and not call:
         return Path(job)
@@ -27,12 +30,15 @@ def _local() -> Path:
 
 
 def attempt() -> int | None:
-    """None outside a job."""
+    """Returns the number of this attempt, or None outside a job."""
     return int(os.environ.get("SPOOL_ATTEMPT") or 1) if os.environ.get("SPOOL_JOB_DIR") else None
 
 
 def run_identity() -> str:
-    """What the processes of one attempt have in common. Outside a job, workers count with their parent."""
+    """Returns a text that is the same in all processes of one attempt, and differs between attempts.
+
+    Outside a job it names the program's process, and ``multiprocessing`` workers share their parent's.
+    """
     if number := attempt():
         return f"job {os.environ.get('SPOOL_JOB_ID')} attempt {number}"
     parent = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)()
@@ -41,8 +47,8 @@ def run_identity() -> str:
 
 @functools.cache
 def _process_identity(pid: int) -> str:
-    """With its start time, since a container gives every run the same pid."""
-    from ..system import procfs  # a job does not pay for it
+    """Names a process by its pid and its start time, since a container gives every run the same pid."""
+    from ..system import procfs  # only code outside a job pays for this import
 
     found = procfs.identify(pid)
     return f"process {pid} started {found.start if found else 0}"

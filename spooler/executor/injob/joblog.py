@@ -1,4 +1,4 @@
-"""A job's own ``all.log`` and ``err.log``, in the format of the daemon's."""
+"""Writes Python's logging to a job's own ``all.log`` and ``err.log``, in the same format as the daemon's logs."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from . import csv_cells, job_folder
 
 
 class _JobLogHandler(logging.Handler):
-    """Opens them for each record, so that it follows the job's folder and holds nothing across a fork."""
+    """A logging handler that appends to ``all.log``, and from warnings up to ``err.log`` too.
+
+    It opens the files for each message, so that it follows the job's folder and holds nothing open across a fork.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._written: weakref.WeakSet[logging.LogRecord] = weakref.WeakSet()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record in self._written:  # it comes by again at each ancestor that has this handler
+        if record in self._written:  # it arrives again from each parent logger that has this handler
             return
         self._written.add(record)
         try:
@@ -29,7 +32,7 @@ class _JobLogHandler(logging.Handler):
             self.handleError(record)
 
     def _lines(self, record: logging.LogRecord) -> bytes:
-        """Only a record's first line starts at the margin, so that no message can forge another."""
+        """Formats a message and indents all but its first line, so that no message can forge another."""
         moment = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
         text = f"{moment.replace('+00:00', 'Z')} {record.levelname:<7} {self.format(record)}"
         return ("\n    ".join(map(csv_cells.printable, text.rstrip("\n").split("\n"))) + "\n").encode()
@@ -39,6 +42,7 @@ _HANDLER = _JobLogHandler()
 
 
 def attach(name: str | None) -> logging.Logger:
+    """Adds our handler to the named logger, and lets INFO through unless the logger's level has been set."""
     logger = logging.getLogger(name)
     if _HANDLER not in logger.handlers:
         unset = logging.WARNING if logger is logging.getLogger() else logging.NOTSET

@@ -1,4 +1,4 @@
-"""Taking turns at a job's files, among its processes and threads."""
+"""File locks with which a job's processes and threads take turns at its files."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ _holders: set[tuple[int, int, Path]] = set()
 
 @contextlib.contextmanager
 def held(path: Path) -> Iterator[BinaryIO]:
-    """The lock file, open for reading and appending."""
+    """Holds an exclusive lock on ``path``, and yields that file, open for reading and appending."""
     holder = (os.getpid(), threading.get_ident(), path)
     with open(path, "a+b", buffering=0) as file:
-        if holder in _holders:  # a signal handler, which would wait for ever for the code that it interrupted
+        if holder in _holders:  # we are in a signal handler, which would wait for ever for the code that it interrupted
             yield file
             return
         try:

@@ -1,7 +1,8 @@
-"""A job's ``metrics.csv``: a ``step`` column, then one for each metric.
+"""Writes and reads a job's ``metrics.csv``, which has a ``step`` column and then one column for each metric.
 
-A column that the present attempt has not logged can hold only earlier attempts' values. So a retry knows what to cut
-from a list of the columns that it has logged, and no row has to say whose it is.
+A retry that logs a step again must cut what earlier attempts logged from that step on. A column that the present
+attempt has not logged yet can hold only earlier attempts' values. So a list of the columns that it has logged tells it
+what to cut, and no row has to say which attempt wrote it.
 """
 
 from __future__ import annotations
@@ -21,7 +22,11 @@ _COPIED = "\tcopied"  # no column's name has a tab
 
 
 class _AttemptState:
-    """The lock file's lines: the attempt's number and whose it is, then what that attempt has done."""
+    """What the present attempt has done to ``metrics.csv``, which its processes share through the lock file.
+
+    The first line has the attempt's number and its ``run_identity``. Each further line is a column that it has logged,
+    or ``_COPIED`` once it has saved a copy of the earlier attempt's table. Another attempt starts the file anew.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -45,6 +50,7 @@ class _AttemptState:
 
 
 def log(job: Path, step: int | None, values: Mapping[str, object]) -> None:
+    """Adds a row, or merges the values into the last row if that has the same step."""
     new = {metrics_table.quoted(csv_cells.cell(name)): _cell(name, value) for name, value in values.items()}
     if not new:
         return
@@ -58,7 +64,8 @@ def log(job: Path, step: int | None, values: Mapping[str, object]) -> None:
         first_logged = [name for name in new if name not in state.done]
         if first_logged or not new.keys() <= set(ends.header):
             _prepare_table(path, step, list(new), state)
-            state.add(*first_logged)  # before the row, or a kill here would let another worker cut it
+            # This comes before the row, or a kill in between would let another worker cut that row.
+            state.add(*first_logged)
             ends = metrics_table.ends(path)
         merges = _step(ends.last) == step
         row = dict(zip(ends.header, ends.last)) if merges else {"step": str(step)}
@@ -93,7 +100,7 @@ def _next_step(path: Path, last: metrics_table.Row) -> int:
 
 
 def _prepare_table(path: Path, step: int, names: list[str], state: _AttemptState) -> None:
-    """Add the columns that are missing, and cut what earlier attempts logged from ``step`` on."""
+    """Adds the columns that are missing, and cuts what earlier attempts logged in these columns from ``step`` on."""
     header, *rows = before = metrics_table.rows(path) or [["step"]]
     wider = header + [name for name in names if name not in header]
     stale = {wider.index(name) for name in names if name not in state.done}
@@ -115,10 +122,15 @@ def _prepare_table(path: Path, step: int, names: list[str], state: _AttemptState
 
 
 def read(path: str | Path) -> dict[str, list[tuple[float, float]]]:
-    """Each column's numeric cells as (step, value), in the file's order. With no ``step`` column, rows count from 0."""
+    """Returns each column's numeric cells as (step, value), in the file's order.
+
+    If there is no ``step`` column, the rows are numbered from 0.
+    """
     path = Path(path)
     text = path.read_bytes().decode("utf-8-sig", "replace").replace("\0", "")
-    if path.with_name(_LOCK).exists():  # a row with no newline is then being written; an editor just leaves it out
+    # In a file that log_metrics writes, a last row with no newline is unfinished; in any other, an editor may just have
+    # left the newline out.
+    if path.with_name(_LOCK).exists():
         text = text[: text.rfind("\n") + 1]
     rows = _parsed(text)
     names = [csv_cells.printable(csv_cells.unguarded(name.strip())) for name in next(rows, ())]
@@ -136,7 +148,7 @@ def read(path: str | Path) -> dict[str, list[tuple[float, float]]]:
 def _parsed(text: str) -> Iterator[list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), skipinitialspace=True)
     while True:
-        with contextlib.suppress(csv.Error):  # it costs that row alone
+        with contextlib.suppress(csv.Error):  # a malformed row is skipped, and reading goes on
             yield from filter(any, reader)
             return
 

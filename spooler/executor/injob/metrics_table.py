@@ -1,6 +1,7 @@
-"""A CSV file with one row a line, whose two ends can be read and whose last row can be changed at a fixed cost.
+"""Reads and writes a CSV file that has one row on each line.
 
-Cells stay as the file spells them, quotes included. A last line with no newline was torn, and does not count.
+Reading the header and the last row, and changing the last row, cost the same however long the file is. Cells stay as
+the file spells them, quotes included. A last line with no newline is from an interrupted write, and is ignored.
 """
 
 from __future__ import annotations
@@ -17,12 +18,14 @@ Row = list[str]
 
 
 class Ends(NamedTuple):
+    """A table's header and last row."""
+
     header: Row
     last: Row
-    """Empty if there is only a header."""
+    """The last row. It is empty if there is only a header."""
     start: int
     end: int
-    """The offsets of the last row."""
+    """``start`` and ``end`` are the last row's offsets in the file."""
 
 
 def quoted(text: str) -> str:
@@ -41,7 +44,7 @@ def ends(path: Path) -> Ends:
 
 
 def rows(path: Path) -> list[Row]:
-    """The header is the first."""
+    """Returns all rows, starting with the header."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         return [_split(line) for line in file if line.endswith(b"\n") and line.strip()]
     return []
@@ -52,7 +55,7 @@ def rewrite(path: Path, content: list[Row]) -> None:
 
 
 def end_with(path: Path, offset: int, row: Row) -> None:
-    """Put ``row`` in place of all that follows ``offset``, or else leave that as it was."""
+    """Replaces all that follows ``offset`` by ``row``. If the write fails, the old content is put back."""
     line = _line(row)
     with open(path, "r+b", buffering=0) as file:
         file.seek(offset)
@@ -88,6 +91,6 @@ def _line(row: Row) -> bytes:
 
 
 def _split(line: bytes) -> Row:
-    """Not by ``csv``, whose limit on a cell's length is the whole process's."""
+    """Splits a line into cells. It avoids ``csv``, whose limit on a cell's length is set for the whole process."""
     text = line.decode("utf-8", "surrogateescape").lstrip("\ufeff").rstrip("\r\n")
     return re.findall(r'((?:"[^"]*")+|[^,]*),', text + ",") if '"' in text else text.split(",")

@@ -1,1 +1,4 @@
-"""The launcher: the process that starts a job, holds its deadline and records how it ended."""
+"""The launcher, which is the process that starts a job, enforces its deadline and records how it ended.
+
+All of it runs with the rights of the job's owner.
+"""

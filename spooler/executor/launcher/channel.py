@@ -1,4 +1,4 @@
-"""The socket on which a launch arrives: a line of JSON, with the descriptor of its record attached."""
+"""Sends and receives a launch over a Unix socket: a line of JSON, with the descriptor of its record attached."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ _CGROUP = Launch._fields.index("cgroup")
 
 
 def stays_idle(channel: _socket.socket, seconds: float) -> bool:
+    """Waits up to ``seconds`` for something to arrive, and returns True if nothing did."""
     poller = select.poll()
     poller.register(channel, select.POLLIN)
     return not poller.poll(seconds * 1000)
 
 
 def receive(channel: _socket.socket) -> tuple[bytes, int] | None:
-    """None once the other end has gone."""
+    """Waits for a launch, and returns its line and its record's descriptor, or None once the other end has closed."""
     try:
         data, attached, _, _ = channel.recvmsg(_READ_SIZE, _socket.CMSG_LEN(_DESCRIPTOR_SIZE), _socket.MSG_CMSG_CLOEXEC)
         parts = [data]
@@ -50,7 +51,10 @@ def parse_launch(line: bytes) -> Launch:
 
 
 def _in_own_encoding(value: Any) -> Any:
-    """The daemon speaks UTF-8, and a job's locale may not. The bytes of a path must be the same for both."""
+    """Decodes every string again in this process's filesystem encoding.
+
+    The daemon uses UTF-8, and a job's locale may not. The bytes of a path must be the same for both.
+    """
     if isinstance(value, list):
         return [_in_own_encoding(item) for item in value]
     if isinstance(value, dict):

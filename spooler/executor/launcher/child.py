@@ -1,4 +1,4 @@
-"""From a fork of the launcher to a process that looks newly started."""
+"""Turns a fork of the launcher into the job's first process, with its own session, cgroup, streams and directory."""
 
 from __future__ import annotations
 
@@ -19,13 +19,16 @@ prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_PDEATHSIG = 1
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 OOM_SCORE = 500
-"""If the machine itself runs out of memory, a job should go before a launcher, the daemon or a login does."""
+"""If the machine itself runs out of memory, the kernel should kill a job before a launcher, the daemon or a login."""
 
 
 def become_job(launch: Launch, record: int) -> None:
-    """Run a command, or return ready to run a function. No error may lead back into the launcher's loop."""
+    """Sets this process up as the job, and then executes the command or returns, ready to run a function.
+
+    Any error ends the process, since it must never get back into the launcher's loop.
+    """
     try:
-        if os.getsid(0) != os.getpid():  # a standby has its session
+        if os.getsid(0) != os.getpid():  # a preforked process already has its own session
             os.setsid()
         first = procfs.identify(os.getpid())
         assert first
@@ -45,19 +48,22 @@ def become_job(launch: Launch, record: int) -> None:
 
 
 def detach_from_launcher() -> None:
-    """From the launcher's signals and its socket, whose closing must tell the daemon of the launcher's death."""
+    """Gives a preforked process its own session, unblocks its signals, and closes its copy of the launcher's socket.
+
+    The daemon learns of the launcher's death when that socket closes, so no other process may keep it open.
+    """
     os.setsid()
     _redirect(os.devnull, os.O_RDWR, 0, 2)
     _set_signal_mask(signal.SIG_SETMASK, ())
 
 
 def die_with_launcher(is_tied: bool) -> None:
-    """While it is tied, this process is killed by its launcher's death."""
+    """Sets whether the kernel kills this process when its launcher dies."""
     prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL if is_tied else 0))
 
 
 def confine(group: Cgroup | None, cores: Sequence[int]) -> None:
-    """The calling thread."""
+    """Moves the calling thread into the job's cgroup and onto its cores."""
     if group:
         cgroup.join(group)
     if cores:
@@ -72,6 +78,7 @@ def _redirect(path: str, flags: int, *targets: int) -> None:
 
 
 def _open_streams(launch: Launch, record: int) -> None:
+    """Points stdin at /dev/null and the output at the job's logs, and changes to the job's directory."""
     _redirect(os.devnull, os.O_RDWR, 0, 1, 2)
     try:
         _redirect(launch.stderr, APPEND, 2)
@@ -102,7 +109,7 @@ def _exec(launch: Launch, record: int) -> NoReturn:
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            # No #! line: a shell would read it as a script, so let one.
+            # The file has no #! line. A shell would run it as a shell script, so hand it to bash.
             os.execvpe("bash", ["bash", "-c", 'exec "$0" "$@"', *launch.argv], launch.env)
     except (FileNotFoundError, NotADirectoryError):
         folders = [""] if "/" in program else os.get_exec_path(launch.env)
@@ -116,6 +123,7 @@ def _exec(launch: Launch, record: int) -> NoReturn:
 
 
 def _fail(record: int, code: str, reason: str, exit_code: int) -> NoReturn:
+    """Writes why the job could not start to its record and its stderr, and exits."""
     try:
         protocol.append(record, verdict=Verdict(False, code, reason[:1000]))
         disk.warn(reason)

@@ -1,7 +1,8 @@
-"""The launcher: runs one attempt at a time, each in a fresh process, and writes down how it ended.
+"""The launcher's main loop, which runs one attempt at a time, each in a fresh process, and records how it ended.
 
-It has the job's owner's rights and no more. It is a child subreaper, so every process of its job stays its descendant,
-however it forks. When the daemon goes away it sees its attempt through, and then exits.
+The launcher has the rights of the job's owner and no more. It is a child subreaper, so every process of its job stays
+its descendant, however the job forks. If the daemon goes away, the launcher supervises its attempt to the end and then
+exits.
 """
 
 from __future__ import annotations
@@ -29,17 +30,21 @@ if TYPE_CHECKING:
     from ..call.process import CallProcess
 
 _RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
-_PREFORK_DELAY = 0.005  # until then the daemon, which is on our core, is telling of the last call
+_PREFORK_DELAY = 0.005  # until then the daemon, which is on our core, is still reporting the last call's end
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(arguments: list[str]) -> None:
-    """With the folder of a cloudpickle to fall back on, and modules to preload, it runs functions; else commands."""
+    """Runs the launcher.
+
+    With no arguments it runs commands. Otherwise it runs functions, and the arguments are the folder of a cloudpickle
+    to fall back on and the modules to preload.
+    """
     _reset_signals()
     if child.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
     own_name = kernel_files.read("/proc/self", "comm")
-    kernel_files.try_write("/proc/self", "comm", "spool-launcher")  # out of the way of "killall python"
+    kernel_files.try_write("/proc/self", "comm", "spool-launcher")  # so that "killall python" misses it
     if arguments:
         from ..call.process import prepare_launcher, run_dummy_call
 
@@ -53,7 +58,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _reset_signals() -> None:
-    """Undo what was inherited (nohup's ignored HUP, say), and receive signals only by asking for them."""
+    """Stops ignoring the signals that the parent ignored, such as nohup's SIGHUP, and blocks those that we wait for."""
     signal.pthread_sigmask(signal.SIG_SETMASK, monitor.SIGNALS)
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -61,6 +66,8 @@ def _reset_signals() -> None:
 
 
 class _Launcher:
+    """Receives launches from the daemon on descriptor 0, and runs them one after another."""
+
     def __init__(self, run_dummy_call: Callable[[], object] | None) -> None:
         identity = procfs.identify(os.getpid())
         self._packages = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
@@ -74,7 +81,11 @@ class _Launcher:
         self._prefork = Prefork()
 
     def serve(self) -> CallProcess:
-        """This and the methods that it calls return a program only in a function's process."""
+        """Runs attempts until the daemon goes away, and then exits.
+
+        It returns only in the forked process of a function, with the call to run there. Likewise, ``_supervise`` and
+        ``_prefork_next_call`` return a call only in that process, and None in the launcher.
+        """
         while message := channel.receive(self._channel):
             if _change_times(self._packages) != self._installation:
                 self._prefork.discard()
@@ -86,6 +97,7 @@ class _Launcher:
         sys.exit(0)
 
     def _supervise(self, line: bytes, record: int) -> CallProcess | None:
+        """Starts one attempt, waits until it is over, records its ending, and tells the daemon."""
         with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
             os.write(record, self._launcher_line)
         may_start = not protocol.stop_in(record)
@@ -93,7 +105,7 @@ class _Launcher:
         launch = channel.parse_launch(line)
         ending = Monitor(preforked, record, launch, self._cores).wait() if preforked else None
         if ending and not ending.stopped and not protocol.read(record).started:
-            ending = None  # the standby died before anything of the user's ran, so nothing can run twice
+            ending = None  # the preforked process died before anything of the user's ran, so nothing can run twice
         if may_start and not ending:
             call = self._prepare(launch)
             if not (pid := self._spawner.start(launch, record) or os.fork()):
@@ -123,21 +135,21 @@ class _Launcher:
         return call
 
     def _prepare(self, launch: Launch) -> CallProcess | None:
-        """What the job can inherit."""
-        if self._open_files != launch.open_files:  # the daemon raised its own
+        """Sets up in this process what the job will inherit. For a function, it returns the call to run."""
+        if self._open_files != launch.open_files:  # we inherited the limit that the daemon raised for itself
             self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
         monitor.move_to_cores(launch.cores or self._cores)  # a short job is then over without a change of core
         if not launch.call:
             return None
-        from ..call.process import CallProcess  # a launcher of commands does without
+        from ..call.process import CallProcess  # a launcher of commands never imports this
 
         _remove_verdict_file(launch)
         return CallProcess(launch)
 
 
 def _change_times(paths: list[str]) -> list[int]:
-    """They change when a newly started interpreter might see other packages than this one does."""
+    """Returns the paths' ctimes, which change when a new interpreter might see other packages than this one does."""
     try:
         return [os.stat(path).st_ctime_ns for path in paths]
     except OSError:
@@ -145,14 +157,15 @@ def _change_times(paths: list[str]) -> list[int]:
 
 
 def _record_ending(launch: Launch, record: int, ending: protocol.Ending) -> None:
+    """Syncs the job's logs, and appends the attempt's ending and its verdict, if any, to the record."""
     for path in (launch.stdout, launch.stderr):
         disk.sync(path)
     fields: dict[str, object] = {}
     reported = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
     verdict = reported.verdict
-    if launch.relay and reported.ending:  # how it ended on its worker
+    if launch.relay and reported.ending:  # the relay has reported how the job ended on its worker
         stopped = ending.stopped or reported.ending.stopped
-        if reported.ending.interrupted:  # even an exit code of 0 may only mean that it heeded the TERM
+        if reported.ending.interrupted:  # even an exit code of 0 may only mean that the job obeyed the SIGTERM
             verdict = Verdict(False, protocol.WORKER_DIED, "its Dask worker was shut down under it")
         ending = reported.ending._replace(time=ending.time, stopped=stopped, interrupted=ending.interrupted)
     elif launch.relay:
@@ -177,6 +190,7 @@ def _remove_verdict_file(launch: Launch) -> None:
 
 
 def _tail(path: str, start: int = 0) -> bytes:
+    """Returns the last 16K of a regular file, but nothing before ``start``. It returns no bytes on any error."""
     with contextlib.suppress(OSError):
         found = os.stat(path)
         if stat.S_ISREG(found.st_mode):

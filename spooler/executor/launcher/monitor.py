@@ -1,4 +1,4 @@
-"""Seeing one job's processes out: reap them, hold them to their limits, and leave none behind."""
+"""Supervises one job's processes: reaps them, enforces the job's limits, and leaves none of them running."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _SHORTEST_POLL, _LONGEST_POLL, _QUIET_POLL = 0.05, 2.0, 4.0
 
 
 def is_daemon_connected() -> bool:
+    """Tells whether the other end of the launcher's socket, which is descriptor 0, is still open."""
     try:
         os.write(0, b"")
     except OSError:
@@ -33,6 +34,11 @@ def move_to_cores(cores: list[int]) -> None:
 
 
 class Monitor:
+    """Supervises one attempt, from the start of its first process until all of its processes are gone.
+
+    It enforces the deadline, obeys the orders in the record, rotates the logs and measures what the job uses.
+    """
+
     def __init__(self, pid: int, record: int, launch: Launch, own_cores: list[int]) -> None:
         self._own_cores = own_cores
         self._pid = pid
@@ -56,7 +62,7 @@ class Monitor:
         self._memory = cgroup.PeakMemory(group) if group else None
 
     def wait(self) -> protocol.Ending:
-        """Return once no process of the job is left."""
+        """Returns the attempt's ending once no process of the job is left."""
         while self._reap():
             self._read_orders()
             self._run_due_timers()
@@ -86,7 +92,7 @@ class Monitor:
         )
 
     def _reap(self) -> bool:
-        """False once there are no children."""
+        """Reaps the children that have ended, and returns whether any are left."""
         while True:
             try:
                 pid, wait_status, usage = os.wait4(-1, os.WNOHANG)
@@ -101,7 +107,10 @@ class Monitor:
                 self._schedule_signals(_LINGER, self._launch.grace)
 
     def _read_orders(self) -> None:
-        """At every waking, since a daemon may die between writing an order and signalling."""
+        """Obeys a new order to stop in the record.
+
+        It runs at every wake-up, since a daemon may die between writing an order and sending the signal.
+        """
         if (stop := protocol.stop_in(self._record)) and stop != self._order:
             self._order = stop
             self._stop(stop.why, stop.grace)
@@ -113,6 +122,7 @@ class Monitor:
         self._schedule_signals(0, grace)
 
     def _schedule_signals(self, delay: float, grace: float) -> None:
+        """Schedules SIGTERM for all of the job's processes after ``delay``, and SIGKILL ``grace`` seconds later."""
         if not self._has_sent_term:
             self._term_at = min(self._term_at, time.monotonic() + delay)
             self._kill_at = min(self._kill_at, self._term_at + grace)
@@ -142,6 +152,7 @@ class Monitor:
             self._poll()
 
     def _poll(self, is_over: bool = False) -> None:
+        """Samples memory, stops a job that has run out of it, rotates the logs, and schedules the next poll."""
         if self._launch.is_tied and not is_daemon_connected():
             self._stop(protocol.CANCELLED, 0)
         if self._group and self._memory:

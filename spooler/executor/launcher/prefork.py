@@ -1,7 +1,7 @@
-"""The process of the next call, forked while its launcher has nothing to do, so that the call need not wait for that.
+"""Forks the next call's process while the launcher is idle, so that the call need not wait for the fork.
 
-It exists only between attempts, so the launcher's descendants are still the job's processes and no others. It holds
-nothing, and any signal may end it: the call is then forked when it comes.
+The preforked process exists only between attempts, so during one the launcher's descendants are still the job's
+processes and no others. It holds nothing, and any signal may end it: the call is then forked when it comes.
 """
 
 from __future__ import annotations
@@ -16,16 +16,21 @@ from . import channel, child
 
 
 class Prefork:
+    """A launcher's handle on its preforked process, of which it has at most one."""
+
     def __init__(self) -> None:
         self._waiting: tuple[int, _socket.socket] | None = None
 
     def fork(self, run_dummy_call: Callable[[], object]) -> tuple[bytes, int] | None:
-        """Returns None in the launcher; and in the standby, once it has them, a launch and its record."""
+        """Forks a process that waits for the next launch.
+
+        It returns None in the launcher. In the new process it returns the launch's line and record, once they arrive.
+        """
         self.discard()
         ours, theirs = _socket.socketpair()
         try:
             pid = os.fork()
-        except OSError:  # its owner has all the processes that they may
+        except OSError:  # the user has reached their limit on processes
             ours.close()
             theirs.close()
             return None
@@ -36,7 +41,8 @@ class Prefork:
         message = None
         try:
             ours.close()
-            child.die_with_launcher(True)  # if suspended, it would keep the lock of a record that waits in its socket
+            # Otherwise, if this process were suspended, it would keep the lock of a record that waits in its socket.
+            child.die_with_launcher(True)
             child.detach_from_launcher()
             run_dummy_call()  # copies the pages that a call writes to
             message = channel.receive(theirs)
@@ -48,7 +54,11 @@ class Prefork:
         return message
 
     def hand_over(self, line: bytes, record: int) -> int | None:
-        """The pid, for the caller to reap. Only the record tells whether it lived to begin."""
+        """Sends a launch to the preforked process, and returns its pid for the caller to reap.
+
+        It returns None if there is no such process. The process may also have died meanwhile: only the record tells
+        whether it lived to start the job.
+        """
         if not self._waiting:
             return None
         (pid, ours), self._waiting = self._waiting, None

@@ -1,12 +1,12 @@
-"""Starting a command without forking the launcher, which costs more than a small command does.
+"""Starts a command with ``posix_spawn``, because forking the launcher costs more than a small command does.
 
-``posix_spawn`` runs none of our code in the new process, so that process must inherit all that ``child.py`` would have
-it do. A thread steps into the job's cgroup for that moment. Only cgroup v1 lets a thread do so, and only on a personal
-spool may it step out again. It is not the main thread, which the kernel could pick to kill if the job ran out of
-memory at once; and it lives on, since a job may ask for a signal when its parent thread ends.
+``posix_spawn`` runs none of our code in the new process, so that process must inherit all that ``child.py`` would set
+up. A thread of the launcher therefore joins the job's cgroup for that moment. Only cgroup v1 lets a thread do so, and
+only on a personal spool may it leave again. The main thread is not used, because the kernel could pick it to kill if
+the job ran out of memory at once. The thread never ends, since a job may ask for a signal when its parent thread does.
 
-A job with no cgroup is forked, since it could not be found if the launcher died before it knew the pid.
-Whatever else is out of the ordinary or goes wrong is left to a fork, which can wait and can say why.
+A job with no cgroup is forked, since it could not be found if the launcher died before it knew the pid. Anything else
+that is unusual or goes wrong is also left to a fork, which can wait for disk space and report why it failed.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class Spawner:
+    """Starts commands from a helper thread, which joins each job's cgroup for that moment."""
+
     def __init__(self, launcher: Process | None, own_cores: Sequence[int]) -> None:
         self._provisional_start = protocol.line(started=launcher)
         self._own_cores = own_cores
@@ -37,7 +39,7 @@ class Spawner:
         self._pids: SimpleQueue[int | None] = SimpleQueue()
 
     def start(self, launch: Launch, record: int) -> int | None:
-        """The pid; or None, and nothing has run."""
+        """Starts the command and returns its pid. None means that nothing has run, and the caller should fork."""
         group = launch.cgroup
         if not launch.argv or launch.output or launch.is_tied or not (group and _can_leave(group)):
             return None
@@ -49,7 +51,8 @@ class Spawner:
             os.chdir(launch.cwd)
             program = _find_program(launch.argv[0], launch.env.get("PATH", os.defpath))
             kernel_files.write("/proc/self", "oom_score_adj", child.OOM_SCORE)
-            # If the launcher dies before it knows the pid, it stands in for a first process that is gone.
+            # Record the launcher as the job's first process for now. If it dies before it knows the real pid, the
+            # daemon sees a job that has started and whose first process is gone.
             if os.write(record, self._provisional_start) < len(self._provisional_start):
                 return None
             pid = self._in_thread(lambda: _spawn(program, launch, logs, group, launch.cores or self._own_cores))
@@ -61,7 +64,7 @@ class Spawner:
             os.chdir("/")
             kernel_files.try_write("/proc/self", "oom_score_adj", self._oom_score)
         if pid and (first := procfs.identify(pid)):
-            with contextlib.suppress(OSError):  # it runs now, and must be seen out
+            with contextlib.suppress(OSError):  # the job is running now, and must be supervised regardless
                 os.write(record, protocol.started(first))
         return pid
 
@@ -77,7 +80,7 @@ class Spawner:
             while True:
                 self._pids.put(self._requests.get()())
         finally:
-            os._exit(1)  # it is stuck in a job's cgroup; the daemon sees that job out
+            os._exit(1)  # this thread is stuck in a job's cgroup; the daemon takes over that job
 
 
 def _parent_folders(group: Cgroup) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turning an exception into bytes that its reader can load, with or without Spooler."""
+"""Pickles a job's exception so that its reader can load it, with or without Spooler installed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_parsl_wrapper(value: object) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    """The type and the message, on one line of modest length."""
+    """Returns the exception's type and message, on one line of at most 500 characters."""
     message = " ".join(_message(error).split())
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     return text if len(text) <= 500 else text[:497] + "..."
@@ -40,12 +40,17 @@ def _message(error: BaseException) -> str:
 
 
 def unpicklable(error: pickles.Unpicklable) -> tuple[Verdict, Exception]:
+    """Returns the verdict and the exception to report for a result that cannot be pickled."""
     reason = f"the function's result cannot be pickled: {summary(error.__cause__ or error)}"
     return Verdict(False, "unpicklable_result", reason), pickle.PicklingError(reason)
 
 
 def report(error: Any, parsl: bool, is_reported: bool = False) -> tuple[bytes, str | None]:
-    """Print the traceback and pickle the exception. If a stand-in had to take its place, also say why."""
+    """Prints the traceback, unless ``is_reported`` says that this was done, and pickles the exception.
+
+    It returns the pickle and None. If a RuntimeError had to take the exception's place, it returns the reason in place
+    of None.
+    """
     if is_parsl_wrapper(error):
         error = error.get_exception()
     frames = error.__traceback__
@@ -64,7 +69,7 @@ def report(error: Any, parsl: bool, is_reported: bool = False) -> tuple[bytes, s
 
 
 def _pickle(error: BaseException, text: str, frames: Any, parsl: bool) -> bytes:
-    """The exception's own way if that gives it back as it was, or else field by field."""
+    """Pickles an exception in the usual way if that loads back unchanged, and otherwise field by field."""
     vars(error)["remote_traceback"] = text
 
     def round_trip(reducer: Any) -> tuple[bytes, Any]:
@@ -85,7 +90,7 @@ def _pickle(error: BaseException, text: str, frames: Any, parsl: bool) -> bytes:
 
 
 def _field_by_field(found: object) -> Any:
-    """Rebuild an exception without its ``__init__``, whose arguments are often not its ``args``."""
+    """Reduces an exception so that it loads without its ``__init__``, whose arguments are often not its ``args``."""
     if not isinstance(found, BaseException):
         return None
     # An open file (HTTPError has one) means nothing in another process.
@@ -104,7 +109,7 @@ def _holds_file(value: object) -> bool:
 
 
 class _ParslWrapper:
-    """Loads as Parsl's ``RemoteExceptionWrapper``, also where it was pickled without Parsl."""
+    """An object that unpickles as Parsl's ``RemoteExceptionWrapper``, even if it was pickled without Parsl."""
 
     def __init__(self, error: BaseException, frames: Any) -> None:
         self._error, self._frames = error, frames
@@ -121,6 +126,8 @@ class _ParslWrapper:
 
 
 class _ParslErrors:
+    """An object that unpickles as the module ``parsl.app.errors``."""
+
     def __reduce__(self) -> Any:
         return importlib.import_module, (_PARSL_ERRORS,)
 

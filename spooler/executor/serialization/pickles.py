@@ -1,4 +1,7 @@
-"""The two dialects of a bundle's files: a plain pickle, or a pickle behind Parsl's header."""
+"""Reads and writes a job's pickles, which are either plain or start with Parsl's header.
+
+Loading a pickle runs code, so callers must load only their own user's files.
+"""
 
 from __future__ import annotations
 
@@ -20,15 +23,15 @@ PARSL_DATA = b"02\n"
 _PARSL_HEADERS = (b"C2\n", PARSL_DATA, b"01\n")
 
 Intercept = Callable[[str, str, Any], Any]
-"""From a module's name, a name in it and what that is, to what an unpickler should use in its place."""
+"""A hook that gets a module's name, a name in it and the object found there, and returns the object to use instead."""
 
 
 class Unpicklable(Exception):
-    """The value is at fault, not the disk. The cause says how."""
+    """Pickling failed because of the value, and not because of the disk. ``__cause__`` has the original error."""
 
 
 def import_cloudpickle(spare: str | None = None) -> ModuleType:
-    """This interpreter's cloudpickle, or else the one in the folder ``spare``."""
+    """Imports this interpreter's cloudpickle, or if it has none, the one in the folder ``spare``."""
     if "cloudpickle" not in sys.modules and spare and not importlib.util.find_spec("cloudpickle"):
         spec = importlib.util.spec_from_file_location("cloudpickle", os.path.join(spare, "__init__.py"))
         assert spec and spec.loader
@@ -67,7 +70,11 @@ def load_from(file: BinaryIO, intercept: Intercept | None = None) -> Any:
 
 @functools.cache
 def _checking_unpickler(base: Any) -> Any:
+    """Returns a subclass of the unpickler ``base`` that refuses another Python's bytecode and applies ``intercept``."""
+
     class Unpickler(base):  # type: ignore[misc]
+        """An unpickler that finds the executor's names in this copy of it, whatever name the copy was loaded under."""
+
         def find_class(self, module: str, name: str) -> Any:
             if module.startswith(_INSTALLED_AS):
                 inner = module.removeprefix(_INSTALLED_AS)
@@ -79,7 +86,7 @@ def _checking_unpickler(base: Any) -> Any:
 
 
 class _ErrorTrackingFile:
-    """Remembers whether it was the file that failed."""
+    """Wraps a file and remembers a failed write, so that ``dump`` can tell a disk error from an unpicklable value."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -94,11 +101,16 @@ class _ErrorTrackingFile:
 
 
 def dump(value: object, file: BinaryIO, parsl: bool, reducer: Callable[[object], Any] | None = None) -> None:
-    """Parsl's readers are sure to have dill, and may lack cloudpickle."""
+    """Pickles a value with cloudpickle, or for Parsl with its header and, if it is installed, dill.
+
+    Parsl's readers are sure to have dill, and may lack cloudpickle.
+    """
     base: Any = ((parsl and _dill()) or import_cloudpickle()).Pickler
     if reducer:
 
         class Pickler(base):  # type: ignore[misc]
+            """A pickler that tries ``reducer`` first on each object."""
+
             def reducer_override(self, found: object) -> Any:
                 inherited = getattr(super(), "reducer_override", lambda _: NotImplemented)
                 return (reducer and reducer(found)) or inherited(found)

@@ -1,6 +1,7 @@
-"""Importing the submitter's own modules as they were at the submit, under the paths that they had.
+"""Saves the submitter's own modules at the submit, and imports them in the job under the paths that they had.
 
-The file has a line of JSON with the submitter's interpreter and import path, a line with the index, and then the texts.
+The ``.sources`` file has a line of JSON with the submitter's interpreter and import path, a line with the index, and
+then the modules' texts.
 """
 
 from __future__ import annotations
@@ -33,9 +34,11 @@ def encode(
     named: Mapping[str, str],
     shown: Sequence[str],
 ) -> bytes:
-    """``before`` and ``after`` stand around the standard import path. ``named`` are modules that are not on it.
+    """Returns the content of a ``.sources`` file.
 
-    ``shown`` are the scripts and notebook cells that the pickled code came from.
+    ``before`` and ``after`` are the entries on either side of the standard import path. ``named`` gives the files of
+    modules that are not on that path. ``shown`` lists the scripts and notebook cells that the pickled code came from,
+    for tracebacks to quote.
     """
     files, offset = {}, 0
     for path, text in texts.items():
@@ -47,14 +50,17 @@ def encode(
 
 
 def is_installed(path: str) -> bool:
-    """As against a part of the user's own project."""
+    """Tells whether a path belongs to Python, Spooler or an installed package, and not to the user's own project."""
     folder = f"{path}/"
     is_known = folder.startswith((f"{os.path.dirname(os.__file__)}/", f"{SPOOLER_FOLDER}/"))
     return is_known or "/site-packages/" in folder or "/dist-packages/" in folder
 
 
 def load_with(bundle: str, load: Callable[[], _T]) -> _T:
-    """A module that this process cannot import may be among the sources that a job was submitted with."""
+    """Calls ``load``, and if a module is missing, tries again with the sources that the job was submitted with.
+
+    It uses those sources only if their file belongs to this user.
+    """
     try:
         return load()
     except ModuleNotFoundError:
@@ -66,7 +72,7 @@ def load_with(bundle: str, load: Callable[[], _T]) -> _T:
 
 
 class _Index:
-    """All but the texts of the modules."""
+    """The header and the index of a ``.sources`` file, which is everything but the texts of the modules."""
 
     def __init__(self, file: BinaryIO) -> None:
         header = json.loads(file.readline())
@@ -84,7 +90,10 @@ class _Index:
 
 
 _last_read: dict[tuple[int, ...], _Index] = {}
-"""The tasks of a sweep share their file, so their launcher reads it once. Each new link to it changes its stamp."""
+"""The index that was read last, by its file's identity and ctime.
+
+The tasks of a sweep share their file, so their launcher reads it once. Each new hard link to it changes its ctime.
+"""
 
 
 def _index_of(path: str) -> _Index:
@@ -99,7 +108,7 @@ def _index_of(path: str) -> _Index:
 
 
 def _for_linecache(path: str, text: bytes) -> tuple[int, None, list[str], str] | None:
-    """With this, tracebacks quote the saved lines, and not the file as it is now."""
+    """Returns a ``linecache`` entry, so that tracebacks quote the saved lines and not the file as it is now."""
     try:
         lines = importlib.util.decode_source(text).removesuffix("\n").split("\n")
     except (SyntaxError, ValueError):
@@ -108,7 +117,7 @@ def _for_linecache(path: str, text: bytes) -> tuple[int, None, list[str], str] |
 
 
 class Sources:
-    """A finder for ``sys.meta_path``."""
+    """A finder for ``sys.meta_path`` that imports modules from a ``.sources`` file."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -119,6 +128,7 @@ class Sources:
         return str(self._index.python)
 
     def install(self) -> None:
+        """Gives this process the submitter's import path, and makes the saved modules win over the files on disk."""
         before, after = self._index.before, self._index.after
         known = [entry for entry in sys.path if entry not in after]
         sys.path[:] = dict.fromkeys([*before, *known, *after])
@@ -127,7 +137,7 @@ class Sources:
 
     @contextlib.contextmanager
     def as_fallback(self) -> Iterator[None]:
-        """For loading a result in a process that cannot import the project."""
+        """Offers the saved modules only where a normal import fails, to load a result without the project at hand."""
         finder = _FallbackFinder(self, [*self._index.before, *self._index.after])
         sys.meta_path.append(finder)
         try:
@@ -171,6 +181,8 @@ class Sources:
 
 
 class _FallbackFinder:
+    """A finder that searches the submitter's import path, in the saved sources first and then on disk."""
+
     def __init__(self, sources: Sources, entries: list[str]) -> None:
         self._sources, self._entries = sources, entries
 
@@ -180,6 +192,8 @@ class _FallbackFinder:
 
 
 class _Loader(SourceFileLoader):
+    """Loads a module from its saved text."""
+
     def __init__(self, name: str, path: str, sources: Sources) -> None:
         super().__init__(name, path)
         self._sources = sources
@@ -189,7 +203,7 @@ class _Loader(SourceFileLoader):
         return super().get_data(path) if text is None else text
 
     def get_code(self, fullname: str) -> CodeType:
-        """Passes over ``__pycache__``, which is of the file as it is now."""
+        """Compiles the saved text. It ignores ``__pycache__``, which matches the file as it is now."""
         text = self.get_data(self.path)
         if entry := _for_linecache(self.path, text):
             linecache.cache[self.path] = entry

@@ -1,7 +1,7 @@
-"""The inputs of a Python sweep, stored so that a task reads only its own.
+"""Writes and reads a Python sweep's ``.inputs`` file, from which a task can load only its own inputs.
 
-Each axis is a run of records, each a pickled list of ``per`` values, and then a table of their offsets. The file ends
-with a line of JSON that says where the tables are.
+Each axis, which is the list of values for one argument, is stored as a run of blocks and then a table of their offsets.
+A block is a pickled list of ``per`` values. The file ends with a line of JSON that says where the tables are.
 """
 
 from __future__ import annotations
@@ -23,7 +23,11 @@ _MAX_HEADER = 1 << 16
 def write(
     file: BinaryIO, axes: dict[str, Sequence[Any]], is_grid: bool, chunksize: int, dump: Callable[[object], None]
 ) -> None:
-    """A grid's axes are keywords, in every combination. Otherwise they are positional, and go side by side."""
+    """Writes the inputs of a sweep.
+
+    A grid's axes are keyword arguments, taken in every combination. Otherwise the axes are positional arguments, taken
+    side by side as ``zip`` does.
+    """
     described, large_per_block = [], 1 if is_grid else chunksize
     for name, values in axes.items():
         per = _SMALL_PER_BLOCK if _are_small(values) else large_per_block
@@ -48,6 +52,8 @@ def _are_small(values: Sequence[Any]) -> bool:
 
 
 class Inputs:
+    """An open ``.inputs`` file, which loads the arguments of any call on demand."""
+
     def __init__(self, file: BinaryIO, load: Callable[[BinaryIO], Any]) -> None:
         file.seek(max(0, os.fstat(file.fileno()).st_size - _MAX_HEADER))
         header = json.loads(file.read().rpartition(b"\n")[2])
@@ -65,7 +71,7 @@ class Inputs:
         return range(self.count)[task * self.chunksize : (task + 1) * self.chunksize]
 
     def of_call(self, call: int) -> dict[str, Any]:
-        """In a grid the last axis varies fastest."""
+        """Returns one call's value on each axis. In a grid the last axis varies fastest."""
         values = {}
         for axis in reversed(self._axes):
             call, index = divmod(call, axis["length"]) if self.is_grid else (call, call)

@@ -1,4 +1,4 @@
-"""Telling that a function was pickled under another version of Python, before its bytecode can crash this one.
+"""Detects a function that was pickled under another version of Python, before its bytecode can crash this one.
 
 A pickle does not say which Python wrote it, so the evidence is in the code: how many fields it has, and whether its
 instructions, each with the right number of cache slots, are ones that this version's compiler could have written.
@@ -17,11 +17,18 @@ _BEFORE_RESUME = {"MAKE_CELL", "COPY_FREE_VARS", "RETURN_GENERATOR", "POP_TOP", 
 
 
 class ForeignCode(RuntimeError):
-    pass
+    """A pickle holds bytecode from another version of Python.
+
+    A job that gets this from ``load_checkpoint`` pickles it by name as its result. If it moves, add the old module to
+    ``pickles._MOVED``.
+    """
 
 
 def guard(module: str, name: str, found: Any) -> Any:
-    """What an unpickler should use for ``module.name``: cloudpickle's and dill's makers of code come back checked."""
+    """Returns what an unpickler should use for ``module.name``.
+
+    That is ``found`` itself, except that cloudpickle's and dill's constructors of code objects are wrapped in a check.
+    """
     if name == "_create_code" and module.startswith("dill"):
         return _CheckedCodeType(found)
     if name == "_builtin_type" and "cloudpickle" in module:
@@ -30,6 +37,8 @@ def guard(module: str, name: str, found: Any) -> Any:
 
 
 class _CheckedCodeType:
+    """Wraps a constructor of code objects, and raises ``ForeignCode`` for another Python's bytecode."""
+
     def __init__(self, make: Callable[..., types.CodeType]) -> None:
         self._make = make
 
@@ -43,11 +52,12 @@ class _CheckedCodeType:
         return self._make(*fields)
 
     def __instancecheck__(self, value: object) -> bool:
-        """A pickled function may itself refer to ``CodeType``, and then gets this object."""
+        """Supports ``isinstance``, since a pickled function that refers to ``CodeType`` gets this object instead."""
         return isinstance(value, types.CodeType)
 
 
 def is_native(fields: tuple[Any, ...]) -> bool:
+    """Tells whether this version of Python could have written a code object with these fields."""
     if len(fields) != _FIELDS:
         return False
     code = fields[_CODE]

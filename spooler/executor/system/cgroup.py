@@ -1,4 +1,4 @@
-"""An attempt's cgroup, once the daemon has made it: joining, reading, emptying and removing it."""
+"""Joins, measures, empties and removes an attempt's cgroup, once the daemon has made it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ def _counter(text: str, key: str) -> int:
 
 
 def join_files(group: Cgroup) -> list[str]:
-    """The files by which a process with one thread joins. On v1, moving a thread spares a lock on all forks."""
+    """Returns the files that a process with one thread writes to in order to join the cgroup.
+
+    On v1 they move a single thread, which avoids a kernel lock that would block every fork on the machine.
+    """
     return [f"{folder}/{_JOIN_FILE[group.version]}" for folder in folders(group)]
 
 
@@ -38,14 +41,14 @@ def members(group: Cgroup) -> list[int]:
 
 
 def kill(group: Cgroup) -> None:
-    """Faster than its processes can fork."""
+    """Kills every process in the cgroup. It forbids new ones first, so that forking cannot outrun it."""
     try_write(group.pids, "pids.max", 0)
     try_write(group.pids, "cgroup.kill", 1)
     procfs.send(members(group), signal.SIGKILL)
 
 
 def remove(group: Cgroup) -> bool:
-    """False while it has a process."""
+    """Removes the cgroup, and returns whether it is gone. It cannot go while it holds a process."""
     is_gone = True
     for top in folders(group):
         try:
@@ -75,7 +78,10 @@ def cpu_seconds(group: Cgroup) -> float:
 
 
 class PeakMemory:
-    """The kernel's own peak counts the page cache, so a job that reads a large file would seem to need all of it."""
+    """Estimates a job's peak memory without the page cache, from samples of its cgroup.
+
+    The kernel's own peak counts the page cache, so a job that reads a large file would seem to need all of it.
+    """
 
     def __init__(self, group: Cgroup) -> None:
         self._group = group
@@ -90,7 +96,11 @@ class PeakMemory:
         self._most_mapped = max(self._most_mapped, mapped)
 
     def final(self, was_killed: bool, largest_process: int = 0) -> int:
-        """A burst between two samples shows in the kernel's peak, or, if cache came later, in the largest process."""
+        """Returns the estimate, in bytes, once the job has ended.
+
+        A burst between two samples shows in the kernel's peak or, if the cache grew later, in the size of the largest
+        process.
+        """
         self.sample()
         group = self._group
         peak = int(read(group.memory, "memory.max_usage_in_bytes" if group.version == 1 else "memory.peak") or 0)

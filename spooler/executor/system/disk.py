@@ -1,4 +1,4 @@
-"""Writing what must not be lost or torn."""
+"""Writes files atomically and durably, and waits for room when the disk is full."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from typing import BinaryIO, Callable, TypeVar
 from . import kernel_files
 
 WAITS_FOR_ROOM = "spool-disk-full"
-"""The name of a process while it waits. The daemon looks for it, since a full disk takes no message."""
+"""The name that a process takes while it waits for room.
+
+The daemon looks for this name, since no message can be written to a full disk.
+"""
 
 _PAUSE = 0.5
 _TRIES_AFTER_AN_IO_ERROR = 10
@@ -25,21 +28,23 @@ def is_full(error: BaseException) -> bool:
 
 
 def is_there(path: str) -> bool:
-    """As ``os.path.lexists``, without the cost of an exception."""
+    """Does what ``os.path.lexists`` does, without the cost of an exception."""
     return os.access(path, os.F_OK, effective_ids=True, follow_symlinks=False)
 
 
 def warn(message: str) -> None:
-    """A line in the job's stderr."""
+    """Writes a line to the job's stderr, and ignores any error."""
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"spooler: {message}\n"))
 
 
 def when_there_is_room(write: Callable[[], _T], watching: str | None = None) -> _T:
-    """A full disk is a reason to wait, not to throw a week's work away. So, for a few seconds, is an I/O error.
+    """Calls ``write``, and tries again for as long as the disk is full, so that a week's work is not thrown away.
 
-    A large write fills the disk under other jobs each time it fails, so with ``watching``, a folder on that disk, it
-    is tried again only once there is more room than before, or after ten minutes, in case a quota was raised.
+    After an I/O error it tries again for a few seconds.
+
+    A large write fills the disk under other jobs each time it fails. So with ``watching``, a folder on that disk, it is
+    tried again only once there is more room than before, or after ten minutes, in case a quota was raised.
     """
     try:
         return write()
@@ -83,12 +88,13 @@ def _keep_trying(write: Callable[[], _T], watching: str | None) -> _T:
 
 
 def _free_space(folder: str) -> tuple[int, int]:
+    """Returns the numbers of free blocks and free inodes."""
     found = os.statvfs(folder)
     return found.f_bavail, found.f_favail
 
 
 def sync(path: str) -> None:
-    """Put a file or a folder on the disk, if it is there and has anything in it."""
+    """Flushes a folder, or a file that is not empty, to the disk. It ignores errors, such as a missing file."""
     with contextlib.suppress(OSError):
         found = os.stat(path)
         if stat.S_ISDIR(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size):
@@ -100,7 +106,7 @@ def sync(path: str) -> None:
 
 
 def replace(path: str, write: Callable[[BinaryIO], object], synced: bool = True) -> None:
-    """Make ``path`` appear whole or not at all."""
+    """Writes ``path`` through a temporary file, so that it appears whole or not at all."""
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name[:200]}.new")
     try:

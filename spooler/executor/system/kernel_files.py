@@ -14,7 +14,7 @@ def write(folder: str, name: str, value: object) -> None:
 
 
 def try_write(folder: str, name: str, value: object) -> None:
-    """For a file that the kernel may lack, or a value that it may refuse."""
+    """Writes a value and ignores errors, for a file that the kernel may lack or a value that it may refuse."""
     try:  # noqa: SIM105  (several for each job, and suppress() costs as much as the write)
         write(folder, name, value)
     except OSError:
@@ -22,7 +22,7 @@ def try_write(folder: str, name: str, value: object) -> None:
 
 
 def read(folder: str | None, name: str) -> str:
-    """Empty where the kernel has no such file, or the group is gone."""
+    """Returns the file's text, or "" if the kernel has no such file or the cgroup is gone."""
     try:
         descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
         try:

@@ -1,12 +1,14 @@
-"""Keeping a job's log within its size while the job holds it open, and reading such a log.
+"""Rotates a job's log while the job holds it open, and reads such a log.
 
 The log's older part moves to ``LOG.1``, replacing what was there. ``.LOG.offset`` counts the bytes that have left the
-log so far, so that a reader can keep its place. A lock on the log keeps readers out while the three change.
+log so far, so that a reader can keep its position. A lock on the log keeps readers out while the three change.
 
 A writer that opened the log anew (``tee /dev/stderr``) does not append but keeps its own position, and so leaves a hole
 where the moved part was. The holes of a log that has been rotated are no part of its content.
 
 Where the log is a link to a file that held something before the job began, the offset is minus that file's size then.
+
+The daemon uses this too, with the rights of the job's owner, who may have put a FIFO or a link in a log's place.
 """
 
 from __future__ import annotations
@@ -28,13 +30,13 @@ _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 
 
 def files(log: str) -> tuple[str, str, str]:
-    """The log, its older part, and its offset."""
+    """Returns the paths of the log, its older part and its offset file."""
     folder, name = os.path.split(log)
     return log, f"{log}.1", os.path.join(folder, f".{name}.offset")
 
 
 def size(log: str) -> int:
-    """0 for a link, which leads to a file of the user's own."""
+    """Returns the size of the log's content. It is 0 for a link, which leads to a file of the user's own."""
     try:
         found = os.lstat(log)
     except OSError:
@@ -52,7 +54,10 @@ def _open(path: str, mode: str = "rb") -> BinaryIO:
 
 
 def _safe_opener(path: str, flags: int) -> int:
-    """Never waits for a FIFO's other end. In a daemon that has a user's rights, follows no link through /proc."""
+    """Opens a file without waiting for a FIFO's other end.
+
+    In a daemon that has taken on a user's rights, it also refuses a link that leads through /proc.
+    """
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
     if os.geteuid() != os.getuid():
         real = os.readlink(f"/proc/self/fd/{descriptor}")
@@ -67,6 +72,10 @@ def _safe_opener(path: str, flags: int) -> int:
 
 
 def _extents(file: BinaryIO, gone: int) -> list[range]:
+    """Returns the ranges of the file that hold content.
+
+    ``gone`` is the log's offset; if it is positive, holes are skipped.
+    """
     end = os.fstat(file.fileno()).st_size
     if gone <= 0:
         return [range(end)]
@@ -90,12 +99,12 @@ def set_offset(log: str, count: int) -> None:
 
 
 def dropped(log: str) -> int:
-    """How many of the oldest bytes are gone for good."""
+    """Returns how many of the oldest bytes are gone for good."""
     return max(0, offset(log) - size(files(log)[1]))
 
 
 def rotate(log: str, limit: int) -> None:
-    """On a full disk this does nothing, and can be tried again."""
+    """Moves the log's content to ``LOG.1``. On a full disk this does nothing, and can be tried again."""
     with contextlib.suppress(OSError), _open(log, "r+b") as live:
         found, total = os.fstat(live.fileno()), offset(log)
         cut = (found.st_size - 1) // found.st_blksize * found.st_blksize or found.st_size
@@ -104,14 +113,15 @@ def rotate(log: str, limit: int) -> None:
 
         def move(target: BinaryIO) -> None:
             nonlocal total
-            # A poll is late by some bytes, which are kept; but a flood must not outrun the copying.
+            # The log is always somewhat over its limit by now, and that excess is kept. Of a flood only the end is
+            # kept, or the job could write faster than we copy.
             skip = 0 if length <= 2 * limit else length - limit
             for part in parts:
                 _copy(live, target, part.start + skip, part.stop)
                 skip = max(0, skip - len(part))
             _lock(live, fcntl.LOCK_EX)
             total += length
-            # On ext4 and XFS no write can slip between.
+            # On ext4 and XFS this removes the copied part in one step, so no write of the job's is lost.
             if _fallocate(live.fileno(), _COLLAPSE_RANGE if length == cut else _PUNCH_HOLE, 0, cut) != 0:
                 total += _copy(live, target, cut, min(os.fstat(live.fileno()).st_size, cut + limit))
                 live.truncate(0)
@@ -128,7 +138,10 @@ def _copy(source: BinaryIO, target: BinaryIO, start: int, end: int) -> int:
 
 
 def _lock(file: BinaryIO, how: int) -> None:
-    """Goes on without it after a while, so that a suspended reader or a job's own lock stops nothing."""
+    """Tries to lock the file, and goes on without the lock after a while.
+
+    That way neither a suspended reader nor a job that locks its own log can block us.
+    """
     for _ in range(20 if how == fcntl.LOCK_EX else 500):
         with contextlib.suppress(BlockingIOError):
             return fcntl.flock(file, how | fcntl.LOCK_NB)
@@ -137,7 +150,7 @@ def _lock(file: BinaryIO, how: int) -> None:
 
 
 def piece(log: str, position: int, most: int) -> tuple[int, bytes, int]:
-    """As ``read``, and where the output ends for now."""
+    """Returns what ``read`` does, and also the position at which the output ends for now."""
     try:
         end = offset(log) + os.stat(log).st_size
         return (*read(log, position, most), end) if position < end else (position, b"", end)
@@ -146,7 +159,10 @@ def piece(log: str, position: int, most: int) -> tuple[int, bytes, int]:
 
 
 def read(log: str, position: int, most: int) -> tuple[int, bytes]:
-    """Bytes of the job's whole output from ``position`` on, and where they start: later, if some were dropped."""
+    """Returns a start position and up to ``most`` bytes from there, counting in the job's whole output.
+
+    The start is ``position``, or later if the bytes at ``position`` have been dropped.
+    """
     if not os.path.isfile(log):
         return position, b""
     with _open(log) as live:

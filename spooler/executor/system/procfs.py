@@ -1,4 +1,4 @@
-"""Processes, as /proc shows them."""
+"""Identifies, lists, signals and measures processes through /proc."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
 
 
 def _stat(pid: int) -> list[bytes] | None:
-    """The fields of /proc/PID/stat that follow the name, for a process that still runs."""
+    """Returns the fields of /proc/PID/stat that follow the name, or None if the process has ended."""
     try:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
@@ -45,7 +45,7 @@ def children_by_parent() -> dict[int, list[int]]:
 
 
 def descendants(root: int, children: dict[int, list[int]] | None = None) -> list[int]:
-    """Parents before their children, so that a parent is signalled before it can see a child die."""
+    """Lists the descendants of ``root``, parents first, so that a parent is signalled before it sees a child die."""
     children = children_by_parent() if children is None else children
     found = [root]
     for pid in found:
@@ -61,7 +61,10 @@ def send(pids: Iterable[int], *signals: int) -> None:
 
 
 def memory_of(pids: Sequence[int]) -> int:
-    """As a cgroup counts it: shared pages once, and nothing for mapped files, which the kernel can drop."""
+    """Returns the bytes of memory that these processes use, counted as a cgroup would.
+
+    Shared pages count once. Mapped files do not count, since the kernel can drop them.
+    """
     alone = len(pids) == 1  # then there is nothing to share, and no need to walk its pages
     source, keys = ("status", _WHOLE) if alone else ("smaps_rollup", _PROPORTIONAL)
     total = 0
