@@ -1,4 +1,4 @@
-"""Spooler beside its peers, as the tables of docs/performance.md: make bench, or make bench ONLY="speed"."""
+"""Spooler beside its peers, as the tables of docs/reference/performance.md: make bench, or make bench ONLY="speed"."""
 
 import json
 import os

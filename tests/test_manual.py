@@ -14,7 +14,7 @@ from spooler.model.target import Key
 _BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/sweeps.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/python.md", "docs/guides/sweeps.md"])
 def test_snippets_run_and_print_what_their_comments_say(spool, page):
     """A page's Python is one script. A comment that starts with an arrow is a line of output."""
     blocks = _BLOCK.findall((REPOSITORY / page).read_text())

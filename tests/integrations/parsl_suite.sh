@@ -13,7 +13,7 @@ cd "$scratch"
 mkdir spool
 printf '[capacity]\ncpus = 4\n' >spool/spooler.toml
 "$bin/spoolctl" start >/dev/null
-# docs/parsl.md says why these are left out. "-c" keeps this project's pytest settings away.
+# docs/guides/parsl.md says why these are left out. "-c" keeps this project's pytest settings away.
 touch pytest.ini
 "$bin/pytest" "$suite" -c pytest.ini --rootdir "$suite" --confcutdir "$suite" -p no:cacheprovider -q -rs \
     --config "$config" -m "not cleannet and not unix_filesystem_permissions_required" \

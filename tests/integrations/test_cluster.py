@@ -140,7 +140,7 @@ def test_bad_arguments_are_refused_at_once(connect):
 
 
 def test_example_runs_and_jobs_of_a_program_that_is_killed_end_by_themselves(spool):
-    (example,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/dask-cluster.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/guides/dask-cluster.md").read_text(), re.DOTALL)
     script = example + "    cluster.scale(2)\n    input()\n"
     spool.configure(cpus=1).reload()
     env = spool.env | {"TMPDIR": str(spool.scratch)}

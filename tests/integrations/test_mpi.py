@@ -79,7 +79,7 @@ def test_ranks_run_on_their_jobs_cores_and_no_others_and_kill_leaves_none(limite
 
 def test_example_runs_as_it_is_written(with_mpi):
     spool = with_mpi.start()
-    (example,) = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/mpi.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/guides/mpi.md").read_text(), re.DOTALL)
     shown = subprocess.check_output(["bash", "-ec", example], env=spool.env, cwd=REPOSITORY, text=True)
     assert f"# → {shown.splitlines()[-1]}\n" in example
 

@@ -24,7 +24,7 @@ def loaded(spool):
 
 
 def test_manuals_example_runs_as_jobs_named_after_the_apps(spool, monkeypatch, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/parsl.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/guides/parsl.md").read_text(), re.DOTALL)
     monkeypatch.chdir(spool.scratch)
     monkeypatch.setenv("SPOOL_DIR", str(spool.root))
     exec(example, {"__name__": "__main__"})

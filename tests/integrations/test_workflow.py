@@ -39,7 +39,7 @@ def run(request, idle):
 
 
 def test_manuals_examples_print_what_their_comments_say(spool):
-    page = (REPOSITORY / "docs/workflows.md").read_text()
+    page = (REPOSITORY / "docs/guides/workflows.md").read_text()
     for name, source in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (spool.scratch / name).write_text(source)
     for command, expected in re.findall(r"^spoolctl (.*)  # → (.*)", page, re.MULTILINE):

@@ -27,7 +27,7 @@ from spooler.model.layout import (
 from spooler.model.settings import read_settings
 
 _SETTINGS = """\
-# See docs/settings.md. "systemctl reload spooler" makes the daemon read this again.
+# See docs/reference/settings.md. "systemctl reload spooler" makes the daemon read this again.
 shared = true
 # admin_group = "sudo"
 # allowed_group = "lab"

@@ -38,7 +38,7 @@ def lose_ledger(spool):
 
 
 def restore(spool, backup):
-    """As docs/recovery.md says."""
+    """As docs/guides/recovery.md says."""
     spool.end()
     shutil.rmtree(spool.layout.state)
     backup.rename(spool.layout.state)

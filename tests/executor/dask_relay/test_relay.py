@@ -56,7 +56,7 @@ def test_jobs_wait_for_their_cluster_and_then_run_there_as_they_would_here(spool
         assert (spool.final(job)["state"], spool.stdout(job).split()[1:]) == ("cancelled", said.split())
         assert not is_alive(pid)
 
-    (snippet,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/dask.md").read_text(), re.DOTALL)
+    (snippet,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/guides/dask.md").read_text(), re.DOTALL)
     printed = spool.python("-c", snippet, env=spool.env | {"MY_SCHEDULER": cluster.address}).stdout
     assert printed == snippet.partition("# → ")[2]
     until(lambda: not list(cluster.file.parent.glob("scratch/**/job-*")))

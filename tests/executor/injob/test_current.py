@@ -25,7 +25,7 @@ from spooler.executor.injob.csv_cells import cell
 
 PRELUDE = "import multiprocessing, os, resource, signal, sys, threading, time\nfrom spooler import current\n"
 TERM = "os.kill(os.getpid(), signal.SIGTERM)"
-SNIPPET = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/current.md").read_text(), re.DOTALL)[1]
+SNIPPET = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/guides/current.md").read_text(), re.DOTALL)[1]
 
 
 class Tensor:
