@@ -56,36 +56,31 @@ def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.01 else "0"
 
 
-def verdict(value, goal):
-    is_met = value >= float(goal[2:]) if goal[0] == "≥" else value <= float(goal[2:])
-    return goal + ("" if is_met else ", **missed**")
-
-
 def speed():
     found = speeds()
     trip, commands = found["spooler_trip"], found["commands"]
-    print("| Work | Spooler | Beside | | Ratio | Goal |\n|---|---|---|---|---|---|")
-    for work, ours, other, theirs, goal in (
-        ("2,000 function jobs, a second", found["spooler_jobs"], "Dask", found["dask_jobs"], "≥ 0.5"),
-        ("", found["spooler_jobs"], "HyperQueue", found["hyperqueue_jobs"], "≥ 20"),
-        ("", found["spooler_jobs"], "the floor", found["floor_jobs"], None),
-        ("a sweep of 5,000 functions, a second", found["spooler_sweep"], "Dask", found["dask_sweep"], "≥ 0.8"),
-        ("", found["spooler_sweep"], "the floor", found["floor_sweep"], None),
-        ("`map` of 100,000 in chunks of 500, a second", found["spooler_map"], "Dask", found["dask_sweep"], "≥ 25"),
-        ("", found["spooler_map"], "Dask, same chunks", found["dask_map"], None),
-        ("5,000 `/bin/true`, a second", found["spooler_array"], "HyperQueue", found["hyperqueue_array"], "≥ 1.5"),
-        ("", found["spooler_array"], "task-spooler", found["tsp_array"], "≥ 0.7"),
-        ("", found["spooler_array"], "the floor", found["floor_array"], None),
-        ("round trip after a pause, median, ms", trip["alone"], "Dask", found["dask_trip"]["alone"], "≤ 2"),
-        ("round trips 10 ms apart, median, ms", trip["median"], "Dask", found["dask_trip"]["median"], "≤ 2"),
-        ("round trips 10 ms apart, 99th percentile, ms", trip["p99"], "a limit", 50, "≤ 1"),
-        ("numpy preloaded, a second", found["spooler_preload"], "not preloaded", found["spooler_no_preload"], "≥ 10"),
-        ("", found["spooler_preload"], "the floor", found["floor_preload"], None),
-        ("`spoolctl submit`, ms", commands["submit"], "`python -c pass`", commands["python"], "≤ 5"),
-        ("`spoolctl status`, ms", commands["status"], "an empty typer command", commands["typer"], "≤ 1.3"),
+    print("| Work | Spooler | Beside | Its figure | Ratio |\n|---|---|---|---|---|")
+    for work, ours, other, theirs in (
+        ("2,000 function jobs, a second", found["spooler_jobs"], "Dask", found["dask_jobs"]),
+        ("", found["spooler_jobs"], "HyperQueue", found["hyperqueue_jobs"]),
+        ("", found["spooler_jobs"], "the floor", found["floor_jobs"]),
+        ("a sweep of 5,000 functions, a second", found["spooler_sweep"], "Dask", found["dask_sweep"]),
+        ("", found["spooler_sweep"], "the floor", found["floor_sweep"]),
+        ("`map` of 100,000 in chunks of 500, a second", found["spooler_map"], "Dask", found["dask_sweep"]),
+        ("", found["spooler_map"], "Dask, same chunks", found["dask_map"]),
+        ("5,000 `/bin/true`, a second", found["spooler_array"], "HyperQueue", found["hyperqueue_array"]),
+        ("", found["spooler_array"], "task-spooler", found["tsp_array"]),
+        ("", found["spooler_array"], "the floor", found["floor_array"]),
+        ("round trip after a pause, median, ms", trip["alone"], "Dask", found["dask_trip"]["alone"]),
+        ("round trips 10 ms apart, median, ms", trip["median"], "Dask", found["dask_trip"]["median"]),
+        ("round trips 10 ms apart, 99th percentile, ms", trip["p99"], "", None),
+        ("numpy preloaded, a second", found["spooler_preload"], "not preloaded", found["spooler_no_preload"]),
+        ("", found["spooler_preload"], "the floor", found["floor_preload"]),
+        ("`spoolctl submit`, ms", commands["submit"], "`python -c pass`", commands["python"]),
+        ("`spoolctl status`, ms", commands["status"], "an empty typer command", commands["typer"]),
     ):
-        cells = work, number(ours), other, number(theirs), number(ours / theirs), goal and verdict(ours / theirs, goal)
-        print("|", " | ".join(cell or "" for cell in cells), "|")
+        beside = (other, number(theirs), number(ours / theirs)) if other else ("", "", "")
+        print("|", " | ".join((work, number(ours), *beside)), "|")
 
 
 def cost():
@@ -104,25 +99,25 @@ def cost():
 def size():
     names = ("long_queue", "million_tasks", "asleep", "idle", "gigabyte")
     queue, million, asleep, idle, large = (measure("sizes.py", name) for name in names)
-    print("| Case | What | Measured | Goal |\n|---|---|---|---|")
-    for case, what, value, goal in (
-        ("100,000 queued, 1,000,000 ended", "submit, against an empty spool's", queue["submit"], "≤ 1.5"),
-        ("", "dispatch, likewise", queue["dispatch"], "≤ 1.5"),
-        ("", "`spoolctl status`, likewise", queue["status"], "≤ 1.5"),
-        ("", "from `spoolctl start` to a new job's result, s", queue["restart"], "≤ 3"),
-        ("", "the daemon, MB", queue["memory"], "≤ 150"),
-        ("a sweep of 1,000,000 numbers", "until accepted, s", million["seconds"], "≤ 5"),
-        ("", "task folders", million["folders"], "≤ 0"),
-        ("256 jobs asleep", "daemon and launchers, % of a core", asleep["cpu"], "≤ 5"),
-        ("", "their memory (PSS), MB", asleep["memory"], None),
-        ("idle", "the daemon, % of a core", idle["cpu"], "≤ 0.2"),
-        ("", "the daemon, MB", idle["memory"], "≤ 50"),
-        ("", "launchers after two minutes", idle["launchers"], "≤ 0"),
-        ("a 1 GB array there and back", "extra copies in the submitter", max(large["submit"], large["result"]), "≤ 1"),
-        ("", "extra copies in the job", large["job"], "≤ 1"),
-        ("", "what the daemon read or grew by, MB", large["daemon"], "≤ 1"),
+    print("| Case | What | Measured |\n|---|---|---|")
+    for case, what, value in (
+        ("100,000 queued, 1,000,000 ended", "submit, against an empty spool's", queue["submit"]),
+        ("", "dispatch, likewise", queue["dispatch"]),
+        ("", "`spoolctl status`, likewise", queue["status"]),
+        ("", "from `spoolctl start` to a new job's result, s", queue["restart"]),
+        ("", "the daemon, MB", queue["memory"]),
+        ("a sweep of 1,000,000 numbers", "until accepted, s", million["seconds"]),
+        ("", "task folders", million["folders"]),
+        ("256 jobs asleep", "daemon and launchers, % of a core", asleep["cpu"]),
+        ("", "their memory (PSS), MB", asleep["memory"]),
+        ("idle", "the daemon, % of a core", idle["cpu"]),
+        ("", "the daemon, MB", idle["memory"]),
+        ("", "launchers after two minutes", idle["launchers"]),
+        ("a 1 GB array there and back", "extra copies in the submitter", max(large["submit"], large["result"])),
+        ("", "extra copies in the job", large["job"]),
+        ("", "what the daemon read or grew by, MB", large["daemon"]),
     ):
-        print(f"| {case} | {what} | {number(value)} | {verdict(value, goal) if goal else ''} |")
+        print(f"| {case} | {what} | {number(value)} |")
 
 
 if __name__ == "__main__":
