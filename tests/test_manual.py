@@ -1,4 +1,4 @@
-"""The manual's snippets and the examples, run as they are written."""
+"""The manual's snippets and the examples run as they are written, and its links lead somewhere."""
 
 import csv
 import re
@@ -12,6 +12,12 @@ from harness import REPOSITORY, text_of, until
 from spooler.model.target import Key
 
 _BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+_FILE = re.compile(r"^```python\n(# (\S+\.py)\n.*?)^```$", re.MULTILINE | re.DOTALL)
+_SESSION = re.compile(r"^```console\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+_FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
+_MEASURED = re.compile(r"\b[\d.]+s\b|peak \S+|\d{4}-\d\d-\d\dT\S+")
+
+PAGES = sorted(str(page.relative_to(REPOSITORY)) for glob in ("*.md", "docs/**/*.md") for page in REPOSITORY.glob(glob))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guides/python.md", "docs/guides/sweeps.md"])
@@ -27,6 +33,45 @@ def test_snippets_run_and_print_what_their_comments_say(spool, page):
         expected = re.findall(r"# → (.*)", text)
         assert [line for line in done.stdout.split("\n") if line in expected] == expected
     assert "# → " in "".join(code for _, code in blocks)
+
+
+def steady(output):
+    """Each line's words, without the times and peaks that differ from run to run."""
+    return [_MEASURED.sub("…", line).split() for line in output.splitlines()]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if _SESSION.search((REPOSITORY / page).read_text())])
+def test_sessions_print_what_the_page_shows(idle, page):
+    """A Python block that starts with a file's name is that file. A command shown with no output need only succeed."""
+    text = (REPOSITORY / page).read_text()
+    for source, name in _FILE.findall(text):
+        (idle.scratch / name).write_text(source)
+    env = idle.env | {"PATH": f"{Path(sys.executable).parent}:{idle.env['PATH']}"}
+    for step in re.split(r"^\$ ", "".join(_SESSION.findall(text)), flags=re.MULTILINE)[1:]:
+        command, _, shown = step.partition("\n")
+        done = subprocess.run(["bash", "-c", command], env=env, cwd=idle.scratch, text=True, capture_output=True)
+        assert done.returncode == 0, f"{command}: {done.stderr}"
+        assert not shown or steady(done.stdout) == steady(shown), command
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", _FENCED.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_relative_links_lead_to_a_file_and_a_heading(page):
+    page = REPOSITORY / page
+    broken = []
+    for link in re.findall(r'(?:\]\(|src=")([^)"\s]+)', _FENCED.sub("", page.read_text())):
+        if re.match(r"\w+:", link):
+            continue
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert not broken
 
 
 def test_example_trains_in_a_sweep_is_interrupted_resumes_and_is_plotted(spool):
