@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from spooler.daemon.launch.launcher_pool import LauncherPool
+from spooler.daemon.launch.login_cache import LoginCache
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.job_cgroups import JobCgroups
-from spooler.daemon.running.launcher_pool import LauncherPool
-from spooler.daemon.running.login_cache import LoginCache
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.users import Users
 from spooler.model.layout import Layout

@@ -20,6 +20,8 @@ from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.inbox.inboxes import Inboxes
 from spooler.daemon.inbox.inotify import Observer
 from spooler.daemon.inbox.pickup import SCAN_EVERY
+from spooler.daemon.launch.launcher_pool import LauncherPool
+from spooler.daemon.launch.login_cache import LoginCache
 from spooler.daemon.lock import DaemonLock
 from spooler.daemon.logs import Logs
 from spooler.daemon.recovery.rebuild import Rebuild
@@ -27,9 +29,7 @@ from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.running.launcher_pool import LauncherPool
 from spooler.daemon.running.limit_poller import LimitPoller
-from spooler.daemon.running.login_cache import LoginCache
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.users import Users

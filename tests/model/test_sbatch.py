@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from harness import write
-from spooler.daemon.running import slurm_env
+from spooler.daemon.launch import slurm_env
 from spooler.model import sbatch
 from spooler.model.errors import SpoolError
 from spooler.model.layout import own_name

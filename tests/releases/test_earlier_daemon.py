@@ -6,7 +6,7 @@ from harness import lack_of_cgroups
 
 AS_RELEASED = """
 import runpy
-from spooler.daemon.running.launcher_pool import Launcher
+from spooler.daemon.launch.launcher_pool import Launcher
 
 FIELDS = '''argv call task followed preload verdict env cwd umask stdout stderr output max_output cores open_files time
 grace relay is_tied cgroup'''.split()

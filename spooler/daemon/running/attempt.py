@@ -10,11 +10,11 @@ from typing import Any
 
 from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
+from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
+from spooler.daemon.launch.prepare import LaunchContext, prepare
 from spooler.daemon.running.kill_timer import KillTimer
-from spooler.daemon.running.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude
-from spooler.daemon.running.prepare import LaunchContext, prepare
 from spooler.daemon.scheduling.scheduler import ends_by
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.executor import protocol

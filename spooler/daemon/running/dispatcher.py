@@ -6,11 +6,11 @@ import math
 import os
 import time
 
+from spooler.daemon.backends.dask_probe import Clusters
 from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault
 from spooler.daemon.resources.gpu_inventory import FRESH_FOR
 from spooler.daemon.running.attempt import Attempt
-from spooler.daemon.running.dask_probe import Clusters
 from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.pending import MAX_BACKOFF, PendingJobs

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from spooler.daemon.running import slurm_env
-from spooler.daemon.running.launcher_pool import LauncherKey
+from spooler.daemon.launch import slurm_env
+from spooler.daemon.launch.launcher_pool import LauncherKey
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.protocol import CallFiles, Launch, Relay

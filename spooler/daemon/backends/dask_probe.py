@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from spooler.daemon.context import Context
-from spooler.daemon.running.prepare import surroundings
+from spooler.daemon.launch.prepare import surroundings
 from spooler.daemon.scheduling.scheduler import Reach
 from spooler.executor.paths import BOOT
 from spooler.model.status import Status

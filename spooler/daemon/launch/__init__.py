@@ -1,0 +1,1 @@
+"""Builds what a launcher is told, and starts and keeps the launcher processes."""
