@@ -73,7 +73,7 @@ def cgroups_here():
     skip_without_cgroups()
 
 
-@pytest.fixture(params=["cgroups", "watch"])
+@pytest.fixture(params=["cgroups", "polling"])
 def limited(request, idle):
     """A spool, not yet started, under each means of enforcement: this machine's cgroups, and the fallback."""
     idle.uses_cgroups = request.param == "cgroups"

@@ -6,6 +6,7 @@ from spooler.daemon.launch.launcher_pool import LauncherPool
 from spooler.daemon.launch.login_cache import LoginCache
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.job_cgroups import JobCgroups
+from spooler.daemon.spool_kinds import SpoolKind
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.users import Users
 from spooler.model.layout import Layout
@@ -16,6 +17,7 @@ class Context:
     """What a stage is given when it is made. It lasts as long as one ledger is open."""
 
     layout: Layout
+    kind: SpoolKind
     store: JobStore
     users: Users
     resources: Resources

@@ -22,7 +22,7 @@ from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.units import format_size, plural
 
-_WATCHED = "watched by the daemon: a job can overshoot between two looks, and nothing holds while the daemon is down"
+_POLLED = "polled by the daemon: a job can overshoot between two looks, and nothing holds while the daemon is down"
 
 
 def describe_capacity(resources: Resources) -> str:
@@ -35,7 +35,7 @@ def describe_capacity(resources: Resources) -> str:
 def describe_means(job_cgroups: JobCgroups) -> str:
     if cgroups := job_cgroups.cgroups:
         return f"cgroup v{cgroups.parent.version}, beneath {cgroups.parent.memory}"
-    return f"a watch, since {job_cgroups.lack}"
+    return f"polling, since {job_cgroups.lack}"
 
 
 def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) -> api.Findings:
@@ -51,10 +51,10 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
         ("capacity", describe_capacity(resources)),
         ("means", describe_means(job_cgroups)),
         ("cpus", (f"enforced by {means}" if has_cpuset else "pinned by affinity, which a job can widen") + sharing),
-        ("mem", f"enforced by {means}" if cgroups else _WATCHED),
+        ("mem", f"enforced by {means}" if cgroups else _POLLED),
         (
             "processes",
-            f"{settings.limits_processes} a job, " + (f"enforced by {means}" if cgroups else "watched likewise"),
+            f"{settings.limits_processes} a job, " + (f"enforced by {means}" if cgroups else "polled likewise"),
         ),
         ("time", "enforced by each job's launcher, also while the daemon is down"),
         ("output", f"rotated at {format_size(settings.limits_output)} by each job's launcher"),
@@ -90,7 +90,7 @@ def _cards(resources: Resources, job_cgroups: JobCgroups, is_paused: bool) -> li
     blind = "the spool is paused, so the cards below are as last seen" if is_paused else no_nvml
     rows = [
         ("gpus", "a job can open only its own" if is_ruled else "by CUDA_VISIBLE_DEVICES, which a job can override"),
-        ("gpu_mem", f"not watched, nor is use from outside the queue: {blind}" if blind else _WATCHED),
+        ("gpu_mem", f"not polled, nor is use from outside the queue: {blind}" if blind else _POLLED),
     ]
     for card in cards:
         facts = (card.name, card.mem and format_size(card.mem), condition(card))

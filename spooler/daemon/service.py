@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from spooler.daemon import doctor
+from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.control.server import ControlServer
 from spooler.daemon.control.services import Services
@@ -30,9 +31,9 @@ from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import LimitPoller
+from spooler.daemon.spool_kinds import kind_of
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
-from spooler.daemon.users import Users
 from spooler.host import rights
 from spooler.host.account import Account
 from spooler.host.notify import Notifier
@@ -59,7 +60,8 @@ class Service:
         self._logs = logs
         self._notifier = Notifier()
         self._first_settings = read_settings(layout.settings)
-        self._lock = DaemonLock(layout, Account.own(), self._first_settings.shared)
+        self._kind = kind_of(self._first_settings)
+        self._lock = DaemonLock(layout, Account.own(), self._kind)
         self._latest_settings = self._first_settings
         self._is_told_to_stop = False
         self._reported_at = 0.0
@@ -105,25 +107,27 @@ class Service:
             return ledger.file.is_damaged
 
     def _settings(self) -> Settings:
-        return self._context.resources.settings
+        return self._latest_settings
 
     def _assemble(self, ledger: Ledger) -> None:
         layout, settings, job_cgroups = self._layout, self._latest_settings, self._job_cgroups
         self._tasks = asyncio.TaskGroup()
-        users = Users(layout, self._settings)
+        users = self._kind.users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
         cards = GpuInventory(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
         resources, logins = Resources(layout, settings, cards), LoginCache(job_cgroups)
-        self._context = context = Context(layout, store, users, resources, job_cgroups, LauncherPool(), logins)
-        self._admission = Admission(context)
+        self._context = context = Context(
+            layout, self._kind, store, users, resources, job_cgroups, LauncherPool(), logins
+        )
+        backends = Backends(context, self._tasks, on_change=lambda: self._dispatcher.wake())
+        self._admission = Admission(context, backends)
         self._inboxes = Inboxes(context, self._admission, self._observer)
-        self._dispatcher = Dispatcher(context, self._tasks)
+        self._dispatcher = Dispatcher(context, backends, self._tasks)
         self._poller = LimitPoller(self._dispatcher, resources)
 
     async def _recover(self) -> None:
         """Takes up where the last daemon left off, however it ended."""
         store = self._context.store
-        self._context.users.open()
         self._inboxes.open()
         if not store.ledger.is_filled():
             await self._rebuild()
@@ -154,8 +158,7 @@ class Service:
         self._stop.set()
 
     def _log_in_early(self) -> None:
-        """So that the owner's first drop seldom waits for a slow profile."""
-        for user in () if self._settings().shared else self._context.users:
+        for user in self._context.users if self._kind.logs_in_early else ():
             with contextlib.suppress(OSError):
                 self._context.logins.log_in(user.account)
 
@@ -234,7 +237,7 @@ class Service:
         self._notifier.tell("RELOADING=1")
         try:
             settings = read_settings(self._layout.settings)
-            if settings.shared != self._first_settings.shared:
+            if kind_of(settings) is not self._kind:
                 raise SpoolError(f"{self._layout.settings}: shared cannot change while the daemon runs")
             context.resources.settings = self._latest_settings = settings
         except SpoolError as error:

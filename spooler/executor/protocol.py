@@ -23,7 +23,7 @@ ORDER_SIGNAL = signal.SIGUSR1
 """Tells a launcher to read its record again."""
 KILL_REMOTE_SIGNAL = signal.SIGUSR2
 """Tells a relay that the grace period is over, so that it kills the job on the Dask worker."""
-TO_FETCH = 120.0
+FETCH_TIMEOUT = 120.0
 """How many seconds a relay has after ``KILL_REMOTE_SIGNAL`` to fetch the job's last files."""
 DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
@@ -80,6 +80,7 @@ class Launch(NamedTuple):
     cores: list[int]
     open_files: int
     time: float | None
+    """The time limit, if the record has none: on a Dask worker, and from a daemon of 0.1.0."""
     grace: float
     relay: dict[str, Any] | None = None
     """The fields of ``Relay``, for a job that runs on a Dask cluster."""
@@ -112,6 +113,25 @@ class Relay(NamedTuple):
     """The path of the progress file, in which the relay says what it is waiting for or where the job runs."""
 
 
+class RelayProgress(NamedTuple):
+    """The content of a relay's progress file: one of two fixed prefixes, and then the subject."""
+
+    has_started: bool
+    subject: str
+    """The worker that the job runs on, or else what the relay is waiting for."""
+
+    def encode(self) -> bytes:
+        return ((_STARTED if self.has_started else _NOT_STARTED) + self.subject).encode(errors="replace")
+
+    @classmethod
+    def parse(cls, text: str) -> RelayProgress:
+        has_started = text.startswith(_STARTED)
+        return cls(has_started, text.removeprefix(_STARTED if has_started else _NOT_STARTED))
+
+
+_STARTED, _NOT_STARTED = "running on ", "waiting for "  # as 0.1.0 wrote them and reads them, so they never change
+
+
 class Process(NamedTuple):
     """A pid with its start time, which tells it from a later process that got the same number."""
 
@@ -137,6 +157,12 @@ class Stop(NamedTuple):
     why: str = CANCELLED
     found: int = 0
     """If polling found the job over a limit, the amount that it measured."""
+
+
+class TimeLimit(NamedTuple):
+    """How long the attempt may run before it gets SIGTERM. The launcher and the daemon both take it from the record."""
+
+    seconds: float
 
 
 class Ending(NamedTuple):
@@ -172,6 +198,7 @@ class Record(NamedTuple):
     """When the launcher was given the attempt, by the monotonic clock."""
     started: Process | None = None
     """The job's first process. It is written before anything of the user's runs."""
+    time_limit: TimeLimit | None = None
     stop: Stop | None = None
     verdict: Verdict | None = None
     ending: Ending | None = None
@@ -182,6 +209,7 @@ _PARTS: dict[str, Any] = {
     "spawned": Process,
     "launcher": Process,
     "started": Process,
+    "time_limit": TimeLimit,
     "stop": Stop,
     "verdict": Verdict,
     "ending": Ending,
@@ -204,6 +232,7 @@ _ALLOWED = {
 }
 
 
+_NO_ORDERS = Record()
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -235,10 +264,10 @@ def read(descriptor: int) -> Record:
     return parse(os.pread(descriptor, MAX_RECORD, 0))
 
 
-def stop_in(descriptor: int) -> Stop | None:
-    """Returns the latest order to stop in the record, if there is one."""
+def orders_in(descriptor: int) -> Record:
+    """Reads the record for its ``stop`` and its ``time_limit``. Most records have neither, and are not parsed."""
     data = os.pread(descriptor, MAX_RECORD, 0)
-    return parse(data).stop if b'"stop"' in data else None
+    return parse(data) if b'"stop"' in data or b'"time_limit"' in data else _NO_ORDERS
 
 
 def parse(data: bytes) -> Record:

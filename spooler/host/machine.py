@@ -37,7 +37,7 @@ def cores_idle_first() -> tuple[int, ...]:
     return tuple(sorted(os.sched_getaffinity(0), key=lambda core: (loads.get(core, 0) > 50, core)))
 
 
-def step_onto(cores: Sequence[int]) -> None:
+def move_to_cores(cores: Sequence[int]) -> None:
     """Moves this thread to one of these cores now, and leaves it free to move on."""
     own = os.sched_getaffinity(0)
     with contextlib.suppress(OSError):  # a job may have no cores, or none that this thread may use

@@ -93,7 +93,7 @@ class JobFolder:
     sources = _Entry(".sources")
     cleaned_script = _Entry(".spool-script")
     verdict = _Entry(".spool-verdict")
-    note = _Entry(".spool-note")
+    relay_progress = _Entry(".spool-note")
     """The progress file of a Dask job's relay."""
     tasks = _Entry("tasks")
     attempts = _Entry("attempts")

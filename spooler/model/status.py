@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from spooler.model.errors import SpoolError
-from spooler.model.options import DEFAULT_GRACE
+from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.states import ReasonCode, State
 from spooler.model.target import Key
 from spooler.model.units import format_duration, format_size, plural
@@ -25,6 +25,12 @@ class Request(NamedTuple):
     time: float | None = None
     gpu_mem: int | None = None
     """The memory that it needs on each card, if it shares its cards. It is in JSON only where it is set."""
+
+    @classmethod
+    def as_written(cls, options: Options) -> "Request":
+        """What these options ask for, without this machine's defaults."""
+        cpus = 1 if options.cpus is None else options.cpus
+        return cls(cpus, options.mem, options.gpus or int(bool(options.gpu_mem)), options.time, options.gpu_mem)
 
     @property
     def cards_in_words(self) -> str:

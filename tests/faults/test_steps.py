@@ -75,7 +75,7 @@ def test_promises_hold_when_each_recovery_crashes_a_step_later_than_the_last(str
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("means", ["cgroups", "watch"])
+@pytest.mark.parametrize("means", ["cgroups", "polling"])
 def test_crash_at_any_step_of_a_launcher_leaves_no_detached_process(strike, rig, promises, means):
     rig.uses_cgroups = means == "cgroups"
     if rig.uses_cgroups:

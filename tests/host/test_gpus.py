@@ -131,4 +131,4 @@ def test_settings_choose_the_cards_and_need_no_nvml(driver, idle):
     driver.set(error=DRIVER_NOT_LOADED)
     spool = idle.configure(capacity="gpus = [3, 1]").start()
     assert cards_of(spool, job(spool, "a", "--gpus 2")) == "1,3"
-    assert spool.doctor()["gpu_mem"].startswith("not watched")
+    assert spool.doctor()["gpu_mem"].startswith("not polled")

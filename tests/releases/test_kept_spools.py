@@ -78,7 +78,7 @@ def test_files_beside_the_ledger_are_understood(kept):
         assert tally.notes.format and tally.last_change[0]
     assert IdOwners(layout.owners, 0).look_up({1})[:2] == ({1: own_name()}, 100)
     (record,) = layout.records.iterdir()
-    assert AttemptRecord(record, is_shared=False).granted().user == own_name()
+    assert AttemptRecord(record, has_trusted_copy=False).granted().user == own_name()
 
 
 def test_migration_carries_each_last_attempt_into_the_history(kept):

@@ -7,7 +7,7 @@ import pytest
 
 SPOOLCTL = "/opt/spooler/bin/spoolctl"
 HOG = "--mem 50M -- python3 -c 'import time; x = b\"x\" * (200 << 20); time.sleep(600)'"
-FOR_OTHER_MACHINES = "watch or test_detected_cpus_follow_the_daemons_quota"
+FOR_OTHER_MACHINES = "polling or test_detected_cpus_follow_the_daemons_quota"
 
 
 class PersonalQueue:
@@ -95,8 +95,8 @@ def test_user_who_does_not_linger_gets_the_watch_and_a_remedy_that_works(guest, 
     bob = personal("bob")
     assert bob.final(bob.submit(HOG))["state"] == "out_of_memory"
     doctor = bob.doctor()
-    assert doctor["means"].startswith("a watch, since ")
-    assert doctor["mem"].startswith("watched by the daemon")
+    assert doctor["means"].startswith("polling, since ")
+    assert doctor["mem"].startswith("polled by the daemon")
     assert doctor["for more"] == 'run "loginctl enable-linger", then restart the daemon'
     guest.run("loginctl enable-linger", "bob")
     bob.ctl("stop")

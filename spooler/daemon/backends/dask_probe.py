@@ -10,11 +10,11 @@ import json
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from spooler.daemon.context import Context
 from spooler.daemon.launch.prepare import surroundings
-from spooler.daemon.scheduling.scheduler import Reach
 from spooler.executor.paths import BOOT
 from spooler.model.status import Status
 
@@ -23,39 +23,47 @@ _AGAIN_AFTER = 5.0
 _MOST_EACH = 16
 
 
-class Clusters:
+class Cluster(NamedTuple):
+    """What is known of a Dask cluster."""
+
+    trouble: str | None = "it has not answered yet"
+    workers: tuple[tuple[int, Mapping[str, int]], ...] = ()
+    """The threads and the resources of each worker."""
+
+
+class DaskProbes:
+    """Keeps one probe process for each cluster that a user's queued jobs name."""
+
     def __init__(self, context: Context, tasks: asyncio.TaskGroup, on_change: Callable[[], None]) -> None:
         self._context = context
         self._tasks = tasks
         self._on_change = on_change
-        self._reach: dict[str, dict[str, Reach]] = {}
+        self._clusters: dict[str, dict[str, Cluster]] = {}
         self._wanted: set[tuple[str, str]] = set()
 
-    def of(self, user: str) -> dict[str, Reach]:
-        return self._reach.get(user, {})
-
-    def look_for(self, jobs: Iterable[Status]) -> None:
-        """These are the first of each lane that goes to a cluster."""
+    def look_for(self, jobs: Sequence[Status]) -> list[Cluster]:
+        """What is known of each of these jobs' clusters. Probes start as needed, and the others end in a while."""
         self._wanted = set()
         for job in jobs:
             assert job.dask
             self._wanted.add((job.user, job.dask))
-            known = self._reach.setdefault(job.user, {})
+            known = self._clusters.setdefault(job.user, {})
             if job.dask not in known and len(known) < _MOST_EACH and not self._context.users[job.user].barred:
-                known[job.dask] = Reach()
-                self._tasks.create_task(self._watch(job, job.dask))
+                known[job.dask] = Cluster()
+                self._tasks.create_task(self._probe(job, job.dask))
+        return [self._clusters[job.user].get(job.dask or "", Cluster()) for job in jobs]
 
-    async def _watch(self, job: Status, cluster: str) -> None:
+    async def _probe(self, job: Status, cluster: str) -> None:
         try:
             with contextlib.suppress(Exception):  # whatever the user's process says must not stop the daemon
                 await self._listen(job, cluster)
                 return
             # The probe cannot run. A job's own relay will say why, or do without it.
-            self._reach[job.user][cluster] = Reach(trouble=None)
+            self._clusters[job.user][cluster] = Cluster(trouble=None)
             self._on_change()
             await asyncio.sleep(_AGAIN_AFTER)
         finally:
-            del self._reach[job.user][cluster]
+            del self._clusters[job.user][cluster]
             self._on_change()
 
     async def _listen(self, job: Status, cluster: str) -> None:
@@ -76,7 +84,7 @@ class Clusters:
             while time.monotonic() < wanted_at + _KEPT_FOR:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_AGAIN_AFTER):
-                        self._reach[job.user][cluster] = _parsed(await reader.readline())
+                        self._clusters[job.user][cluster] = _parsed(await reader.readline())
                     self._on_change()
                     await asyncio.sleep(0.2)  # the user's interpreter may chatter without end
                 if (job.user, cluster) in self._wanted:
@@ -89,9 +97,9 @@ class Clusters:
                     process.wait(0.1)
 
 
-def _parsed(line: bytes) -> Reach:
+def _parsed(line: bytes) -> Cluster:
     found = json.loads(line)
     if "trouble" in found:
-        return Reach(str(found["trouble"])[:300])
+        return Cluster(str(found["trouble"])[:300])
     workers = ((int(threads), {str(name): int(n) for name, n in has.items()}) for threads, has in found["workers"])
-    return Reach(None, tuple(workers)[:1000])
+    return Cluster(None, tuple(workers)[:1000])

@@ -2,14 +2,14 @@
 
 import time
 
+from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.store.job_spec import JobSpec
-from spooler.model.errors import Refused, SpoolError, quote
-from spooler.model.option_parsers import is_scheduler_file
-from spooler.model.options import DEFAULT_GRACE, Options
+from spooler.model.errors import Refused, SpoolError
+from spooler.model.options import DEFAULT_GRACE
 from spooler.model.placeholders import fill_command, uses
 from spooler.model.states import ReasonCode, State
-from spooler.model.status import Request, Status
+from spooler.model.status import Status
 from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
 from spooler.model.target import no_such_job, parse_target
 from spooler.model.units import format_duration, plural
@@ -18,7 +18,9 @@ from spooler.model.units import format_duration, plural
 class Admission:
     """The checks that a new job must pass. Each raises a SpoolError that says why it does not."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, backends: Backends) -> None:
+        self._backends = backends
+        self._kind = context.kind
         self._store = context.store
         self._resources = context.resources
         self._submits: dict[str, tuple[float, float]] = {}
@@ -27,11 +29,7 @@ class Admission:
     def admit(self, job: Status, spec: JobSpec, ahead: int, is_new_submit: bool = True) -> Status:
         """The job with what its options ask for. ``ahead`` of its owner's jobs are being queued just before it."""
         options = spec.options
-        job = _with_tasks(job, spec)
-        if options.dask:
-            job = _for_dask(job, options)
-        else:
-            job = job._replace(request=self._resources.resolve(options, job.user))
+        job = self._backends.of(options).with_request(_with_tasks(job, spec), options)
         if reason := self._resources.why_too_large(job.booking, job.user):
             raise Refused(ReasonCode.TOO_LARGE, reason)
         grace = self._grace(job.user, options.grace)
@@ -52,8 +50,8 @@ class Admission:
             raise Refused(ReasonCode.TOO_MANY, f"{user} may have {plural(most, 'job')} queued at a time")
 
     def _grace(self, user: str, asked: float | None) -> float:
-        settings, grace = self._resources.settings, DEFAULT_GRACE if asked is None else asked
-        if not settings.shared or grace <= (most := settings.limits_of(user).max_grace):
+        grace = DEFAULT_GRACE if asked is None else asked
+        if grace <= (most := self._kind.max_grace(self._resources.settings.limits_of(user))):
             return grace
         if asked:
             reason = f"asks for a grace of {format_duration(grace)}, and a job may have {format_duration(most)}"
@@ -80,22 +78,6 @@ class Admission:
                 raise SpoolError(f"{option}: job {found.id} is another user's")
             ids.append(found.key.plain())
         return tuple(dict.fromkeys(ids))
-
-
-def asked_for(options: Options) -> Request:
-    """As it is written, without this machine's defaults."""
-    cpus = 1 if options.cpus is None else options.cpus
-    return Request(cpus, options.mem, options.gpus or int(bool(options.gpu_mem)), options.time, options.gpu_mem)
-
-
-def _for_dask(status: Status, options: Options) -> Status:
-    """What it asks for is the cluster's to give, so this machine's defaults and limits do not apply."""
-    assert options.dask
-    if options.gpu_mem:
-        raise SpoolError("gpu_mem does not work with dask, which gives out whole GPUs")
-    if is_scheduler_file(options.dask) and not options.dask.startswith(("/", "~")):
-        raise SpoolError(f"dask = {quote(options.dask)} is a relative path; give the scheduler file's full one")
-    return status._replace(request=asked_for(options), dask=options.dask)
 
 
 def _with_tasks(status: Status, spec: JobSpec) -> Status:

@@ -18,7 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from spooler.daemon.faults import OngoingFault, is_transient
-from spooler.daemon.inbox.admission import Admission, asked_for
+from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
@@ -30,7 +30,7 @@ from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.events import Change, Event
 from spooler.model.layout import JobFolder
 from spooler.model.states import ReasonCode
-from spooler.model.status import Status, incomplete, timestamp
+from spooler.model.status import Request, Status, incomplete, timestamp
 from spooler.model.target import TICKET_PREFIX, Key
 from spooler.model.text import read_start
 
@@ -233,7 +233,7 @@ class Intake:
             command=command,
             notes=(*drop.notes, *moved),
             pool=drop.pool,
-            request=asked_for(options),
+            request=Request.as_written(options),
         )
 
     def _place_all(self, jobs: list[Status]) -> None:

@@ -63,6 +63,7 @@ class Pickup:
         self.looks = Broadcast[None]()
         """Published after each look at the inbox."""
         self._resources = context.resources
+        self._slows_floods = context.kind.slows_floods
         self._user = user
         self._outbox = outbox = user.outbox
         self._inbox = outbox.boxes.inbox
@@ -150,7 +151,7 @@ class Pickup:
                 due = time.monotonic() + RETRY_AFTER
             self.looks.publish(None)
             # With more to do on a shared spool, rest for as long as this took, which leaves the loop to the others.
-            is_flooded = self._resources.settings.shared and (due <= time.monotonic() or self._wake.is_set())
+            is_flooded = self._slows_floods and (due <= time.monotonic() or self._wake.is_set())
             await asyncio.sleep(time.monotonic() - began if is_flooded else 0)
             await self._wake.wait(due - time.monotonic())
 

@@ -1,4 +1,7 @@
-"""From a job's plan to what its launcher is told: the program, the directory and the environment."""
+"""Builds what a launcher is told from a job's spec: the program, the directory and the environment.
+
+It follows paths that the user chose, so it is called with the owner's rights.
+"""
 
 import os
 import resource
@@ -7,12 +10,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from spooler.daemon.launch import slurm_env
-from spooler.daemon.launch.launcher_pool import LauncherKey
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
-from spooler.executor.protocol import CallFiles, Launch, Relay
+from spooler.executor.protocol import CallFiles, Launch
 from spooler.host.login import Login
 from spooler.model import durable, mpi, threads
 from spooler.model.errors import Refused
@@ -20,7 +23,7 @@ from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
 from spooler.model.states import ReasonCode
-from spooler.model.status import Status, seconds_of
+from spooler.model.status import Status
 from spooler.model.sweep import Shape, variable_of
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -29,19 +32,35 @@ OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 @dataclass(frozen=True)
 class LaunchContext:
+    """What ``prepare`` needs to know besides the job itself."""
+
     spool: Path
     max_output: int
     cards: Sequence[int]
-    """The job's, as CUDA will number them."""
-    followed: dict[str, str]
+    """The job's cards, as CUDA will number them."""
+    dependency_folders: dict[str, str]
     shape: Shape | None
-    """Of a task's sweep."""
+    """The shape of the sweep, if the job is one of its tasks."""
 
 
-def prepare(
-    status: Status, spec: JobSpec, login: Login, outbox: Outbox, setting: LaunchContext
-) -> tuple[LauncherKey, Launch]:
-    """Called with the owner's rights. A task has a folder of its own, and finds the drop's files in its sweep's."""
+class Prepared(NamedTuple):
+    """A launch for this machine, with the parts that a backend needs to make another of it."""
+
+    launch: Launch
+    python: str
+    env: dict[str, str]
+    """The environment that a function's launcher starts with."""
+    given: dict[str, str]
+    """The ``env`` option, with a task's placeholders filled in."""
+    own: dict[str, str]
+    """The variables that the spool sets for this attempt."""
+    files: CallFiles
+    folder: JobFolder
+    bundle: JobFolder
+    """The folder that has the drop's files. For a task that is its sweep's."""
+
+
+def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context: LaunchContext) -> Prepared:
     options, folder, account = spec.options, outbox.folder(status), outbox.account
     bundle = outbox.boxes.folder(status.name, status.id)
     values = {"id": str(status.id)}
@@ -51,23 +70,23 @@ def prepare(
     if not os.path.isdir(folder.where):
         raise Refused(ReasonCode.CANNOT_START, f"its folder is gone: {folder.path}")
     cwd, python, env = surroundings(status, spec, login, outbox)
-    given = {name: fill(text, values) if setting.shape else text for name, text in options.env.items()}
+    given = {name: fill(text, values) if context.shape else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
     env |= mpi.settings_for(env, len(status.allocation.cpus))
     own = {
         "PWD": os.path.normpath(cwd),
-        "SPOOL_DIR": str(setting.spool),
+        "SPOOL_DIR": str(context.spool),
         "SPOOL_JOB_DIR": folder.where,
         "SPOOL_ATTEMPT": str(status.attempt),
         **{variable_of(name): value for name, value in values.items()},
-        **(slurm_env.variables(status, cwd, setting.shape) if spec.is_for_slurm else {}),
+        **(slurm_env.variables(status, cwd, context.shape) if spec.is_for_slurm else {}),
     }
-    cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, setting.cards))}  # empty means none, and unset all
+    cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, context.cards))}  # empty means none, and unset all
     if status.allocation.gpus:
         cards["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
     own |= cards
     env |= cards if options.preload else {}  # a library may read them as it is imported
-    argv = _argv(spec, bundle, folder, python, values if setting.shape else None)
+    argv = _argv(spec, bundle, folder, python, values if context.shape else None)
     files = CallFiles(
         bundle.at(JobFolder.map),
         bundle.at(JobFolder.function),
@@ -79,7 +98,7 @@ def prepare(
         argv=argv,
         call=[] if argv else list(files),
         task=status.task,
-        followed=setting.followed,
+        followed=context.dependency_folders,
         preload=list(options.preload),
         verdict=folder.at(JobFolder.verdict),
         env=env | own if argv else own,
@@ -88,34 +107,13 @@ def prepare(
         stdout=folder.at(JobFolder.stdout),
         stderr=folder.at(JobFolder.stderr),
         output=output,
-        max_output=setting.max_output,
+        max_output=context.max_output,
         open_files=OPEN_FILES,
         cores=list(status.allocation.cpus),
-        time=status.request.time,
+        time=None,  # it is in the record
         grace=status.grace,
     )
-    if status.dask:
-        folder.note.unlink(missing_ok=True)  # of a relay that was killed
-        theirs = {"PYTHONUNBUFFERED": "1", **threads.counts_for(given, max(1, status.request.cpus)), **given, **own}
-        del theirs["SPOOL_DIR"]
-        relay = Relay(
-            cluster=status.dask,
-            needs={name: n for name, n in zip(("CPU", "MEMORY", "GPU"), status.request[:3], strict=True) if n},
-            priority=status.priority,
-            argv=argv,
-            call=launch.call,
-            env=theirs,
-            cwd=cwd,
-            python=python,
-            is_python_chosen=bool(options.python),
-            time=launch.time,
-            bundle=str(bundle.path),
-            accepted=seconds_of(status.submitted or "") + 0.001,
-            note=str(folder.note),
-        )
-        here = launch._replace(argv=[], call=list(files), env=own, cwd=str(folder.path), time=None)
-        return LauncherKey.for_functions(python, env, ["distributed"]), here._replace(relay=relay._asdict())
-    return LauncherKey.for_commands() if argv else LauncherKey.for_functions(python, env, options.preload), launch
+    return Prepared(launch, python, env, given, own, files, folder, bundle)
 
 
 def surroundings(status: Status, spec: JobSpec, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
@@ -125,10 +123,10 @@ def surroundings(status: Status, spec: JobSpec, login: Login, outbox: Outbox) ->
     cwd = os.path.join(cwd, account.expand(options.cwd)) if options.cwd and options.cwd != "." else cwd
     # A submitter may lack these, and the job must not be left to guess.
     identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
-    # Python holds back what it prints to a file, and the logs should show it as it comes.
     inherited = login.environment
-    if spec.is_for_slurm:  # those of a job or a cluster that it was submitted from
+    if spec.is_for_slurm:  # leaves out Slurm's variables of the job or cluster that it was submitted from
         inherited = {name: value for name, value in inherited.items() if not name.startswith("SLURM_")}
+    # Python holds back what it prints to a file, and the logs should show it as it comes.
     env = {"PYTHONUNBUFFERED": "1", **identity, **inherited, **options.env}
     env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
     python = spec.python or sys.executable
@@ -156,7 +154,7 @@ def _argv(
 
 
 def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:
-    """Links are not followed, since a venv's python is one."""
+    """The interpreter that the ``python`` option means. Links are not followed, since a venv's python is one."""
     path = os.path.abspath(os.path.join(cwd, given))
     candidates = [os.path.join(path, "bin", "python"), os.path.join(path, "bin", "python3"), path]
     if "/" not in given:

@@ -89,15 +89,8 @@ def _running(status: Status, record: RecordEvidence) -> Status:
         attempt=record.attempt,
         retries_left=max(0, status.retries_left - max(0, record.attempt - status.attempt)),
     )
-    if not (granted := record.granted):  # a power cut has emptied the record, and so the attempt is over
-        return running
-    return running._replace(
-        started=granted.started,
-        request=granted.request,
-        allocation=granted.allocation,
-        grace=granted.grace,
-        dask=(status.dask or "-") if granted.is_relayed else None,
-    )
+    # Without its first line, a power cut has emptied the record, and so the attempt is over.
+    return record.granted.put_into(running) if record.granted else running
 
 
 def _lost(status: Status, attempt: int, why: str) -> Status:

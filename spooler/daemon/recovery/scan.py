@@ -43,7 +43,7 @@ class OutboxScan:
         self.unlisted: list[tuple[int, int, str]] = []
         """What the list of owners has to learn."""
         self._context = context
-        self._is_shared = context.resources.settings.shared
+        self._distrusts_names = context.kind.distrusts_folder_names
         self._records = self._read_records()
         self._folders: defaultdict[int, list[tuple[Outbox, str]]] = defaultdict(list)
         for user in context.users:
@@ -65,7 +65,7 @@ class OutboxScan:
         records: dict[int, dict[int, RecordEvidence]] = {}
         layout = self._context.layout
         for key, attempt in sorted(filter(None, map(attempt_in, os.listdir(layout.records)))):
-            file = AttemptRecord(layout.record(key, attempt), self._is_shared)
+            file = AttemptRecord(layout.record(key, attempt), self._context.kind.distrusts_launchers)
             is_held, record = file.is_held(), file.read()
             is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and cgroup.members(record.cgroup))
             has_begun = is_alive or record.boot != boot_id() or any((record.started, record.ending, record.stop))
@@ -106,10 +106,10 @@ class OutboxScan:
         found = [self._read(job_id, *folder, records) for folder in self._folders.pop(job_id, ())]
         for entry in sorted(filter(None, found), key=_doubtfulness):
             user, saved = entry.outbox.account.name, entry.evidence.saved
-            may_be_far = not self._has_list or (saved and not self._is_shared)
+            may_be_far = not self._has_list or (saved and not self._distrusts_names)
             if saved and (saved.id, disk_name(saved.name), saved.task) != (job_id, entry.name, None):
                 self._leave(entry, "its status.json is another job's")
-            elif owner and owner != user and self._is_shared:
+            elif owner and owner != user and self._distrusts_names:
                 self._leave(entry, "that id was not given to its owner")
             elif job_id > max(self.last_id + _GAP, _HIGHEST_UNLISTED if may_be_far else 0):
                 self._leave(entry, "no job was given that id")

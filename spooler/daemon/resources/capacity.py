@@ -5,6 +5,7 @@ import time
 
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.scheduling.scheduler import Capacity, Wait, over_cap, why_too_large
+from spooler.daemon.spool_kinds import kind_of
 from spooler.host import machine
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
@@ -69,7 +70,7 @@ class Resources:
 
     def lack_of_disk(self) -> Wait | None:
         least = self.settings.limits_min_free_disk
-        for folder in (self._layout.users if self.settings.shared else self._layout.boxes.outbox, self._layout.state):
+        for folder in (kind_of(self.settings).output_folder(self._layout), self._layout.state):
             try:
                 if machine.free_disk(folder) < least:
                     return Wait(

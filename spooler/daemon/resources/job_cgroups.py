@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from spooler.daemon.scheduling.scheduler import LEAST_COST
+from spooler.daemon.spool_kinds import kind_of
 from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.executor.protocol import Cgroup
 from spooler.executor.system import cgroup, kernel_files
@@ -36,6 +37,7 @@ class JobCgroups:
         self.lack: NoCgroups | None = None
         self._prefix = f"spooler-{hashlib.sha256(os.fsencode(layout.root)).hexdigest()[:10]}"
         self._scope = systemd.Scope(self._prefix) if is_service and has_systemd() else None
+        self._isolates_users = kind_of(settings).isolates_users
         self.choose(settings)
 
     def choose(self, settings: Settings) -> None:
@@ -64,10 +66,10 @@ class JobCgroups:
 
     @property
     def denies_devices(self) -> bool:
-        return bool(self._settings.shared and self.cgroups and self.cgroups.parent.devices)
+        return bool(self._isolates_users and self.cgroups and self.cgroups.parent.devices)
 
     def _branch(self, account: Account) -> Cgroups | None:
-        if not self.cgroups or not self._settings.shared:
+        if not self.cgroups or not self._isolates_users:
             return self.cgroups
         branch = self.cgroups.branch(f"{self._prefix}-user-{account.uid}")
         if branch.parent.version == 2:  # a move needs the right to write where its two ends meet
@@ -79,7 +81,7 @@ class JobCgroups:
         folders = (
             [str(folder) for folder in set(cgroups.own_folders(self._scope.anchor).values())] if self._scope else []
         )
-        if self._settings.shared and (branch := self._branch(account)):
+        if self._isolates_users and (branch := self._branch(account)):
             group = branch.ensure(_LAUNCHERS)
             kernel_files.write(group.pids, "pids.max", self._settings.limits_processes)
             devices.deny(group, devices.cards_other_than(()))
@@ -103,11 +105,11 @@ class JobCgroups:
                     record.append(cgroup=None)
                 return None
             group = branch.named(f"{self._prefix}-{status.key}-{status.attempt}")
-            if not self._settings.shared:  # v1 has a hierarchy for each, and these two would only cost time
+            if not self._isolates_users:  # v1 has a hierarchy for each, and these two would only cost time
                 group = group._replace(devices=None, quota=None)
             record.append(cgroup=group)
             branch.create(group, status.allocation.cpus, status.booking.mem, self._settings.limits_processes)
-            if self._settings.shared and not status.booking.cpus:
+            if self._isolates_users and not status.booking.cpus:
                 branch.throttle(group, LEAST_COST)
             if self._is_ruled(cards):
                 devices.deny(group, devices.cards_other_than([card.minor or 0 for card in cards]))
@@ -115,7 +117,7 @@ class JobCgroups:
                 os.chown(door, account.uid, -1)
             return group
         except OSError as error:
-            if self._settings.shared:  # there, others rely on this job's limits
+            if self._isolates_users:  # there, others rely on this job's limits
                 raise
             log.warning("job %s gets no cgroup, so its limits are only watched: %s", status.key, explain(error))
             record.append(cgroup=None)

@@ -6,7 +6,7 @@ import math
 import os
 import time
 
-from spooler.daemon.backends.dask_probe import Clusters
+from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault
 from spooler.daemon.resources.gpu_inventory import FRESH_FOR
@@ -14,26 +14,25 @@ from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.pending import MAX_BACKOFF, PendingJobs
-from spooler.daemon.scheduling.scheduler import Running, UserState, Wait, ends_by, schedule
+from spooler.daemon.scheduling.scheduler import GroupLimit, Running, UserState, Wait, schedule
 from spooler.daemon.store.jobs import log_end
 from spooler.daemon.wakeup import Wakeup
 from spooler.host.machine import boot_id
 from spooler.model.events import Change, Event, transition
 from spooler.model.states import RETRIED, ReasonCode, State
-from spooler.model.status import Allocation, Request, Status, seconds_of, timestamp
+from spooler.model.status import Allocation, Request, Status, timestamp
 from spooler.model.target import Key
 from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
 
-_WITHOUT_CPUS_EACH = 16
 _CHARGE_STEP = 0.001
 
 
 class Dispatcher:
     """Carries out the scheduler's decisions, and supervises each running attempt until it has ended."""
 
-    def __init__(self, context: Context, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, context: Context, backends: Backends, tasks: asyncio.TaskGroup) -> None:
         store = context.store
         self.attempts: dict[Key, Attempt] = {}
         self.dependencies = Dependencies(store)
@@ -51,8 +50,8 @@ class Dispatcher:
         self._store = store
         self._resources = context.resources
         self._tasks = tasks
-        self._running: dict[Key, Running] = {}
-        self._clusters = Clusters(context, tasks, self.wake)
+        self._backends = backends
+        self._group_limits: dict[str, dict[int | str, GroupLimit]] = {}
         self._was_woken = True
         self._has_unsaved_use = False
         self._saved_use = store.ledger.fact("use") or {"use": {}, "at": time.time(), "boot": None}
@@ -91,13 +90,13 @@ class Dispatcher:
         if (now := time.monotonic()) < self.shares.at + _CHARGE_STEP:
             return
         running: dict[str, list[Request]] = {}
-        for job in self._running.values():
+        for job in self._running():
             running.setdefault(job.user, []).append(job.request)
         self.shares.advance(now, running, self._resources.capacity(), self._resources.settings.shares_half_life)
 
     def save_use(self) -> None:
         """Saves the users' use. An idle spool writes nothing, since the decay follows from the last saving."""
-        if self._running or self._has_unsaved_use:
+        if self.attempts or self._has_unsaved_use:
             self.charge()
             self._store.ledger.set_fact("use", {"use": self.shares.use, "at": time.time(), "boot": boot_id()})
             self._has_unsaved_use = False
@@ -109,8 +108,7 @@ class Dispatcher:
         for status in self._store.live.values():
             if status.state is State.RUNNING and not status.tasks:
                 log.info("job %s (%s) was running when the last daemon ended; adopting it", status.key, status.name)
-                age = max(0.0, time.time() - seconds_of(status.started or timestamp()))
-                self._track(Attempt(self._context, status), status, time.monotonic() - age, committed=None)
+                self._track(Attempt(self._context, self._backends.of(status), status), committed=None)
         in_use = {path for attempt in self.attempts.values() for path in attempt.record.paths}
         for path in set(map(str, self._context.layout.records.iterdir())) - in_use:
             os.unlink(path)
@@ -161,7 +159,7 @@ class Dispatcher:
         now = time.monotonic()
         self.charge()
         self.update_queue(now)
-        self._clusters.look_for(job for job in self.pending.firsts() if job.dask)
+        self._group_limits = self._backends.group_limits(self.pending.firsts())
         if not self.pending.has_lanes():
             return self.pending.next_backoff_end
         blocker = self.blocker()
@@ -172,44 +170,47 @@ class Dispatcher:
 
     def _start_what_fits(self, now: float) -> dict[Key, Wait]:
         """Returns why the first job that is left in each lane waits."""
-        running, capacity = list(self._running.values()), self._resources.capacity()
+        running, capacity = self._running(), self._resources.capacity()
         decisions = schedule(self.pending.lanes(), running, capacity, now, self._state_of)
         # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
         are_cards_known = self._resources.cards.age <= FRESH_FOR
         for job, allocation in decisions.starts:
             if are_cards_known or not allocation.gpus:
-                self._start(job, allocation, now)
+                self._start(job, allocation)
         self.update_queue(now)
         return decisions.waits
 
     def _state_of(self, user: str) -> UserState:
-        settings = self._resources.settings
-        most = _WITHOUT_CPUS_EACH if settings.shared else None
-        barred, clusters = self._context.users[user].barred, self._clusters.of(user)
-        return UserState(self.shares.use.get(user, 0.0), settings.limits_of(user), barred, most, clusters)
+        return UserState(
+            use=self.shares.use.get(user, 0.0),
+            caps=self._resources.settings.limits_of(user),
+            barred=self._context.users[user].barred,
+            most_without_cpus=self._context.kind.most_jobs_without_cpus,
+            group_limits=self._group_limits.get(user, {}),
+        )
+
+    def _running(self) -> list[Running]:
+        return [attempt.running for attempt in self.attempts.values()]
 
     def _ask_for_card_check(self) -> None:
         needed_before = self.needs_cards
         self.needs_cards = self.pause is None and (
-            any(job.request.gpu_mem for job in self._running.values())
+            any(job.request.gpu_mem for job in self._running())
             or any(job.booking.gpus for job in self.pending.firsts())
         )
         if self.needs_cards and (not needed_before or self._resources.cards.age > FRESH_FOR):
             self.wants_card_check.set()
 
-    def _start(self, job: Status, allocation: Allocation, now: float) -> None:
-        start = Change(Event.START, fields={"started": timestamp(), "allocation": allocation})
-        start = start._replace(code=ReasonCode.DASK, reason="on its way to Dask") if job.dask else start
+    def _start(self, job: Status, allocation: Allocation) -> None:
+        backend = self._backends.of(job)
+        start = backend.start._replace(fields={"started": timestamp(), "allocation": allocation})
         started, _ = transition(job, start)
-        attempt = Attempt(self._context, started)
+        attempt = Attempt(self._context, backend, started)
         attempt.create_record(started)  # first, so that a committed start always has a record
-        self._track(attempt, started, now, committed=self._store.apply(job.key, start))
+        self._track(attempt, committed=self._store.apply(job.key, start))
 
-    def _track(self, attempt: Attempt, status: Status, since: float, committed: asyncio.Event | None) -> None:
-        self.attempts[status.key] = attempt
-        self._running[status.key] = Running(
-            status.booking, status.allocation, ends_by(status, since), status.user, status.groups
-        )
+    def _track(self, attempt: Attempt, committed: asyncio.Event | None) -> None:
+        self.attempts[attempt.key] = attempt
         self.has_attempts.set()
         self.has_started.set()
         self._tasks.create_task(self._supervise(attempt, committed))
@@ -220,7 +221,7 @@ class Dispatcher:
         was_killed = attempt.status.reason_code == ReasonCode.STOPPING
         self.charge()
         self._has_unsaved_use = True
-        del self.attempts[ended.key], self._running[ended.key]
+        del self.attempts[ended.key]
         if not self.attempts:
             self.has_attempts.clear()
         log_end(ended)

@@ -1,4 +1,8 @@
-"""On a shared spool, the daemon's own hand on an attempt. A launcher is its user's, and may be made to shirk."""
+"""Kills a job that is past its deadline, if its launcher has not.
+
+Users control their own launchers, so on a shared spool the daemon cannot rely on them to do it. This runs as root, and
+believes only the daemon's own lines of the record.
+"""
 
 import asyncio
 import contextlib
@@ -6,6 +10,8 @@ import logging
 import math
 import os
 import signal
+from collections.abc import Coroutine
+from typing import Any
 
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.executor import protocol
@@ -20,30 +26,86 @@ SLACK = 5.0
 _LAUNCHERS_LAST_CHANCE = 30.0
 
 
-class KillTimer:
+class NoKillTimer:
+    """Stands in for a ``KillTimer`` where the launcher is trusted. It leaves everything to the launcher."""
+
+    forced: str | None = None
+    """Why the job was killed, if the daemon had to do it."""
+    start_patience = math.inf
+    """For how many seconds a start is tried again through a full disk or the like, while the job keeps its booking."""
+    kills_strays = False
+    """Whether ``kill_strays`` does anything, and so ends the launcher."""
+
+    def set_deadline(self, kill_at: float) -> None:
+        """Sets the monotonic time by which the launcher should have killed the job for its time limit."""
+
+    def expect_stop_by(self, kill_at: float) -> None:
+        """The same for an order to stop. A later order cannot put this off."""
+
+    def disarm(self) -> None:
+        pass
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether the launcher is no longer worth waiting for."""
+        return False
+
+    async def unless_given_up(self, waiting: Coroutine[Any, Any, bool]) -> bool:
+        """The result of a wait for the launcher, or False if the timer gives up on it first."""
+        return await waiting
+
+    async def kill_strays(self) -> None:
+        """For an attempt with no cgroup: kills its launcher and whatever else is left of it."""
+
+
+class KillTimer(NoKillTimer):
+    """The daemon's own timer for one attempt. It fires a little after the launcher should have acted."""
+
+    start_patience = 60.0  # others are waiting for what the job has booked, whatever its owner's quota
+    kills_strays = True
+
     def __init__(self, record: AttemptRecord, uid: int, folder: JobFolder) -> None:
-        self.forced: str | None = None
-        """Why the job was killed, if the daemon had to do it."""
-        self.given_up = asyncio.Event()
-        """Set when the launcher is no longer worth waiting for."""
-        self._has_struck = False
         self._record = record
         self._uid = uid
         self._folder = folder
+        self._deadline = self._stop_by = math.inf
         self._timer: asyncio.TimerHandle | None = None
+        self._has_fired = False
+        self._given_up = asyncio.Event()
 
-    def arm(self, kill_at: float) -> None:
-        """The monotonic time by which the launcher should have killed the job."""
-        if not self._has_struck and kill_at + SLACK < (self._timer.when() if self._timer else math.inf):
+    def set_deadline(self, kill_at: float) -> None:
+        self._deadline = kill_at
+        self._arm()
+
+    def expect_stop_by(self, kill_at: float) -> None:
+        self._stop_by = min(self._stop_by, kill_at)
+        self._arm()
+
+    def _arm(self) -> None:
+        if not self._has_fired:
             self.disarm()
-            self._timer = asyncio.get_running_loop().call_at(kill_at + SLACK, self._force)
+            if (due := min(self._deadline, self._stop_by) + SLACK) < math.inf:
+                self._timer = asyncio.get_running_loop().call_at(due, self._force)
 
     def disarm(self) -> None:
         if self._timer:
             self._timer.cancel()
 
+    @property
+    def has_given_up(self) -> bool:
+        return self._given_up.is_set()
+
+    async def unless_given_up(self, waiting: Coroutine[Any, Any, bool]) -> bool:
+        tasks = asyncio.create_task(waiting), asyncio.create_task(self._given_up.wait())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return tasks[0].done() and tasks[0].result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
     def _force(self) -> None:
-        self._has_struck = True  # from here on, no further order can put off the end
+        self._has_fired = True  # from here on, no further order can put off the end
         with contextlib.suppress(OSError):
             record, launcher = self._record.read(), self._record.spawned()
             launcher = launcher if launcher and procfs.is_alive(launcher) else None
@@ -66,10 +128,9 @@ class KillTimer:
         with contextlib.suppress(OSError):
             if (launcher := self._record.spawned()) and procfs.is_alive(launcher):
                 os.killpg(launcher.pid, signal.SIGKILL)
-        self.given_up.set()
+        self._given_up.set()
 
-    async def sweep(self) -> None:
-        """Without a cgroup, a launcher's word that the job is over is made true, at the cost of the launcher."""
+    async def kill_strays(self) -> None:
         if launcher := self._record.spawned():
             strays = Strays(launcher, self._uid, self._folder.path)
             while pids := await asyncio.to_thread(strays.find):

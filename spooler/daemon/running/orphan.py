@@ -6,7 +6,9 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 
+from spooler.daemon.deadline import Deadline
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor import protocol
@@ -21,7 +23,15 @@ _SEARCH_EVERY = 5.0
 
 
 class Orphan:
-    def __init__(self, status: Status, record: AttemptRecord, outbox: Outbox, max_output: int) -> None:
+    def __init__(
+        self,
+        status: Status,
+        record: AttemptRecord,
+        outbox: Outbox,
+        max_output: int,
+        deadline_in: Callable[[Record], Deadline],
+    ) -> None:
+        self._deadline_in = deadline_in
         self.pids: list[int] = []
         self.usage = Usage()
         self._status = status
@@ -68,10 +78,11 @@ class Orphan:
         if record.stop:
             return record.stop
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - first.start / os.sysconf("SC_CLK_TCK")
+        deadline = self._deadline_in(record)._replace(since=time.monotonic() - age)  # from when the launcher counted
         if record.cgroup and cgroup.was_out_of_memory(record.cgroup):
             stop = Stop(0, protocol.MEMORY)
-        elif age > (self._status.request.time or math.inf) and procfs.is_alive(first):
-            stop = Stop(self._status.grace, protocol.TIME)
+        elif time.monotonic() > deadline.term_at and procfs.is_alive(first):
+            stop = Stop(deadline.grace, protocol.TIME)
         else:
             return None
         self._record.append(stop=stop)

@@ -22,8 +22,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
     ending = record.ending
     if not ending:
         return _without_ending(status, record, rebooted, seen)._replace(fields={"usage": seen, "ended": timestamp()})
-    if not status.dask:  # or it would be the relay that was seen
-        ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
+    ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     facts: dict[str, Any] = {
         "exit_code": ending.exit_code,
         "signal": ending.signal,

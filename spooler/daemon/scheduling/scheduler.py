@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from spooler.daemon.deadline import Deadline
 from spooler.host.gpus import Card
 from spooler.model.settings import UserLimits
 from spooler.model.states import ReasonCode
@@ -44,20 +45,18 @@ class Capacity(NamedTuple):
         return max(request.cpus, (request.mem or 0) / self.mem * self.cpus, LEAST_COST) + cards * self.gpu_weight
 
 
-@dataclass(frozen=True)
-class Reach:
-    """What is known of a Dask cluster."""
+class Wait(NamedTuple):
+    """Why a queued job does not start."""
 
-    trouble: str | None = "it has not answered yet"
-    workers: tuple[tuple[int, Mapping[str, int]], ...] = ()
-    """The threads and the resources of each."""
+    code: ReasonCode
+    reason: str
 
-    def places_for(self, request: Request) -> int:
-        """One more than fit, so that a cluster which grows with its work sees that there is more."""
-        needs = {name: n for name, n in (("CPU", request.cpus), ("MEMORY", request.mem), ("GPU", request.gpus)) if n}
-        declared = {"GPU", *(name for _, has in self.workers for name in has)}
-        needs = {name: amount for name, amount in needs.items() if name in declared}
-        return 1 + sum(min([n, *(has.get(name, 0) // needs[name] for name in needs)]) for n, has in self.workers)
+
+class GroupLimit(NamedTuple):
+    """How many jobs of one of ``Status.groups`` may run at once, and what the others are told."""
+
+    most: int
+    wait: Wait
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,8 @@ class UserState:
     caps: UserLimits = field(default_factory=UserLimits)
     barred: str | None = None
     most_without_cpus: int | None = None
-    clusters: Mapping[str, Reach] = field(default_factory=dict)
+    group_limits: Mapping[int | str, GroupLimit] = field(default_factory=dict)
+    """The limits on groups of their jobs, besides those in the jobs' own ``caps``."""
 
 
 class Running(NamedTuple):
@@ -78,11 +78,6 @@ class Running(NamedTuple):
     groups: tuple[int | str, ...] = ()
 
 
-class Wait(NamedTuple):
-    code: ReasonCode
-    reason: str
-
-
 @dataclass(frozen=True)
 class Decisions:
     starts: list[tuple[Status, Allocation]] = field(default_factory=list)
@@ -91,7 +86,8 @@ class Decisions:
 
 
 def ends_by(job: Status, started: float) -> float:
-    return started + (job.booking.time or math.inf) + job.grace
+    """When a job that starts then will have been killed, at the latest."""
+    return Deadline(started, job.booking.time, job.grace).kill_at
 
 
 def why_too_large(request: Request, capacity: Capacity) -> str | None:
@@ -237,12 +233,9 @@ class _Turn:
             return None
         if full := [cap for group, cap in job.caps.items() if self.running_in[group] >= cap]:
             return Wait(ReasonCode.AT_ONCE, f"waiting at its limit of {full[0]} at once")
-        if job.dask:
-            reach = self.standing.clusters.get(job.dask, Reach())
-            if reach.trouble or self.running_in[job.groups[-1]] >= reach.places_for(job.request):
-                return Wait(
-                    ReasonCode.DASK, f"waiting for Dask: {reach.trouble or f'no worker of {job.dask} has room for it'}"
-                )
+        for group in job.groups:
+            if (limit := self.standing.group_limits.get(group)) and self.running_in[group] >= limit.most:
+                return limit.wait
         return None
 
     def obstacle(self, request: Request, cards: tuple[int, ...] | None) -> Wait | None:

@@ -13,38 +13,53 @@ from spooler.model import durable
 from spooler.model.status import Allocation, Request, Status
 
 POLL = 0.25
-"""How often to look at an attempt whose launcher is not ours to listen to."""
+"""How often to look at an attempt whose launcher is not connected to this daemon."""
 
-
-_OURS = ("format", "boot", "cgroup", "sent", "stop")
+_DAEMONS_FIELDS = ("format", "boot", "cgroup", "sent", "stop", "time_limit")
 _MODE = os.O_RDWR | os.O_APPEND
 
 
 class Granted(NamedTuple):
-    """What an attempt was given, for a rebuild of the ledger: its status.json comes late, and is its owner's."""
+    """What an attempt was given. It stands in the record's first line, under the key ``booked``.
+
+    A rebuild of the ledger reads it there, since status.json is written late and its owner can change it.
+    """
 
     user: str
     started: str | None
     request: Request
     allocation: Allocation
     grace: float
-    is_relayed: bool
+    is_remote: bool
+
+    @classmethod
+    def of(cls, job: Status) -> "Granted":
+        return cls(job.user, job.started, job.request, job.allocation, job.grace, bool(job.dask))
+
+    def put_into(self, job: Status) -> Status:
+        """The reverse of ``of``. The record does not name a remote job's cluster."""
+        cluster = (job.dask or "-") if self.is_remote else None
+        return job._replace(
+            started=self.started, request=self.request, allocation=self.allocation, grace=self.grace, dask=cluster
+        )
 
 
 class AttemptRecord:
-    """The owner of a job can write to its record. So on a shared spool, what the daemon puts there it also keeps in a
-    **booking**, a file that it hands to no one, and reads back from there.
+    """One attempt's record in ``state/attempts/``.
+
+    The launcher gets a descriptor of it, so the job's owner can write anything there. Where that matters, the daemon
+    writes its own lines to a **trusted copy** as well, which it hands to no one, and reads them back from there.
     """
 
-    def __init__(self, path: Path, is_shared: bool) -> None:
+    def __init__(self, path: Path, has_trusted_copy: bool) -> None:
         self.path = str(path)
-        self.trusted_copy = f"{path}.booking" if is_shared else None
+        self.trusted_copy = f"{path}.booking" if has_trusted_copy else None
         self.paths = [self.trusted_copy, self.path] if self.trusted_copy else [self.path]
 
     def create(self, job: Status) -> None:
-        """Not synced: after a reboot the attempt is lost, whether its record is there or not."""
-        granted = Granted(job.user, job.started, job.request, job.allocation, job.grace, bool(job.dask))
-        header = protocol.line(format=protocol.FORMAT, boot=boot_id(), booked=granted)
+        """Writes the first line. It is not synced, since a reboot loses the attempt whether or not it has a record."""
+        limit = {"time_limit": protocol.TimeLimit(job.booking.time)} if job.booking.time else {}
+        header = protocol.line(format=protocol.FORMAT, boot=boot_id(), booked=Granted.of(job), **limit)
         for path in self.paths:
             try:
                 durable.create(path, header, 0o600, synced=False)
@@ -57,7 +72,7 @@ class AttemptRecord:
         if not self.trusted_copy or not os.path.exists(self.path):
             return theirs
         ours = _read(self.trusted_copy)
-        return theirs._replace(**{name: getattr(ours, name) for name in _OURS})
+        return theirs._replace(**{name: getattr(ours, name) for name in _DAEMONS_FIELDS})
 
     def spawned(self) -> protocol.Process | None:
         """The launcher that the daemon started, whatever a wrapper's child or another user's record may claim."""
@@ -101,7 +116,7 @@ class AttemptRecord:
 
     def remove(self) -> None:
         for path in self.paths:
-            with contextlib.suppress(OSError):  # the next start sweeps up
+            with contextlib.suppress(OSError):  # the next daemon removes what is left
                 os.unlink(path)
 
 

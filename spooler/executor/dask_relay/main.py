@@ -18,7 +18,7 @@ import warnings
 from typing import Any, NoReturn
 
 from .. import protocol
-from ..protocol import Launch, Relay, Verdict
+from ..protocol import Launch, Relay, RelayProgress, Verdict
 from ..serialization import exceptions
 from ..system import disk
 from . import cluster, rpc
@@ -56,7 +56,7 @@ class _RemoteAttempt:
         self.progress_file = relay.note
         self._launch, self._relay = launch, relay
         self._lacks_cwd = False
-        self._progress = ""
+        self._progress: RelayProgress | None = None
         self._failed_setups = 0
         self._grace: float | None = None
         """The grace period in seconds. It is None until the relay is told to stop the job."""
@@ -67,7 +67,7 @@ class _RemoteAttempt:
             try:
                 client = cluster.connect(self._relay.cluster)
             except cluster.Unreachable as error:
-                self._report_progress(f"waiting for Dask: {error}")
+                self._report_progress(RelayProgress(False, f"Dask: {error}"))
                 time.sleep(1)
                 continue
             worker = None
@@ -90,12 +90,12 @@ class _RemoteAttempt:
                     client.close(timeout=2)
             time.sleep(1)
 
-    def _report_progress(self, text: str) -> None:
-        """Writes ``text`` to the progress file, from which the daemon copies it into the job's status."""
-        if text != self._progress:
-            self._progress = text
+    def _report_progress(self, progress: RelayProgress) -> None:
+        """Writes the progress file, from which the daemon makes the job's reason."""
+        if progress != self._progress:
+            self._progress = progress
             with contextlib.suppress(OSError):
-                disk.replace(self.progress_file, lambda file: file.write(text.encode(errors="replace")), synced=False)
+                disk.replace(self.progress_file, lambda file: file.write(progress.encode()), synced=False)
 
     def _acquire_slot(self, client: Any) -> tuple[Any, WorkerRpc]:
         """Submits the Dask task that holds a slot, and waits until a worker announces that it runs it.
@@ -131,7 +131,7 @@ class _RemoteAttempt:
             if slot_task.done() or client.status != "running":
                 raise WorkerGone
             wanted = ", ".join(f"{name}={amount}" for name, amount in needs.items())
-            self._report_progress(f"waiting for a Dask worker with {wanted}" if wanted else "waiting for a Dask worker")
+            self._report_progress(RelayProgress(False, f"a Dask worker with {wanted}" if wanted else "a Dask worker"))
 
     def _supervise(self, worker: WorkerRpc) -> bytes:
         """Sends the files, starts the job, and copies its output and files back. It returns the job's record lines."""
@@ -142,7 +142,7 @@ class _RemoteAttempt:
             signal.signal(number, self._on_signal)
         self.has_started = True  # from here on, nothing is tried again
         worker.ask("start", json.dumps(launch), python, relay.needs.get("MEMORY"), may_repeat=False)
-        self._report_progress(f"running on {worker.worker}")
+        self._report_progress(RelayProgress(True, worker.worker))
         positions, pause, fetch_at = [0, 0], _SHORTEST_POLL, time.monotonic() + _FETCH_EVERY
         while True:
             pieces, report = worker.ask("poll", positions, self._grace)

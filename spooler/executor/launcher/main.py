@@ -19,7 +19,8 @@ import sys
 from typing import TYPE_CHECKING, Callable
 
 from .. import protocol
-from ..protocol import Launch, Verdict
+from ..dask_relay.ending import relayed_ending
+from ..protocol import Launch
 from ..system import cgroup, disk, kernel_files, log_rotation, procfs
 from . import channel, child, monitor
 from .monitor import Monitor
@@ -29,7 +30,6 @@ from .spawn import Spawner
 if TYPE_CHECKING:
     from ..call.process import CallProcess
 
-_RELAY_DIED = "its relay to Dask, or its launcher there, died, so its fate is unknown"
 _PREFORK_DELAY = 0.005  # until then the daemon, which is on our core, is still reporting the last call's end
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -100,7 +100,7 @@ class _Launcher:
         """Starts one attempt, waits until it is over, records its ending, and tells the daemon."""
         with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
             os.write(record, self._launcher_line)
-        may_start = not protocol.stop_in(record)
+        may_start = not protocol.orders_in(record).stop
         preforked = self._prefork.hand_over(line, record) if may_start else None
         launch = channel.parse_launch(line)
         ending = Monitor(preforked, record, launch, self._cores).wait() if preforked else None
@@ -163,14 +163,8 @@ def _record_ending(launch: Launch, record: int, ending: protocol.Ending) -> None
     fields: dict[str, object] = {}
     reported = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
     verdict = reported.verdict
-    if launch.relay and reported.ending:  # the relay has reported how the job ended on its worker
-        stopped = ending.stopped or reported.ending.stopped
-        if reported.ending.interrupted:  # even an exit code of 0 may only mean that the job obeyed the SIGTERM
-            verdict = Verdict(False, protocol.WORKER_DIED, "its Dask worker was shut down under it")
-        ending = reported.ending._replace(time=ending.time, stopped=stopped, interrupted=ending.interrupted)
-    elif launch.relay:
-        ending = ending._replace(exit_code=None, signal=None, cpu_seconds=0, peak_mem=0)
-        verdict = verdict if verdict and not verdict.ok else Verdict(False, protocol.RELAY_DIED, _RELAY_DIED)
+    if launch.relay:
+        ending, verdict = relayed_ending(ending, reported)
     if verdict:
         fields["verdict"] = verdict
     elif ending.exit_code:

@@ -46,7 +46,9 @@ class Monitor:
         self._launch = launch
         self._group = group = launch.cgroup
         self._wait_status: int | None = None
-        self._deadline = time.monotonic() + (launch.time or math.inf)
+        self._began = time.monotonic()
+        self._deadline = math.inf
+        self._is_past_deadline = False
         self._term_at = self._kill_at = math.inf
         self._poll_every = _SHORTEST_POLL
         self._poll_at = time.monotonic() + self._poll_every
@@ -107,11 +109,15 @@ class Monitor:
                 self._schedule_signals(_LINGER, self._launch.grace)
 
     def _read_orders(self) -> None:
-        """Obeys a new order to stop in the record.
+        """Takes the time limit from the record, and obeys a new order to stop.
 
         It runs at every wake-up, since a daemon may die between writing an order and sending the signal.
         """
-        if (stop := protocol.stop_in(self._record)) and stop != self._order:
+        orders = protocol.orders_in(self._record)
+        if not self._is_past_deadline:
+            limit = orders.time_limit.seconds if orders.time_limit else self._launch.time
+            self._deadline = self._began + (limit or math.inf)
+        if (stop := orders.stop) and stop != self._order:
             self._order = stop
             self._stop(stop.why, stop.grace)
 
@@ -129,7 +135,7 @@ class Monitor:
 
     def _run_due_timers(self) -> None:
         if time.monotonic() >= self._deadline:
-            self._deadline = math.inf
+            self._deadline, self._is_past_deadline = math.inf, True
             if not self._stopped:
                 self._stop(protocol.TIME, self._launch.grace)
         now = time.monotonic()
@@ -141,7 +147,7 @@ class Monitor:
             self._term_at, self._has_sent_term = math.inf, True
         if now >= self._kill_at and self._may_fetch and self._wait_status is None:
             procfs.send([self._pid], protocol.KILL_REMOTE_SIGNAL)
-            self._may_fetch, self._kill_at = False, now + protocol.TO_FETCH
+            self._may_fetch, self._kill_at = False, now + protocol.FETCH_TIMEOUT
         if now >= self._kill_at:
             if self._group:
                 cgroup.kill(self._group)

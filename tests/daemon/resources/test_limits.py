@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from harness import bundle, is_alive, lack_of_cgroups, needs_cgroups, until
+from spooler.daemon.store.attempt_record import AttemptRecord
+from spooler.executor import protocol
 from spooler.executor.system import kernel_files
 from spooler.host import cgroups
 
@@ -29,7 +31,7 @@ for _ in range(3):
 
 
 def until_the_watch_has_looked(spool):
-    """The watch looks at all jobs together, so it has seen the others once it has caught this one."""
+    """The poller looks at all jobs together, so it has seen the others once it has caught this one."""
     hog = "#SPOOL --cpus 0 --mem 20M\nimport time; x = b'x' * (60 << 20); time.sleep(600)"
     assert spool.run("witness.py", hog)["state"] == "out_of_memory"
 
@@ -227,12 +229,22 @@ def test_doctor_says_what_holds_and_how_to_get_more(limited):
     assert not limited.layout.state.exists()
     for done in (down, limited.start().ctl("doctor")):
         shown = {line[:10].strip(): line[11:] for line in done.stdout.splitlines()}
-        assert shown["mem"].startswith("enforced by cgroup v" if limited.uses_cgroups else "watched by the daemon")
+        assert shown["mem"].startswith("enforced by cgroup v" if limited.uses_cgroups else "polled by the daemon")
         assert limited.uses_cgroups or ("best effort" in shown["leftovers"] and "spooler.toml" in shown["for more"])
 
 
 def test_user_without_cgroup_rights_gets_the_watch_and_a_way_to_more(spool):
     if not lack_of_cgroups():
         pytest.skip("needs a user who may not make cgroups")
-    assert spool.doctor()["means"].startswith("a watch, since ")
+    assert spool.doctor()["means"].startswith("polling, since ")
     assert spool.doctor()["for more"]
+
+
+def test_launcher_takes_the_time_limit_from_the_record(spool):
+    job = spool.submit("--time", "1h", "--", "sh", "-c", "echo 1; sleep 600")
+    spool.pids(job)
+    record = AttemptRecord(spool.layout.record(job, 1), has_trusted_copy=False)
+    assert record.read().time_limit == protocol.TimeLimit(3600)
+    record.append(time_limit=protocol.TimeLimit(0.01))
+    os.kill(record.read().launcher.pid, protocol.ORDER_SIGNAL)
+    assert spool.final(job)["state"] == "timeout"
