@@ -1,10 +1,12 @@
 """Each kind of change has one place in the source. These are the rules that import-linter cannot check."""
 
 import ast
+import re
 
 import pytest
 
 from harness import REPOSITORY
+from spooler.model.events import TRANSITIONS
 from spooler.model.states import ReasonCode
 
 SOURCE = REPOSITORY / "spooler"
@@ -65,3 +67,9 @@ def test_no_stage_compares_a_reason_code_with_text():
 def test_manual_lists_every_reason_code():
     manual = (REPOSITORY / "docs/reference/jobs.md").read_text()
     assert [code for code in ReasonCode if f"`{code}`" not in manual] == []
+
+
+def test_contributors_diagram_is_the_table_of_events():
+    arrows = re.findall(r"(\w+) --> (\w+): (.*)", (REPOSITORY / "CONTRIBUTING.md").read_text())
+    drawn = {(before, event, after) for before, after, events in arrows for event in events.split(", ")}
+    assert drawn == {(state, event, to.state) for (state, event), to in TRANSITIONS.items() if to.state is not state}
