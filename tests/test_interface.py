@@ -134,5 +134,5 @@ def test_interface_keeps_all_that_was_released_and_lists_all_that_is_new(section
 def test_spool_and_its_futures_have_no_public_attribute_that_the_list_cannot_see(tmp_path):
     spool = spooler.Spool(tmp_path)
     ended = Status(1, "name", "user", State.COMPLETED, "reason", "code")
-    for made in (spool, *(kind(spool._queue, ended) for kind in (spooler.Job, spooler.Sweep, Task))):
+    for made in (spool, *(kind(spool._client, ended) for kind in (spooler.Job, spooler.Sweep, Task))):
         assert [name for name in vars(made) if not name.startswith("_")] == []

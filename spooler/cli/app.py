@@ -33,7 +33,7 @@ SomeJobs = Annotated[
 ]
 
 
-def queue_of(context: typer.Context) -> SpoolClient:
+def client_of(context: typer.Context) -> SpoolClient:
     return SpoolClient(find_spool(context.obj), warn)
 
 

@@ -16,10 +16,10 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w.+,@%][\w.+,@%-]*")
 def jobs(context: typer.Context, incomplete: str) -> list[str]:
     """Names, or with a digit typed, ids too. The shell would not quote a name, so an odd one gives way to its id."""
     with contextlib.suppress(SpoolError, OSError):
-        queue = SpoolClient(find_spool(context.find_root().params.get("spool")), lambda _: None)
+        client = SpoolClient(find_spool(context.find_root().params.get("spool")), lambda _: None)
         words = []
-        for job in queue.overview()[0]:
-            if not queue.is_anothers(job):
+        for job in client.overview()[0]:
+            if not client.is_anothers(job):
                 is_plain = _NEEDS_NO_QUOTES.fullmatch(job.name)
                 is_ambiguous = isinstance(parse_target(job.name), Key) or job.name.endswith("@")
                 if is_plain:

@@ -7,7 +7,7 @@ from typing import TextIO
 from spooler.model.text import printable
 
 
-def is_in_front(stream: TextIO) -> bool:
+def is_in_foreground(stream: TextIO) -> bool:
     """False also for a command that was put in the background, which must not draw over the prompt."""
     try:
         return os.tcgetpgrp(stream.fileno()) == os.getpgrp()

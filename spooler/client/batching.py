@@ -20,27 +20,27 @@ _LONGEST_GAP = 0.25
 
 
 class SubmitBatcher:
-    def __init__(self, queue: SpoolClient) -> None:
-        self._queue = queue
+    def __init__(self, client: SpoolClient) -> None:
+        self._client = client
         self._options: Options | None = None
         self._count, self._last_at = 0, 0.0
-        self._unasked: str | None = None
+        self._last_deferred: str | None = None
 
     def submitted(self, ticket: str, options: Options) -> Status:
         options = options._replace(name=None)
-        goes_on = options == self._options and time.monotonic() < self._last_at + _LONGEST_GAP
-        self._count = count = self._count + 1 if goes_on else 1
-        if count > _ONE_BY_ONE and count % _MOST_AHEAD and Subscriber.of(self._queue.layout).is_connected():
-            status, self._unasked = incomplete(ticket, own_name(), UNASKED, "being accepted"), ticket
+        is_same_loop = options == self._options and time.monotonic() < self._last_at + _LONGEST_GAP
+        self._count = count = self._count + 1 if is_same_loop else 1
+        if count > _ONE_BY_ONE and count % _MOST_AHEAD and Subscriber.of(self._client.layout).is_connected():
+            status, self._last_deferred = incomplete(ticket, own_name(), UNASKED, "being accepted"), ticket
         else:
             self._options = None  # which stays if it is rejected
-            status = self._queue.submitted(ticket)
+            status = self._client.submitted(ticket)
             self._options = options if status.id and not status.notes else None
         self._last_at = time.monotonic()
         return status
 
     def catch_up(self) -> None:
         """So that a name means the newest job that was submitted under it."""
-        ticket, self._unasked = self._unasked, None
+        ticket, self._last_deferred = self._last_deferred, None
         if ticket:
-            self._queue.accepted(ticket)
+            self._client.accepted(ticket)

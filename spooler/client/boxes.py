@@ -49,8 +49,8 @@ def inbox_for_drop(layout: Layout) -> Boxes:
             if not is_own(boxes := own_boxes(layout)):
                 raise SpoolError(f"{down}, and you have no inbox there yet; ask an admin to start it") from None
             return boxes
-    marks = [path for path in (layout.boxes.inbox, layout.root) if path.exists()]
-    if marks and marks[0].stat().st_uid not in (os.geteuid(), 0 if marks[0] == layout.root else None):
+    existing = [path for path in (layout.boxes.inbox, layout.root) if path.exists()]
+    if existing and existing[0].stat().st_uid not in (os.geteuid(), 0 if existing[0] == layout.root else None):
         raise NotYours(layout)
     durable.make_folder(layout.boxes.inbox, 0o700)
     return layout.boxes

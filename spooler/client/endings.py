@@ -54,42 +54,42 @@ def as_plain(job: Status) -> dict[str, Any]:
     return dict(json.loads(job.encode()))
 
 
-def outcome_of(queue: SpoolClient, job: Status) -> Outcome:
+def outcome_of(client: SpoolClient, job: Status) -> Outcome:
     if job.state is State.CANCELLED:
         return False, CancelledError(f"job {job.key} is cancelled: {job.reason}")
     try:
-        check_is_own(queue, job)
+        check_is_own(client, job)
         if job.state is State.COMPLETED and job.kind != "function":
-            return True, results.text_of(str(folder_of(queue, job).path), job.attempt)
+            return True, results.text_of(str(folder_of(client, job).path), job.attempt)
         if job.state is State.COMPLETED:
-            return True, _load(queue, job)
+            return True, _load(client, job)
     except SpoolError as error:
         return False, error
     if job.state is State.FAILED and job.kind == "function":
         with contextlib.suppress(SpoolError):  # the reason and stderr tell of it, too
-            if isinstance(raised := _load(queue, job), BaseException):
+            if isinstance(raised := _load(client, job), BaseException):
                 return False, _traced(raised, job)
-    return False, _failure(queue, job)
+    return False, _failure(client, job)
 
 
-def outcomes_of_chunk(queue: SpoolClient, task: Status, calls: int) -> list[Outcome]:
-    returned, value = outcome_of(queue, task)
+def outcomes_of_chunk(client: SpoolClient, task: Status, calls: int) -> list[Outcome]:
+    returned, value = outcome_of(client, task)
     if returned:
         return [(True, each) for each in value]
     with contextlib.suppress(Exception):
-        if outcomes := with_sources(queue, task, lambda: results.outcomes_in(value)):
+        if outcomes := with_sources(client, task, lambda: results.outcomes_in(value)):
             return [(ok, each if ok else _traced(each, task)) for ok, each in outcomes]
     return [(False, value)] * calls
 
 
-def with_sources(queue: SpoolClient, job: Status, load: Callable[[], _T]) -> _T:
-    return load_with(str(queue.boxes(job).folder(job.name, job.id).path), load)
+def with_sources(client: SpoolClient, job: Status, load: Callable[[], _T]) -> _T:
+    return load_with(str(client.boxes(job).folder(job.name, job.id).path), load)
 
 
-def _load(queue: SpoolClient, job: Status) -> Any:
-    folder = folder_of(queue, job)
+def _load(client: SpoolClient, job: Status) -> Any:
+    folder = folder_of(client, job)
     try:
-        return with_sources(queue, job, lambda: results.load_result(str(folder.path), job.attempt))
+        return with_sources(client, job, lambda: results.load_result(str(folder.path), job.attempt))
     except results.NotOwn as error:
         raise SpoolError(str(error)) from None
     except Exception as error:
@@ -102,8 +102,8 @@ def _traced(error: BaseException, job: Status) -> BaseException:
     return error
 
 
-def _failure(queue: SpoolClient, job: Status) -> JobFailed:
-    folder = queue.folder(job)
+def _failure(client: SpoolClient, job: Status) -> JobFailed:
+    folder = client.folder(job)
     stderr = results.text_of(str(folder.path), job.attempt, folder.stderr.name, last=EVIDENCE_BYTES)
     lines = stderr.splitlines()[-EVIDENCE_LINES:]
     summary = printable(f"job {job.key} ({job.name}) ended {job.state}: {job.reason}")

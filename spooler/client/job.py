@@ -12,7 +12,7 @@ from spooler.client.batching import UNASKED
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.spool_client import SpoolClient
-from spooler.client.subscriber import Interest, Subscriber
+from spooler.client.subscriber import Listener, Subscriber
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
@@ -29,22 +29,22 @@ class Job(Future[_T]):
     The result is loaded only when it is asked for.
     """
 
-    _hears_only_end = False
+    _wants_only_end = False
 
-    def __init__(self, queue: SpoolClient, status: Status) -> None:
+    def __init__(self, client: SpoolClient, status: Status) -> None:
         super().__init__()
-        self._queue = queue
+        self._client = client
         self._status = status
         self._outcome: Outcome | None = None
         self._is_over = False
-        self._is_unasked = status.reason_code == UNASKED
-        self._news = threading.Condition()
+        self._must_ask_for_id = status.reason_code == UNASKED
+        self._updated = threading.Condition()
         self._loading = threading.Lock()
         if status.state.is_final:
-            self._hear(status)
+            self._update(status)
         else:
-            Subscriber.of(queue.layout).follow(
-                Interest(lambda: str(self._known_id()), self._hear, self._hears_only_end)
+            Subscriber.of(client.layout).subscribe(
+                Listener(lambda: str(self._known_id()), self._update, self._wants_only_end)
             )
 
     @property
@@ -54,10 +54,10 @@ class Job(Future[_T]):
         return self._known_id()
 
     def _ask_for_id(self) -> None:
-        if self._is_unasked and not self._status.id:
-            if (status := self._queue.accepted(self._status.drop)).id and not self._status.id:
-                self._hear(status)
-            self._is_unasked = False
+        if self._must_ask_for_id and not self._status.id:
+            if (status := self._client.accepted(self._status.drop)).id and not self._status.id:
+                self._update(status)
+            self._must_ask_for_id = False
 
     def _known_id(self) -> int | str:
         return self._status.key.plain() if self._status.id else self._status.drop
@@ -65,15 +65,15 @@ class Job(Future[_T]):
     @property
     def dir(self) -> Path:
         """Its folder in the outbox."""
-        return self._queue.folder(self._accepted(None)).path
+        return self._client.folder(self._accepted(None)).path
 
     def status(self) -> dict[str, Any]:
         """As ``spoolctl status --json`` would give it now."""
-        return as_plain(self._queue.find([str(self.id)])[0])
+        return as_plain(self._client.find([str(self.id)])[0])
 
     def kill(self) -> None:
         """Cancel it even if it is running. It is done once its processes are gone."""
-        self._queue.send(api.Kill(jobs=[str(self.id)], grace=None))
+        self._client.send(api.Kill(jobs=[str(self.id)], grace=None))
 
     def running(self) -> bool:
         return bool(self._status.started) and not self.done()
@@ -82,8 +82,8 @@ class Job(Future[_T]):
         """Only a job that is not running or a sweep that has not begun, and only while the daemon is."""
         if not self.done():
             with contextlib.suppress(DaemonDown):
-                if (status := self._queue.cancel(str(self._known_id()))).state is State.CANCELLED:
-                    self._hear(status)
+                if (status := self._client.cancel(str(self._known_id()))).state is State.CANCELLED:
+                    self._update(status)
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> _T:
@@ -109,23 +109,23 @@ class Job(Future[_T]):
     def __reduce__(self) -> Any:
         from spooler.client.spool import reattach
 
-        return reattach, (str(self._queue.layout.root), self.id)
+        return reattach, (str(self._client.layout.root), self.id)
 
     def _reference_in(self, layout: Layout) -> str:
-        if layout.root != self._queue.layout.root:
-            raise SpoolError(f"job {self.id} is in another spool, {self._queue.layout.root}; pass its result instead")
+        if layout.root != self._client.layout.root:
+            raise SpoolError(f"job {self.id} is in another spool, {self._client.layout.root}; pass its result instead")
         return str(self.id)
 
-    def _hear(self, news: Status | SpoolError) -> None:
-        with self._news:
-            if self._is_over or (isinstance(news, Status) and self._status.id and not news.id):
+    def _update(self, update: Status | SpoolError) -> None:
+        with self._updated:
+            if self._is_over or (isinstance(update, Status) and self._status.id and not update.id):
                 return
-            if isinstance(news, Status):
-                self._status = news
+            if isinstance(update, Status):
+                self._status = update
             else:
-                self._outcome = False, news
-            self._is_over = is_over = isinstance(news, SpoolError) or news.state.is_final
-            self._news.notify_all()
+                self._outcome = False, update
+            self._is_over = is_over = isinstance(update, SpoolError) or update.state.is_final
+            self._updated.notify_all()
         if not is_over:
             return
         if self._status.state is State.COMPLETED:
@@ -139,9 +139,9 @@ class Job(Future[_T]):
             self.set_exception(SpoolError(self._status.reason))
 
     def _await_end(self, timeout: float | None) -> None:
-        if Subscriber.of(self._queue.layout).is_here() and not self._is_over:
+        if Subscriber.of(self._client.layout).is_current_thread() and not self._is_over:
             self._ask_for_id()
-            self._hear(self._queue.wait(self._status, timeout))
+            self._update(self._client.wait(self._status, timeout))
             timeout = None if self._is_over else 0
         with contextlib.suppress(CancelledError):
             super().exception(timeout)
@@ -152,18 +152,18 @@ class Job(Future[_T]):
         except TimeoutError:
             raise TimeoutError(f"job {self._known_id()} is still {self._status.state}, and goes on") from None
         if self.cancelled():
-            raise endings.outcome_of(self._queue, self._status)[1]
+            raise endings.outcome_of(self._client, self._status)[1]
         with self._loading:
             self._outcome = self._outcome or self._load()
             return self._outcome
 
     def _load(self) -> Outcome:
-        return endings.outcome_of(self._queue, self._status)
+        return endings.outcome_of(self._client, self._status)
 
     def _accepted(self, deadline: float | None) -> Status:
         self._ask_for_id()  # this may be the thread that would tell us
-        with self._news:
-            if not self._news.wait_for(lambda: self._status.id or self._is_over, time_left(deadline)):
+        with self._updated:
+            if not self._updated.wait_for(lambda: self._status.id or self._is_over, time_left(deadline)):
                 raise TimeoutError(f"the drop {self.id} has not been accepted yet, and stays in the inbox")
         if not self._status.id:
             raise self._await_outcome(None)[1]

@@ -13,11 +13,11 @@ from spooler.model.layout import Layout
 
 _START = """
 import sys
-from spooler.client.admin.daemon_control import start_unasked
+from spooler.client.admin.daemon_control import start_for_submit
 from spooler.model.errors import SpoolError
 from spooler.model.layout import find_spool
 try:
-    start_unasked(find_spool(sys.argv[1]), print)
+    start_for_submit(find_spool(sys.argv[1]), print)
 except SpoolError as error:
     sys.exit(str(error))
 """

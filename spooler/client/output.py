@@ -19,15 +19,15 @@ EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
 
 
 def read_logs(
-    queue: SpoolClient, status: Status, follow: bool, first: int | None = None
+    client: SpoolClient, status: Status, follow: bool, first: int | None = None
 ) -> Iterator[tuple[int, bytes]]:
     """Pieces of stdout and of stderr; with ``follow``, as they come, through retries, until the job has ended."""
     attempt, positions = first or status.attempt, {STDOUT: 0, STDERR: 0}
     while True:
         if status.id and (status.task is None or status.started or status.attempt > 1):
-            folder = queue.folder(status)
+            folder = client.folder(status)
             for stream, path in ((STDOUT, folder.stdout), (STDERR, folder.stderr)):
-                for position, piece in pieces(queue, status, path.name, attempt, positions[stream]):
+                for position, piece in pieces(client, status, path.name, attempt, positions[stream]):
                     positions[stream] = position
                     yield stream, piece
         if attempt < status.attempt:
@@ -36,54 +36,54 @@ def read_logs(
         if status.state.is_final or not follow:
             return
         time.sleep(POLL)
-        status = queue.refresh(status)
+        status = client.refresh(status)
 
 
-def check_is_own(queue: SpoolClient, status: Status) -> None:
-    if queue.is_anothers(status):
+def check_is_own(client: SpoolClient, status: Status) -> None:
+    if client.is_anothers(status):
         raise SpoolError(f"job {status.key} belongs to {status.user}, whose outbox is private")
 
 
-def folder_of(queue: SpoolClient, status: Status) -> JobFolder:
-    folder = queue.folder(status)
+def folder_of(client: SpoolClient, status: Status) -> JobFolder:
+    folder = client.folder(status)
     if not folder.path.is_dir():
         raise SpoolError(f"the folder of job {status.key} is gone: {folder.path}")
     return folder
 
 
 def pieces(
-    queue: SpoolClient, status: Status, file: str, attempt: int, position: int = 0
+    client: SpoolClient, status: Status, file: str, attempt: int, position: int = 0
 ) -> Iterator[tuple[int, bytes]]:
     """Each with the position after it. Ends where the file ends now, so that a fast writer cannot keep us here."""
     end = math.inf
     while position < end:
-        start, piece, end_now = _piece(queue, status, file, attempt, position)
+        start, piece, end_now = _piece(client, status, file, attempt, position)
         if start > position:
-            queue.warn(f"{format_size(start - position)} of {file} were rotated away here")
+            client.warn(f"{format_size(start - position)} of {file} were rotated away here")
         position, end = start + len(piece), min(end, end_now)
         yield position, piece
         if not piece:
             break
 
 
-def _piece(queue: SpoolClient, status: Status, file: str, attempt: int, position: int) -> tuple[int, bytes, int]:
-    if queue.is_anothers(status):
+def _piece(client: SpoolClient, status: Status, file: str, attempt: int, position: int) -> tuple[int, bytes, int]:
+    if client.is_anothers(status):
         try:
-            piece = queue.send(api.Read(id=str(status.key), attempt=attempt, file=file, position=position))
+            piece = client.send(api.Read(id=str(status.key), attempt=attempt, file=file, position=position))
         except SpoolError as error:
             raise SpoolError(f"job {status.key} belongs to {status.user}: {error}") from None
         return piece.start, piece.data, piece.end
-    folder = folder_of(queue, status)
+    folder = folder_of(client, status)
     path = (folder if attempt == status.attempt else folder.attempt(attempt)).path / file
     return log_rotation.piece(str(path), position, 1 << 16)
 
 
-def tails(queue: SpoolClient, status: Status, most: int) -> Iterator[tuple[str, str]]:
+def tails(client: SpoolClient, status: Status, most: int) -> Iterator[tuple[str, str]]:
     """The name and the end of each log that has anything in it."""
-    folder = queue.folder(status)
+    folder = client.folder(status)
     for file in (folder.stdout.name, folder.stderr.name):
-        end = _piece(queue, status, file, status.attempt, 1 << 60)[2]
-        if data := _piece(queue, status, file, status.attempt, max(0, end - most))[1]:
+        end = _piece(client, status, file, status.attempt, 1 << 60)[2]
+        if data := _piece(client, status, file, status.attempt, max(0, end - most))[1]:
             yield file, data.decode(errors="replace").removesuffix("\n")
 
 

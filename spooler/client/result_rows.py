@@ -35,15 +35,15 @@ class Row:
 
 
 def rows_of(
-    queue: SpoolClient, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None
+    client: SpoolClient, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None
 ) -> Iterator[Row]:
     """Of all a sweep's tasks, or of those given."""
     if tasks is None:
-        tasks = queue.tasks(job) if job.tasks else [job]
+        tasks = client.tasks(job) if job.tasks else [job]
     if job.kind != "function":
-        yield from (_of_command(queue, part, form) for part in tasks)
+        yield from (_of_command(client, part, form) for part in tasks)
         return
-    with _shown(queue, job, form) as calls_of:
+    with _result_loader(client, job, form) as calls_of:
         yield from (_of_call(part, call) for part in tasks for call in calls_of(part))
 
 
@@ -53,22 +53,22 @@ def _of_call(job: Status, call: dict[str, Any]) -> Row:
     return replace(row, state=State.COMPLETED) if "result" in call else replace(row, error=row.error or job.reason)
 
 
-def _of_command(queue: SpoolClient, job: Status, form: Form) -> Row:
+def _of_command(client: SpoolClient, job: Status, form: Form) -> Row:
     row = Row(job, job.state, inputs=dict(job.inputs or {}), error=None if job.state is State.COMPLETED else job.reason)
     if form == "none" or not job.started or not job.state.is_final:
         return row
     try:
-        stdout = b"".join(piece for _, piece in pieces(queue, job, queue.folder(job).stdout.name, job.attempt))
+        stdout = b"".join(piece for _, piece in pieces(client, job, client.folder(job).stdout.name, job.attempt))
     except SpoolError as error:
         return replace(row, error=str(error))
     return replace(row, result=stdout.decode(errors="replace").removesuffix("\n"))
 
 
 @contextlib.contextmanager
-def _shown(queue: SpoolClient, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
-    if queue.is_anothers(job):
+def _result_loader(client: SpoolClient, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
+    if client.is_anothers(job):
         raise SpoolError(f"job {job.key} belongs to another user, and unpickling could run their code; see --raw")
-    bundle, python = folder_of(queue, job._replace(task=None)), sys.executable
+    bundle, python = folder_of(client, job._replace(task=None)), sys.executable
     try:
         for path in filter(os.path.exists, (bundle.sources, bundle.inputs)):
             results.open_own(str(path)).close()
@@ -83,7 +83,7 @@ def _shown(queue: SpoolClient, job: Status, form: Form) -> Iterator[Callable[[St
 
         def calls_of(part: Status) -> list[dict[str, Any]]:
             with contextlib.suppress(BrokenPipeError):
-                questions.write(json.dumps([str(queue.folder(part).path), part.to_json()]).encode() + b"\n")
+                questions.write(json.dumps([str(client.folder(part).path), part.to_json()]).encode() + b"\n")
             if not (line := answers.readline()):
                 raise SpoolError(f"{python} died while it loaded the result of job {part.key}; see --raw")
             return list(json.loads(line))

@@ -44,10 +44,10 @@ class SubmitHook:
     current: ClassVar["SubmitHook"]
 
     def submit(
-        self, queue: SpoolClient, options: Options, call: Call | None, queued: Callable[[], Job[Any]]
+        self, client: SpoolClient, options: Options, call: Call | None, submit_to_spool: Callable[[], Job[Any]]
     ) -> Job[Any]:
         """``call`` is None for a command."""
-        return queued()
+        return submit_to_spool()
 
     def find(self, job: str) -> Job[Any] | None:
         """A job that the spool does not know of."""
@@ -70,13 +70,15 @@ class Spool(futures.Executor):
         if max_workers is not None and max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
         self._pool = (os.urandom(8).hex(), min(int(max_workers), 1_000_000)) if max_workers else None
-        self._queue = SpoolClient(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
-        self._burst = SubmitBatcher(self._queue)
+        self._client = SpoolClient(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
+        self._batcher = SubmitBatcher(self._client)
         self._options = Options()
         self._scopes: tuple[_Scope, ...] = (_Scope(),)
         self._changed = threading.Condition()
         try:
-            self._cap = (DEFAULT_CAP if snapshot else None) if isinstance(snapshot, bool) else parse_size(snapshot)
+            self._snapshot_cap = (
+                (DEFAULT_CAP if snapshot else None) if isinstance(snapshot, bool) else parse_size(snapshot)
+            )
         except ValueError as error:
             raise SpoolError(f"snapshot = {quote(snapshot)} {error}") from None
 
@@ -84,7 +86,9 @@ class Spool(futures.Executor):
         """An executor on the same spool whose jobs have these options too. None takes one back."""
         for key in options.keys() & {"after", "after_any"}:
             jobs = options[key] if isinstance(options[key], list | tuple | set) else [options[key]]
-            options[key] = [j._reference_in(self._queue.layout) if isinstance(j, Job) else j for j in jobs if j] or None
+            options[key] = [
+                j._reference_in(self._client.layout) if isinstance(j, Job) else j for j in jobs if j
+            ] or None
         kept = self._options.given()
         for key in options:
             if options[key] is None:
@@ -99,7 +103,9 @@ class Spool(futures.Executor):
     def submit(self, fn: Callable[..., _T] | None = None, /, *args: Any, **kwargs: Any) -> Job[_T]:
         """Returns once the job is safe on the disk. With the option ``command``, it takes no arguments."""
         if fn is None and not args and not kwargs and self._options.command:
-            return self._hand_in(lambda: drop_command(self._queue.layout, self._options, self._pool), self._options)
+            return self._submit_drop(
+                lambda: drop_command(self._client.layout, self._options, self._pool), self._options
+            )
         if self._options.chunksize:
             raise SpoolError("chunksize is for map and sweep")
         return self._call(self._options, Call(self._checked(fn), args, kwargs))
@@ -148,8 +154,8 @@ class Spool(futures.Executor):
             raise TypeError(f'write a task as text, "{job}", since 17.10 would be 17.1')
         if found := SubmitHook.current.find(str(job)):
             return found
-        self._burst.catch_up()
-        (status,) = self._queue.find([str(job)])
+        self._batcher.catch_up()
+        (status,) = self._client.find([str(job)])
         return self._future(status, bool(status.tasks))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -168,10 +174,10 @@ class Spool(futures.Executor):
             futures.wait(live)
 
     def __repr__(self) -> str:
-        return f"<Spool {self._queue.layout.root}>"
+        return f"<Spool {self._client.layout.root}>"
 
     def __reduce__(self) -> Any:
-        return _reopen, (str(self._queue.layout.root), self._cap, self._pool, self._options.spelled())
+        return _reopen, (str(self._client.layout.root), self._snapshot_cap, self._pool, self._options.spelled())
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -186,7 +192,9 @@ class Spool(futures.Executor):
         return fn
 
     def _call(self, options: Options, call: Call) -> Job[Any]:
-        return self._hand_in(lambda: drop_call(self._queue.layout, options, call, self._cap, self._pool), options, call)
+        return self._submit_drop(
+            lambda: drop_call(self._client.layout, options, call, self._snapshot_cap, self._pool), options, call
+        )
 
     @contextlib.contextmanager
     def _submitting(self) -> Iterator[None]:
@@ -203,21 +211,21 @@ class Spool(futures.Executor):
                     scope.submitting -= 1
                 self._changed.notify_all()
 
-    def _hand_in(self, drop: Callable[[], str], options: Options, call: Call | None = None) -> Job[Any]:
-        def queued() -> Job[Any]:
+    def _submit_drop(self, drop: Callable[[], str], options: Options, call: Call | None = None) -> Job[Any]:
+        def submit_to_spool() -> Job[Any]:
             if options.is_sweep or (call and call.axes):
-                return self._future(self._queue.submitted(drop()), is_sweep=True)
-            return self._future(self._burst.submitted(drop(), options), is_sweep=False)
+                return self._future(self._client.submitted(drop()), is_sweep=True)
+            return self._future(self._batcher.submitted(drop(), options), is_sweep=False)
 
         with self._submitting():
-            job = SubmitHook.current.submit(self._queue, options, call, queued)
+            job = SubmitHook.current.submit(self._client, options, call, submit_to_spool)
             for scope in self._scopes:
                 scope.live.add(job)
                 job.add_done_callback(scope.live.discard)
             return job
 
     def _future(self, status: Status, is_sweep: bool) -> Job[Any]:
-        return (Sweep if is_sweep else Job if status.task is None else Task)(self._queue, status)
+        return (Sweep if is_sweep else Job if status.task is None else Task)(self._client, status)
 
 
 def reattach(path: str, job: int | str) -> Job[Any]:
@@ -225,9 +233,9 @@ def reattach(path: str, job: int | str) -> Job[Any]:
     return Spool(path).job(job)
 
 
-def _reopen(path: str, cap: int | None, pool: tuple[str, int] | None, options: dict[str, Any]) -> Spool:
+def _reopen(path: str, snapshot_cap: int | None, pool: tuple[str, int] | None, options: dict[str, Any]) -> Spool:
     spool = Spool(path).options(**options)
-    spool._cap, spool._pool = cap, pool
+    spool._snapshot_cap, spool._pool = snapshot_cap, pool
     return spool
 
 

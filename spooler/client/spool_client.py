@@ -59,7 +59,7 @@ class SpoolClient:
     def accepted(self, ticket: str) -> Status:
         """Have a new drop accepted, starting the daemon if need be. If it has to stay in the inbox, it has no id."""
         try:
-            return self._hand_in(ticket)
+            return self._ask_to_accept(ticket)
         except (SpoolError, OSError) as error:
             return incomplete(ticket, own_name(), ReasonCode.DAEMON_DOWN, explain(error))
 
@@ -67,7 +67,7 @@ class SpoolClient:
         """Unless it has begun. Of a sweep that has, it can still take the tasks that wait."""
         return self._jobs(api.Cancel(job=job, waiting_tasks=waiting_tasks))[0]
 
-    def _hand_in(self, ticket: str) -> Status:
+    def _ask_to_accept(self, ticket: str) -> Status:
         try:
             return self._jobs(api.Accept(ticket=ticket))[0]
         except NoAnswerYet:
@@ -77,7 +77,7 @@ class SpoolClient:
                 raise
             from spooler.client.admin import daemon_control
 
-            daemon_control.start_unasked(self.layout, self.warn)
+            daemon_control.start_for_submit(self.layout, self.warn)
             return self._jobs(api.Accept(ticket=ticket))[0]
 
     def listing(self, everything: bool) -> list[Status]:
@@ -89,7 +89,7 @@ class SpoolClient:
                 found += page.jobs
                 after = page.after
         except DaemonDown as down:
-            self._note(down)
+            self._warn_daemon_is_down(down)
             return offline.listing(own_boxes(self.layout), everything)
         return self._in_order(found)
 
@@ -112,7 +112,7 @@ class SpoolClient:
         try:
             return self._jobs(api.Find(jobs=list(jobs)))
         except DaemonDown as down:
-            self._note(down)
+            self._warn_daemon_is_down(down)
             return [offline.find(own_boxes(self.layout), job) for job in jobs]
 
     def tasks(self, sweep: Status) -> Iterator[Status]:
@@ -124,7 +124,7 @@ class SpoolClient:
                     return
                 start = page[-1].key.task + 1
         except DaemonDown as down:
-            self._note(down)
+            self._warn_daemon_is_down(down)
             found = list(offline.tasks(self.boxes(sweep), sweep))
             if len(found) < sum((sweep.tasks or {}).values()):
                 raise SpoolError(
@@ -193,7 +193,7 @@ class SpoolClient:
         self._is_down = False
         return jobs
 
-    def _note(self, down: DaemonDown) -> None:
+    def _warn_daemon_is_down(self, down: DaemonDown) -> None:
         if not self._is_down:
             self.warn(f"{down}; going by its files, which may be out of date")
         self._is_down = True

@@ -29,10 +29,10 @@ _LINGER = 0.2  # before an idle thread ends
 
 
 @dataclass(frozen=True)
-class Interest:
+class Listener:
     job: Callable[[], str]
     """A ticket gives way to an id."""
-    tell: Callable[[Status | SpoolError], None]
+    notify: Callable[[Status | SpoolError], None]
     only_end: bool
 
 
@@ -40,7 +40,7 @@ class Subscriber:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._lock = threading.Lock()
-        self._interests: dict[int, Interest] = {}
+        self._listeners: dict[int, Listener] = {}
         self._tokens = itertools.count(1)
         self._thread: threading.Thread | None = None
         self._connection: socket.socket | None = None
@@ -48,22 +48,22 @@ class Subscriber:
 
     @staticmethod
     def of(layout: Layout) -> "Subscriber":
-        return _followers.get(str(layout.root)) or _followers.setdefault(str(layout.root), Subscriber(layout))
+        return _subscribers.get(str(layout.root)) or _subscribers.setdefault(str(layout.root), Subscriber(layout))
 
-    def is_here(self) -> bool:
+    def is_current_thread(self) -> bool:
         """True in a future's callback, which must not wait for this thread."""
         return threading.current_thread() is self._thread
 
     def is_connected(self) -> bool:
         return bool(self._connection)
 
-    def follow(self, interest: Interest) -> None:
-        """``tell`` is called in the thread, until it has had a final status or an error."""
+    def subscribe(self, listener: Listener) -> None:
+        """``notify`` is called in the thread, until it has had a final status or an error."""
         with self._lock:
-            token = next(self._tokens) * (-1 if interest.only_end else 1)  # see daemon/control/subscriptions.py
-            self._interests[token] = interest
+            token = next(self._tokens) * (-1 if listener.only_end else 1)  # see daemon/control/subscriptions.py
+            self._listeners[token] = listener
             if self._connection:
-                self._unsent += _line(token, interest)
+                self._unsent += _line(token, listener)
                 self._send()
             if not self._thread:
                 self._thread = threading.Thread(target=self._run, name="spooler", daemon=True)
@@ -94,15 +94,15 @@ class Subscriber:
 
     def _is_finished(self) -> bool:
         with self._lock:
-            if not self._interests:
+            if not self._listeners:
                 self._thread = self._connection = None
-            return not self._interests
+            return not self._listeners
 
     def _listen(self, connection: socket.socket) -> bool:
         """True once there is nothing left to follow, and False if the daemon goes."""
         with self._lock:
             self._connection = connection
-            self._unsent = bytearray(wire.FOLLOW + b"".join(itertools.starmap(_line, self._interests.items())))
+            self._unsent = bytearray(wire.FOLLOW + b"".join(itertools.starmap(_line, self._listeners.items())))
         received, poller = b"", select.poll()
         try:
             while True:
@@ -117,47 +117,47 @@ class Subscriber:
                         return False
                     *lines, received = (received + data).split(b"\n")
                     for line in lines:
-                        self._hear(json.loads(line))
+                        self._handle_message(json.loads(line))
         finally:
             with self._lock:
                 if self._connection is connection:
                     self._connection = None
 
-    def _hear(self, message: list[object] | dict[str, str]) -> None:
+    def _handle_message(self, message: list[object] | dict[str, str]) -> None:
         if isinstance(message, dict):  # a refusal, which may pass
             log.warning("cannot follow the jobs of %s, and will keep trying: %s", self._layout.root, message["error"])
             time.sleep(_WARN_AFTER)
             return
-        token, news = message
+        token, update = message
         assert isinstance(token, int)
         try:
-            self._tell(token, Status.from_json(news) if isinstance(news, dict) else SpoolError(news))
+            self._notify(token, Status.from_json(update) if isinstance(update, dict) else SpoolError(update))
         except SpoolError as error:
-            self._tell(token, error)
+            self._notify(token, error)
 
     def _read_files(self) -> None:
         """A job may have ended just before the daemon did."""
         with self._lock:
-            interests = list(self._interests.items())
-        for token, interest in interests:
+            listeners = list(self._listeners.items())
+        for token, listener in listeners:
             with contextlib.suppress(OSError, SpoolError):
-                if (status := offline.find(own_boxes(self._layout), interest.job())).state.is_final:
-                    self._tell(token, status)
+                if (status := offline.find(own_boxes(self._layout), listener.job())).state.is_final:
+                    self._notify(token, status)
 
-    def _tell(self, token: int, news: Status | SpoolError) -> None:
+    def _notify(self, token: int, update: Status | SpoolError) -> None:
         with self._lock:
-            is_last = isinstance(news, SpoolError) or news.state.is_final
-            interest = self._interests.pop(token, None) if is_last else self._interests.get(token)
+            is_last = isinstance(update, SpoolError) or update.state.is_final
+            listener = self._listeners.pop(token, None) if is_last else self._listeners.get(token)
         try:
-            if interest:
-                interest.tell(news)
+            if listener:
+                listener.notify(update)
         except BaseException:  # a callback's sys.exit must not leave the other futures waiting for ever
             log.exception("a future's callback raised")
 
 
-def _line(token: int, interest: Interest) -> bytes:
-    return json.dumps([token, interest.job()]).encode() + b"\n"
+def _line(token: int, listener: Listener) -> bytes:
+    return json.dumps([token, listener.job()]).encode() + b"\n"
 
 
-_followers: dict[str, Subscriber] = {}
-os.register_at_fork(after_in_child=_followers.clear)
+_subscribers: dict[str, Subscriber] = {}
+os.register_at_fork(after_in_child=_subscribers.clear)

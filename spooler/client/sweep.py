@@ -29,12 +29,12 @@ class Task(Job[Any]):
     @property
     def inputs(self) -> Any:
         """By name. With ``chunksize`` a list, with an entry for each call, as the result is."""
-        ((_, given, is_chunk),) = _with_inputs(self._queue, self._status._replace(task=None), [self._status])
+        ((_, given, is_chunk),) = _with_inputs(self._client, self._status._replace(task=None), [self._status])
         return given if is_chunk else given[0]
 
 
 class _TaskOfMap(Task):
-    _hears_only_end = True  # no one sees it, so no one can ask whether it is running
+    _wants_only_end = True  # no one sees it, so no one can ask whether it is running
 
 
 class Sweep(Job[list[Pair]]):
@@ -53,12 +53,12 @@ class Sweep(Job[list[Pair]]):
     @cached_property
     def tasks(self) -> list[Task]:
         """A future for each task, for taking results as they come."""
-        return [Task(self._queue, task) for task in self._queue.tasks(self._accepted(None))]
+        return [Task(self._client, task) for task in self._client.tasks(self._accepted(None))]
 
     def _cancel_what_waits(self) -> None:
         if not self.cancel():
             with contextlib.suppress(DaemonDown):
-                self._queue.cancel(str(self.id), waiting_tasks=True)
+                self._client.cancel(str(self.id), waiting_tasks=True)
 
     def _load(self) -> Outcome:
         if not self._status.tasks:  # rejected
@@ -75,15 +75,15 @@ class Sweep(Job[list[Pair]]):
         return (True, pairs) if self._status.state is State.COMPLETED else super()._load()
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
-        for task, given, is_chunk in _with_inputs(self._queue, self._status, self._queue.tasks(self._status)):
+        for task, given, is_chunk in _with_inputs(self._client, self._status, self._client.tasks(self._status)):
             if not task.state.is_final:
                 raise SpoolError(f"job {task.id} is being retried; wait for it anew with spool.job({task.id})")
-            yield from zip(given, _outcomes(self._queue, task, len(given) if is_chunk else None), strict=True)
+            yield from zip(given, _outcomes(self._client, task, len(given) if is_chunk else None), strict=True)
 
     def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
         """For ``map``: each as soon as it and those before it are there."""
         sweep = self._accepted(deadline)._replace(state=State.QUEUED, tasks=None)
-        coming = (_TaskOfMap(self._queue, sweep._replace(task=n)) for n in range(-(-calls // chunksize)))
+        coming = (_TaskOfMap(self._client, sweep._replace(task=n)) for n in range(-(-calls // chunksize)))
         ahead = deque(itertools.islice(coming, _AHEAD))
         while ahead:
             ahead.extend(itertools.islice(coming, _AHEAD if len(ahead) <= _AHEAD else 0))
@@ -92,24 +92,24 @@ class Sweep(Job[list[Pair]]):
             if task._outcome:  # the daemon no longer knows it
                 raise task._outcome[1]
             size = min(chunksize, calls - task._status.key.task * chunksize) if chunksize > 1 else None
-            outcomes = _outcomes(self._queue, task._status, size)[::-1]
+            outcomes = _outcomes(self._client, task._status, size)[::-1]
             while outcomes:  # each is let go of as it is yielded, since values may be large
                 if not outcomes[-1][0]:
                     raise outcomes[-1][1]
                 yield outcomes.pop()[1]
 
 
-def _outcomes(queue: SpoolClient, task: Status, chunk: int | None) -> list[Outcome]:
-    return endings.outcomes_of_chunk(queue, task, chunk) if chunk else [endings.outcome_of(queue, task)]
+def _outcomes(client: SpoolClient, task: Status, chunk: int | None) -> list[Outcome]:
+    return endings.outcomes_of_chunk(client, task, chunk) if chunk else [endings.outcome_of(client, task)]
 
 
 def _with_inputs(
-    queue: SpoolClient, sweep: Status, tasks: Iterable[Status]
+    client: SpoolClient, sweep: Status, tasks: Iterable[Status]
 ) -> Iterator[tuple[Status, list[dict[str, Any]], bool]]:
     try:
-        with results.inputs_of(str(folder_of(queue, sweep).path)) as inputs:
+        with results.inputs_of(str(folder_of(client, sweep).path)) as inputs:
             for task in tasks:
-                given = endings.with_sources(queue, task, partial(results.given_to, task.to_json(), inputs))
+                given = endings.with_sources(client, task, partial(results.given_to, task.to_json(), inputs))
                 yield task, given, bool(inputs and inputs.chunksize > 1)
     except SpoolError:
         raise

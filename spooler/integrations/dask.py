@@ -74,11 +74,11 @@ class SpoolCluster(JobQueueCluster):
             if "interface" not in scheduler:
                 scheduler.setdefault("host", _LOOPBACK)
             worker = ["--host", _LOOPBACK, *worker]
-        lifeline = tempfile.mkdtemp(prefix="spooler-dask-")
-        self._leftovers = contextlib.ExitStack()
-        self._leftovers.callback(shutil.rmtree, lifeline, ignore_errors=True)
-        lock = os.open(lifeline, os.O_RDONLY)
-        self._leftovers.callback(os.close, lock)
+        lock_folder = tempfile.mkdtemp(prefix="spooler-dask-")
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(shutil.rmtree, lock_folder, ignore_errors=True)
+        lock = os.open(lock_folder, os.O_RDONLY)
+        self._cleanup.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             super().__init__(
@@ -88,10 +88,10 @@ class SpoolCluster(JobQueueCluster):
                 processes=processes,
                 gpus=gpus,
                 walltime=setting("walltime", walltime),
-                queue=SpoolClient(find_spool(os.fspath(spool or "")), partial(log.warning, "%s")),
-                lifeline=lifeline,
+                client=SpoolClient(find_spool(os.fspath(spool or "")), partial(log.warning, "%s")),
+                lock_folder=lock_folder,
                 security=security or None,
-                shared_temp_directory=setting("shared_temp_directory") or lifeline,
+                shared_temp_directory=setting("shared_temp_directory") or lock_folder,
                 interface=interface,
                 scheduler_cls=keywords.pop("scheduler_cls", _scheduler),
                 scheduler_options={
@@ -103,7 +103,7 @@ class SpoolCluster(JobQueueCluster):
                 **keywords,
             )
         except BaseException:
-            self._let_go()
+            self._remove_temporary_files()
             raise
 
     def scale(  # type: ignore[override]
@@ -117,9 +117,9 @@ class SpoolCluster(JobQueueCluster):
             math.ceil((cores or 0) / each["cores"]),
         )
         known = self._jobs()
-        sound = [name for name in list(self.worker_spec) if name not in known or not known[name].failure]
-        sound.sort(key=lambda name: not (name in known and known[name].has_connected))
-        for name in set(self.worker_spec) - set(sound[:wanted]):
+        healthy = [name for name in list(self.worker_spec) if name not in known or not known[name].failure]
+        healthy.sort(key=lambda name: not (name in known and known[name].has_connected))
+        for name in set(self.worker_spec) - set(healthy[:wanted]):
             self.worker_spec.pop(name, None)
         return super().scale(jobs=wanted)
 
@@ -136,20 +136,20 @@ class SpoolCluster(JobQueueCluster):
         return spec
 
     async def _start(self) -> None:
-        self.periodic_callbacks.setdefault("spool", PeriodicCallback(self._look, POLL * 1000))
+        self.periodic_callbacks.setdefault("spool", PeriodicCallback(self._check_jobs, POLL * 1000))
         await super()._start()
 
     async def _close(self) -> None:
         try:
             await super()._close()
         finally:
-            self._let_go()
+            self._remove_temporary_files()
 
-    def _let_go(self) -> None:
+    def _remove_temporary_files(self) -> None:
         for part in ("ca_file", "cert", "key"):  # dask-jobqueue's files, which complain if they are removed first
             if file := vars(self).pop(f"_job_{part}", None):
                 file.close()
-        self._leftovers.close()
+        self._cleanup.close()
 
     async def _correct_state_internal(self) -> None:
         """Dask does not find the workers of a job by its name, and so would lose the results that they hold."""
@@ -182,14 +182,14 @@ class SpoolCluster(JobQueueCluster):
         """Those that are still wanted."""
         return {name: job for name, job in list(self.workers.items()) if name in self.worker_spec}
 
-    def _look(self) -> None:
+    def _check_jobs(self) -> None:
         for name, job in self._jobs().items():
             if job.failure or not job.has_ended():
                 continue
             # A job that failed keeps its place, or adapt would submit another every second.
             if not job.has_connected:
                 job.fail(f"did not start: {job.ending()}")
-            elif job.has_broken() and not (self._adaptive and self._adaptive.periodic_callback):
+            elif job.has_failed() and not (self._adaptive and self._adaptive.periodic_callback):
                 job.fail(f"is gone: {job.ending()}")
             else:
                 self.worker_spec.pop(name, None)

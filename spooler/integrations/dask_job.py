@@ -27,7 +27,7 @@ with needs("dask"):
     from distributed.deploy.spec import ProcessInterface
 
 _GRACE = 5  # at a program's exit Dask gives a cluster 10 s to close
-_PATIENCE = 60
+_KILL_TIMEOUT = 60
 
 # dask-jobqueue reads each of these, and has no default of its own for any.
 _UNSET = "cores memory processes gpus walltime interface extra env-extra local-directory log-directory"
@@ -45,7 +45,7 @@ dask.config.update_defaults({"jobqueue": {"spool": dict.fromkeys(_UNSET.split())
 
 
 class WorkerJob(dask_jobqueue.core.Job):
-    """``lifeline`` is a folder that the cluster keeps locked for as long as it lives."""
+    """``lock_folder`` is a folder that the cluster keeps locked for as long as it lives."""
 
     config_name = "spool"
 
@@ -54,8 +54,8 @@ class WorkerJob(dask_jobqueue.core.Job):
         scheduler: str,
         name: str,
         *,
-        queue: SpoolClient,
-        lifeline: str,
+        client: SpoolClient,
+        lock_folder: str,
         gpus: int | None,
         walltime: str | None,
         **keywords: Any,
@@ -64,12 +64,14 @@ class WorkerJob(dask_jobqueue.core.Job):
         self.name = name
         self.has_connected = False
         self.failure: SpoolError | None = None
-        self._queue = queue
+        self._client = client
         self._job: Job[Any] | None = None
         self.job_header = "\n".join(f"#SPOOL {line}" for line in self._directives(gpus, walltime))
         # Left to itself, a worker would hold its cores for up to a minute while it calls a scheduler that is gone.
-        watch = f'{{ flock -s 0 && echo "its cluster is gone" >&2 && kill -KILL $$; }} <{shlex.quote(lifeline)} &'
-        self._command_template: str = f"{watch}\nexec {self._command_template}"
+        kill_if_orphaned = (
+            f'{{ flock -s 0 && echo "its cluster is gone" >&2 && kill -KILL $$; }} <{shlex.quote(lock_folder)} &'
+        )
+        self._command_template: str = f"{kill_if_orphaned}\nexec {self._command_template}"
 
     @property
     def worker_process_memory(self) -> str:
@@ -83,7 +85,7 @@ class WorkerJob(dask_jobqueue.core.Job):
         except (SpoolError, OSError) as error:
             self.fail(f"cannot start: {explain(error)}")
         else:
-            self._job = Job(self._queue, status)
+            self._job = Job(self._client, status)
             self.job_id = str(self._job.id)
         await ProcessInterface.start(self)
 
@@ -95,7 +97,7 @@ class WorkerJob(dask_jobqueue.core.Job):
             except SpoolError as error:
                 log.warning("cannot cancel job %s, which will end by itself with its cluster: %s", self.job_id, error)
             else:
-                deadline = time.monotonic() + _PATIENCE
+                deadline = time.monotonic() + _KILL_TIMEOUT
                 while not self._job.done() and time.monotonic() < deadline:
                     await asyncio.sleep(POLL / 5)
         await ProcessInterface.close(self)
@@ -103,15 +105,15 @@ class WorkerJob(dask_jobqueue.core.Job):
     def has_ended(self) -> bool:
         return bool(self._job and self._job.done())
 
-    def has_broken(self) -> bool:
+    def has_failed(self) -> bool:
         """It ended, and neither by its own choice nor by anyone's."""
         return bool(self._job and self._job.done() and not self._job.cancelled() and self._job.exception())
 
     def ending(self) -> str:
         """How it ended, and the end of its log."""
         try:
-            (status,) = self._queue.find([str(self.job_id)])
-            lines = [line for _, text in tails(self._queue, status, EVIDENCE_BYTES) for line in text.splitlines()]
+            (status,) = self._client.find([str(self.job_id)])
+            lines = [line for _, text in tails(self._client, status, EVIDENCE_BYTES) for line in text.splitlines()]
         except (SpoolError, OSError) as error:
             return f"job {self.job_id} has ended: {explain(error)}"
         summary = printable(f"job {status.key} ended {status.state}: {status.reason}")
@@ -123,7 +125,7 @@ class WorkerJob(dask_jobqueue.core.Job):
 
     def _submit(self) -> Status:
         with self.job_file() as script:
-            return self._queue.submitted(drop_script(self._queue.layout, Options(), Path(script), []))
+            return self._client.submitted(drop_script(self._client.layout, Options(), Path(script), []))
 
     def _directives(self, gpus: int | None, walltime: str | None) -> list[str]:
         own = {

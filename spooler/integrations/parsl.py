@@ -74,7 +74,7 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
         future: Future[Any] = Future()
         future.parsl_executor_task_id = job.id  # type: ignore[attr-defined]
         future.set_running_or_notify_cancel()
-        job.add_done_callback(partial(self._settle, future))
+        job.add_done_callback(partial(self._copy_outcome, future))
         return future
 
     def shutdown(self) -> None:
@@ -84,7 +84,7 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
         wait(kill_all(list(self._live), partial(log.warning, "%s")))
         super().shutdown()
 
-    def _settle(self, future: Future[Any], job: Any) -> None:
+    def _copy_outcome(self, future: Future[Any], job: Any) -> None:
         del self._live[job]
         try:
             value = job.result()

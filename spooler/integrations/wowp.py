@@ -55,12 +55,12 @@ class _Scheduler(LinearizedScheduler):  # type: ignore[misc]
     def execute(self) -> None:
         firing: dict[Future[Any], Any] = {}
         busy: set[Any] = set()
-        held: defaultdict[Any, deque[Any]] = defaultdict(deque)
+        pending: defaultdict[Any, deque[Any]] = defaultdict(deque)
         ended: SimpleQueue[Future[Any]] = SimpleQueue()
 
-        def feed(actor: Any) -> None:
-            while held[actor] and actor not in busy:
-                port, value = held[actor].popleft()
+        def deliver(actor: Any) -> None:
+            while pending[actor] and actor not in busy:
+                port, value = pending[actor].popleft()
                 if port.put(value):
                     future = self._fire(actor)
                     firing[future] = actor
@@ -71,13 +71,13 @@ class _Scheduler(LinearizedScheduler):  # type: ignore[misc]
             if self.execution_queue:
                 port, value = self.execution_queue.pop()
                 actor = port.owner
-                held[actor].append((port, value))
+                pending[actor].append((port, value))
             else:
                 future = ended.get()
                 actor = firing.pop(future)
                 busy.remove(actor)
                 self._pass_on(actor, future.result())
-            feed(actor)
+            deliver(actor)
 
     def _fire(self, actor: Any) -> Future[Any]:
         actor.scheduler = self

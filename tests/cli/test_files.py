@@ -8,7 +8,7 @@ import tty
 import pytest
 
 from harness import write
-from spooler.cli.views.job_output import Echo
+from spooler.cli.views.job_output import OutputWriter
 from spooler.executor.dask_relay import cluster
 from spooler.model.layout import own_name
 from spooler.model.states import State
@@ -103,7 +103,7 @@ def test_only_ones_own_output_may_act_on_the_terminal(user, shown):
     master, slave = pty.openpty()
     tty.setraw(slave)
     with open(master, "rb", buffering=0) as screen, open(slave, "w") as stream:
-        echo = Echo(stream, Status(1, "a", user, State.RUNNING, "", ""))
+        echo = OutputWriter(stream, Status(1, "a", user, State.RUNNING, "", ""))
         for piece in (b"\x1b[2J\xc3", b"\xa9\t\xc2\x9b\r\n"):
             echo.write(piece)
         assert screen.readline().decode() == shown

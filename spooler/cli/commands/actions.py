@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli.app import Jobs, SomeJobs, app, duration, queue_of, states_in
+from spooler.cli.app import Jobs, SomeJobs, app, client_of, duration, states_in
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
@@ -34,27 +34,27 @@ def kill(
     ] = None,
 ) -> None:
     """Cancel jobs: TERM to all their processes, then KILL."""
-    queue = queue_of(context)
-    targets = queue.send(api.Kill(jobs=jobs, grace=None if grace is None else duration("--grace", grace))).jobs
+    client = client_of(context)
+    targets = client.send(api.Kill(jobs=jobs, grace=None if grace is None else duration("--grace", grace))).jobs
     deadline = time.monotonic() + _KILL_REPORT_AFTER
     for job in targets:
         if job.state.is_final:
             warn(f"{plain.label(job)} had already ended: {job.state}")
         else:
-            print(plain.outcome(queue.wait(queue.refresh(job), deadline - time.monotonic())))
+            print(plain.outcome(client.wait(client.refresh(job), deadline - time.monotonic())))
 
 
 @app.command()
 def hold(context: typer.Context, jobs: Jobs) -> None:
     """Keep queued jobs from starting."""
-    for job in queue_of(context).send(api.Hold(jobs=jobs)).jobs:
+    for job in client_of(context).send(api.Hold(jobs=jobs)).jobs:
         print(f"{plain.label(job)} is held")
 
 
 @app.command()
 def release(context: typer.Context, jobs: Jobs) -> None:
     """Let held jobs start, in their old place in the queue."""
-    for job in queue_of(context).send(api.Release(jobs=jobs)).jobs:
+    for job in client_of(context).send(api.Release(jobs=jobs)).jobs:
         print(f"{plain.label(job)} is released")
 
 
@@ -72,7 +72,7 @@ def retry(
     if not jobs and not failed:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
-    answer = queue_of(context).send(api.Retry(jobs=jobs or [], failed=failed, limits=limits.spelled()))
+    answer = client_of(context).send(api.Retry(jobs=jobs or [], failed=failed, limits=limits.spelled()))
     for job in answer.jobs:
         how = plain.progress(job) if job.tasks else f"as attempt {job.attempt}"
         queued = f"{plain.label(job)} is queued again, {how}, with {job.request}"
@@ -92,10 +92,10 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Delete the folders of finished jobs, after showing them and asking."""
-    queue = queue_of(context)
+    client = client_of(context)
     states = states_in(state, _CLEANABLE)
     age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
-    found = queue.send(api.Cleanable(jobs=jobs or [], states=states, older_than=age), patience=None)
+    found = client.send(api.Cleanable(jobs=jobs or [], states=states, older_than=age), patience=None)
     for job in found.spared:
         warn(f"{plain.label(job)} stays, since a live job needs it")
     sizes = {job.id: size for job, size in zip(found.jobs, found.sizes, strict=True)}
@@ -103,16 +103,16 @@ def clean(
         print("nothing to clean")
         return
     for job in found.jobs:
-        owner = f"{job.user}: " if queue.is_anothers(job) else ""
-        print(f"{format_size(sizes[job.id]):>7}  {job.state:<13}  {printable(owner + queue.folder(job).path.name)}")
+        owner = f"{job.user}: " if client.is_anothers(job) else ""
+        print(f"{format_size(sizes[job.id]):>7}  {job.state:<13}  {printable(owner + client.folder(job).path.name)}")
     question = f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
     if not yes and not _confirm(question):
         raise SpoolError("nothing was deleted; --yes deletes without asking")
     shown, removed = [(job.id, job.ended) for job in found.jobs], []
     for start in range(0, len(shown), _CLEAN_AT_ONCE):
-        removed += queue.send(api.Clean(jobs=shown[start : start + _CLEAN_AT_ONCE]), patience=None).jobs
+        removed += client.send(api.Clean(jobs=shown[start : start + _CLEAN_AT_ONCE]), patience=None).jobs
     with contextlib.suppress(OSError):  # the environments of jobs from Python, which may hold secrets
-        dedup.tidy(own_boxes(queue.layout).inbox / STORE)
+        dedup.tidy(own_boxes(client.layout).inbox / STORE)
     freed = sum(sizes[job.id] for job in removed)
     print(f"deleted {plural(len(removed), 'job folder')} and freed {format_size(freed)}")
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli.app import app, queue_of
+from spooler.cli.app import app, client_of
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.admin import daemon_control
@@ -19,13 +19,13 @@ from spooler.model.text import printable
 @app.command()
 def daemon(context: typer.Context) -> None:
     """Run the daemon in the foreground."""
-    daemon_control.become_daemon(queue_of(context).layout)
+    daemon_control.become_daemon(client_of(context).layout)
 
 
 @app.command()
 def start(context: typer.Context) -> None:
     """Start the daemon in the background, unless it is running."""
-    layout = queue_of(context).layout
+    layout = client_of(context).layout
     running = daemon_control.running_pid(layout)
     try:
         pid = running or daemon_control.start(layout)
@@ -38,7 +38,7 @@ def start(context: typer.Context) -> None:
 @app.command()
 def stop(context: typer.Context) -> None:
     """Stop the daemon. Running jobs go on."""
-    layout = queue_of(context).layout
+    layout = client_of(context).layout
     was_running = daemon_control.stop(layout)
     print(printable(f"the daemon of {layout.root} {'has stopped' if was_running else 'was not running'}"))
 
@@ -49,21 +49,21 @@ def pause(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those whose jobs wait.")] = "",
 ) -> None:
     """Start no more jobs until resume, even after a reboot. Running jobs go on."""
-    queue_of(context).send(api.Pause(reason=reason))
+    client_of(context).send(api.Pause(reason=reason))
     print("paused; running jobs go on")
 
 
 @app.command()
 def resume(context: typer.Context) -> None:
     """Start jobs again after a pause."""
-    queue_of(context).send(api.Resume())
+    client_of(context).send(api.Resume())
     print("resumed")
 
 
 @app.command()
 def doctor(context: typer.Context) -> None:
     """Say which limits are enforced here, by what, and how to get more."""
-    print(plain.columns(daemon_control.diagnose(queue_of(context).layout, warn)))
+    print(plain.columns(daemon_control.diagnose(client_of(context).layout, warn)))
 
 
 @app.command()
@@ -79,4 +79,4 @@ def install(
     for step in installation.plan(context.obj, for_user):
         print(printable(f"would {step.text}" if dry_run else step.text), flush=True)
         if not dry_run:
-            step.take()
+            step.run()

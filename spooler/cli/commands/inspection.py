@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from spooler.cli.app import Job, Jobs, SomeJobs, app, queue_of, states_in
-from spooler.cli.terminal import is_in_front, warn
+from spooler.cli.app import Job, Jobs, SomeJobs, app, client_of, states_in
+from spooler.cli.terminal import is_in_foreground, warn
 from spooler.cli.views import plain
-from spooler.cli.views.job_output import Echo
+from spooler.cli.views.job_output import OutputWriter
 from spooler.client import output
 from spooler.client.attempts import history_of
 from spooler.client.spool_client import POLL, SpoolClient
@@ -39,52 +39,52 @@ def status(
     users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
 ) -> None:
     """Show the queue, or some jobs in full."""
-    queue, states = queue_of(context), states_in(state, list(State))
+    client, states = client_of(context), states_in(state, list(State))
     if users:
         if jobs or as_json or everything or states:
             raise SpoolError("--users takes no JOB, --json, --all or --state")
-        print(plain.users(queue.send(api.Users()).users))
+        print(plain.users(client.send(api.Users()).users))
         return
     if jobs:
-        found, more = queue.find(jobs), 0
+        found, more = client.find(jobs), 0
     elif as_json or everything or states:
-        found, more = queue.listing(everything or bool(states)), 0
+        found, more = client.listing(everything or bool(states)), 0
     else:
-        found, more = queue.overview()
+        found, more = client.overview()
     found = [job for job in found if not states or job.state in states]
     if as_json:
-        print(json.dumps([_with_attempts(queue, job) if jobs else job.to_json() for job in found], indent=2))
+        print(json.dumps([_with_attempts(client, job) if jobs else job.to_json() for job in found], indent=2))
     elif jobs:
-        print("\n\n".join(_details(queue, job) for job in found))
+        print("\n\n".join(_details(client, job) for job in found))
     else:
-        _print_queue(queue, found, more, is_whole=everything or bool(states))
+        _print_queue(client, found, more, is_whole=everything or bool(states))
 
 
-def _print_queue(queue: SpoolClient, found: list[Status], more: int, is_whole: bool) -> None:
+def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: bool) -> None:
     if sys.stdout.isatty():
         from spooler.cli.views.styled import print_table
 
-        print_table(found, queue.is_shared)
+        print_table(found, client.is_shared)
     else:
-        print(plain.table(found, queue.is_shared))
+        print(plain.table(found, client.is_shared))
     if more:
         print(f"and {more} more that wait; --all shows them")
     if not is_whole and sum(job.state.is_final for job in found) >= RECENT:
         print(f"of the finished jobs, these are the newest {RECENT}; see --all, or --state failed")
-    for line in queue.notices():
+    for line in client.notices():
         print(printable(line))
 
 
-def _with_attempts(queue: SpoolClient, job: Status) -> dict[str, Any]:
-    history = None if job.tasks else history_of(queue, job)
+def _with_attempts(client: SpoolClient, job: Status) -> dict[str, Any]:
+    history = None if job.tasks else history_of(client, job)
     return job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
 
 
-def _details(queue: SpoolClient, job: Status) -> str:
-    folder = queue.folder(job).path
-    has_failures = FAILURES.intersection(job.tasks or ()) and not queue.is_anothers(job)
-    failed = queue.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(queue, job))
+def _details(client: SpoolClient, job: Status) -> str:
+    folder = client.folder(job).path
+    has_failures = FAILURES.intersection(job.tasks or ()) and not client.is_anothers(job)
+    failed = client.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
+    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job))
 
 
 @app.command()
@@ -94,8 +94,8 @@ def logs(
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")] = False,
 ) -> None:
     """Print a job's stdout to stdout, and its stderr to stderr. Of a sweep, each task's in turn."""
-    queue = queue_of(context)
-    (found,) = queue.find([job])
+    client = client_of(context)
+    (found,) = client.find([job])
     last_attempt = None
     if not found.started and (found.state.is_final or not follow):
         last_attempt = found.attempt - 1 if found.attempt > 1 and not found.tasks else None
@@ -103,15 +103,15 @@ def logs(
             f"{f'these are the logs of attempt {last_attempt}' if last_attempt else 'no logs'}: {plain.outcome(found)}"
         )
     while follow and not found.id and not found.state.is_final:  # it may turn out to be a sweep
-        found = queue.wait(found, POLL)
-    screens = {output.STDOUT: Echo(sys.stdout, found), output.STDERR: Echo(sys.stderr, found)}
-    for part in queue.tasks(found) if found.tasks else [found]:
-        part, has_title = queue.refresh(part) if follow else part, not found.tasks
-        for stream, piece in output.read_logs(queue, part, follow, last_attempt):
+        found = client.wait(found, POLL)
+    writers = {output.STDOUT: OutputWriter(sys.stdout, found), output.STDERR: OutputWriter(sys.stderr, found)}
+    for part in client.tasks(found) if found.tasks else [found]:
+        part, has_title = client.refresh(part) if follow else part, not found.tasks
+        for stream, piece in output.read_logs(client, part, follow, last_attempt):
             if not has_title:
                 print(f"==> {part.key} <==", file=sys.stderr, flush=True)
                 has_title = True
-            screens[stream].write(piece)
+            writers[stream].write(piece)
 
 
 @app.command()
@@ -128,25 +128,25 @@ def result(
 
     if as_csv + as_json + raw > 1:
         raise SpoolError("give only one of --csv, --json and --raw")
-    queue = queue_of(context)
-    (found,) = queue.find([job])
+    client = client_of(context)
+    (found,) = client.find([job])
     rows = []
     if not found.state.is_final and not found.tasks:
         raise SpoolError(f"no result yet: {plain.outcome(found)}")
     if found.tasks and raw:
         raise SpoolError(f"{plain.label(found)} is a sweep; --raw takes one task, such as {found.id}.0")
     if as_csv or as_json or found.tasks:
-        rows = list(rows_of(queue, found))
+        rows = list(rows_of(client, found))
         (export.print_json if as_json else export.print_csv)(rows)
     elif found.kind != "function" or raw:
-        folder = queue.folder(found)
+        folder = client.folder(found)
         file = folder.result if found.kind == "function" else folder.stdout
-        pieces = output.pieces(queue, found, file.name, found.attempt) if found.started else ()
-        screen = Echo(sys.stdout, found)
+        pieces = output.pieces(client, found, file.name, found.attempt) if found.started else ()
+        writer = OutputWriter(sys.stdout, found)
         for _, piece in pieces:
-            screen.write(piece)
+            writer.write(piece)
     elif found.state is State.COMPLETED:
-        rows = list(rows_of(queue, found, "text"))
+        rows = list(rows_of(client, found, "text"))
         sys.stdout.writelines(f"{row.result}\n" for row in rows if not row.error)
     sys.stdout.flush()
     if found.state is not State.COMPLETED:
@@ -159,14 +159,14 @@ def result(
 @app.command()
 def wait(context: typer.Context, jobs: Jobs) -> None:
     """Wait for jobs to end. Exit 0 only if all completed."""
-    queue = queue_of(context)
-    found, unsuccessful = queue.find(jobs), False
-    if is_in_front(sys.stderr):
-        from spooler.cli.views.progress import wait_in_view
+    client = client_of(context)
+    found, unsuccessful = client.find(jobs), False
+    if is_in_foreground(sys.stderr):
+        from spooler.cli.views.progress import wait_with_progress
 
-        found = wait_in_view(queue, found)
+        found = wait_with_progress(client, found)
     for job in found:
-        if (ended := queue.wait(job)).state is not State.COMPLETED:
+        if (ended := client.wait(job)).state is not State.COMPLETED:
             warn(plain.outcome(ended))
             unsuccessful = True
     raise typer.Exit(int(unsuccessful))
@@ -177,7 +177,7 @@ def top(context: typer.Context) -> None:
     """Watch the CPUs, the memory, the GPUs, the queue and the chosen job's log."""
     from spooler.cli.views.top import top
 
-    top(queue_of(context))
+    top(client_of(context))
 
 
 @app.command()
@@ -192,5 +192,5 @@ def plot(
     """Draw the metrics that jobs, or all the tasks of a sweep, have logged."""
     from spooler.cli.views.plot import plot
 
-    queue = queue_of(context)
-    plot(queue, queue.find(jobs), metric or (), log)
+    client = client_of(context)
+    plot(client, client.find(jobs), metric or (), log)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from spooler.cli.app import app, queue_of
+from spooler.cli.app import app, client_of
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote
 
@@ -57,29 +57,29 @@ def workflow(
     from spooler.cli.views.workflow_report import run_workflow
     from spooler.integrations.workflow import files
 
-    queue, is_inline = queue_of(context), scheduler is Scheduler.INLINE
+    client, is_inline = client_of(context), scheduler is Scheduler.INLINE
     given = dict(zip((arg or [])[::2], (arg or [])[1::2], strict=True))
     for path in filter(None, (file, inputs)):
         if not path.is_fifo():
             path.open("rb").close()
     output = output and files.writable(output)
     if not detach:
-        os.environ["SPOOL_DIR"] = str(queue.layout.root)
+        os.environ["SPOOL_DIR"] = str(client.layout.root)
         return run_workflow(file, inputs, given, output, is_inline, debug)
     words = [f"--scheduler={scheduler}"]
     if debug:
         words.append("--debug")
     words += [f"{flag}={path}" for flag, path in (("--inputs", inputs), ("--output", output)) if path]
     words += [word for name, text in given.items() for word in ("-a", name, text)]
-    return _detach(queue, file, words, cpus=int(is_inline))
+    return _detach(client, file, words, cpus=int(is_inline))
 
 
-def _detach(queue: SpoolClient, file: Path, words: list[str], cpus: int) -> int:
+def _detach(client: SpoolClient, file: Path, words: list[str], cpus: int) -> int:
     from spooler.client.drops.write import drop_command
     from spooler.model.options import parse_options
 
     command = [sys.executable, os.path.abspath(sys.argv[0]), "workflow", *words, "--", str(file)]
     options = parse_options({"command": command, "name": file.name, "cpus": cpus})
-    status = queue.submitted(drop_command(queue.layout, options))
+    status = client.submitted(drop_command(client.layout, options))
     print(status.id or status.drop)
     return 0

@@ -9,7 +9,7 @@ from spooler.model.status import Status
 from spooler.model.text import printable
 
 
-class Echo:
+class OutputWriter:
     """One's own output, and any that goes to a pipe or a file, passes byte for byte, as through ``cat``."""
 
     def __init__(self, stream: TextIO, job: Status) -> None:

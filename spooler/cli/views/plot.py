@@ -36,8 +36,8 @@ class _Run:
     columns: dict[str, Points]
 
 
-def plot(queue: SpoolClient, jobs: Sequence[Status], wanted: Sequence[str], log: bool) -> None:
-    runs = [run for job in jobs for run in _runs(queue, job)]
+def plot(client: SpoolClient, jobs: Sequence[Status], wanted: Sequence[str], log: bool) -> None:
+    runs = [run for job in jobs for run in _runs(client, job)]
     if not (names := list(dict.fromkeys(name for run in runs for name in run.columns))):
         whose = plain.label(jobs[0]) if len(jobs) == 1 else "these jobs"
         raise SpoolError(f"no numbers in a metrics.csv of {whose}; a job logs them with spooler.current.log_metrics")
@@ -50,15 +50,15 @@ def plot(queue: SpoolClient, jobs: Sequence[Status], wanted: Sequence[str], log:
         warn(f"--metric draws the others: {', '.join(name for name in names if name not in chosen)}")
 
 
-def _runs(queue: SpoolClient, job: Status) -> Iterator[_Run]:
-    check_is_own(queue, job)
+def _runs(client: SpoolClient, job: Status) -> Iterator[_Run]:
+    check_is_own(client, job)
     if not job.id or (job.task is not None and not job.started and job.attempt == 1):
         return
-    folder_of(queue, job)  # raises if it is gone, which would otherwise pass for a lack of metrics
-    parts = queue.some_tasks(job, list(State), _MOST_CURVES + 1) if job.tasks else [job]
+    folder_of(client, job)  # raises if it is gone, which would otherwise pass for a lack of metrics
+    parts = client.some_tasks(job, list(State), _MOST_CURVES + 1) if job.tasks else [job]
     found = 0
-    for row in rows_of(queue, job, "none", parts):
-        path = queue.folder(row.job).metrics(row.call if row.is_in_chunk else None)
+    for row in rows_of(client, job, "none", parts):
+        path = client.folder(row.job).metrics(row.call if row.is_in_chunk else None)
         if path.is_file():
             if (found := found + 1) > _MOST_CURVES:
                 break

@@ -17,26 +17,26 @@ from spooler.model.units import format_duration
 
 _EVERY = 0.25
 _MOST_ASKED = 200  # jobs looked at in one round
-_PACE_OVER = 200  # the last changes of the count, by which the pace is judged
+_SAMPLES_KEPT = 200  # the last changes of the count, by which the pace is judged
 
 
-def wait_in_view(queue: SpoolClient, jobs: Sequence[Status]) -> list[Status]:
+def wait_with_progress(client: SpoolClient, jobs: Sequence[Status]) -> list[Status]:
     jobs, console = list(jobs), Console(stderr=True, highlight=False)
     first = min((seconds_of(job.started) for job in jobs if job.started and job.attempt == 1), default=None)
-    marks: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _PACE_OVER)
+    samples: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _SAMPLES_KEPT)
     with Live(console=console, transient=True, auto_refresh=False) as live:
         while pending := [index for index, job in enumerate(jobs) if not job.state.is_final]:
             done = sum(plain.ended_tasks(job) if job.tasks else job.state.is_final for job in jobs)
-            if any(job.started for job in jobs) and (not marks or marks[-1][1] != done):
-                marks.append((time.time(), done))
-            live.update(_line(jobs, jobs[pending[0]], done, marks, console.width), refresh=True)
-            queue.wait(jobs[pending[0]], _EVERY)
+            if any(job.started for job in jobs) and (not samples or samples[-1][1] != done):
+                samples.append((time.time(), done))
+            live.update(_line(jobs, jobs[pending[0]], done, samples, console.width), refresh=True)
+            client.wait(jobs[pending[0]], _EVERY)
             for index in pending[:_MOST_ASKED]:
-                jobs[index] = queue.refresh(jobs[index])
+                jobs[index] = client.refresh(jobs[index])
     return jobs
 
 
-def _line(jobs: Sequence[Status], first: Status, done: int, marks: Sequence[tuple[float, int]], width: int) -> Text:
+def _line(jobs: Sequence[Status], first: Status, done: int, samples: Sequence[tuple[float, int]], width: int) -> Text:
     total = sum(sum(job.tasks.values()) if job.tasks else 1 for job in jobs)
     completed = sum(job.tasks.get(State.COMPLETED, 0) if job.tasks else job.state is State.COMPLETED for job in jobs)
     parts, whole = [(float(done - completed), "red"), (completed, "green")], float(total)
@@ -49,8 +49,8 @@ def _line(jobs: Sequence[Status], first: Status, done: int, marks: Sequence[tupl
         words = [f"ran {format_duration(round(ran))}"] if first.started else []
         if limit and first.started:
             words.append(f"at most {format_duration(round(max(0, limit - ran)))} left")
-    elif len(marks) > 1 and (gained := marks[-1][1] - marks[0][1]) > 0:
-        left = (total - done) * (marks[-1][0] - marks[0][0]) / gained - (time.time() - marks[-1][0])
+    elif len(samples) > 1 and (gained := samples[-1][1] - samples[0][1]) > 0:
+        left = (total - done) * (samples[-1][0] - samples[0][0]) / gained - (time.time() - samples[-1][0])
         words.append(_estimate(left))
     if not any(job.state is State.RUNNING for job in jobs):
         words.append(printable(first.reason))

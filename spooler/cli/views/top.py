@@ -37,27 +37,27 @@ class _View:
     jobs: list[Status]
 
 
-def top(queue: SpoolClient) -> None:
+def top(client: SpoolClient) -> None:
     """Piped, it prints the view once."""
-    queue.warn = lambda _: None  # the view says itself that the daemon is down
+    client.warn = lambda _: None  # the view says itself that the daemon is down
     if sys.stdout.isatty() and sys.stdin.isatty():
         psutil.cpu_percent()
-        Top(queue).run()
+        Top(client).run()
     else:
-        view = _look(queue, psutil.cpu_percent(0.2))
+        view = _read_view(client, psutil.cpu_percent(0.2))
         Console(width=200).print(view.machine)
-        print(plain.table(view.jobs, queue.is_shared))
+        print(plain.table(view.jobs, client.is_shared))
 
 
-def _look(queue: SpoolClient, cpu_percent: float) -> _View:
-    found, jobs = queue.overview()[0], []
+def _read_view(client: SpoolClient, cpu_percent: float) -> _View:
+    found, jobs = client.overview()[0], []
     for job in sorted(found, key=lambda job: (_ORDER.get(job.state, 9), -job.id if job.state.is_final else job.id)):
         jobs.append(job)
-        if job.tasks and job.state is State.RUNNING and not queue.is_anothers(job):
-            jobs += queue.some_tasks(job, [State.RUNNING], _TASKS_OF_A_SWEEP)
+        if job.tasks and job.state is State.RUNNING and not client.is_anothers(job):
+            jobs += client.some_tasks(job, [State.RUNNING], _TASKS_OF_A_SWEEP)
     try:
-        load = queue.send(api.Load())
-        notices = [line for line in queue.notices() if not line.startswith("GPU ")]  # a card's stands by its gauge
+        load = client.send(api.Load())
+        notices = [line for line in client.notices() if not line.startswith("GPU ")]  # a card's stands by its gauge
     except SpoolError:
         load, notices = None, ["the daemon is not running; going by its files, which may be out of date"]
     return _View(Group(_gauges(load, cpu_percent), *(Text(printable(n), "yellow") for n in notices)), jobs[:_MOST_JOBS])
@@ -87,14 +87,14 @@ def _gauges(load: api.MachineLoad | None, cpu_percent: float) -> Table:
     return table
 
 
-def _log_of(queue: SpoolClient, job: Status) -> tuple[str, list[str]]:
+def _log_of(client: SpoolClient, job: Status) -> tuple[str, list[str]]:
     """A title, and the last lines. For a sweep they are a task's: one that runs, else one that failed, else any."""
     for states in ([State.RUNNING], FAILURES, list(State)) if job.tasks else ():
-        if tasks := queue.some_tasks(job, states, 1):
+        if tasks := client.some_tasks(job, states, 1):
             job = tasks[0]
             break
     lines: list[str] = []
-    for name, text in output.tails(queue, job, _LOG_BYTES) if job.started and not job.tasks else ():
+    for name, text in output.tails(client, job, _LOG_BYTES) if job.started and not job.tasks else ():
         if lines:
             lines.append(f"── {name} ──")
         # A progress bar redraws its line after a carriage return.
@@ -112,12 +112,12 @@ class Top(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [("q,ctrl+c", "quit", "quit"), ("tab", "focus_next", "queue or log")]
     ENABLE_COMMAND_PALETTE = False
 
-    def __init__(self, queue: SpoolClient) -> None:
+    def __init__(self, client: SpoolClient) -> None:
         super().__init__()
-        self._queue = queue
+        self._client = client
         self._jobs: list[Status] = []
         self._lines: list[str] = []
-        self._is_looking = False
+        self._is_fetching = False
 
     def compose(self) -> ComposeResult:
         yield Static(id="machine")
@@ -127,7 +127,7 @@ class Top(App[None]):
         yield Footer()
 
     def on_mount(self) -> None:
-        self.query_one(DataTable).add_columns(*plain.headings(self._queue.is_shared))
+        self.query_one(DataTable).add_columns(*plain.headings(self._client.is_shared))
         self._tick()
         self.set_interval(_EVERY, self._tick)
 
@@ -138,24 +138,24 @@ class Top(App[None]):
         return next(iter(self._jobs[self.query_one(DataTable).cursor_row :]), None)
 
     def _tick(self) -> None:
-        if not self._is_looking:
-            self._is_looking = True
+        if not self._is_fetching:
+            self._is_fetching = True
             self._fetch(self._chosen())
 
     @work(thread=True)
     def _fetch(self, chosen: Status | None) -> None:
         view, title, lines = None, "", list[str]()
         try:
-            view = _look(self._queue, psutil.cpu_percent())
+            view = _read_view(self._client, psutil.cpu_percent())
             if chosen := _same(chosen, view.jobs) or next(iter(view.jobs), None):
-                title, lines = _log_of(self._queue, chosen)
+                title, lines = _log_of(self._client, chosen)
         except (SpoolError, OSError) as error:
             title = printable(explain(error))
         with contextlib.suppress(RuntimeError):  # it has quit meanwhile
             self.call_from_thread(self._show, view, chosen, title, lines)
 
     def _show(self, view: _View | None, logged: Status | None, title: str, lines: list[str]) -> None:
-        self._is_looking = False
+        self._is_fetching = False
         if view:
             self.query_one("#machine", Static).update(view.machine)
             self._fill(view.jobs)
@@ -178,7 +178,7 @@ class Top(App[None]):
             table.clear()
             for cells in map(styled.cells, jobs):
                 cells["NAME"].truncate(_MOST_NAME, overflow="ellipsis")
-                table.add_row(*(cells[heading] for heading in plain.headings(self._queue.is_shared)))
+                table.add_row(*(cells[heading] for heading in plain.headings(self._client.is_shared)))
             table.scroll_to(y=offset, animate=False, immediate=True)
             table.move_cursor(row=row, scroll=False)
 

@@ -45,7 +45,7 @@ def run_workflow(
     except (Exception, SystemExit) as error:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return 0
-        has_failed_steps = _name_failed(run.steps)
+        has_failed_steps = _report_failed_steps(run.steps)
         if debug:
             traceback.print_exception(error)
         if has_failed_steps and _is_of_a_step(error, run.steps):
@@ -53,7 +53,7 @@ def run_workflow(
         else:
             warn(_explained(error, own, debug))
         return 1
-    _name_failed(run.steps)
+    _report_failed_steps(run.steps)
     try:
         if output:
             files.save(result, output)
@@ -79,7 +79,7 @@ def _trace(step: Job[Any]) -> None:
     step.add_done_callback(lambda _: warn(f"{label} is {step._status.state}"))
 
 
-def _name_failed(steps: list[Job[Any]]) -> bool:
+def _report_failed_steps(steps: list[Job[Any]]) -> bool:
     failed = [(step, status) for step in steps if (status := _failure_of(step))]
     for step, status in failed[:_MOST_SHOWN]:
         warn(f"step {status.key if status.id else step.id} ({status.name}) ended {status.state}: {status.reason}")
@@ -96,13 +96,13 @@ def _failure_of(step: Job[Any]) -> Status | None:
     """Of a sweep, its first failed task."""
     status = step._status
     if status.id and isinstance(step, Sweep) and FAILURES & (status.tasks or {}).keys():
-        status = next(iter(step._queue.some_tasks(status, FAILURES, 1)), status)
+        status = next(iter(step._client.some_tasks(status, FAILURES, 1)), status)
     return status if status.state in FAILURES else None
 
 
 def _show_logs(step: Job[Any], status: Status) -> None:
-    folder = step._queue.folder(status).path
-    for name, text in tails(step._queue, status, EVIDENCE_BYTES) if folder.is_dir() else ():
+    folder = step._client.folder(status).path
+    for name, text in tails(step._client, status, EVIDENCE_BYTES) if folder.is_dir() else ():
         sys.stderr.writelines(f"{line}\n" for line in evidence(str(folder / name), text.splitlines()))
 
 
@@ -120,7 +120,7 @@ def _is_of_a_step(error: BaseException, steps: list[Job[Any]]) -> bool:
 
 def _explained(error: BaseException, own: set[str], debug: bool) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own]
-    place = f"{os.path.basename(frames[-1].filename)}, line {frames[-1].lineno}: " if frames else ""
+    location = f"{os.path.basename(frames[-1].filename)}, line {frames[-1].lineno}: " if frames else ""
     if isinstance(error, SpoolError | CancelledError):
-        return f"{place}{error}"
-    return f"{place}{summary(error)}{'' if debug else '; --debug shows the traceback'}"
+        return f"{location}{error}"
+    return f"{location}{summary(error)}{'' if debug else '; --debug shows the traceback'}"

@@ -24,8 +24,8 @@ _LIMITS = {"-t": resource.RLIMIT_CPU, "-v": resource.RLIMIT_AS, "-d": resource.R
 
 
 class StartFailed(SpoolError):
-    def __init__(self, said: str) -> None:
-        *self.earlier_lines, cause = said.strip().split("\n")
+    def __init__(self, printed: str) -> None:
+        *self.earlier_lines, cause = printed.strip().split("\n")
         super().__init__(cause.removeprefix("spoolctl: ") or "the daemon ended as it started; see its err.log")
 
 
@@ -44,11 +44,11 @@ def running_pid(layout: Layout) -> int | None:
         return None
 
 
-def start_unasked(layout: Layout, warn: Callable[[str], None]) -> None:
+def start_for_submit(layout: Layout, warn: Callable[[str], None]) -> None:
     """For a submit. What limits this one command must not limit every job from now on."""
     if "SPOOL_JOB_DIR" in os.environ:
         raise SpoolError("a job cannot start a daemon, which would end with the job; run spoolctl start")
-    start(layout, prepare=_shed_limits)
+    start(layout, prepare=_reset_limits)
     kept = [
         f"ulimit {flag}" for flag, limit in _LIMITS.items() if resource.getrlimit(limit)[1] != resource.RLIM_INFINITY
     ]
@@ -58,7 +58,7 @@ def start_unasked(layout: Layout, warn: Callable[[str], None]) -> None:
         warn(f"the new daemon's jobs all keep this shell's {' and '.join(kept)}; restart it from another shell")
 
 
-def _shed_limits() -> None:
+def _reset_limits() -> None:
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, range(max(os.sysconf("SC_NPROCESSORS_CONF"), 1024)))
     with contextlib.suppress(OSError):
@@ -84,7 +84,7 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
     deadline = time.monotonic() + PATIENCE
     while True:
         quiet = subprocess.DEVNULL
-        said = subprocess.run(
+        printed = subprocess.run(
             [*_command(layout), "--detach"],
             stdin=quiet,
             stdout=quiet,
@@ -95,8 +95,8 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
         if pid := running_pid(layout):
             return pid
         # The lock's holder is still recovering, or else on its way out, and then we try again.
-        if "is already running" not in said or time.monotonic() > deadline:
-            raise StartFailed(said)
+        if "is already running" not in printed or time.monotonic() > deadline:
+            raise StartFailed(printed)
         for _ in range(20):
             time.sleep(0.05)
             if pid := running_pid(layout):
@@ -123,9 +123,9 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[tuple[str, str
     except DaemonDown as down:
         warn(f"{down}; this is what one would find if it were started here")
         command = _command(layout, "spooler.daemon.doctor")
-        if not (said := subprocess.run(command, stdout=subprocess.PIPE).stdout):
+        if not (printed := subprocess.run(command, stdout=subprocess.PIPE).stdout):
             raise SpoolError("the check ended with no answer; run spoolctl start, and ask again") from None
-        answer = json.loads(said)
+        answer = json.loads(printed)
         if "error" in answer:
             raise SpoolError(answer["error"]) from None
         return api.Findings.from_json(answer).rows

@@ -37,7 +37,7 @@ shared = true
 @dataclass(frozen=True)
 class Step:
     text: str
-    take: Callable[[], object]
+    run: Callable[[], object]
 
 
 def plan(spool: str | None, for_user: bool) -> list[Step]:
@@ -105,18 +105,18 @@ def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
     if not unit.exists() or unit.read_bytes() != text:
         yield Step(f"write {unit}", write)
     if for_user and not lingers(own_name()):
-        yield Step("run loginctl enable-linger, or jobs would end at logout", _linger)
+        yield Step("run loginctl enable-linger, or jobs would end at logout", _enable_linger)
     for words in (["daemon-reload"], ["enable", daemon_control.UNIT]):
-        yield Step(f"run systemctl {manager} {' '.join(words)}", partial(_must, manager, words))
+        yield Step(f"run systemctl {manager} {' '.join(words)}", partial(_run_systemctl, manager, words))
     yield Step(f"run systemctl {manager} restart {daemon_control.UNIT}; running jobs go on", restart)
 
 
-def _must(manager: str, words: list[str]) -> None:
+def _run_systemctl(manager: str, words: list[str]) -> None:
     if complaint := daemon_control.systemctl(manager, *words):
         raise SpoolError(complaint)
 
 
-def _linger() -> None:
+def _enable_linger() -> None:
     command = [shutil.which("loginctl") or "loginctl", "--no-ask-password", "enable-linger"]
     if subprocess.run(command, capture_output=True).returncode:
         raise SpoolError(f"jobs would end at logout; have root run loginctl enable-linger {own_name()} first")

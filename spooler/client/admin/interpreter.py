@@ -9,19 +9,19 @@ from pathlib import Path
 import spooler
 from spooler.model.errors import SpoolError
 
-_RECIPE = (
+_ADVICE = (
     "install one that serves: sudo sh -c 'umask 022 && /usr/bin/python3 -m venv /opt/spooler"
     " && /opt/spooler/bin/pip install PATH_TO_THE_CLONE && /opt/spooler/bin/spoolctl install'"
 )
 
 
 def check() -> None:
-    for path in _parts():
-        if fault := _fault(path, is_above=Path(sys.prefix).is_relative_to(path) and path != Path(sys.prefix)):
-            raise SpoolError(f"{sys.executable} cannot serve a shared spool, since {fault}; {_RECIPE}")
+    for path in _loaded_paths():
+        if problem := _problem_with(path, is_above=Path(sys.prefix).is_relative_to(path) and path != Path(sys.prefix)):
+            raise SpoolError(f"{sys.executable} cannot serve a shared spool, since {problem}; {_ADVICE}")
 
 
-def _parts() -> Iterator[Path]:
+def _loaded_paths() -> Iterator[Path]:
     """All that the daemon and the launchers load, and each folder and link on the way to it."""
     package = Path(spooler.__file__).parent
     libraries = {Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)} | {package}
@@ -40,7 +40,7 @@ def _parts() -> Iterator[Path]:
             yield from (Path(folder, name) for name in (*folders, *files))
 
 
-def _fault(path: Path, is_above: bool) -> str | None:
+def _problem_with(path: Path, is_above: bool) -> str | None:
     try:
         found = path.lstat()
     except FileNotFoundError:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from spooler.client.drops.snapshot import Project
-from spooler.client.drops.write import from_here, new_drop, own_environment, seal
+from spooler.client.drops.write import commit_drop, new_drop, own_environment, with_absolute_paths
 from spooler.client.job import Job
 from spooler.executor import results
 from spooler.executor.serialization import exceptions, pickles, sweep_inputs
@@ -42,7 +42,7 @@ class Call:
         return math.prod(lengths if self.is_grid else lengths[:1])
 
 
-class _Packer:
+class _CallPickler:
     """Pickles, and notes on the way which jobs are among the values and which names the code uses."""
 
     def __init__(self, layout: Layout) -> None:
@@ -80,24 +80,24 @@ def drop_call(
     layout: Layout, options: Options, call: Call, snapshot_cap: int | None, pool: tuple[str, int] | None
 ) -> str:
     """Returns the ticket, once the drop is safe on the disk."""
-    options = from_here(options._replace(name=options.name or name_of(call.function)))
-    chunksize, packer = options.chunksize or 1, _Packer(layout)
+    options = with_absolute_paths(options._replace(name=options.name or name_of(call.function)))
+    chunksize, pickler = options.chunksize or 1, _CallPickler(layout)
     if call.axes:
         options = options._replace(array=_array(options, math.ceil(call.count / chunksize)))
     with new_drop(layout) as folder:
         argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
         with open(folder.function, "xb") as file:
-            packer.dump(call.function, file, "the function")
+            pickler.dump(call.function, file, "the function")
         with open(folder.argument, "xb") as file:
-            packer.dump(argument, file, "an argument")
+            pickler.dump(argument, file, "an argument")
         if call.axes:
             with open(folder.inputs, "xb") as file:
                 sweep_inputs.write(
-                    file, call.axes, call.is_grid, chunksize, lambda part: packer.dump(part, file, "an input")
+                    file, call.axes, call.is_grid, chunksize, lambda part: pickler.dump(part, file, "an input")
                 )
-        _project.snapshot(packer.names, packer.origins, snapshot_cap).put(folder.sources, 0o400)
-        options = options._replace(after=(*options.after, *packer.jobs))
-        return seal(folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
+        _project.snapshot(pickler.names, pickler.origins, snapshot_cap).put(folder.sources, 0o400)
+        options = options._replace(after=(*options.after, *pickler.jobs))
+        return commit_drop(folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
 
 
 def _array(options: Options, tasks: int) -> str:

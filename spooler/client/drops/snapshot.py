@@ -25,7 +25,7 @@ from spooler.model.units import format_size
 DEFAULT_CAP = 20 << 20
 
 _IMPORT = re.compile(rb"\b(?:from|import|import_module)\b[^\n]*")
-_TICK = 50_000_000  # nanoseconds within which a second edit might leave a file's times as they are
+_TIMESTAMP_RESOLUTION = 50_000_000  # nanoseconds within which a second edit might leave a file's times as they are
 
 _T = TypeVar("_T")
 
@@ -82,7 +82,7 @@ class Project:
         size = 0
         while files or folders:
             for file in files:
-                if file not in texts and (source := self._remembered(file, lambda path: _source(path, cap))):
+                if file not in texts and (source := self._cached(file, lambda path: _source(path, cap))):
                     texts[file] = source.text
                     wanted |= source.imported
                     if (size := size + len(source.text)) > cap:
@@ -95,7 +95,7 @@ class Project:
             for folder in folders:
                 if (real := os.path.realpath(folder) if os.path.islink(folder) else folder) not in seen:
                     seen.add(real)
-                    found, inner = self._remembered(folder, _listing) or ((), ())
+                    found, inner = self._cached(folder, _listing) or ((), ())
                     files += found
                     passed_over.update(inner)
             folders = [f for f in passed_over if os.path.basename(f) in wanted or os.path.isfile(f"{f}/__init__.py")]
@@ -109,12 +109,12 @@ class Project:
             self._origins[name] = origin if origin.endswith(".py") and not sources.is_installed(origin) else None
         return self._origins[name]
 
-    def _remembered(self, path: str, read: Callable[[str], _T]) -> _T | None:
+    def _cached(self, path: str, read: Callable[[str], _T]) -> _T | None:
         try:
             found, now = os.stat(path), time.time_ns()
             stamp = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
             if self._read.get(path, (None,))[0] != stamp:
-                self._read[path] = stamp if now - found.st_ctime_ns > _TICK else None, read(path)
+                self._read[path] = stamp if now - found.st_ctime_ns > _TIMESTAMP_RESOLUTION else None, read(path)
         except OSError:
             return None  # nor could it be imported
         value: _T = self._read[path][1]

@@ -35,9 +35,9 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None) -> str:
     """Returns the ticket, once the drop is safe on the disk."""
     assert options.command
-    options = from_here(options._replace(name=options.name or _name_of(options.command)))
+    options = with_absolute_paths(options._replace(name=options.name or _name_of(options.command)))
     with new_drop(layout) as folder:
-        return seal(folder, options, own_environment(), pool=pool)
+        return commit_drop(folder, options, own_environment(), pool=pool)
 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
@@ -48,7 +48,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
     if script.name in (names.manifest.name, names.submission.name, names.environment.name, names.each.name):
         raise SpoolError(f"a script cannot be called {script.name}")
     header = read_script(script, options)
-    options, environment = from_here(header.options), own_environment()
+    options, environment = with_absolute_paths(header.options), own_environment()
     if not header.interpreter or "python" in header.interpreter[0]:  # the copy must still find the modules beside it
         paths = [str(script.resolve().parent), environment.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -56,7 +56,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
         durable.create(
             folder.path / script.name, script.read_bytes(), script.stat().st_mode & 0o777 | 0o600, synced=False
         )
-        return seal(folder, options, environment, script=(script.name, *arguments))
+        return commit_drop(folder, options, environment, script=(script.name, *arguments))
 
 
 def own_environment() -> dict[str, str]:
@@ -82,7 +82,7 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
-def from_here(options: Options) -> Options:
+def with_absolute_paths(options: Options) -> Options:
     if options.files:
         raise SpoolError(
             "files is for folders that are copied into the inbox; a submitted job reads its files in place"
@@ -110,7 +110,7 @@ def _name_of(command: tuple[str, ...] | str) -> str:
 
 @contextlib.contextmanager
 def new_drop(layout: Layout) -> Iterator[JobFolder]:
-    """A hidden folder to fill and ``seal``. If that is not reached, it goes."""
+    """A hidden folder to fill and ``commit_drop``. If that is not reached, it goes."""
     folder = JobFolder(inbox_for_drop(layout).inbox / f".{TICKET_PREFIX}{os.urandom(8).hex()}")
     try:
         folder.path.mkdir()
@@ -125,7 +125,7 @@ def new_drop(layout: Layout) -> Iterator[JobFolder]:
         raise
 
 
-def seal(
+def commit_drop(
     folder: JobFolder,
     options: Options,
     environment: dict[str, str],
@@ -158,12 +158,12 @@ def seal(
     try:
         durable.sync(inbox)
     except OSError:
-        if _take_back(inbox / ticket, folder.path):
+        if _hide_again(inbox / ticket, folder.path):
             raise
     return ticket
 
 
-def _take_back(drop: Path, hidden: Path) -> bool:
+def _hide_again(drop: Path, hidden: Path) -> bool:
     """False if the daemon has taken it already, and so answers for it."""
     try:
         durable.rename(drop, hidden)

@@ -18,7 +18,7 @@ from spooler.model.status import Status
 
 
 class EndedJob(Job[Any]):
-    def __init__(self, queue: SpoolClient, id: str, name: str, outcome: Outcome) -> None:
+    def __init__(self, client: SpoolClient, id: str, name: str, outcome: Outcome) -> None:
         returned, value = self._ending = outcome
         if returned:
             ending = State.COMPLETED, "the function returned", "returned"
@@ -26,7 +26,7 @@ class EndedJob(Job[Any]):
             ending = State.CANCELLED, str(value), "dependency"
         else:
             ending = State.FAILED, summary(value), "exception"
-        super().__init__(queue, Status(0, name, own_name(), *ending, drop=id))
+        super().__init__(client, Status(0, name, own_name(), *ending, drop=id))
 
     @property
     def dir(self) -> Path:
@@ -43,8 +43,8 @@ class EndedJob(Job[Any]):
 
 
 class EndedTask(EndedJob, Task):
-    def __init__(self, queue: SpoolClient, id: str, name: str, outcome: Outcome, given: dict[str, Any]) -> None:
-        super().__init__(queue, id, name, outcome)
+    def __init__(self, client: SpoolClient, id: str, name: str, outcome: Outcome, given: dict[str, Any]) -> None:
+        super().__init__(client, id, name, outcome)
         self._given = given
 
     @property
@@ -53,12 +53,12 @@ class EndedTask(EndedJob, Task):
 
 
 class EndedSweep(EndedJob, Sweep):
-    def __init__(self, queue: SpoolClient, id: str, name: str, tasks: list[EndedTask]) -> None:
+    def __init__(self, client: SpoolClient, id: str, name: str, tasks: list[EndedTask]) -> None:
         self._tasks, self.tasks = tasks, list(tasks)
         failures = [outcome for _, outcome in self._pairs() if not outcome[0]]
         failures.sort(key=lambda outcome: isinstance(outcome[1], CancelledError))
         pairs = [(given, value) for given, (_, value) in self._pairs()]
-        super().__init__(queue, id, name, failures[0] if failures else (True, pairs))
+        super().__init__(client, id, name, failures[0] if failures else (True, pairs))
         self._status = self._status._replace(tasks=dict(Counter(task._status.state.value for task in tasks)))
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:

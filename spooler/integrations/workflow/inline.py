@@ -30,29 +30,29 @@ from spooler.model.options import Options
 class InlineRun(Run):
     in_threads = False
 
-    def __init__(self, watch: Callable[[Job[Any]], None], warn: Callable[[str], None]) -> None:
-        super().__init__(watch, warn)
+    def __init__(self, on_step: Callable[[Job[Any]], None], warn: Callable[[str], None]) -> None:
+        super().__init__(on_step, warn)
         self._numbers = itertools.count(1)
 
     def submit(
-        self, queue: SpoolClient, options: Options, call: Call | None, queued: Callable[[], Job[Any]]
+        self, client: SpoolClient, options: Options, call: Call | None, submit_to_spool: Callable[[], Job[Any]]
     ) -> Job[Any]:
         name = options.name or (name_of(call.function) if call else "command")
         if options.is_sweep and not (call and call.axes):
             raise SpoolError(f"{name}: array, param and each need the spool; use sweep() or map(), or run it there")
         id = f"inline-{next(self._numbers)}"
-        after = [self.find(job) or Spool(queue.layout.root).job(job) for job in options.after]
+        after = [self.find(job) or Spool(client.layout.root).job(job) for job in options.after]
         if not call:
-            return self._add(EndedJob(queue, id, name, _outcome(options, after, partial(_command, options))))
+            return self._add(EndedJob(client, id, name, _outcome(options, after, partial(_command, options))))
         if not call.axes:
-            return self._add(EndedJob(queue, id, name, _called(options, after, call.function, call.args, call.kwargs)))
+            return self._add(EndedJob(client, id, name, _called(options, after, call.function, call.args, call.kwargs)))
         tasks: list[EndedTask] = []
         for values in (itertools.product if call.is_grid else zip)(*call.axes.values()):
             given = dict(zip(call.axes, values, strict=True))
             args, kwargs = (call.args, {**call.kwargs, **given}) if call.is_grid else (values, {})
             outcome = _called(options, after, call.function, args, kwargs)
-            tasks.append(EndedTask(queue, f"{id}.{len(tasks)}", name, outcome, given))
-        return self._add(EndedSweep(queue, id, name, tasks))
+            tasks.append(EndedTask(client, f"{id}.{len(tasks)}", name, outcome, given))
+        return self._add(EndedSweep(client, id, name, tasks))
 
     def find(self, job: str) -> Job[Any] | None:
         for step in reversed(self.steps):
@@ -110,7 +110,7 @@ def _outcome(options: Options, after: list[Job[Any]], attempt: Callable[[], Any]
             return False, CancelledError(f"job {job.id}, which it needs, did not complete")
     for _ in range(1 + (options.retries or 0)):
         try:
-            with _surroundings(options):
+            with _env_and_cwd(options):
                 return True, attempt()
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and error.code in (None, 0):
@@ -120,7 +120,7 @@ def _outcome(options: Options, after: list[Job[Any]], attempt: Callable[[], Any]
 
 
 @contextlib.contextmanager
-def _surroundings(options: Options) -> Iterator[None]:
+def _env_and_cwd(options: Options) -> Iterator[None]:
     before = dict(os.environ)
     os.environ.update(options.env)
     try:

@@ -26,14 +26,14 @@ class Stopped(KeyboardInterrupt):
 
 
 class Run(SubmitHook):
-    """``watch`` is given each step as it is submitted."""
+    """``on_step`` is given each step as it is submitted."""
 
     in_threads = True
 
-    def __init__(self, watch: Callable[[Job[Any]], None], warn: Callable[[str], None]) -> None:
+    def __init__(self, on_step: Callable[[Job[Any]], None], warn: Callable[[str], None]) -> None:
         self.steps: list[Job[Any]] = []
         self._killed: list[Job[Any]] = []
-        self._watch, self._warn = watch, warn
+        self._on_step, self._warn = on_step, warn
         self._submitting = threading.Lock()
         self._is_over = self._is_deferring = False
         self._stop: Stopped | None = None
@@ -69,12 +69,12 @@ class Run(SubmitHook):
         futures.wait(self._killed)
 
     def submit(
-        self, queue: SpoolClient, options: Options, call: Call | None, queued: Callable[[], Job[Any]]
+        self, client: SpoolClient, options: Options, call: Call | None, submit_to_spool: Callable[[], Job[Any]]
     ) -> Job[Any]:
         with self._deferring(), self._submitting:
             if self._is_over:
                 raise RuntimeError("cannot submit a step after the workflow's run has ended")
-            return self._add(queued())
+            return self._add(submit_to_spool())
 
     def _kill(self) -> None:
         with self._submitting:
@@ -85,7 +85,7 @@ class Run(SubmitHook):
 
     def _add(self, step: Job[Any]) -> Job[Any]:
         self.steps.append(step)
-        self._watch(step)
+        self._on_step(step)
         return step
 
     @contextlib.contextmanager
