@@ -106,11 +106,6 @@ class Job(Future[_T]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._known_id()} {self._status.name!r} {self._status.state}>"
 
-    def __reduce__(self) -> Any:
-        from spooler.client.spool import reattach
-
-        return reattach, (str(self._client.layout.root), self.id)
-
     def _reference_in(self, layout: Layout) -> str:
         if layout.root != self._client.layout.root:
             raise SpoolError(f"job {self.id} is in another spool, {self._client.layout.root}; pass its result instead")

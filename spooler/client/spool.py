@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import copyreg
 import inspect
 import math
 import os
@@ -229,8 +230,21 @@ class Spool(futures.Executor):
 
 
 def reattach(path: str, job: int | str) -> Job[Any]:
-    """A pickled Job is a call of this, and a pickled Spool one of the next. Spools hold both names."""
+    """Rebuilds a pickled Job. Users' pickles name this function, so it must not be moved or renamed."""
     return Spool(path).job(job)
+
+
+def pickle_by_id(*classes: type[Job[Any]]) -> None:
+    """Makes instances of these classes pickle, and copy, as a call of ``reattach``. Every release can load that.
+
+    ``Job.__reduce__`` cannot do this, because ``reattach`` needs Spool and Spool needs Job. ``copyreg`` goes by the
+    exact class, so each subclass of Job that users can get hold of must be passed here.
+    """
+    for each in classes:
+        copyreg.pickle(each, lambda job: (reattach, (str(job._client.layout.root), job.id)))
+
+
+pickle_by_id(Job, Sweep, Task)
 
 
 def _reopen(path: str, snapshot_cap: int | None, pool: tuple[str, int] | None, options: dict[str, Any]) -> Spool:

@@ -1,6 +1,8 @@
 import asyncio
+import copy
 import os
 import pickle
+import pickletools
 import signal
 import sys
 import threading
@@ -9,6 +11,7 @@ import types
 from concurrent import futures
 from unittest.mock import ANY
 
+import cloudpickle
 import pytest
 
 import spooler
@@ -35,6 +38,16 @@ def test_futures_work_with_wait_as_completed_callbacks_and_asyncio(executor, gat
 
     assert asyncio.run(main()) == (3, 1)
     assert (quick._get_snapshot(), type(broken._get_snapshot()[3])) == ((True, False, 8, None), ValueError)
+
+
+@pytest.mark.parametrize("dumps", [pickle.dumps, cloudpickle.dumps])
+def test_jobs_sweeps_and_tasks_pickle_as_a_call_that_the_first_release_has(executor, dumps):
+    sweep = executor.sweep(pow, 2, exp=[3])
+    for job in (executor.submit(abs, -1), sweep, sweep.tasks[0]):
+        named = [argument for code, argument, _ in pickletools.genops(dumps(job, 2)) if code.name == "GLOBAL"]
+        assert named == ["spooler.client.spool reattach"]
+        for twin in (pickle.loads(dumps(job)), copy.deepcopy(job)):
+            assert (type(twin), twin.id, twin.result()) == (type(job), job.id, job.result())
 
 
 def test_cancel_takes_only_a_waiting_job_and_kill_a_running_one(executor, gate):

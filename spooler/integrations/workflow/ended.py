@@ -8,6 +8,7 @@ from typing import Any
 
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.job import Job
+from spooler.client.spool import pickle_by_id
 from spooler.client.spool_client import SpoolClient
 from spooler.client.sweep import Sweep, Task
 from spooler.executor.injob import job_folder
@@ -66,3 +67,6 @@ class EndedSweep(EndedJob, Sweep):
 
     def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
         return (task.result() for task in self._tasks)
+
+
+pickle_by_id(EndedJob, EndedTask, EndedSweep)
