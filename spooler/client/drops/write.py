@@ -95,10 +95,7 @@ def with_absolute_paths(options: Options) -> Options:
     python = options.python and os.path.expanduser(options.python)
     if python and ("/" in python or os.path.exists(python)):
         python = os.path.abspath(python)
-    dask = options.dask
-    if dask and is_scheduler_file(dask):
-        dask = os.path.abspath(os.path.expanduser(dask))
-    return options._replace(cwd=cwd, python=python, dask=dask)
+    return options._replace(cwd=cwd, python=python)
 
 
 def _name_of(command: tuple[str, ...] | str) -> str:
@@ -138,12 +135,14 @@ def commit_drop(
     if options.each:
         durable.create(folder.each, _read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
+    options, relay_python = _prepare_for_backend(options)
+    python = python or relay_python or _python_on_path()
     given = options._replace(env={}).spelled()
     unfit = {key: value for key, value in given.items() if not _fits_toml(json.dumps(value, ensure_ascii=False))}
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
     durable.create(folder.manifest, manifest.encode(), synced=False)
     private = Environment.of(environment, options.env)
-    sent = Submission(private.digest, _umask(), python or _python_for(options), parse_options(unfit), script, pool)
+    sent = Submission(private.digest, _umask(), python, parse_options(unfit), script, pool)
     if is_one_of_many:
         SharedFile(private.data, private.digest).put(folder.environment, 0o400)
         SharedFile.of(sent.encode()).put(folder.submission, 0o444)
@@ -178,12 +177,22 @@ def _fits_toml(text: str) -> bool:
     return len(text) <= _LONG and is_unicode(text)
 
 
-def _python_for(options: Options) -> str:
-    if options.dask:  # only the relay runs here
-        from importlib.util import find_spec
+def _prepare_for_backend(options: Options) -> tuple[Options, str | None]:
+    """Adapts the options of a job that runs on a Dask cluster, and returns them with an interpreter for its relay.
 
-        if find_spec("distributed"):
-            return sys.executable
+    The path of a scheduler file is made absolute. Only the relay runs on this machine, and it needs ``distributed``,
+    so this interpreter is offered if it has that package. Any other job gets its options back, and no interpreter.
+    """
+    if not options.dask:
+        return options, None
+    from importlib.util import find_spec  # other submits do not pay for the import
+
+    if is_scheduler_file(options.dask):
+        options = options._replace(dask=os.path.abspath(os.path.expanduser(options.dask)))
+    return options, sys.executable if find_spec("distributed") else None
+
+
+def _python_on_path() -> str:
     on_path = (os.path.join(folder, name) for name in ("python", "python3") for folder in os.get_exec_path())
     return next((path for path in on_path if os.access(path, os.X_OK) and os.path.isfile(path)), sys.executable)
 
