@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from spooler.client import endings
-from spooler.client.batching import UNASKED
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.spool_client import SpoolClient
@@ -31,13 +30,13 @@ class Job(Future[_T]):
 
     _wants_only_end = False
 
-    def __init__(self, client: SpoolClient, status: Status) -> None:
+    def __init__(self, client: SpoolClient, status: Status, is_deferred: bool = False) -> None:
         super().__init__()
         self._client = client
         self._status = status
         self._outcome: Outcome | None = None
         self._is_over = False
-        self._must_ask_for_id = status.reason_code == UNASKED
+        self._must_ask_for_id = is_deferred
         self._updated = threading.Condition()
         self._loading = threading.Lock()
         if status.state.is_final:

@@ -216,7 +216,8 @@ class Spool(futures.Executor):
         def submit_to_spool() -> Job[Any]:
             if options.is_sweep or (call and call.axes):
                 return self._future(self._client.submitted(drop()), is_sweep=True)
-            return self._future(self._batcher.submitted(drop(), options), is_sweep=False)
+            status, is_deferred = self._batcher.submitted(drop(), options)
+            return Job(self._client, status, is_deferred)
 
         with self._submitting():
             job = SubmitHook.current.submit(self._client, options, call, submit_to_spool)

@@ -19,6 +19,7 @@ from harness import until
 from spooler.client.drops.function import Call, drop_call
 from spooler.daemon.inbox.completeness import check_drop
 from spooler.model.options import Options
+from spooler.model.states import ReasonCode
 
 
 def test_futures_work_with_wait_as_completed_callbacks_and_asyncio(executor, gate):
@@ -260,6 +261,16 @@ def test_burst_of_submits_keeps_its_order_and_each_job_has_an_id_when_asked(spoo
     assert all(job.cancel() for job in jobs[2:])
     spool.ask("resume")
     assert [job.result() for job in jobs[:2]] == [0, 1]
+
+
+def test_job_whose_acceptance_was_deferred_shows_the_daemons_own_status(spool, executor):
+    spool.ask("pause", reason="")
+    jobs = (executor.submit(abs, -1) for _ in range(200))
+    deferred = next(job for job in jobs if job._must_ask_for_id)
+    status = deferred.status()
+    assert (status["id"], status["state"]) == (deferred.id, "queued")
+    assert status["reason_code"] in list(ReasonCode)
+    executor.shutdown(cancel_futures=True)
 
 
 def test_refusal_in_a_burst_reaches_the_submitter(idle):
