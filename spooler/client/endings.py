@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from spooler.client.output import EVIDENCE_BYTES, EVIDENCE_LINES, check_is_own, evidence, folder_of
+from spooler.client.output import EVIDENCE_BYTES, EVIDENCE_LINES, check_is_own, evidence, folder_of, state_in_words
 from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
@@ -56,7 +56,7 @@ def as_plain(job: Status) -> dict[str, Any]:
 
 def outcome_of(client: SpoolClient, job: Status) -> Outcome:
     if job.state is State.CANCELLED:
-        return False, CancelledError(f"job {job.key} is cancelled: {job.reason}")
+        return False, CancelledError(f"job {job.key} {state_in_words(job)}")
     try:
         check_is_own(client, job)
         if job.state is State.COMPLETED and job.kind != "function":
@@ -106,7 +106,7 @@ def _failure(client: SpoolClient, job: Status) -> JobFailed:
     folder = client.folder(job)
     stderr = results.text_of(str(folder.path), job.attempt, folder.stderr.name, last=EVIDENCE_BYTES)
     lines = stderr.splitlines()[-EVIDENCE_LINES:]
-    summary = printable(f"job {job.key} ({job.name}) ended {job.state}: {job.reason}")
+    summary = printable(f"job {job.key} ({job.name}) {state_in_words(job)}")
     error = _ERRORS.get(job.state, JobFailed)("\n".join([summary, *evidence("its stderr", lines)]))
     error.status, error.stderr = as_plain(job), "\n".join(lines)
     return error

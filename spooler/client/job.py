@@ -144,7 +144,9 @@ class Job(Future[_T]):
         try:
             self._await_end(timeout)
         except TimeoutError:
-            raise TimeoutError(f"job {self._known_id()} is still {self._status.state}, and goes on") from None
+            raise TimeoutError(
+                f"job {self._known_id()} is still {self._status.state}; only this wait has timed out"
+            ) from None
         if self.cancelled():
             raise endings.outcome_of(self._client, self._status)[1]
         with self._loading:

@@ -1,6 +1,7 @@
 """A job's logs and its result."""
 
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 
@@ -9,9 +10,10 @@ from spooler.executor.system import log_rotation
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.text import printable
-from spooler.model.units import format_size
+from spooler.model.units import format_duration, format_size
 
 STDOUT, STDERR = 1, 2
 EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
@@ -85,6 +87,26 @@ def tails(client: SpoolClient, status: Status, most: int) -> Iterator[tuple[str,
         end = _piece(client, status, file, status.attempt, 1 << 60)[2]
         if data := _piece(client, status, file, status.attempt, max(0, end - most))[1]:
             yield file, data.decode(errors="replace").removesuffix("\n")
+
+
+def state_in_words(job: Status) -> str:
+    """Returns the words that follow a job's name in a sentence: its state, and the reason if that adds anything.
+
+    A reason may begin by repeating the state, as "cancelled before it started" does. The two are then merged.
+    """
+    predicate = job.state.predicate
+    if job.reason == job.state:
+        return predicate
+    if job.state is State.TIMEOUT and job.reason_code == ReasonCode.TIME and job.request.time:
+        return f"reached its time limit of {format_duration(job.request.time)}"
+    if job.state is State.RUNNING and job.reason_code == ReasonCode.STOPPING:
+        return "is being stopped"
+    if job.state is State.OUT_OF_MEMORY and job.reason_code == ReasonCode.MACHINE_MEM:
+        return f"was {job.reason}"  # "killed when the machine ran out of memory"
+    verb = predicate.removeprefix("is ").removeprefix("was ")
+    if repeated := re.match(rf"{verb}\b", job.reason):
+        return predicate + job.reason[repeated.end() :]
+    return f"{predicate}: {job.reason}"
 
 
 def evidence(log: str, lines: Sequence[str]) -> list[str]:

@@ -108,7 +108,7 @@ class Spool(futures.Executor):
                 lambda: drop_command(self._client.layout, self._options, self._pool), self._options
             )
         if self._options.chunksize:
-            raise SpoolError("chunksize is for map and sweep")
+            raise SpoolError("chunksize is for map and sweep; submit makes a single call")
         return self._call(self._options, Call(self._checked(fn), args, kwargs))
 
     def sweep(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sweep:

@@ -51,7 +51,7 @@ class SpoolClient:
         if not (status := self.accepted(ticket)).id:
             self.warn(f"the job is safe in the inbox, but not accepted yet: {status.reason}")
         if status.state is State.REJECTED:
-            raise SpoolError(f"job {status.id} is rejected: {status.reason}")
+            raise SpoolError(f"job {status.id} {status.state.predicate}: {status.reason}")
         for note in status.notes:
             self.warn(note)
         return status

@@ -77,7 +77,7 @@ class Sweep(Job[list[Pair]]):
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
         for task, given, is_chunk in _with_inputs(self._client, self._status, self._client.tasks(self._status)):
             if not task.state.is_final:
-                raise SpoolError(f"job {task.id} is being retried; wait for it anew with spool.job({task.id})")
+                raise SpoolError(f"job {task.id} is being retried; wait for it again with spool.job({task.id})")
             yield from zip(given, _outcomes(self._client, task, len(given) if is_chunk else None), strict=True)
 
     def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:

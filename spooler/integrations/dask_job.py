@@ -11,7 +11,7 @@ from typing import Any
 
 from spooler.client.drops.write import drop_script
 from spooler.client.job import Job
-from spooler.client.output import EVIDENCE_BYTES, evidence, tails
+from spooler.client.output import EVIDENCE_BYTES, evidence, state_in_words, tails
 from spooler.client.spool_client import POLL, SpoolClient
 from spooler.client.subscriber import log
 from spooler.model.errors import SpoolError, explain, quote
@@ -116,7 +116,7 @@ class WorkerJob(dask_jobqueue.core.Job):
             lines = [line for _, text in tails(self._client, status, EVIDENCE_BYTES) for line in text.splitlines()]
         except (SpoolError, OSError) as error:
             return f"job {self.job_id} has ended: {explain(error)}"
-        summary = printable(f"job {status.key} ended {status.state}: {status.reason}")
+        summary = printable(f"job {status.key} {state_in_words(status)}")
         return "\n".join([summary, *evidence("its log", lines)])
 
     def fail(self, what: str) -> None:

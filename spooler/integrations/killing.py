@@ -19,5 +19,5 @@ def kill_all(jobs: Sequence[Job[Any]], warn: Callable[[str], None]) -> list[Job[
             left.append(str(job.id))
             cause = error
     if left:
-        warn(f"some jobs could not be killed ({cause}): spoolctl kill {' '.join(left)}")
+        warn(f"some jobs could not be killed ({cause}); run spoolctl kill {' '.join(left)}")
     return killed

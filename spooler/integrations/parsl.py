@@ -91,7 +91,7 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
         except Exception as error:
             future.set_exception(error)
         except BaseException as error:  # Parsl would let it through, and leave the app's future waiting for ever
-            failure = AppException(f"job {job.id} ended with {summary(error)}")
+            failure = AppException(f"job {job.id} raised {summary(error)}")
             failure.__cause__ = error
             future.set_exception(failure)
         else:

@@ -72,7 +72,7 @@ def test_bad_submit_is_one_line_and_drops_nothing(idle, words, message):
 
 def test_rejected_submit_prints_no_id(spool):
     done = spool.ctl("submit", "--cpus", 3, "--", "true", code=1)
-    assert (done.stdout, done.stderr) == ("", "spoolctl: job 1 is rejected: asks for 3 CPUs, and the spool has 2\n")
+    assert (done.stdout, done.stderr) == ("", "spoolctl: job 1 was rejected: asks for 3 CPUs, and the spool has 2\n")
 
 
 def test_submits_at_the_same_moment_start_one_daemon_and_get_ids_of_their_own(idle):

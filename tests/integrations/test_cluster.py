@@ -62,7 +62,7 @@ def test_workers_are_jobs_that_scale_up_and_down_keep_their_results_and_raise_wh
     cluster.scale(1)
     until(lambda: live(spool) == ["running"])
     assert client.gather(kept) == addresses
-    with pytest.raises(SpoolError, match=r"is gone: job . ended failed: exit code 4"):
+    with pytest.raises(SpoolError, match=r"is gone: job . failed: exit code 4"):
         client.submit(os._exit, 4).result()
 
 
@@ -104,20 +104,20 @@ def test_adapt_waits_its_turn_with_one_whole_job_that_admits_no_stranger_and_the
 def test_worker_that_is_rejected_raises_and_is_not_submitted_for_ever(spool, connect):
     cluster, client = connect(gpus=99, security=False)
     cluster.adapt(minimum_jobs=1, maximum_jobs=1, interval="20ms")
-    with pytest.raises(SpoolError, match=r"cannot start: job 1 is rejected: .*99"):
+    with pytest.raises(SpoolError, match=r"cannot start: job 1 was rejected: .*99"):
         client.submit(sum, client.map(abs, range(20))).result()
-    with pytest.raises(SpoolError, match="job 1 is rejected"):
+    with pytest.raises(SpoolError, match="job 1 was rejected"):
         client.wait_for_workers(1)
     assert len(spool.jobs()) == 1
 
 
 def test_worker_that_ends_before_it_connects_raises_with_its_log_and_scale_replaces_it(spool, connect):
     cluster, client = connect(n_workers=1, security=False, job_script_prologue=["ls gone; exit"], log_directory="logs")
-    with pytest.raises(SpoolError, match=r"(?s)did not start: job 1 ended failed: exit code 2.*ls: .*gone"):
+    with pytest.raises(SpoolError, match=r"(?s)did not start: job 1 failed: exit code 2.*ls: .*gone"):
         client.wait_for_workers(1)
     (spool.scratch / "gone").touch()
     cluster.scale(1)
-    with pytest.raises(SpoolError, match="did not start: job 2 ended completed"):
+    with pytest.raises(SpoolError, match="did not start: job 2 completed"):
         client.submit(abs, -1).result()
 
 

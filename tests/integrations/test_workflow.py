@@ -101,8 +101,8 @@ def test_failed_step_is_named_with_its_log_and_the_output_stays_as_it_was(idle, 
     """
     (out := idle.scratch / "out").write_text("earlier")
     done = run(flow(idle, source), "-o", out, "--debug", code=1)
-    assert re.search(r"step \S*2 \(divide\) ended failed: ZeroDivisionError", done.stderr)
-    assert re.search(r"step \S*3 \(abs\) is cancelled", done.stderr)
+    assert re.search(r"step \S*2 \(divide\) failed: ZeroDivisionError", done.stderr)
+    assert re.search(r"step \S*3 \(abs\) was cancelled", done.stderr)
     assert "Traceback" in done.stderr
     assert out.read_text() == "earlier"
     if run.is_inline:

@@ -39,7 +39,7 @@ def kill(
     deadline = time.monotonic() + _KILL_REPORT_AFTER
     for job in targets:
         if job.state.is_final:
-            warn(f"{plain.label(job)} had already ended: {job.state}")
+            warn(f"{plain.label(job)} had already ended: it {job.state.predicate}")
         else:
             print(plain.outcome(client.wait(client.refresh(job), deadline - time.monotonic())))
 
@@ -55,7 +55,7 @@ def hold(context: typer.Context, jobs: Jobs) -> None:
 def release(context: typer.Context, jobs: Jobs) -> None:
     """Let held jobs start, in their old place in the queue."""
     for job in client_of(context).send(api.Release(jobs=jobs)).jobs:
-        print(f"{plain.label(job)} is released")
+        print(f"{plain.label(job)} was released")
 
 
 @app.command()
@@ -80,7 +80,7 @@ def retry(
     for job in answer.left_out:
         warn(f"not retried: {job.reason}")
     if not answer.jobs and not answer.left_out:
-        warn("no failed job to retry")
+        warn("there is no failed job to retry")
 
 
 @app.command()

@@ -70,7 +70,7 @@ def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: 
     if more:
         print(f"and {more} more that wait; --all shows them")
     if not is_whole and sum(job.state.is_final for job in found) >= RECENT:
-        print(f"of the finished jobs, these are the newest {RECENT}; see --all, or --state failed")
+        print(f"only the newest {RECENT} finished jobs are shown; see --all, or --state failed")
     for line in client.notices():
         print(printable(line))
 
@@ -124,6 +124,7 @@ def result(
 ) -> None:
     """Print a function's value, a command's stdout or a sweep's table. Exit 0 only if the job completed."""
     from spooler.cli.views import export
+    from spooler.cli.views.advice import retry_advice
     from spooler.client.result_rows import rows_of
 
     if as_csv + as_json + raw > 1:
@@ -151,7 +152,7 @@ def result(
     sys.stdout.flush()
     if found.state is not State.COMPLETED:
         see = f"; see spoolctl {'status' if found.tasks else 'logs'} {found.key}"
-        raise SpoolError(plain.outcome(found) + (see if found.started else ""))
+        raise SpoolError(plain.outcome(found) + (retry_advice(client, found) or (see if found.started else "")))
     if unread := next((row for row in rows if row.error), None):
         raise SpoolError(f"{plain.label(unread.job)}: {unread.error}")
 
@@ -159,6 +160,8 @@ def result(
 @app.command()
 def wait(context: typer.Context, jobs: Jobs) -> None:
     """Wait for jobs to end. Exit 0 only if all completed."""
+    from spooler.cli.views.advice import retry_advice
+
     client = client_of(context)
     found, unsuccessful = client.find(jobs), False
     if is_in_foreground(sys.stderr):
@@ -167,7 +170,7 @@ def wait(context: typer.Context, jobs: Jobs) -> None:
         found = wait_with_progress(client, found)
     for job in found:
         if (ended := client.wait(job)).state is not State.COMPLETED:
-            warn(plain.outcome(ended))
+            warn(plain.outcome(ended) + retry_advice(client, ended))
             unsuccessful = True
     raise typer.Exit(int(unsuccessful))
 

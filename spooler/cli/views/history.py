@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from spooler.client.attempts import JobHistory
+from spooler.client.output import state_in_words
 from spooler.model.events import Event
 from spooler.model.history import HistoryEntry
 from spooler.model.states import State
-from spooler.model.status import seconds_of
+from spooler.model.status import Request, Status, seconds_of
 from spooler.model.units import format_duration, format_size, plural
 
 _MOST_SHOWN = 10
@@ -30,11 +31,18 @@ def rows(history: JobHistory, attempt_number: int) -> Iterator[tuple[str, str]]:
         if len(attempts) > _MOST_SHOWN:
             yield "attempts", f"these are the last {_MOST_SHOWN}; --json has them all"
         for attempt in attempts[-_MOST_SHOWN:]:
-            reason = "" if attempt.reason == attempt.state else f" ({attempt.reason})"
-            yield f"attempt {attempt.attempt}", f"{State(attempt.state).predicate}{reason}; {_use([attempt])}"
+            yield f"attempt {attempt.attempt}", f"{_outcome(attempt)}; {_use([attempt])}"
         yield "total", f"{plural(len(attempts), 'attempt')}; {_use(attempts)}"
     for action in history.actions[-_MOST_SHOWN:]:
         yield _VERBS.get(action.event, action.event), f"by {action.by} at {local_time(action.time)}"
+
+
+def _outcome(attempt: HistoryEntry) -> str:
+    """Returns how an attempt ended or what it is doing, with the reason in brackets unless that repeats the state."""
+    state = State(attempt.state)
+    job = Status(0, "", "", state, attempt.reason, attempt.reason_code, request=Request(time=attempt.time_limit))
+    words, _, detail = state_in_words(job).partition(": ")
+    return f"{words} ({detail})" if detail else words
 
 
 def _use(attempts: Sequence[HistoryEntry]) -> str:

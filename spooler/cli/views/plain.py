@@ -6,6 +6,7 @@ from pathlib import Path
 
 from spooler.cli.views import history
 from spooler.client.attempts import JobHistory
+from spooler.client.output import state_in_words
 from spooler.model import api
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
@@ -21,8 +22,7 @@ def label(status: Status) -> str:
 
 def outcome(status: Status) -> str:
     """What the job is doing or how it ended, in a sentence."""
-    reason = "" if status.reason == status.state else f": {printable(status.reason)}"
-    return f"{label(status)} is {status.state}{reason}"
+    return f"{label(status)} {printable(state_in_words(status))}"
 
 
 def ended_tasks(sweep: Status) -> int:
@@ -85,6 +85,7 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
     """``failed`` are some of a sweep's tasks."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
     has_retries = (job.attempt > 1 or job.retries_left) and not job.tasks
+    retries = "retry" if job.retries_left == 1 else "retries"
     rows = [
         ("id", job.id and job.key),
         ("name", job.name),
@@ -92,10 +93,10 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
         ("state", job.state),
         ("reason", job.reason),
         ("tasks", job.tasks and progress(job) + (f"; at most {job.at_once} at once" if job.at_once else "")),
-        *((str(task.key), f"{task.state}: {task.reason}") for task in failed),
+        *((str(task.key), state_in_words(task)) for task in failed),
         ("command", command),
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
-        ("attempt", has_retries and f"{job.attempt}, with {job.retries_left} more allowed"),
+        ("attempt", has_retries and f"{job.attempt}, with {job.retries_left or 'no'} automatic {retries} left"),
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),

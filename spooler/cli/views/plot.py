@@ -40,7 +40,7 @@ def plot(client: SpoolClient, jobs: Sequence[Status], wanted: Sequence[str], log
     runs = [run for job in jobs for run in _runs(client, job)]
     if not (names := list(dict.fromkeys(name for run in runs for name in run.columns))):
         whose = plain.label(jobs[0]) if len(jobs) == 1 else "these jobs"
-        raise SpoolError(f"no numbers in a metrics.csv of {whose}; a job logs them with spooler.current.log_metrics")
+        raise SpoolError(f"no metrics were logged by {whose}; a job logs them with spooler.current.log_metrics")
     if unknown := [name for name in wanted if name not in names]:
         raise SpoolError(f"there is no metric {quote(unknown[0])}; {suggest(unknown[0], names)}")
     chosen = wanted or ["loss" if "loss" in names else names[0]]
@@ -65,7 +65,7 @@ def _runs(client: SpoolClient, job: Status) -> Iterator[_Run]:
             inputs = " ".join(f"{name}={value}" for name, value in row.inputs.items())
             yield _Run(printable(f"{row.job.key} {inputs or job.name}"), metrics.read(path))
     if max(found, len(parts)) > _MOST_CURVES:
-        warn(f"only the first {_MOST_CURVES} of {plain.label(job)} are drawn; name others as ID.TASK")
+        warn(f"only the first {_MOST_CURVES} curves of {plain.label(job)} are drawn; name others as ID.TASK")
 
 
 def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from spooler.cli.terminal import warn
 from spooler.client.endings import JobFailed
 from spooler.client.job import Job
-from spooler.client.output import EVIDENCE_BYTES, evidence, tails
+from spooler.client.output import EVIDENCE_BYTES, evidence, state_in_words, tails
 from spooler.client.sweep import Sweep
 from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.workflow import files, inline
@@ -75,14 +75,14 @@ def _check_inputs(workflow: Any, values: Mapping[str, Any]) -> None:
 def _trace(step: Job[Any]) -> None:
     label = f"step {step.id} ({step._status.name})"
     if not isinstance(step, EndedJob):
-        warn(f"{label} is submitted")
-    step.add_done_callback(lambda _: warn(f"{label} is {step._status.state}"))
+        warn(f"{label} was submitted")
+    step.add_done_callback(lambda _: warn(f"{label} {step._status.state.predicate}"))
 
 
 def _report_failed_steps(steps: list[Job[Any]]) -> bool:
     failed = [(step, status) for step in steps if (status := _failure_of(step))]
     for step, status in failed[:_MOST_SHOWN]:
-        warn(f"step {status.key if status.id else step.id} ({status.name}) ended {status.state}: {status.reason}")
+        warn(f"step {status.key if status.id else step.id} ({status.name}) {state_in_words(status)}")
         if isinstance(step, EndedJob):
             _show_traceback(step._ending[1])
         else:

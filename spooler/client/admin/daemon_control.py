@@ -121,7 +121,7 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[tuple[str, str
     try:
         return send(layout, api.Doctor()).rows
     except DaemonDown as down:
-        warn(f"{down}; this is what one would find if it were started here")
+        warn(f"{down}; this is what a daemon would find if it were started from here")
         command = _command(layout, "spooler.daemon.doctor")
         if not (printed := subprocess.run(command, stdout=subprocess.PIPE).stdout):
             raise SpoolError("the check ended with no answer; run spoolctl start, and ask again") from None

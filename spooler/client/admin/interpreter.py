@@ -10,7 +10,7 @@ import spooler
 from spooler.model.errors import SpoolError
 
 _ADVICE = (
-    "install one that serves: sudo sh -c 'umask 022 && /usr/bin/python3 -m venv /opt/spooler"
+    "install Spooler where it can: sudo sh -c 'umask 022 && /usr/bin/python3 -m venv /opt/spooler"
     " && /opt/spooler/bin/pip install PATH_TO_THE_CLONE && /opt/spooler/bin/spoolctl install'"
 )
 

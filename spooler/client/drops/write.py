@@ -46,7 +46,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
 
     names = JobFolder(Path())
     if script.name in (names.manifest.name, names.submission.name, names.environment.name, names.each.name):
-        raise SpoolError(f"a script cannot be called {script.name}")
+        raise SpoolError(f"a script cannot be called {script.name}, since the spool uses that name; rename it")
     header = read_script(script, options)
     options, environment = with_absolute_paths(header.options), own_environment()
     if not header.interpreter or "python" in header.interpreter[0]:  # the copy must still find the modules beside it
@@ -85,7 +85,7 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
 def with_absolute_paths(options: Options) -> Options:
     if options.files:
         raise SpoolError(
-            "files is for folders that are copied into the inbox; a submitted job reads its files in place"
+            "the option files is for folders that are copied into the inbox; a submitted job reads its files in place"
         )
     try:
         here = os.getcwd()

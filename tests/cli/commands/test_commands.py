@@ -79,7 +79,7 @@ def test_result(spool):
     spool.call(divmod, 7, 0)
     spool.run("job.sh", "echo so far; exit 2")
     assert spool.ctl("result", 1).stdout == "(3, 1)\n"
-    assert "job 2 (call) is failed: ZeroDivisionError" in spool.ctl("result", 2, code=1).stderr
+    assert "job 2 (call) failed: ZeroDivisionError" in spool.ctl("result", 2, code=1).stderr
     assert spool.ctl("result", 3, code=1).stdout == "so far\n"
 
 
@@ -101,7 +101,7 @@ def test_result_of_another_user_is_never_unpickled(spool):
 def test_wait_exits_0_only_if_all_completed(spool):
     spool.drop("good.sh", "true")
     spool.drop("bad.sh", "exit 7")
-    assert spool.ctl("wait", "bad.sh", "good.sh", code=1).stderr == "spoolctl: job 2 (bad.sh) is failed: exit code 7\n"
+    assert spool.ctl("wait", "bad.sh", "good.sh", code=1).stderr == "spoolctl: job 2 (bad.sh) failed: exit code 7\n"
     assert spool.ctl("wait", "good.sh").stderr == ""
 
 
@@ -112,7 +112,7 @@ def test_wait_rides_out_a_restart_and_keeps_to_its_job(spool, gate):
     assert "is not running" in waiter.stderr.readline()
     spool.start().run("job.sh", "true")
     gate.open()
-    assert "job 1 (job.sh) is failed: exit code 5" in waiter.communicate()[1]
+    assert "job 1 (job.sh) failed: exit code 5" in waiter.communicate()[1]
 
 
 def test_wait_for_a_drop_that_is_removed_does_not_take_the_earlier_job_for_it(spool):
@@ -134,7 +134,7 @@ def test_kill_needs_one_clear_target_and_then_cancels(spool):
     assert "there is no job 9" in spool.ctl("kill", 1, 9, code=1).stderr
     assert '--grace "soon" is not a duration' in spool.ctl("kill", "--grace", "soon", 1, code=1).stderr
     assert [job["state"] for job in spool.jobs()] == ["running", "running", "queued"]
-    assert spool.ctl("kill", 3).stdout == "job 3 (twin) is cancelled: cancelled before it started\n"
+    assert spool.ctl("kill", 3).stdout == "job 3 (twin) was cancelled before it started\n"
     spool.ctl("kill", 1, 2)
     assert [spool.final(job)["state"] for job in (1, 2)] == ["cancelled"] * 2
     assert "had already ended" in spool.ctl("kill", 1).stderr
@@ -142,7 +142,7 @@ def test_kill_needs_one_clear_target_and_then_cancels(spool):
 
 def test_kill_of_an_incomplete_drop_keeps_its_files(spool):
     write(spool.inbox / "half", {"function": "x"})
-    assert "is cancelled" in spool.ctl("kill", "half").stdout
+    assert "was cancelled before it was accepted" in spool.ctl("kill", "half").stdout
     assert (spool.outbox / "half/function").read_text() == "x"
 
 
@@ -170,7 +170,7 @@ def test_demo_runs_and_stops_its_daemon(idle):
     shutil.copytree(REPOSITORY / "spool/examples", idle.root / "examples")
     env = idle.env | {"PATH": f"{os.path.dirname(SPOOLCTL)}:{os.environ['PATH']}"}
     shown = subprocess.check_output(["sh", idle.root / "examples/demo.sh"], env=env, text=True)
-    for text in ("[('a', 3), ('drop', 2)]", "Hello from job", "is failed: exit code 7", "has stopped"):
+    for text in ("[('a', 3), ('drop', 2)]", "Hello from job", ") failed: exit code 7", "has stopped"):
         assert text in shown
     assert not idle.pid()
 

@@ -64,7 +64,7 @@ def test_wait_shows_progress_and_the_time_left(spool, gate):
     with Terminal(spool, "wait", job) as terminal:
         terminal.shows("━", "2/1000, about ", " left")
         spool.kill(job, grace=0)
-        assert terminal.ended().endswith("is cancelled")
+        assert terminal.ended().endswith("was cancelled")
         assert terminal.process.returncode == 1
 
 

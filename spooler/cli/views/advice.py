@@ -1,0 +1,57 @@
+"""Tells the user how to go on with a job that ran out of time or memory."""
+
+import contextlib
+
+from spooler.client.spool_client import SpoolClient
+from spooler.model import api
+from spooler.model.errors import SpoolError
+from spooler.model.states import FAILURES, ReasonCode, State
+from spooler.model.status import Status
+from spooler.model.units import format_duration, format_size, parse_size
+
+
+def retry_advice(client: SpoolClient, job: Status) -> str:
+    """Returns the way out, to be appended to the message about a job's end, or "" if there is none to offer.
+
+    The advice is to double the limit, or to raise it as far as the spool allows. A sweep gets it only if all of its
+    failed tasks ran into the same limit.
+    """
+    failures = FAILURES.intersection(job.tasks or [job.state])
+    if job.state not in FAILURES or failures not in ({State.TIMEOUT}, {State.OUT_OF_MEMORY}):
+        return ""
+    if client.is_anothers(job) or not client.folder(job).path.is_dir():  # a job that was cleaned cannot be retried
+        return ""
+    retry = f"spoolctl retry {job.key}{' --failed' if job.tasks else ''}"
+    subject, request = "those that failed" if job.tasks else "it", job.request
+    if State.TIMEOUT in failures:
+        time = min([2 * (request.time or 0), *_ceilings(client, job)[0]])
+        if time <= (request.time or 0):
+            return "; the spool allows no longer limit"
+        return f"; continue {subject} with `{retry} --time {format_duration(time)}`"
+    failed = next(iter(client.some_tasks(job, failures, 1)), job) if job.tasks else job
+    if failed.reason_code == ReasonCode.GPU_MEM:  # retry cannot change this limit
+        return "; submit it again with a larger --gpu-mem"
+    if failed.reason_code == ReasonCode.MACHINE_MEM or not request.mem:
+        return f"; run {subject} again with `{retry}` when more memory is free"
+    mem = min([2 * request.mem, *_ceilings(client, job)[1]])
+    if mem <= request.mem:
+        return "; the spool allows no more memory"
+    size = format_size(mem)
+    if parse_size(size) > mem:  # rounding up could exceed what the spool allows
+        size = f"{mem >> 20}M"
+    return f"; run {subject} again with `{retry} --mem {size}`"
+
+
+def _ceilings(client: SpoolClient, job: Status) -> tuple[list[float], list[int]]:
+    """Returns the bounds that the spool puts on the job's time and on its memory, as far as a client can learn them."""
+    from spooler.model.settings import read_settings  # a wait that succeeds does not pay for the import
+
+    times: list[float | None] = []
+    sizes: list[int | None] = []
+    with contextlib.suppress(SpoolError, OSError):
+        limits = read_settings(client.layout.settings).limits_of(job.user)
+        times, sizes = [limits.max_time], [limits.max_mem, limits.mem]
+    if not job.dask:
+        with contextlib.suppress(SpoolError):
+            sizes.append(client.send(api.Load()).mem[1])
+    return list(filter(None, times)), list(filter(None, sizes))
