@@ -135,14 +135,13 @@ def commit_drop(
     if options.each:
         durable.create(folder.each, _read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
-    options, relay_python = _prepare_for_backend(options)
-    python = python or relay_python or _python_on_path()
+    options, python = _prepare_for_backend(options, python)
     given = options._replace(env={}).spelled()
     unfit = {key: value for key, value in given.items() if not _fits_toml(json.dumps(value, ensure_ascii=False))}
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
     durable.create(folder.manifest, manifest.encode(), synced=False)
     private = Environment.of(environment, options.env)
-    sent = Submission(private.digest, _umask(), python, parse_options(unfit), script, pool)
+    sent = Submission(private.digest, _umask(), python or _python_on_path(), parse_options(unfit), script, pool)
     if is_one_of_many:
         SharedFile(private.data, private.digest).put(folder.environment, 0o400)
         SharedFile.of(sent.encode()).put(folder.submission, 0o444)
@@ -177,19 +176,19 @@ def _fits_toml(text: str) -> bool:
     return len(text) <= _LONG and is_unicode(text)
 
 
-def _prepare_for_backend(options: Options) -> tuple[Options, str | None]:
+def _prepare_for_backend(options: Options, python: str | None) -> tuple[Options, str | None]:
     """Adapts the options of a job that runs on a Dask cluster, and returns them with an interpreter for its relay.
 
     The path of a scheduler file is made absolute. Only the relay runs on this machine, and it needs ``distributed``,
-    so this interpreter is offered if it has that package. Any other job gets its options back, and no interpreter.
+    so unless ``python`` names one, this interpreter is chosen if it has that package. Other jobs are left alone.
     """
     if not options.dask:
-        return options, None
+        return options, python
     from importlib.util import find_spec  # other submits do not pay for the import
 
     if is_scheduler_file(options.dask):
         options = options._replace(dask=os.path.abspath(os.path.expanduser(options.dask)))
-    return options, sys.executable if find_spec("distributed") else None
+    return options, python or (sys.executable if find_spec("distributed") else None)
 
 
 def _python_on_path() -> str:
