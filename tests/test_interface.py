@@ -13,10 +13,13 @@ import typer
 
 import spooler
 from spooler.cli.commands import app
+from spooler.cli.commands.inspection import status_json
 from spooler.cli.commands.workflow import Scheduler
 from spooler.cli.submit import FLAGS
+from spooler.client.attempts import JobHistory
 from spooler.client.sweep import Task
 from spooler.model import settings
+from spooler.model.history import HistoryEntry
 from spooler.model.options import OPTIONS
 from spooler.model.states import State
 from spooler.model.status import Request, Status
@@ -108,6 +111,14 @@ def status_fields():
     return [key if key in always else f"{key} (where it is set)" for key in keys(most.to_json())]
 
 
+def attempt_fields():
+    """What ``status JOB --json`` adds to a status."""
+    job = Status(1, "name", "user", State.RUNNING, "reason", "code", started="2027-01-05T08:00:00.000Z")
+    shown = status_json(job, JobHistory([HistoryEntry.of_attempt(job)], []))
+    (added,) = shown.keys() - job.to_json().keys()
+    return [added, *(f"{added}[].{key}" for key in keys(shown[added][0]))]
+
+
 SECTIONS = {
     "python": python,
     "current": lambda: names(spooler.current),
@@ -117,6 +128,7 @@ SECTIONS = {
     "options": lambda: OPTIONS,
     "settings": setting_keys,
     "status": status_fields,
+    "status JOB --json": attempt_fields,
     "states": lambda: [f"{state} (final)" if state.is_final else str(state) for state in State],
 }
 

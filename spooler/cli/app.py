@@ -2,21 +2,73 @@
 
 import inspect
 import os
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from spooler import __version__
 from spooler.cli import completion
-from spooler.cli.submit import FLAGS
+from spooler.cli.submit import EXAMPLES, FLAGS
 from spooler.cli.terminal import warn
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
 
+COMMAND_GROUPS = {
+    "Run jobs": ("submit", "workflow"),
+    "Look at jobs": ("status", "logs", "result", "wait", "top", "plot"),
+    "Change jobs": ("kill", "hold", "release", "retry", "clean"),
+    "Run the spool": ("start", "stop", "pause", "resume", "doctor", "daemon", "install"),
+}
+"""Every command, under its heading and in its order in ``spoolctl --help``. Add a new command here too."""
+
+_EXAMPLES = """\
+spoolctl submit --name train --mem 1G --time 2h -- python train.py
+spoolctl status          # the queue
+spoolctl logs -f train   # follow the job's output until it ends
+spoolctl submit --help   # a command's own options and examples"""
+
+
+def _write_examples(examples: str | None, formatter: Any) -> None:
+    """Writes the examples line by line, since typer would wrap them as it does a paragraph."""
+    if examples:
+        with formatter.section("Examples"):
+            formatter.write("".join(f"  {line}\n" for line in examples.split("\n")))
+
+
+class Command(TyperCommand):
+    """A command whose help ends with examples, which it keeps in typer's ``epilog``."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_examples(self.epilog, formatter)
+
+
+class _Spoolctl(TyperGroup):
+    """The top-level command, whose help lists the others in groups.
+
+    typer can group commands only in its rich help, which is off because rich is slow to import.
+    """
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [name for names in COMMAND_GROUPS.values() for name in names]
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Shows the whole first paragraph of each command's help, where typer would cut it to one line."""
+        width = max(map(len, self.commands))
+        for heading, names in COMMAND_GROUPS.items():
+            rows = [(name.ljust(width), (self.commands[name].help or "").partition("\n\n")[0]) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_examples(_EXAMPLES, formatter)
+
+
 app = typer.Typer(
+    cls=_Spoolctl,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
@@ -31,6 +83,11 @@ Jobs = Annotated[
 SomeJobs = Annotated[
     list[str] | None, typer.Argument(metavar="[JOB]...", help="Ids, names or tickets.", autocompletion=completion.jobs)
 ]
+
+
+def command(*examples: str, cls: type[Command] = Command) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a function as a command. Its docstring is its help, which ends with these example command lines."""
+    return app.command(cls=cls, epilog="\n".join(examples))
 
 
 def client_of(context: typer.Context) -> SpoolClient:
@@ -69,7 +126,7 @@ def spoolctl(
     """A batch queue for one Linux server."""
 
 
-@app.command()
+@command(*EXAMPLES)
 def submit(**_: object) -> None:
     """Queue a command or a script, and print the job's id."""
     raise SpoolError("write spoolctl submit [OPTIONS] -- COMMAND")  # here for the help's sake: main() runs the real one

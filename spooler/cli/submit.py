@@ -25,11 +25,17 @@ Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
   #SBATCH lines are read.
 
 Options:"""
+EXAMPLES = (
+    "spoolctl submit --cpus 2 --mem 1G --time 2h -- python train.py",
+    "spoolctl submit job.sh   # a copy, with the options in its header",
+    "spoolctl submit --after 7 --command 'sort data.txt | uniq -c'",
+    "spoolctl submit --param lr=0.1,0.01 -- python train.py --lr {lr}",
+)
 
 
 def submit(spool: str | None, words: list[str]) -> int:
     if words[:1] in (["--help"], ["-h"]):
-        print(_USAGE, *(f"  {f'{flag} {one.metavar}':<18} {one.help}" for flag, one in FLAGS.items()), sep="\n")
+        print(_help())
         return 0
     layout = find_spool(spool)
     status = SpoolClient(layout, warn).submitted(_drop(layout, words))
@@ -38,6 +44,17 @@ def submit(spool: str | None, words: list[str]) -> int:
         warn(f"job {status.id} {tasks}asks for {status.request}")
     print(status.id or status.drop)
     return 0
+
+
+def _help() -> str:
+    """Returns the text of ``submit --help``, laid out like that of the other commands."""
+    import textwrap  # a submit does not pay for the import
+
+    options = [
+        textwrap.fill(one.help, 79, initial_indent=f"  {f'{flag} {one.metavar}':<18} ", subsequent_indent=" " * 21)
+        for flag, one in FLAGS.items()
+    ]
+    return "\n".join([_USAGE, *options, "", "Examples:", *(f"  {example}" for example in EXAMPLES)])
 
 
 def _drop(layout: Layout, words: list[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli.app import Jobs, SomeJobs, app, client_of, duration, states_in
+from spooler.cli.app import Jobs, SomeJobs, client_of, command, duration, states_in
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
@@ -25,7 +25,7 @@ _CLEAN_AT_ONCE = 2000  # so that the daemon attends to others in between
 _CLEANABLE = [state for state in State if state.is_final]
 
 
-@app.command()
+@command("spoolctl kill 7", "spoolctl kill --grace 0 grid   # no time to save anything")
 def kill(
     context: typer.Context,
     jobs: Jobs,
@@ -33,7 +33,10 @@ def kill(
         str | None, typer.Option(metavar="TIME", help="Time from TERM to KILL, if not the job's own.")
     ] = None,
 ) -> None:
-    """Cancel jobs: TERM to all their processes, then KILL."""
+    """Cancel jobs, whether they are waiting or running.
+
+    Every process of a running job gets TERM, and then KILL if it is still there after the grace period.
+    """
     client = client_of(context)
     targets = client.send(api.Kill(jobs=jobs, grace=None if grace is None else duration("--grace", grace))).jobs
     deadline = time.monotonic() + _KILL_REPORT_AFTER
@@ -44,21 +47,21 @@ def kill(
             print(plain.outcome(client.wait(client.refresh(job), deadline - time.monotonic())))
 
 
-@app.command()
+@command("spoolctl hold 7", "spoolctl hold grid   # every task that has not started")
 def hold(context: typer.Context, jobs: Jobs) -> None:
     """Keep queued jobs from starting."""
     for job in client_of(context).send(api.Hold(jobs=jobs)).jobs:
         print(f"{plain.label(job)} is held")
 
 
-@app.command()
+@command("spoolctl release 7")
 def release(context: typer.Context, jobs: Jobs) -> None:
     """Let held jobs start, in their old place in the queue."""
     for job in client_of(context).send(api.Release(jobs=jobs)).jobs:
         print(f"{plain.label(job)} was released")
 
 
-@app.command()
+@command("spoolctl retry 7 --time 4h", "spoolctl retry --failed   # every job and task that failed")
 def retry(
     context: typer.Context,
     jobs: SomeJobs = None,
@@ -68,7 +71,10 @@ def retry(
     mem: Annotated[str | None, typer.Option(metavar="SIZE", help="A new memory limit.")] = None,
     time: Annotated[str | None, typer.Option(metavar="TIME", help="A new time limit.")] = None,
 ) -> None:
-    """Run ended jobs again, and those that were cancelled for their sake. Earlier logs are kept."""
+    """Run ended jobs again.
+
+    Dependent jobs that were cancelled because of them are queued again too. The earlier attempts' logs are kept.
+    """
     if not jobs and not failed:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
@@ -83,7 +89,7 @@ def retry(
         warn("there is no failed job to retry")
 
 
-@app.command()
+@command("spoolctl clean --older-than 30d", "spoolctl clean --state completed --yes")
 def clean(
     context: typer.Context,
     jobs: SomeJobs = None,

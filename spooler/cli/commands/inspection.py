@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
-from spooler.cli.app import Job, Jobs, SomeJobs, app, client_of, states_in
+from spooler.cli.app import Job, Jobs, SomeJobs, client_of, command, states_in
 from spooler.cli.terminal import is_in_foreground, warn
 from spooler.cli.views import plain
 from spooler.cli.views.job_output import OutputWriter
 from spooler.client import output
-from spooler.client.attempts import history_of
+from spooler.client.attempts import JobHistory, history_of
 from spooler.client.spool_client import POLL, SpoolClient
 from spooler.model import api
 from spooler.model.errors import SpoolError
@@ -27,14 +27,18 @@ from spooler.model.text import printable
 _FAILURES_SHOWN = 10
 
 
-@app.command()
+@command(
+    "spoolctl status                  # the queue",
+    "spoolctl status 7                # one job in full",
+    "spoolctl status --state failed   # every job that failed",
+)
 def status(
     context: typer.Context,
     jobs: SomeJobs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of status objects.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Leave out no finished or waiting job.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List every job, however old.")] = False,
     state: Annotated[
-        list[str] | None, typer.Option(metavar="STATE", help="All the jobs in this state; may be repeated.")
+        list[str] | None, typer.Option(metavar="STATE", help="List every job in this state; may be repeated.")
     ] = None,
     users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
 ) -> None:
@@ -53,7 +57,8 @@ def status(
         found, more = client.overview()
     found = [job for job in found if not states or job.state in states]
     if as_json:
-        print(json.dumps([_with_attempts(client, job) if jobs else job.to_json() for job in found], indent=2))
+        shown = [status_json(job, history_of(client, job) if jobs and not job.tasks else None) for job in found]
+        print(json.dumps(shown, indent=2))
     elif jobs:
         print("\n\n".join(_details(client, job) for job in found))
     else:
@@ -75,8 +80,8 @@ def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: 
         print(printable(line))
 
 
-def _with_attempts(client: SpoolClient, job: Status) -> dict[str, Any]:
-    history = None if job.tasks else history_of(client, job)
+def status_json(job: Status, history: JobHistory | None) -> dict[str, Any]:
+    """Returns a job as ``status --json`` prints it, with its attempts if there is a history."""
     return job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
 
 
@@ -87,13 +92,16 @@ def _details(client: SpoolClient, job: Status) -> str:
     return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job))
 
 
-@app.command()
+@command("spoolctl logs 7", "spoolctl logs -f train   # by name, and until the job ends")
 def logs(
     context: typer.Context,
     job: Job,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")] = False,
 ) -> None:
-    """Print a job's stdout to stdout, and its stderr to stderr. Of a sweep, each task's in turn."""
+    """Print a job's output.
+
+    Its stdout goes to stdout, and its stderr to stderr. For a sweep, each task's output is printed in turn.
+    """
     client = client_of(context)
     (found,) = client.find([job])
     last_attempt = None
@@ -114,15 +122,18 @@ def logs(
             writers[stream].write(piece)
 
 
-@app.command()
+@command("spoolctl result 7", "spoolctl result grid --csv > results.csv")
 def result(
     context: typer.Context,
     job: Job,
     as_csv: Annotated[bool, typer.Option("--csv", help="A row for each task or call, with its inputs.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="The same, as a list of objects.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The same rows, as a list of objects.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Write a function's result file, without unpickling it.")] = False,
 ) -> None:
-    """Print a function's value, a command's stdout or a sweep's table. Exit 0 only if the job completed."""
+    """Print a function's value, a command's stdout or a sweep's table.
+
+    The exit code is 0 only if the job completed.
+    """
     from spooler.cli.views import export
     from spooler.cli.views.advice import retry_advice
     from spooler.client.result_rows import rows_of
@@ -157,7 +168,7 @@ def result(
         raise SpoolError(f"{plain.label(unread.job)}: {unread.error}")
 
 
-@app.command()
+@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid")
 def wait(context: typer.Context, jobs: Jobs) -> None:
     """Wait for jobs to end. Exit 0 only if all completed."""
     from spooler.cli.views.advice import retry_advice
@@ -175,15 +186,18 @@ def wait(context: typer.Context, jobs: Jobs) -> None:
     raise typer.Exit(int(unsuccessful))
 
 
-@app.command()
+@command("spoolctl top   # the arrow keys choose a job, and q quits")
 def top(context: typer.Context) -> None:
-    """Watch the CPUs, the memory, the GPUs, the queue and the chosen job's log."""
+    """Watch the machine, the queue and one job's log.
+
+    It shows how much of the CPUs, the memory and each GPU is used and booked. Piped, it prints the view once.
+    """
     from spooler.cli.views.top import top
 
     top(client_of(context))
 
 
-@app.command()
+@command("spoolctl plot train", "spoolctl plot train --metric accuracy --log")
 def plot(
     context: typer.Context,
     jobs: Jobs,
@@ -192,7 +206,10 @@ def plot(
     ] = None,
     log: Annotated[bool, typer.Option("--log", help="Use a logarithmic scale.")] = False,
 ) -> None:
-    """Draw the metrics that jobs, or all the tasks of a sweep, have logged."""
+    """Draw the metrics that jobs have logged.
+
+    A sweep gets a curve for each task. A job logs metrics with spooler.current.log_metrics.
+    """
     from spooler.cli.views.plot import plot
 
     client = client_of(context)

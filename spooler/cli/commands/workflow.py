@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
-from spooler.cli.app import app, client_of
+from spooler.cli.app import Command, client_of, command
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote
 
@@ -19,7 +18,7 @@ class Scheduler(StrEnum):
     INLINE = "inline"
 
 
-class _Command(TyperCommand):
+class _WorkflowCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """typer has no repeated option with two values, so each ``-a NAME VALUE`` becomes two of one."""
         words, rest = [], list(args)
@@ -35,7 +34,11 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, words + rest)
 
 
-@app.command(cls=_Command)
+@command(
+    "spoolctl workflow flow.py -a n 10",
+    "spoolctl workflow flow.py -a n 10 -o result.pkl --detach",
+    cls=_WorkflowCommand,
+)
 def workflow(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A Python file that defines WORKFLOW.")],
@@ -78,8 +81,8 @@ def _detach(client: SpoolClient, file: Path, words: list[str], cpus: int) -> int
     from spooler.client.drops.write import drop_command
     from spooler.model.options import parse_options
 
-    command = [sys.executable, os.path.abspath(sys.argv[0]), "workflow", *words, "--", str(file)]
-    options = parse_options({"command": command, "name": file.name, "cpus": cpus})
+    line = [sys.executable, os.path.abspath(sys.argv[0]), "workflow", *words, "--", str(file)]
+    options = parse_options({"command": line, "name": file.name, "cpus": cpus})
     status = client.submitted(drop_command(client.layout, options))
     print(status.id or status.drop)
     return 0
