@@ -1,4 +1,8 @@
-"""A batch queue for one Linux server: drop a job in a folder, find the result in another."""
+"""Spooler is a batch queue for one Linux server: drop a job in a folder, and find the result in another.
+
+From Python, start with ``Spool``, an executor whose calls run as jobs. Inside a job, ``spooler.current`` has its
+folder, its checkpoints and its metrics.
+"""
 
 import importlib
 
@@ -19,6 +23,7 @@ _HOMES = {"Job": "client.job", "Spool": "client.spool", "Sweep": "client.sweep",
 
 
 def __getattr__(name: str) -> object:
+    """Imports each public name when it is first used."""
     if name not in __all__:
         raise AttributeError(f"module 'spooler' has no attribute {name!r}")
     if name == "current":

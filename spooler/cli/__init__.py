@@ -1,4 +1,4 @@
-"""``spoolctl``."""
+"""The ``spoolctl`` command. ``main`` is its entry point."""
 
 import gc
 import os
@@ -11,6 +11,7 @@ from spooler.model.layout import hidden_spool
 
 
 def main() -> int:
+    """Runs the command in ``sys.argv`` and returns its exit code. An error is printed as one line."""
     if sys.getfilesystemencoding() != "utf-8":  # names in a spool are UTF-8, whatever the locale of the moment
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for name in ("stdin", "stdout", "stderr"):
@@ -44,7 +45,10 @@ def main() -> int:
 
 
 def _take_spool(words: list[str]) -> tuple[str | None, list[str]]:
-    """``--spool`` may stand before the command or among its options, but what ``submit`` is to run is left alone."""
+    """Takes ``--spool DIR`` out of the arguments, and returns its value and the other words.
+
+    It may stand before the command or among its options. The command line that ``submit`` is to run is left alone.
+    """
     spool, kept = None, []
     while words and words[0] != "--":
         word = words.pop(0)

@@ -1,4 +1,4 @@
-"""The typer application that the commands hang on."""
+"""Defines the typer application, the layout of its help, and the arguments and helpers that commands share."""
 
 import inspect
 import os
@@ -91,10 +91,12 @@ def command(*examples: str, cls: type[Command] = Command) -> Callable[[Callable[
 
 
 def client_of(context: typer.Context) -> SpoolClient:
+    """Returns a client for the spool that the command line chose."""
     return SpoolClient(find_spool(context.obj), warn)
 
 
 def duration(flag: str, text: str, needs_unit: bool = False) -> float:
+    """Parses a flag's value into seconds, and names the flag if it is wrong."""
     try:
         return parse_duration(text, needs_unit)
     except ValueError as error:
@@ -102,6 +104,7 @@ def duration(flag: str, text: str, needs_unit: bool = False) -> float:
 
 
 def states_in(given: list[str] | None, known: Sequence[str]) -> list[str]:
+    """Parses the values of ``--state``, each of which may be a list with commas."""
     states = [word.strip().lower() for words in given or () for word in words.split(",")]
     if unknown := [word for word in states if word not in known]:
         raise SpoolError(f"--state cannot be {quote(unknown[0])}; {suggest(unknown[0], known)}")
@@ -129,7 +132,7 @@ def spoolctl(
 @command(*EXAMPLES)
 def submit(**_: object) -> None:
     """Queue a command or a script, and print the job's id."""
-    raise SpoolError("write spoolctl submit [OPTIONS] -- COMMAND")  # here for the help's sake: main() runs the real one
+    raise SpoolError("write spoolctl submit [OPTIONS] -- COMMAND")  # this is only for the help; main() runs submit
 
 
 submit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]  # so that the shell can complete its flags

@@ -1,4 +1,4 @@
-"""What the shell offers for a JOB."""
+"""Completes a JOB argument for the shell."""
 
 import contextlib
 import re
@@ -14,7 +14,10 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w.+,@%][\w.+,@%-]*")
 
 
 def jobs(context: typer.Context, incomplete: str) -> list[str]:
-    """Names, or with a digit typed, ids too. The shell would not quote a name, so an odd one gives way to its id."""
+    """Returns the names of the caller's jobs that start with what was typed, and their ids once something is.
+
+    The shell would not quote a name, so a job whose name needs quotes is offered by its id instead.
+    """
     with contextlib.suppress(SpoolError, OSError):
         client = SpoolClient(find_spool(context.find_root().params.get("spool")), lambda _: None)
         words = []

@@ -1,4 +1,7 @@
-"""``spoolctl submit``. It reads its flags with the parser of script headers, and loads no typer."""
+"""Implements ``spoolctl submit``.
+
+People call it in loops, so it does not load typer. It reads its flags with the parser of script headers.
+"""
 
 import os
 import sys
@@ -58,6 +61,7 @@ def _help() -> str:
 
 
 def _drop(layout: Layout, words: list[str]) -> str:
+    """Writes the drop for a command line, as a script or as a command, and returns its ticket."""
     options, rest = parse_flags(words)
     command = rest[1:] if rest[:1] == ["--"] else rest
     if options.cwd and not (options.after or options.after_any or os.path.isdir(os.path.expanduser(options.cwd))):

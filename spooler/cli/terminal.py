@@ -1,4 +1,4 @@
-"""Messages for the person at the terminal."""
+"""Prints warnings, and tells whether a command may draw on the terminal."""
 
 import os
 import sys
@@ -8,7 +8,10 @@ from spooler.model.text import printable
 
 
 def is_in_foreground(stream: TextIO) -> bool:
-    """False also for a command that was put in the background, which must not draw over the prompt."""
+    """Returns whether the stream is a terminal that this command has in the foreground.
+
+    A command in the background must not draw over the prompt.
+    """
     try:
         return os.tcgetpgrp(stream.fileno()) == os.getpgrp()
     except OSError:

@@ -1,4 +1,4 @@
-"""A job's attempts, and what users have done to it."""
+"""Collects a job's attempts, and what users have done to it, from the daemon and from the job's folder."""
 
 import contextlib
 from typing import NamedTuple
@@ -17,13 +17,16 @@ class JobHistory(NamedTuple):
     """What ``spoolctl status JOB`` shows of a job's past."""
 
     attempts: list[HistoryEntry]
-    """In order, with the one that is running. A sweep has none, since they are its tasks'."""
+    """The attempts in order, including a running one. A sweep has none, since its attempts belong to its tasks."""
     actions: list[HistoryEntry]
     """The events that someone asked for after the submit: holds, releases, kills and retries."""
 
 
 def history_of(client: SpoolClient, job: Status) -> JobHistory | None:
-    """None for a drop, and for another user's job unless the caller is an admin."""
+    """Returns the job's history, or None if there is none that the caller may see.
+
+    A drop has none yet, and that of another user's job is shown only to an admin.
+    """
     if not job.id:
         return None
     entries = None

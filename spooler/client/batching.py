@@ -1,6 +1,7 @@
-"""A loop of like submits does not wait for each to be accepted, so that the daemon can accept them in groups.
+"""Speeds up a loop of similar submits, by not waiting for the daemon to accept each one.
 
-Each is safe in the inbox all the same. What the daemon would say of one, it has just said of those before it.
+The daemon can then accept them in groups. Each drop is safe in the inbox all the same, and the daemon is unlikely to
+object to one, since it has just accepted others with the same options.
 """
 
 import time
@@ -27,6 +28,11 @@ class Submitted(NamedTuple):
 
 
 class SubmitBatcher:
+    """Decides, for each submit of one ``Spool``, whether to wait until the daemon has accepted it.
+
+    In a quick run of submits with the same options, it waits for the first 16 and then for every 64th.
+    """
+
     def __init__(self, client: SpoolClient) -> None:
         self._client = client
         self._options: Options | None = None
@@ -34,6 +40,7 @@ class SubmitBatcher:
         self._last_deferred: str | None = None
 
     def submitted(self, ticket: str, options: Options) -> Submitted:
+        """Has a new drop accepted, or defers that. Raises a SpoolError if it waited and the job was rejected."""
         options = options._replace(name=None)
         is_same_loop = options == self._options and time.monotonic() < self._last_at + _LONGEST_GAP
         self._count = count = self._count + 1 if is_same_loop else 1
@@ -49,7 +56,7 @@ class SubmitBatcher:
         return Submitted(status, is_deferred)
 
     def catch_up(self) -> None:
-        """So that a name means the newest job that was submitted under it."""
+        """Waits until the last deferred drop is accepted, so that a name means the newest job submitted under it."""
         ticket, self._last_deferred = self._last_deferred, None
         if ticket:
             self._client.accepted(ticket)

@@ -1,4 +1,4 @@
-"""Finding the caller's own inbox and outbox, with no settings of theirs."""
+"""Finds the caller's own inbox and outbox in a spool. The caller needs no settings for this."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from spooler.model.layout import Boxes, Layout, own_name
 
 
 def is_shared(layout: Layout) -> bool:
+    """Returns whether the spool serves many users, judging by its folders or else by its settings."""
     if os.path.isdir(layout.users):
         return True
     if os.path.isdir(layout.boxes.inbox) or not os.path.exists(layout.settings):
@@ -23,7 +24,7 @@ def is_shared(layout: Layout) -> bool:
 
 
 def own_boxes(layout: Layout) -> Boxes:
-    """On a shared spool they may not exist yet."""
+    """Returns the caller's inbox and outbox. On a shared spool they may not exist yet."""
     if not is_shared(layout):
         return layout.boxes
     with contextlib.suppress(FileNotFoundError):
@@ -34,6 +35,7 @@ def own_boxes(layout: Layout) -> Boxes:
 
 
 def is_own(boxes: Boxes) -> bool:
+    """Returns whether the caller owns this inbox."""
     try:
         return boxes.inbox.stat().st_uid == os.geteuid()
     except OSError:
@@ -41,7 +43,7 @@ def is_own(boxes: Boxes) -> bool:
 
 
 def inbox_for_drop(layout: Layout) -> Boxes:
-    """The caller's boxes, made now if this is their first contact."""
+    """Returns the caller's inbox and outbox, and has the inbox created if this is the caller's first submit."""
     if is_shared(layout):
         try:
             return layout.boxes_of(send(layout, api.Enrol()).user)

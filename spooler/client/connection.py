@@ -1,4 +1,7 @@
-"""Asking the daemon."""
+"""Sends requests to the daemon over the spool's Unix socket.
+
+The exceptions here can end up pickled in a job's result, so they must not be moved or renamed.
+"""
 
 import contextlib
 import json
@@ -16,15 +19,19 @@ _Reply = TypeVar("_Reply", bound=Message)
 
 
 class DaemonDown(SpoolError):
+    """Raised when the daemon cannot be reached."""
+
     def __init__(self, layout: Layout, how: str = "is not running") -> None:
         super().__init__(f"the daemon of {layout.root} {how}")
 
 
 class NoAnswerYet(DaemonDown):
-    pass
+    """Raised when the daemon did not answer in time. It may still be running, and may still carry out the request."""
 
 
 class NotYours(SpoolError):
+    """Raised when the spool is another user's personal one."""
+
     def __init__(self, layout: Layout) -> None:
         super().__init__(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR")
 
@@ -47,6 +54,7 @@ def send(layout: Layout, request: SocketRequest[_Reply], patience: float | None 
 
 
 def exchange(layout: Layout, message: dict[str, Any], patience: float | None = PATIENCE) -> dict[str, Any]:
+    """Sends one JSON message and returns the reply. ``patience`` is the timeout in seconds, or None for none."""
     if len(request := wire.encode(message)) > wire.MAX_REQUEST:
         raise SpoolError(f"the request is larger than {wire.MAX_REQUEST >> 20}M; name fewer jobs at a time")
     try:

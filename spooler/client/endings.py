@@ -1,4 +1,7 @@
-"""What a job that has ended gives its future: a value, its own exception, or one of ours."""
+"""Turns a job that has ended into the outcome of its future: a value, the job's own exception, or a JobFailed.
+
+Users' pickles name the exceptions here, so they must not be moved or renamed.
+"""
 
 import contextlib
 import json
@@ -19,16 +22,19 @@ from spooler.model.text import printable
 _T = TypeVar("_T")
 
 Outcome = tuple[bool, Any]
-"""Whether it returned, and the value or the exception."""
+"""A pair: whether the job returned, and then its value or its exception."""
 
 
 class JobFailed(SpoolError):
-    """A job ended without a result, and without an exception of its own."""
+    """Raised for a job that ended with no result, and with no exception of its own to raise instead.
+
+    ``status`` is the job's status as a dict, and ``stderr`` has the last lines that it wrote there.
+    """
 
     status: dict[str, Any]
-    """As in status.json."""
+    """The job's status, as in status.json."""
     stderr: str
-    """The end of it, which is in the message too."""
+    """The last lines of the job's stderr, which are in the message too."""
 
 
 class JobOutOfMemory(JobFailed):
@@ -40,21 +46,23 @@ class JobTimeout(JobFailed):
 
 
 class JobLost(JobFailed):
-    """The job's fate is unknown, as after a reboot."""
+    """It is not known how the job ended, as after a reboot."""
 
 
 class RemoteTraceback(Exception):
-    """Stands as the cause of a job's exception, so that Python prints where it was raised."""
+    """The traceback from inside a job. It is set as the cause of the job's exception, so that Python prints it."""
 
 
 _ERRORS = {State.OUT_OF_MEMORY: JobOutOfMemory, State.TIMEOUT: JobTimeout, State.LOST: JobLost}
 
 
 def as_plain(job: Status) -> dict[str, Any]:
+    """Returns a status as the plain dicts, lists and strings that status.json would give."""
     return dict(json.loads(job.encode()))
 
 
 def outcome_of(client: SpoolClient, job: Status) -> Outcome:
+    """Loads the outcome of a job that has ended. A failure to load it becomes the outcome's exception."""
     if job.state is State.CANCELLED:
         return False, CancelledError(f"job {job.key} {state_in_words(job)}")
     try:
@@ -66,13 +74,14 @@ def outcome_of(client: SpoolClient, job: Status) -> Outcome:
     except SpoolError as error:
         return False, error
     if job.state is State.FAILED and job.kind == "function":
-        with contextlib.suppress(SpoolError):  # the reason and stderr tell of it, too
+        with contextlib.suppress(SpoolError):  # the JobFailed below still has the reason and stderr
             if isinstance(raised := _load(client, job), BaseException):
                 return False, _traced(raised, job)
     return False, _failure(client, job)
 
 
 def outcomes_of_chunk(client: SpoolClient, task: Status, calls: int) -> list[Outcome]:
+    """Returns an outcome for each call of a task. If the task failed as a whole, every call gets that failure."""
     returned, value = outcome_of(client, task)
     if returned:
         return [(True, each) for each in value]
@@ -83,6 +92,7 @@ def outcomes_of_chunk(client: SpoolClient, task: Status, calls: int) -> list[Out
 
 
 def with_sources(client: SpoolClient, job: Status, load: Callable[[], _T]) -> _T:
+    """Calls ``load`` so that what it unpickles can import modules from the job's snapshot."""
     return load_with(str(client.boxes(job).folder(job.name, job.id).path), load)
 
 
@@ -97,6 +107,7 @@ def _load(client: SpoolClient, job: Status) -> Any:
 
 
 def _traced(error: BaseException, job: Status) -> BaseException:
+    """Attaches the traceback from the job to its exception, as the cause."""
     if text := vars(error).get("remote_traceback"):
         BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"in job {job.key}:\n{text.rstrip()}"))
     return error

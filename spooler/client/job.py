@@ -1,4 +1,4 @@
-"""A job as a future."""
+"""Defines ``Job``, the future of a job. Users' pickles name the class, so it must not be moved or renamed."""
 
 import contextlib
 import threading
@@ -22,10 +22,14 @@ _T = TypeVar("_T")
 
 
 class Job(Future[_T]):
-    """The future of one run of a job: after ``spoolctl retry``, ask ``spool.job`` for a new one.
+    """A ``concurrent.futures.Future`` for a job on the spool. ``Spool.submit`` and ``Spool.job`` return one.
 
-    A job can be killed while it runs, which a Future cannot be. So to its base class it is pending until it ends.
-    The result is loaded only when it is asked for.
+    It works with ``wait``, ``as_completed``, callbacks and asyncio. Passed as an argument to another submit, it makes
+    that job wait for this one and receive its result. It can be pickled, and the result is loaded only when it is asked
+    for.
+
+    It stands for one run of the job, so after ``spoolctl retry``, get a new one from ``Spool.job``. A job can be killed
+    while it runs, which a Future cannot be, so the base class sees it as pending until it ends.
     """
 
     _wants_only_end = False
@@ -48,11 +52,16 @@ class Job(Future[_T]):
 
     @property
     def id(self) -> int | str:
-        """A number; for a task, ID.TASK; a ticket until the daemon has accepted the job. Each serves as JOB."""
+        """The job's id: a number, or "ID.TASK" for a task.
+
+        Until the daemon has accepted the job, it is a ticket instead. Any of these works in ``Spool.job`` and as JOB in
+        ``spoolctl``.
+        """
         self._ask_for_id()
         return self._known_id()
 
     def _ask_for_id(self) -> None:
+        """Has the daemon accept the drop now, if the submit deferred that."""
         if self._must_ask_for_id and not self._status.id:
             if (status := self._client.accepted(self._status.drop)).id and not self._status.id:
                 self._update(status)
@@ -63,22 +72,30 @@ class Job(Future[_T]):
 
     @property
     def dir(self) -> Path:
-        """Its folder in the outbox."""
+        """The job's folder in the outbox, with its logs and its result. This waits until the job is accepted."""
         return self._client.folder(self._accepted(None)).path
 
     def status(self) -> dict[str, Any]:
-        """As ``spoolctl status --json`` would give it now."""
+        """Returns the job's current status as a dict, with the keys of its status.json."""
         return as_plain(self._client.find([str(self.id)])[0])
 
     def kill(self) -> None:
-        """Cancel it even if it is running. It is done once its processes are gone."""
+        """Cancels the job, even if it is running.
+
+        This returns at once. The future is done when all of the job's processes are gone.
+        """
         self._client.send(api.Kill(jobs=[str(self.id)], grace=None))
 
     def running(self) -> bool:
+        """Returns whether the job has started and not yet ended."""
         return bool(self._status.started) and not self.done()
 
     def cancel(self) -> bool:
-        """Only a job that is not running or a sweep that has not begun, and only while the daemon is."""
+        """Cancels the job if it is still waiting, and returns whether it is cancelled.
+
+        It leaves a running job alone, and so it does a sweep that has begun; use ``kill`` for those. It can cancel
+        nothing while the daemon is down.
+        """
         if not self.done():
             with contextlib.suppress(DaemonDown):
                 if (status := self._client.cancel(str(self._known_id()))).state is State.CANCELLED:
@@ -86,17 +103,27 @@ class Job(Future[_T]):
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> _T:
+        """Waits for the job to end, and returns the function's value or the command's stdout.
+
+        It raises the function's own exception if there was one, ``CancelledError`` if the job was cancelled, and
+        ``JobFailed`` or a subclass for any other failure. After ``timeout`` seconds it raises ``TimeoutError``, and the
+        job goes on.
+        """
         returned, value = self._await_outcome(timeout)
         if not returned:
             raise value
         return value  # type: ignore[no-any-return]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Waits for the job to end, and returns the exception that ``result`` would raise, or None.
+
+        As for any Future, ``CancelledError`` and the ``TimeoutError`` of the wait are raised and not returned.
+        """
         returned, value = self._await_outcome(timeout)
         return None if returned else value
 
     def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
-        """From Python 3.15 on, asyncio reads this and not ``result``."""
+        """Returns (done, cancelled, value, exception). From Python 3.15 on, asyncio reads this and not ``result``."""
         if not self.done() or self.cancelled():
             return self.done(), self.cancelled(), None, None
         returned, value = self._await_outcome(0)
@@ -106,11 +133,13 @@ class Job(Future[_T]):
         return f"<{type(self).__name__} {self._known_id()} {self._status.name!r} {self._status.state}>"
 
     def _reference_in(self, layout: Layout) -> str:
+        """Returns the text by which another job in the given spool can depend on this one."""
         if layout.root != self._client.layout.root:
             raise SpoolError(f"job {self.id} is in another spool, {self._client.layout.root}; pass its result instead")
         return str(self.id)
 
     def _update(self, update: Status | SpoolError) -> None:
+        """Takes a new status, or the error that ended the subscription, and completes the future if it is final."""
         with self._updated:
             if self._is_over or (isinstance(update, Status) and self._status.id and not update.id):
                 return
@@ -133,6 +162,7 @@ class Job(Future[_T]):
             self.set_exception(SpoolError(self._status.reason))
 
     def _await_end(self, timeout: float | None) -> None:
+        """Waits for the job to end. A callback runs in the subscriber's thread, so there it asks the daemon itself."""
         if Subscriber.of(self._client.layout).is_current_thread() and not self._is_over:
             self._ask_for_id()
             self._update(self._client.wait(self._status, timeout))
@@ -157,7 +187,8 @@ class Job(Future[_T]):
         return endings.outcome_of(self._client, self._status)
 
     def _accepted(self, deadline: float | None) -> Status:
-        self._ask_for_id()  # this may be the thread that would tell us
+        """Waits until the job has an id, and returns its status."""
+        self._ask_for_id()  # in a callback, the subscriber's thread is this one and cannot bring the id
         with self._updated:
             if not self._updated.wait_for(lambda: self._status.id or self._is_over, time_left(deadline)):
                 raise TimeoutError(f"the drop {self.id} has not been accepted yet, and stays in the inbox")
@@ -167,4 +198,5 @@ class Job(Future[_T]):
 
 
 def time_left(deadline: float | None) -> float | None:
+    """Returns the seconds until a deadline on the monotonic clock, or None if there is no deadline."""
     return None if deadline is None else max(0.0, deadline - time.monotonic())

@@ -24,6 +24,7 @@ except SpoolError as error:
 
 
 def start_unasked(layout: Layout, warn: Callable[[str], None]) -> None:
+    """Starts the daemon for a submit, from a new interpreter. 0.1.0 calls it by this name."""
     done = subprocess.run([sys.executable, "-P", "-c", _START, layout.root], capture_output=True, text=True)
     if done.returncode:
         raise SpoolError(done.stderr.strip())

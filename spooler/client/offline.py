@@ -1,4 +1,7 @@
-"""What the spool's files say of its jobs, for when the daemon is down. A job shown as running may have ended since."""
+"""Reads jobs' statuses from the spool's files, for when the daemon is down.
+
+The files may be out of date: a job shown as running may have ended since.
+"""
 
 import contextlib
 import json
@@ -18,12 +21,14 @@ _DOWN_CODE, _DOWN_REASON = ReasonCode.DAEMON_DOWN, "waiting for the daemon to st
 
 
 def listing(boxes: Boxes, everything: bool) -> list[Status]:
+    """Returns the live jobs, the newest finished ones (or all, with ``everything``), and the drops in the inbox."""
     jobs = [status for _, folder in _folders(boxes) if (status := read_status(folder))]
     old = set() if everything else set([job.id for job in jobs if job.state.is_final][:-RECENT])
     return [job for job in jobs if job.id not in old] + _drops(boxes)
 
 
 def find(boxes: Boxes, job: str) -> Status:
+    """Returns the job, task or drop that a JOB argument names."""
     target = parse_target(job)
     for drop in reversed(_drops(boxes)):
         if target in (drop.name, drop.drop):
@@ -41,7 +46,7 @@ def find(boxes: Boxes, job: str) -> Status:
 
 
 def tasks(boxes: Boxes, sweep: Status) -> Iterator[Status]:
-    """Only those that have started."""
+    """Yields the tasks of a sweep that have started. The others have no folder."""
     folder = boxes.folder(sweep.name, sweep.id)
     numbers = (name for thousand in _names(folder.tasks) for name in _names(folder.tasks / thousand))
     for number in sorted(map(int, filter(str.isdecimal, numbers))):
@@ -50,6 +55,7 @@ def tasks(boxes: Boxes, sweep: Status) -> Iterator[Status]:
 
 
 def _task(sweep: Status, folder: JobFolder, number: int) -> Status | None:
+    """Returns a task's status. A task of a live sweep that has no folder yet is taken to be queued."""
     if status := read_status(folder.task(number).path, sweep.id):
         return status
     if not sweep.tasks or sweep.state.is_final:
@@ -77,6 +83,7 @@ def _folders(boxes: Boxes) -> list[tuple[int, Path]]:
 
 
 def read_status(folder: Path, job_id: int | None = None) -> Status | None:
+    """Returns the status in a job's folder, or None if it is missing, damaged or that of another job."""
     try:
         status = Status.from_json(json.loads(read_start(JobFolder(folder).status, 32 << 20)))
     except (OSError, ValueError, LookupError, TypeError):
@@ -85,6 +92,7 @@ def read_status(folder: Path, job_id: int | None = None) -> Status | None:
 
 
 def _drops(boxes: Boxes) -> list[Status]:
+    """Returns a status for each drop that has not been accepted, oldest first."""
     stages = [boxes.intake / name for name in _names(boxes.intake)]
     drops = []
     for entry in (folder / name for folder in (*stages, boxes.inbox) for name in _names(folder) if is_drop(name)):

@@ -1,4 +1,4 @@
-"""A job's logs and its result."""
+"""Reads a job's logs and result file, and words what a message says about a job: its state and its log's end."""
 
 import math
 import re
@@ -17,13 +17,16 @@ from spooler.model.units import format_duration, format_size
 
 STDOUT, STDERR = 1, 2
 EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
-"""How much of a log an error brings along."""
+"""How much of the end of a log is quoted in an error."""
 
 
 def read_logs(
     client: SpoolClient, status: Status, follow: bool, first: int | None = None
 ) -> Iterator[tuple[int, bytes]]:
-    """Pieces of stdout and of stderr; with ``follow``, as they come, through retries, until the job has ended."""
+    """Yields (stream, bytes) for the job's stdout and stderr, from the attempt ``first`` or else the current one.
+
+    With ``follow`` it yields new output as it comes, through retries, until the job has ended.
+    """
     attempt, positions = first or status.attempt, {STDOUT: 0, STDERR: 0}
     while True:
         if status.id and (status.task is None or status.started or status.attempt > 1):
@@ -42,11 +45,13 @@ def read_logs(
 
 
 def check_is_own(client: SpoolClient, status: Status) -> None:
+    """Raises a SpoolError if the job is another user's."""
     if client.is_anothers(status):
         raise SpoolError(f"job {status.key} belongs to {status.user}, whose outbox is private")
 
 
 def folder_of(client: SpoolClient, status: Status) -> JobFolder:
+    """Returns the job's folder, and raises a SpoolError if it is gone."""
     folder = client.folder(status)
     if not folder.path.is_dir():
         raise SpoolError(f"the folder of job {status.key} is gone: {folder.path}")
@@ -56,7 +61,10 @@ def folder_of(client: SpoolClient, status: Status) -> JobFolder:
 def pieces(
     client: SpoolClient, status: Status, file: str, attempt: int, position: int = 0
 ) -> Iterator[tuple[int, bytes]]:
-    """Each with the position after it. Ends where the file ends now, so that a fast writer cannot keep us here."""
+    """Yields the contents of one of the job's files in pieces, each with the position after it.
+
+    It stops where the file ended when it was first read, so that a fast writer cannot keep it going for ever.
+    """
     end = math.inf
     while position < end:
         start, piece, end_now = _piece(client, status, file, attempt, position)
@@ -69,6 +77,10 @@ def pieces(
 
 
 def _piece(client: SpoolClient, status: Status, file: str, attempt: int, position: int) -> tuple[int, bytes, int]:
+    """Reads one piece, and returns where it starts, its bytes and where the file ends.
+
+    Another user's file is read through the daemon, which decides whether the caller may see it.
+    """
     if client.is_anothers(status):
         try:
             piece = client.send(api.Read(id=str(status.key), attempt=attempt, file=file, position=position))
@@ -81,7 +93,7 @@ def _piece(client: SpoolClient, status: Status, file: str, attempt: int, positio
 
 
 def tails(client: SpoolClient, status: Status, most: int) -> Iterator[tuple[str, str]]:
-    """The name and the end of each log that has anything in it."""
+    """Yields the name and the last ``most`` bytes, as text, of each log that is not empty."""
     folder = client.folder(status)
     for file in (folder.stdout.name, folder.stderr.name):
         end = _piece(client, status, file, status.attempt, 1 << 60)[2]
@@ -110,6 +122,6 @@ def state_in_words(job: Status) -> str:
 
 
 def evidence(log: str, lines: Sequence[str]) -> list[str]:
-    """The last of a log's lines under a heading, to stand beneath an error. Nothing if it has none."""
+    """Returns the last lines of a log under a heading, to print below an error. An empty log gives no lines."""
     quoted = [f"  {line.expandtabs()}" for line in lines[-EVIDENCE_LINES:]]
     return [printable(line) for line in (f"The end of {log}:", *quoted)] if quoted else []

@@ -1,4 +1,7 @@
-"""A job's results as plain data, a row for each call. Pickles are loaded in the submitter's Python."""
+"""Reads a job's results as plain data, with a row for each call.
+
+Pickles are loaded in a child process that runs the submitter's Python, which has the packages that they need.
+"""
 
 import contextlib
 import io
@@ -24,6 +27,8 @@ Form = Literal["data", "text", "none"]
 
 @dataclass(frozen=True)
 class Row:
+    """The inputs and the result of one call, or of one command."""
+
     job: Status
     state: State
     call: int | None = None
@@ -37,7 +42,10 @@ class Row:
 def rows_of(
     client: SpoolClient, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None
 ) -> Iterator[Row]:
-    """Of all a sweep's tasks, or of those given."""
+    """Yields the rows of a job, or for a sweep those of all its tasks or of the given ones.
+
+    ``form`` chooses how a result comes: as JSON data, as text, or not at all.
+    """
     if tasks is None:
         tasks = client.tasks(job) if job.tasks else [job]
     if job.kind != "function":
@@ -48,7 +56,7 @@ def rows_of(
 
 
 def _of_call(job: Status, call: dict[str, Any]) -> Row:
-    """``call`` is an entry from ``executor/call/result_json.py``, which has those of a row's fields that it knows."""
+    """Makes a row from an entry of ``executor/call/result_json.py``, which has the fields that it knows."""
     row = Row(job, job.state, **call)
     return replace(row, state=State.COMPLETED) if "result" in call else replace(row, error=row.error or job.reason)
 
@@ -66,6 +74,7 @@ def _of_command(client: SpoolClient, job: Status, form: Form) -> Row:
 
 @contextlib.contextmanager
 def _result_loader(client: SpoolClient, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
+    """Starts the process that unpickles the job's results, and gives a function that fetches a task's calls."""
     if client.is_anothers(job):
         raise SpoolError(f"job {job.key} belongs to another user, and unpickling could run their code; see --raw")
     bundle, python = folder_of(client, job._replace(task=None)), sys.executable

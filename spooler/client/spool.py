@@ -1,4 +1,7 @@
-"""``spooler.Spool``: the queue as an executor."""
+"""Defines ``Spool``, the executor whose calls run as jobs.
+
+Users' pickles name ``Spool``, ``reattach`` and ``_reopen``, so they must not be moved or renamed.
+"""
 
 import contextlib
 import copy
@@ -31,7 +34,7 @@ _T = TypeVar("_T")
 
 
 class _Scope:
-    """What one executor has submitted, with those that ``options`` made of it."""
+    """The jobs that one executor's ``shutdown`` covers: its own, and those of executors made by its ``options``."""
 
     def __init__(self) -> None:
         self.is_shut = False
@@ -40,18 +43,22 @@ class _Scope:
 
 
 class SubmitHook:
-    """What the submits of every executor in this process pass through. A workflow's run puts its own here."""
+    """Intercepts the submits and look-ups of every ``Spool`` in this process.
+
+    This default changes nothing. A workflow's run installs its own as ``current``, to track its steps or to run them
+    inline.
+    """
 
     current: ClassVar["SubmitHook"]
 
     def submit(
         self, client: SpoolClient, options: Options, call: Call | None, submit_to_spool: Callable[[], Job[Any]]
     ) -> Job[Any]:
-        """``call`` is None for a command."""
+        """Returns the future for a submit. ``call`` is None for a command."""
         return submit_to_spool()
 
     def find(self, job: str) -> Job[Any] | None:
-        """A job that the spool does not know of."""
+        """Returns a job that only the hook knows of, or None to have the spool asked."""
         return None
 
 
@@ -59,10 +66,20 @@ SubmitHook.current = SubmitHook()
 
 
 class Spool(futures.Executor):
-    """Runs Python calls as jobs. They go on when this process ends, and ``job`` finds them again.
+    """A ``concurrent.futures.Executor`` that runs Python calls, and commands, as jobs on a spool.
 
-    ``max_workers`` is how many of its jobs and tasks may run at once.
-    ``snapshot`` is whether the project's own sources are copied at each submit, or the most that they may come to.
+        spool = Spool().options(cpus=4, mem="8G", time="2h")
+        job = spool.submit(train, lr=0.1)
+        print(job.id, job.result())
+
+    The jobs go on when this process ends, and ``job`` finds them again from any other.
+
+    ``path`` is the spool's folder. The default is $SPOOL_DIR, or else the shared spool, or else your personal one.
+
+    ``max_workers`` is how many of this executor's jobs and tasks may run at once.
+
+    ``snapshot`` is whether your project's own modules are copied at each submit, so that later edits do not reach jobs
+    that wait. A size such as "200M" also sets the most that the copy may come to.
     """
 
     def __init__(
@@ -84,7 +101,11 @@ class Spool(futures.Executor):
             raise SpoolError(f"snapshot = {quote(snapshot)} {error}") from None
 
     def options(self, **options: Any) -> Self:
-        """An executor on the same spool whose jobs have these options too. None takes one back."""
+        """Returns an executor on the same spool whose jobs also have these options. This one is not changed.
+
+        The options are those of ``spoolctl submit``, such as ``name``, ``cpus``, ``mem``, ``gpus``, ``time`` and
+        ``retries``. ``after`` and ``after_any`` also take Job objects. A value of None removes an option.
+        """
         for key in options.keys() & {"after", "after_any"}:
             jobs = options[key] if isinstance(options[key], list | tuple | set) else [options[key]]
             options[key] = [
@@ -102,7 +123,11 @@ class Spool(futures.Executor):
         return other
 
     def submit(self, fn: Callable[..., _T] | None = None, /, *args: Any, **kwargs: Any) -> Job[_T]:
-        """Returns once the job is safe on the disk. With the option ``command``, it takes no arguments."""
+        """Queues the call ``fn(*args, **kwargs)``, and returns its Job once that is safe on the disk.
+
+        A Job among the arguments is replaced by its result, and the new job waits for it. To run a command instead, set
+        the option ``command`` and pass no arguments.
+        """
         if fn is None and not args and not kwargs and self._options.command:
             return self._submit_drop(
                 lambda: drop_command(self._client.layout, self._options, self._pool), self._options
@@ -112,7 +137,11 @@ class Spool(futures.Executor):
         return self._call(self._options, Call(self._checked(fn), args, kwargs))
 
     def sweep(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sweep:
-        """One job that calls ``fn`` for each combination of the keywords that list values. The rest is passed on."""
+        """Queues one job that calls ``fn`` for each combination of the keywords that list values.
+
+        ``sweep(train, data, lr=[0.1, 0.01], seed=range(3))`` makes six calls. The other arguments go to every call as
+        they are. Strings, dicts, tables and matrices count as single values.
+        """
         axes = {name: _listed(values) for name, values in kwargs.items() if _is_axis(values)}
         if not axes:
             raise TypeError("sweep() needs a keyword with a list of values, such as lr=[0.1, 0.01]")
@@ -133,7 +162,12 @@ class Spool(futures.Executor):
         chunksize: int | None = None,
         buffersize: int | None = None,
     ) -> Iterator[_T]:
-        """One sweep, whose values come in order. It goes on if the iterator is dropped, or raises."""
+        """Queues one sweep that calls ``fn`` on the items of the iterables, and returns its values in order.
+
+        ``chunksize`` is how many calls each task makes. ``timeout`` is in seconds from now, for all the values.
+        ``buffersize`` has no effect, since the sweep is submitted whole. The sweep goes on if the iterator is dropped
+        or raises.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         if chunksize is not None and chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
@@ -150,7 +184,10 @@ class Spool(futures.Executor):
         return sweep._values(len(columns[0]), options.chunksize or 1, deadline)
 
     def job(self, job: int | str, /) -> Job[Any]:
-        """By id, ID.TASK, ticket or name. A sweep comes as a Sweep."""
+        """Returns the future of an existing job, named by its id, "ID.TASK", ticket or name.
+
+        A name means your newest job of that name. A sweep comes as a Sweep.
+        """
         if isinstance(job, float):
             raise TypeError(f'write a task as text, "{job}", since 17.10 would be 17.1')
         if found := SubmitHook.current.find(str(job)):
@@ -160,7 +197,11 @@ class Spool(futures.Executor):
         return self._future(status, bool(status.tasks))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Concerns the jobs that were submitted through this executor, or through one that ``options`` made of it."""
+        """Refuses further submits, and with ``wait`` waits for the jobs to end.
+
+        ``cancel_futures`` first cancels the jobs and tasks that have not started. All this covers the jobs submitted
+        through this executor, or through one that its ``options`` made.
+        """
         scope = self._scopes[-1]
         with self._changed:
             scope.is_shut = True
@@ -186,6 +227,7 @@ class Spool(futures.Executor):
         return other
 
     def _checked(self, fn: Callable[..., _T] | None) -> Callable[..., _T]:
+        """Returns ``fn`` after checking that it is callable and that the options suit a function."""
         if not callable(fn):
             raise TypeError(f"the first argument must be a function, not {type(fn).__name__}")
         if name := self._options.inapplicable(is_function=True):
@@ -199,6 +241,7 @@ class Spool(futures.Executor):
 
     @contextlib.contextmanager
     def _submitting(self) -> Iterator[None]:
+        """Counts a submit as under way, so that ``shutdown`` waits for it. Raises after a shutdown."""
         with self._changed:
             if any(scope.is_shut for scope in self._scopes):
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -213,6 +256,8 @@ class Spool(futures.Executor):
                 self._changed.notify_all()
 
     def _submit_drop(self, drop: Callable[[], str], options: Options, call: Call | None = None) -> Job[Any]:
+        """Submits a job through the hook and keeps its future for ``shutdown``. ``drop`` writes the drop."""
+
         def submit_to_spool() -> Job[Any]:
             if options.is_sweep or (call and call.axes):
                 return self._future(self._client.submitted(drop()), is_sweep=True)
@@ -249,13 +294,14 @@ pickle_by_id(Job, Sweep, Task)
 
 
 def _reopen(path: str, snapshot_cap: int | None, pool: tuple[str, int] | None, options: dict[str, Any]) -> Spool:
+    """Rebuilds a pickled Spool. Users' pickles name this function, so it must not be moved or renamed."""
     spool = Spool(path).options(**options)
     spool._snapshot_cap, spool._pool = snapshot_cap, pool
     return spool
 
 
 def _is_axis(value: object) -> bool:
-    """A table or a matrix is one value, though it can be iterated over."""
+    """Returns whether a sweep goes through this value's items. A table or a matrix counts as a single value."""
     is_listing = isinstance(value, Sequence | Set | KeysView | ValuesView | Iterator)
     return (is_listing and not isinstance(value, str | bytes | bytearray)) or getattr(value, "ndim", None) == 1
 
@@ -272,6 +318,7 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
+    """Returns names for the first ``count`` positional arguments of ``fn``, to label the inputs of a map."""
     parameters = signature.parameters.values() if (signature := _signature(fn)) else ()
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return names[:count] if len(names) >= count else [f"arg{index}" for index in range(count)]

@@ -1,4 +1,4 @@
-"""The queue as a client sees it, whether the daemon is up or not."""
+"""Defines ``SpoolClient``, through which every front end looks at jobs and acts on them."""
 
 import contextlib
 import itertools
@@ -26,6 +26,11 @@ _Reply = TypeVar("_Reply", bound=Message)
 
 
 class SpoolClient:
+    """Makes requests to one spool's daemon, and answers from the spool's files where it can if the daemon is down.
+
+    ``warn`` is called with each message that the user should see.
+    """
+
     def __init__(self, layout: Layout, warn: Callable[[str], None]) -> None:
         self.layout = layout
         self.warn = warn
@@ -39,7 +44,7 @@ class SpoolClient:
         return self.layout.boxes_of(status.user) if self.is_shared else self.layout.boxes
 
     def is_anothers(self, status: Status) -> bool:
-        """Then only the daemon can reach its files."""
+        """Returns whether the job is another user's, in which case only the daemon can reach its files."""
         return self.is_shared and not is_own(self.boxes(status))
 
     @cached_property
@@ -47,7 +52,7 @@ class SpoolClient:
         return is_shared(self.layout)
 
     def submitted(self, ticket: str) -> Status:
-        """As ``accepted``, and tells the submitter what they should know."""
+        """Has a new drop accepted, as ``accepted`` does, warns of its notes, and raises if it is rejected."""
         if not (status := self.accepted(ticket)).id:
             self.warn(f"the job is safe in the inbox, but not accepted yet: {status.reason}")
         if status.state is State.REJECTED:
@@ -57,14 +62,20 @@ class SpoolClient:
         return status
 
     def accepted(self, ticket: str) -> Status:
-        """Have a new drop accepted, starting the daemon if need be. If it has to stay in the inbox, it has no id."""
+        """Has a new drop accepted, starting the daemon if need be, and returns its status.
+
+        If the drop has to stay in the inbox, the status has no id, and its reason says why.
+        """
         try:
             return self._ask_to_accept(ticket)
         except (SpoolError, OSError) as error:
             return incomplete(ticket, own_name(), ReasonCode.DAEMON_DOWN, explain(error))
 
     def cancel(self, job: str, waiting_tasks: bool = False) -> Status:
-        """Unless it has begun. Of a sweep that has, it can still take the tasks that wait."""
+        """Cancels a job unless it has begun, and returns its status.
+
+        With ``waiting_tasks``, a sweep that has begun loses the tasks that still wait.
+        """
         return self._jobs(api.Cancel(job=job, waiting_tasks=waiting_tasks))[0]
 
     def _ask_to_accept(self, ticket: str) -> Status:
@@ -81,6 +92,7 @@ class SpoolClient:
             return self._jobs(api.Accept(ticket=ticket))[0]
 
     def listing(self, everything: bool) -> list[Status]:
+        """Returns the live jobs, the drops, and the newest finished jobs or with ``everything`` all of them."""
         found: list[Status] = []
         after: int | None = 0
         try:
@@ -94,7 +106,7 @@ class SpoolClient:
         return self._in_order(found)
 
     def overview(self) -> tuple[list[Status], int]:
-        """Without the middle of a long queue, and how many jobs that is."""
+        """Returns a listing without the middle of a long queue, and the number of jobs that were left out."""
         try:
             summary = send(self.layout, api.Overview())
         except DaemonDown:
@@ -102,13 +114,17 @@ class SpoolClient:
         return self._in_order(summary.jobs), summary.more
 
     def _in_order(self, jobs: Iterable[Status]) -> list[Status]:
-        """Drops come last. A job that ended between two pages is in both, and the later word holds."""
+        """Sorts jobs by id, with drops last.
+
+        A job that ended between two pages of a listing is in both, and its later status is kept.
+        """
         self._is_down = False
         return sorted(
             {job.id or (job.user, job.drop): job for job in jobs}.values(), key=lambda job: job.id or math.inf
         )
 
     def find(self, jobs: Sequence[str]) -> list[Status]:
+        """Returns the status for each JOB argument, and raises a SpoolError if one names no job."""
         try:
             return self._jobs(api.Find(jobs=list(jobs)))
         except DaemonDown as down:
@@ -116,6 +132,7 @@ class SpoolClient:
             return [offline.find(own_boxes(self.layout), job) for job in jobs]
 
     def tasks(self, sweep: Status) -> Iterator[Status]:
+        """Yields every task of a sweep, in order."""
         start = 0
         try:
             while page := self._jobs(api.Tasks(id=sweep.id, start=start, most=_PAGE, states=[])):
@@ -133,7 +150,7 @@ class SpoolClient:
             yield from (task for task in found if task.key.task >= start)
 
     def some_tasks(self, sweep: Status, states: Collection[State], most: int) -> list[Status]:
-        """The first few in these states, of those that have started or were named in a command."""
+        """Returns the first ``most`` tasks in these states, of those that have started or were named in a command."""
         try:
             return self._jobs(api.Tasks(id=sweep.id, start=0, most=most, states=list(states)))
         except DaemonDown:
@@ -142,7 +159,7 @@ class SpoolClient:
             )
 
     def notices(self) -> list[str]:
-        """What holds up the spool as a whole: a pause, a full disk, cards that are passed over."""
+        """Returns a line for each thing that holds up the whole spool: a pause, a full disk, an unusable GPU."""
         try:
             return [] if self._is_down else send(self.layout, api.Notices()).lines
         except DaemonDown:
@@ -158,7 +175,7 @@ class SpoolClient:
             raise SpoolError(f"{down}; {'have an admin ' * self.is_shared}run spoolctl start, and try again") from None
 
     def refresh(self, status: Status) -> Status:
-        """The same job as it is now, even if a newer one has taken its name."""
+        """Returns the current status of the same job, even if a newer job has taken its name."""
         if status.id:
             return self.find([str(status.key)])[0]
         with contextlib.suppress(SpoolError):
@@ -169,12 +186,19 @@ class SpoolClient:
         raise SpoolError(f"the drop {quote(status.drop)} was removed from the inbox")
 
     def _opened_at(self) -> str:
-        """By the clock as it was then or as it is now, whichever is earlier, since it may have been stepped."""
+        """Returns the timestamp at which this client was made.
+
+        The clock may have been stepped since, so this is the earlier of the times by the clock then and by the clock
+        now.
+        """
         by_clock, monotonic = self._opened
         return timestamp(min(by_clock, time.time() - (time.monotonic() - monotonic)))
 
     def wait(self, status: Status, timeout: float | None = None) -> Status:
-        """Through restarts of the daemon. After ``timeout``, the job as it is then."""
+        """Waits for the job to end, through restarts of the daemon, and returns its status.
+
+        After ``timeout`` seconds it returns the status as it is then, and does not raise.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         while not status.state.is_final:
             left = None if deadline is None else deadline - time.monotonic()

@@ -1,4 +1,4 @@
-"""One thread and one connection that keep a process's futures up to date, through restarts of the daemon."""
+"""Keeps a process's futures up to date, with one thread and one subscription for each spool."""
 
 import contextlib
 import itertools
@@ -25,18 +25,26 @@ log = logging.getLogger("spooler")
 _RECONNECT_EVERY = 0.1
 _READ_FILES_EVERY = 1.0
 _WARN_AFTER = 5.0
-_LINGER = 0.2  # before an idle thread ends
+_LINGER = 0.2  # seconds for which an idle thread stays
 
 
 @dataclass(frozen=True)
 class Listener:
+    """One future's wish to be told when its job changes."""
+
     job: Callable[[], str]
-    """A ticket gives way to an id."""
+    """Returns the job's ticket, or its id once it has one. It is asked again on each new connection."""
     notify: Callable[[Status | SpoolError], None]
     only_end: bool
 
 
 class Subscriber:
+    """Holds the subscription to one spool's daemon, and passes each change on to its listener.
+
+    Its thread runs only while there are listeners. It reconnects after a restart of the daemon, and meanwhile reads the
+    spool's files.
+    """
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._lock = threading.Lock()
@@ -48,17 +56,18 @@ class Subscriber:
 
     @staticmethod
     def of(layout: Layout) -> "Subscriber":
+        """Returns this process's subscriber for the spool."""
         return _subscribers.get(str(layout.root)) or _subscribers.setdefault(str(layout.root), Subscriber(layout))
 
     def is_current_thread(self) -> bool:
-        """True in a future's callback, which must not wait for this thread."""
+        """Returns whether the caller is in the subscriber's thread, as a callback is, and so must not wait for it."""
         return threading.current_thread() is self._thread
 
     def is_connected(self) -> bool:
         return bool(self._connection)
 
     def subscribe(self, listener: Listener) -> None:
-        """``notify`` is called in the thread, until it has had a final status or an error."""
+        """Adds a listener. The thread calls its ``notify`` until it has passed on a final status or an error."""
         with self._lock:
             token = next(self._tokens) * (-1 if listener.only_end else 1)  # see daemon/control/subscriptions.py
             self._listeners[token] = listener
@@ -70,7 +79,7 @@ class Subscriber:
                 self._thread.start()
 
     def _send(self) -> None:
-        """What does not fit now is left to the thread."""
+        """Sends as much as the socket takes without blocking, and leaves the rest to the thread."""
         with contextlib.suppress(OSError):
             if self._connection and self._unsent:
                 del self._unsent[: self._connection.send(self._unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)]
@@ -93,13 +102,14 @@ class Subscriber:
             time.sleep(_RECONNECT_EVERY)
 
     def _is_finished(self) -> bool:
+        """Returns whether no listener is left, and if so marks the thread as ended."""
         with self._lock:
             if not self._listeners:
                 self._thread = self._connection = None
             return not self._listeners
 
     def _listen(self, connection: socket.socket) -> bool:
-        """True once there is nothing left to follow, and False if the daemon goes."""
+        """Serves one connection. Returns True once no listener is left, and False if the daemon goes away."""
         with self._lock:
             self._connection = connection
             self._unsent = bytearray(wire.FOLLOW + b"".join(itertools.starmap(_line, self._listeners.items())))
@@ -124,7 +134,7 @@ class Subscriber:
                     self._connection = None
 
     def _handle_message(self, message: list[object] | dict[str, str]) -> None:
-        if isinstance(message, dict):  # a refusal, which may pass
+        if isinstance(message, dict):  # the daemon refused the subscription, perhaps only for now
             log.warning("cannot follow the jobs of %s, and will keep trying: %s", self._layout.root, message["error"])
             time.sleep(_WARN_AFTER)
             return
@@ -136,7 +146,7 @@ class Subscriber:
             self._notify(token, error)
 
     def _read_files(self) -> None:
-        """A job may have ended just before the daemon did."""
+        """Looks for final statuses on the disk, since a job may have ended just before the daemon did."""
         with self._lock:
             listeners = list(self._listeners.items())
         for token, listener in listeners:

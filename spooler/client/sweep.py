@@ -1,4 +1,4 @@
-"""A sweep as a future, and its tasks as futures."""
+"""Defines the futures of a sweep and of its tasks. Users' pickles name them, so they must not be moved or renamed."""
 
 import contextlib
 import itertools
@@ -20,28 +20,41 @@ from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
 
-_AHEAD = 32  # map follows at least this many tasks, and adds as many at a time
+_AHEAD = 32  # map subscribes to at least this many tasks, and adds as many at a time
 
 Pair = tuple[dict[str, Any], Any]
 
 
 class Task(Job[Any]):
+    """The future of one task of a sweep. ``Sweep.tasks`` has them all, and ``Spool.job("17.3")`` finds one."""
+
     @property
     def inputs(self) -> Any:
-        """By name. With ``chunksize`` a list, with an entry for each call, as the result is."""
+        """The values that this task was given, as a dict by name.
+
+        With ``chunksize`` it is a list with a dict for each call, just as the result is a list with a value for each.
+        """
         ((_, given, is_chunk),) = _with_inputs(self._client, self._status._replace(task=None), [self._status])
         return given if is_chunk else given[0]
 
 
 class _TaskOfMap(Task):
-    _wants_only_end = True  # no one sees it, so no one can ask whether it is running
+    """A task that ``map`` waits for. Users never see it, so it need not be told when it starts running."""
+
+    _wants_only_end = True
 
 
 class Sweep(Job[list[Pair]]):
-    def result(self, timeout: float | None = None, *, return_exceptions: bool = False) -> list[Pair]:
-        """``(inputs, value)`` for each call, in order, once every task has ended.
+    """The future of a sweep, which is one job with many tasks. ``Spool.sweep`` returns one.
 
-        Raises the exception of the first call that failed, unless exceptions are to stand in place of values.
+    ``result`` gives every call's inputs and value at the end, and ``tasks`` gives the results as they come.
+    """
+
+    def result(self, timeout: float | None = None, *, return_exceptions: bool = False) -> list[Pair]:
+        """Waits for every task to end, and returns ``(inputs, value)`` for each call, in order.
+
+        It raises the exception of the first call that failed. With ``return_exceptions``, each exception takes the
+        place of its call's value instead. ``timeout`` is as for a Job.
         """
         if not return_exceptions:
             return super().result(timeout)
@@ -52,7 +65,7 @@ class Sweep(Job[list[Pair]]):
 
     @cached_property
     def tasks(self) -> list[Task]:
-        """A future for each task, for taking results as they come."""
+        """A future for each task, in order. Pass them to ``as_completed`` to take results as they come."""
         return [Task(self._client, task) for task in self._client.tasks(self._accepted(None))]
 
     def _cancel_what_waits(self) -> None:
@@ -61,27 +74,28 @@ class Sweep(Job[list[Pair]]):
                 self._client.cancel(str(self.id), waiting_tasks=True)
 
     def _load(self) -> Outcome:
-        if not self._status.tasks:  # rejected
+        if not self._status.tasks:  # it was rejected
             return super()._load()
         pairs = []
         try:
             for given, (returned, value) in self._pairs():
                 if returned:
                     pairs.append((given, value))
-                elif not isinstance(value, CancelledError):  # a sweep with nothing worse is cancelled itself
+                elif not isinstance(value, CancelledError):  # if no call failed, the sweep's own status raises below
                     return False, value
         except SpoolError as error:
             return False, error
         return (True, pairs) if self._status.state is State.COMPLETED else super()._load()
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
+        """Yields the inputs and the outcome of each call of a sweep that has ended."""
         for task, given, is_chunk in _with_inputs(self._client, self._status, self._client.tasks(self._status)):
             if not task.state.is_final:
                 raise SpoolError(f"job {task.id} is being retried; wait for it again with spool.job({task.id})")
             yield from zip(given, _outcomes(self._client, task, len(given) if is_chunk else None), strict=True)
 
     def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
-        """For ``map``: each as soon as it and those before it are there."""
+        """Yields the values for ``map``, each as soon as it and those before it are there."""
         sweep = self._accepted(deadline)._replace(state=State.QUEUED, tasks=None)
         coming = (_TaskOfMap(self._client, sweep._replace(task=n)) for n in range(-(-calls // chunksize)))
         ahead = deque(itertools.islice(coming, _AHEAD))
@@ -106,6 +120,7 @@ def _outcomes(client: SpoolClient, task: Status, chunk: int | None) -> list[Outc
 def _with_inputs(
     client: SpoolClient, sweep: Status, tasks: Iterable[Status]
 ) -> Iterator[tuple[Status, list[dict[str, Any]], bool]]:
+    """Yields each task with the inputs of its calls, and whether the sweep has a chunksize above 1."""
     try:
         with results.inputs_of(str(folder_of(client, sweep).path)) as inputs:
             for task in tasks:

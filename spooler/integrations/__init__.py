@@ -1,1 +1,1 @@
-"""Other libraries on the spool. Each needs an extra of its own."""
+"""Runs the work of other libraries on the spool: Parsl, Dask and WOW:-P. Each needs its own extra to be installed."""

@@ -1,4 +1,4 @@
-"""Dask on the spool: a dask-jobqueue cluster whose workers are jobs."""
+"""Defines ``SpoolCluster``, a dask-jobqueue cluster whose workers are jobs on the spool."""
 
 # mypy: allow-untyped-calls
 
@@ -38,8 +38,13 @@ _LOOPBACK = "127.0.0.1"
 class SpoolCluster(JobQueueCluster):
     """A Dask cluster whose scheduler is in this process, and whose workers take their turn in the queue.
 
-    ``cores``, ``memory``, ``gpus`` and ``walltime`` are each job's. ``spool`` is a path, as for ``Spool``.
-    Other keywords are dask-jobqueue's. It listens on loopback only, and admits only holders of its temporary TLS key.
+        cluster = SpoolCluster(cores=4, memory="8GB")
+        cluster.scale(jobs=2)
+        client = distributed.Client(cluster)
+
+    ``cores``, ``memory``, ``gpus`` and ``walltime`` are what each job asks for. ``spool`` is a path, as for ``Spool``.
+    Other keywords are those of dask-jobqueue. By default the cluster listens on loopback only, and admits only holders
+    of its temporary TLS key.
     """
 
     job_cls = WorkerJob
@@ -109,7 +114,10 @@ class SpoolCluster(JobQueueCluster):
     def scale(  # type: ignore[override]
         self, n: int | None = None, jobs: int = 0, memory: str | None = None, cores: int | None = None
     ) -> Any:
-        """To so many workers, jobs, bytes or cores. Jobs that failed are replaced, and those that wait go first."""
+        """Grows or shrinks the cluster to ``n`` workers, or to so many jobs, so much memory or so many cores.
+
+        Jobs that failed are replaced. When it shrinks, the jobs that are still waiting are cancelled first.
+        """
         each = self._job_kwargs
         wanted = max(
             jobs if n is None else math.ceil(n / each["processes"]),
@@ -124,13 +132,16 @@ class SpoolCluster(JobQueueCluster):
         return super().scale(jobs=wanted)
 
     def adapt(self, *args: Any, **keywords: Any) -> Any:
-        """As in dask-jobqueue, but by whole jobs."""
+        """Scales the cluster with its load, as dask-jobqueue does, but always by whole jobs."""
         if self._job_kwargs["processes"] > 1 and not args:
             keywords = {"Adaptive": _ByWholeJobs, "worker_key": _job_of} | keywords
         return super().adapt(*args, **keywords)
 
     def new_worker_spec(self) -> Any:
-        """Dask would use a name again, and take the job that had it for the new one."""
+        """Returns the specification of a new job, under a name that has never been used.
+
+        Dask would use a name again, and mistake the job that had it for the new one.
+        """
         spec = super().new_worker_spec()
         self._i += 1
         return spec
@@ -152,7 +163,10 @@ class SpoolCluster(JobQueueCluster):
         self._cleanup.close()
 
     async def _correct_state_internal(self) -> None:
-        """Dask does not find the workers of a job by its name, and so would lose the results that they hold."""
+        """Retires the workers of the jobs that are to go, before Dask closes those jobs.
+
+        Dask does not find a job's workers by the job's name, and so would lose the results that they hold.
+        """
         leaving = self.workers.keys() - set(self.worker_spec)
         names = [worker.name for worker in self.scheduler.workers.values() if self._job_name(worker.name) in leaving]
         if names and self.worker_spec:
@@ -160,6 +174,7 @@ class SpoolCluster(JobQueueCluster):
         await super()._correct_state_internal()
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | None = None) -> None:
+        """Waits as Dask does, but raises once too many jobs have failed for the workers ever to come."""
         waiting = asyncio.ensure_future(super()._wait_for_workers(n_workers, timeout))
         try:
             while not (await asyncio.wait([waiting], timeout=POLL))[0]:
@@ -179,10 +194,11 @@ class SpoolCluster(JobQueueCluster):
         return str(worker).rpartition("-")[0] if self._job_kwargs["processes"] > 1 else str(worker)
 
     def _jobs(self) -> dict[str, WorkerJob]:
-        """Those that are still wanted."""
+        """Returns the jobs that are still wanted, by name."""
         return {name: job for name, job in list(self.workers.items()) if name in self.worker_spec}
 
     def _check_jobs(self) -> None:
+        """Runs on a timer: deals with the jobs that have ended, and fails waiting tasks if no worker can come."""
         for name, job in self._jobs().items():
             if job.failure or not job.has_ended():
                 continue
@@ -198,13 +214,16 @@ class SpoolCluster(JobQueueCluster):
             self._fail_tasks(failure)
 
     def _reason_for_fewer(self, workers: int) -> SpoolError | None:
-        """Why there will never be so many."""
+        """Returns the failure because of which there will never be so many workers, or None."""
         failures = [job.failure for job in self._jobs().values() if job.failure]
         to_come = (len(self.worker_spec) - len(failures)) * self._job_kwargs["processes"]
         return failures[0] if failures and max(to_come, len(self.scheduler.workers)) < workers else None
 
     def _fail_tasks(self, failure: SpoolError) -> None:
-        """As the scheduler does at its no-workers-timeout, which cannot tell a wait in the queue from a failure."""
+        """Fails every task that waits for a worker.
+
+        The scheduler does the same at its no-workers-timeout, but that cannot tell a wait in the queue from a failure.
+        """
         scheduler, stimulus, error = self.scheduler, f"spool-{time.time()}", pickle.dumps(failure)
         for task in [*scheduler.unrunnable, *scheduler.queued]:
             if task.state in ("no-worker", "queued"):  # an earlier one's failure may have released it
@@ -213,7 +232,10 @@ class SpoolCluster(JobQueueCluster):
 
 
 class _ByWholeJobs(Adaptive):
-    """Asked for half a job, Dask would cancel the whole one as it waits, and submit it again, for ever."""
+    """Adaptive scaling that rounds its target up to whole jobs.
+
+    Asked for half a job, Dask would cancel the whole one as it waits, and submit it again, for ever.
+    """
 
     async def safe_target(self) -> int:
         each: int = self.cluster._job_kwargs["processes"]  # type: ignore[attr-defined]
@@ -221,11 +243,14 @@ class _ByWholeJobs(Adaptive):
 
 
 def _job_of(worker: Any) -> str:
-    """Not a method, since Dask pickles it for the scheduler."""
+    """Returns the name of a worker's job. It is not a method, since Dask pickles it for the scheduler."""
     return str(worker.name).rpartition("-")[0]
 
 
 def _scheduler(**options: Any) -> Scheduler:
-    """Its web server cannot be turned off, and would show tasks and logs to every local user."""
+    """Makes a scheduler whose web server has no pages, unless a dashboard was asked for.
+
+    The server cannot be turned off, and would show tasks and logs to every local user.
+    """
     with dask.config.set({} if options["dashboard"] else {"distributed.scheduler.http.routes": []}):
         return Scheduler(**options)

@@ -1,4 +1,4 @@
-"""One job of a SpoolCluster: a script that becomes its Dask workers."""
+"""Defines the job that a ``SpoolCluster`` submits to get workers."""
 
 # mypy: allow-untyped-calls
 
@@ -45,7 +45,11 @@ dask.config.update_defaults({"jobqueue": {"spool": dict.fromkeys(_UNSET.split())
 
 
 class WorkerJob(dask_jobqueue.core.Job):
-    """``lock_folder`` is a folder that the cluster keeps locked for as long as it lives."""
+    """One job of a ``SpoolCluster``: a script that starts Dask workers.
+
+    The cluster keeps ``lock_folder`` locked for as long as it lives. The script waits for that lock in the background,
+    and kills the job when it gets it.
+    """
 
     config_name = "spool"
 
@@ -75,11 +79,11 @@ class WorkerJob(dask_jobqueue.core.Job):
 
     @property
     def worker_process_memory(self) -> str:
-        """Exact, where the base class rounds."""
+        """The memory of each worker process in exact bytes, where the base class would round it."""
         return f"{self.worker_memory // self.worker_processes}B"
 
     async def start(self) -> None:
-        """Never raises, since Dask would only log it."""
+        """Submits the job. An error is kept in ``failure`` and not raised, since Dask would only log it."""
         try:
             status = await asyncio.to_thread(self._submit)
         except (SpoolError, OSError) as error:
@@ -90,7 +94,7 @@ class WorkerJob(dask_jobqueue.core.Job):
         await ProcessInterface.start(self)
 
     async def close(self) -> None:
-        """Uses no thread, since none can be started at a program's exit."""
+        """Kills the job and waits for it to end. It uses no thread, since none can be started at a program's exit."""
         if self._job and not self._job.done():
             try:
                 self._job.kill()
@@ -106,11 +110,11 @@ class WorkerJob(dask_jobqueue.core.Job):
         return bool(self._job and self._job.done())
 
     def has_failed(self) -> bool:
-        """It ended, and neither by its own choice nor by anyone's."""
+        """Returns whether the job has ended without completing and without being cancelled."""
         return bool(self._job and self._job.done() and not self._job.cancelled() and self._job.exception())
 
     def ending(self) -> str:
-        """How it ended, and the end of its log."""
+        """Returns a message that says how the job ended, with the end of its log."""
         try:
             (status,) = self._client.find([str(self.job_id)])
             lines = [line for _, text in tails(self._client, status, EVIDENCE_BYTES) for line in text.splitlines()]
@@ -120,6 +124,7 @@ class WorkerJob(dask_jobqueue.core.Job):
         return "\n".join([summary, *evidence("its log", lines)])
 
     def fail(self, what: str) -> None:
+        """Records and logs why this job gives no workers."""
         self.failure = SpoolError(f"the Dask worker {self.name} {what}")
         log.warning("%s", self.failure)
 
@@ -128,6 +133,7 @@ class WorkerJob(dask_jobqueue.core.Job):
             return self._client.submitted(drop_script(self._client.layout, Options(), Path(script), []))
 
     def _directives(self, gpus: int | None, walltime: str | None) -> list[str]:
+        """Returns the flags for the script's #SPOOL lines."""
         own = {
             "name": self.job_name,
             "cpus": self.worker_cores,

@@ -1,4 +1,4 @@
-"""Ending the jobs of a program that will not be there to take their results."""
+"""Kills the jobs of a program that is ending, and so will not be there to take their results."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +8,9 @@ from spooler.model.errors import SpoolError
 
 
 def kill_all(jobs: Sequence[Job[Any]], warn: Callable[[str], None]) -> list[Job[Any]]:
-    """Returns those that it killed, for waiting until they are gone."""
+    """Kills the jobs that are still live, and returns them, so that the caller can wait until they are gone."""
     killed, left, cause = [], [], None
-    for job in sorted(jobs, key=lambda job: job.running()):  # or the waiting ones would start in the freed places
+    for job in sorted(jobs, key=lambda job: job.running()):  # waiting jobs first, or they would start in the freed room
         try:
             if not job.done():
                 job.kill()

@@ -1,4 +1,4 @@
-"""A Parsl executor whose tasks are jobs."""
+"""Defines ``SpoolExecutor``, a Parsl executor whose tasks are jobs on the spool."""
 
 import os
 import threading
@@ -36,9 +36,12 @@ _NOT_ONE_CALL = ("command", "files", "array", "param", "each", "chunksize")
 
 
 class SpoolExecutor(ParslExecutor, RepresentationMixin):
-    """Runs each try of an app as a job, with ``options`` unless its resource specification says otherwise.
+    """A Parsl executor that runs each try of an app as a job.
 
-    ``path``, ``max_workers`` and ``snapshot`` are those of ``spooler.Spool``, and the rest are Parsl's own.
+        parsl.load(Config(executors=[SpoolExecutor(options={"mem": "2G"})]))
+
+    ``options`` are those of every job, and an app's resource specification overrides them. ``path``, ``max_workers``
+    and ``snapshot`` are those of ``spooler.Spool``, and the other parameters are Parsl's own.
     """
 
     def __init__(
@@ -67,6 +70,11 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
     def submit(  # type: ignore[override]  # so that an app may have a keyword called func
         self, func: Callable[..., Any], resource_specification: dict[str, Any], /, *args: Any, **kwargs: Any
     ) -> Future[Any]:
+        """Queues one try of an app, and returns a future for it. Parsl calls this.
+
+        The resource specification may have ``cores``, ``memory`` (in MB), ``gpus``, ``priority`` and
+        ``running_time_min``.
+        """
         spool = self._spool.options(**_limits(resource_specification or {}))
         with self._submitting:
             job = spool.submit(func, *args, **kwargs)
@@ -99,6 +107,7 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
 
 
 def _limits(resources: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates a Parsl resource specification into options."""
     if unknown := sorted(resources.keys() - _RESOURCES.keys(), key=str):
         keys = {option: key for key, (option, _) in _RESOURCES.items()}  # cpus is nearer to gpus than to cores
         advice = suggest(keys.get(unknown[0], str(unknown[0])), _RESOURCES)

@@ -1,4 +1,4 @@
-"""Firing the actors of a WOW:-P workflow as jobs."""
+"""Runs a WOW:-P workflow, with each firing (one run of an actor) as a job."""
 
 import sys
 import threading
@@ -28,7 +28,7 @@ finally:
 
 
 def fire(workflow: Any, inputs: Mapping[str, Any], spool: Spool, in_threads: bool) -> dict[str, deque[Any]]:
-    """The values that reach each of its output ports."""
+    """Runs the workflow on these inputs, and returns the values that reached each of its output ports."""
     ports, scheduler = workflow.inports, _Scheduler(spool, in_threads)
     if unknown := [name for name in inputs if name not in ports]:
         raise SpoolError(f"WORKFLOW has no input {quote(unknown[0])}; {suggest(unknown[0], ports.keys())}")
@@ -43,7 +43,10 @@ def fire(workflow: Any, inputs: Mapping[str, Any], spool: Spool, in_threads: boo
 
 
 class _Scheduler(LinearizedScheduler):  # type: ignore[misc]
-    """Each actor takes its values in order, one firing at a time. Different actors fire side by side."""
+    """A wowp scheduler that fires different actors side by side.
+
+    Each actor takes its values in order, one firing at a time.
+    """
 
     def __init__(self, spool: Spool, in_threads: bool) -> None:
         super().__init__()
@@ -80,9 +83,10 @@ class _Scheduler(LinearizedScheduler):  # type: ignore[misc]
             deliver(actor)
 
     def _fire(self, actor: Any) -> Future[Any]:
+        """Starts one firing: as a job, or in this process for a system actor or one that may keep state."""
         actor.scheduler = self
         args, kwargs = actor.get_run_args()
-        # An ordinary method may keep state in its actor, which is here.
+        # An ordinary method may keep state in its actor, which lives in this process, so it cannot be a job.
         if not actor.system_actor and getattr(actor.run, "__self__", None) is not actor:
             return self._spool.options(name=str(actor.name)).submit(_portable(actor.run), *args, **kwargs)
         future: Future[Any] = Future()
@@ -100,6 +104,7 @@ class _Scheduler(LinearizedScheduler):  # type: ignore[misc]
         return future
 
     def _pass_on(self, actor: Any, outputs: Any) -> None:
+        """Puts the values that an actor returned on its output ports."""
         if outputs and not hasattr(outputs, "items"):
             raise SpoolError(f"the actor {actor.name} returned a {type(outputs).__name__}; return {{port: value}}")
         for name, value in outputs.items() if outputs else ():
@@ -111,7 +116,10 @@ class _Scheduler(LinearizedScheduler):  # type: ignore[misc]
 
 
 def _portable(run: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of one of wowp's own functions is pickled whole, which spares each job the import of wowp."""
+    """Returns a copy of one of wowp's own functions, and any other function as it is.
+
+    The copy is pickled by value, which spares each job the import of wowp.
+    """
     if isinstance(run, types.FunctionType) and run.__module__.startswith("wowp."):
         return types.FunctionType(run.__code__, run.__globals__, None, run.__defaults__, run.__closure__)
     return run

@@ -1,4 +1,4 @@
-"""Running every command but ``submit``."""
+"""Holds every command but ``submit``, and runs the one that the command line names."""
 
 import typer
 
@@ -8,6 +8,7 @@ from spooler.cli.terminal import warn
 
 
 def run(spool: str | None, words: list[str]) -> int:
+    """Runs a command through typer, and returns its exit code."""
     try:
         return int(app(words or ["--help"], prog_name="spoolctl", standalone_mode=False, obj=spool) or 0)
     except typer.TyperException as error:

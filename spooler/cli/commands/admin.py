@@ -1,4 +1,4 @@
-"""The commands for the spool as a whole."""
+"""The commands that run the spool as a whole: daemon, start, stop, pause, resume, doctor and install."""
 
 import os
 import sys

@@ -1,6 +1,6 @@
-"""The commands that only look: status, logs, result, wait, top and plot.
+"""The commands that look at jobs: status, logs, result, wait, top and plot.
 
-Each loads what it draws with only when it draws, since rich alone takes longer to import than a status takes.
+Each imports its drawing library only when it draws, since importing rich alone takes longer than a whole ``status``.
 """
 
 import json
@@ -66,6 +66,7 @@ def status(
 
 
 def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: bool) -> None:
+    """Prints the table of jobs, and below it what was left out and what holds up the spool."""
     if sys.stdout.isatty():
         from spooler.cli.views.styled import print_table
 

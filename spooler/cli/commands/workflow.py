@@ -1,4 +1,4 @@
-"""``spoolctl workflow``: its flags. What it needs beyond them is imported only when it runs."""
+"""The command ``spoolctl workflow``. It imports the code that runs a workflow only when it is called."""
 
 import os
 import sys
@@ -14,13 +14,17 @@ from spooler.model.errors import SpoolError, quote
 
 
 class Scheduler(StrEnum):
+    """Where a workflow's steps run: as jobs, or in this process."""
+
     SPOOL = "spool"
     INLINE = "inline"
 
 
 class _WorkflowCommand(Command):
+    """A command that accepts ``-a NAME VALUE``, a repeated option with two values, which typer lacks."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """typer has no repeated option with two values, so each ``-a NAME VALUE`` becomes two of one."""
+        """Rewrites each ``-a NAME VALUE`` as ``-a NAME -a VALUE`` before typer parses the arguments."""
         words, rest = [], list(args)
         while rest and rest[0] != "--":
             if (word := rest.pop(0)) not in ("-a", "--arg"):
@@ -78,6 +82,7 @@ def workflow(
 
 
 def _detach(client: SpoolClient, file: Path, words: list[str], cpus: int) -> int:
+    """Submits the workflow's run as a job, and prints its id."""
     from spooler.client.drops.write import drop_command
     from spooler.model.options import parse_options
 

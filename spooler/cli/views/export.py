@@ -1,4 +1,4 @@
-"""Results with their inputs, as CSV and as JSON."""
+"""Prints results with their inputs, as CSV or as JSON."""
 
 import csv
 import json
@@ -19,7 +19,10 @@ def _fields(row: Row) -> dict[str, Any]:
 
 
 def print_csv(rows: Sequence[Row]) -> None:
-    """Where every result is a dict, each key gets a column. A name that is taken gets a prefix."""
+    """Prints the rows as CSV.
+
+    If every result is a dict, each key gets a column. A column whose name is already taken gets a prefix.
+    """
     inputs = list(dict.fromkeys(name for row in rows for name in row.inputs))
     are_tables = all(isinstance(row.result, dict) for row in rows if row.result is not None or not row.error)
     keys = list(dict.fromkeys(key for row in rows if are_tables for key in row.result or ()))

@@ -1,4 +1,4 @@
-"""A job's attempts and the actions taken on it, as rows for ``spoolctl status JOB``."""
+"""Formats a job's attempts, and the actions taken on it, as rows for ``spoolctl status JOB``."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,10 @@ _VERBS: dict[str, str] = {
 
 
 def rows(history: JobHistory, attempt_number: int) -> Iterator[tuple[str, str]]:
-    """The attempts are left out while the job is at its first, which the rest of the status describes."""
+    """Yields a label and a text for each attempt, for their total, and for each action.
+
+    The attempts are left out while the job is at its first, which the rest of the status describes.
+    """
     attempts = history.attempts
     if attempts and attempt_number > 1:
         if len(attempts) > _MOST_SHOWN:
@@ -46,6 +49,7 @@ def _outcome(attempt: HistoryEntry) -> str:
 
 
 def _use(attempts: Sequence[HistoryEntry]) -> str:
+    """Returns the run time and CPU time of these attempts added up, and their highest peak of memory."""
     measured = [attempt.cpu_seconds for attempt in attempts if attempt.cpu_seconds is not None]
     peak = max(attempt.peak_mem or 0 for attempt in attempts)
     parts = (
@@ -57,7 +61,7 @@ def _use(attempts: Sequence[HistoryEntry]) -> str:
 
 
 def seconds_between(started: str | None, ended: str | None) -> float:
-    """With no end, the time until now."""
+    """Returns the seconds between two timestamps. With no end it counts until now, and with no start it is 0."""
     return max(0, (seconds_of(ended) if ended else time.time()) - seconds_of(started)) if started else 0
 
 

@@ -1,4 +1,4 @@
-"""Passing on what a job wrote. Another user's job is not trusted with the reader's terminal."""
+"""Writes a job's output to the user's stdout or stderr."""
 
 import codecs
 import re
@@ -10,7 +10,11 @@ from spooler.model.text import printable
 
 
 class OutputWriter:
-    """One's own output, and any that goes to a pipe or a file, passes byte for byte, as through ``cat``."""
+    """Writes one stream of a job's output, byte for byte, as ``cat`` would.
+
+    The exception is another user's output at a terminal. Its control characters are spelled out, since that job is not
+    trusted with the reader's terminal.
+    """
 
     def __init__(self, stream: TextIO, job: Status) -> None:
         self._stream = stream

@@ -1,4 +1,4 @@
-"""Statuses as text. Names and reasons come from users, so each goes through ``printable``."""
+"""Formats statuses as plain text. Names and reasons come from users, so each goes through ``printable``."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -17,11 +17,12 @@ _HEADINGS = ("ID", "USER", "NAME", "STATE", "CPUS", "MEM", "GPUS", "TIME", "REAS
 
 
 def label(status: Status) -> str:
+    """Returns the words that name a job in a message, such as "job 7 (train)"."""
     return printable(f"job {status.key} ({status.name})" if status.id else f"the drop {status.name}")
 
 
 def outcome(status: Status) -> str:
-    """What the job is doing or how it ended, in a sentence."""
+    """Returns a sentence that says what the job is doing or how it ended."""
     return f"{label(status)} {printable(state_in_words(status))}"
 
 
@@ -30,7 +31,7 @@ def ended_tasks(sweep: Status) -> int:
 
 
 def progress(sweep: Status) -> str:
-    """What went wrong comes first, since a narrow table cuts the end."""
+    """Returns a sweep's counts of tasks. Failures come before running tasks, since a narrow table cuts off the end."""
     counts = sweep.tasks or {}
     states = [state for state in State if state.is_final and state is not State.COMPLETED] + [State.RUNNING, State.HELD]
     parts = [f"{counts[state]} {state}" for state in states if state in counts]
@@ -42,6 +43,7 @@ def headings(with_users: bool) -> list[str]:
 
 
 def cells(job: Status) -> dict[str, str]:
+    """Returns a job's row in the table, by heading."""
     request = job.request
     reason = "" if job.reason == job.state or (job.tasks and job.reason_code == ReasonCode.TASKS) else job.reason
     values = (
@@ -59,13 +61,13 @@ def cells(job: Status) -> dict[str, str]:
 
 
 def table(jobs: Sequence[Status], with_users: bool) -> str:
-    """For a pipe: nothing is cut, and every column is there."""
+    """Returns the table of jobs for a pipe, with every column and with nothing cut off."""
     shown = headings(with_users)
     return "\n".join(_aligned([shown, *([row[heading] for heading in shown] for row in map(cells, jobs))]))
 
 
 def users(found: Sequence[api.UserLoad]) -> str:
-    """Least use first, which is the order in which they are served."""
+    """Returns the table of users, least use first, which is the order in which they are served."""
     total = sum(user.use for user in found)
     rows = [["USER", "RUNNING", "WAITING", "CPUS", "MEM", "GPUS", "USE", "SHARE"]]
     for user in sorted(found, key=lambda user: user.use):
@@ -82,7 +84,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def details(job: Status, folder: Path | None, failed: Sequence[Status], past: JobHistory | None) -> str:
-    """``failed`` are some of a sweep's tasks."""
+    """Returns the text of ``status JOB``. For a sweep, ``failed`` are some of the tasks that failed."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
     has_retries = (job.attempt > 1 or job.retries_left) and not job.tasks
     retries = "retry" if job.retries_left == 1 else "retries"
@@ -143,7 +145,7 @@ def _given(noun: str, numbers: Sequence[int]) -> str:
 
 
 def listed(noun: str, items: Sequence[object]) -> str:
-    """``core 3``, or ``cores 3 4``."""
+    """Returns a noun with its items, such as ``core 3`` or ``cores 3 4``."""
     return " ".join([noun if len(items) == 1 else f"{noun}s", *map(str, items)])
 
 

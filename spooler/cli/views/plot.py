@@ -1,4 +1,4 @@
-"""``spoolctl plot``: the curves in jobs' metrics.csv."""
+"""Draws the curves in jobs' metrics.csv files, for ``spoolctl plot``."""
 
 import math
 import shutil
@@ -32,11 +32,14 @@ Points = list[tuple[float, float]]
 
 @dataclass(frozen=True)
 class _Run:
+    """The metrics that one job, task or call has logged, with its label in the legend."""
+
     label: str
     columns: dict[str, Points]
 
 
 def plot(client: SpoolClient, jobs: Sequence[Status], wanted: Sequence[str], log: bool) -> None:
+    """Draws a chart for each wanted metric, or else for loss or the first metric."""
     runs = [run for job in jobs for run in _runs(client, job)]
     if not (names := list(dict.fromkeys(name for run in runs for name in run.columns))):
         whose = plain.label(jobs[0]) if len(jobs) == 1 else "these jobs"
@@ -69,7 +72,7 @@ def _runs(client: SpoolClient, job: Status) -> Iterator[_Run]:
 
 
 def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:
-    """Without colours, each curve has a symbol of its own."""
+    """Draws one metric's chart and legend. Without colours, each curve has a symbol of its own."""
     console, (width, lines) = Console(highlight=False), shutil.get_terminal_size()
     has_colour = sys.stdout.isatty() and not console.no_color and console.color_system is not None
     figure, legend, levels = plotext.figure, [], set[float]()
@@ -90,14 +93,16 @@ def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:
         legend.append(Text.assemble(mark, f" {label[: max(20, width - 32)]}", (f"  {last:.4g} at step {step}", "dim")))
     console.print(Text(name, "bold"))
     if levels:
-        figure.ruler("y").scale("log" if log and len(levels) > 1 else "linear")  # plotext draws no flat line on it
+        figure.ruler("y").scale(
+            "log" if log and len(levels) > 1 else "linear"
+        )  # plotext cannot draw a flat line on a log scale
         print(figure.build().string(colorless=not has_colour).rstrip("\n"))
     for line in legend:
         console.print(line, soft_wrap=True)
 
 
 def _thinned(points: Points, most: int) -> Points:
-    """Each stretch keeps its lowest and its highest point, so a spike still shows."""
+    """Reduces a curve to about ``most`` points. Each stretch keeps its lowest and highest, so a spike still shows."""
     if len(points) <= most:
         return points
     size = math.ceil(len(points) / most * 2)

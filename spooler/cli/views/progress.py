@@ -1,4 +1,4 @@
-"""What ``wait`` shows at a terminal."""
+"""Draws the progress line that ``wait`` shows at a terminal."""
 
 import time
 from collections import deque
@@ -17,10 +17,11 @@ from spooler.model.units import format_duration
 
 _EVERY = 0.25
 _MOST_ASKED = 200  # jobs looked at in one round
-_SAMPLES_KEPT = 200  # the last changes of the count, by which the pace is judged
+_SAMPLES_KEPT = 200  # the time left is estimated from this many of the latest changes in the count
 
 
 def wait_with_progress(client: SpoolClient, jobs: Sequence[Status]) -> list[Status]:
+    """Waits for the jobs to end while it draws their progress, and returns their final statuses."""
     jobs, console = list(jobs), Console(stderr=True, highlight=False)
     first = min((seconds_of(job.started) for job in jobs if job.started and job.attempt == 1), default=None)
     samples: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _SAMPLES_KEPT)
@@ -37,13 +38,14 @@ def wait_with_progress(client: SpoolClient, jobs: Sequence[Status]) -> list[Stat
 
 
 def _line(jobs: Sequence[Status], first: Status, done: int, samples: Sequence[tuple[float, int]], width: int) -> Text:
+    """Returns the progress line. ``samples`` are (time, number done) pairs, from which it estimates the time left."""
     total = sum(sum(job.tasks.values()) if job.tasks else 1 for job in jobs)
     completed = sum(job.tasks.get(State.COMPLETED, 0) if job.tasks else job.state is State.COMPLETED for job in jobs)
     parts, whole = [(float(done - completed), "red"), (completed, "green")], float(total)
     words = [f"{done}/{total}"]
     if done > completed:
         words.append(f"{done - completed} did not complete")
-    if total == 1:  # all that is known of one job is its limit
+    if total == 1:  # the progress of a single job can be measured only against its time limit
         ran, limit = plain.seconds_run(first), first.request.time
         parts, whole = [(ran if limit else 0, "cyan")], limit or 1
         words = [f"ran {format_duration(round(ran))}"] if first.started else []

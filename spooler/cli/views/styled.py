@@ -1,4 +1,7 @@
-"""The queue for a terminal, in rich's terms. Users' text is only ever wrapped in ``Text``, which reads no markup."""
+"""Draws the table of jobs for a terminal, with rich.
+
+Users' text is always wrapped in ``Text``, so that rich reads no markup in it.
+"""
 
 from collections.abc import Sequence
 
@@ -22,7 +25,7 @@ _LEAST_NAME, _ROOM_FOR_REASON, _MOST_USER = 12, 34, 10
 
 
 def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
-    """Of amounts, each with its style. One that is not zero always shows."""
+    """Returns a bar with a segment for each (amount, style). An amount above zero gets at least one cell."""
     text, filled = Text(), 0.0
     for amount, style in parts:
         filled += amount
@@ -32,6 +35,7 @@ def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
 
 
 def cells(job: Status) -> dict[str, Text]:
+    """Returns a job's row in the table, with its state in colour and a bar for a running sweep."""
     found = {heading: Text(value) for heading, value in plain.cells(job).items()}
     found["STATE"].stylize(_COLOURS.get(job.state, "dim"))
     if job.tasks and job.started and not job.state.is_final:
@@ -42,7 +46,10 @@ def cells(job: Status) -> dict[str, Text]:
 
 
 def print_table(jobs: Sequence[Status], with_users: bool) -> None:
-    """A line for each job. Columns that say nothing give their room to the reasons, and so do long names."""
+    """Prints a line for each job, fitted to the terminal's width.
+
+    To make room for the reasons, it cuts long names and leaves out the columns in which every job has the default.
+    """
     console, rows = Console(highlight=False), list(map(cells, jobs))
     idle = {"MEM": "-", "GPUS": "-", "CPUS": "1"}
     headings = [

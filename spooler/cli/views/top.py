@@ -1,4 +1,4 @@
-"""``spoolctl top``: the machine, the queue and one job's log, as they change."""
+"""Shows the machine, the queue and one job's log as they change, for ``spoolctl top``."""
 
 import contextlib
 import sys
@@ -33,12 +33,14 @@ _MOST_NAME = 20
 
 @dataclass(frozen=True)
 class _View:
+    """What one refresh shows, apart from the log: the gauges with the notices, and the rows of the table."""
+
     machine: Group
     jobs: list[Status]
 
 
 def top(client: SpoolClient) -> None:
-    """Piped, it prints the view once."""
+    """Runs the live view. If stdin or stdout is not a terminal, it prints the view once."""
     client.warn = lambda _: None  # the view says itself that the daemon is down
     if sys.stdout.isatty() and sys.stdin.isatty():
         psutil.cpu_percent()
@@ -57,7 +59,7 @@ def _read_view(client: SpoolClient, cpu_percent: float) -> _View:
             jobs += client.some_tasks(job, [State.RUNNING], _TASKS_OF_A_SWEEP)
     try:
         load = client.send(api.Load())
-        notices = [line for line in client.notices() if not line.startswith("GPU ")]  # a card's stands by its gauge
+        notices = [line for line in client.notices() if not line.startswith("GPU ")]  # shown by the GPU's gauge
     except SpoolError:
         load, notices = None, ["the daemon is not running; going by its files, which may be out of date"]
     return _View(Group(_gauges(load, cpu_percent), *(Text(printable(n), "yellow") for n in notices)), jobs[:_MOST_JOBS])
@@ -88,7 +90,10 @@ def _gauges(load: api.MachineLoad | None, cpu_percent: float) -> Table:
 
 
 def _log_of(client: SpoolClient, job: Status) -> tuple[str, list[str]]:
-    """A title, and the last lines. For a sweep they are a task's: one that runs, else one that failed, else any."""
+    """Returns a title and the last lines of a job's logs.
+
+    For a sweep they are those of one task: a running one, or else one that failed, or else any.
+    """
     for states in ([State.RUNNING], FAILURES, list(State)) if job.tasks else ():
         if tasks := client.some_tasks(job, states, 1):
             job = tasks[0]
@@ -103,6 +108,8 @@ def _log_of(client: SpoolClient, job: Status) -> tuple[str, list[str]]:
 
 
 class Top(App[None]):
+    """The full-screen application. It fetches in a thread, so that a slow daemon does not hold up the keys."""
+
     CSS = """
     #machine { height: auto; }
     DataTable { height: 1fr; margin-top: 1; overflow-x: hidden; }
@@ -170,7 +177,7 @@ class Top(App[None]):
             self._tick()
 
     def _fill(self, jobs: list[Status]) -> None:
-        """The cursor stays with its job, wherever that has moved."""
+        """Replaces the rows of the table. The cursor stays with its job, wherever that has moved."""
         table: DataTable[Text] = self.query_one(DataTable)
         chosen, offset = _same(self._chosen(), jobs), table.scroll_y
         row, self._jobs = jobs.index(chosen) if chosen else table.cursor_row, jobs
@@ -184,4 +191,5 @@ class Top(App[None]):
 
 
 def _same(job: Status | None, jobs: Sequence[Status]) -> Status | None:
+    """Returns the newer status of this job from the list, or None."""
     return next((other for other in jobs if job and (other.key, other.drop) == (job.key, job.drop)), None)

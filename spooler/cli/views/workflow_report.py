@@ -1,4 +1,4 @@
-"""Running a workflow at the terminal, and telling of its steps."""
+"""Runs a workflow for ``spoolctl workflow``, and prints its result or what went wrong in its steps."""
 
 import inspect
 import os
@@ -28,6 +28,7 @@ _MOST_SHOWN = 5
 def run_workflow(
     file: Path, inputs: Path | None, given: Mapping[str, str], output: Path | None, is_inline: bool, debug: bool
 ) -> int:
+    """Loads and runs the workflow file, prints its result, and returns the exit code."""
     run = (inline.InlineRun if is_inline else Run)(_trace if debug else lambda step: None, warn)
     own = {os.path.abspath(path) for path in (file, inputs) if path}
     try:
@@ -73,6 +74,7 @@ def _check_inputs(workflow: Any, values: Mapping[str, Any]) -> None:
 
 
 def _trace(step: Job[Any]) -> None:
+    """Prints a line when a step is submitted and another when it ends, for ``--debug``."""
     label = f"step {step.id} ({step._status.name})"
     if not isinstance(step, EndedJob):
         warn(f"{label} was submitted")
@@ -80,6 +82,7 @@ def _trace(step: Job[Any]) -> None:
 
 
 def _report_failed_steps(steps: list[Job[Any]]) -> bool:
+    """Prints the steps that failed, with the ends of their logs, and returns whether there were any."""
     failed = [(step, status) for step in steps if (status := _failure_of(step))]
     for step, status in failed[:_MOST_SHOWN]:
         warn(f"step {status.key if status.id else step.id} ({status.name}) {state_in_words(status)}")
@@ -93,7 +96,7 @@ def _report_failed_steps(steps: list[Job[Any]]) -> bool:
 
 
 def _failure_of(step: Job[Any]) -> Status | None:
-    """Of a sweep, its first failed task."""
+    """Returns the status of a step that failed, or None. For a sweep it is that of its first failed task."""
     status = step._status
     if status.id and isinstance(step, Sweep) and FAILURES & (status.tasks or {}).keys():
         status = next(iter(step._client.some_tasks(status, FAILURES, 1)), status)
@@ -107,7 +110,10 @@ def _show_logs(step: Job[Any], status: Status) -> None:
 
 
 def _show_traceback(error: BaseException) -> None:
-    """It is all the log that an inline step has. The frames that led to the step, or raised it again, are left out."""
+    """Prints the traceback of an inline step, which has no other log.
+
+    The frames that led to the step, or that raised its exception again, are left out.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     first = max((index + 1 for index, frame in enumerate(frames) if frame.filename == inline.__file__), default=0)
     sys.stderr.writelines(traceback.format_list(frames[first:]))
@@ -119,6 +125,7 @@ def _is_of_a_step(error: BaseException, steps: list[Job[Any]]) -> bool:
 
 
 def _explained(error: BaseException, own: set[str], debug: bool) -> str:
+    """Returns an error as one line, with the last line of the user's own files that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own]
     location = f"{os.path.basename(frames[-1].filename)}, line {frames[-1].lineno}: " if frames else ""
     if isinstance(error, SpoolError | CancelledError):

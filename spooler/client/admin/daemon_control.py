@@ -1,4 +1,7 @@
-"""Running, starting and stopping the daemon. It is a program of its own, which never loads the command line's code."""
+"""Runs, starts, stops and examines the daemon.
+
+The daemon is always started as a program of its own, so that it never loads the command line's code.
+"""
 
 import contextlib
 import json
@@ -24,6 +27,11 @@ _LIMITS = {"-t": resource.RLIMIT_CPU, "-v": resource.RLIMIT_AS, "-d": resource.R
 
 
 class StartFailed(SpoolError):
+    """Raised when the daemon ended as it started.
+
+    The message is the last line that it printed, and ``earlier_lines`` has the others.
+    """
+
     def __init__(self, printed: str) -> None:
         *self.earlier_lines, cause = printed.strip().split("\n")
         super().__init__(cause.removeprefix("spoolctl: ") or "the daemon ended as it started; see its err.log")
@@ -34,10 +42,12 @@ def _command(layout: Layout, module: str = "spooler.daemon") -> list[str]:
 
 
 def become_daemon(layout: Layout) -> NoReturn:
+    """Replaces this process with the daemon."""
     os.execv(sys.executable, _command(layout))
 
 
 def running_pid(layout: Layout) -> int | None:
+    """Returns the daemon's pid, or None if it does not answer."""
     try:
         return send(layout, api.Ping()).pid
     except DaemonDown:
@@ -45,7 +55,11 @@ def running_pid(layout: Layout) -> int | None:
 
 
 def start_for_submit(layout: Layout, warn: Callable[[str], None]) -> None:
-    """For a submit. What limits this one command must not limit every job from now on."""
+    """Starts the daemon because a submit found none running.
+
+    Jobs inherit the daemon's ulimits, affinity and nice value, and those of this one command must not bind every later
+    job. So they are reset as far as is allowed, and the user is warned of the rest.
+    """
     if "SPOOL_JOB_DIR" in os.environ:
         raise SpoolError("a job cannot start a daemon, which would end with the job; run spoolctl start")
     start(layout, prepare=_reset_limits)
@@ -70,7 +84,10 @@ def _reset_limits() -> None:
 
 
 def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
-    """The pid of a daemon that is ready: ours, or one that someone else started at the same moment."""
+    """Starts the daemon, through systemd if it was installed, and returns its pid once it is ready.
+
+    That may be a daemon which someone else started at the same moment. ``prepare`` runs in the child before the exec.
+    """
     if Path(os.environ.get("SPOOL_JOB_DIR", "/")).is_relative_to(layout.root):
         raise SpoolError("a job cannot start its spool's daemon, which would end with the job; use a shell")
     if os.geteuid() and is_shared(layout):
@@ -94,7 +111,7 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
         ).stderr.decode(errors="replace")
         if pid := running_pid(layout):
             return pid
-        # The lock's holder is still recovering, or else on its way out, and then we try again.
+        # Another daemon holds the lock. Either it is still recovering, or it is exiting and we must try again.
         if "is already running" not in printed or time.monotonic() > deadline:
             raise StartFailed(printed)
         for _ in range(20):
@@ -104,7 +121,7 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
 
 
 def systemctl(*words: str) -> str | None:
-    """Its complaint, if it fails."""
+    """Runs systemctl, and returns its error message if it fails, or None."""
     try:
         done = subprocess.run(
             ["systemctl", "--no-ask-password", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True
@@ -117,7 +134,10 @@ def systemctl(*words: str) -> str | None:
 
 
 def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[tuple[str, str]]:
-    """The doctor's findings: the daemon's own, or else those of a process that tries what a daemon would."""
+    """Returns the rows of ``spoolctl doctor``.
+
+    They come from the daemon, or if it is down, from a process that tries what a daemon would.
+    """
     try:
         return send(layout, api.Doctor()).rows
     except DaemonDown as down:
@@ -132,7 +152,7 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[tuple[str, str
 
 
 def stop(layout: Layout) -> bool:
-    """False if none ran. Returns once it is gone, so that another can start."""
+    """Stops the daemon, and returns whether one was running. It waits until it is gone, so that another can start."""
     if (pid := running_pid(layout)) is None:
         return False
     daemon = procfs.identify(pid)

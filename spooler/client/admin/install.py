@@ -1,4 +1,4 @@
-"""``spoolctl install``: the steps from an installed wheel to a running service. Each can be repeated."""
+"""Plans the steps of ``spoolctl install``, from an installed wheel to a running service. Each can be repeated."""
 
 import os
 import re
@@ -36,12 +36,14 @@ shared = true
 
 @dataclass(frozen=True)
 class Step:
+    """One step of the installation: the words that describe it, and the function that carries it out."""
+
     text: str
     run: Callable[[], object]
 
 
 def plan(spool: str | None, for_user: bool) -> list[Step]:
-    """Raises, before anything is changed, if the installation could not work."""
+    """Returns the steps that are needed. It changes nothing, and raises if the installation could not work."""
     if not for_user:
         interpreter.check()
     if not has_systemd():
@@ -69,6 +71,8 @@ def _spool_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
 
 
 def _link(link: Path, target: Path, replace: bool) -> Iterator[Step]:
+    """Yields the step that makes a symbolic link, unless it is there. ``replace`` allows replacing another link."""
+
     def make() -> None:
         durable.make_folder(link.parent)
         if link.is_dir() and not link.is_symlink():
@@ -123,7 +127,7 @@ def _enable_linger() -> None:
 
 
 def unit_text(spool: Path, for_user: bool) -> str:
-    """The unit as it is shipped, with this interpreter and this spool."""
+    """Returns the systemd unit that is shipped, with this interpreter and this spool filled in."""
     package = Path(spooler.__file__).parent
     folder = next(folder for folder in (package / "systemd", package.parent / "systemd") if folder.is_dir())
     text = (folder / ("spooler-user.service" if for_user else "spooler.service")).read_text()

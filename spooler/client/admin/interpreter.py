@@ -1,4 +1,4 @@
-"""Whether this installation can serve a shared spool: everyone must be able to run it, and only root to change it."""
+"""Checks that this installation can serve a shared spool: everyone must be able to run it, and only root change it."""
 
 import os
 import stat
@@ -16,13 +16,14 @@ _ADVICE = (
 
 
 def check() -> None:
+    """Raises a SpoolError that names the first path with the wrong owner or mode."""
     for path in _loaded_paths():
         if problem := _problem_with(path, is_above=Path(sys.prefix).is_relative_to(path) and path != Path(sys.prefix)):
             raise SpoolError(f"{sys.executable} cannot serve a shared spool, since {problem}; {_ADVICE}")
 
 
 def _loaded_paths() -> Iterator[Path]:
-    """All that the daemon and the launchers load, and each folder and link on the way to it."""
+    """Yields every file that the daemon and the launchers may load, and each folder and link on the way to it."""
     package = Path(spooler.__file__).parent
     libraries = {Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)} | {package}
     programs = [Path(sys.executable), Path(sys.executable).with_name("spoolctl"), Path(sys.prefix, "pyvenv.cfg")]
@@ -41,6 +42,7 @@ def _loaded_paths() -> Iterator[Path]:
 
 
 def _problem_with(path: Path, is_above: bool) -> str | None:
+    """Returns what is wrong with a path's owner or mode, or None. ``is_above`` marks a parent of ``sys.prefix``."""
     try:
         found = path.lstat()
     except FileNotFoundError:
@@ -50,7 +52,7 @@ def _problem_with(path: Path, is_above: bool) -> str | None:
     if stat.S_ISLNK(found.st_mode):
         return None
     is_open = found.st_mode & stat.S_IWOTH or (found.st_mode & stat.S_IWGRP and found.st_gid != 0)
-    if is_open and not (is_above and found.st_mode & stat.S_ISVTX):  # there, what is root's stays root's
+    if is_open and not (is_above and found.st_mode & stat.S_ISVTX):  # in a sticky folder, root's entries are safe
         return f"others than root can write to {path}, and could run code as root"
     needed = stat.S_IROTH | (stat.S_IXOTH if found.st_mode & stat.S_IXUSR else 0)
     if found.st_mode & needed != needed and "__pycache__" not in path.parts:

@@ -1,4 +1,4 @@
-"""Files that many drops have alike. Each is written and synced once, and the drops hold links to it."""
+"""Stores once the files that many drops have in common. Each is written and synced once, and the drops link to it."""
 
 import contextlib
 import hashlib
@@ -15,6 +15,8 @@ _COMPARED = 64 << 10
 
 
 class SharedFile(NamedTuple):
+    """The contents of a file that many drops may share, with the digest that names it in the store."""
+
     data: bytes
     digest: str
 
@@ -23,7 +25,10 @@ class SharedFile(NamedTuple):
         return cls(data, hashlib.sha256(data).hexdigest())
 
     def put(self, target: Path, mode: int) -> None:
-        """``target`` is in a drop, beside which the store lies."""
+        """Creates ``target``, as a hard link to the stored copy if there is one.
+
+        ``target`` must be directly inside a drop, since the store is the folder beside that drop.
+        """
         store = target.parent.with_name(STORE)
         kept = f"{store}/{self.digest}"
         with contextlib.suppress(OSError):
@@ -38,14 +43,17 @@ class SharedFile(NamedTuple):
             os.link(target, kept)
 
     def _is_in(self, path: str) -> bool:
-        """Someone may have edited it, through the link in a job's folder."""
+        """Returns whether the stored file still has this data.
+
+        Someone may have edited it through the link in a job's folder. Of a large file only the size is compared.
+        """
         if os.stat(path).st_size != len(self.data):
             return False
         return len(self.data) > _COMPARED or read_start(path, _COMPARED) == self.data
 
 
 def tidy(store: Path, keeping: int = 0) -> None:
-    """Remove what no job holds, but for the newest few."""
+    """Removes the stored files that no job links to, except for the newest ``keeping`` of them."""
     found = ((entry.stat(), entry.path) for entry in os.scandir(store))
     unused = sorted((facts.st_ctime_ns, path) for facts, path in found if facts.st_nlink == 1)
     for _, path in unused[::-1][keeping:]:

@@ -1,4 +1,4 @@
-"""Making a function bundle of a Python call, or of a sweep of them."""
+"""Writes the drop for a Python call, or for a sweep of calls."""
 
 import functools
 import math
@@ -30,6 +30,12 @@ os.register_at_fork(after_in_child=lambda: Project.__init__(_project))  # anothe
 
 @dataclass(frozen=True)
 class Call:
+    """A function with its arguments.
+
+    For a sweep, ``axes`` has the values of each input that varies. They are combined in every way if ``is_grid``, and
+    otherwise taken side by side, as by ``zip``.
+    """
+
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -43,7 +49,11 @@ class Call:
 
 
 class _CallPickler:
-    """Pickles, and notes on the way which jobs are among the values and which names the code uses."""
+    """Pickles the parts of a call, and collects what the drop needs to know about them.
+
+    ``jobs`` are the Jobs among the values, which become dependencies. ``names`` and ``origins`` are the names that the
+    pickled code uses and the files that it comes from, which decide what goes into the snapshot.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.jobs: dict[str, None] = {}
@@ -79,7 +89,7 @@ class _CallPickler:
 def drop_call(
     layout: Layout, options: Options, call: Call, snapshot_cap: int | None, pool: tuple[str, int] | None
 ) -> str:
-    """Returns the ticket, once the drop is safe on the disk."""
+    """Writes the drop for a call, and returns its ticket once it is safe on the disk."""
     options = with_absolute_paths(options._replace(name=options.name or name_of(call.function)))
     chunksize, pickler = options.chunksize or 1, _CallPickler(layout)
     if call.axes:
@@ -101,6 +111,7 @@ def drop_call(
 
 
 def _array(options: Options, tasks: int) -> str:
+    """Returns the ``array`` option for a sweep of so many tasks, keeping the user's limit on how many run at once."""
     given = parse_array(options.array) if options.array else None
     if given and given.numbers:
         raise SpoolError('the inputs number the tasks, so array can only limit them; write array="%4"')
@@ -110,6 +121,7 @@ def _array(options: Options, tasks: int) -> str:
 
 
 def name_of(function: object) -> str:
+    """Returns the default name for a job that calls this function."""
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")[:200] or "call"

@@ -1,7 +1,7 @@
-"""Taking a copy of the submitter's own Python sources, and of nothing that is installed.
+"""Takes the snapshot: a copy of the submitter's own Python sources, and of nothing that is installed.
 
-The import path may hold a home folder, or a project with a million data files. So of the folders on it, only packages
-are entered, and those that some import names.
+The import path may hold a home folder, or a project with a million data files. So a subfolder is entered only if it is
+a package, or if some import statement names it.
 """
 
 import linecache
@@ -32,12 +32,14 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class _Source:
+    """A source file's bytes, and the words in its import statements."""
+
     text: bytes
     imported: frozenset[str]
 
 
 class Project:
-    """Remembers what it has read, so that a later snapshot costs a ``stat`` for each file."""
+    """The submitter's own sources. It caches what it has read, so a later snapshot costs one ``stat`` for each file."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -47,7 +49,11 @@ class Project:
         self._last: tuple[object, SharedFile] | None = None
 
     def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> SharedFile:
-        """``names`` and ``origins`` are what the pickled code uses and is from. No ``cap`` means no sources."""
+        """Returns the snapshot as the contents of a drop's sources file.
+
+        ``names`` are the names that the pickled code uses, and ``origins`` the files that it comes from. ``cap`` is the
+        most bytes allowed; with None, only the import path is recorded.
+        """
         with self._lock:
             before, after = _import_path()
             roots = [entry for entry in (*before, *after) if not sources.is_installed(entry)]
@@ -62,7 +68,7 @@ class Project:
             return self._last[1]
 
     def _loaded(self, roots: list[str]) -> dict[str, str]:
-        """The file of each of the project's modules that has been imported."""
+        """Returns the file of each of the project's modules that has been imported, by the module's name."""
         if self._modules[0] != (state := (len(sys.modules), next(reversed(sys.modules)), roots)):
             specs = {name: _spec_of(module) for name, module in list(sys.modules.items())}
             files = {name: str(spec.origin) for name, spec in specs.items() if getattr(spec, "name", None) == name}
@@ -73,7 +79,10 @@ class Project:
     def _texts(
         self, roots: list[str], loaded: dict[str, str], names: Collection[str], cap: int
     ) -> tuple[dict[str, bytes], dict[str, str]]:
-        """With the modules that are loaded, it returns those that an editable install would give."""
+        """Reads the sources to copy, and returns them by path, with the file of each known module by name.
+
+        The known modules are those in ``loaded``, and those that an editable install would supply.
+        """
         wanted = {*names, *(part for name in loaded for part in name.split("."))}
         packages = (os.path.dirname(file) for file in loaded.values() if file.endswith("/__init__.py"))
         files, folders, seen = list(loaded.values()), [*roots, *packages], set()
@@ -103,6 +112,7 @@ class Project:
         return dict(sorted(texts.items())), loaded
 
     def _editable(self, name: str) -> str | None:
+        """Returns the source file that an editable install supplies for a top-level name, or None."""
         if name not in self._origins:
             specs = (finder.find_spec(name, None) for finder in _finders() if name.isidentifier())
             origin = next((str(spec.origin) for spec in specs if spec), "")
@@ -110,24 +120,25 @@ class Project:
         return self._origins[name]
 
     def _cached(self, path: str, read: Callable[[str], _T]) -> _T | None:
+        """Returns ``read(path)``, reading again only if the file has changed. Returns None if it is unreadable."""
         try:
             found, now = os.stat(path), time.time_ns()
             stamp = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
             if self._read.get(path, (None,))[0] != stamp:
                 self._read[path] = stamp if now - found.st_ctime_ns > _TIMESTAMP_RESOLUTION else None, read(path)
         except OSError:
-            return None  # nor could it be imported
+            return None  # a file that cannot be read could not be imported either
         value: _T = self._read[path][1]
         return value
 
 
 def _finders() -> list[Any]:
-    """Those of editable installs. Asking any other might set something off."""
+    """Returns the import finders of editable installs. Asking any other finder might have side effects."""
     return [finder for finder in sys.meta_path if "editable" in getattr(finder, "__module__", "")]
 
 
 def _spec_of(module: object) -> Any:
-    """Without waking a module that loads itself when it is touched."""
+    """Returns a module's ``__spec__``, without triggering a lazy module that loads itself when it is touched."""
     try:
         return object.__getattribute__(module, "__spec__")
     except AttributeError:
@@ -135,7 +146,7 @@ def _spec_of(module: object) -> Any:
 
 
 def _import_path() -> tuple[list[str], list[str]]:
-    """What the submitter has added, before the standard library and after it."""
+    """Returns the entries that the submitter added to ``sys.path``, before and after the standard library."""
     entries = list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)))
     standard = os.path.dirname(os.__file__)
     split = entries.index(standard) if standard in entries else 0
@@ -145,7 +156,10 @@ def _import_path() -> tuple[list[str], list[str]]:
 
 
 def _is_found(name: str, file: str, roots: list[str], loaded: dict[str, str]) -> bool:
-    """False for a module that was loaded by its path, or by the finder of an editable install."""
+    """Returns whether a plain import would find the module in this file.
+
+    It would not for a module that was loaded by its path, or by the finder of an editable install.
+    """
     stem = file.removesuffix(".py").removesuffix("/__init__")
     parent, _, last = name.rpartition(".")
     beside = loaded.get(parent, "").removesuffix("__init__.py") + last
@@ -153,6 +167,7 @@ def _is_found(name: str, file: str, roots: list[str], loaded: dict[str, str]) ->
 
 
 def _listing(folder: str) -> tuple[list[str], list[str]]:
+    """Returns the Python files in a folder, and the subfolders that could be imported."""
     with os.scandir(folder) as found:
         entries = [e for e in found if e.name.isidentifier() or (e.name.endswith(".py") and e.name[0] != ".")]
     folders = [e.path for e in entries if e.is_dir() and e.name != "__pycache__" and not sources.is_installed(e.path)]

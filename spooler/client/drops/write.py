@@ -1,4 +1,4 @@
-"""Making a drop as anyone might: a folder, written under a hidden name, synced, and renamed into the inbox."""
+"""Writes a drop just as any program could: a folder is filled under a hidden name, synced, and renamed into view."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 
 
 def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None) -> str:
-    """Returns the ticket, once the drop is safe on the disk."""
+    """Writes the drop for a command, and returns its ticket once it is safe on the disk."""
     assert options.command
     options = with_absolute_paths(options._replace(name=options.name or _name_of(options.command)))
     with new_drop(layout) as folder:
@@ -41,7 +41,10 @@ def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None 
 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
-    """The job runs a copy, so that editing the script does not change jobs that wait."""
+    """Writes the drop for a script, and returns its ticket once it is safe on the disk.
+
+    The job runs a copy, so that editing the script does not change jobs that wait.
+    """
     from spooler.model.script import read_script  # a plain submit does not pay for it
 
     names = JobFolder(Path())
@@ -60,6 +63,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
 
 
 def own_environment() -> dict[str, str]:
+    """Returns the variables of this process that a job should inherit."""
     raw = getattr(os.environ, "_data", os.environ)  # decoding it anew would be a fifth of a submit
     return dict(_inherited_from(*raw.items()))
 
@@ -70,6 +74,7 @@ def _inherited_from(*variables: tuple[str | bytes, str | bytes]) -> dict[str, st
 
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns the environment without what belongs to the submitter's terminal, notebook, service or outer job."""
     outer_jobs = f"{environment.get(mpi.MARK, '')} {environment.get(threads.MARK, '')}".split()
     kept = {name: value for name, value in environment.items() if f"{name}={value}" not in outer_jobs}
     kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
@@ -83,6 +88,7 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def with_absolute_paths(options: Options) -> Options:
+    """Returns the options with ``cwd`` and ``python`` resolved from the current directory. It refuses ``files``."""
     if options.files:
         raise SpoolError(
             "the option files is for folders that are copied into the inbox; a submitted job reads its files in place"
@@ -99,7 +105,7 @@ def with_absolute_paths(options: Options) -> Options:
 
 
 def _name_of(command: tuple[str, ...] | str) -> str:
-    """``python -u train.py`` is train.py."""
+    """Returns the default name for a job that runs this command. For ``python -u train.py`` it is train.py."""
     words = [os.path.basename(word.rstrip("/")) for word in (command.split() if isinstance(command, str) else command)]
     scripts = [word for word in words if word.endswith(_SCRIPT_SUFFIXES) and " " not in word]
     return (scripts[0] if scripts and _RUNNERS.fullmatch(words[0]) else words[0].strip() or "job")[:200]
@@ -107,7 +113,7 @@ def _name_of(command: tuple[str, ...] | str) -> str:
 
 @contextlib.contextmanager
 def new_drop(layout: Layout) -> Iterator[JobFolder]:
-    """A hidden folder to fill and ``commit_drop``. If that is not reached, it goes."""
+    """Makes a hidden folder in the inbox, to fill and pass to ``commit_drop``. An exception removes it again."""
     folder = JobFolder(inbox_for_drop(layout).inbox / f".{TICKET_PREFIX}{os.urandom(8).hex()}")
     try:
         folder.path.mkdir()
@@ -131,7 +137,10 @@ def commit_drop(
     pool: tuple[str, int] | None = None,
     is_one_of_many: bool = False,
 ) -> str:
-    """Add the options and the submitter's surroundings, and hand the folder in. Returns its ticket."""
+    """Adds the options and the environment to a drop, syncs it, renames it into view, and returns its ticket.
+
+    With ``is_one_of_many``, the files that are the same from drop to drop are linked from the store in ``dedup``.
+    """
     if options.each:
         durable.create(folder.each, _read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
@@ -148,7 +157,7 @@ def commit_drop(
     else:
         durable.create(folder.environment, private.data, 0o400, synced=False)
         durable.create(folder.submission, sent.encode(), 0o444, synced=False)
-    # The store's are synced already.
+    # A file with more than one link is from the store, and is synced already.
     durable.sync_all([entry.path for entry in os.scandir(folder.path) if entry.stat().st_nlink == 1])
     durable.sync(folder.path)
     inbox, ticket = folder.path.parent, folder.path.name[1:]
@@ -162,7 +171,10 @@ def commit_drop(
 
 
 def _hide_again(drop: Path, hidden: Path) -> bool:
-    """False if the daemon has taken it already, and so answers for it."""
+    """Renames a drop back to its hidden name.
+
+    Returns False if the daemon has already taken the drop, and so is responsible for it.
+    """
     try:
         durable.rename(drop, hidden)
     except FileNotFoundError:
@@ -197,7 +209,7 @@ def _python_on_path() -> str:
 
 
 def _read_list(name: str) -> bytes:
-    """It may be a pipe."""
+    """Reads and checks the list for ``each``. It is read only once, since it may be a pipe."""
     try:
         with open(0 if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:
             data = file.read(MAX_LIST + 1)
@@ -208,6 +220,6 @@ def _read_list(name: str) -> bytes:
 
 
 def _umask() -> int:
-    """Asking by setting it would change it for the program's other threads."""
+    """Reads the umask from /proc. ``os.umask`` would change it for a moment, for the program's other threads too."""
     with open("/proc/self/status", "rb") as file:
         return int(file.read().partition(b"\nUmask:")[2].split()[0], 8)

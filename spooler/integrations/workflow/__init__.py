@@ -1,1 +1,1 @@
-"""What ``spoolctl workflow`` is made of. Only a WOW:-P workflow needs an extra."""
+"""Loads and runs workflow files, for ``spoolctl workflow``. Only a WOW:-P workflow needs an extra."""

@@ -1,4 +1,4 @@
-"""The futures of steps that were carried out inline, and so had ended before there was a future."""
+"""Defines the futures of steps that ran inline, and so had already ended when their futures were made."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ from spooler.model.status import Status
 
 
 class EndedJob(Job[Any]):
+    """A Job for a step that ran in this process. It holds its outcome, and the spool does not know of it."""
+
     def __init__(self, client: SpoolClient, id: str, name: str, outcome: Outcome) -> None:
         returned, value = self._ending = outcome
         if returned:
@@ -37,13 +39,15 @@ class EndedJob(Job[Any]):
         return as_plain(self._status)
 
     def kill(self) -> None:
-        pass
+        """Does nothing, since the step has ended."""
 
     def _await_outcome(self, timeout: float | None) -> Outcome:
         return self._ending
 
 
 class EndedTask(EndedJob, Task):
+    """One call of a sweep that ran in this process."""
+
     def __init__(self, client: SpoolClient, id: str, name: str, outcome: Outcome, given: dict[str, Any]) -> None:
         super().__init__(client, id, name, outcome)
         self._given = given
@@ -54,6 +58,8 @@ class EndedTask(EndedJob, Task):
 
 
 class EndedSweep(EndedJob, Sweep):
+    """A sweep that ran in this process. Its outcome is its first failure, or else all of its values."""
+
     def __init__(self, client: SpoolClient, id: str, name: str, tasks: list[EndedTask]) -> None:
         self._tasks, self.tasks = tasks, list(tasks)
         failures = [outcome for _, outcome in self._pairs() if not outcome[0]]

@@ -1,4 +1,4 @@
-"""A run's files: the workflow, its inputs and its output."""
+"""Reads and writes the files of a workflow's run: the workflow, its inputs and its output."""
 
 import ast
 import contextlib
@@ -20,10 +20,11 @@ from spooler.model.extras import needs
 
 
 def load_workflow(path: Path) -> Any:
+    """Runs a workflow file and returns its WORKFLOW. From then on, the file is the module ``__main__``."""
     module = _load(path, "__workflow__")
     if not callable(workflow := getattr(module, "WORKFLOW", None)):
         raise SpoolError(f"{path} defines no WORKFLOW that can run; set it to a function or to a WOW:-P workflow")
-    # Its __main__ block is safely past. From here on it is the script, which is what jobs know how to stand in for.
+    # Its __main__ block has been skipped, so it can now take that name. Jobs know how to stand in for __main__.
     for value in vars(module).values():
         if isinstance(value, type | types.FunctionType) and value.__module__ == module.__name__:
             value.__module__ = "__main__"
@@ -33,6 +34,7 @@ def load_workflow(path: Path) -> Any:
 
 
 def load_inputs(path: Path) -> dict[str, Any]:
+    """Runs an inputs file and returns its INPUTS."""
     inputs = getattr(_load(path, "__inputs__"), "INPUTS", None)
     if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
         raise SpoolError(f'{path} defines no INPUTS dict with names as keys; write INPUTS = {{"name": value}}')
@@ -40,6 +42,7 @@ def load_inputs(path: Path) -> dict[str, Any]:
 
 
 def literal(text: str) -> Any:
+    """Returns the value of a Python literal, or the text itself if it is not one."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Python would remark on text such as 1in2
             return ast.literal_eval(text)
@@ -48,7 +51,7 @@ def literal(text: str) -> Any:
 
 
 def writable(output: Path) -> Path:
-    """Where the output will go, whichever directory the workflow moves to."""
+    """Checks that the output can be written, and returns its absolute path, in case the workflow changes directory."""
     path = Path(os.path.realpath(output))
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
         cause = "it is read-only" if path.is_file() else "it is not a regular file"
@@ -70,7 +73,7 @@ def save(result: object, path: Path) -> None:
 
 
 def _load(path: Path, name: str) -> types.ModuleType:
-    """No job could import it under this name, so what it defines is pickled whole."""
+    """Runs a file as a module. No job could import it under this name, so what it defines is pickled by value."""
     source, module = path.read_bytes(), types.ModuleType(name)
     module.__file__ = os.path.abspath(path)
     sys.modules[name] = module
@@ -78,7 +81,7 @@ def _load(path: Path, name: str) -> types.ModuleType:
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.insert(0, folder)
     if b"wowp" in source:
-        with contextlib.suppress(ImportError):  # it may be a mere mention
+        with contextlib.suppress(ImportError):  # the file may only mention it
             import spooler.integrations.wowp  # noqa: F401  (it knows how to import wowp without harm)
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))

@@ -1,4 +1,4 @@
-"""A run with no spool: each step is carried out in this process as it is submitted."""
+"""Runs a workflow without the spool: each step runs in this process as it is submitted."""
 
 import contextlib
 import copy
@@ -28,6 +28,8 @@ from spooler.model.options import Options
 
 
 class InlineRun(Run):
+    """A run that carries out each step at once, in place of submitting it."""
+
     in_threads = False
 
     def __init__(self, on_step: Callable[[Job[Any]], None], warn: Callable[[str], None]) -> None:
@@ -64,10 +66,16 @@ class InlineRun(Run):
 
 
 def _called(options: Options, after: list[Job[Any]], *call: Any) -> Outcome:
-    """It gets copies of its arguments, as a job does, so that a workflow which runs here also runs there."""
+    """Calls a function inline, and returns the outcome.
+
+    The function gets copies of its arguments, as a job does, so that a workflow which runs inline also runs on the
+    spool.
+    """
     kept: list[Any] = []
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """Pickles the call, but sets aside the Jobs, Spools and definitions in it."""
+
         def persistent_id(self, found: object) -> int | None:
             if not isinstance(found, Job | Spool) and not _is_definition(found):
                 return None
@@ -75,6 +83,8 @@ def _called(options: Options, after: list[Job[Any]], *call: Any) -> Outcome:
             return len(kept) - 1
 
     class Unpickler(pickle.Unpickler):
+        """Puts back what was set aside, with a copy of its result in place of each Job."""
+
         def persistent_load(self, index: int) -> Any:
             return copy.deepcopy(kept[index].result()) if isinstance(kept[index], Job) else kept[index]
 
@@ -91,7 +101,10 @@ def _called(options: Options, after: list[Job[Any]], *call: Any) -> Outcome:
 
 
 def _is_definition(found: object) -> bool:
-    """A copy would lose its file's name, which tracebacks and the debugger need."""
+    """Returns whether this is a class, a code object or a top-level function, which must not be copied.
+
+    A copy would lose its file's name, which tracebacks and the debugger need.
+    """
     is_named = isinstance(found, types.FunctionType) and found.__globals__.get(found.__qualname__) is found
     return is_named or isinstance(found, type | types.CodeType)
 
@@ -104,6 +117,7 @@ def _command(options: Options) -> str:
 
 
 def _outcome(options: Options, after: list[Job[Any]], attempt: Callable[[], Any]) -> Outcome:
+    """Runs a step with its retries, unless one of its dependencies did not complete."""
     for job in after:
         job._await_end(None)
         if job.cancelled() or job.exception():
@@ -121,6 +135,7 @@ def _outcome(options: Options, after: list[Job[Any]], attempt: Callable[[], Any]
 
 @contextlib.contextmanager
 def _env_and_cwd(options: Options) -> Iterator[None]:
+    """Applies a step's ``env`` and ``cwd`` to this process, and restores them afterwards."""
     before = dict(os.environ)
     os.environ.update(options.env)
     try:

@@ -1,4 +1,4 @@
-"""One run of a workflow: which jobs are its own, and that none of them outlives it."""
+"""Tracks the jobs of one run of a workflow, and makes sure that none of them outlives it."""
 
 import contextlib
 import copy
@@ -21,12 +21,17 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(KeyboardInterrupt):
+    """Raised in the main thread when the run gets SIGINT or SIGTERM. ``number`` is the signal."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 class Run(SubmitHook):
-    """``on_step`` is given each step as it is submitted."""
+    """One run of a workflow, which records every job that this process submits as a step.
+
+    ``on_step`` is called with each step as it is submitted.
+    """
 
     in_threads = True
 
@@ -39,7 +44,7 @@ class Run(SubmitHook):
         self._stop: Stopped | None = None
 
     def result_of(self, workflow: Any, inputs: Mapping[str, Any]) -> Any:
-        """Returns once every step has ended."""
+        """Calls the workflow, waits for every step, and returns its result with each Job replaced by its value."""
         if (wowp := sys.modules.get("wowp")) and isinstance(workflow, wowp.Component):
             from spooler.integrations.wowp import fire
 
@@ -57,13 +62,14 @@ class Run(SubmitHook):
         return result
 
     def begin(self) -> None:
-        """For the rest of the process's life."""
+        """Installs this run as the submit hook and as the signal handler, for the rest of the process's life."""
         SubmitHook.current = self
         for number in _STOPS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
 
     def end(self) -> None:
+        """Kills the steps that are still live, and waits until they are gone."""
         with self._deferring():
             self._kill()
         futures.wait(self._killed)
@@ -90,7 +96,10 @@ class Run(SubmitHook):
 
     @contextlib.contextmanager
     def _deferring(self) -> Iterator[None]:
-        """A stop in the middle of a submit would leave a job that no one knows of. A second one does not wait."""
+        """Holds back a stop signal until the block ends. A second signal is not held back.
+
+        A stop in the middle of a submit would leave a job that the run does not know of.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -104,7 +113,7 @@ class Run(SubmitHook):
                 raise stop
 
     def _on_signal(self, number: int, frame: object) -> None:
-        # Not left to end(): on its way there, the exception may leave a "with" block that waits for the jobs.
+        # Kill now, and not in end(): on its way there, the exception may leave a "with" block that waits for the jobs.
         threading.Thread(target=self._kill, daemon=True).start()
         if self._stop or not self._is_deferring:
             raise Stopped(number)
@@ -112,7 +121,7 @@ class Run(SubmitHook):
 
 
 def _replaced(value: Any, by: Callable[[Job[Any]], Any]) -> Any:
-    """What holds no job stays the object that it is."""
+    """Returns the value with each Job in it replaced by ``by(job)``. A container with no Job is not copied."""
     if isinstance(value, Job):
         return by(value)
     if isinstance(value, set | frozenset) and any(isinstance(item, Job) for item in value):
