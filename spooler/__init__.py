@@ -19,7 +19,7 @@ __version__ = "0.2.0"
 
 __all__ = ["Job", "JobFailed", "JobLost", "JobOutOfMemory", "JobTimeout", "Spool", "SpoolError", "Sweep", "current"]
 
-_HOMES = {"Job": "client.job", "Spool": "client.spool", "Sweep": "client.sweep", "SpoolError": "model.errors"}
+_MODULES = {"Job": "client.job", "Spool": "client.spool", "Sweep": "client.sweep", "SpoolError": "model.errors"}
 
 
 def __getattr__(name: str) -> object:
@@ -28,7 +28,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'spooler' has no attribute {name!r}")
     if name == "current":
         return importlib.import_module("spooler.current")
-    return getattr(importlib.import_module(f"spooler.{_HOMES.get(name, 'client.endings')}"), name)
+    return getattr(importlib.import_module(f"spooler.{_MODULES.get(name, 'client.endings')}"), name)
 
 
 def __dir__() -> "list[str]":
