@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 from spooler import __version__
 from spooler.cli import completion
@@ -40,7 +40,22 @@ def _write_examples(examples: str | None, formatter: Any) -> None:
 
 
 class Command(TyperCommand):
-    """A command whose help ends with examples, which it keeps in typer's ``epilog``."""
+    """A command whose help ends with examples, which it keeps in typer's ``epilog``.
+
+    It shows each argument by its metavar alone, where typer would write ``{JOB...}...`` and ``JOB... <list[str]>``.
+    """
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if isinstance(each, TyperArgument))]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        params = self.get_params(ctx)
+        arguments = [(str(each.metavar), each.help or "") for each in params if isinstance(each, TyperArgument)]
+        options = [each.get_help_record(ctx) for each in params if not isinstance(each, TyperArgument)]
+        for heading, rows in (("Arguments", arguments), ("Options", list(filter(None, options)))):
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         _write_examples(self.epilog, formatter)

@@ -46,6 +46,11 @@ def test_help_lists_every_command_in_a_group_with_its_whole_description():
         assert " ".join([name, *command.help.partition("\n\n")[0].split()]) in " ".join(text.split())
 
 
+def test_arguments_are_shown_without_python_types():
+    text = help_of("retry")
+    assert text.startswith("Usage: spoolctl retry [OPTIONS] [JOB]...\n") and "\n  [JOB]...  Ids, names" in text
+
+
 def test_help_and_status_do_not_import_rich(idle):
     for words in (["--help"], ["logs", "--help"], ["status"]):
         imported = idle.ctl(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
