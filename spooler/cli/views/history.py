@@ -1,5 +1,6 @@
 """Formats a job's attempts, and the actions taken on it, as rows for ``spoolctl status JOB``."""
 
+import re
 import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -44,8 +45,8 @@ def _outcome(attempt: HistoryEntry) -> str:
     """Returns how an attempt ended or what it is doing, with the reason in brackets unless that repeats the state."""
     state = State(attempt.state)
     job = Status(0, "", "", state, attempt.reason, attempt.reason_code, request=Request(time=attempt.time_limit))
-    words, _, detail = state_in_words(job).partition(": ")
-    return f"{words} ({detail})" if detail else words
+    words, *detail = re.split("[:;] ", state_in_words(job), maxsplit=1)
+    return f"{words} ({detail[0]})" if detail else words
 
 
 def _use(attempts: Sequence[HistoryEntry]) -> str:

@@ -87,7 +87,7 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
     """Returns the text of ``status JOB``. For a sweep, ``failed`` are some of the tasks that failed."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
     has_retries = (job.attempt > 1 or job.retries_left) and not job.tasks
-    retries = "retry" if job.retries_left == 1 else "retries"
+    retries = f", with {job.retries_left} more allowed" if job.retries_left else ""
     rows = [
         ("id", job.id and job.key),
         ("name", job.name),
@@ -98,7 +98,7 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
         *((str(task.key), state_in_words(task)) for task in failed),
         ("command", command),
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
-        ("attempt", has_retries and f"{job.attempt}, with {job.retries_left or 'no'} automatic {retries} left"),
+        ("attempt", has_retries and f"{job.attempt}{retries}"),
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),
