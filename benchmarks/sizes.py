@@ -78,16 +78,16 @@ def long_queue():
 def _copy(ledger, model, count):
     (last,) = ledger.execute("SELECT max(id) FROM jobs").fetchone()
     query = "SELECT status, environment, plan FROM jobs JOIN plans ON job = id WHERE id = ?"
-    text, *plan = ledger.execute(query, (model,)).fetchone()
+    text, *spec = ledger.execute(query, (model,)).fetchone()
     status, ids = Status.unpack(json.loads(text)), range(last + 1, last + 1 + count)
-    shelf = int(not status.state.is_final)  # as once its status.json has been synced
+    sync_state = int(not status.state.is_final)  # as once its status.json has been synced
 
     def row(job_id):
         job = status._replace(id=job_id, name=f"job-{job_id}", drop=f"ticket-{job_id:016x}")
-        return job_id, shelf, job.state, job.pack(), job.user, job.name.encode(), job.drop.encode()
+        return job_id, sync_state, job.state, job.pack(), job.user, job.name.encode(), job.drop.encode()
 
     ledger.executemany("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, NULL, ?, ?, ?)", map(row, ids))
-    ledger.executemany("INSERT INTO plans VALUES (?, ?, ?)", ((job_id, *plan) for job_id in ids))
+    ledger.executemany("INSERT INTO plans VALUES (?, ?, ?)", ((job_id, *spec) for job_id in ids))
 
 
 def million_tasks():

@@ -49,15 +49,15 @@ def is_alive(pid):
         return False
 
 
-def standby_of(launcher):
+def preforked_process_of(launcher):
     """Once it waits for its call."""
 
     def waiting():
         children = psutil.Process(launcher).children()
         return [c.pid for c in children if os.getsid(c.pid) == c.pid and c.status() == psutil.STATUS_SLEEPING]
 
-    (standby,) = until(waiting)
-    return standby
+    (preforked,) = until(waiting)
+    return preforked
 
 
 def text_of(path):

@@ -27,7 +27,7 @@ def main(spool: str, detach: bool) -> int:
     logs = Logs(layout, echo=not detach)
     log.info("Spooler %s starting on %s, pid %d", __version__, spool, os.getpid())
     try:
-        asyncio.run(Service(layout, logs).run(on_ready=_let_go_of_stderr if detach else lambda: None))
+        asyncio.run(Service(layout, logs).run(on_ready=_detach_stderr if detach else lambda: None))
     except (SpoolError, OSError) as error:
         logs.fatal(explain(error))
         return 1
@@ -40,7 +40,7 @@ def main(spool: str, detach: bool) -> int:
     return 0
 
 
-def _let_go_of_stderr() -> None:
+def _detach_stderr() -> None:
     """Whoever started us reads it to its end, and takes silence for success."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)

@@ -12,8 +12,8 @@ from pathlib import Path
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
-from spooler.daemon.scheduling.scheduler import Wait, condition
-from spooler.daemon.store.spool_state import LAST_REBUILD, read_fact
+from spooler.daemon.scheduling.scheduler import Wait, why_unavailable
+from spooler.daemon.store.spool_state import LAST_REBUILD, read_spool_state
 from spooler.model import api
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
@@ -35,7 +35,7 @@ def describe_capacity(resources: Resources) -> str:
 def describe_means(job_cgroups: JobCgroups) -> str:
     if cgroups := job_cgroups.cgroups:
         return f"cgroup v{cgroups.parent.version}, beneath {cgroups.parent.memory}"
-    return f"polling, since {job_cgroups.lack}"
+    return f"polling, since {job_cgroups.no_cgroups}"
 
 
 def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) -> api.Findings:
@@ -66,8 +66,8 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
     ]
     if blocker:
         rows.append(("new starts", blocker.reason))
-    if job_cgroups.lack:
-        rows.append(("for more", job_cgroups.lack.remedy))
+    if job_cgroups.no_cgroups:
+        rows.append(("for more", job_cgroups.no_cgroups.remedy))
     elif not has_cpuset:
         rows.append(
             ("for more", "delegate the cpuset controller to this user (Delegate= for user@.service), or run as root")
@@ -77,8 +77,8 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
 
 def _last_rebuild(layout: Layout) -> list[tuple[str, str]]:
     with contextlib.suppress(PermissionError):  # on a shared spool, only its daemon can tell users
-        if story := read_fact(layout.facts, LAST_REBUILD):
-            return [("ledger", str(story))]
+        if summary := read_spool_state(layout.facts, LAST_REBUILD):
+            return [("ledger", str(summary))]
     return []
 
 
@@ -86,15 +86,15 @@ def _cards(resources: Resources, job_cgroups: JobCgroups, is_paused: bool) -> li
     cards, no_nvml = resources.capacity().cards, resources.cards.no_nvml
     if not cards:
         return [("gpus", f"none: {no_nvml}" if no_nvml else "none")]
-    is_ruled = job_cgroups.denies_devices and not no_nvml
-    blind = "the spool is paused, so the cards below are as last seen" if is_paused else no_nvml
+    is_enforced = job_cgroups.denies_devices and not no_nvml
+    why_not_polled = "the spool is paused, so the cards below are as last seen" if is_paused else no_nvml
     rows = [
-        ("gpus", "a job can open only its own" if is_ruled else "by CUDA_VISIBLE_DEVICES, which a job can override"),
-        ("gpu_mem", f"not polled, nor is use from outside the queue: {blind}" if blind else _POLLED),
+        ("gpus", "a job can open only its own" if is_enforced else "by CUDA_VISIBLE_DEVICES, which a job can override"),
+        ("gpu_mem", f"not polled, nor is use from outside the queue: {why_not_polled}" if why_not_polled else _POLLED),
     ]
     for card in cards:
-        facts = (card.name, card.mem and format_size(card.mem), condition(card))
-        rows.append((f"GPU {card.index}", ", ".join(str(fact) for fact in facts if fact)))
+        details = (card.name, card.mem and format_size(card.mem), why_unavailable(card))
+        rows.append((f"GPU {card.index}", ", ".join(str(detail) for detail in details if detail)))
     return rows
 
 
@@ -106,7 +106,7 @@ async def _without_daemon(layout: Layout) -> api.Findings:
     job_cgroups = JobCgroups(layout, settings)
     resources = Resources(layout, settings, GpuInventory(known=(), remember=lambda _: None))
     await resources.cards.check(no_jobs)
-    await resources.cards.let_go()
+    await resources.cards.close_nvml()
     return examine(layout, resources, job_cgroups, resources.lack_of_disk())
 
 

@@ -114,7 +114,7 @@ class Service:
         self._tasks = asyncio.TaskGroup()
         users = self._kind.users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
-        cards = GpuInventory(ledger.fact("cards") or (), partial(ledger.set_fact, "cards"))
+        cards = GpuInventory(ledger.spool_state("cards") or (), partial(ledger.set_spool_state, "cards"))
         resources, logins = Resources(layout, settings, cards), LoginCache(job_cgroups)
         self._context = context = Context(
             layout, self._kind, store, users, resources, job_cgroups, LauncherPool(), logins
@@ -135,7 +135,7 @@ class Service:
         store.skip_ids_up_to(store.ledger.last_id())
         store.load(except_for=set(self._inboxes.half_accepted()))
         self._dispatcher.adopt_running()
-        store.ledger.file.note_serving()
+        store.ledger.file.mark_serving()
         await self._poller.check_cards()  # before any drop is judged by the capacity
         self._inboxes.finish_accepting()
         self._log_in_early()
@@ -151,7 +151,7 @@ class Service:
     def _report_progress(self) -> None:
         if time.monotonic() > self._reported_at + 1:
             self._reported_at = time.monotonic()
-            self._notifier.tell("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", "STATUS=rebuilding the ledger")
+            self._notifier.send("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", "STATUS=rebuilding the ledger")
 
     def _tell_to_stop(self) -> None:
         self._is_told_to_stop = True
@@ -191,12 +191,12 @@ class Service:
             live = plural(len(context.store.live), "live job")
             log.info("ready, with %s; limits by %s; %s", capacity, means, live)
             on_ready()
-            self._notifier.tell("READY=1", f"STATUS={capacity}")
+            self._notifier.send("READY=1", f"STATUS={capacity}")
             await self._stop.wait()
         finally:
             self._stop.set()
             if self._is_told_to_stop:
-                self._notifier.tell("STOPPING=1")
+                self._notifier.send("STOPPING=1")
             control.close()
             context.store.commit()
             context.store.status_files.flush()
@@ -206,7 +206,7 @@ class Service:
         while True:
             await asyncio.sleep(min(SCAN_EVERY, (self._notifier.watchdog or SCAN_EVERY * 4) / 4))
             if self._notifier.watchdog:
-                self._notifier.tell("WATCHDOG=1")
+                self._notifier.send("WATCHDOG=1")
             self._check_state()
 
     def _check_state(self) -> None:
@@ -234,7 +234,7 @@ class Service:
 
     async def _reload(self) -> None:
         context, faults = self._context, []
-        self._notifier.tell("RELOADING=1")
+        self._notifier.send("RELOADING=1")
         try:
             settings = read_settings(self._layout.settings)
             if kind_of(settings) is not self._kind:
@@ -256,4 +256,4 @@ class Service:
             log.error("%s", fault)
         if not faults:
             log.info("reloaded the settings and reopened the logs")
-        self._notifier.tell("READY=1")
+        self._notifier.send("READY=1")

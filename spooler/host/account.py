@@ -82,16 +82,16 @@ class Account:
         return descriptor
 
     def start(
-        self, argv: Sequence[str], env: Mapping[str, str], place: Callable[[int], None] | None, **streams: Any
+        self, argv: Sequence[str], env: Mapping[str, str], join_cgroups: Callable[[int], None] | None, **streams: Any
     ) -> subprocess.Popen[bytes]:
         """Starts a process as this user, in a session of its own and with none of the daemon's descriptors.
 
-        ``place`` is called with the pid, to put it in its cgroups, before ``argv`` or ``env`` have any effect.
+        ``join_cgroups`` is called with the pid, to put it in its cgroups, before ``argv`` or ``env`` have any effect.
         """
         if self.rights:
             streams |= {"user": self.rights.uid, "group": self.rights.gid, "extra_groups": self.rights.groups}
         streams |= {"cwd": "/", "umask": 0o022, "start_new_session": True}
-        if not place:
+        if not join_cgroups:
             return subprocess.Popen(argv, env=env, **streams)
         reading, writing = os.pipe()
         with open(reading, "rb"), open(writing, "wb", 0) as go, open(self.private_file(), "wb") as file:
@@ -109,7 +109,7 @@ class Account:
             ]
             process = subprocess.Popen(wrapper, env=libraries(), pass_fds=(reading, file.fileno()), **streams)
             try:
-                place(process.pid)
+                join_cgroups(process.pid)
             except BaseException:
                 process.kill()
                 process.wait()

@@ -56,7 +56,7 @@ class Nvml:
         except ValueError:
             answer = {"error": "NVML crashed"}
         if "error" in answer:
-            await self.let_go()
+            await self.close()
             raise NoNvml(answer["error"])
         return [Card(**card | {"processes": tuple(map(tuple, card.get("processes", ())))}) for card in answer["cards"]]
 
@@ -75,7 +75,7 @@ class Nvml:
         self._process.stdin.write(b"\n")
         return await self._process.stdout.readline()
 
-    async def let_go(self) -> None:
+    async def close(self) -> None:
         """Ends the helper process, which releases the driver. The next request starts a new one."""
         process, self._process = self._process, None
         if process and process.stdin:

@@ -42,7 +42,7 @@ def fingerprint(account: Account) -> list[int]:
     return stamps
 
 
-def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
+def log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
     """Runs the user's login shell. If that fails, the result has a basic environment and says why."""
     base = _base_environment(account)
     shell = account.shell if Path(account.shell).name in _SHELLS else "bash"
@@ -51,7 +51,7 @@ def log_in(account: Account, place: Callable[[int], None] | None) -> Login:
         try:
             quiet = subprocess.DEVNULL
             process = account.start(
-                [shell, "-l", "-c", _REPORT], base, place, stdin=quiet, stdout=report.fileno(), stderr=quiet
+                [shell, "-l", "-c", _REPORT], base, join_cgroups, stdin=quiet, stdout=report.fileno(), stderr=quiet
             )
         except OSError as error:
             return Login(base, trouble=f"{shell} cannot be run: {error.strerror}")

@@ -12,17 +12,17 @@ class Notifier:
         """Takes systemd's variables out of the environment, where a child would mistake them for its own."""
         self._address = os.environ.pop("NOTIFY_SOCKET", "")
         microseconds, pid = os.environ.pop("WATCHDOG_USEC", ""), os.environ.pop("WATCHDOG_PID", str(os.getpid()))
-        is_watched = microseconds.isdecimal() and pid == str(os.getpid())
-        self.watchdog = int(microseconds) / 1e6 if is_watched else None
+        has_watchdog = microseconds.isdecimal() and pid == str(os.getpid())
+        self.watchdog = int(microseconds) / 1e6 if has_watchdog else None
         """The seconds of silence after which systemd restarts us."""
 
     @property
     def is_service(self) -> bool:
         return bool(self._address)
 
-    def tell(self, *facts: str) -> None:
+    def send(self, *assignments: str) -> None:
         """Sends assignments such as ``READY=1``."""
         if self._address:
             address = "\0" + self._address[1:] if self._address.startswith("@") else self._address
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-                channel.sendto("\n".join(facts).encode(), socket.MSG_DONTWAIT, address)
+                channel.sendto("\n".join(assignments).encode(), socket.MSG_DONTWAIT, address)

@@ -11,7 +11,7 @@ from spooler.executor.protocol import Process
 from spooler.executor.system import procfs
 
 
-class Strays:
+class OrphanFinder:
     """Finds the processes of a job whose launcher has died, and so is no longer their common ancestor.
 
     This is best effort: it misses one that left the job's session, lost its parent and cleared its environment.
@@ -55,7 +55,7 @@ def owner_of(pid: int) -> int | None:
         return None
 
 
-def families(roots: Iterable[int]) -> dict[int, list[int]]:
+def descendants_by_root(roots: Iterable[int]) -> dict[int, list[int]]:
     """Returns the descendants of each root, from one pass over the machine's processes."""
     children = procfs.children_by_parent()
     return {root: procfs.descendants(root, children) for root in roots}

@@ -13,7 +13,7 @@ from harness import LIVE, is_alive, text_of
 from spooler.model.layout import id_in, is_drop
 
 
-def is_standby_under(daemon, process):
+def is_preforked_under(daemon, process):
     launcher = psutil.Process(process.ppid())
     return process.name() == "spool-launcher" and launcher.ppid() == daemon and launcher.children() == [process]
 
@@ -154,22 +154,22 @@ class Promises:
             "drops": list(filter(is_drop, os.listdir(rig.inbox))) + os.listdir(rig.boxes.intake),
             "records": os.listdir(rig.layout.records),
             "bookings": load["cpus"][0] or load["mem"][0],
-            "processes": self._strays(),
+            "processes": self._leftovers(),
             "cgroups": rig.cgroups(),
         }
         return {kind: left for kind, left in found.items() if left}
 
-    def _strays(self):
-        """All is beneath this process, a subreaper. Only the daemon, idle launchers and their standbys may be."""
-        daemon, strays = self.rig.pid(), []
+    def _leftovers(self):
+        """All is beneath this process, a subreaper. Only the daemon, idle launchers and their preforks may be."""
+        daemon, leftovers = self.rig.pid(), []
         own = (daemon, self.rig.nursery.pid)
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
                 if not is_alive(process.pid):
                     os.waitpid(process.pid, os.WNOHANG)  # or thousands of orphans would pile up
-                elif process.pid not in own and process.ppid() != daemon and not is_standby_under(daemon, process):
-                    strays.append(process.cmdline())
-        return strays
+                elif process.pid not in own and process.ppid() != daemon and not is_preforked_under(daemon, process):
+                    leftovers.append(process.cmdline())
+        return leftovers
 
     def _eventually(self, wrong):
         with contextlib.suppress(AssertionError):

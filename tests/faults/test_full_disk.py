@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import spooler
-from harness import bundle, is_alive, standby_of, text_of, until
+from harness import bundle, is_alive, preforked_process_of, text_of, until
 from spooler.executor.system.disk import WAITS_FOR_ROOM
 from spooler.model.errors import SpoolError
 
@@ -93,15 +93,15 @@ def test_function_whose_result_does_not_fit_says_that_it_waits_for_room(rig, pro
 
 
 @pytest.mark.parametrize("what", ["blocks", "inodes"])
-def test_call_in_a_standby_waits_for_room_and_runs_once(rig, promises, filler, what):
+def test_call_in_a_preforked_process_waits_for_room_and_runs_once(rig, promises, filler, what):
     promises.drop("first", bundle(promises.witness.function("first", then=lambda: print(os.getppid()))))
-    standby = standby_of(int(rig.stdout(rig.start().final("first"))))
-    os.kill(standby, signal.SIGSTOP)
+    preforked = preforked_process_of(int(rig.stdout(rig.start().final("first"))))
+    os.kill(preforked, signal.SIGSTOP)
     promises.drop("second", bundle(promises.witness.function("second")))
     until(lambda: '"launcher"' in text_of(rig.layout.record(2, 1)))
     filler.fill(what)
-    os.kill(standby, signal.SIGCONT)
-    until(lambda: psutil.Process(standby).name() == WAITS_FOR_ROOM)
+    os.kill(preforked, signal.SIGCONT)
+    until(lambda: psutil.Process(preforked).name() == WAITS_FOR_ROOM)
     filler.remove()
     assert [job["state"] for job in promises.check()] == ["completed"] * 2
 

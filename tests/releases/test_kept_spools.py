@@ -74,8 +74,8 @@ def test_spool_of_an_earlier_release_opens_and_its_work_runs(kept, ledger):
 def test_files_beside_the_ledger_are_understood(kept):
     """A daemon would pass over them in silence, and miss them only in a rebuild."""
     layout = kept.layout
-    with contextlib.closing(CommitMarker(layout.tally)) as tally:
-        assert tally.notes.format and tally.last_change[0]
+    with contextlib.closing(CommitMarker(layout.tally)) as marker:
+        assert marker.state.format and marker.last_change[0]
     assert IdOwners(layout.owners, 0).look_up({1})[:2] == ({1: own_name()}, 100)
     (record,) = layout.records.iterdir()
     assert AttemptRecord(record, has_trusted_copy=False).granted().user == own_name()

@@ -114,7 +114,7 @@ def test_swapped_intake_and_trash_stop_only_their_owner(shared, vault):
     assert bob.run("job.sh", "true")["state"] == "completed"
 
 
-def test_ids_planted_in_the_intake_take_no_job_off_the_books(shared):
+def test_ids_planted_in_the_intake_take_no_job_out_of_the_queue(shared):
     alice, bob = map(shared.start().user, ("alice", "bob"))
     for user in (alice, bob):
         user.pids(user.drop("long.sh", "echo 1; sleep 600"))
@@ -171,22 +171,22 @@ def test_suspended_launcher_does_not_lift_the_time_limit(shared):
 def test_job_can_neither_widen_its_cpus_nor_leave_its_cgroups(shared):
     script = """
 import glob, os
-def place():
+def own_cgroups():
     return open("/proc/self/cgroup").read(), len(os.sched_getaffinity(0))
-before = place()
+before = own_cgroups()
 os.sched_setaffinity(0, range(os.cpu_count()))
 mine = glob.glob(f"/sys/fs/cgroup/**/{os.environ['TAG']}/*/", recursive=True)
-doors = [door for folder in mine for up in ("", "../", "../../") for door in glob.glob(folder + up + "*")]
+paths = [path for folder in mine for up in ("", "../", "../../") for path in glob.glob(folder + up + "*")]
 opened = 0
-for door in doors:
-    if os.path.basename(door) in ("tasks", "cgroup.procs", "cpuset.cpus", "memory.max", "memory.limit_in_bytes"):
+for path in paths:
+    if os.path.basename(path) in ("tasks", "cgroup.procs", "cpuset.cpus", "memory.max", "memory.limit_in_bytes"):
         opened += 1
         try:
-            with open(door, "wb", 0) as file:
-                file.write(b"0-1" if door.endswith("cpus") else b"0")
+            with open(path, "wb", 0) as file:
+                file.write(b"0-1" if path.endswith("cpus") else b"0")
         except OSError:
             pass
-print(opened > 5, place() == before, before[1])
+print(opened > 5, own_cgroups() == before, before[1])
 """
     alice = shared.start().user("alice")
     alice.run("warm.sh", "true")

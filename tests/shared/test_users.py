@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from harness import Gate, bundle, standby_of, until
+from harness import Gate, bundle, preforked_process_of, until
 from lab import GROUPS, UIDS
 from spooler.model.errors import SpoolError
 
@@ -48,7 +48,7 @@ def test_drops_and_functions_get_their_owners_login(shared):
     assert bob.ctl("result", "call").stdout == "(61002, 61002, 61002)\n"
 
 
-def test_standby_serves_only_its_owner_and_only_with_the_groups_that_they_have(shared):
+def test_preforked_process_serves_only_its_owner_and_only_with_the_groups_that_they_have(shared):
     def look():
         return os.getpid(), os.getppid(), os.getresuid(), sorted(os.getgroups())
 
@@ -56,10 +56,10 @@ def test_standby_serves_only_its_owner_and_only_with_the_groups_that_they_have(s
         return user.result(user.run(name, bundle(look)))
 
     alice, bob = map(shared.start().user, ("alice", "bob"))
-    standby = standby_of(launcher := call(alice, "first")[1])
+    preforked = preforked_process_of(launcher := call(alice, "first")[1])
     assert call(bob, "other")[2] == (61002,) * 3
-    assert call(alice, "second") == (standby, launcher, (61001,) * 3, [61001, 62001])
-    standby_of(launcher)
+    assert call(alice, "second") == (preforked, launcher, (61001,) * 3, [61001, 62001])
+    preforked_process_of(launcher)
     shared.set_accounts(UIDS, GROUPS | {"lab": (62001, ["bob"])})
     shared.reload()
     assert call(alice, "third")[3] == [61001]

@@ -87,9 +87,9 @@ class DaskBackend(Backend):
         return key, here._replace(relay=relay._asdict())
 
     def on_running(self, job: Status) -> None:
-        self._tasks.create_task(self._follow_progress(job))
+        self._tasks.create_task(self._poll_progress(job))
 
-    async def _follow_progress(self, attempt: Status) -> None:
+    async def _poll_progress(self, attempt: Status) -> None:
         """Copies what the relay is waiting for into the job's reason, until the job has started on a worker."""
         store, outbox = self._context.store, self._context.users[attempt.user].outbox
         while True:

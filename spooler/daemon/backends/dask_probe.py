@@ -78,8 +78,10 @@ class DaskProbes:
         try:
             with theirs:
                 quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-                placer = context.job_cgroups.placer(user.account)
-                process = user.account.start([python, BOOT, "--probe", cluster], env, placer, stdin=theirs, **quiet)
+                join_cgroups = context.job_cgroups.joiner_for(user.account)
+                process = user.account.start(
+                    [python, BOOT, "--probe", cluster], env, join_cgroups, stdin=theirs, **quiet
+                )
             wanted_at = time.monotonic()
             while time.monotonic() < wanted_at + _KEPT_FOR:
                 with contextlib.suppress(TimeoutError):

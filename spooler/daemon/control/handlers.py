@@ -17,7 +17,7 @@ from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.clean import Cleaner, is_match
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
-from spooler.daemon.scheduling.scheduler import condition
+from spooler.daemon.scheduling.scheduler import why_unavailable
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.messages import Message, SocketRequest
@@ -59,7 +59,7 @@ async def _notices(request: api.Notices, caller: CallerView, daemon: Services) -
     await daemon.poller.refresh_cards()
     blocker = daemon.dispatcher.blocker()
     faults = daemon.context.store.fault.notice, daemon.dispatcher.fault.notice
-    cards = map(condition, daemon.context.resources.capacity().cards)
+    cards = map(why_unavailable, daemon.context.resources.capacity().cards)
     return api.Lines(lines=list(filter(None, (*faults, blocker and blocker.reason, *cards))))
 
 

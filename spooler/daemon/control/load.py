@@ -2,7 +2,7 @@
 
 from spooler.daemon.context import Context
 from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.scheduling.scheduler import condition
+from spooler.daemon.scheduling.scheduler import why_unavailable
 from spooler.model import api
 
 
@@ -17,7 +17,7 @@ def of_machine(context: Context, dispatcher: Dispatcher) -> api.MachineLoad:
             used=card.used,
             busy=card.busy,
             jobs=[str(job.key) for job in running if card.index in job.allocation.gpus],
-            note=condition(card),
+            note=why_unavailable(card),
         )
         for card in capacity.cards
     ]

@@ -31,7 +31,7 @@ class ControlServer:
         self._path = path
         self._daemon = daemon
         self._connections: Counter[int] = Counter()
-        self._followed: Counter[int] = Counter()
+        self._subscribed: Counter[int] = Counter()
         self._turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._clients: set[asyncio.Task[None]] = set()
 
@@ -68,17 +68,17 @@ class ControlServer:
                 async with asyncio.timeout(_PATIENCE):
                     line = await reader.readline()
                 if line == wire.FOLLOW:
-                    await self._follow(uid, reader, writer)
+                    await self._subscribe(uid, reader, writer)
                 elif line:
                     await _unless_hung_up(reader, self._reply(line, uid, writer))
         finally:
             self._connections[uid] -= 1
             writer.transport.abort()
 
-    async def _follow(self, uid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _subscribe(self, uid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             caller = CallerView(await self._daemon.context.users.caller(uid), self._daemon)
-            await Subscription(caller, self._daemon.context.store, self._followed, uid).serve(reader, writer)
+            await Subscription(caller, self._daemon.context.store, self._subscribed, uid).serve(reader, writer)
         except (SpoolError, *_MISSHAPEN) as error:
             await _send(writer, {"error": explain(error)})
 

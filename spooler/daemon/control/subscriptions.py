@@ -16,7 +16,7 @@ from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.target import TICKET_PREFIX, Key, parse_target
 
-MAX_FOLLOWED = 1_000_000
+MAX_SUBSCRIBED = 1_000_000
 """For each user."""
 _BATCH = 100
 _MOST_NAME = 200
@@ -25,10 +25,10 @@ _MANY, _GATHER_FOR = 32, 0.03
 
 
 class Subscription:
-    def __init__(self, view: CallerView, store: JobStore, followed_by: Counter[int], uid: int) -> None:
+    def __init__(self, view: CallerView, store: JobStore, subscribed_by: Counter[int], uid: int) -> None:
         self._view = view
         self._store = store
-        self._followed_by = followed_by
+        self._subscribed_by = subscribed_by
         self._uid = uid
         self._jobs: dict[int, tuple[str, State | None]] = {}
         """By token: JOB, and the state that was last sent."""
@@ -41,34 +41,34 @@ class Subscription:
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         sending = asyncio.create_task(self._send(writer))
         try:
-            with self._store.commits.listening(self._note):
+            with self._store.commits.listening(self._on_commit):
                 while not sending.done() and (line := await reader.readline()):
                     self._add(*_parsed(line))
                     if len(self._due) % _BATCH == 0:
                         await asyncio.sleep(0)
         finally:
             sending.cancel()
-            self._followed_by[self._uid] -= len(self._jobs)
+            self._subscribed_by[self._uid] -= len(self._jobs)
 
     def _add(self, token: int, job: str) -> None:
-        if self._followed_by[self._uid] >= MAX_FOLLOWED:
-            raise SpoolError(f"you are waiting for {MAX_FOLLOWED} jobs already")
-        self._followed_by[self._uid] += token not in self._jobs
+        if self._subscribed_by[self._uid] >= MAX_SUBSCRIBED:
+            raise SpoolError(f"you are waiting for {MAX_SUBSCRIBED} jobs already")
+        self._subscribed_by[self._uid] += token not in self._jobs
         self._jobs[token], self._due[token] = (job, None), None
         self._wake.set()
 
-    def _note(self, changed: Status) -> None:
+    def _on_commit(self, changed: Status) -> None:
         if changed.task is None:
             for tokens in self._tokens.pop(changed.drop, {}).values():
                 self._due |= dict.fromkeys(tokens)
         tasks = self._tokens.get(changed.id, {})
         self._put(tasks.get(changed.task, ()), changed)
         if tasks and self._store.has_ended_untouched(changed):
-            self._note_untouched(changed.id, tasks)
+            self._put_untouched(changed.id, tasks)
         if self._due:
             self._wake.set()
 
-    def _note_untouched(self, job_id: int, tasks: dict[int | None, set[int]]) -> None:
+    def _put_untouched(self, job_id: int, tasks: dict[int | None, set[int]]) -> None:
         """They all ended alike, so the first one's status stands for the others until they are sent."""
         sweep_tasks = self._store.ledger.sweep_tasks(job_id)
         untouched = [task for task in tasks if task is not None and sweep_tasks and sweep_tasks.is_untouched(task)]
@@ -140,7 +140,7 @@ class Subscription:
 
     def _forget(self, token: int) -> None:
         del self._jobs[token]
-        self._followed_by[self._uid] -= 1
+        self._subscribed_by[self._uid] -= 1
 
 
 def _parsed(line: bytes) -> tuple[int, str]:

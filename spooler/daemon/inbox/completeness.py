@@ -41,7 +41,7 @@ _NOT_LISTED = Contents((), (), 0.0, 0)
 @dataclass(frozen=True)
 class DropCheck:
     contents: Contents
-    lack: str | None
+    missing: str | None
     """What keeps it from being whole, besides time."""
     options: Options
     """As far as they can be read yet."""
@@ -62,17 +62,17 @@ def check_drop(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, 
     except SpoolError as error:
         return DropCheck(_NOT_LISTED, None, Options(), synced=False, excess=str(error))
     busy = None if renamed_in else open_for_writing(contents.files)
-    lack, options = None, Options()
+    missing, options = None, Options()
     try:
         options = read_drop(entry, uid).spec.options
     except Incomplete as error:
-        lack, options = str(error), error.options
+        missing, options = str(error), error.options
     except Exception:
         pass  # once it is whole, the intake rejects it for that
     if busy:
-        lack = f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
-    if not renamed_in and (lack or contents.signature != settled):
-        return DropCheck(contents, lack, options, synced=False)
+        missing = f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
+    if not renamed_in and (missing or contents.signature != settled):
+        return DropCheck(contents, missing, options, synced=False)
     for path in (*contents.files, *contents.folders):
         with contextlib.suppress(PermissionError, FileNotFoundError):
             durable.sync(path)

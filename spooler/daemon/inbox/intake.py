@@ -145,7 +145,7 @@ class Intake:
             self._renumber()
             rows = {job_id: self._store.ledger.get(Key(job_id)) for job_id in self.unfinished}
             rows |= self._commit([job_id for job_id, row in rows.items() if not row])
-            self._place_all(list(filter(None, rows.values())))
+            self._move_all_to_outbox(list(filter(None, rows.values())))
         except Exception as error:  # or one user's drop would stop the daemon at each start
             self.fault.report(error)
         else:
@@ -236,16 +236,16 @@ class Intake:
             request=Request.as_written(options),
         )
 
-    def _place_all(self, jobs: list[Status]) -> None:
-        placed, failure = [], None
+    def _move_all_to_outbox(self, jobs: list[Status]) -> None:
+        moved, failure = [], None
         for status in jobs:
             try:
-                self._place(status)
-                placed.append(status)
+                self._move_to_outbox(status)
+                moved.append(status)
             except OSError as error:
                 failure = error
         durable.sync(self._boxes.outbox)
-        for status in placed:
+        for status in moved:
             del self.unfinished[status.id]
             if status.state.is_final:
                 log.warning("job %d (%s) %s: %s", status.id, status.name, status.state.predicate, status.reason)
@@ -256,7 +256,7 @@ class Intake:
         if failure:
             raise failure
 
-    def _place(self, status: Status) -> None:
+    def _move_to_outbox(self, status: Status) -> None:
         """Step 3. Each part of it can be done again."""
         stage, target = self._boxes.stage(status.id), self._outbox.folder(status).where
         entry = f"{stage}/{status.drop}"

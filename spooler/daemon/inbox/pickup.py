@@ -51,7 +51,7 @@ class _Arrival:
     code: ReasonCode = ReasonCode.INCOMPLETE
     """Of its refusal, if it comes to that."""
     stuck: bool = False
-    is_lacking: bool = False
+    is_incomplete: bool = False
     job_name: str | None = None
     """Its ``name`` option."""
 
@@ -77,7 +77,7 @@ class Pickup:
         self._threads = asyncio.Semaphore(_THREADS)
         self._checks: set[asyncio.Task[None]] = set()
         self._fault = OngoingFault(f"take the drops of {outbox.account.name}")
-        self._watch = InboxEvents(observer, self._inbox, self.notice)
+        self._events = InboxEvents(observer, self._inbox, self.notice)
 
     @property
     def _account(self) -> Account:
@@ -141,7 +141,7 @@ class Pickup:
             began = time.monotonic()
             try:
                 if began >= self._scan_due:
-                    self._watch.renew()
+                    self._events.renew()
                 with self._account.acting():
                     self._look()
                 self._fault.clear()
@@ -221,7 +221,7 @@ class Pickup:
         if seen.excess:
             arrival.code, arrival.reason = ReasonCode.TOO_LARGE, seen.excess
             return True
-        arrival.job_name, arrival.is_lacking = seen.options.name, bool(seen.lack)
+        arrival.job_name, arrival.is_incomplete = seen.options.name, bool(seen.missing)
         if arrival.job_name:
             self._outbox.unlink(arrival.job_name)
         now = time.monotonic()
@@ -232,24 +232,24 @@ class Pickup:
             arrival.still_since = max(now - min(age, settings.settle), arrival.looked)
             arrival.signature = seen.contents.signature
         arrival.looked = now
-        followed = self._followed(name, seen.options, ahead) if seen.synced else None
-        if seen.synced and not followed:
+        dependency = self._waiting_dependency(name, seen.options, ahead) if seen.synced else None
+        if seen.synced and not dependency:
             arrival.reason = ""
             return True
-        lack = f"it follows {followed}, which is not accepted yet" if followed else seen.lack
+        missing = f"it follows {dependency}, which is not accepted yet" if dependency else seen.missing
         still_for = now - arrival.still_since
-        if lack and still_for >= max(settings.abandon_after, settings.settle):
-            arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {lack}"
+        if missing and still_for >= max(settings.abandon_after, settings.settle):
+            arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {missing}"
             return True
-        arrival.reason = lack or f"waiting until nothing in it has changed for {format_duration(settings.settle)}"
-        arrival.stuck = followed in self._arrivals and (
-            self._arrivals[followed].is_lacking or self._arrivals[followed].stuck
+        arrival.reason = missing or f"waiting until nothing in it has changed for {format_duration(settings.settle)}"
+        arrival.stuck = dependency in self._arrivals and (
+            self._arrivals[dependency].is_incomplete or self._arrivals[dependency].stuck
         )
-        pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if lack else min(SCAN_EVERY, settings.settle - still_for)
+        pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if missing else min(SCAN_EVERY, settings.settle - still_for)
         arrival.due = now + pause
         return False
 
-    def _followed(self, name: str, options: Options, ahead: Container[str]) -> str | None:
+    def _waiting_dependency(self, name: str, options: Options, ahead: Container[str]) -> str | None:
         """A waiting drop that ``after`` names. Taking this one first would bind it to an older job, or to none."""
         names = {parse_target(job) for job in (*options.after, *options.after_any)}
         is_earlier = True

@@ -43,18 +43,18 @@ class LauncherKey:
 
 
 class Launcher:
-    def __init__(self, account: Account, interpreter: LauncherKey, place: Callable[[int], None] | None) -> None:
+    def __init__(self, account: Account, key: LauncherKey, join_cgroups: Callable[[int], None] | None) -> None:
         self.account = account
-        self.interpreter = interpreter
+        self.key = key
         self.served = 0
-        self._said = b""
+        self._stderr_tail = b""
         self._socket, theirs = socket.socketpair()
         with theirs:
             try:
                 self._process = account.start(
-                    interpreter.argv,
-                    dict(interpreter.environment),
-                    place,
+                    key.argv,
+                    dict(key.environment),
+                    join_cgroups,
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=theirs.fileno(),
@@ -79,9 +79,9 @@ class Launcher:
         with contextlib.suppress(ConnectionError):
             while data := await asyncio.get_running_loop().sock_recv(self._socket, 4096):
                 if data.endswith(protocol.DONE):
-                    self.served, self._said = self.served + 1, b""
+                    self.served, self._stderr_tail = self.served + 1, b""
                     return True
-                self._said = (self._said + data)[-2000:]
+                self._stderr_tail = (self._stderr_tail + data)[-2000:]
                 await asyncio.sleep(0.01)  # the user's interpreter may chatter without end
         return False
 
@@ -91,7 +91,7 @@ class Launcher:
             if self._process.poll() is not None:
                 break
             await asyncio.sleep(0.01)
-        return self._process.returncode, self._said.decode(errors="replace").strip().rpartition("\n")[2]
+        return self._process.returncode, self._stderr_tail.decode(errors="replace").strip().rpartition("\n")[2]
 
     def dismiss(self) -> None:
         """It exits as soon as it has no job."""
@@ -110,11 +110,11 @@ class LauncherPool:
         self._idle: defaultdict[str, dict[Launcher, asyncio.TimerHandle]] = defaultdict(dict)
         """By user, oldest first, each with the timer that dismisses it."""
 
-    def take_idle(self, account: Account, interpreter: LauncherKey) -> Launcher | None:
+    def take_idle(self, account: Account, key: LauncherKey) -> Launcher | None:
         """One from before a change to the user's groups is passed over, since it still has the old ones."""
         idle = self._idle[account.name]
         for launcher in reversed(idle):
-            if launcher.interpreter == interpreter and launcher.account == account:
+            if launcher.key == key and launcher.account == account:
                 idle.pop(launcher).cancel()
                 return launcher
         return None

@@ -45,14 +45,14 @@ class LoginCache:
         cached, profiles = self._cached.get(account.name), fingerprint(account)
         has_failed = cached and cached.login.done() and cached.login.exception()
         if not cached or has_failed or (cached.account, cached.profiles) != (account, profiles):
-            place = self._job_cgroups.placer(account)
-            login = asyncio.get_running_loop().run_in_executor(None, _log_in, account, place)
+            join_cgroups = self._job_cgroups.joiner_for(account)
+            login = asyncio.get_running_loop().run_in_executor(None, _log_in, account, join_cgroups)
             cached = self._cached[account.name] = _Cached(login, account, profiles)
         return cached.login
 
 
-def _log_in(account: Account, place: Callable[[int], None] | None) -> Login:
-    login = log_in(account, place)
+def _log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
+    login = log_in(account, join_cgroups)
     if login.trouble:
         log.warning("drops of %s run without their login profile: %s", account.name, login.trouble)
     return login

@@ -48,10 +48,10 @@ def _unless_unreadable() -> Iterator[None]:
     try:
         yield
     except (OSError, SpoolError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
-        _raise_if_passing(error)
+        _raise_if_transient(error)
 
 
-def _raise_if_passing(error: BaseException) -> None:
+def _raise_if_transient(error: BaseException) -> None:
     """A read is told to try again if someone holds a lease on the file, which its owner can do for ever."""
     for cause in (error, error.__context__):
         if cause and is_transient(cause) and not isinstance(cause, BlockingIOError):
@@ -143,7 +143,7 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
         spec = replace(drop.spec, lines=read_each(entry, listed, account))
         digest = Submission.read(folder.submission).environment if spec.python else None
     except Exception as error:  # one bad folder must not stop the rebuild at each start
-        _raise_if_passing(error)
+        _raise_if_transient(error)
         raise SpoolError(explain(error)) from None
     if digest and not environments.is_login(account.name, job.id, job.drop):
         if not (environment := environments.read(account.name, digest)):

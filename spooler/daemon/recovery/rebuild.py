@@ -48,7 +48,7 @@ class Rebuild:
 
     def run(self) -> None:
         ledger, scan = self._ledger, self.scan
-        is_news = ledger.file.marker.notes.damage or not scan.is_empty
+        is_news = ledger.file.marker.state.damage or not scan.is_empty
         if is_news:
             log.warning("rebuilding the ledger from the job folders")
         for user in self._context.users:
@@ -61,20 +61,20 @@ class Rebuild:
             if scan.unlisted:
                 ledger.owners.write(scan.unlisted)
             if is_news:
-                ledger.set_fact(LAST_REBUILD, self._summary())
+                ledger.set_spool_state(LAST_REBUILD, self._summary())
             ledger.set_origin(scan.last_id)
         if is_news:
             log.warning("the ledger was %s", self._summary())
 
     def _summary(self) -> str:
-        notes = self._ledger.file.marker.notes
+        marker = self._ledger.file.marker.state
         counts = ", ".join(f"{self._states[state]} {state}" for state in State if self._states[state])
-        aside = self._context.layout.damaged / (notes.aside or "")
+        aside = self._context.layout.damaged / (marker.aside or "")
         parts = (
-            f"rebuilt from the job folders at {timestamp()} ({notes.damage or 'it is missing or empty'})",
+            f"rebuilt from the job folders at {timestamp()} ({marker.damage or 'it is missing or empty'})",
             plural(self._states.total(), "job") + (counts and f": {counts}"),
             (left := self.scan.left_alone.total()) and f"{plural(left, 'folder')} left alone, as err.log says",
-            notes.aside and aside.exists() and f"what was left of the old one is in {aside}",
+            marker.aside and aside.exists() and f"what was left of the old one is in {aside}",
         )
         return "; ".join(str(part) for part in parts if part)
 
@@ -140,7 +140,7 @@ class Rebuild:
     def _admit(self, status: Status, spec: JobSpec, saved: Status | None) -> tuple[Status, AdmissionResult]:
         """As if it were submitted now, but that it follows the jobs that it was bound to."""
         options, doubt = spec.options, None
-        if self._ledger.file.follows_a_power_cut:
+        if self._ledger.file.is_after_power_cut:
             doubt = _AFTER_A_CRASH
         if saved:
             is_known = {job: bool(self._ledger.get(Key.of(job))) for job in (*saved.after, *saved.after_any)}

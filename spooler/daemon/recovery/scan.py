@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _GAP = 1000  # between the ids of folders that are ahead of the list of owners, as after a restore from a backup
 _HIGHEST_UNLISTED = 10**8
-_MOST_TOLD = 20  # of each user's folders that are left alone
+_MOST_LOGGED = 20  # of each user's folders that are left alone
 
 
 class FoundJob(NamedTuple):
@@ -128,7 +128,7 @@ class OutboxScan:
     def _leave(self, entry: FoundJob, why: str) -> None:
         user = entry.outbox.account.name
         self.left_alone[user] += 1
-        if self.left_alone[user] <= _MOST_TOLD:
+        if self.left_alone[user] <= _MOST_LOGGED:
             log.warning("%s is left alone, since %s", entry.outbox.boxes.folder(entry.name, entry.id).path, why)
 
     def _renumbered(self, entry: FoundJob) -> FoundJob | None:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from spooler.daemon.scheduling.scheduler import condition
+from spooler.daemon.scheduling.scheduler import why_unavailable
 from spooler.host import processes
 from spooler.host.gpus import Card, NoNvml, Nvml
 from spooler.model.status import Status
@@ -22,7 +22,7 @@ FRESH_FOR = 3.0
 _LASTING = ("index", "name", "uuid", "mem", "minor")
 """The fields of a card that are remembered through restarts."""
 
-PidOwners = Callable[[], Awaitable[Mapping[int, Status]]]
+JobsByPid = Callable[[], Awaitable[Mapping[int, Status]]]
 """The running job that each pid belongs to."""
 
 
@@ -37,7 +37,7 @@ class GpuInventory:
         self._known = [Card(**card) for card in known]
         self._found = self._known
         self._checked = -math.inf
-        self._conditions: set[str] = set()
+        self._logged_reasons: set[str] = set()
 
     @property
     def age(self) -> float:
@@ -57,26 +57,26 @@ class GpuInventory:
         unseen = "NVML does not know it" if self._known or (self._checked > 0 and not self.no_nvml) else None
         return tuple(next((card for card in cards if card.index == i), Card(i, trouble=unseen)) for i in indices)
 
-    async def check(self, owners: PidOwners) -> None:
+    async def check(self, jobs_by_pid: JobsByPid) -> None:
         async with self._asking:
             try:
                 found, self.no_nvml = await self._nvml.cards(), None
             except NoNvml as error:
                 found, self.no_nvml = [], str(error)
-            jobs = await owners() if any(card.processes for card in found) else {}
+            jobs = await jobs_by_pid() if any(card.processes for card in found) else {}
             self.use = {}
             self._found = [self._with_holder(self._completed(card), jobs) for card in found]
             self._checked = time.monotonic()
         self._update_known()
-        conditions = {text: card for card in self.chosen(None) if (text := condition(card))}
-        for text in sorted(conditions.keys() - self._conditions):
-            log.log(logging.WARNING if conditions[text].trouble else logging.INFO, "%s", text)
-        self._conditions = set(conditions)
+        reasons = {text: card for card in self.chosen(None) if (text := why_unavailable(card))}
+        for text in sorted(reasons.keys() - self._logged_reasons):
+            log.log(logging.WARNING if reasons[text].trouble else logging.INFO, "%s", text)
+        self._logged_reasons = set(reasons)
 
-    async def let_go(self) -> None:
+    async def close_nvml(self) -> None:
         """So that the driver can be unloaded."""
         async with self._asking:
-            await self._nvml.let_go()
+            await self._nvml.close()
             self._found = [replace(card, holder=None) for card in self._found]
             self._checked, self.use = -math.inf, {}
 
@@ -100,9 +100,9 @@ class GpuInventory:
         return replace(card, holder=outsiders[0] if outsiders else None)
 
     def _update_known(self) -> None:
-        facts = [{name: getattr(card, name) for name in _LASTING} for card in self._found]
-        cards = [Card(**card) for card in facts]
+        lasting = [{name: getattr(card, name) for name in _LASTING} for card in self._found]
+        cards = [Card(**card) for card in lasting]
         if len(cards) >= len(self._known) and cards != self._known:
             self._known = cards
             with contextlib.suppress(OSError):  # it matters only after a restart, and the next start tries again
-                self._remember(facts)
+                self._remember(lasting)

@@ -34,7 +34,7 @@ _LAUNCHERS = "launchers"
 class JobCgroups:
     def __init__(self, layout: Layout, settings: Settings, is_service: bool = False) -> None:
         self.cgroups: Cgroups | None = None
-        self.lack: NoCgroups | None = None
+        self.no_cgroups: NoCgroups | None = None
         self._prefix = f"spooler-{hashlib.sha256(os.fsencode(layout.root)).hexdigest()[:10]}"
         self._scope = systemd.Scope(self._prefix) if is_service and has_systemd() else None
         self._isolates_users = kind_of(settings).isolates_users
@@ -45,12 +45,12 @@ class JobCgroups:
         try:
             if not settings.limits_cgroups:
                 raise NoCgroups("limits.cgroups is false", "take that line out of spooler.toml")
-            self.cgroups, self.lack = (
+            self.cgroups, self.no_cgroups = (
                 self.cgroups or cgroups.find(self._prefix, self._scope.anchor if self._scope else None),
                 None,
             )
-        except NoCgroups as lack:
-            self.cgroups, self.lack = None, lack
+        except NoCgroups as error:
+            self.cgroups, self.no_cgroups = None, error
 
     def renew_scope(self) -> bool:
         """True if the scope had lost its anchor, so that launchers from before cannot serve any more."""
@@ -76,7 +76,7 @@ class JobCgroups:
             os.chown(cgroup.join_files(branch.parent)[0], account.uid, -1)
         return branch
 
-    def placer(self, account: Account) -> Callable[[int], None] | None:
+    def joiner_for(self, account: Account) -> Callable[[int], None] | None:
         """What takes a launcher or a login shell out of the daemon's own cgroups, where that is needed."""
         folders = (
             [str(folder) for folder in set(cgroups.own_folders(self._scope.anchor).values())] if self._scope else []
@@ -86,13 +86,13 @@ class JobCgroups:
             kernel_files.write(group.pids, "pids.max", self._settings.limits_processes)
             devices.deny(group, devices.cards_other_than(()))
             folders += cgroup.folders(group)
-        return partial(_place, folders) if folders else None
+        return partial(_join_cgroups, folders) if folders else None
 
     def cards_as_seen(self, cards: Sequence[Card]) -> list[int]:
         """CUDA numbers from 0 the cards that a process can open."""
-        return list(range(len(cards))) if self._is_ruled(cards) else [card.index for card in cards]
+        return list(range(len(cards))) if self._hides_other_cards(cards) else [card.index for card in cards]
 
-    def _is_ruled(self, cards: Sequence[Card]) -> bool:
+    def _hides_other_cards(self, cards: Sequence[Card]) -> bool:
         return self.denies_devices and all(card.minor is not None for card in cards)
 
     def create_for(
@@ -111,10 +111,10 @@ class JobCgroups:
             branch.create(group, status.allocation.cpus, status.booking.mem, self._settings.limits_processes)
             if self._isolates_users and not status.booking.cpus:
                 branch.throttle(group, LEAST_COST)
-            if self._is_ruled(cards):
+            if self._hides_other_cards(cards):
                 devices.deny(group, devices.cards_other_than([card.minor or 0 for card in cards]))
-            for door in cgroup.join_files(group) if account.rights else ():
-                os.chown(door, account.uid, -1)
+            for join_file in cgroup.join_files(group) if account.rights else ():
+                os.chown(join_file, account.uid, -1)
             return group
         except OSError as error:
             if self._isolates_users:  # there, others rely on this job's limits
@@ -132,7 +132,7 @@ class JobCgroups:
                     cgroup.remove(branch)
 
 
-def _place(folders: list[str], pid: int) -> None:
+def _join_cgroups(folders: list[str], pid: int) -> None:
     for folder in folders:
         if os.access(f"{folder}/cgroup.procs", os.W_OK):  # under v1, a user's systemd has only its own hierarchy
             kernel_files.write(folder, "cgroup.procs", pid)

@@ -65,7 +65,7 @@ class Attempt:
         self.running = Running(
             status.booking, status.allocation, ends_by(status, self._began), status.user, status.groups
         )
-        """The attempt as the scheduler sees it. ``_follow_record`` keeps its end in step with the record."""
+        """The attempt as the scheduler sees it. ``_apply_record`` keeps its end in step with the record."""
 
     @property
     def status(self) -> Status:
@@ -114,7 +114,7 @@ class Attempt:
             if self.record.read().stop != stop and os.path.exists(self.record.path):
                 raise  # if only the user's copy is spoilt, the kill timer carries the order out
         record, spawned = self.record.read(), self.record.spawned()
-        self._follow_record(record)
+        self._apply_record(record)
         if record.boot != boot_id():
             return
         with contextlib.suppress(ProcessLookupError):
@@ -133,7 +133,7 @@ class Attempt:
         limit = record.time_limit.seconds if record.time_limit else status.booking.time  # 0.1.0 wrote no such line
         return Deadline(self._first_sent or self._began, limit, status.grace)
 
-    def _follow_record(self, record: Record) -> None:
+    def _apply_record(self, record: Record) -> None:
         """Brings the scheduler's view and the kill timer in step with the record."""
         if record.boot != boot_id():
             return
@@ -182,7 +182,7 @@ class Attempt:
         """Launches the job unless it has begun, and waits for its launcher. Also returns why it could not start."""
         if adopted:
             self.cgroup = (record := self.record.read()).cgroup
-            self._follow_record(record)
+            self._apply_record(record)
         while True:
             if self._is_new:
                 self._is_new = False
@@ -219,7 +219,7 @@ class Attempt:
             cgroup.kill(record.cgroup)
             await asyncio.sleep(POLL)
         if not record.cgroup:
-            await self._kill_timer.kill_strays()
+            await self._kill_timer.kill_leftovers()
 
     async def _prepare(self) -> tuple[LauncherKey, Launch]:
         context, user = self._context, self._user
@@ -231,9 +231,9 @@ class Attempt:
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
         seen, max_output = context.job_cgroups.cards_as_seen(cards), context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
-        setting = LaunchContext(context.layout.root, max_output, seen, self._dependency_folders(), shape)
+        launch_context = LaunchContext(context.layout.root, max_output, seen, self._dependency_folders(), shape)
         with user.account.acting():
-            prepared = prepare(status, spec, login, user.outbox, setting)
+            prepared = prepare(status, spec, login, user.outbox, launch_context)
             key, launch = self._backend.launch(status, spec.options, prepared)
         if status.attempt > 1:
             user.outbox.put_away_last_attempt(status)
@@ -263,13 +263,13 @@ class Attempt:
         key, launch = await self._prepare()
         account, launchers = self._user.account, self._context.launchers
         idle = None if self._tries else launchers.take_idle(account, key)
-        launcher = idle or Launcher(account, key, self._context.job_cgroups.placer(account))
-        must_kill_launcher = self._kill_timer.kills_strays and not self.cgroup
+        launcher = idle or Launcher(account, key, self._context.job_cgroups.joiner_for(account))
+        must_kill_launcher = self._kill_timer.kills_leftovers and not self.cgroup
         is_free = False
         try:
             self.record.append(spawned=launcher.identity, sent=time.monotonic())
             if self.running.ends_by < math.inf:
-                self._follow_record(self.record.read())
+                self._apply_record(self.record.read())
             descriptor = self.record.lock()
             try:
                 await self._kill_timer.unless_given_up(launcher.send(launch, descriptor))

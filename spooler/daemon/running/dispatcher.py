@@ -37,7 +37,7 @@ class Dispatcher:
         self.attempts: dict[Key, Attempt] = {}
         self.dependencies = Dependencies(store)
         self.pending = PendingJobs(store)
-        self.pause: str | None = store.ledger.fact("pause")
+        self.pause: str | None = store.ledger.spool_state("pause")
         """The reason given for the pause, which may be empty. None while jobs may start."""
         self.fault = OngoingFault("start jobs")
         self.has_attempts = asyncio.Event()
@@ -54,7 +54,7 @@ class Dispatcher:
         self._group_limits: dict[str, dict[int | str, GroupLimit]] = {}
         self._was_woken = True
         self._has_unsaved_use = False
-        self._saved_use = store.ledger.fact("use") or {"use": {}, "at": time.time(), "boot": None}
+        self._saved_use = store.ledger.spool_state("use") or {"use": {}, "at": time.time(), "boot": None}
         since_saved = max(0, time.time() - self._saved_use["at"])
         self.shares = FairShare(self._saved_use["use"], time.monotonic() - since_saved)
 
@@ -74,7 +74,7 @@ class Dispatcher:
         self._store.changed.set()
 
     def set_pause(self, reason: str | None) -> None:
-        self._store.ledger.set_fact("pause", reason)
+        self._store.ledger.set_spool_state("pause", reason)
         self.pause = reason
         log.info("%s", "resumed" if reason is None else f"paused: {reason or 'no reason given'}")
         self.wake()
@@ -98,7 +98,7 @@ class Dispatcher:
         """Saves the users' use. An idle spool writes nothing, since the decay follows from the last saving."""
         if self.attempts or self._has_unsaved_use:
             self.charge()
-            self._store.ledger.set_fact("use", {"use": self.shares.use, "at": time.time(), "boot": boot_id()})
+            self._store.ledger.set_spool_state("use", {"use": self.shares.use, "at": time.time(), "boot": boot_id()})
             self._has_unsaved_use = False
 
     def adopt_running(self) -> None:
@@ -122,9 +122,9 @@ class Dispatcher:
                 return
             backed_off = []
             for key in sorted(keys):
-                self._place_in_queue(key, now)
+                self._sort_into_queue(key, now)
 
-    def _place_in_queue(self, key: Key, now: float) -> None:
+    def _sort_into_queue(self, key: Key, now: float) -> None:
         job = self._store.live.get(key)
         if not job or not (self._store.sweep_tasks(job.id).has_queued if job.tasks else job.state is State.QUEUED):
             self.dependencies.forget(key)

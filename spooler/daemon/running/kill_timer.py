@@ -17,7 +17,7 @@ from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.executor import protocol
 from spooler.executor.protocol import Stop
 from spooler.executor.system import cgroup, procfs
-from spooler.host.processes import Strays
+from spooler.host.processes import OrphanFinder
 from spooler.model.layout import JobFolder
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ class NoKillTimer:
     """Why the job was killed, if the daemon had to do it."""
     start_patience = math.inf
     """For how many seconds a start is tried again through a full disk or the like, while the job keeps its booking."""
-    kills_strays = False
-    """Whether ``kill_strays`` does anything, and so ends the launcher."""
+    kills_leftovers = False
+    """Whether ``kill_leftovers`` does anything, and so ends the launcher."""
 
     def set_deadline(self, kill_at: float) -> None:
         """Sets the monotonic time by which the launcher should have killed the job for its time limit."""
@@ -54,7 +54,7 @@ class NoKillTimer:
         """The result of a wait for the launcher, or False if the timer gives up on it first."""
         return await waiting
 
-    async def kill_strays(self) -> None:
+    async def kill_leftovers(self) -> None:
         """For an attempt with no cgroup: kills its launcher and whatever else is left of it."""
 
 
@@ -62,7 +62,7 @@ class KillTimer(NoKillTimer):
     """The daemon's own timer for one attempt. It fires a little after the launcher should have acted."""
 
     start_patience = 60.0  # others are waiting for what the job has booked, whatever its owner's quota
-    kills_strays = True
+    kills_leftovers = True
 
     def __init__(self, record: AttemptRecord, uid: int, folder: JobFolder) -> None:
         self._record = record
@@ -130,9 +130,9 @@ class KillTimer(NoKillTimer):
                 os.killpg(launcher.pid, signal.SIGKILL)
         self._given_up.set()
 
-    async def kill_strays(self) -> None:
+    async def kill_leftovers(self) -> None:
         if launcher := self._record.spawned():
-            strays = Strays(launcher, self._uid, self._folder.path)
-            while pids := await asyncio.to_thread(strays.find):
+            finder = OrphanFinder(launcher, self._uid, self._folder.path)
+            while pids := await asyncio.to_thread(finder.find):
                 procfs.send(pids, signal.SIGKILL)
                 await asyncio.sleep(POLL / 10)

@@ -49,9 +49,9 @@ class LimitPoller:
 
     async def check_cards(self) -> None:
         if self._dispatcher.pause is not None:
-            await self._cards.let_go()
+            await self._cards.close_nvml()
             return
-        await self._cards.check(self._owners)
+        await self._cards.check(self._jobs_by_pid)
         for key, used in self._cards.use.items():
             attempt = self._dispatcher.attempts.get(key)
             if attempt and used > (attempt.status.request.gpu_mem or used):
@@ -67,7 +67,7 @@ class LimitPoller:
                 self._looked_at_cards.set()
                 self._looked_at_cards = asyncio.Event()
         finally:
-            await self._cards.let_go()
+            await self._cards.close_nvml()
 
     async def keep_measuring_jobs(self) -> None:
         while True:
@@ -88,7 +88,7 @@ class LimitPoller:
                         attempt.stop_over_limit(protocol.PROCESSES, threads, grace=0)
             await asyncio.sleep(min(cost * _REST_PER_WORK, _LONGEST_REST))
 
-    async def _owners(self) -> dict[int, Status]:
+    async def _jobs_by_pid(self) -> dict[int, Status]:
         jobs = {attempt: attempt.status for attempt in self._dispatcher.attempts.values()}
         found = await asyncio.to_thread(_pids, list(jobs))
         return {pid: jobs[attempt] for attempt, pids in found.items() for pid in pids}
@@ -104,8 +104,8 @@ def _pids(attempts: Sequence[Attempt]) -> dict[Attempt, list[int]]:
                 found[attempt] = attempt.orphan.pids
             elif (launcher := attempt.record.spawned()) and procfs.is_alive(launcher):
                 launchers[launcher.pid] = attempt
-    families = processes.families(launchers) if launchers else {}
-    return found | {launchers[pid]: pids for pid, pids in families.items()}
+    descendants = processes.descendants_by_root(launchers) if launchers else {}
+    return found | {launchers[pid]: pids for pid, pids in descendants.items()}
 
 
 def _measure(limits: Mapping[Attempt, int | None]) -> tuple[float, dict[Attempt, tuple[int, int]]]:

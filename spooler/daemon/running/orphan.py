@@ -14,7 +14,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Process, Record, Stop
 from spooler.executor.system import cgroup, log_rotation, procfs
-from spooler.host.processes import Strays
+from spooler.host.processes import OrphanFinder
 from spooler.model.errors import SpoolError
 from spooler.model.status import Status, Usage
 from spooler.model.text import read_start
@@ -41,7 +41,7 @@ class Orphan:
         self._max_output = max_output
 
     async def supervise(self, first: Process, group: Cgroup | None) -> Record:
-        strays = Strays(first, self._account.uid, self._folder.path)
+        finder = OrphanFinder(first, self._account.uid, self._folder.path)
         memory = cgroup.PeakMemory(group) if group else None
         search_at, termed_at = 0.0, math.inf
         while True:
@@ -49,7 +49,7 @@ class Orphan:
             stop = self._due_stop(first)
             must_end = stop or not procfs.is_alive(first)
             if must_end or time.monotonic() >= search_at:
-                self.pids = cgroup.members(group) if group else await asyncio.to_thread(strays.find)
+                self.pids = cgroup.members(group) if group else await asyncio.to_thread(finder.find)
                 if group and memory:
                     self.usage = Usage(
                         round(cgroup.cpu_seconds(group), 3), memory.final(cgroup.was_out_of_memory(group))

@@ -13,7 +13,7 @@ from spooler.model.status import Status, Usage, seconds_of, timestamp
 from spooler.model.units import format_duration, format_size, plural
 
 _AT_ITS_LIMIT = 0.75  # the kernel charges in batches, and may refuse a large page before the limit is reached
-_UNKNOWN_FATE = (ReasonCode.WORKER_DIED, ReasonCode.RELAY_DIED)
+_UNKNOWN_OUTCOME = (ReasonCode.WORKER_DIED, ReasonCode.RELAY_DIED)
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
 
 
@@ -23,7 +23,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
     if not ending:
         return _without_ending(status, record, rebooted, seen)._replace(fields={"usage": seen, "ended": timestamp()})
     ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
-    facts: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "exit_code": ending.exit_code,
         "signal": ending.signal,
         "ended": timestamp(min(max(ending.time, seconds_of(status.started or timestamp())), time.time())),
@@ -35,7 +35,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
         ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
     ]
     prefix = f"attempt {status.attempt}: " if status.attempt > 1 or status.retries_left else ""
-    facts["notes"] = (*status.notes, *(f"{prefix}{note}" for note in notes if note))
+    fields["notes"] = (*status.notes, *(f"{prefix}{note}" for note in notes if note))
     if ending.stopped:
         change = _stopped(status, ending.stopped, record.stop, ending.peak_mem)
         if change.event is not Event.RUN_OUT_OF_MEMORY:
@@ -44,7 +44,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
         change = Change(Event.LOSE, ReasonCode.REBOOT, f"the machine was shut down under it; {_how(ending)}")
     else:
         change = _by_itself(status, ending, record.verdict)
-    return change._replace(fields=facts)
+    return change._replace(fields=fields)
 
 
 def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
@@ -78,7 +78,7 @@ def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage)
     if record.stop and record.stop.why != protocol.CANCELLED and not rebooted:
         return _stopped(status, record.stop.why, record.stop, seen.peak_mem or 0)
     if record.verdict and not rebooted:
-        return _told(record.verdict)
+        return _from_verdict(record.verdict)
     if (record.stop and record.stop.why == protocol.CANCELLED) or status.reason_code == ReasonCode.STOPPING:
         never_ran = record.boot and not record.started and not rebooted
         return Change(Event.STOP, ReasonCode.CANCELLED, "cancelled before it started" if never_ran else "cancelled")
@@ -93,9 +93,9 @@ def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage)
 
 def _by_itself(status: Status, ending: Ending, verdict: Verdict | None) -> Change:
     if verdict and not verdict.ok:
-        return _told(verdict)
+        return _from_verdict(verdict)
     if verdict and ending.exit_code == 0:
-        return _told(verdict)
+        return _from_verdict(verdict)
     code, how = ReasonCode.SIGNAL if ending.signal else ReasonCode.EXIT_CODE, _how(ending)
     if verdict:
         return Change(Event.FAIL, code, f"{verdict.reason}, but then its process failed: {how}")
@@ -116,10 +116,10 @@ def _by_itself(status: Status, ending: Ending, verdict: Verdict | None) -> Chang
     return Change(Event.FAIL, code, how)
 
 
-def _told(verdict: Verdict) -> Change:
+def _from_verdict(verdict: Verdict) -> Change:
     """The ending that the job's own process reported."""
     code = ReasonCode.parse(verdict.code, ReasonCode.RETURNED if verdict.ok else ReasonCode.EXCEPTION)
-    event = Event.COMPLETE if verdict.ok else Event.LOSE if code in _UNKNOWN_FATE else Event.FAIL
+    event = Event.COMPLETE if verdict.ok else Event.LOSE if code in _UNKNOWN_OUTCOME else Event.FAIL
     return Change(event, code, verdict.reason)
 
 

@@ -107,7 +107,7 @@ def why_too_large(request: Request, capacity: Capacity) -> str | None:
 class _Free(NamedTuple):
     cpus: int
     mem: int
-    places_without_cpus: int
+    room_without_cpus: int
     cards: Mapping[int, int | None]
     """The usable cards that no job has to itself: None if idle, else the bytes that are not booked."""
     sizes: Mapping[int, int]
@@ -120,8 +120,8 @@ class _Free(NamedTuple):
                 left[index] = self._room_on(index, left) - request.gpu_mem
             else:
                 left.pop(index, None)
-        places = self.places_without_cpus - (not request.cpus)
-        return _Free(self.cpus - request.cpus, self.mem - (request.mem or 0), places, left, self.sizes)
+        room = self.room_without_cpus - (not request.cpus)
+        return _Free(self.cpus - request.cpus, self.mem - (request.mem or 0), room, left, self.sizes)
 
     def _room_on(self, index: int, cards: Mapping[int, int | None]) -> int:
         return self.sizes[index] if (room := cards[index]) is None else room
@@ -142,7 +142,7 @@ class _Free(NamedTuple):
             ReasonCode.GPUS: self.pick_cards(request) is None,
             ReasonCode.MEM: request.mem and request.mem > self.mem,
             ReasonCode.CPUS: request.cpus and request.cpus > self.cpus,
-            ReasonCode.JOB_LIMIT: not request.cpus and self.places_without_cpus <= 0,
+            ReasonCode.JOB_LIMIT: not request.cpus and self.room_without_cpus <= 0,
         }
         return [resource for resource, is_short in shortages.items() if is_short]
 
@@ -190,7 +190,7 @@ class _Reservation:
             if resource == ReasonCode.GPUS or not only_cards
         )
 
-    def note_start(self, job: Running) -> None:
+    def count_start(self, job: Running) -> None:
         if not self._has_ended(job):
             self._free = self._free.less(job.request, job.allocation.gpus)
 
@@ -201,17 +201,17 @@ class _Reservation:
 class _Turn:
     """One user's place in a pass."""
 
-    def __init__(self, standing: UserState, running: Iterable[Running], capacity: Capacity) -> None:
-        self.standing = standing
+    def __init__(self, user: UserState, running: Iterable[Running], capacity: Capacity) -> None:
+        self.user = user
         self.heads: list[tuple[int, Key, Status, Iterator[Status]]] = []
         self._capacity = capacity
-        self._use = standing.use
+        self._use = user.use
         self._cpus = self._mem = self._without_cpus = 0
         self.running_in: defaultdict[int | str, int] = defaultdict(int)
         self._cards: set[int] = set()
         self._at_cap: set[str] = set()
         for job in running:
-            self.note_start(job)
+            self.count_start(job)
 
     def rank(self) -> tuple[float, Key]:
         return self._use, self.heads[0][1]
@@ -219,7 +219,7 @@ class _Turn:
     def line_up(self, job: Status, lane: Iterator[Status]) -> None:
         heapq.heappush(self.heads, (-job.priority, job.key, job, lane))
 
-    def note_start(self, job: Running) -> None:
+    def count_start(self, job: Running) -> None:
         self._use += self._capacity.cost(job.request) * LOOK_AHEAD
         for group in job.groups:
             self.running_in[group] += 1
@@ -234,21 +234,21 @@ class _Turn:
         if full := [cap for group, cap in job.caps.items() if self.running_in[group] >= cap]:
             return Wait(ReasonCode.AT_ONCE, f"waiting at its limit of {full[0]} at once")
         for group in job.groups:
-            if (limit := self.standing.group_limits.get(group)) and self.running_in[group] >= limit.most:
+            if (limit := self.user.group_limits.get(group)) and self.running_in[group] >= limit.most:
                 return limit.wait
         return None
 
     def obstacle(self, request: Request, cards: tuple[int, ...] | None) -> Wait | None:
         """Once a job has met a cap, the user's later jobs stay behind it, or they could starve it."""
-        if self.standing.barred:
-            return Wait(ReasonCode.ACCOUNT, self.standing.barred)
-        caps = self.standing.caps
+        if self.user.barred:
+            return Wait(ReasonCode.ACCOUNT, self.user.barred)
+        caps = self.user.caps
         held = len(self._cards.union(cards)) if cards else len(self._cards) + request.gpus
         for name, asked, total, cap in (
             ("GPU", request.gpus, held, caps.gpus),
             ("memory", request.mem, self._mem + (request.mem or 0), caps.mem),
             ("CPU", request.cpus, self._cpus + request.cpus, caps.cpus),
-            ("CPU-less job", not request.cpus, self._without_cpus + 1, self.standing.most_without_cpus),
+            ("CPU-less job", not request.cpus, self._without_cpus + 1, self.user.most_without_cpus),
         ):
             if asked and cap is not None and (total > cap or name in self._at_cap):
                 self._at_cap.add(name)
@@ -312,7 +312,7 @@ def schedule(
             decisions.waits[key] = wait
             continue
         if reason := why_too_large(request, capacity) or over_cap(
-            request, turn.standing.caps
+            request, turn.user.caps
         ):  # lowered since its acceptance
             decisions.waits[key] = Wait(ReasonCode.TOO_LARGE, reason)
             continue
@@ -342,18 +342,18 @@ def schedule(
             continue
         decisions.starts.append((job, started.allocation))
         running.append(started)
-        turn.note_start(started)
+        turn.count_start(started)
         free = free.less(request, started.allocation.gpus)
         for core in cores:
             loads[core] += 1
         for reservation in reservations.values():
-            reservation.note_start(started)
-        if following := next(lane, None):
-            turn.line_up(following, lane)
+            reservation.count_start(started)
+        if next_job := next(lane, None):
+            turn.line_up(next_job, lane)
     return decisions
 
 
-def condition(card: Card) -> str | None:
+def why_unavailable(card: Card) -> str | None:
     """Why a card is passed over."""
     if card.trouble:
         return f"GPU {card.index} is out of service: {card.trouble}"
@@ -364,7 +364,7 @@ def _shortage(resource: ReasonCode, request: Request, capacity: Capacity) -> Wai
     if resource == ReasonCode.GPUS:
         return Wait(
             resource,
-            "; ".join([f"waiting for {request.cards_in_words}", *filter(None, map(condition, capacity.cards))]),
+            "; ".join([f"waiting for {request.cards_in_words}", *filter(None, map(why_unavailable, capacity.cards))]),
         )
     if resource == ReasonCode.MEM:
         return Wait(resource, f"waiting for {format_size(request.mem or 0)} of memory")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from spooler.model import durable
 
 _SIZE = 512  # one sector, rewritten in place: it does not tear, and needs no room on a full disk
-_NOTE = 32
+_FIRST_LINE_SIZE = 32
 
 
 class MarkerState(NamedTuple):
@@ -35,29 +35,29 @@ class CommitMarker:
 
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self.last_change, self.notes = (0, 0), MarkerState()
+        self.last_change, self.state = (0, 0), MarkerState()
         first, _, second = os.pread(self._file, _SIZE, 0).partition(b"\n")
         with contextlib.suppress(ValueError, TypeError, LookupError):  # then the ledger must speak for itself
             job_id, changes = map(int, json.loads(first))
             self.last_change = job_id, changes
             known = json.loads(second)
-            self.notes = MarkerState(**{name: known[name] for name in MarkerState._fields if name in known})
+            self.state = MarkerState(**{name: known[name] for name in MarkerState._fields if name in known})
         self._path = path
 
     def close(self) -> None:
         os.close(self._file)
 
-    def note_commit(self, job_id: int, changes: int) -> None:
+    def save_commit(self, job_id: int, changes: int) -> None:
         self.last_change = job_id, changes
         with contextlib.suppress(OSError):  # the commit holds all the same
             os.pwrite(self._file, self._first_line(), 0)
 
     def _first_line(self) -> bytes:
-        return (b"[%d, %d]" % self.last_change).ljust(_NOTE - 1) + b"\n"
+        return (b"[%d, %d]" % self.last_change).ljust(_FIRST_LINE_SIZE - 1) + b"\n"
 
     def write(self, **changes: Any) -> None:
         """On the disk when this returns."""
-        self.notes = self.notes._replace(**changes)
-        os.pwrite(self._file, (self._first_line() + json.dumps(self.notes._asdict()).encode()).ljust(_SIZE), 0)
+        self.state = self.state._replace(**changes)
+        os.pwrite(self._file, (self._first_line() + json.dumps(self.state._asdict()).encode()).ljust(_SIZE), 0)
         os.fsync(self._file)
         durable.sync(self._path.parent)

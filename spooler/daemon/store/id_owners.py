@@ -20,7 +20,7 @@ class IdOwners:
         self._highest = last_id
         self._user, self._leased = "", range(0)
 
-    def note(self, job_id: int, user: str) -> None:
+    def assign(self, job_id: int, user: str) -> None:
         is_leased = user == self._user and job_id in self._leased
         if not is_leased and job_id <= self._highest:  # its commit failed at first, and others have come past it
             self.write([(job_id, job_id, user)])

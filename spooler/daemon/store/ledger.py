@@ -16,7 +16,7 @@ from spooler.daemon.store.id_owners import IdOwners
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger_file import Damaged, LedgerFile
 from spooler.daemon.store.migrations import MIGRATIONS
-from spooler.daemon.store.spool_state import read_fact, write_fact
+from spooler.daemon.store.spool_state import read_spool_state, write_spool_state
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.model.errors import SpoolError, explain
 from spooler.model.history import HistoryEntry
@@ -35,7 +35,7 @@ _MAX_ID = 2 ** (63 - _TASK_BITS) - 1
 _ENDED, _LIVE, _UNSYNCED = 0, 1, 2
 _ALL_LIVE = f"shelf = {_LIVE}", f"shelf = {_UNSYNCED} AND {_IS_LIVE}"
 _ALL_ENDED = f"shelf = {_ENDED}", f"shelf = {_UNSYNCED} AND NOT {_IS_LIVE}"
-_ALL_KEPT = tuple(f"shelf = {shelf}" for shelf in (_ENDED, _LIVE, _UNSYNCED))
+_ALL_KEPT = tuple(f"shelf = {sync_state}" for sync_state in (_ENDED, _LIVE, _UNSYNCED))
 _SET_JOB = "UPDATE jobs SET state = ?, status = ?, rest = coalesce(?, rest), changes = changes + 1"
 _SET_TASK = "UPDATE tasks SET state = ?, status = ?"
 
@@ -88,7 +88,7 @@ class Ledger:
         except Damaged as error:
             raise OSError(explain(error)) from None
         if last:
-            self.file.marker.note_commit(*last)
+            self.file.marker.save_commit(*last)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -114,7 +114,7 @@ class Ledger:
         with self._commit():
             for status, entry, spec in jobs:
                 try:
-                    self.owners.note(status.id, status.user)
+                    self.owners.assign(status.id, status.user)
                     if (name := self.environments.name_for(status, spec)) and name not in kept:
                         self.environments.keep(name, spec.environment)
                         kept.add(name)
@@ -125,9 +125,9 @@ class Ledger:
 
     def insert(self, status: Status, spec: JobSpec, rest: UntouchedTasks | None, is_synced: bool = False) -> None:
         """Must be called within a commit."""
-        shelf = _UNSYNCED if not is_synced else _ENDED if status.state.is_final else _LIVE
+        sync_state = _UNSYNCED if not is_synced else _ENDED if status.state.is_final else _LIVE
         names = status.user, os.fsencode(status.name), os.fsencode(status.drop)
-        row = status.id, shelf, status.state, status.pack(), rest and json.dumps(rest), *names
+        row = status.id, sync_state, status.state, status.pack(), rest and json.dumps(rest), *names
         self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, ?, ?, ?, ?)", row)
         self._changed = status.id
         if status.after or status.after_any:
@@ -148,8 +148,8 @@ class Ledger:
 
     def insert_task(self, task: Status, is_synced: bool = False) -> None:
         """Must be called within a commit."""
-        shelf = _UNSYNCED if not is_synced else None if task.state.is_final else _LIVE
-        row = _task_id(*task.key), shelf, task.state, task.pack()
+        sync_state = _UNSYNCED if not is_synced else None if task.state.is_final else _LIVE
+        row = _task_id(*task.key), sync_state, task.state, task.pack()
         self._db.execute("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)", row)
 
     @contextmanager
@@ -226,11 +226,11 @@ class Ledger:
     def is_cleaned(self, job_id: int) -> bool:
         return bool(self._rows("SELECT 1 FROM jobs WHERE id = ? AND shelf IS NULL", job_id))
 
-    def set_fact(self, name: str, value: object) -> None:
-        write_fact(self._layout.facts, name, value)
+    def set_spool_state(self, name: str, value: object) -> None:
+        write_spool_state(self._layout.facts, name, value)
 
-    def fact(self, name: str) -> Any:
-        return read_fact(self._layout.facts, name)
+    def spool_state(self, name: str) -> Any:
+        return read_spool_state(self._layout.facts, name)
 
     def dependents(self, job_id: int) -> list[int]:
         return [dependent for (dependent,) in self._rows("SELECT follower FROM followers WHERE job = ?", job_id)]

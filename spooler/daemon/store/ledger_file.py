@@ -24,7 +24,7 @@ _PAGE = 4096
 _LONGEST_PATH = 504
 _CHECKED_UP_TO = 16 << 20  # a larger one would delay the start; its damage is found by the first read that meets it
 _LOG_KEPT = 8 << 20  # of a write-ahead log that one large commit has stretched
-_NEVER_PASSES = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT_INDEX, sqlite3.SQLITE_IOERR_SHORT_READ)
+_ALWAYS_DAMAGE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT_INDEX, sqlite3.SQLITE_IOERR_SHORT_READ)
 
 
 class Damaged(SpoolError):
@@ -45,7 +45,7 @@ class LedgerFile:
         self._files = layout.ledger, layout.ledger_log
         self._seen: dict[Path, os.stat_result] = {}
         self.marker = CommitMarker(layout.tally)
-        self._refuse_newer(self.marker.notes.format)  # so that a newer ledger is not taken for a damaged one
+        self._refuse_newer(self.marker.state.format)  # so that a newer ledger is not taken for a damaged one
         try:
             self._open()
         except Damaged:
@@ -62,13 +62,13 @@ class LedgerFile:
 
     def _open(self) -> None:
         size, log_size = (path.stat().st_size if path.exists() else None for path in self._files)
-        if self.marker.notes.is_condemned:
+        if self.marker.state.is_condemned:
             raise self.mark_damaged("it was found damaged")
         if not size and (log_size or self.marker.last_change[0]):  # finding no database, SQLite would delete the log
             raise self.mark_damaged("it is missing" if size is None else "it is empty")
         if size and size % _PAGE and not log_size:
             raise self.mark_damaged("it is cut short")
-        if log_size is None and self.marker.notes.has_log and self.follows_a_power_cut:
+        if log_size is None and self.marker.state.has_log and self.is_after_power_cut:
             raise self.mark_damaged("its log is missing")  # the tally may have lost its last note too
         # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
         os.close(os.open(self._layout.ledger, os.O_RDWR | os.O_CREAT, 0o600))
@@ -90,14 +90,14 @@ class LedgerFile:
                 f"the ledger's path is over SQLite's {_LONGEST_PATH} bytes; move the spool to a shorter path"
             ) from None
         if (disk := os.statvfs(self._layout.state)).f_files and not disk.f_favail:
-            raise _passing("open", f"{os.strerror(errno.ENOSPC)} (it has no free inode)") from None
+            raise _transient_error("open", f"{os.strerror(errno.ENOSPC)} (it has no free inode)") from None
 
     def _migrate(self, is_checked: bool) -> None:
         execute = self.connection.execute
         (found,) = execute("PRAGMA user_version").fetchone()
         self._refuse_newer(found)
         if is_checked and not self._passes("quick_check"):
-            raise self._judged("some of its pages are malformed", "open")
+            raise self._damage_or_transient("some of its pages are malformed", "open")
         job_id, changes = self.marker.last_change
         query = "SELECT 1 FROM jobs WHERE id = ? AND changes >= ?"
         if job_id and not (found and execute(query, (job_id, changes)).fetchone()):
@@ -118,12 +118,18 @@ class LedgerFile:
     def fault_for(self, error: sqlite3.Error, verb: str) -> Exception:
         """What to raise in its place: ``Damaged``, or an OSError."""
         code = getattr(error, "sqlite_errorcode", None)
-        if self.is_damaged or code in _NEVER_PASSES or str(error).startswith(("Could not decode", "no such table")):
+        if self.is_damaged or code in _ALWAYS_DAMAGE or str(error).startswith(("Could not decode", "no such table")):
             return self.mark_damaged(str(error))
-        return self._judged(str(error), verb) if code == sqlite3.SQLITE_CORRUPT else _passing(verb, str(error))
+        return (
+            self._damage_or_transient(str(error), verb)
+            if code == sqlite3.SQLITE_CORRUPT
+            else _transient_error(verb, str(error))
+        )
 
-    def _judged(self, cause: str, verb: str) -> Exception:
-        return self.mark_damaged(cause) if self._is_truly_malformed() else _passing(verb, os.strerror(errno.EIO))
+    def _damage_or_transient(self, cause: str, verb: str) -> Exception:
+        return (
+            self.mark_damaged(cause) if self._is_truly_malformed() else _transient_error(verb, os.strerror(errno.EIO))
+        )
 
     def _is_truly_malformed(self) -> bool:
         """SQLite says the same when the disk fails a read. Then a second look passes, or a plain read fails too."""
@@ -143,7 +149,7 @@ class LedgerFile:
         """From here on nothing is committed, and whichever daemon opens the ledger next sets it aside."""
         if not self.is_damaged:
             self.is_damaged = True
-            if not self.marker.notes.is_condemned:
+            if not self.marker.state.is_condemned:
                 cause = re.sub(r"[^\w .,:()-]", "", cause.partition(" with text")[0], flags=re.ASCII)[:200]  # no row
                 log.error("the ledger %s is damaged: %s", self._layout.ledger, cause)
                 with contextlib.suppress(OSError), acting_as(None):  # setting it aside insists
@@ -169,15 +175,15 @@ class LedgerFile:
             elif before and now and now.st_size < min(before.st_size, _LOG_KEPT if path != self._files[0] else 2**62):
                 self.mark_damaged(f"{path.name} was cut short")
 
-    def note_serving(self) -> None:
+    def mark_serving(self) -> None:
         """Whatever the last daemon left undone, or damaged, has been made good."""
         with contextlib.suppress(OSError):  # a disk that is too full even for this is no reason not to serve
             self.marker.write(format=len(self._migrations), boot=boot_id(), has_log=True, damage=None, aside=None)
 
     @property
-    def follows_a_power_cut(self) -> bool:
+    def is_after_power_cut(self) -> bool:
         """Or any other end of the machine's that the last daemon did not get to stop for."""
-        return self.marker.notes.boot not in (None, boot_id())
+        return self.marker.state.boot not in (None, boot_id())
 
     def close(self) -> None:
         with contextlib.closing(self.marker):
@@ -185,13 +191,13 @@ class LedgerFile:
                 self._set_aside()
                 return
             with contextlib.suppress(OSError):  # an earlier boot stays noted until a daemon has recovered from it
-                self.marker.write(has_log=False, boot=self.marker.notes.boot if self.follows_a_power_cut else None)
+                self.marker.write(has_log=False, boot=self.marker.state.boot if self.is_after_power_cut else None)
             self.connection.close()
 
     def _set_aside(self) -> None:
         """Can be done again. It is closed only once it has moved, or SQLite would copy its log into it."""
         self.marker.write()
-        aside = self._layout.damaged / (self.marker.notes.aside or self._free_name())
+        aside = self._layout.damaged / (self.marker.state.aside or self._free_name())
         for path in filter(os.path.lexists, self._files):
             durable.make_folder(self._layout.damaged, 0o700)
             durable.make_folder(aside, 0o700)
@@ -203,7 +209,7 @@ class LedgerFile:
         self.is_damaged = False
 
 
-def _passing(verb: str, cause: str) -> OSError:
+def _transient_error(verb: str, cause: str) -> OSError:
     return OSError(errno.EIO, f"cannot {verb} the ledger: {cause}")
 
 

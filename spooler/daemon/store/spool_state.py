@@ -17,13 +17,13 @@ LAST_REBUILD = "rebuild"
 _IF_DAMAGED = {"pause": "the file that says whether it is paused was damaged"}
 
 
-def write_fact(folder: Path, name: str, value: object) -> None:
+def write_spool_state(folder: Path, name: str, value: object) -> None:
     durable.make_folder(folder, 0o700)
     durable.replace(folder / name, json.dumps(value).encode())
     durable.sync(folder)
 
 
-def read_fact(folder: Path, name: str) -> Any:
+def read_spool_state(folder: Path, name: str) -> Any:
     try:
         return json.loads((folder / name).read_bytes())
     except FileNotFoundError:

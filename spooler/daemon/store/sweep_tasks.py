@@ -64,8 +64,8 @@ class SweepTasks:
         return bisect.bisect_left(self.shape.numbers, start)
 
     def numbers_from(self, start: int, most: int) -> Sequence[int]:
-        place = self._index(start)
-        return self.shape.numbers[place : place + most]
+        index = self._index(start)
+        return self.shape.numbers[index : index + most]
 
     def count_from(self, start: int) -> int:
         return len(self.shape.numbers) - self._index(start)

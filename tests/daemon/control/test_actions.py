@@ -35,7 +35,7 @@ def test_after_needs_success_and_after_any_does_not(spool, gate):
     assert spool.run("typo.sh", "#SPOOL --after z.sh\ntrue")["reason"] == 'after: no job is named "z.sh"'
 
 
-def test_job_waits_for_all_that_it_follows(spool, gate):
+def test_job_waits_for_all_its_dependencies(spool, gate):
     spool.run("a.sh", "true")
     spool.drop("b.sh", gate.wait)
     spool.when(spool.drop("c.toml", 'command = "true"\nafter = [1, "b.sh"]'), reason="waiting for job 2 to complete")
@@ -88,7 +88,7 @@ def test_retry_does_not_revive_what_the_user_killed(spool, gate):
     assert [job["id"] for job in retry(spool, 1)["jobs"]] == [1]
 
 
-def test_follower_waits_again_when_its_completed_job_is_retried(spool, gate):
+def test_dependent_waits_again_when_its_completed_dependency_is_retried(spool, gate):
     spool.run("a.sh", f"[ $SPOOL_ATTEMPT = 1 ] || {{ {gate.wait}; }}")
     spool.ask("pause", reason="")
     spool.when(spool.drop("b.sh", "#SPOOL --after 1\ntrue"), reason_code="paused")

@@ -31,7 +31,7 @@ def test_spool_may_lie_deeper_than_a_socket_address_reaches(tmp_path):
     spool.close()
 
 
-def test_feed_tells_only_the_end_to_whoever_asks_for_that(spool):
+def test_subscription_tells_only_the_end_to_whoever_asks_for_that(spool):
     spool.ask("pause", reason="")
     spool.submit("--array", "0-1", "--", "true")
     spool.kill("1.1")
@@ -54,7 +54,7 @@ def test_ending_that_waits_to_be_sent_outlasts_a_retry(spool, target):
     with connect(spool) as connection, connection.makefile("rb") as lines:
         connection.sendall(wire.FOLLOW + b'[6, "1.6"]\n[7, "1.7"]\n')
         queued = [json.loads(lines.readline())[1] for _ in range(2)][1]
-        # The answers to these fill the socket, so the feed cannot send.
+        # The answers to these fill the socket, so the subscription cannot send.
         connection.sendall(b"".join(b'[%d, "1.%d"]\n' % (n, n) for n in range(8, 2000)))
         until(lambda: len(connection.recv(1 << 20, socket.MSG_PEEK)) > 50_000)
         spool.kill(target)
@@ -64,7 +64,7 @@ def test_ending_that_waits_to_be_sent_outlasts_a_retry(spool, target):
         assert next(news for token, news in map(json.loads, lines) if token == 7) == cancelled
 
 
-def test_killing_a_sweep_tells_each_followed_task_its_own_ending(spool):
+def test_killing_a_sweep_tells_each_subscribed_task_its_own_ending(spool):
     spool.ask("pause", reason="")
     spool.submit("--array", "0-3", "--", "true")
     spool.ctl("hold", "1.0")
@@ -78,7 +78,7 @@ def test_killing_a_sweep_tells_each_followed_task_its_own_ending(spool):
 
 
 @pytest.mark.parametrize(("line", "cause"), [(b'[1, "1", "more"]', "too many values"), (b'[1e999, "1"]', "infinity")])
-def test_feed_says_why_it_refuses_a_line(spool, line, cause):
+def test_subscription_says_why_it_refuses_a_line(spool, line, cause):
     with connect(spool) as connection:
         connection.sendall(wire.FOLLOW + line + b"\n")
         assert cause in json.loads(connection.recv(4096))["error"]

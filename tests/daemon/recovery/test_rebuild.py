@@ -109,17 +109,17 @@ def test_damaged_ledger_is_set_aside_byte_for_byte(layout, tmp_path, how):
     DAMAGE[how](layout)
     before = {path.name: path.read_bytes() for path in (layout.ledger, layout.ledger_log) if path.exists()}
     with contextlib.closing(Ledger(layout)) as ledger:
-        assert (ledger.last_id(), bool(ledger.file.marker.notes.damage)) == (0, True)
+        assert (ledger.last_id(), bool(ledger.file.marker.state.damage)) == (0, True)
     assert {name: data for name, data in set_aside(layout).items() if data or name in before} == before
 
 
-def test_ledger_that_a_crash_left_whole_is_kept_though_its_tally_lags(layout, tmp_path):
+def test_ledger_that_a_crash_left_whole_is_kept_though_its_commit_marker_lags(layout, tmp_path):
     with contextlib.closing(Ledger(layout)) as ledger:
         lagging = layout.tally.read_bytes()
         fill(ledger, 3)
         layout = copy_as_a_crash_leaves_it(layout, tmp_path / "crashed")
-    for tally in (layout.tally.read_bytes(), lagging, b"\xff" * 512):
-        layout.tally.write_bytes(tally)
+    for marker in (layout.tally.read_bytes(), lagging, b"\xff" * 512):
+        layout.tally.write_bytes(marker)
         with contextlib.closing(Ledger(layout)) as ledger:
             assert (ledger.last_id(), set_aside(layout)) == (3, {})
 
@@ -132,7 +132,7 @@ def test_later_release_upgrades_the_ledger_and_this_one_then_refuses_it_even_if_
         for _ in range(2):
             with contextlib.closing(Ledger(layout)) as ledger:
                 assert ledger.get(Key(1)).name == "job-1"
-                ledger.file.note_serving()
+                ledger.file.mark_serving()
     with contextlib.closing(sqlite3.connect(layout.ledger)) as file:
         assert file.execute("SELECT colour FROM jobs").fetchall() == [(None,)]
     zero(layout.ledger, 0, 100)
@@ -184,8 +184,8 @@ def test_rebuilt_queue_is_the_queue_that_was(spool, gate):
     spool.ask("pause", reason="for the test")
     accepted(spool, "call", bundle(abs, -7))
     accepted(spool, "held.sh", f"echo held >> {ran}")
-    accepted(spool, "follower.sh", f"#SPOOL --after held.sh --retries 2 --priority 3\necho follower >> {ran}")
-    accepted(spool, "held.sh", "true")  # a later job of the name that the follower was bound by
+    accepted(spool, "dependent.sh", f"#SPOOL --after held.sh --retries 2 --priority 3\necho dependent >> {ran}")
+    accepted(spool, "held.sh", "true")  # a later job of the name that the dependent was bound by
     sent = spool.submit("--env", "GIVEN=b", "--", "sh", "-c", "echo $INHERITED $GIVEN", env={"INHERITED": "a"})
     spool.ask("hold", jobs=["5"])
     spool.ask("retry", jobs=["2"], failed=False, limits={"time": "1h"})
@@ -209,7 +209,7 @@ def test_rebuilt_queue_is_the_queue_that_was(spool, gate):
     assert (spool.final(2)["state"], spool.status(6)["state"]) == ("completed", "queued")
     spool.ask("release", jobs=["5"])
     spool.final(6)
-    assert ran.read_text().split() == ["done", "failed", "failed", "held", "follower"]
+    assert ran.read_text().split() == ["done", "failed", "failed", "held", "dependent"]
 
 
 def test_running_jobs_are_adopted_whatever_their_folders_say(idle, gate):
@@ -263,7 +263,7 @@ def test_job_that_may_have_begun_is_lost_and_runs_again_only_when_retried(spool)
 def test_no_id_comes_again_and_no_job_runs_without_what_it_needs(spool):
     spool.ask("pause", reason="")
     accepted(spool, "first.sh", "true")
-    accepted(spool, "follower.sh", "#SPOOL --after first.sh\ntrue")
+    accepted(spool, "dependent.sh", "#SPOOL --after first.sh\ntrue")
     for secret in ("kept", "gone", "cleaned"):
         spool.submit("--", "printenv", "SECRET", env={"SECRET": secret})
     files = {path: path.read_text() for path in spool.layout.environments.glob("*/*")}
@@ -287,12 +287,12 @@ def test_no_id_comes_again_and_no_job_runs_without_what_it_needs(spool):
 
 def test_waiting_jobs_are_held_if_the_ledger_was_lost_in_a_power_cut(spool):
     spool.ask("pause", reason="")
-    tally = spool.layout.tally.read_text()  # it is not synced either
+    marker = spool.layout.tally.read_text()  # it is not synced either
     accepted(spool, "job.sh", "true")
     accepted(spool, "sweep.sh", "#SPOOL --array 0-3\ntrue")
     spool.crash()
     spool.layout.ledger_log.unlink()
-    spool.layout.tally.write_text(tally.replace(boot_id(), "an-earlier-boot"))
+    spool.layout.tally.write_text(marker.replace(boot_id(), "an-earlier-boot"))
     assert [(job["state"], job["reason_code"]) for job in spool.start().jobs()] == [("held", "rebuilt")] * 2
     assert "its log is missing" in spool.doctor()["ledger"]
     spool.ask("resume")

@@ -233,7 +233,7 @@ def test_doctor_says_what_holds_and_how_to_get_more(limited):
         assert limited.uses_cgroups or ("best effort" in shown["leftovers"] and "spooler.toml" in shown["for more"])
 
 
-def test_user_without_cgroup_rights_gets_the_watch_and_a_way_to_more(spool):
+def test_user_without_cgroup_rights_gets_polling_and_a_way_to_more(spool):
     if not lack_of_cgroups():
         pytest.skip("needs a user who may not make cgroups")
     assert spool.doctor()["means"].startswith("polling, since ")

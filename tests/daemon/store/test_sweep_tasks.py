@@ -36,12 +36,12 @@ def test_each_task_has_its_own_folder_status_and_variables(spool):
 def test_failure_or_crash_spares_the_rest_and_retry_failed_reruns_just_those(spool, gate):
     line = f"echo >> runs; [ -e {gate.path} ] || case {{task}} in 1) exit 3;; 2) kill -9 $$;; esac"
     job = sweep(spool, line, 'array = "0-3"')
-    follower = spool.submit("--after", job, "--", "true")
+    dependent = spool.submit("--after", job, "--", "true")
     assert spool.final(job)["reason"] == "2 of 4 tasks did not complete: 2 failed"
-    assert spool.final(follower)["reason_code"] == "dependency"
+    assert spool.final(dependent)["reason_code"] == "dependency"
     gate.open()
     spool.ctl("retry", "--failed", job)
-    assert (spool.final(follower)["state"], spool.status(job)["tasks"]) == ("completed", {"completed": 4})
+    assert (spool.final(dependent)["state"], spool.status(job)["tasks"]) == ("completed", {"completed": 4})
     assert [task["attempt"] for task in spool.tasks(job)] == [1, 2, 2, 1]
     assert len((spool.folder(job) / "runs").read_text()) == 6
     assert json.loads((spool.folder(Key(job, 1)) / "attempts/1/status.json").read_text())["exit_code"] == 3
@@ -70,12 +70,12 @@ def test_limit_on_tasks_at_once_lets_later_jobs_pass(spool, gate):
 def test_million_tasks_have_no_folder_until_they_start_and_end_in_one_kill(spool, gate):
     job = sweep(spool, gate.wait, 'array = "0-999999"')
     spool.when(job, tasks={"queued": 999_998, "running": 2})
-    follower = spool.submit("--after-any", f"{job}.999999", "--", "true")
+    dependent = spool.submit("--after-any", f"{job}.999999", "--", "true")
     spool.kill(job, grace=0)
     assert spool.final(job)["tasks"] == {"cancelled": 1_000_000}
     assert spool.status(Key(job, 999_999))["state"] == "cancelled"
     assert sorted(path.name for path in spool.folder(job).glob("tasks/*/*")) == ["0", "1"]
-    assert spool.final(follower)["state"] == "completed"
+    assert spool.final(dependent)["state"] == "completed"
 
 
 def test_tasks_can_be_killed_held_and_resumed_one_by_one_and_through_a_crash(spool, gate):

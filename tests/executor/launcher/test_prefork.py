@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import spooler
-from harness import is_alive, standby_of, text_of, until
+from harness import is_alive, preforked_process_of, text_of, until
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def warm(idle):
     """A spool of one slot, an executor, the launcher of its calls, and the preforked process."""
     executor = spooler.Spool(idle.configure(cpus=1).start().root, snapshot=False)
     launcher = executor.submit(os.getppid).result()
-    preforked = psutil.Process(standby_of(launcher))
+    preforked = psutil.Process(preforked_process_of(launcher))
     yield idle, executor, launcher, preforked.pid
     with contextlib.suppress(psutil.NoSuchProcess):
         preforked.resume()
