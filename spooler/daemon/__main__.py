@@ -1,4 +1,7 @@
-"""``python -m spooler.daemon SPOOL [--detach]``, which is what ``spoolctl daemon`` and ``spoolctl start`` run."""
+"""The daemon's entry point, ``python -m spooler.daemon SPOOL [--detach]``.
+
+``spoolctl daemon`` and ``spoolctl start`` both run it.
+"""
 
 import asyncio
 import logging
@@ -17,7 +20,7 @@ log = logging.getLogger("spooler")
 
 
 def main(spool: str, detach: bool) -> int:
-    signal.signal(signal.SIGHUP, lambda *_: None)  # until the loop takes it
+    signal.signal(signal.SIGHUP, lambda *_: None)  # until the event loop installs its own handler
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if detach and os.fork():
@@ -41,7 +44,7 @@ def main(spool: str, detach: bool) -> int:
 
 
 def _detach_stderr() -> None:
-    """Whoever started us reads it to its end, and takes silence for success."""
+    """Points stderr at /dev/null. Whoever started us reads it to its end, and takes silence for success."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
 

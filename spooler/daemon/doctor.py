@@ -1,4 +1,4 @@
-"""What is enforced on this machine, by what, and how to get more.
+"""Reports which limits are enforced on this machine, by what means, and how to get more of them enforced.
 
 ``python -m spooler.daemon.doctor SPOOL`` tries the same means as a daemon would, for when none is running.
 """
@@ -76,7 +76,7 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
 
 
 def _last_rebuild(layout: Layout) -> list[tuple[str, str]]:
-    with contextlib.suppress(PermissionError):  # on a shared spool, only its daemon can tell users
+    with contextlib.suppress(PermissionError):  # on a shared spool, only the daemon may read this file
         if summary := read_spool_state(layout.facts, LAST_REBUILD):
             return [("ledger", str(summary))]
     return []

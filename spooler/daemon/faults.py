@@ -27,6 +27,8 @@ def is_transient(error: BaseException) -> bool:
 
 
 class OngoingFault:
+    """Tracks whether one activity is failing, and logs only its first failure and its recovery."""
+
     def __init__(self, activity: str) -> None:
         self._activity = activity
         self.cause: str | None = None

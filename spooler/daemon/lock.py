@@ -1,4 +1,4 @@
-"""Taking charge of a spool: making its folders, and being its only daemon."""
+"""Takes charge of a spool: makes its folders, and ensures that this is its only daemon."""
 
 import contextlib
 import fcntl
@@ -43,12 +43,15 @@ class DaemonLock:
                 log.info("created %s", folder)
 
     def close(self) -> None:
-        """So that nobody signals a pid that has gone to another process. The lock itself lasts until we exit."""
+        """Blanks the pid in the lock file, so that nobody signals a process that reuses it.
+
+        The lock itself lasts until the daemon exits.
+        """
         with contextlib.suppress(OSError):
             os.pwrite(self._lock, b" " * 10, 0)
 
     def check(self) -> None:
-        """With the lock file gone, a second daemon could start beside this one."""
+        """Raises a SpoolError if the lock file was removed or replaced, since a second daemon could then start."""
         try:
             held = os.path.samestat(os.fstat(self._lock), self._layout.lock.stat())
         except (FileNotFoundError, NotADirectoryError):

@@ -19,8 +19,10 @@ _LONGEST_LINE = 1 << 16
 
 
 class _Format(logging.Formatter):
+    """Formats a log record as a timestamp, a level and the message."""
+
     def format(self, record: logging.LogRecord) -> str:
-        """A message is one line whatever names it quotes, so that no user can forge another."""
+        """Escapes the message onto one line, so that no user can forge a line through a name that it quotes."""
         lines = [f"{timestamp(record.created)} {record.levelname:<7} {record.getMessage()}"]
         if record.exc_info:
             lines += ["    " + line for line in self.formatException(record.exc_info).split("\n")]
@@ -28,6 +30,8 @@ class _Format(logging.Formatter):
 
 
 class _File(RotatingFileHandler):
+    """A rotating log file that only the daemon's user can read."""
+
     def _open(self) -> TextIOWrapper:
         stream = super()._open()
         with contextlib.suppress(OSError):
@@ -35,7 +39,10 @@ class _File(RotatingFileHandler):
         return stream
 
     def shouldRollover(self, record: logging.LogRecord) -> bool:
-        """The base class formats each line twice and looks at the file, however far it is from full."""
+        """Skips the base class's check until the file is nearly full.
+
+        That check formats each line a second time and examines the file.
+        """
         is_near = not self.stream or self.stream.tell() + _LONGEST_LINE >= self.maxBytes
         return is_near and bool(super().shouldRollover(record))
 
@@ -45,6 +52,8 @@ class _File(RotatingFileHandler):
 
 
 class Logs:
+    """Owns the daemon's log handlers. It buffers messages until the files are open."""
+
     def __init__(self, layout: Layout, echo: bool) -> None:
         self._layout = layout
         self._echo = echo
@@ -57,7 +66,7 @@ class Logs:
         logging.raiseExceptions = False  # a full disk or a closed terminal is no reason to stop
 
     def open(self, settings: Settings) -> None:
-        """Open the files, or open them again. If that fails, what was open stays in use."""
+        """Opens or reopens the log files. If that fails, the files that were open stay in use."""
         durable.make_folder(self._layout.logs, 0o700)
         handlers = [
             _file(self._layout.all_log, logging.DEBUG, settings),
@@ -67,7 +76,7 @@ class Logs:
         self._replace_with(handlers)
 
     def fatal(self, message: str) -> None:
-        """Say why the daemon ends. The last line of stderr is that cause."""
+        """Reports why the daemon is ending, so that the cause is the last line of stderr."""
         if self._early:
             self._replace_with([_stderr(logging.DEBUG)])
         else:

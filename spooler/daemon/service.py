@@ -1,4 +1,4 @@
-"""The daemon's life: put the stages together, recover, serve, and stop without touching the jobs."""
+"""The daemon's life cycle: it puts the stages together, recovers, serves, and stops without touching the jobs."""
 
 import asyncio
 import contextlib
@@ -51,10 +51,12 @@ _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
 class _Stopping(Exception):
-    """Raised inside the task group, to end the other tasks."""
+    """Ends the other tasks of the task group in which it is raised."""
 
 
 class Service:
+    """One daemon process. It holds the spool's lock, and runs all the stages until it is told to stop."""
+
     def __init__(self, layout: Layout, logs: Logs) -> None:
         self._layout = layout
         self._logs = logs
@@ -71,7 +73,7 @@ class Service:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, initializer=rights.reset_thread))
         with contextlib.closing(self._lock):
-            # It may move us, so it comes before any child.
+            # This may move the daemon to another cgroup, so it must come before any child is started.
             self._job_cgroups = JobCgroups(self._layout, self._first_settings, self._notifier.is_service)
             found_at = deque[float](maxlen=_MOST_REBUILDS)
             while await self._serve_one_ledger(on_ready) and not self._is_told_to_stop:
@@ -81,7 +83,10 @@ class Service:
         log.info("stopped; running jobs go on")
 
     async def _serve_one_ledger(self, on_ready: Callable[[], None]) -> bool:
-        """True if it was found damaged. That ends all stages, as a stop does, and the next ledger is a rebuilt one."""
+        """Opens the ledger and serves from it. Returns True if the ledger was found damaged.
+
+        Damage ends all stages, as a stop does. The next call then rebuilds the ledger.
+        """
         self._stop, self._observer = asyncio.Event(), Observer()
         with contextlib.closing(Ledger(self._layout, on_damage=self._stop.set)) as ledger:
             self._assemble(ledger)
@@ -103,7 +108,8 @@ class Service:
             await self._shut_down()
             self._check_state()
             for number in _STOP_SIGNALS if ledger.file.is_damaged else ():
-                asyncio.get_running_loop().remove_signal_handler(number)  # a rebuild is long, and safe to cut off
+                # a rebuild is long, and a signal may safely end it
+                asyncio.get_running_loop().remove_signal_handler(number)
             return ledger.file.is_damaged
 
     def _settings(self) -> Settings:
@@ -131,17 +137,17 @@ class Service:
         self._inboxes.open()
         if not store.ledger.is_filled():
             await self._rebuild()
-        gc.disable()  # what is loaded now stays, so looking through it again and again would be in vain
+        gc.disable()  # what is loaded now is long-lived, so collections during the load would free nothing
         store.skip_ids_up_to(store.ledger.last_id())
         store.load(except_for=set(self._inboxes.half_accepted()))
         self._dispatcher.adopt_running()
         store.ledger.file.mark_serving()
-        await self._poller.check_cards()  # before any drop is judged by the capacity
+        await self._poller.check_cards()  # before any drop is checked against the capacity
         self._inboxes.finish_accepting()
         self._log_in_early()
 
     async def _rebuild(self) -> None:
-        gc.unfreeze()  # the stages that served the damaged ledger can go
+        gc.unfreeze()  # so that the stages which served the damaged ledger can be collected
         gc.enable()
         rebuild = Rebuild(self._context, self._admission, on_progress=self._report_progress)
         if not rebuild.scan.is_empty:
@@ -210,8 +216,8 @@ class Service:
             self._check_state()
 
     def _check_state(self) -> None:
-        with contextlib.suppress(OSError):  # the stages that need a folder say that it is missing
-            self._lock.check()  # first, or the ledger that has replaced ours might be another daemon's
+        with contextlib.suppress(OSError):  # a missing folder is reported by the stages that need it
+            self._lock.check()  # first, since a ledger that has replaced ours might be another daemon's
             self._lock.make_folders()
             self._context.store.ledger.file.check_files()
 

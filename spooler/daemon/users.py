@@ -15,7 +15,7 @@ class User:
 
     outbox: Outbox
     barred: str | None = None
-    """Why none of their drops is taken and none of their jobs is started, if that is so."""
+    """Why their drops are not accepted and their jobs not started. None if they are."""
 
     @property
     def account(self) -> Account:
@@ -28,7 +28,7 @@ class Caller:
 
     name: str
     user: User | None
-    """None for root on a shared spool, and for an account that the spool does not serve."""
+    """The caller as a user. None for root on a shared spool, and for an account that the spool does not serve."""
     is_admin: bool
     why_no_user: str = ""
 
@@ -41,7 +41,7 @@ class Users(ABC):
 
     def __init__(self) -> None:
         self.added = asyncio.Queue[User]()
-        """Each user once, as they become known, for the stage that serves their inbox."""
+        """A queue that gets each user once, as they become known, for the stage that serves their inbox."""
 
     def _add(self, outbox: Outbox) -> User:
         self.added.put_nowait(user := User(outbox))
@@ -52,11 +52,11 @@ class Users(ABC):
 
     @abstractmethod
     def __getitem__(self, name: str) -> User:
-        """The owner of a job in the ledger, even one whose account is gone."""
+        """Returns the owner of a job in the ledger, even one whose account is gone."""
 
     @abstractmethod
     async def caller(self, uid: int) -> Caller:
-        """Who has this uid. Raises a SpoolError if they may make no request at all."""
+        """Identifies the caller with this uid. Raises a SpoolError if they may make no request at all."""
 
     @abstractmethod
     async def refresh(self) -> None:

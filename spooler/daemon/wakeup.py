@@ -24,7 +24,7 @@ class Wakeup(asyncio.Event):
 
 
 class Broadcast(Generic[_T]):
-    """News that a stage publishes for the clients who are waiting on it just then."""
+    """Passes each published value to whoever is listening at that moment. Nothing is kept for later listeners."""
 
     def __init__(self) -> None:
         self._listeners: list[Callable[[_T], None]] = []
@@ -42,7 +42,7 @@ class Broadcast(Generic[_T]):
             self._listeners.remove(listener)
 
     async def next(self, matters: Callable[[_T], bool] = lambda _: True) -> None:
-        """Waits for the next news that matters."""
+        """Waits until a value is published for which ``matters`` is true."""
         heard = asyncio.Event()
         with self.listening(lambda news: heard.set() if matters(news) else None):
             await heard.wait()

@@ -86,7 +86,7 @@ class CardLoad(Message):
     mem: int | None
     used: int | None
     busy: int | None
-    """In percent."""
+    """How busy the card is, in percent."""
     jobs: list[str]
     note: str | None
     """Why the scheduler passes it over."""

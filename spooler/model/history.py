@@ -15,21 +15,21 @@ class HistoryEntry(NamedTuple):
     """The account that asked for it, or None if the daemon did it by itself."""
     attempt: int
     state: str
-    """The job's state after the event. So are the reason and its code."""
+    """The job's state after the event. The reason and its code are also those after it."""
     reason_code: str
     reason: str
     started: str | None = None
     exit_code: int | None = None
     signal: int | None = None
     cpus: int | None = None
-    """What the attempt booked on this machine, as are the next five."""
+    """This field and the next five are what the attempt booked on this machine."""
     mem: int | None = None
     gpus: int | None = None
     time_limit: float | None = None
     gpu_mem: int | None = None
     cards: tuple[int, ...] = ()
     cpu_seconds: float | None = None
-    """What the attempt used, as is the next."""
+    """This field and the next are what the attempt used."""
     peak_mem: int | None = None
 
     @classmethod

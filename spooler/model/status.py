@@ -73,7 +73,7 @@ class Status(NamedTuple):
     """
 
     id: int
-    """0 for a drop that has not been accepted, which JSON shows as null."""
+    """The job's id. It is 0 for a drop that has not been accepted, which JSON shows as null."""
     name: str
     user: str
     state: State

@@ -9,7 +9,7 @@ from typing import Any
 
 MAX_REQUEST = 4 << 20
 FOLLOW = b'{"ask": "follow"}\n'
-"""Opens a feed, on which each later line names a job, and its status comes back whenever its state changes."""
+"""Opens a subscription. Each later line names a job, whose status comes back whenever its state changes."""
 
 
 def encode(message: dict[str, Any]) -> bytes:

@@ -41,7 +41,7 @@ class DaskBackend(Backend):
         self._probes = DaskProbes(context, tasks, on_change)
 
     def with_request(self, job: Status, options: Options) -> Status:
-        """The resources are the cluster's to give, so this machine's defaults and limits do not apply."""
+        """Gives a new job its request as written. This machine's defaults and limits do not apply to a cluster."""
         assert options.dask
         if options.gpu_mem:
             raise SpoolError("gpu_mem does not work with dask, which gives out whole GPUs")
@@ -116,7 +116,10 @@ def _as_resources(request: Request) -> dict[str, int]:
 
 
 def _slots_for(request: Request, cluster: Cluster) -> int:
-    """One more than fit, so that a cluster which grows with its work sees that there is more."""
+    """How many jobs with this request to send to a cluster.
+
+    It is one more than fit, so that a cluster which grows with its work sees that there is more.
+    """
     declared = {"GPU", *(name for _, has in cluster.workers for name in has)}
     needs = {name: amount for name, amount in _as_resources(request).items() if name in declared}
     return 1 + sum(min([n, *(has.get(name, 0) // needs[name] for name in needs)]) for n, has in cluster.workers)

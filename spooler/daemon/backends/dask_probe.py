@@ -1,7 +1,7 @@
-"""Whether the Dask clusters that queued jobs name can be reached.
+"""Finds out whether the Dask clusters that queued jobs name can be reached, and what workers they have.
 
-The daemon opens no connection itself. A process of the user looks, and nothing that it says is relied on but for that
-user's own jobs.
+The daemon opens no connection itself. A probe process does, as the user, and what it reports affects only that user's
+own jobs.
 """
 
 import asyncio
@@ -88,7 +88,7 @@ class DaskProbes:
                     async with asyncio.timeout(_AGAIN_AFTER):
                         self._clusters[job.user][cluster] = _parsed(await reader.readline())
                     self._on_change()
-                    await asyncio.sleep(0.2)  # the user's interpreter may chatter without end
+                    await asyncio.sleep(0.2)  # the user's interpreter may print without end
                 if (job.user, cluster) in self._wanted:
                     wanted_at = time.monotonic()
         finally:

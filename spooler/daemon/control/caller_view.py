@@ -44,7 +44,7 @@ class CallerView:
         return self._inboxes.of(self.user).pickup
 
     def redact(self, job: Status) -> Status:
-        """Every status passes through here on its way to the caller."""
+        """Hides what the caller may not see of a job. Every status passes through here on its way to the caller."""
         return job if self._caller.may_see(job.user) else job.public()
 
     def find(self, job: str) -> Status:
@@ -78,7 +78,7 @@ class CallerView:
         return self.to_change(jobs)
 
     async def finished(self, matters: Callable[[Status], object]) -> list[Status]:
-        """The caller's ended jobs that matter. Root has no jobs on a shared spool, and gets everyone's."""
+        """The caller's ended jobs for which ``matters`` is true. Root has no jobs on a shared spool, and gets all."""
         user, found, after = self._caller.user, list[Status](), 0
         while page := self._ledger.page(after, PAGE, live=False, finished=True):
             own = (job for job in page if (self._users[job.user] is user if user else self._caller.is_admin))
@@ -104,12 +104,15 @@ class CallerView:
         return list(map(self._pending.explained, found))
 
     def history(self, job: str) -> list[HistoryEntry]:
-        """An untouched task has no history of its own, and shares its sweep's."""
+        """A job's latest events. An untouched task has no history of its own, and shares its sweep's."""
         key = self.find(job).key
         return self._ledger.history(key, _MOST_EVENTS) or self._ledger.history(Key(key.id), _MOST_EVENTS)
 
     def page(self, everything: bool, after: int) -> api.Page:
-        """The jobs from this id on. The last page also has the drops, and the newest finished jobs if not all."""
+        """The jobs after this id.
+
+        The last page also has the drops and, without ``everything``, the newest ended jobs.
+        """
         page = self._ledger.page(after, PAGE, live=True, finished=everything)
         jobs = list(map(self._pending.explained, page))
         if len(page) == PAGE:

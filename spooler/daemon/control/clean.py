@@ -1,4 +1,7 @@
-"""``clean``: which finished jobs may go, what that would free, and deleting their folders."""
+"""Carries out ``spoolctl clean``: finds which finished jobs may go and what that frees, and deletes their folders.
+
+The folders are measured and deleted with their owners' rights.
+"""
 
 import asyncio
 import contextlib
@@ -29,6 +32,8 @@ def is_match(states: Collection[str], older_than: float, job: Status) -> bool:
 
 
 class Cleaner:
+    """Deletes the folders of finished jobs, and spares those that a live job still needs."""
+
     def __init__(self, context: Context) -> None:
         self._store = context.store
         self._users = context.users
@@ -45,10 +50,10 @@ class Cleaner:
         return api.Candidates(jobs=jobs, sizes=await self._sizes(jobs), spared=spared)
 
     async def clean(self, jobs: list[Status]) -> list[Status]:
-        """Returns the jobs whose folders were deleted."""
+        """Deletes these jobs' folders, and returns the jobs whose folders were deleted."""
         try:
             jobs = self._discard(jobs)
-        except OSError:  # on a full disk, the room to record it is still in the trash
+        except OSError:  # on a full disk, emptying the trash makes room for the commit
             await self._empty_trash(job.user for job in jobs)
             jobs = self._discard([job for job in jobs if self._store.get(job.key) == job])
         await self._empty_trash(job.user for job in jobs)
@@ -70,14 +75,14 @@ class Cleaner:
             await asyncio.to_thread(empty, self._users[user].outbox)
 
     def _choose(self, jobs: Iterable[Status]) -> tuple[list[Status], list[Status]]:
-        """The jobs that can go, and those that could but are needed."""
+        """Returns the jobs that can be cleaned, and those that are spared because a live job needs them."""
         ended = (job for job in jobs if job.ended and job.key not in self._store.live)
         matching = [job for job in ended if not self._store.ledger.is_cleaned(job.id)]
         needed = self._needed(matching)
         return [job for job in matching if job.id not in needed], [job for job in matching if job.id in needed]
 
     def _discard(self, jobs: list[Status]) -> list[Status]:
-        """Move the folders to the trash, but for those that have become needed."""
+        """Moves the jobs' folders to the trash, except for those that have become needed."""
         removed = []
         try:
             for job in self._choose(jobs)[0]:
@@ -89,7 +94,7 @@ class Cleaner:
         return removed
 
     def _needed(self, jobs: list[Status]) -> set[int]:
-        """Those that a live job follows, and those whose folder or link it names anywhere that we can see."""
+        """The ids of the jobs that a live job depends on, or whose folder or link it names anywhere that we can see."""
         needed: set[int] = set()
         names: dict[str, set[str]] = {job.user: set() for job in jobs}
         for live in self._store.live.values():
@@ -116,7 +121,7 @@ class Cleaner:
         names = set()
         for text in filter(None, texts):
             for word in {text, *_WORD.findall(text)}:
-                names.update(re.findall(r"(?:outbox|\.\.)/([^/]+)", word))  # whatever variable stands before it
+                names.update(re.findall(r"(?:outbox|\.\.)/([^/]+)", word))  # even after a variable
                 if (path := os.path.normpath(os.path.join(cwd, word))).startswith(outbox):
                     names.add(path.removeprefix(outbox).partition("/")[0])
         return names

@@ -1,4 +1,4 @@
-"""``retry``: queuing ended jobs and tasks again. It acts on all that were named, or on none."""
+"""Carries out ``spoolctl retry``, which queues ended jobs and tasks again. It acts on all that were named, or none."""
 
 import logging
 from collections import Counter
@@ -21,7 +21,10 @@ _TASKS_TO_A_COMMIT = 500
 
 
 class Retry:
-    """One retry request. Jobs that it did not name are left out if they cannot be retried, and keep higher limits."""
+    """One retry request.
+
+    If the request named no jobs, those that cannot be retried are left out, and a new limit never lowers a job's own.
+    """
 
     def __init__(self, daemon: Services, limits: Options, were_named: bool, by: str) -> None:
         self._store = daemon.context.store
@@ -34,10 +37,13 @@ class Retry:
         self._were_named = were_named
 
     async def carry_out(self, jobs: Sequence[Status], only_failed: bool) -> tuple[list[Key], list[Status]]:
-        """Returns what is queued again, with the jobs that were cancelled for its sake, and what is left out."""
+        """Queues the jobs again, with the dependent jobs that were cancelled because of them.
+
+        Returns the keys of all those, and the jobs that were left out.
+        """
         again: dict[Key, tuple[Status, Request]] = {}
         left_out = []
-        for job in sorted(jobs, key=lambda job: job.key):  # a job follows only earlier ones
+        for job in sorted(jobs, key=lambda job: job.key):  # a job depends only on earlier ones
             if job.task is not None and Key(job.id) in again:
                 continue
             request = self._raised(job.request)
@@ -107,7 +113,10 @@ class Retry:
             self._store.apply(job.key, Change(Event.RETRY, by=self._by, fields=fields))
 
     async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:
-        """Those that did not complete, or all if all did. In batches, between which the daemon sees to others."""
+        """Queues a sweep's tasks again: those that did not complete, or all of them if all did.
+
+        It works in batches, so that the daemon can do other work in between.
+        """
         states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
         await self._catch_up(sweep)
@@ -123,7 +132,7 @@ class Retry:
             await self._catch_up(sweep)
 
     async def _catch_up(self, sweep: Status) -> None:
-        """The tasks to retry are read from the ledger."""
+        """Waits until all changes are committed, since the tasks to retry are read from the ledger."""
         try:
             await self._store.all_committed()
         except SpoolError:

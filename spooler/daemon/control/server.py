@@ -21,12 +21,14 @@ from spooler.model.errors import SpoolError, explain
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-"""For each user."""
+"""How many connections each user may have open."""
 _PATIENCE = 30.0
 _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class ControlServer:
+    """Accepts connections on the control socket, and limits how much of the daemon each user can take up."""
+
     def __init__(self, path: Path, daemon: Services) -> None:
         self._path = path
         self._daemon = daemon
@@ -36,11 +38,11 @@ class ControlServer:
         self._clients: set[asyncio.Task[None]] = set()
 
     async def open(self) -> None:
-        self._path.unlink(missing_ok=True)  # a dead daemon's: we hold the lock
+        self._path.unlink(missing_ok=True)  # we hold the lock, so any socket here is a dead daemon's
         listener = socket.socket(socket.AF_UNIX)
         with wire.address(self._path) as address:
             listener.bind(address)
-        self._path.chmod(0o666)  # who may reach it is for its folder to say
+        self._path.chmod(0o666)  # its folder's permissions decide who may reach it
         self._server = await asyncio.start_unix_server(
             self._on_connection, sock=listener, limit=wire.MAX_REQUEST, backlog=1024
         )
@@ -56,7 +58,7 @@ class ControlServer:
         client.add_done_callback(self._clients.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """One request a connection, or a feed."""
+        """Serves one connection, which carries either a single request or a subscription."""
         credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         _, uid, _ = struct.unpack("iII", credentials)
         self._connections[uid] += 1
@@ -83,7 +85,10 @@ class ControlServer:
             await _send(writer, {"error": explain(error)})
 
     async def _reply(self, line: bytes, uid: int, writer: asyncio.StreamWriter) -> None:
-        """A user's costly requests go one at a time, so a flood or an unread answer holds up only them."""
+        """Answers one request.
+
+        A user's costly requests are served one at a time, so a flood or an unread answer holds up only that user.
+        """
         if _is_light(line):
             await _send(writer, await self._answer(line, uid))
             return
@@ -120,7 +125,7 @@ async def _send(writer: asyncio.StreamWriter, answer: dict[str, Any]) -> None:
 
 
 async def _unless_hung_up(reader: asyncio.StreamReader, work: Coroutine[Any, Any, None]) -> None:
-    """A client that hangs up takes its request with it."""
+    """Runs ``work``, and cancels it if the client hangs up first."""
 
     async def hang_up() -> None:
         with contextlib.suppress(ConnectionError):

@@ -21,5 +21,5 @@ class Services:
     dispatcher: Dispatcher
     poller: LimitPoller
     tasks: asyncio.TaskGroup
-    """For work that must go on even if its client hangs up."""
+    """The task group for work that must go on even if its client hangs up."""
     stop: Callable[[], None]

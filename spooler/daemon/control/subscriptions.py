@@ -1,7 +1,8 @@
-"""A client's standing interest in jobs, on one connection: ``[TOKEN, JOB]`` in, ``[TOKEN, STATUS]`` out.
+"""Sends a client the changes to the jobs that it subscribes to, on one connection.
 
-A status is sent at once and then whenever the state changes, until it is final. In its place may stand an error's text.
-A negative token asks for the final one only, as ``map`` does for its tasks.
+The client sends lines ``[TOKEN, JOB]`` and gets lines ``[TOKEN, STATUS]``. A status is sent at once and then whenever
+the state changes, until it is final. An error's text may come in its place. A negative token asks for the final status
+only, as ``map`` does for its tasks.
 """
 
 import asyncio
@@ -17,25 +18,27 @@ from spooler.model.status import Status
 from spooler.model.target import TICKET_PREFIX, Key, parse_target
 
 MAX_SUBSCRIBED = 1_000_000
-"""For each user."""
+"""How many jobs each user may be subscribed to."""
 _BATCH = 100
 _MOST_NAME = 200
 _MANY, _GATHER_FOR = 32, 0.03
-"""A long ``map`` gets its news in bunches, since waking a client costs more than a line does."""
+"""A long ``map`` gets its statuses in batches, since waking a client costs more than a line does."""
 
 
 class Subscription:
+    """One client's connection, with the jobs that it has subscribed to and the statuses that are due to be sent."""
+
     def __init__(self, view: CallerView, store: JobStore, subscribed_by: Counter[int], uid: int) -> None:
         self._view = view
         self._store = store
         self._subscribed_by = subscribed_by
         self._uid = uid
         self._jobs: dict[int, tuple[str, State | None]] = {}
-        """By token: JOB, and the state that was last sent."""
+        """For each token, the job as the client named it, and the state that was last sent."""
         self._tokens: dict[int | str, dict[int | None, set[int]]] = {}
-        """By id, or by ticket until there is one; then by task."""
+        """The tokens of each job, by its id, or by its ticket until it has one; and then by task."""
         self._due: dict[int, Status | None] = {}
-        """Holds each token once, so a client that reads slowly costs no more memory."""
+        """What is to be sent. It holds each token once, so a client that reads slowly costs no more memory."""
         self._wake = asyncio.Event()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -69,7 +72,10 @@ class Subscription:
             self._wake.set()
 
     def _put_untouched(self, job_id: int, tasks: dict[int | None, set[int]]) -> None:
-        """They all ended alike, so the first one's status stands for the others until they are sent."""
+        """Makes the ending of a sweep's untouched tasks due to be sent.
+
+        They all ended alike, so the first one's status stands for the others until they are sent.
+        """
         sweep_tasks = self._store.ledger.sweep_tasks(job_id)
         untouched = [task for task in tasks if task is not None and sweep_tasks and sweep_tasks.is_untouched(task)]
         if untouched and (ending := self._store.ledger.get(Key(job_id, untouched[0]))):
@@ -77,7 +83,7 @@ class Subscription:
 
     def _put(self, tokens: Iterable[int], status: Status) -> None:
         for token in tokens:
-            if (unsent := self._due.get(token)) and unsent.state.is_final:  # a retry is another future's
+            if (unsent := self._due.get(token)) and unsent.state.is_final:  # a retry must not replace an unsent ending
                 continue
             if token in self._due or (token in self._jobs and self._is_news(token, status)):
                 self._due[token] = status
@@ -126,7 +132,7 @@ class Subscription:
         return json.dumps([token, self._view.redact(status).to_json()]).encode() + b"\n" if is_news else b""
 
     def _if_live(self, job: str) -> Status | None:
-        """From memory, which may be ahead of the ledger, so it is not for telling."""
+        """The job's status if it is live. It is never sent, since it comes from memory and may not be committed yet."""
         found = self._store.get(key) if isinstance(key := parse_target(job), Key) else None
         return found if found and not found.state.is_final else None
 

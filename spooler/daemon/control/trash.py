@@ -12,7 +12,7 @@ from spooler.model.layout import Boxes
 
 
 def size_of(folder: Path) -> int:
-    """What deleting it would free, so a file that has another name elsewhere does not count."""
+    """The bytes that deleting a folder would free. A file with another hard link does not count."""
     total = 0
     for parent, folders, files in () if folder.is_symlink() else os.walk(folder):
         for name in (*folders, *files):
@@ -23,7 +23,7 @@ def size_of(folder: Path) -> int:
 
 
 def empty(boxes: Boxes) -> None:
-    """Also finishes what an interrupted ``clean`` began."""
+    """Deletes all that is in a user's trash, including what an interrupted ``clean`` left there."""
     for entry in boxes.trash.iterdir() if boxes.trash.is_dir() and not boxes.trash.is_symlink() else ():
         try:
             if entry.is_symlink() or not entry.is_dir():
@@ -34,6 +34,6 @@ def empty(boxes: Boxes) -> None:
                     make_writable(Path(parent, name))
             shutil.rmtree(entry)
         except FileNotFoundError:
-            pass  # another clean is at it
+            pass  # another clean is deleting it
         except (OSError, RecursionError) as error:
             raise SpoolError(f"cannot delete all of {entry}: {explain(error)}") from None

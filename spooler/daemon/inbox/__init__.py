@@ -1,1 +1,1 @@
-"""From a drop in a user's inbox to a queued job."""
+"""Turns a drop in a user's inbox into a queued job."""

@@ -27,7 +27,10 @@ class Admission:
         """For each user, how many of an hour's submits they had used, and when."""
 
     def admit(self, job: Status, spec: JobSpec, ahead: int, is_new_submit: bool = True) -> Status:
-        """The job with what its options ask for. ``ahead`` of its owner's jobs are being queued just before it."""
+        """Checks a job, and returns it with what its options ask for.
+
+        ``ahead`` is the number of its owner's jobs that are being queued just before it.
+        """
         options = spec.options
         job = self._backends.of(options).with_request(_with_tasks(job, spec), options)
         if reason := self._resources.why_too_large(job.booking, job.user):
@@ -59,7 +62,10 @@ class Admission:
         return most
 
     def _count_submit(self, user: str) -> None:
-        """A user may use a whole hour's submits at once, and they come back evenly over the hour."""
+        """Counts a submit against the user's hourly limit, or refuses it.
+
+        A user may use a whole hour's submits at once, and they come back evenly over the hour.
+        """
         most, now = self._resources.settings.limits_of(user).submits_per_hour, time.monotonic()
         used, at = self._submits.get(user, (0.0, now))
         used = max(0.0, used - (now - at) / 3600 * most)

@@ -1,4 +1,7 @@
-"""One look at an inbox entry: what is in it, when it last changed, and whether it is still being written."""
+"""Checks an inbox entry: what is in it, when it last changed, and whether it is still being written.
+
+It is called with the rights of the inbox's owner, and limits how many files and how deep a tree it lists.
+"""
 
 import contextlib
 import itertools
@@ -19,15 +22,17 @@ MAX_ENTRIES, MAX_DEPTH = 100_000, 100
 _SMALL_ENTRIES = 32
 _SMALL_BYTES = 1 << 20
 _LINKED = (JobFolder.sources.name, JobFolder.submission.name, JobFolder.environment.name)
-"""Many drops may share these, and each link that comes or goes changes their ctime."""
+"""The files that are judged by mtime. Many drops may share them, and each link made or removed changes their ctime."""
 
 
 class TakesLong(Exception):
-    """Looking at this drop would hold up the loop."""
+    """The drop is too large to check without holding up the event loop."""
 
 
 @dataclass(frozen=True)
 class Contents:
+    """A listing of a drop. Its ``signature`` changes whenever anything in the drop does."""
+
     files: tuple[Path, ...]
     folders: tuple[Path, ...]
     changed: float
@@ -40,18 +45,23 @@ _NOT_LISTED = Contents((), (), 0.0, 0)
 
 @dataclass(frozen=True)
 class DropCheck:
+    """The result of one check of a drop."""
+
     contents: Contents
     missing: str | None
     """What keeps it from being whole, besides time."""
     options: Options
-    """As far as they can be read yet."""
+    """Its options, as far as they can be read yet."""
     synced: bool
     excess: str | None = None
     """The limit that it is over."""
 
 
 def check_drop(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, small_only: bool) -> DropCheck:
-    """``settled`` is the signature of contents that have been still for long enough. A whole drop is synced."""
+    """Checks whether a drop is whole, and syncs it to the disk if it is.
+
+    ``settled`` is the signature of contents that have been unchanged for long enough.
+    """
     is_clients = (
         renamed_in
         and entry.name.startswith(TICKET_PREFIX)

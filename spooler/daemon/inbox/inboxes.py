@@ -1,4 +1,4 @@
-"""The pickup and the intake of each user's inbox."""
+"""Keeps a pickup and an intake for each user's inbox."""
 
 import asyncio
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Inboxes:
         self._inboxes: dict[str, Inbox] = {}
 
     def of(self, user: User) -> Inbox:
-        """The first call for a user also finds the drops that the last daemon left half accepted."""
+        """Returns a user's inbox. The first call also finds the drops that the last daemon left half accepted."""
         if (name := user.account.name) not in self._inboxes:
             intake = Intake(self._context.store, user.outbox, self._admission)
             with user.account.acting():

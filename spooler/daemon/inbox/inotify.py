@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class _ArrivalEmitter(InotifyFullEmitter):
+    """Asks inotify only for entries that arrive in a folder, and for the deletion of the folder itself."""
+
     def get_event_mask_from_filter(self) -> Mask:
         # Not IN_MOVED_FROM: each drop that we take would hold back later events for half a second, while watchdog
         # waits for the other half of the move.
@@ -25,7 +27,7 @@ class _ArrivalEmitter(InotifyFullEmitter):
 
 
 class Observer(InotifyObserver):
-    """One for all inboxes, since a user may have only so many inotify instances."""
+    """The thread that delivers file events. All inboxes share it, since inotify instances are limited for each user."""
 
     def __init__(self) -> None:
         super().__init__(timeout=30)
@@ -33,6 +35,8 @@ class Observer(InotifyObserver):
 
 
 class InboxEvents(FileSystemEventHandler):
+    """Watches one inbox, and reports the name of each entry that arrives in it."""
+
     def __init__(self, observer: Observer, inbox: Path, on_arrival: Callable[[str, bool], None]) -> None:
         """``on_arrival(name, renamed_in)`` is called in the loop's thread, with no name if events were lost."""
         self._observer = observer
@@ -43,7 +47,10 @@ class InboxEvents(FileSystemEventHandler):
         self._inode: int | None = None
 
     def renew(self) -> None:
-        """A watch goes deaf when its folder is deleted and made again."""
+        """Sets up the watch, or replaces a dead one.
+
+        A watch gets no more events once its folder is deleted and made again.
+        """
         inode = self._inbox.stat().st_ino
         emitters = (emitter for emitter in self._observer.emitters if emitter.watch == self._watch)
         if inode == self._inode and (not self._watch or any(emitter.is_alive() for emitter in emitters)):

@@ -1,4 +1,4 @@
-"""Acceptance: from a whole drop to a job that has an id, a ledger row and a folder.
+"""Accepts a whole drop, which makes it a job with an id, a ledger row and a folder.
 
 1. The drop is renamed to ``outbox/.intake/ID/NAME``, out of the reach of a later drop of the same name.
 2. Its row is committed.
@@ -44,7 +44,10 @@ def _reserved_in(folder: Path | str) -> list[str]:
 
 
 class Intake:
-    """Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is believed."""
+    """Takes one user's drops through the three steps.
+
+    Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is trusted.
+    """
 
     def __init__(self, store: JobStore, outbox: Outbox, admission: Admission) -> None:
         self.unfinished: dict[int, str] = {}
@@ -63,6 +66,7 @@ class Intake:
         return self._outbox.account
 
     def recover(self) -> None:
+        """Finds the drops that the last daemon left in ``.intake``, for ``resume`` to finish."""
         try:
             names = os.listdir(self._boxes.intake)
         except OSError:
@@ -82,7 +86,10 @@ class Intake:
                     os.rmdir(self._boxes.stage(number))
 
     def _renumber(self) -> None:
-        """A drop that never got its row has an id that nobody was told, and that may since have gone to another."""
+        """Gives a new id to each half-accepted drop that never got its row.
+
+        Nobody was told its old id, which may since have gone to another job.
+        """
         while self._unnumbered:
             old = self._unnumbered[0]
             try:
@@ -105,13 +112,13 @@ class Intake:
         while (job_id := self._store.new_id()) != keeping and disk.is_there(self._boxes.stage(job_id)):
             pass
         if job_id != keeping:
-            self._drop_refusal(job_id)  # of a drop that did not get as far as step 1
+            self._drop_refusal(job_id)  # left by a drop that did not get as far as step 1
         return job_id
 
     def take(self, drops: Mapping[str, Refused | None]) -> dict[str, str]:
-        """Accept these inbox entries, or refuse those that have a ``Refused`` beside them.
+        """Accepts these inbox entries, or refuses those that have a ``Refused`` beside them.
 
-        Returns why, for each that has to stay in the inbox.
+        Returns the entries that have to stay in the inbox, each with the cause.
         """
         stuck = {}
         for name, refusal in drops.items():
@@ -123,7 +130,7 @@ class Intake:
         return stuck
 
     def relink(self, name: str) -> None:
-        """Put back a link that was taken away for a drop which was then withdrawn, or took another name."""
+        """Puts back a link that was taken away for a drop which was then withdrawn, or took another name."""
         if (
             not name.startswith(TICKET_PREFIX)
             and not disk.is_there(self._boxes.link(name))
@@ -139,6 +146,7 @@ class Intake:
         return [name for job_id, name in self.unfinished.items() if not self._store.ledger.get(Key(job_id))]
 
     def resume(self) -> None:
+        """Carries out steps 2 and 3 for every unfinished drop. After an error, the next call tries again."""
         if not self.unfinished and not self._unnumbered:
             return
         try:
@@ -257,7 +265,7 @@ class Intake:
             raise failure
 
     def _move_to_outbox(self, status: Status) -> None:
-        """Step 3. Each part of it can be done again."""
+        """Carries out step 3. Each part of it is safe to repeat."""
         stage, target = self._boxes.stage(status.id), self._outbox.folder(status).where
         entry = f"{stage}/{status.drop}"
         if (is_whole := os.path.lexists(entry)) or (os.path.exists(stage) and os.listdir(stage)):
@@ -269,6 +277,7 @@ class Intake:
             os.rmdir(stage)
 
     def _make_room(self, folder: JobFolder) -> None:
+        """Removes the drop's environment file, and renames its files that have names which the spool reserves."""
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
             os.unlink(folder.at(JobFolder.environment))
         for name in _reserved_in(folder.where):

@@ -1,4 +1,4 @@
-"""The pickup: follows each entry of an inbox until it is whole, and hands it to the intake."""
+"""The pickup, which checks each entry of an inbox until it is whole, and then hands it to the intake."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ from spooler.model.units import format_duration
 log = logging.getLogger(__name__)
 
 SCAN_EVERY = 2.0
-_BATCH = 64  # drops to a commit, and to a turn of the loop
+_BATCH = 64  # the most drops in one commit, and in one turn of the loop
 _TURN = 0.02
 _SCAN_STEP = 1000
 _MOST_ARRIVALS = 50_000  # more are left for a later scan
@@ -38,6 +38,8 @@ _THREADS = 2
 
 @dataclass
 class _Arrival:
+    """What the pickup knows about one entry of the inbox."""
+
     renamed_in: int | None = None
     """The inode that was renamed to this name."""
     signature: int | None = None
@@ -46,22 +48,25 @@ class _Arrival:
     due: float = 0.0
     """When to look again. Infinite while a thread is looking."""
     check: DropCheck | None = None
-    """Left here by that thread."""
+    """The result that this thread left."""
     reason: str = "not looked at yet"
     code: ReasonCode = ReasonCode.INCOMPLETE
-    """Of its refusal, if it comes to that."""
+    """The reason code that the drop gets if it is refused."""
     stuck: bool = False
     is_incomplete: bool = False
     job_name: str | None = None
-    """Its ``name`` option."""
+    """The drop's ``name`` option."""
 
 
 class Pickup:
-    """All that touches the inbox is done with its owner's rights, and in turns short enough to hold up no one else."""
+    """Finds the drops in one user's inbox, and decides when each is ready to be accepted.
+
+    It touches the inbox only with the owner's rights, and in turns short enough to hold up no one else.
+    """
 
     def __init__(self, context: Context, user: User, intake: Intake, observer: Observer) -> None:
         self.looks = Broadcast[None]()
-        """Published after each look at the inbox."""
+        """Publishes after each look at the inbox."""
         self._resources = context.resources
         self._slows_floods = context.kind.slows_floods
         self._user = user
@@ -70,7 +75,8 @@ class Pickup:
         self._intake = intake
         self._arrivals: dict[str, _Arrival] = {}
         self._names_in_intake: dict[str, str] = {}
-        """The ``name`` options of drops that are stuck there, so that an earlier job does not answer to them."""
+        """The ``name`` options of drops that are stuck in the intake, so that those names do not find an earlier job.
+        """
         self._wake = Wakeup()
         self._scan_due = 0.0
         self._scanning: Iterator[bool] | None = None
@@ -84,7 +90,7 @@ class Pickup:
         return self._outbox.account
 
     def notice(self, name: str, renamed_in: bool) -> None:
-        """Look at this name now; with no name, at the whole inbox."""
+        """Has this entry checked now. With no name, it has the whole inbox scanned."""
         if not name:
             self._scan_due = 0.0
         elif is_drop(name) and "/" not in name and (renamed_in or len(self._arrivals) < _MOST_ARRIVALS):
@@ -95,7 +101,7 @@ class Pickup:
                 return
             known = self._arrivals.get(name)
             if not known or known.renamed_in != (inode if renamed_in else None):
-                self._arrivals.pop(name, None)  # a client's question may have come ahead of the events
+                self._arrivals.pop(name, None)  # a client's request may have come ahead of the file events
                 self._arrivals[name] = _Arrival(inode if renamed_in else None)
         self._wake.set()
 
@@ -125,7 +131,7 @@ class Pickup:
         return [status for status in map(self.waiting, names) if status]
 
     def withdraw(self, name: str) -> None:
-        """Make a waiting drop a cancelled job, so that its files are kept."""
+        """Makes a waiting drop a cancelled job, so that its files are kept."""
         if name in self._intake.unrecorded():
             raise SpoolError(
                 f"the drop {name} is being accepted; kill it once it has an id: {self._intake.fault.cause}"
@@ -185,7 +191,10 @@ class Pickup:
                 self._forget(name)
 
     def _scan(self) -> Iterator[bool]:
-        """Goes in steps, and yields True after the last. What no event told of is taken in the order that it came."""
+        """Lists the inbox in steps, and yields True after the last step.
+
+        Entries for which no file event came are noticed in the order in which they arrived.
+        """
         unseen: list[tuple[int, str]] = []
         with os.scandir(self._inbox) as entries:
             for count, entry in enumerate(entries, 1):
@@ -202,7 +211,10 @@ class Pickup:
         yield True
 
     def _check_inbox(self) -> None:
-        """What is in an inbox runs as its owner, so no one else may be able to put anything there."""
+        """Raises a SpoolError if the user is barred, or if anyone else could put a drop in the inbox.
+
+        Whatever is in an inbox runs as its owner.
+        """
         found = self._inbox.stat()
         if barred := self._user.barred:
             raise SpoolError(barred)
@@ -212,7 +224,7 @@ class Pickup:
             raise SpoolError(f"others can write to the inbox; check what is in it, then run chmod go-w {self._inbox}")
 
     def _is_ready(self, name: str, arrival: _Arrival, ahead: Container[str]) -> bool:
-        """True for a drop to take now. Its ``reason`` is then empty if it is whole, and else says why it is not."""
+        """Whether to take a drop now. Its ``reason`` is then empty if it is whole, and otherwise says why it is not."""
         self._outbox.unlink(name)  # the earlier job's result must not pass for this drop's
         settings = self._resources.settings
         seen, arrival.check = arrival.check or self._check(name, arrival), None
@@ -227,8 +239,8 @@ class Pickup:
         now = time.monotonic()
         if seen.contents.signature != arrival.signature:
             age = 0.0 if seen.synced else max(0.0, self._inbox_time() - seen.contents.changed)
-            # A clock stepped forward makes it seem older. It changed since the last look, and before the first, its
-            # age may let it settle but not count as abandoned.
+            # A clock that was stepped forward makes the drop seem older, so its age is bounded. It cannot predate the
+            # last look. At the first look, its age may let it settle, but not count as abandoned.
             arrival.still_since = max(now - min(age, settings.settle), arrival.looked)
             arrival.signature = seen.contents.signature
         arrival.looked = now
@@ -250,7 +262,10 @@ class Pickup:
         return False
 
     def _waiting_dependency(self, name: str, options: Options, ahead: Container[str]) -> str | None:
-        """A waiting drop that ``after`` names. Taking this one first would bind it to an older job, or to none."""
+        """The name of a drop in the inbox that this one depends on, if there is one.
+
+        Accepting this one first would bind it to an older job of that name, or to none.
+        """
         names = {parse_target(job) for job in (*options.after, *options.after_any)}
         is_earlier = True
         for other, arrival in self._arrivals.items() if any(isinstance(job, str) for job in names) else ():
@@ -260,7 +275,7 @@ class Pickup:
         return None
 
     def _check(self, name: str, arrival: _Arrival) -> DropCheck | None:
-        """None for a large drop, which a thread looks at so that it holds up no other."""
+        """Checks a drop. For a large one it returns None and lets a thread check, so that no other drop waits."""
         entry = self._inbox / name
         renamed_in = arrival.renamed_in == entry.lstat().st_ino
         is_settled = time.monotonic() - arrival.still_since >= self._resources.settings.settle
@@ -290,7 +305,7 @@ class Pickup:
             return None
 
     def _inbox_time(self) -> float:
-        """Now, by the clock that stamps the inbox's files. On NFS that is the server's."""
+        """The present time by the clock that stamps the inbox's files. On NFS that is the server's clock."""
         os.utime(self._inbox)
         return self._inbox.stat().st_ctime
 

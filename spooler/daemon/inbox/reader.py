@@ -1,6 +1,7 @@
-"""Reading a drop: what kind it is, whether it lacks anything, and how it is to be run.
+"""Reads a drop to find what kind it is, whether it lacks anything, and how it is to be run.
 
-A drop is whatever a user put there. It is read as text, up to a limit, and only where it is a regular file.
+This runs with the owner's rights. A drop is whatever a user put there, so it is read as text, up to a limit, and only
+where it is a regular file.
 """
 
 import os
@@ -41,6 +42,8 @@ class Incomplete(SpoolError):
 
 @dataclass(frozen=True)
 class Drop:
+    """What a drop asks for: its kind of job, its spec, and the notes for its status."""
+
     kind: str
     spec: JobSpec = field(default_factory=JobSpec)
     notes: tuple[str, ...] = ()
@@ -57,7 +60,10 @@ def _as_named(name: str) -> str:
 
 
 def read_drop(entry: Path, uid: int, find: Callable[[str], str] = _as_named) -> Drop:
-    """Raises a SpoolError that says why the drop cannot run as it is. ``find`` gives a named file's present name."""
+    """Reads a drop, or raises a SpoolError that says why it cannot run as it is.
+
+    ``find`` gives the present name of a file that the drop names.
+    """
     try:
         found = _own(entry, uid)
         if stat.S_ISDIR(found.st_mode):
@@ -103,7 +109,7 @@ def _read_options(manifest: Path | str) -> Options:
     return _parse_options(read_start(manifest, MAX_TOML + 1), os.path.basename(manifest))
 
 
-@lru_cache(maxsize=4)  # each drop is read twice, and a burst's are alike
+@lru_cache(maxsize=4)  # each drop is read twice, and drops that come together are often alike
 def _parse_options(data: bytes, name: str) -> Options:
     table = parse_toml(data, name)
     try:
@@ -125,12 +131,16 @@ def _read_script(path: Path, arguments: tuple[str, ...], spec: JobSpec) -> Drop:
 
 
 def _parts_of(folder: JobFolder, uid: int) -> dict[str, os.stat_result]:
-    """By path. Each must be its owner's."""
+    """Stats the bundle's known files, by path. Raises a SpoolError for one that is not the inbox owner's."""
     return {path: _own(path, uid) for path in map(folder.at, _PARTS) if disk.is_there(path)}
 
 
 def _manifest_of(folder: JobFolder, parts: Container[str], uid: int) -> str | None:
-    """Where the folder was made, Job.toml may have been the same file. A client's drop is not searched."""
+    """The path of the bundle's job.toml, if it has one.
+
+    Any case of the name will do, since the folder may come from a filesystem that ignores case. A client's drop is not
+    searched for other spellings.
+    """
     if folder.at(JobFolder.manifest) in parts:
         return folder.at(JobFolder.manifest)
     others = () if folder.at(JobFolder.submission) in parts else os.listdir(folder.where)
@@ -146,7 +156,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
     pool = None
     if (path := folder.at(JobFolder.submission)) in parts:
         sent = Submission.read(path)
-        # The copy of a job's folder has none, and runs as any drop does, in its owner's login environment.
+        # A copy of a job's folder has no environment file, so it runs in its owner's login environment.
         environment = Environment.read(path) if (path := folder.at(JobFolder.environment)) in parts else None
         added = sent.options._replace(env=environment.given) if environment else sent.options
         options, pool = spec.options if added == Options() else spec.options.overridden_by(added), sent.pool

@@ -1,4 +1,4 @@
-"""The launchers that this daemon started: one for each running job, and a few kept warm."""
+"""Starts launcher processes and keeps them: one for each running job, and a few idle ones for reuse."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ _MOST_SERVED = 10_000  # libc keeps every value that a launcher's variables have
 
 @dataclass(frozen=True)
 class LauncherKey:
-    """What a launcher is started as. Jobs that agree on this can follow each other in one launcher."""
+    """The command and environment that a launcher is started with. Jobs with the same key can reuse a launcher."""
 
     argv: tuple[str, ...]
     environment: tuple[tuple[str, str], ...] = field(repr=False)
@@ -43,6 +43,8 @@ class LauncherKey:
 
 
 class Launcher:
+    """The daemon's handle on one launcher process, which runs as the job's owner and is reached by a socket."""
+
     def __init__(self, account: Account, key: LauncherKey, join_cgroups: Callable[[int], None] | None) -> None:
         self.account = account
         self.key = key
@@ -75,14 +77,14 @@ class Launcher:
         return False
 
     async def done(self) -> bool:
-        """True once it is free again, False once it has ended."""
+        """Waits for the launcher to finish its job. Returns True if it is free again, and False if it has ended."""
         with contextlib.suppress(ConnectionError):
             while data := await asyncio.get_running_loop().sock_recv(self._socket, 4096):
                 if data.endswith(protocol.DONE):
                     self.served, self._stderr_tail = self.served + 1, b""
                     return True
                 self._stderr_tail = (self._stderr_tail + data)[-2000:]
-                await asyncio.sleep(0.01)  # the user's interpreter may chatter without end
+                await asyncio.sleep(0.01)  # the user's interpreter may print without end
         return False
 
     async def exit_and_error(self) -> tuple[int | None, str]:
@@ -94,7 +96,7 @@ class Launcher:
         return self._process.returncode, self._stderr_tail.decode(errors="replace").strip().rpartition("\n")[2]
 
     def dismiss(self) -> None:
-        """It exits as soon as it has no job."""
+        """Closes the launcher's socket, which makes it exit as soon as it has no job."""
         self._socket.close()
         self._reap()
 
@@ -108,10 +110,13 @@ class LauncherPool:
 
     def __init__(self) -> None:
         self._idle: defaultdict[str, dict[Launcher, asyncio.TimerHandle]] = defaultdict(dict)
-        """By user, oldest first, each with the timer that dismisses it."""
+        """Each user's idle launchers, oldest first, each with the timer that dismisses it."""
 
     def take_idle(self, account: Account, key: LauncherKey) -> Launcher | None:
-        """One from before a change to the user's groups is passed over, since it still has the old ones."""
+        """Takes an idle launcher with this key out of the pool, if there is one.
+
+        A launcher from before a change to the user's groups is passed over, since it still has the old ones.
+        """
         idle = self._idle[account.name]
         for launcher in reversed(idle):
             if launcher.key == key and launcher.account == account:
@@ -134,7 +139,7 @@ class LauncherPool:
         return dismissed
 
     async def close(self) -> None:
-        """Gives the idle ones a moment to exit, so that their cgroup can be removed."""
+        """Dismisses the idle launchers, and gives them a moment to exit so that their cgroup can be removed."""
         await asyncio.gather(*(launcher.exit_and_error() for launcher in self.dismiss_idle()))
 
     def _dismiss(self, launcher: Launcher) -> None:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class _Cached(NamedTuple):
-    """A login, with what it depends on."""
+    """A cached login, with the account and the profile files' timestamps for which it is valid."""
 
     login: asyncio.Future[Login]
     account: Account
@@ -41,7 +41,7 @@ class LoginCache:
         return Login(spec.environment.inherited, spec.umask or 0)
 
     def log_in(self, account: Account) -> asyncio.Future[Login]:
-        """Starts the login in a thread, unless one from before still holds."""
+        """Runs the user's login shell in a thread, unless the cached result is still valid."""
         cached, profiles = self._cached.get(account.name), fingerprint(account)
         has_failed = cached and cached.login.done() and cached.login.exception()
         if not cached or has_failed or (cached.account, cached.profiles) != (account, profiles):

@@ -27,7 +27,7 @@ from spooler.model.status import Status
 from spooler.model.sweep import Shape, variable_of
 
 OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-"""The limit that the daemon was started with, before it raised its own."""
+"""The limit on open files that the daemon was started with, before it raised its own."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
         **{variable_of(name): value for name, value in values.items()},
         **(slurm_env.variables(status, cwd, context.shape) if spec.is_for_slurm else {}),
     }
-    cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, context.cards))}  # empty means none, and unset all
+    cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, context.cards))}  # empty means no card, and unset would mean all
     if status.allocation.gpus:
         cards["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
     own |= cards
@@ -121,7 +121,7 @@ def surroundings(status: Status, spec: JobSpec, login: Login, outbox: Outbox) ->
     options, account = spec.options, outbox.account
     cwd = outbox.boxes.folder(status.name, status.id).where
     cwd = os.path.join(cwd, account.expand(options.cwd)) if options.cwd and options.cwd != "." else cwd
-    # A submitter may lack these, and the job must not be left to guess.
+    # A submitter's environment may lack these, so on a shared spool the account supplies defaults.
     identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
     inherited = login.environment
     if spec.is_for_slurm:  # leaves out Slurm's variables of the job or cluster that it was submitted from

@@ -39,9 +39,10 @@ _SRUN = r"""() {
 
 
 def variables(status: Status, cwd: str, shape: Shape | None) -> dict[str, str]:
-    """Not SLURM_NTASKS, SLURM_JOBID or SLURM_NODELIST, which tell Lightning and MPI that srun starts their ranks.
+    """Returns the SLURM_* variables for an attempt, and the ``srun`` function.
 
-    SLURM_CPUS_PER_TASK is in the job's ``env``, since only the header tells how many tasks share its CPUs.
+    It leaves out SLURM_NTASKS, SLURM_JOBID and SLURM_NODELIST, which tell Lightning and MPI that srun starts their
+    ranks. SLURM_CPUS_PER_TASK is in the job's ``env``, since only the header tells how many tasks share its CPUs.
     """
     request, host = status.request, os.uname().nodename.partition(".")[0]
     cpus = max(1, request.cpus)

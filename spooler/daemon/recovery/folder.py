@@ -1,7 +1,8 @@
-"""What a job's folder says of it, for a rebuild.
+"""Reads what a job's folder says about the job, for a rebuild.
 
-Called with the owner's rights. The owner and the job can write anything here, so a status is taken only if every field
-has its type, and then only as a claim. A fault of the machine's is raised, so that it is not held against a job.
+It is called with the owner's rights. The owner and the job can write anything here, so a saved status is taken only if
+every field has its type, and even then it is not trusted. A transient fault of the machine is raised, so that it is not
+held against a job.
 """
 
 import contextlib
@@ -31,13 +32,15 @@ _MOST_STATUS = 16 << 20
 
 
 class FolderEvidence(NamedTuple):
+    """What the folder of a job or a task shows: its saved status, and signs of attempts that began."""
+
     saved: Status | None = None
-    """None if status.json is missing, or is not a status."""
+    """The saved status. None if status.json is missing, or is not a status."""
     text: bytes = b""
     has_output: bool = False
-    """A job's process makes its logs before it runs anything of the user's."""
+    """Whether it has logs or a result. A job's process makes its logs before it runs anything of the user's."""
     begun: int = 0
-    """The highest attempt that has left a trace."""
+    """The number of the highest attempt that has left files."""
 
     def is_copy_of(self, status: Status) -> bool:
         return self.text.rstrip() == status.encode().encode()
@@ -52,7 +55,10 @@ def _unless_unreadable() -> Iterator[None]:
 
 
 def _raise_if_transient(error: BaseException) -> None:
-    """A read is told to try again if someone holds a lease on the file, which its owner can do for ever."""
+    """Raises the error, or its cause, if that is a transient fault of the machine.
+
+    EAGAIN does not count. A read gets it while someone holds a lease on the file, which its owner can do for ever.
+    """
     for cause in (error, error.__context__):
         if cause and is_transient(cause) and not isinstance(cause, BlockingIOError):
             raise cause
@@ -90,7 +96,7 @@ def _has_output(folder: JobFolder, names: list[str]) -> bool:
 
 
 def read_tasks(folder: JobFolder) -> Iterator[tuple[int, FolderEvidence]]:
-    """A task has a folder from its start on."""
+    """Yields the number and the evidence of each task that has a folder. A task gets one when it starts."""
     for thousand in _numbers_in(folder.tasks):
         for number in _numbers_in(folder.tasks / str(thousand)):
             if number // 1000 == thousand and number < MAX_TASKS:
@@ -102,7 +108,10 @@ def read_tasks(folder: JobFolder) -> Iterator[tuple[int, FolderEvidence]]:
 
 
 def _checked(status: Status) -> Status:
-    """Raises a ValueError, or the like, for a status that the daemon would stumble over later."""
+    """Validates a saved status, and returns it with its times in standard form.
+
+    Raises a ValueError, or the like, for a status that would cause an error in the daemon later.
+    """
     command = status.command or ()
     texts = [status.name, status.drop, status.reason, status.reason_code, status.kind or "", *status.notes]
     texts += [*([command] if isinstance(command, str) else command), *dict(status.inputs or {}).values()]
@@ -155,12 +164,16 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
 
 
 def _since_accepted(name: str) -> str:
+    """The present name of a drop's file. The intake renames files whose names the spool reserves."""
     top, slash, rest = os.path.normpath(name).partition("/")
     return f"{JobFolder.aside(top)}{slash}{rest}" if top in JobFolder.RESERVED else name
 
 
 def _entry(folder: JobFolder, job: Status) -> Path:
-    """The folder itself, unless the drop was one file. A job may since have written others beside that."""
+    """The path to read the drop from: the job's folder, or the file in it if the drop was one file.
+
+    The job may since have written other files beside that one.
+    """
     names = names_in(folder.path)
     if folder.submission.name in names or job.kind == "function":
         return folder.path
@@ -175,7 +188,10 @@ def _entry(folder: JobFolder, job: Status) -> Path:
 
 
 def return_environments(boxes: Boxes, account: Account, environments: Environments) -> None:
-    """To the drops that were half accepted: theirs may have been taken out already, and they are to be read again."""
+    """Writes the environment file back into each half-accepted drop, or refuses the drop if that is lost.
+
+    The intake may have removed the file already, and these drops are about to be read again.
+    """
     for number in _numbers_in(boxes.intake):
         for name in names_in(Path(boxes.stage(number))):
             folder = JobFolder(f"{boxes.stage(number)}/{name}")

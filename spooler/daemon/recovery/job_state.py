@@ -1,6 +1,6 @@
-"""What a rebuild makes of one job or task, from its record and its folder. No I/O.
+"""Infers the status of one job or task from its record and its folder, for a rebuild. It does no I/O.
 
-A status.json may lag, so a trace of an attempt outweighs it. Nothing is left queued that may have begun.
+A status.json may lag, so any sign of an attempt outweighs it. Nothing that may have begun is left queued.
 """
 
 from typing import NamedTuple
@@ -21,23 +21,23 @@ class RecordEvidence(NamedTuple):
     attempt: int
     granted: Granted | None
     has_begun: bool
-    """Or may have, or has been told not to."""
+    """True if the attempt has begun, may have begun, or has been ordered to stop."""
     is_over: bool
-    """Nothing of it is left. The record may lack its ending all the same, as one from a backup does."""
+    """True if none of its processes is left. The record may still lack its ending, as one from a backup does."""
 
 
 class AdmissionResult(NamedTuple):
-    """Of admission, on whatever of a job is still to run."""
+    """The result of admitting a job again. It applies only to the part of the job that is still to run."""
 
     refusal: Refused | None = None
     doubt: str | None = None
-    """Why its owner must say whether it is to run."""
+    """Why the job must be held until its owner says whether it is to run."""
 
 
 def infer_status(
     fresh: Status, evidence: FolderEvidence, record: RecordEvidence | None, admission: AdmissionResult
 ) -> Status:
-    """``fresh`` is the job as admission would queue it now."""
+    """Returns the status that a job gets in the new ledger. ``fresh`` is the job as admission would queue it now."""
     saved = evidence.saved
     status = _with_saved(fresh, saved) if saved else fresh
     if record and _is_open(record, evidence):
@@ -61,7 +61,7 @@ def infer_status(
 
 
 def _is_open(record: RecordEvidence, evidence: FolderEvidence) -> bool:
-    """False for the record of an attempt that was concluded, and for that of a start which was never committed."""
+    """Whether the record's attempt is to be adopted. It is not if it was concluded, or its start never committed."""
     if not (saved := evidence.saved) or saved.attempt < record.attempt or (record.has_begun and not record.is_over):
         return True
     if saved.attempt > record.attempt:
@@ -89,11 +89,11 @@ def _running(status: Status, record: RecordEvidence) -> Status:
         attempt=record.attempt,
         retries_left=max(0, status.retries_left - max(0, record.attempt - status.attempt)),
     )
-    # Without its first line, a power cut has emptied the record, and so the attempt is over.
+    # A record with no first line was emptied by a power cut, so its attempt is over.
     return record.granted.put_into(running) if record.granted else running
 
 
 def _lost(status: Status, attempt: int, why: str) -> Status:
-    """It counts as started, so that a retry puts its files away."""
+    """Returns the job as ``lost``. It counts as started, so that a retry moves its files to the attempt's folder."""
     reason, started = f"the ledger was rebuilt, and {why}", status.started or timestamp()
     return restored(status, State.LOST, ReasonCode.REBUILT, reason, started=started, attempt=attempt)

@@ -1,7 +1,8 @@
-"""Filling an empty ledger from the job folders and the attempts' records.
+"""Fills an empty ledger from the job folders and the attempts' records.
 
 It takes one commit, and changes no status and no record, so after a crash it simply starts again. What it finds running
-is adopted afterwards, as at any start.
+is adopted afterwards, as at any start. Folders are read with their owners' rights, and each job must pass admission
+again.
 """
 
 import contextlib
@@ -30,12 +31,15 @@ from spooler.model.units import plural
 
 log = logging.getLogger(__name__)
 
-_MOST_SINGLED_OUT = 20_000  # of each user's tasks: each costs a row, and a few forged folders could ask for millions
+# The most rows for one user's tasks that have no folder. A few forged folders could ask for millions.
+_MOST_SINGLED_OUT = 20_000
 _UNLESS = "spoolctl release runs it all the same"
 _AFTER_A_CRASH = f"the ledger was lost in a crash of the machine, and with it any start just before; {_UNLESS}"
 
 
 class Rebuild:
+    """One rebuild of the ledger. It logs a summary, which it also saves for ``spoolctl doctor``."""
+
     def __init__(self, context: Context, admission: Admission, on_progress: Callable[[], None]) -> None:
         self.scan = OutboxScan(context)
         self._context = context
@@ -115,7 +119,10 @@ class Rebuild:
     def _judge(
         self, entry: FoundJob, status: Status, spec: JobSpec, tasks: dict[int, FolderEvidence]
     ) -> tuple[Status, JobSpec, UntouchedTasks | None, list[tuple[Status, bool]]]:
-        """With each task that gets a row, whether its status.json says the same already."""
+        """Infers a job's status and spec, and for a sweep its untouched tasks and the tasks that get a row.
+
+        Each of those tasks comes with whether its status.json says the same already.
+        """
         saved = entry.evidence.saved
         tasks = {number: FolderEvidence() for number in entry.records if number >= 0} | tasks
         found = SweepEvidence(saved, tasks, entry.records, _MOST_SINGLED_OUT - self._singled_out[status.user])
@@ -138,7 +145,7 @@ class Rebuild:
         )
 
     def _admit(self, status: Status, spec: JobSpec, saved: Status | None) -> tuple[Status, AdmissionResult]:
-        """As if it were submitted now, but that it follows the jobs that it was bound to."""
+        """Admits a job as if it were submitted now, except that it keeps the dependencies that it was bound to."""
         options, doubt = spec.options, None
         if self._ledger.file.is_after_power_cut:
             doubt = _AFTER_A_CRASH
@@ -151,7 +158,7 @@ class Rebuild:
         unfit = status._replace(request=saved.request) if saved else status  # it is shown, but gets no further attempt
         if spec.obstacle:
             return unfit, AdmissionResult(Refused(ReasonCode.REBUILT, f"when the ledger was rebuilt: {spec.obstacle}"))
-        # A retry may have raised these two, and its owner could as well have asked for them from the start.
+        # A retry may have raised mem and time, and its owner could as well have asked for them from the start.
         raised = _with_limits(options, saved.request) if saved else options
         is_waiting = saved and any(state in WAITING for state in (saved.state, *(saved.tasks or ())))
         ahead = self._waiting[status.user] if is_waiting else -1  # the cap on the queue does not concern the others

@@ -1,7 +1,7 @@
-"""Which folder is which job's, for a rebuild.
+"""Matches the folders in the outboxes to job ids and owners, for a rebuild.
 
 A folder's owner is the user whose outbox it is in. Its id is only what that user has called it, so it must agree with
-what the daemon noted in ``state/``, where that is still there.
+the list of owners and the records in ``state/``, where those are still there.
 """
 
 import logging
@@ -23,25 +23,29 @@ from spooler.model.layout import JobFolder, attempt_in, disk_name, id_in
 
 log = logging.getLogger(__name__)
 
-_GAP = 1000  # between the ids of folders that are ahead of the list of owners, as after a restore from a backup
+_GAP = 1000  # The largest gap allowed between ids that are beyond the list of owners, as after a restore from a backup.
 _HIGHEST_UNLISTED = 10**8
-_MOST_LOGGED = 20  # of each user's folders that are left alone
+_MOST_LOGGED = 20  # how many of each user's ignored folders are logged
 
 
 class FoundJob(NamedTuple):
+    """A job that the scan found, with what its folder and its records say."""
+
     id: int
     outbox: Outbox
     name: str
     evidence: FolderEvidence
     records: dict[int, RecordEvidence]
-    """By task; a job's own is under -1."""
+    """The records by task number. That of a job with no tasks is under -1."""
 
 
 class OutboxScan:
+    """Lists every outbox with its owner's rights, and decides which folders are taken as jobs."""
+
     def __init__(self, context: Context) -> None:
         self.left_alone: Counter[str] = Counter()
         self.unlisted: list[tuple[int, int, str]] = []
-        """What the list of owners has to learn."""
+        """The lines that must be added to the list of owners."""
         self._context = context
         self._distrusts_names = context.kind.distrusts_folder_names
         self._records = self._read_records()
@@ -77,7 +81,7 @@ class OutboxScan:
         return records
 
     def entries(self) -> Iterator[FoundJob]:
-        """In the order of their ids."""
+        """Yields the jobs in order of id. Those whose id several users have come last, with new ids."""
         contested = []
         for job_id in sorted({*self._folders, *self._records}):
             records = self._records.get(job_id, {})
@@ -94,14 +98,18 @@ class OutboxScan:
         yield from map(self._listed, filter(None, map(self._renumbered, contested)))
 
     def _owner_of(self, job_id: int) -> str | None:
-        """A list from a backup ends with ids that have gone to others since, so there it only settles a dispute."""
+        """The user who was given this id according to the list of owners, or None if that is not known.
+
+        A list from a backup ends with ids that have gone to others since. So the last lease counts only if its user
+        does have a folder with the id.
+        """
         owner = self._owners.get(job_id)
         if job_id in self._last_lease and all(outbox.account.name != owner for outbox, _ in self._folders[job_id]):
             return None
         return owner
 
     def _believed(self, job_id: int, owner: str | None, records: dict[int, RecordEvidence]) -> list[FoundJob]:
-        """One folder at most for each user."""
+        """Returns the folders with this id that are taken as jobs, at most one for each user."""
         believed: dict[str, FoundJob] = {}
         found = [self._read(job_id, *folder, records) for folder in self._folders.pop(job_id, ())]
         for entry in sorted(filter(None, found), key=_doubtfulness):
@@ -132,7 +140,10 @@ class OutboxScan:
             log.warning("%s is left alone, since %s", entry.outbox.boxes.folder(entry.name, entry.id).path, why)
 
     def _renumbered(self, entry: FoundJob) -> FoundJob | None:
-        """Nothing says which of several users had the id, so none keeps it, and none loses a job."""
+        """Renames a folder to a new id, because several users have a folder with its id.
+
+        Nothing says which of them had the id, so none keeps it, and none loses a job.
+        """
         old, new = (entry.outbox.boxes.folder(entry.name, number).path for number in (entry.id, self.last_id + 1))
         try:
             with entry.outbox.account.acting():
@@ -154,6 +165,9 @@ class OutboxScan:
 
 
 def _doubtfulness(entry: FoundJob) -> tuple[bool, bool]:
-    """People copy each other's folders, and one from another spool may have the id of a job here."""
+    """A sort key that puts first the folders whose saved status names their owner.
+
+    People copy each other's folders, and one from another spool may have the id of a job here.
+    """
     saved = entry.evidence.saved
     return not saved, not saved or saved.user != entry.outbox.account.name

@@ -1,7 +1,7 @@
-"""What a rebuild makes of a sweep. No I/O.
+"""Infers the state of a sweep and its tasks, for a rebuild. It does no I/O.
 
-Only a task that has started has a folder. Of the others there are just the counts in the sweep's status.json, and the
-rule that tasks start in order.
+Only a task that has started has a folder. For the others, the only evidence is the counts in the sweep's status.json,
+and the rule that tasks start in order.
 """
 
 import itertools
@@ -34,20 +34,25 @@ _RESTS = {
 
 
 class SweepEvidence(NamedTuple):
+    """All that a rebuild has found of one sweep."""
+
     saved: Status | None
     """The sweep's own status.json."""
     tasks: Mapping[int, FolderEvidence]
-    """Of every task that has a folder or a record."""
+    """The evidence for every task that has a folder or a record."""
     records: Mapping[int, RecordEvidence]
     spare_rows: int
-    """For tasks that have neither."""
+    """How many rows may still be made for tasks that have neither."""
 
     @property
     def counts(self) -> Counter[str]:
         return Counter(self.saved.tasks if self.saved else None)
 
     def fits(self, spec: JobSpec) -> bool:
-        """False if the options or the list have changed, so that a number may no longer mean the same work."""
+        """Whether the spec still describes these tasks.
+
+        It does not if the options or the list have changed, so that a number may no longer mean the same work.
+        """
         if not spec.options.is_sweep:
             return False
         try:
@@ -66,7 +71,7 @@ class SweepEvidence(NamedTuple):
         return True
 
     def stand_in(self, spec: JobSpec) -> JobSpec:
-        """A plan that only numbers the tasks, for one that does not fit."""
+        """Returns a spec that only numbers the tasks and cannot run, to replace one that does not fit."""
         first = min(self.tasks, default=0)
         last = min(max(first + self.counts.total() - 1, *self.tasks, 0), MAX_TASKS - 1)
         return replace(spec, options=Options(array=f"{first}-{last}"), lines=(), obstacle=spec.obstacle or CHANGED)
@@ -80,7 +85,7 @@ def _tasks_of(spec: JobSpec) -> SweepTasks:
 def infer_sweep(
     fresh: Status, spec: JobSpec, found: SweepEvidence, admission: AdmissionResult
 ) -> tuple[Status, UntouchedTasks, list[Status]]:
-    """The sweep, its untouched tasks, and those that get a row."""
+    """Returns the sweep's status, the state of its untouched tasks, and the tasks that get a row."""
     sweep_tasks, saved = _tasks_of(spec), found.saved
     fresh = fresh._replace(tasks={State.QUEUED.value: sweep_tasks.left})
     tasks = []
@@ -99,7 +104,7 @@ def infer_sweep(
     elif saved and saved.state is State.CANCELLED and rest.state == State.CANCELLED:
         # The code is kept, since the retry of a dependency goes by it.
         rest = UntouchedTasks(State.CANCELLED, saved.reason_code, saved.reason)
-    elif len(tasks) == sweep_tasks.left:  # a held rest would hold the retries of the others
+    elif len(tasks) == sweep_tasks.left:  # none is untouched, and a held state here would hold the tasks' retries
         rest = rest if rest.state == State.CANCELLED else UntouchedTasks()
 
     sweep = sweep_tasks.move_untouched(fresh, rest)

@@ -20,6 +20,8 @@ _LEAST_GPU_WEIGHT = 4
 
 
 class Resources:
+    """Knows the spool's capacity and current settings, and turns a job's options into a request."""
+
     def __init__(self, layout: Layout, settings: Settings, cards: GpuInventory) -> None:
         self.settings = settings
         self.cards = cards
@@ -52,7 +54,7 @@ class Resources:
             if options.gpu_mem:  # a part of a card comes with that part of its CPUs
                 each = math.ceil(each * options.gpu_mem / max(options.gpu_mem, *(c.mem or 0 for c in capacity.cards)))
             cpus = min(gpus * each, capacity.cpus, limits.cpus or capacity.cpus)
-        # A job with no limit of its own would slip under the user's.
+        # A job with no memory limit of its own would escape the user's limits, so it gets the lowest of them.
         ceilings = [size for size in (limits.max_mem, limits.mem) if size]
         mem = options.mem or limits.default_mem or (min(*ceilings, capacity.mem) if ceilings else None)
         return Request(cpus, mem, gpus, options.time or limits.default_time or limits.max_time, options.gpu_mem)

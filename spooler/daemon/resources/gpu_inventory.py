@@ -23,10 +23,12 @@ _LASTING = ("index", "name", "uuid", "mem", "minor")
 """The fields of a card that are remembered through restarts."""
 
 JobsByPid = Callable[[], Awaitable[Mapping[int, Status]]]
-"""The running job that each pid belongs to."""
+"""A function that finds the running job that each pid belongs to."""
 
 
 class GpuInventory:
+    """Keeps the result of the last check of the cards, and remembers the cards that it has seen before."""
+
     def __init__(self, known: Iterable[dict[str, Any]], remember: Callable[[list[dict[str, Any]]], None]) -> None:
         self.no_nvml: str | None = None
         self.use: dict[Key, int] = {}
@@ -74,14 +76,14 @@ class GpuInventory:
         self._logged_reasons = set(reasons)
 
     async def close_nvml(self) -> None:
-        """So that the driver can be unloaded."""
+        """Ends the NVML helper process, so that the driver can be unloaded."""
         async with self._asking:
             await self._nvml.close()
             self._found = [replace(card, holder=None) for card in self._found]
             self._checked, self.use = -math.inf, {}
 
     def _completed(self, card: Card) -> Card:
-        """A failed card cannot say what it is."""
+        """Fills in a failed card's name and size from an earlier check, since the card cannot report them."""
         known = next((known for known in self._known if known.index == card.index), None)
         return replace(known, trouble=card.trouble) if known and card.trouble else card
 

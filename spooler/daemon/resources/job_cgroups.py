@@ -1,7 +1,8 @@
-"""The means by which this daemon holds jobs to their limits: cgroups if it can have them, else the watch.
+"""Makes the cgroups that hold jobs to their limits. Where the daemon cannot have cgroups, limits are polled.
 
-On a shared spool each user has a branch, with a group for their launchers and one for each attempt. They may write to
-the doors of their attempts' groups and no others, so they can move a process into a job of theirs but never out.
+On a shared spool this runs as root. Each user has a branch, with a group for their launchers and one for each attempt.
+They may write to the join files of their attempts' groups and no others, so they can move a process into a job of
+theirs but never out.
 """
 
 import errno
@@ -32,6 +33,8 @@ _LAUNCHERS = "launchers"
 
 
 class JobCgroups:
+    """The cgroups of this daemon's launchers and attempts. ``no_cgroups`` says why there are none, if so."""
+
     def __init__(self, layout: Layout, settings: Settings, is_service: bool = False) -> None:
         self.cgroups: Cgroups | None = None
         self.no_cgroups: NoCgroups | None = None
@@ -53,7 +56,10 @@ class JobCgroups:
             self.cgroups, self.no_cgroups = None, error
 
     def renew_scope(self) -> bool:
-        """True if the scope had lost its anchor, so that launchers from before cannot serve any more."""
+        """Asks systemd for a new scope if the old one has lost its anchor.
+
+        Returns True if it did, in which case the launchers from before cannot be used any more.
+        """
         if not self._scope or self._scope.is_anchored():
             return False
         log.warning("the jobs' scope was stopped; asking systemd for another")
@@ -72,12 +78,15 @@ class JobCgroups:
         if not self.cgroups or not self._isolates_users:
             return self.cgroups
         branch = self.cgroups.branch(f"{self._prefix}-user-{account.uid}")
-        if branch.parent.version == 2:  # a move needs the right to write where its two ends meet
+        if branch.parent.version == 2:  # moving a process needs write access to the two groups' common ancestor
             os.chown(cgroup.join_files(branch.parent)[0], account.uid, -1)
         return branch
 
     def joiner_for(self, account: Account) -> Callable[[int], None] | None:
-        """What takes a launcher or a login shell out of the daemon's own cgroups, where that is needed."""
+        """Returns a function that moves a launcher or a login shell, by pid, out of the daemon's own cgroups.
+
+        Returns None where no move is needed.
+        """
         folders = (
             [str(folder) for folder in set(cgroups.own_folders(self._scope.anchor).values())] if self._scope else []
         )
@@ -89,7 +98,7 @@ class JobCgroups:
         return partial(_join_cgroups, folders) if folders else None
 
     def cards_as_seen(self, cards: Sequence[Card]) -> list[int]:
-        """CUDA numbers from 0 the cards that a process can open."""
+        """The numbers that CUDA gives these cards in the job. It counts from 0 the cards that a process can open."""
         return list(range(len(cards))) if self._hides_other_cards(cards) else [card.index for card in cards]
 
     def _hides_other_cards(self, cards: Sequence[Card]) -> bool:
@@ -98,7 +107,10 @@ class JobCgroups:
     def create_for(
         self, status: Status, account: Account, record: AttemptRecord, cards: Sequence[Card]
     ) -> Cgroup | None:
-        """The record names the group before it exists, so that no crash can leave one that nobody will remove."""
+        """Makes an attempt's cgroup and sets its limits, or returns None if the attempt gets none.
+
+        The record names the group before it exists, so that no crash can leave one that nobody will remove.
+        """
         try:
             if not (branch := self._branch(account)):
                 if record.read().cgroup:  # named by an earlier daemon, which had cgroups
@@ -124,7 +136,7 @@ class JobCgroups:
             return None
 
     def tidy(self, busy: Container[int]) -> None:
-        """Remove the branches that hold no process, but for those of the ``busy`` uids."""
+        """Removes the users' branches that hold no process, except those of the ``busy`` uids."""
         for folder in Path(self.cgroups.parent.pids).glob(f"{self._prefix}-user-*") if self.cgroups else ():
             if self.cgroups and int(folder.name.rpartition("-")[2]) not in busy:
                 branch = self.cgroups.named(folder.name)

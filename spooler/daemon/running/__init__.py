@@ -1,1 +1,1 @@
-"""From the scheduler's decision to start a job to its final status."""
+"""Takes a job from the scheduler's decision to start it to its final status."""

@@ -48,7 +48,7 @@ class Attempt:
         self.cgroup: Cgroup | None = None
         self.orphan: Orphan | None = None
         self.peak_mem = 0
-        """The most that the poller has measured."""
+        """The most memory that the poller has measured."""
         self._context = context
         self._backend = backend
         self._store = context.store
@@ -112,7 +112,7 @@ class Attempt:
             self.record.append(stop=stop)
         except OSError:
             if self.record.read().stop != stop and os.path.exists(self.record.path):
-                raise  # if only the user's copy is spoilt, the kill timer carries the order out
+                raise  # otherwise only the user's copy is unwritable, and the kill timer carries out the order
         record, spawned = self.record.read(), self.record.spawned()
         self._apply_record(record)
         if record.boot != boot_id():
@@ -214,7 +214,7 @@ class Attempt:
                 return self.record.read(), Refused.of(error, ReasonCode.CANNOT_START)
 
     async def _empty(self, record: Record) -> None:
-        """Kills what is left of the attempt. Its booking is freed only when the kernel says that nothing is."""
+        """Kills what is left of the attempt, and waits until it is gone. Only then may its booking be freed."""
         while record.cgroup and not cgroup.remove(record.cgroup):
             cgroup.kill(record.cgroup)
             await asyncio.sleep(POLL)
@@ -259,7 +259,7 @@ class Attempt:
         return folders
 
     async def _launch(self) -> None:
-        """Returns once the launcher is done with the attempt, or dead."""
+        """Sends the job to a launcher, and returns once that is done with the attempt, or dead."""
         key, launch = await self._prepare()
         account, launchers = self._user.account, self._context.launchers
         idle = None if self._tries else launchers.take_idle(account, key)
@@ -277,7 +277,7 @@ class Attempt:
                 os.close(descriptor)
             self._tries += 1
             is_free = await self._kill_timer.unless_given_up(launcher.done())
-            move_to_cores(launch.cores)  # they idle until the next start, but the kernel may leave us on a busy one
+            move_to_cores(launch.cores)  # these cores are idle now, and the kernel may leave us on a busy one
             if is_free and must_kill_launcher:
                 await self._empty(self.record.read())
         finally:
@@ -311,6 +311,7 @@ class Attempt:
             record = await self.orphan.supervise(record.started, record.cgroup)
         await self._empty(record)
         if record.ending and record.ending.interrupted:
-            # If that TERM was a shutdown's, ours is on its way, and the next daemon will know by the boot id.
+            # The job's TERM may have come from a shutdown of the machine. If so, the daemon is stopped during this
+            # wait, and the next one sees that the boot id has changed.
             await asyncio.sleep(min(record.ending.time + _SHUTDOWN_TAKES - time.time(), _SHUTDOWN_TAKES))
         return record

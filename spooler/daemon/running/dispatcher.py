@@ -42,7 +42,7 @@ class Dispatcher:
         self.fault = OngoingFault("start jobs")
         self.has_attempts = asyncio.Event()
         self.has_started = asyncio.Event()
-        """Set at each start, and cleared by the poller when no attempt needs to be measured."""
+        """An event that is set at each start, and cleared by the poller when no attempt needs to be measured."""
         self.needs_cards = False
         """Whether a job waits for cards, or shares one, so that the cards must be looked at often."""
         self.wants_card_check = Wakeup()
@@ -59,7 +59,7 @@ class Dispatcher:
         self.shares = FairShare(self._saved_use["use"], time.monotonic() - since_saved)
 
     async def run(self) -> None:
-        """Schedules before each commit, so that one job's end and the next one's start share it."""
+        """Runs the main loop. It schedules before each commit, so that a job's end and the next start share one."""
         due = math.inf
         while True:
             if self._was_woken or self._store.has_changed_jobs or time.monotonic() >= due:
@@ -104,7 +104,7 @@ class Dispatcher:
     def adopt_running(self) -> None:
         """Takes over the attempts that the last daemon left running, and removes every other record."""
         if self._saved_use["boot"] != boot_id():
-            self.charge()  # before they are known, since they did not run while the machine was down
+            self.charge()  # before the attempts are adopted, since they did not run while the machine was down
         for status in self._store.live.values():
             if status.state is State.RUNNING and not status.tasks:
                 log.info("job %s (%s) was running when the last daemon ended; adopting it", status.key, status.name)
@@ -144,7 +144,7 @@ class Dispatcher:
             self._store.apply(job.key, change)
 
     def _try_pass(self) -> float:
-        """Returns when to make the next pass, if nothing happens before then."""
+        """Makes a scheduling pass, and returns when to make the next one if nothing happens before then."""
         try:
             due = self._pass()
             self.fault.clear()
@@ -169,7 +169,7 @@ class Dispatcher:
         return min(self.pending.next_backoff_end, now + RETRY_AFTER if is_short_of_disk else math.inf)
 
     def _start_what_fits(self, now: float) -> dict[Key, Wait]:
-        """Returns why the first job that is left in each lane waits."""
+        """Starts the jobs that the scheduler chooses, and returns why the first job left in each lane waits."""
         running, capacity = self._running(), self._resources.capacity()
         decisions = schedule(self.pending.lanes(), running, capacity, now, self._state_of)
         # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.

@@ -40,7 +40,10 @@ class NoKillTimer:
         """Sets the monotonic time by which the launcher should have killed the job for its time limit."""
 
     def expect_stop_by(self, kill_at: float) -> None:
-        """The same for an order to stop. A later order cannot put this off."""
+        """Sets the time by which the launcher should have obeyed an order to stop.
+
+        A later order cannot put it off.
+        """
 
     def disarm(self) -> None:
         pass
@@ -55,7 +58,7 @@ class NoKillTimer:
         return await waiting
 
     async def kill_leftovers(self) -> None:
-        """For an attempt with no cgroup: kills its launcher and whatever else is left of it."""
+        """Kills the launcher and every other process that is left of an attempt with no cgroup."""
 
 
 class KillTimer(NoKillTimer):

@@ -1,6 +1,6 @@
-"""The limits that only looking can hold: GPU memory, and without cgroups, memory and processes.
+"""Enforces limits by polling: GPU memory always, and memory and processes for jobs that have no cgroup.
 
-They lapse while the daemon is down.
+These limits lapse while the daemon is down.
 """
 
 import asyncio
@@ -18,13 +18,15 @@ from spooler.host import processes
 from spooler.model.status import Status
 
 _SHORTEST_PAUSE, _LONGEST_REST = 0.2, 10.0
-_REST_PER_WORK = 30  # keeps the watch to about 3% of a core, however many processes there are
+_REST_PER_WORK = 30  # keeps polling to about 3% of a core, however many processes there are
 _WAITS_EVERY = 5.0
 _CARDS_PATIENCE = 2.0
-_GPU_GRACE = 5.0  # the card's other jobs are short of what this one took
+_GPU_GRACE = 5.0  # short, since the card's other jobs lack the memory that this one took
 
 
 class LimitPoller:
+    """Measures the running attempts and the cards at intervals, and stops an attempt that is over a limit."""
+
     def __init__(self, dispatcher: Dispatcher, resources: Resources) -> None:
         self._dispatcher = dispatcher
         self._resources = resources
@@ -40,7 +42,7 @@ class LimitPoller:
                     attempt.report_disk_wait()
 
     async def refresh_cards(self) -> None:
-        """Waits for a new look at the cards if the last is old, but not for long: a sick card can hang the driver."""
+        """Waits briefly for a new check of the cards if the last is old. A faulty card can hang the driver."""
         if self._cards.age > BUSY_POLL:
             self._look_at_cards.set()
             with contextlib.suppress(TimeoutError):
@@ -109,7 +111,7 @@ def _pids(attempts: Sequence[Attempt]) -> dict[Attempt, list[int]]:
 
 
 def _measure(limits: Mapping[Attempt, int | None]) -> tuple[float, dict[Attempt, tuple[int, int]]]:
-    """What it cost, and each attempt's memory and threads."""
+    """Returns the CPU time that measuring took, and each attempt's memory and number of threads."""
     began = time.thread_time()
     measures = {}
     for attempt, pids in _pids(list(limits)).items():

@@ -1,4 +1,4 @@
-"""A job whose launcher died. It stays booked until its processes are gone, and the daemon does its work."""
+"""Supervises a job whose launcher has died. Its resources stay booked until its processes are gone."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,11 @@ _SEARCH_EVERY = 5.0
 
 
 class Orphan:
+    """Does a dead launcher's work for one attempt: it rotates the logs, enforces the deadline and stops the job.
+
+    It touches the job's folder only with the owner's rights.
+    """
+
     def __init__(
         self,
         status: Status,
@@ -89,7 +94,10 @@ class Orphan:
         return stop
 
     def _with_verdict(self, record: Record) -> Record:
-        """A function's process leaves one in its folder. It goes into the record, in case the daemon dies next."""
+        """Adds to the record the verdict that a function's process left in its folder.
+
+        The verdict is appended to the record's file too, in case the daemon dies next.
+        """
         with contextlib.suppress(OSError, SpoolError):
             if self._status.kind == "function" and not record.verdict:
                 with self._account.acting():

@@ -52,7 +52,7 @@ class Dependencies:
         self._failed.pop(key, None)
 
     def reconsider(self, job: Status) -> None:
-        """Has a job's dependencies looked up again, since one of them is to run again."""
+        """Arranges for a job's dependencies to be looked up again, since one of them is to run again."""
         for part in (job, *(self._store.live_tasks(job.id) if job.tasks and not job.state.is_final else ())):
             self.forget(part.key)
             self._to_check.append(part.key)

@@ -8,15 +8,15 @@ from spooler.model.status import Request
 
 
 class FairShare:
-    """Pure but for its own memory: the time is an argument."""
+    """Each user's recent use. It does no I/O and reads no clock: the time is an argument."""
 
     def __init__(self, use: Mapping[str, float], now: float) -> None:
         self.use = dict(use)
-        """In CPU-seconds."""
+        """Each user's use, in CPU-seconds."""
         self.at = now
 
     def advance(self, now: float, running: Mapping[str, list[Request]], capacity: Capacity, half_life: float) -> None:
-        """Charge for the time since the last call, during which ``running`` held what they had booked."""
+        """Charges for the time since the last call, during which ``running`` held what they had booked."""
         left = 0.5 ** (max(0.0, now - self.at) / half_life)
         self.at = now
         self.use = {user: use * left for user, use in self.use.items() if use * left >= 1e-6}

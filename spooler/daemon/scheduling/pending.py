@@ -73,7 +73,10 @@ class PendingJobs:
         return (job for keys in self._lanes.values() if (job := self._store.live.get(keys[0])))
 
     def set_waits(self, waits: Mapping[Key, Wait] | Wait) -> list[tuple[Status, Wait]]:
-        """Keeps why each lane waits, given by its first job or as one reason for all. Returns the jobs to be told."""
+        """Stores why each lane waits, given by its first job or as one reason for all.
+
+        Returns the jobs whose status should get that reason.
+        """
         if isinstance(waits, Wait):
             self._waits = dict.fromkeys(self._lanes, waits)
         else:

@@ -1,10 +1,12 @@
-"""Which jobs start now, and why the others wait. A pure function: no I/O, and the time is an argument.
+"""Decides which jobs start now, and why the others wait. It is pure: there is no I/O, and the time is an argument.
 
-Users are served by how little they have used, and each user's jobs by priority, then in order of arrival. The first
-job to lack a resource gets a reservation: the time by which
-the running jobs' limits will have freed enough for it. A later job may start only if it will have ended by then, or
-takes nothing that the reserved job needs. A job that lacks GPUs reserves only GPUs, so CPU jobs pass it; but once
-its cards are free they stay so, or short GPU jobs and long CPU jobs could take turns to keep it out for ever.
+Users are served by how little they have used, and each user's jobs by priority, then in order of arrival.
+
+The first job to lack a resource gets a reservation: the time by which the running jobs' limits will have freed enough
+for it. A later job may start only if it will have ended by then, or takes nothing that the reserved job needs.
+
+A job that lacks GPUs reserves only GPUs, so CPU jobs pass it. But once its cards are free they stay free, or short GPU
+jobs and long CPU jobs could take turns to keep it out for ever.
 """
 
 import heapq
@@ -27,19 +29,24 @@ MAX_WITHOUT_CPUS = 256
 LOOK_AHEAD = 600.0
 """A running job counts as if it had run this much longer, so that users of equal use take turns within one pass."""
 LEAST_COST = 0.25
-"""What a job with ``cpus = 0`` is charged in CPUs, and on a shared spool held to."""
+"""The CPUs that a job with ``cpus = 0`` is charged for. On a shared spool it is also throttled to that much."""
 
 
 class Capacity(NamedTuple):
+    """All that the spool may give out to jobs."""
+
     cpus: int
     cores: tuple[int, ...]
-    """Best first. There may be more of them than ``cpus``, or fewer."""
+    """The cores that jobs may be pinned to, best first. There may be more of them than ``cpus``, or fewer."""
     mem: int
     cards: tuple[Card, ...] = ()
     gpu_weight: float = 1
 
     def cost(self, request: Request) -> float:
-        """In CPUs. Memory counts as the CPUs that it leaves without any."""
+        """What a request is charged for fair share, in CPUs.
+
+        Memory counts as the same share of the machine's CPUs, since it leaves those without any.
+        """
         card = request.gpu_mem and max((card.mem or 0 for card in self.cards), default=0)
         cards = request.gpus * (min(1, request.gpu_mem / card) if request.gpu_mem and card else 1)
         return max(request.cpus, (request.mem or 0) / self.mem * self.cpus, LEAST_COST) + cards * self.gpu_weight
@@ -61,8 +68,10 @@ class GroupLimit(NamedTuple):
 
 @dataclass(frozen=True)
 class UserState:
+    """What the scheduler needs to know about one user."""
+
     use: float = 0.0
-    """In CPU-seconds, with the past faded."""
+    """Their fair-share use in CPU-seconds, in which older use counts for less."""
     caps: UserLimits = field(default_factory=UserLimits)
     barred: str | None = None
     most_without_cpus: int | None = None
@@ -71,6 +80,8 @@ class UserState:
 
 
 class Running(NamedTuple):
+    """A running attempt, as the scheduler sees it."""
+
     request: Request
     allocation: Allocation
     ends_by: float
@@ -80,9 +91,11 @@ class Running(NamedTuple):
 
 @dataclass(frozen=True)
 class Decisions:
+    """The result of one scheduling pass: the jobs to start, and why the others wait."""
+
     starts: list[tuple[Status, Allocation]] = field(default_factory=list)
     waits: dict[Key, Wait] = field(default_factory=dict)
-    """By the key of the first job left in each lane. The rest of its lane wait for the same reason."""
+    """Why each lane waits, by the key of the first job that is left in it."""
 
 
 def ends_by(job: Status, started: float) -> float:
@@ -105,6 +118,8 @@ def why_too_large(request: Request, capacity: Capacity) -> str | None:
 
 
 class _Free(NamedTuple):
+    """The resources that are not booked at some moment."""
+
     cpus: int
     mem: int
     room_without_cpus: int
@@ -127,7 +142,10 @@ class _Free(NamedTuple):
         return self.sizes[index] if (room := cards[index]) is None else room
 
     def pick_cards(self, request: Request) -> tuple[int, ...] | None:
-        """Shared jobs pack onto the fullest cards that have room, which keeps whole ones free."""
+        """Chooses the cards for a request, or returns None if too few are free.
+
+        Jobs that share cards are packed onto the fullest ones that have room, which keeps whole cards free.
+        """
         if not request.gpus:
             return ()
         if request.gpu_mem:
@@ -156,6 +174,8 @@ def _free(capacity: Capacity, running: Iterable[Running]) -> _Free:
 
 
 class _Reservation:
+    """A waiting job's hold on resources: when it can start at the latest, and what will be free then."""
+
     def __init__(self, job: Status, only_cards: bool, capacity: Capacity, running: Sequence[Running]) -> None:
         self.job = job
         self._needs = (
@@ -176,6 +196,7 @@ class _Reservation:
             self._free = before
 
     def is_delayed_by(self, job: Running, free: _Free, only_cards: bool) -> bool:
+        """Whether starting this job now could put off the start of the reserved one."""
         after = free.less(job.request, job.allocation.gpus)
         if free.pick_cards(self.job.booking) and not after.pick_cards(self.job.booking):
             return True
@@ -199,7 +220,7 @@ class _Reservation:
 
 
 class _Turn:
-    """One user's place in a pass."""
+    """One user's state during a pass: the first job of each of their lanes, and what their running jobs hold."""
 
     def __init__(self, user: UserState, running: Iterable[Running], capacity: Capacity) -> None:
         self.user = user
@@ -239,7 +260,10 @@ class _Turn:
         return None
 
     def obstacle(self, request: Request, cards: tuple[int, ...] | None) -> Wait | None:
-        """Once a job has met a cap, the user's later jobs stay behind it, or they could starve it."""
+        """Why the user may not start this request: they are barred, or it would exceed one of their caps.
+
+        Once a job has met a cap, the user's later jobs stay behind it, or they could starve it.
+        """
         if self.user.barred:
             return Wait(ReasonCode.ACCOUNT, self.user.barred)
         caps = self.user.caps
@@ -272,7 +296,7 @@ def over_cap(request: Request, caps: UserLimits) -> str | None:
 
 
 def _by_end(running: Iterable[Running]) -> list[tuple[float, list[Running]]]:
-    """Last first."""
+    """Groups running jobs by when they will have ended, with the latest first."""
     groups: dict[float, list[Running]] = {}
     for job in running:
         groups.setdefault(job.ends_by, []).append(job)
@@ -286,7 +310,9 @@ def schedule(
     now: float,
     users: Callable[[str], UserState] = lambda _: UserState(),
 ) -> Decisions:
-    """A lane is jobs of one user, one priority and one request, in order of arrival. A limited sweep has its own.
+    """Makes one pass over the queue, and returns what to start and why the rest wait.
+
+    A lane is jobs of one user, one priority and one request, in order of arrival. A limited sweep has its own.
 
     What stops a lane's first job stops the rest, so the cost is by lanes and starts, however long the queue.
     """
@@ -313,7 +339,7 @@ def schedule(
             continue
         if reason := why_too_large(request, capacity) or over_cap(
             request, turn.user.caps
-        ):  # lowered since its acceptance
+        ):  # a limit was lowered after the job was accepted
             decisions.waits[key] = Wait(ReasonCode.TOO_LARGE, reason)
             continue
         if wait := turn.obstacle(request, free.pick_cards(request)):
@@ -354,7 +380,7 @@ def schedule(
 
 
 def why_unavailable(card: Card) -> str | None:
-    """Why a card is passed over."""
+    """Why the scheduler gives this card to no job, or None if it is available."""
     if card.trouble:
         return f"GPU {card.index} is out of service: {card.trouble}"
     return card.holder and f"GPU {card.index} is held by {card.holder}"

@@ -1,4 +1,4 @@
-"""The questions whose answer depends on whether a spool is personal or shared."""
+"""The interface for all that depends on whether a spool is personal or shared."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -14,7 +14,7 @@ from spooler.model.settings import Settings, UserLimits
 
 
 class PersonalSpool(SpoolKind):
-    """The answers for a personal spool."""
+    """The rules of a personal spool."""
 
     state_mode = 0o700
     distrusts_launchers = False

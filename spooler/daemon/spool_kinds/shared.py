@@ -26,7 +26,7 @@ _NOBODY = 65534
 
 
 class SharedSpool(SpoolKind):
-    """The answers for a shared spool."""
+    """The rules of a shared spool."""
 
     state_mode = 0o711  # users must reach the socket, and no more
     distrusts_launchers = True

@@ -1,4 +1,4 @@
-"""The daemon's end of an attempt's record. ``executor/protocol.py`` says what is in one."""
+"""Creates, reads and appends to attempts' records for the daemon. ``executor/protocol.py`` says what is in one."""
 
 import contextlib
 import fcntl
@@ -20,7 +20,7 @@ _MODE = os.O_RDWR | os.O_APPEND
 
 
 class Granted(NamedTuple):
-    """What an attempt was given. It stands in the record's first line, under the key ``booked``.
+    """What an attempt was given. It is kept in the record's first line, under the key ``booked``.
 
     A rebuild of the ledger reads it there, since status.json is written late and its owner can change it.
     """
@@ -37,7 +37,7 @@ class Granted(NamedTuple):
         return cls(job.user, job.started, job.request, job.allocation, job.grace, bool(job.dask))
 
     def put_into(self, job: Status) -> Status:
-        """The reverse of ``of``. The record does not name a remote job's cluster."""
+        """Copies these values into a status, as the reverse of ``of``. The record names no remote job's cluster."""
         cluster = (job.dask or "-") if self.is_remote else None
         return job._replace(
             started=self.started, request=self.request, allocation=self.allocation, grace=self.grace, dask=cluster
@@ -63,7 +63,7 @@ class AttemptRecord:
         for path in self.paths:
             try:
                 durable.create(path, header, 0o600, synced=False)
-            except FileExistsError:  # of a start that was never committed
+            except FileExistsError:  # left by a start that was never committed
                 os.unlink(path)
                 durable.create(path, header, 0o600, synced=False)
 
@@ -75,7 +75,7 @@ class AttemptRecord:
         return theirs._replace(**{name: getattr(ours, name) for name in _DAEMONS_FIELDS})
 
     def spawned(self) -> protocol.Process | None:
-        """The launcher that the daemon started, whatever a wrapper's child or another user's record may claim."""
+        """The launcher that the daemon started. A wrapper's child or the job's owner may name another in the record."""
         return _read(self.trusted_copy or self.path).spawned
 
     def granted(self) -> Granted | None:
@@ -96,7 +96,7 @@ class AttemptRecord:
                 os.close(descriptor)
 
     def lock(self) -> int:
-        """A descriptor to hand to a launcher. The lock lasts until every copy of it is closed."""
+        """Locks the record, and returns a descriptor for a launcher. The lock lasts until all its copies are closed."""
         descriptor = os.open(self.path, _MODE)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

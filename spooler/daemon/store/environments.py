@@ -1,6 +1,6 @@
-"""The submitters' environments, in files that only the daemon's user can read: ``USER/DIGEST``.
+"""Stores the submitters' environments, in files named ``USER/DIGEST`` that only the daemon's user can read.
 
-They are in no job's folder, so a rebuild would have nowhere to find them if they were lost with the ledger.
+They are kept outside the ledger. No job's folder has them, so a rebuild could not find them if they were lost with it.
 """
 
 import contextlib
@@ -20,18 +20,24 @@ GONE = "the environment that it was submitted with is gone; submit it anew"
 
 
 class Environments:
+    """The folder of stored environments. A user's jobs with the same environment share one file."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     @staticmethod
     def name_for(job: Status, spec: JobSpec) -> str | None:
-        """The copy of a client's job runs in the login environment. An empty file tells that from a lost one."""
+        """The name of the file that a job's environment is stored in, or None if it needs no file.
+
+        A copy of a client's job runs in the login environment. It gets an empty file, so that a rebuild can tell that
+        case from an environment that was lost.
+        """
         if spec.environment:
             return f"{job.user}/{spec.environment.digest}"
         return _login(job.user, job.id, job.drop) if spec.python else None
 
     def keep(self, name: str, environment: Environment | None) -> None:
-        """On the disk when this returns."""
+        """Stores an environment unless it is there already. It is on the disk when this returns."""
         path, data = f"{self._folder}/{name}", environment.data if environment else b""
         with acting_as(None):
             with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
@@ -48,11 +54,11 @@ class Environments:
         try:
             durable.sync(path.parent)
         except OSError:
-            path.unlink()  # or the next try would take it for synced
+            path.unlink()  # or the next try would assume that it is synced
             raise
 
     def read(self, user: str, digest: str) -> Environment | None:
-        """None if it is gone or damaged."""
+        """Returns a stored environment, or None if it is gone or damaged."""
         with contextlib.suppress(FileNotFoundError, IsADirectoryError, SpoolError), acting_as(None):
             found = Environment.decode((self._folder / user / digest).read_bytes())
             return found if found.digest == digest else None
@@ -71,5 +77,8 @@ class Environments:
 
 
 def _login(user: str, job_id: int, drop: str) -> str:
-    """An id whose commit failed may go to another drop."""
+    """The name of the empty file that marks a job as running in the login environment.
+
+    It includes a hash of the drop's name, because an id whose commit failed may go to another drop.
+    """
     return f"{user}/login-{job_id}-{zlib.crc32(os.fsencode(drop)):08x}"

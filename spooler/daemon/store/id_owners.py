@@ -1,4 +1,7 @@
-"""Whose each id is, kept outside the ledger: a rebuild cannot learn that from folders which anyone can name."""
+"""Lists which user was given each job id, in a file outside the ledger.
+
+A rebuild cannot learn that from the job folders, since users can name their folders as they like.
+"""
 
 import contextlib
 import json
@@ -9,11 +12,14 @@ from spooler.host.rights import acting_as
 from spooler.model import durable
 
 _LEASE = 100
-"""Ids to a line, and so to a sync. A rebuild passes over those that were left."""
+"""How many ids one line, and so one sync, assigns to a user. A rebuild skips those that were not used."""
 
 
 class IdOwners:
-    """A file of lines ``[FIRST, LAST, USER]``, each on the disk before a job has one of its ids. Later lines win."""
+    """The list of owners, a file of lines ``[FIRST, LAST, USER]``.
+
+    Each line is on the disk before a job has one of its ids. Later lines override earlier ones.
+    """
 
     def __init__(self, path: Path, last_id: int) -> None:
         self._path = path
@@ -21,8 +27,9 @@ class IdOwners:
         self._user, self._leased = "", range(0)
 
     def assign(self, job_id: int, user: str) -> None:
+        """Makes sure that the file gives this id to this user, with a new lease if the current one lacks it."""
         is_leased = user == self._user and job_id in self._leased
-        if not is_leased and job_id <= self._highest:  # its commit failed at first, and others have come past it
+        if not is_leased and job_id <= self._highest:  # its first commit failed, and higher ids were assigned since
             self.write([(job_id, job_id, user)])
         elif not is_leased:
             self._leased = range(0)
@@ -40,9 +47,7 @@ class IdOwners:
                 durable.sync(path)
 
     def look_up(self, job_ids: set[int]) -> tuple[dict[int, str], int, range]:
-        """The owners of those ids that it knows, the highest id that may have been given out, and what the last lease
-        had to spare.
-        """
+        """Returns the known owners of these ids, the highest id that may be in use, and the last lease's spare ids."""
         owners: dict[int, str] = {}
         highest, spare = 0, range(0)
         with contextlib.suppress(FileNotFoundError), open(self._path, "rb") as file:

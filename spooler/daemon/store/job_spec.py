@@ -12,26 +12,26 @@ from spooler.model.sweep import EACH
 
 @dataclass(frozen=True)
 class JobSpec:
-    """With neither a script nor ``options.command``, the job is a function."""
+    """What to run for a job, and with what options. With no script and no ``options.command``, it is a function."""
 
     options: Options = field(default_factory=Options)
     script: tuple[str, ...] = ()
     """A file in the job's folder, and its arguments."""
     script_interpreter: tuple[str, ...] = ()
-    """Empty means the job's Python."""
+    """The command that runs the script. If it is empty, the job's Python does."""
     python: str | None = None
     """The submitter's interpreter. Unlike the option, it leaves PATH alone."""
     umask: int | None = None
     environment: Environment | None = None
-    """The submitter's. None means the owner's login environment."""
+    """The submitter's environment. None means the owner's login environment."""
     is_for_slurm: bool = False
     lines: Sequence[str] = field(default=(), repr=False)
-    """Of an ``each`` list, on their way into the ledger."""
+    """The lines of an ``each`` list. They are set only until the job is in the ledger, which stores them apart."""
     obstacle: str | None = None
-    """Why no further attempt can start: something that it needs did not outlast the ledger."""
+    """Why no further attempt can start, if something that the job needs was lost with the ledger."""
 
     def words(self) -> list[str]:
-        """A command as it is run, or a script's arguments. Here a task's placeholders stand."""
+        """The command as it is run, or a script's arguments. A task's placeholders are not filled in yet."""
         command = self.script[1:] if self.script else self.options.command or ()
         words = ["bash", "-c", command] if isinstance(command, str) else list(command)
         if self.options.each and not uses([*words, *self.options.env.values()], EACH):  # as xargs does
@@ -39,7 +39,7 @@ class JobSpec:
         return words
 
     def to_json(self) -> dict[str, Any]:
-        """All but the environment and the lines, which are kept apart."""
+        """The spec as the ledger stores it, without the environment and the lines, which are stored apart."""
         return vars(self) | {"options": self.options.spelled(), "environment": bool(self.environment), "lines": None}
 
     @classmethod

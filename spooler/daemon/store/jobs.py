@@ -41,14 +41,14 @@ class JobStore:
         self.waiting: Counter[str] = Counter()
         """How many of each user's jobs are queued or held. A sweep counts as one."""
         self.changed = Wakeup()
-        """Set when there is something to commit, or something for ``take_changed``."""
+        """An event that is set when there is something to commit, or something for ``take_changed``."""
         self.commits = Broadcast[Status]()
-        """Each new status, once it is in the ledger."""
+        """Publishes each new status, once it is in the ledger."""
         self.fault = OngoingFault("record changes")
         self._last_id = ledger.last_id()
         self._sweeps: dict[int, SweepTasks] = {}
         self._changed_keys: dict[Key, None] = {}
-        """Not a set: a restart loads a long queue in order, and sorting that again costs next to nothing."""
+        """An ordered set. A restart loads a long queue in order, and sorting it again then costs next to nothing."""
         self._uncommitted: dict[Key, Status] = {}
         self._uncommitted_history: list[tuple[Key, HistoryEntry]] = []
         self._committed = asyncio.Event()
@@ -119,7 +119,7 @@ class JobStore:
         return added
 
     def enter(self, status: Status) -> None:
-        """Takes on a job that is in the ledger and has its folder."""
+        """Starts to track a new job that is in the ledger and has its folder, and publishes its status."""
         self._remember(status)
         self.status_files.write(status, link=True)
         self.commits.publish(status)
@@ -175,12 +175,12 @@ class JobStore:
         return bool(self._changed_keys)
 
     def take_changed(self) -> list[Key]:
-        """The jobs that have come, or changed in more than their reason, since the last call."""
+        """Returns the jobs that were added, or changed in more than their reason, since the last call."""
         keys, self._changed_keys = self._changed_keys, {}
         return list(keys)
 
     def commit(self) -> bool:
-        """Writes the applied changes to the ledger, and then tells of them. False if that must be tried again."""
+        """Writes the applied changes to the ledger, and then publishes them. False if that must be tried again."""
         if not self._uncommitted:
             return True
         try:
@@ -197,7 +197,8 @@ class JobStore:
             if status.tasks and status.state.is_final:
                 self._sweeps.pop(status.id, None)
                 log_end(status)
-            if _will_change_soon(status) and status.key not in requeued:  # whose file says that it has ended
+            # a requeued job's file still says that it has ended
+            if _will_change_soon(status) and status.key not in requeued:
                 self.status_files.write_soon(status)
             else:
                 self.status_files.write(status)
@@ -206,7 +207,10 @@ class JobStore:
         return True
 
     async def all_committed(self) -> None:
-        """Waits for the next commit. On a full disk it raises, since a user's other requests wait behind this one."""
+        """Waits until the changes so far are committed.
+
+        On a full disk it raises a SpoolError instead, since the user's other requests wait behind this one.
+        """
         committed = self._committed
         while self._uncommitted and not committed.is_set():
             with contextlib.suppress(TimeoutError):
@@ -222,6 +226,6 @@ def _will_change_soon(status: Status) -> bool:
 
 
 def log_end(job: Status) -> None:
-    if job.task is None or job.state is not State.COMPLETED:  # or one sweep would push all else out of the log
+    if job.task is None or job.state is not State.COMPLETED:  # one sweep's completed tasks would flood the log
         level = logging.WARNING if job.state is State.LOST else logging.INFO
         log.log(level, "job %s (%s) %s: %s", job.key, job.name, job.state.predicate, job.reason)

@@ -1,4 +1,4 @@
-"""The ledger: every job there has been, in SQLite. It is the truth that status.json copies."""
+"""The ledger: the SQLite database of every job that there has been. Each status.json is only a copy of its row."""
 
 import heapq
 import itertools
@@ -26,7 +26,7 @@ from spooler.model.sweep import Shape
 from spooler.model.target import Key
 
 _IS_LIVE = "state IN ('queued', 'held', 'running')"
-_BLOCK = 64 << 10  # of an each list
+_BLOCK = 64 << 10  # bytes in one stored block of an ``each`` list
 _TASK_BITS = 24
 _MAX_ID = 2 ** (63 - _TASK_BITS) - 1
 
@@ -55,7 +55,10 @@ def _span(job_id: int, start: int = 0) -> tuple[int, int]:
 
 
 class Ledger:
-    """Any call may raise ``Damaged``, after which nothing is committed, or an OSError for a fault that may pass."""
+    """Reads and writes the ledger's tables.
+
+    Any call may raise ``Damaged``, after which nothing is committed, or an OSError for a transient fault.
+    """
 
     def __init__(self, layout: Layout, on_damage: Callable[[], None] = lambda: None) -> None:
         self.file = LedgerFile(layout, MIGRATIONS, on_damage)
@@ -74,7 +77,7 @@ class Ledger:
 
     @contextmanager
     def _commit(self) -> Iterator[None]:
-        """On the disk when this returns; an OSError if not."""
+        """Runs the block as one transaction, which is on the disk afterwards. Raises an OSError if it is not."""
         self._changed = 0
         try:
             self._db.execute("BEGIN")
@@ -92,7 +95,10 @@ class Ledger:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """SQLite does not look inside a value, so damage there shows only when it is parsed."""
+        """Turns errors in the block into ``Damaged`` or an OSError.
+
+        SQLite does not look inside a value, so damage there shows only when the value is parsed.
+        """
         try:
             yield
         except sqlite3.Error as error:
@@ -124,7 +130,7 @@ class Ledger:
                 self.add_history([(status.key, entry)])
 
     def insert(self, status: Status, spec: JobSpec, rest: UntouchedTasks | None, is_synced: bool = False) -> None:
-        """Must be called within a commit."""
+        """Inserts the rows of a new job. Must be called within a commit."""
         sync_state = _UNSYNCED if not is_synced else _ENDED if status.state.is_final else _LIVE
         names = status.user, os.fsencode(status.name), os.fsencode(status.drop)
         row = status.id, sync_state, status.state, status.pack(), rest and json.dumps(rest), *names
@@ -147,27 +153,30 @@ class Ledger:
             self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (job_id, block, text))
 
     def insert_task(self, task: Status, is_synced: bool = False) -> None:
-        """Must be called within a commit."""
+        """Inserts or replaces a task's row. Must be called within a commit."""
         sync_state = _UNSYNCED if not is_synced else None if task.state.is_final else _LIVE
         row = _task_id(*task.key), sync_state, task.state, task.pack()
         self._db.execute("INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)", row)
 
     @contextmanager
     def filling(self) -> Iterator[None]:
-        """One commit for all that the job folders hold and for the origin, so a crash leaves the ledger empty."""
+        """The one commit in which a rebuild inserts all jobs and sets the origin. A crash leaves the ledger empty."""
         with self._commit():
             yield
         self._owners = None
 
     def set_origin(self, last_id: int) -> None:
-        """Within ``filling``. No id up to this one is given out, whether or not a job has it."""
+        """Marks the ledger as filled. Must be called within ``filling``.
+
+        No id up to ``last_id`` is given out afterwards, whether or not a job has it.
+        """
         self._db.execute("INSERT INTO origin VALUES (?)", (last_id,))
 
     def is_filled(self) -> bool:
         return bool(self._rows("SELECT 1 FROM origin"))
 
     def add_history(self, entries: Iterable[tuple[Key, HistoryEntry]]) -> None:
-        """Must be called within a commit."""
+        """Appends entries to the jobs' histories. Must be called within a commit."""
         for key, entry in entries:
             row: list[Any] = list(entry)
             row[_REASON] = entry.reason.encode(errors="surrogatepass")
@@ -253,7 +262,10 @@ class Ledger:
         return replace(JobSpec.from_json(fields, None), obstacle=GONE)
 
     def sweep_tasks(self, job_id: int, to_change: bool = True) -> SweepTasks | None:
-        """Only one that is to be changed needs to know which tasks have rows."""
+        """Loads a sweep's tasks, or returns None if the job is not a sweep or has been cleaned.
+
+        Without ``to_change`` it skips finding out which tasks have rows, which only a change needs to know.
+        """
         with self._reading():
             if not (rows := self._rows("SELECT rest FROM jobs WHERE id = ? AND rest IS NOT NULL", job_id)):
                 return None
@@ -270,7 +282,7 @@ class Ledger:
     def _read_block(self, job_id: int, block: int) -> list[str]:
         with self._reading():
             ((text,),) = self._rows("SELECT text FROM lines WHERE job = ? AND block = ?", job_id, block)
-            if b"\0" in text:  # no list has one
+            if b"\0" in text:  # a valid list has no NUL, so this is damage
                 raise ValueError
             return os.fsdecode(text).split("\n")
 
@@ -292,7 +304,7 @@ class Ledger:
         return [known.get(number) or sweep_tasks.untouched(sweep, number) for number in numbers]
 
     def tasks_in(self, job_id: int, states: Iterable[str], start: int, most: int) -> list[Status]:
-        """Only those that have a row."""
+        """A sweep's tasks that are in these states, from this number on. Untouched tasks are left out."""
         source = "tasks WHERE id BETWEEN ? AND ? AND state IN (SELECT value FROM json_each(?)) ORDER BY id LIMIT ?"
         return list(self._select(source, *_span(job_id, start), json.dumps(list(states)), most))
 
@@ -319,7 +331,7 @@ class Ledger:
         return self._by_sync_state("jobs", _ALL_ENDED, most=most, order="DESC")
 
     def page(self, after: int, most: int, *, live: bool, finished: bool) -> list[Status]:
-        """A long history is read in pages, between which the daemon sees to other things."""
+        """Up to ``most`` jobs with ids above ``after``. Reading in pages lets the daemon do other work in between."""
         conditions = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED
         return list(self._by_sync_state("jobs", conditions, after, most))
 
@@ -330,7 +342,10 @@ class Ledger:
     def _by_sync_state(
         self, table: str, conditions: Sequence[str], after: int = 0, most: int = -1, order: str = ""
     ) -> Iterator[Status]:
-        """Parsed many at a time, which takes a third off a restart under a long queue."""
+        """Yields the statuses of the rows that meet any of these conditions on the sync state, in order of id.
+
+        They are parsed many at a time, which takes a third off a restart under a long queue.
+        """
         parts = (
             f"SELECT id, status FROM {table} INDEXED BY {table}_by_shelf WHERE {s} AND id > ?1" for s in conditions
         )

@@ -1,4 +1,4 @@
-"""The ledger's file: opening and upgrading it, telling damage from a fault that may pass, and setting it aside."""
+"""Opens and upgrades the ledger's file, tells damage from transient faults, and sets a damaged file aside."""
 
 import contextlib
 import errno
@@ -22,24 +22,29 @@ log = logging.getLogger(__name__)
 
 _PAGE = 4096
 _LONGEST_PATH = 504
-_CHECKED_UP_TO = 16 << 20  # a larger one would delay the start; its damage is found by the first read that meets it
-_LOG_KEPT = 8 << 20  # of a write-ahead log that one large commit has stretched
+_CHECKED_UP_TO = 16 << 20  # checking a larger ledger would delay the start; a later read finds its damage
+_LOG_KEPT = 8 << 20  # the size to which the write-ahead log shrinks back after a large commit
 _ALWAYS_DAMAGE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT_INDEX, sqlite3.SQLITE_IOERR_SHORT_READ)
 
 
 class Damaged(SpoolError):
+    """The ledger is damaged, and nothing more can be committed until it has been rebuilt."""
+
     def __init__(self) -> None:
         super().__init__("the ledger is damaged, and is being rebuilt; try again in a moment")
 
 
 class LedgerFile:
-    """Once it is open, it is either sound as far as can be seen, or empty, with the damaged one set aside."""
+    """The connection to the ledger's file, and the checks for damage.
+
+    Once it is open, the ledger is either sound as far as can be seen, or empty, with the damaged one set aside.
+    """
 
     def __init__(self, layout: Layout, migrations: Sequence[str], on_damage: Callable[[], None]) -> None:
         """``on_damage`` is called if the ledger is found damaged later, while it is in use."""
         self._on_damage: Callable[[], None] = lambda: None
         self.is_damaged = False
-        self.connection = sqlite3.connect(":memory:")  # until the file has passed a first look
+        self.connection = sqlite3.connect(":memory:")  # a placeholder until the file has passed the first checks
         self._layout = layout
         self._migrations = migrations
         self._files = layout.ledger, layout.ledger_log
@@ -69,7 +74,7 @@ class LedgerFile:
         if size and size % _PAGE and not log_size:
             raise self.mark_damaged("it is cut short")
         if log_size is None and self.marker.state.has_log and self.is_after_power_cut:
-            raise self.mark_damaged("its log is missing")  # the tally may have lost its last note too
+            raise self.mark_damaged("its log is missing")  # the marker may have lost its last write too
         # Closing any descriptor of the file would drop SQLite's locks, so this comes first.
         os.close(os.open(self._layout.ledger, os.O_RDWR | os.O_CREAT, 0o600))
         self.connection.close()
@@ -84,7 +89,7 @@ class LedgerFile:
         durable.sync(self._layout.state)
 
     def _explain_refusal(self) -> None:
-        """SQLite does not say why it cannot open a file."""
+        """Raises an error that names the cause, if one is found. SQLite does not say why it cannot open a file."""
         if len(os.fsencode(self._layout.ledger)) > _LONGEST_PATH:
             raise SpoolError(
                 f"the ledger's path is over SQLite's {_LONGEST_PATH} bytes; move the spool to a shorter path"
@@ -102,7 +107,7 @@ class LedgerFile:
         query = "SELECT 1 FROM jobs WHERE id = ? AND changes >= ?"
         if job_id and not (found and execute(query, (job_id, changes)).fetchone()):
             raise self.mark_damaged("its last changes are missing")
-        if found:  # so that the first reads, whatever the ledger's size, come while it can still be set aside here
+        if found:  # make the daemon's first reads now, whatever the ledger's size, while damage can still be set aside
             execute("SELECT max(id), (SELECT last_id FROM origin) FROM jobs").fetchall()
         execute(f"PRAGMA page_size = {_PAGE}")
         execute("PRAGMA journal_mode = WAL")
@@ -116,7 +121,7 @@ class LedgerFile:
         return bool(self.connection.execute(f"PRAGMA {check}(1)").fetchone() == ("ok",))
 
     def fault_for(self, error: sqlite3.Error, verb: str) -> Exception:
-        """What to raise in its place: ``Damaged``, or an OSError."""
+        """Returns what to raise in place of an SQLite error: ``Damaged``, or an OSError."""
         code = getattr(error, "sqlite_errorcode", None)
         if self.is_damaged or code in _ALWAYS_DAMAGE or str(error).startswith(("Could not decode", "no such table")):
             return self.mark_damaged(str(error))
@@ -132,7 +137,11 @@ class LedgerFile:
         )
 
     def _is_truly_malformed(self) -> bool:
-        """SQLite says the same when the disk fails a read. Then a second look passes, or a plain read fails too."""
+        """Whether the file is corrupt, and not just unreadable for the moment.
+
+        SQLite reports corruption also when the disk fails a read. Then a second check passes, or a plain read fails
+        too.
+        """
         with contextlib.suppress(sqlite3.Error):
             if self._passes("integrity_check"):
                 return False
@@ -146,13 +155,17 @@ class LedgerFile:
         return True
 
     def mark_damaged(self, cause: str) -> Damaged:
-        """From here on nothing is committed, and whichever daemon opens the ledger next sets it aside."""
+        """Marks the ledger as damaged, and returns the error to raise.
+
+        From here on nothing is committed, and whichever daemon opens the ledger next sets it aside.
+        """
         if not self.is_damaged:
             self.is_damaged = True
             if not self.marker.state.is_condemned:
-                cause = re.sub(r"[^\w .,:()-]", "", cause.partition(" with text")[0], flags=re.ASCII)[:200]  # no row
+                # SQLite's message may quote a row, which must not reach the log.
+                cause = re.sub(r"[^\w .,:()-]", "", cause.partition(" with text")[0], flags=re.ASCII)[:200]
                 log.error("the ledger %s is damaged: %s", self._layout.ledger, cause)
-                with contextlib.suppress(OSError), acting_as(None):  # setting it aside insists
+                with contextlib.suppress(OSError), acting_as(None):  # _set_aside writes it again, and raises
                     self.marker.write(damage=cause, aside=self._free_name(), is_condemned=True)
             self._on_damage()
         return Damaged()
@@ -163,7 +176,10 @@ class LedgerFile:
         return next(name for name in names if not os.path.lexists(self._layout.damaged / name))
 
     def check_files(self) -> None:
-        """SQLite goes on writing to a file that has been deleted or cut short under it."""
+        """Marks the ledger as damaged if one of its files was deleted, replaced or cut short.
+
+        SQLite itself would go on writing to such a file.
+        """
         for path in self._files:
             before = self._seen.get(path)
             try:
@@ -176,13 +192,13 @@ class LedgerFile:
                 self.mark_damaged(f"{path.name} was cut short")
 
     def mark_serving(self) -> None:
-        """Whatever the last daemon left undone, or damaged, has been made good."""
+        """Writes to the commit marker that recovery is complete, and that a daemon of this boot has the ledger open."""
         with contextlib.suppress(OSError):  # a disk that is too full even for this is no reason not to serve
             self.marker.write(format=len(self._migrations), boot=boot_id(), has_log=True, damage=None, aside=None)
 
     @property
     def is_after_power_cut(self) -> bool:
-        """Or any other end of the machine's that the last daemon did not get to stop for."""
+        """Whether the machine went down, by a power cut or otherwise, while the last daemon had the ledger open."""
         return self.marker.state.boot not in (None, boot_id())
 
     def close(self) -> None:
@@ -190,12 +206,15 @@ class LedgerFile:
             if self.is_damaged:
                 self._set_aside()
                 return
-            with contextlib.suppress(OSError):  # an earlier boot stays noted until a daemon has recovered from it
+            with contextlib.suppress(OSError):  # an earlier boot's id stays until a daemon has recovered from it
                 self.marker.write(has_log=False, boot=self.marker.state.boot if self.is_after_power_cut else None)
             self.connection.close()
 
     def _set_aside(self) -> None:
-        """Can be done again. It is closed only once it has moved, or SQLite would copy its log into it."""
+        """Moves the damaged ledger's files to a folder of their own. It is safe to repeat after a crash.
+
+        The connection is closed only after the move, or SQLite would copy the write-ahead log into the database.
+        """
         self.marker.write()
         aside = self._layout.damaged / (self.marker.state.aside or self._free_name())
         for path in filter(os.path.lexists, self._files):

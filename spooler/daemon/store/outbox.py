@@ -38,6 +38,8 @@ def _as_owner(method: Callable[Concatenate["Outbox", _P], _T]) -> Callable[Conca
 
 
 class Outbox:
+    """One user's outbox. Every method that touches it takes on that user's rights."""
+
     def __init__(self, boxes: Boxes, account: Account) -> None:
         self.boxes = boxes
         self.account = account
@@ -51,7 +53,7 @@ class Outbox:
 
     @_as_owner
     def write_status(self, status: Status) -> None:
-        """Not synced, since the ledger has it. See ``sync_status``."""
+        """Writes a job's status.json. It is not synced, since the ledger has the status; see ``sync_status``."""
         folder = self.folder(status)
         try:
             make_writable(folder.where)
@@ -62,13 +64,13 @@ class Outbox:
                 return
             self.make_task_folder(status)
         if not status.started and status.attempt > 1:
-            with contextlib.suppress(OSError):  # the next start insists
+            with contextlib.suppress(OSError):  # this is tried again at the next start, which needs it to succeed
                 self.put_away_last_attempt(status)
         durable.replace(folder.at(JobFolder.status), _encode(status), synced=False)
 
     @_as_owner
     def make_task_folder(self, task: Status) -> None:
-        """Only within a sweep's folder that is still there."""
+        """Makes a task's folder, but only if its sweep's folder is still there."""
         folder = self.folder(task)
         try:
             os.mkdir(folder.where)
@@ -88,7 +90,7 @@ class Outbox:
 
     @_as_owner
     def keep_status(self, ended: Status) -> None:
-        """Of an attempt that another is about to follow."""
+        """Saves the final status of an attempt in that attempt's own folder, before the job is retried."""
         earlier = self.folder(ended).attempt(ended.attempt)
         try:
             if ended.started and self.folder(ended).path.is_dir():
@@ -99,7 +101,10 @@ class Outbox:
 
     @_as_owner
     def put_away_last_attempt(self, status: Status) -> None:
-        """Only for a job whose present attempt has not begun. Can be done again."""
+        """Moves the previous attempt's logs and result into that attempt's own folder. It is safe to repeat.
+
+        Call it only for a job whose present attempt has not begun.
+        """
         folder = self.folder(status)
         earlier = folder.attempt(status.attempt - 1).path
         logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in log_rotation.files(str(path)))
@@ -117,7 +122,10 @@ class Outbox:
 
     @_as_owner
     def discard(self, status: Status) -> None:
-        """Its link goes too, and does not fall back on an older job, whose result would pass for this one's."""
+        """Moves a job's folder to the trash, and removes its link.
+
+        The link does not fall back on an older job, whose result could be mistaken for this one's.
+        """
         if self.is_linked(status):
             os.unlink(self.boxes.link(status.name))
         folder = self.folder(status).path
@@ -165,7 +173,7 @@ class Outbox:
 
 
 def make_writable(folder: Path | str) -> None:
-    """For a copy of a read-only folder, or one that its job made so."""
+    """Gives the owner full access to a folder. A copied folder may be read-only, or its job may have made it so."""
     found = os.lstat(folder)
     if stat.S_ISDIR(found.st_mode) and found.st_mode & stat.S_IRWXU != stat.S_IRWXU:
         os.chmod(folder, stat.S_IMODE(found.st_mode) | stat.S_IRWXU)

@@ -1,6 +1,6 @@
-"""The few things about the spool itself that outlast a daemon: the pause, the users' use, the GPUs that were seen.
+"""Stores the spool's own state, which outlasts a daemon: the pause, the users' use, and the GPUs that were seen.
 
-No job's folder tells of them, so they are kept in files of their own, where the ledger's loss leaves them alone.
+A rebuild could not learn these from the job folders, so each is kept in a file of its own outside the ledger.
 """
 
 import json

@@ -42,7 +42,7 @@ class UntouchedTasks(NamedTuple):
     code: str = ReasonCode.QUEUE
     reason: str = IN_LINE
     first: int = 0
-    """No task below this number is among them."""
+    """No task below this number is untouched."""
 
 
 class SweepTasks:
