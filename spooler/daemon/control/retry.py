@@ -101,7 +101,7 @@ class Retry:
             is_along = other.key in together or Key(other.id) in together
             if not is_along and other.state.is_final and other.state is not State.COMPLETED:
                 way_out = "retry that one" if self._has_folder(other) else "submit them anew"
-                return f"{label(job)} follows job {other.key}, which {other.state.predicate}; {way_out}"
+                return f"{label(job)} depends on job {other.key}, which {other.state.predicate}; {way_out}"
         return None
 
     def _queue(self, jobs: Iterable[tuple[Status, Request]]) -> None:

@@ -248,7 +248,7 @@ class Pickup:
         if seen.synced and not dependency:
             arrival.reason = ""
             return True
-        missing = f"it follows {dependency}, which is not accepted yet" if dependency else seen.missing
+        missing = f"it depends on {dependency}, which is not accepted yet" if dependency else seen.missing
         still_for = now - arrival.still_since
         if missing and still_for >= max(settings.abandon_after, settings.settle):
             arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {missing}"

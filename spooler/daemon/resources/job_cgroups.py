@@ -131,7 +131,7 @@ class JobCgroups:
         except OSError as error:
             if self._isolates_users:  # there, others rely on this job's limits
                 raise
-            log.warning("job %s gets no cgroup, so its limits are only watched: %s", status.key, explain(error))
+            log.warning("job %s gets no cgroup, so its limits are only polled: %s", status.key, explain(error))
             record.append(cgroup=None)
             return None
 

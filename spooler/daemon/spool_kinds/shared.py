@@ -145,7 +145,7 @@ class _Accounts(Users):
             try:
                 self._make_boxes(account)
             except OSError as error:
-                barred = f"cannot make the boxes of {name}: {explain(error)}"
+                barred = f"cannot make the inbox and outbox of {name}: {explain(error)}"
         if not (user := self._users.get(name)):
             user = self._users[name] = self._add(Outbox(self._layout.boxes_of(name), account))
         elif user.account != account:  # its groups have changed

@@ -46,7 +46,9 @@ def test_job_waits_for_all_its_dependencies(spool, gate):
 def test_after_binds_at_acceptance_and_to_a_drop_that_is_still_arriving(spool):
     spool.run("data", {"job.toml": 'command = "true"'})
     write(spool.inbox / "data", {})
-    spool.when(spool.drop("fit.sh", "#SPOOL --after data\ntrue"), reason="it follows data, which is not accepted yet")
+    spool.when(
+        spool.drop("fit.sh", "#SPOOL --after data\ntrue"), reason="it depends on data, which is not accepted yet"
+    )
     write(spool.inbox / "data/job.toml", 'command = "true"')
     assert spool.final("fit.sh")["after"] == [2]
 
@@ -65,7 +67,7 @@ def test_one_retry_mends_a_chain_and_keeps_the_first_attempt(spool):
     spool.drop("b.sh", "#SPOOL --after a.sh\ntrue")
     spool.final(spool.drop("c.sh", "#SPOOL --after b.sh\ntrue"))
     assert states(spool) == ["failed", "cancelled", "cancelled"]
-    assert "job 2 follows job 1, which failed; retry that one" in spool.ctl("retry", 2, code=1).stderr
+    assert "job 2 depends on job 1, which failed; retry that one" in spool.ctl("retry", 2, code=1).stderr
     (spool.outbox / "mended").touch()
     assert len(spool.ctl("retry", "a.sh").stdout.splitlines()) == 3
     spool.final(3)
