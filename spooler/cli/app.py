@@ -18,12 +18,12 @@ from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
 
 COMMAND_GROUPS = {
-    "Run jobs": ("submit", "workflow"),
-    "Look at jobs": ("status", "logs", "result", "wait", "top", "plot"),
-    "Change jobs": ("kill", "hold", "release", "retry", "clean"),
-    "Run the spool": ("start", "stop", "pause", "resume", "doctor", "daemon", "install"),
+    "Run jobs": ("app", "workflow"),
+    "Look at jobs": ("inspection",),
+    "Change jobs": ("actions",),
+    "Run the spool": ("admin",),
 }
-"""Every command, under its heading and in its order in ``spoolctl --help``. Add a new command here too."""
+"""The headings of ``spoolctl --help``, each with the modules whose commands stand under it."""
 
 _EXAMPLES = """\
 spoolctl submit --name train --mem 1G --time 2h -- python train.py
@@ -68,12 +68,16 @@ class _Spoolctl(TyperGroup):
     """
 
     def list_commands(self, ctx: Any) -> list[str]:
-        return [name for names in COMMAND_GROUPS.values() for name in names]
+        return [name for modules in COMMAND_GROUPS.values() for name in self._defined_in(modules)]
+
+    def _defined_in(self, modules: Sequence[str]) -> list[str]:
+        return [name for name, each in self.commands.items() if each.callback.__module__.rpartition(".")[2] in modules]
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         """Shows the whole first paragraph of each command's help, where typer would cut it to one line."""
         width = max(map(len, self.commands))
-        for heading, names in COMMAND_GROUPS.items():
+        for heading, modules in COMMAND_GROUPS.items():
+            names = self._defined_in(modules)
             rows = [(name.ljust(width), (self.commands[name].help or "").partition("\n\n")[0]) for name in names]
             with formatter.section(heading):
                 formatter.write_dl(rows)

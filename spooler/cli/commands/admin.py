@@ -1,4 +1,4 @@
-"""The commands that run the spool as a whole: daemon, start, stop, pause, resume, doctor and install."""
+"""The commands that run the spool as a whole: start, stop, pause, resume, doctor, daemon and install."""
 
 import os
 import sys
@@ -14,12 +14,6 @@ from spooler.client.admin import install as installation
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.text import printable
-
-
-@command("spoolctl --spool ~/my-spool daemon")
-def daemon(context: typer.Context) -> None:
-    """Run the daemon in the foreground."""
-    daemon_control.become_daemon(client_of(context).layout)
 
 
 @command("spoolctl start")
@@ -67,6 +61,12 @@ def resume(context: typer.Context) -> None:
 def doctor(context: typer.Context) -> None:
     """Say which limits are enforced here, and how to enforce more."""
     print(plain.columns(daemon_control.diagnose(client_of(context).layout, warn)))
+
+
+@command("spoolctl --spool ~/my-spool daemon")
+def daemon(context: typer.Context) -> None:
+    """Run the daemon in the foreground."""
+    daemon_control.become_daemon(client_of(context).layout)
 
 
 @command(
