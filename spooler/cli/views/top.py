@@ -59,7 +59,8 @@ def _read_view(client: SpoolClient, cpu_percent: float) -> _View:
             jobs += client.some_tasks(job, [State.RUNNING], _TASKS_OF_A_SWEEP)
     try:
         load = client.send(api.Load())
-        notices = [line for line in client.notices() if not line.startswith("GPU ")]  # shown by the GPU's gauge
+        by_gauges = {card.note for card in load.cards}
+        notices = [line for line in client.notices() if line not in by_gauges]
     except SpoolError:
         load, notices = None, ["the daemon is not running; going by its files, which may be out of date"]
     return _View(Group(_gauges(load, cpu_percent), *(Text(printable(n), "yellow") for n in notices)), jobs[:_MOST_JOBS])
@@ -83,7 +84,7 @@ def _gauges(load: api.MachineLoad | None, cpu_percent: float) -> Table:
     for card in load.cards if load else ():
         size = card.used is not None and card.mem and f"{format_size(card.used)} of {format_size(card.mem)}"
         jobs = card.jobs and plain.listed("job", card.jobs)
-        state = (card.note or "").partition(" is ")[2] or jobs or "free"
+        state = (card.note or "").removeprefix(f"GPU {card.index} is ") or jobs or "free"
         busy = card.busy is not None and f"{card.busy}% busy"
         add(f"GPU {card.index}", card.used or 0, card.mem or 0, [busy, size, state, card.name])
     return table

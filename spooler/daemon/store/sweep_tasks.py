@@ -174,6 +174,7 @@ class SweepTasks:
             )
         if was_killed and counts[State.CANCELLED]:
             return State.CANCELLED, self.rest.code, self.rest.reason
-        how = ", ".join(f"{counts[state]} {state}" for state in State if counts[state] and state != State.COMPLETED)
+        others = [state for state in State if counts[state] and state != State.COMPLETED]
+        how = ", ".join(f"{counts[state]} {state.predicate.removeprefix('was ')}" for state in others)
         reason = f"{total - counts[State.COMPLETED]} of {plural(total, 'task')} did not complete: {how}"
         return State.FAILED if any(counts[state] for state in FAILURES) else State.CANCELLED, ReasonCode.TASKS, reason
