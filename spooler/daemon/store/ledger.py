@@ -63,7 +63,7 @@ class Ledger:
     def __init__(self, layout: Layout, on_damage: Callable[[], None] = lambda: None) -> None:
         self.file = LedgerFile(layout, MIGRATIONS, on_damage)
         self.environments = Environments(layout.environments)
-        self.spec = lru_cache(maxsize=16)(self._read_spec)
+        self._spec = lru_cache(maxsize=16)(self._read_spec)
         self._shape = lru_cache(maxsize=32)(self._read_shape)
         self._block = lru_cache(maxsize=32)(self._read_block)
         self._environment = lru_cache(maxsize=16)(self.environments.read)
@@ -247,6 +247,13 @@ class Ledger:
     def last_id(self) -> int:
         return max(last or 0 for (last,) in self._rows("SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"))
 
+    def spec(self, job_id: int) -> JobSpec:
+        spec = self._spec(job_id)
+        if spec.obstacle:  # a later submit may bring the environment back
+            self._spec.cache_clear()
+            self._environment.cache_clear()
+        return spec
+
     def _read_spec(self, job_id: int) -> JobSpec:
         rows = self._rows("SELECT environment, plan FROM plans WHERE job = ?", job_id)
         if not rows and self.is_cleaned(job_id):
@@ -258,7 +265,6 @@ class Ledger:
             return JobSpec.from_json(fields, None)
         if environment := self._environment(*name.split("/")):
             return JobSpec.from_json(fields, environment)
-        self._environment.cache_clear()  # a later submit may bring it back
         return replace(JobSpec.from_json(fields, None), obstacle=GONE)
 
     def sweep_tasks(self, job_id: int, to_change: bool = True) -> SweepTasks | None:
