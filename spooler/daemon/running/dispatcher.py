@@ -1,6 +1,7 @@
 """The daemon's main loop: it asks the scheduler, starts what that chose, and commits every change."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import os
@@ -232,7 +233,9 @@ class Dispatcher:
     def _automatic_retry(self, ended: Status) -> list[Change]:
         """Saves the status of an attempt that failed, and returns the changes that queue the next."""
         self._context.users[ended.user].outbox.keep_status(ended)
-        failures = (self._store.ledger.spec(ended.id).options.retries or 0) - ended.retries_left
+        failures = 0
+        with contextlib.suppress(OSError):  # a failed read only shortens the back-off
+            failures = (self._store.ledger.spec(ended.id).options.retries or 0) - ended.retries_left
         pause = min(self._resources.settings.retry_backoff * 2 ** min(failures, 20), MAX_BACKOFF)
         how = f"attempt {ended.attempt} {ended.state.predicate} ({ended.reason})"
         fields = {"retries_left": ended.retries_left - 1, "retry_at": timestamp(time.time() + pause)}
