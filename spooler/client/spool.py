@@ -11,6 +11,7 @@ import math
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Set, ValuesView
 from concurrent import futures
 from functools import partial
@@ -149,6 +150,7 @@ class Spool(futures.Executor):
             raise ValueError(f"{empty[0]} has no values, so there is nothing to run")
         if signature := _signature(self._checked(fn)):
             signature.bind(*args, **kwargs)  # one error now, and not one in each task
+        _warn_of_data_as_axis(args, kwargs, axes)
         same = {name: value for name, value in kwargs.items() if name not in axes}
         sweep = self._call(self._options, Call(fn, args, same, axes, is_grid=True))
         assert isinstance(sweep, Sweep)
@@ -304,6 +306,28 @@ def _is_axis(value: object) -> bool:
     """Returns whether a sweep goes through this value's items. A table or a matrix counts as a single value."""
     is_listing = isinstance(value, Sequence | Set | KeysView | ValuesView | Iterator)
     return (is_listing and not isinstance(value, str | bytes | bytearray)) or getattr(value, "ndim", None) == 1
+
+
+def _warn_of_data_as_axis(args: Sequence[Any], kwargs: dict[str, Any], axes: dict[str, Sequence[Any]]) -> None:
+    """Warns of an axis that looks like one column of a data set, such as the labels beside a matrix of samples."""
+    given = {f"argument {number}": value for number, value in enumerate(args, 1)} | kwargs
+    for name, values in axes.items():
+        is_array = hasattr(kwargs[name], "ndim")
+        for other, value in given.items() if len(values) > 1 and (is_array or type(kwargs[name]) is list) else ():
+            if other != name and _rows_in(value) == len(values) and (is_array or getattr(value, "ndim", 0) > 1):
+                warnings.warn(
+                    f"sweep() makes a call for each of the {len(values)} values of {name}, and {other} has as many; "
+                    f"write {name}=[{name}] to pass it whole, or {name}=iter({name}) if you mean to sweep over it",
+                    stacklevel=3,
+                )
+                break
+
+
+def _rows_in(value: object) -> int | None:
+    """Returns the length of an array, a table or a list. A sparse matrix has a shape, but refuses ``len``."""
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        return shape[0] if shape else None
+    return len(value) if isinstance(value, list | tuple) else None
 
 
 def _listed(values: Iterable[Any]) -> Sequence[Any]:

@@ -17,6 +17,7 @@ STORE = ".store"
 """The folder in an inbox that keeps files by their digest, for clients to link into their drops."""
 
 _INTAKE = ".intake"
+_ADDRESS = r"[A-Za-z][\w+.-]*://|[\w.-]+@[\w.-]+:|[\w.-]+:[/~]"  # a URL, or a path on a host as scp writes it
 _IGNORED_NAMES = (
     r"(?is)\..*|#.*#|.*~|.*\.(sw[a-p]|bak|orig|save|te?mp|part|partial|filepart|crdownload|opdownload|download|aria2)"
     r"|.*___jb_(tmp|old)___"
@@ -205,6 +206,10 @@ def personal_spool() -> Path:
 
 def find_spool(given: str | None) -> Layout:
     chosen = given or os.environ.get("SPOOL_DIR") or (SYSTEM_SPOOL if SYSTEM_SPOOL.exists() else personal_spool())
+    if ":" in str(chosen) and re.match(_ADDRESS, str(chosen)) and not os.path.isdir(chosen):
+        raise SpoolError(
+            f"{chosen} looks like an address, but a spool is a folder on this machine; log in there to use it"
+        )
     return Layout(Path(os.path.realpath(os.path.expanduser(chosen))))
 
 

@@ -12,6 +12,7 @@ from concurrent import futures
 from unittest.mock import ANY
 
 import cloudpickle
+import numpy
 import pytest
 
 import spooler
@@ -321,3 +322,27 @@ def test_drops_left_while_the_daemon_was_down_do_not_unsettle_each_other(idle):
     until(lambda: shared.chmod(0o400) or shared.stat().st_ctime_ns != changed)
     (idle.inbox / tickets[0] / shared.name).unlink()
     assert signature() == before
+
+
+def test_sweep_over_what_looks_like_labels_is_kept_and_warned_of(executor, recwarn):
+    def size(C, X, y):
+        return numpy.size(y)
+
+    X, y = numpy.zeros((3, 5)), numpy.array([0, 1, 1])
+    for labels in (y, list(y)):
+        with pytest.warns(UserWarning, match=r"each of the 3 values of y, and X has as many; write y=\[y\]") as caught:
+            sweep = executor.sweep(size, C=[0.1], X=X, y=labels)
+        assert (caught[0].filename, [value for _, value in sweep.result()]) == (__file__, [1, 1, 1])
+    assert [value for _, value in executor.sweep(size, C=[0.1], X=X, y=[y]).result()] == [3]
+    assert len(executor.sweep(size, C=numpy.array([0.1, 1]), X=X, y=iter(y)).result()) == 6
+    assert len(executor.sweep(size, C=[1, 2], X=[1, 2], y=0).result()) == 4
+    assert not recwarn.list
+
+
+@pytest.mark.parametrize("address", ["ssh://lab/spool", "tcp://127.0.0.1:8786", "ann@lab:spool", "lab:/var/spool"])
+def test_address_is_refused_and_not_taken_for_a_folder(idle, address, monkeypatch):
+    monkeypatch.chdir(idle.home)
+    with pytest.raises(spooler.SpoolError, match="a spool is a folder on this machine"):
+        spooler.Spool(address)
+    assert "looks like an address" in idle.ctl("--spool", address, "submit", "true", code=1, cwd=idle.home).stderr
+    assert not list(idle.home.iterdir())
