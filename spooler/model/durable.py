@@ -44,16 +44,16 @@ def create(path: Path | str, data: bytes, mode: int = 0o666, *, synced: bool = T
         sync(path)
 
 
-def replace(path: Path | str, data: bytes, *, synced: bool = True) -> None:
+def replace(path: Path | str, data: bytes, mode: int = 0o666, *, synced: bool = True) -> None:
     """Writes a file atomically: readers see the old content or the new, never a part."""
     folder, slash, name = str(path).rpartition("/")
     temporary = f"{folder}{slash}.{name}.new"
     try:
         try:
-            create(temporary, data, synced=synced)
+            create(temporary, data, mode, synced=synced)
         except FileExistsError:
             os.unlink(temporary)
-            create(temporary, data, synced=synced)
+            create(temporary, data, mode, synced=synced)
         rename(temporary, path)
     except OSError:
         with contextlib.suppress(OSError):

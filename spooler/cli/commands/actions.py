@@ -70,15 +70,21 @@ def retry(
     ] = False,
     mem: Annotated[str | None, typer.Option(metavar="SIZE", help="A new memory limit.")] = None,
     time: Annotated[str | None, typer.Option(metavar="TIME", help="A new time limit.")] = None,
+    current_sources: Annotated[
+        bool, typer.Option("--current-sources", help="Run your code as it is now, not as it was submitted.")
+    ] = False,
 ) -> None:
     """Run ended jobs again.
 
     Dependent jobs that were cancelled because of them are queued again too. The earlier attempts' logs are kept.
     """
+    from spooler.client.retry import Retrier  # it loads what reads snapshots, which no other command needs
+
     if not jobs and not failed:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
-    answer = client_of(context).send(api.Retry(jobs=jobs or [], failed=failed, limits=limits.spelled()))
+    request = api.Retry(jobs=jobs or [], failed=failed, limits=limits.spelled())
+    answer = Retrier(client_of(context)).retry(request, current_sources)
     for job in answer.jobs:
         how = plain.progress(job) if job.tasks else f"as attempt {job.attempt}"
         queued = f"{plain.label(job)} is queued again, {how}, with {job.request}"

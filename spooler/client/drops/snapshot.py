@@ -62,10 +62,22 @@ class Project:
             named = {name: file for name, file in loaded.items() if not _is_found(name, file, roots, loaded)}
             cells = {name: "".join(linecache.getlines(name)) for name in sorted(origins) if cap and name not in texts}
             texts |= {name: text.encode(errors="replace") for name, text in cells.items() if text}
-            content = before, after, texts, named, sorted(texts.keys() & origins)
+            content = sources.Snapshot(sys.executable, before, after, texts, named, sorted(texts.keys() & origins))
             if not self._last or self._last[0] != content:
-                self._last = content, SharedFile.of(sources.encode(*content))
+                self._last = content, SharedFile.of(sources.encode(content))
             return self._last[1]
+
+    def retake(self, saved: sources.Snapshot) -> bytes:
+        """Returns an earlier snapshot, perhaps another process's, with its modules as they are now and any new ones.
+
+        A file that is gone keeps its text, and so does a script whose functions were pickled whole.
+        """
+        roots = [entry for entry in (*saved.before, *saved.after) if not sources.is_installed(entry)]
+        folders = {part for path in saved.texts for part in os.path.dirname(path).split("/")}
+        cap = max(DEFAULT_CAP, 2 * sum(map(len, saved.texts.values())))
+        texts, _ = self._texts(roots, dict(saved.named), folders, cap)
+        texts = {**saved.texts, **texts, **{path: saved.texts[path] for path in saved.shown}}
+        return sources.encode(saved._replace(texts=texts))
 
     def _loaded(self, roots: list[str]) -> dict[str, str]:
         """Returns the file of each of the project's modules that has been imported, by the module's name."""

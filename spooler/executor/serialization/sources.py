@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import io
 import json
 import linecache
 import os
@@ -17,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
-from typing import BinaryIO, Callable, TypeVar
+from typing import BinaryIO, Callable, NamedTuple, TypeVar
 
 from ..paths import SPOOLER_FOLDER
 
@@ -27,26 +28,34 @@ SOURCES = ".sources"
 _T = TypeVar("_T")
 
 
-def encode(
-    before: Sequence[str],
-    after: Sequence[str],
-    texts: Mapping[str, bytes],
-    named: Mapping[str, str],
-    shown: Sequence[str],
-) -> bytes:
-    """Returns the content of a ``.sources`` file.
+class Snapshot(NamedTuple):
+    """The content of a ``.sources`` file."""
 
-    ``before`` and ``after`` are the entries on either side of the standard import path. ``named`` gives the files of
-    modules that are not on that path. ``shown`` lists the scripts and notebook cells that the pickled code came from,
-    for tracebacks to quote.
-    """
+    python: str
+    before: Sequence[str]
+    """The entries before the standard import path."""
+    after: Sequence[str]
+    texts: Mapping[str, bytes]
+    named: Mapping[str, str]
+    """The files of modules that are not on the import path."""
+    shown: Sequence[str]
+    """The scripts and notebook cells that the pickled code came from, for tracebacks to quote."""
+
+
+def encode(snapshot: Snapshot) -> bytes:
     files, offset = {}, 0
-    for path, text in texts.items():
+    for path, text in snapshot.texts.items():
         files[path] = offset, len(text)
         offset += len(text)
-    header = {"format": FORMAT, "python": sys.executable, "before": before, "after": after, "shown": shown}
-    lines = (json.dumps(line).encode() + b"\n" for line in (header, {"files": files, "named": named}))
-    return b"".join([*lines, *texts.values()])
+    header = {"format": FORMAT, **{key: getattr(snapshot, key) for key in ("python", "before", "after", "shown")}}
+    lines = (json.dumps(line).encode() + b"\n" for line in (header, {"files": files, "named": snapshot.named}))
+    return b"".join([*lines, *snapshot.texts.values()])
+
+
+def decode(data: bytes) -> Snapshot:
+    index = _Index(file := io.BytesIO(data))
+    texts = {path: index.text(file, path) for path in index.files}
+    return Snapshot(index.python, index.before, index.after, texts, index.named, list(index.shown))
 
 
 def is_installed(path: str) -> bool:
