@@ -1,6 +1,7 @@
 """Fills placeholders such as ``{lr}`` and ``{}`` into a task's command.
 
 A value is never put into text that a shell will read. Such text gets a reference to the variable that holds the value.
+Braces after a ``$`` are never a placeholder: ``${lr}`` belongs to a shell, or to a program such as Hydra.
 """
 
 import os
@@ -13,14 +14,14 @@ from functools import lru_cache
 from spooler.model.errors import SpoolError
 from spooler.model.sweep import EACH, variable_of
 
-_PLACEHOLDER = re.compile(r"\{([\w-]*)\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([\w-]*)\}")
 _SHELLS = re.compile(r"(r?ba|da|z|mk|k|a|ya)?sh")
 _OTHER_SHELLS = ("csh", "tcsh", "fish")
 _WRAPPERS = ("flock", "su", "runuser", "sg", "script")  # they hand what follows -c to a shell
 _TOKEN = re.compile(
     r"""(?P<here><<-?[ \t]*(?P<quoted>['"\\]?)(?P<end>\w+)['"]?)|<<<|\$\{|\$\(|\$'|\{[\w-]*\}|\\.|.""", re.DOTALL
 )
-_IN_DOCUMENT = re.compile(r"(?<![$\\])" + _PLACEHOLDER.pattern)
+_IN_DOCUMENT = re.compile(r"(?<!\\)" + _PLACEHOLDER.pattern)
 _REST_OF_LINE = re.compile(".*")
 _LITERAL_DOCUMENT = "<<"
 
@@ -37,6 +38,11 @@ def _input_name(placeholder: str, names: Collection[str]) -> str | None:
 
 def fill(text: str, values: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda match: values.get(_input_name(match[0], values) or "", match[0]), text)
+
+
+def before_placeholder(text: str, names: Collection[str]) -> str:
+    """Returns the start of the text that is the same for every task, which is all of it if it has no placeholder."""
+    return next((text[: match.start()] for match in _PLACEHOLDER.finditer(text) if _input_name(match[0], names)), text)
 
 
 def fill_command(words: Sequence[str], values: Mapping[str, str]) -> list[str]:
@@ -136,7 +142,7 @@ def _shell_placeholders(line: str) -> Iterator[tuple[re.Match[str], str]]:
         elif token["here"]:
             documents.append(token)
         position += len(text)
-        if _PLACEHOLDER.fullmatch(text):
+        if _PLACEHOLDER.fullmatch(line, token.start(), position):  # in the line, since a quoted $ may come before it
             yield token, inside if "'" in inside else ""
         while text == "\n" and documents and inside in ("", "(", "`"):
             here = documents.popleft()

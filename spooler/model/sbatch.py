@@ -217,4 +217,6 @@ def _file_name(pattern: str, job_name: str, is_sweep: bool, notes: list[str]) ->
         raise SpoolError(f"--output {quote(pattern)} is longer than a path may be")
     if padded := re.search(r"%[0-9]+[AajJ]", pattern):
         notes.append(f"#SBATCH --output: {padded[0][:80]} is not padded with zeros here")
+    if after_dollar := re.search(r"\$%[0-9]{0,9}[AajJ]", pattern):
+        notes.append(f"#SBATCH --output: {after_dollar[0]} is not filled in here; take out the $")
     return re.sub(r"%[0-9]*(.)", lambda match: fields.get(match[1], match[0]), pattern)

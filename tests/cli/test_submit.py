@@ -167,3 +167,12 @@ def test_resolved_request_is_shown_at_a_terminal_only(idle):
     command = [SPOOLCTL, "submit", "--gpus", "2", "--mem", "1g", "--time", "90m", "--", "true"]
     assert subprocess.check_output(command, env=spool.env, stderr=inner) == b"2\n"
     assert os.read(terminal, 1000) == b"spoolctl: job 2 asks for 8 CPUs, 1G of memory, 2 GPUs, up to 1h30m\r\n"
+
+
+def test_sweep_leaves_dollar_and_braces_alone_in_arguments_env_and_output(spool):
+    flags = ["--param", "lr=0.1", "--param", "seed=1", "--each", "-", "--env", "A=${seed}{lr}"]
+    report = ["sh", "-c", 'echo "$A" "$@"', "sh", "{lr}", "${lr}${id}${task}${dir}", "${}"]
+    done = spool.ctl("submit", *flags, "--output", "${lr}-{lr}.log", "--", *report, input="line\n")
+    assert done.stderr == "spoolctl: {seed} is not in the command; a task has it as $SPOOL_PARAM_seed\n"
+    spool.ctl("wait", 1)
+    assert (spool.scratch / "${lr}-0.1.log").read_text() == "${seed}0.1 0.1 ${lr}${id}${task}${dir} ${} line\n"

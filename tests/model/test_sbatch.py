@@ -97,6 +97,7 @@ def test_flags_mean_what_they_mean_to_slurm(read, flags):
         ("-o a.out -e a.err", ["stderr goes to the --output file"]),
         ("-o /dev/null -e a.err", ["stderr goes to stderr.log"]),
         ("-a 1-2 -o %3a.out", ["%3a is not padded"]),
+        ("-o run$%j.out", ["$%j is not filled in"]),
         ("settings that don't count", ["line 2 has no effect"]),
     ],
 )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from spooler.model.errors import SpoolError
 from spooler.model.flags import parse_flags
 from spooler.model.options import parse_options
-from spooler.model.placeholders import fill_command
+from spooler.model.placeholders import before_placeholder, fill, fill_command, uses
 from spooler.model.sweep import Shape, lines_in, parse_array
 
 NASTY = """a  b'c"d $(echo run) `echo run` * \\ ; & {x}\nend"""
@@ -93,3 +93,26 @@ def test_value_stays_one_word_and_no_shell_reads_it(shell, line):
 @given(st.text("'\"\\$`(){}x#<E \n", max_size=30))
 def test_shell_line_with_no_declared_name_is_left_as_it_is(line):
     assert fill_command(["bash", "-c", line], {"y": "1"}) == ["bash", "-c", line]
+
+
+@pytest.mark.parametrize(("name", "braces"), [*((n, f"{{{n}}}") for n in ("lr", "id", "task", "dir")), ("each", "{}")])
+def test_braces_after_a_dollar_are_no_placeholder(name, braces):
+    text = f"a=${braces}/$${braces}"
+    assert fill(f"{text}/{braces}", {name: "1"}) == f"{text}/1"
+    assert before_placeholder(f"{text}/{braces}/b", [name]) == f"{text}/"
+    for words in (["echo", text], ["tcsh", "-c", text], ["bash", "-c", f"echo '{text}'"]):
+        assert (fill_command(words, {name: "1"}), uses(words, name)) == (words, False)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["echo '${x}'", r"echo \${x}", r'echo "\${x}"', "echo $'${x}'", "cat <<'E'\n${x}\nE", "cat <<E\n\\${x}\nE"],
+)
+def test_dollar_and_braces_that_a_shell_line_quotes_reach_the_program(line):
+    assert not uses(["bash", "-c", line], "x")
+    assert subprocess.check_output(fill_command(["bash", "-c", line], {"x": "1"}), text=True) == "${x}\n"
+
+
+def test_dollar_in_quotes_of_its_own_can_come_before_a_value():
+    words = fill_command(["bash", "-c", 'echo "$"{x}'], {"x": "5"})
+    assert subprocess.check_output(words, env={"SPOOL_PARAM_x": "5"}, text=True) == "$5\n"
