@@ -60,7 +60,7 @@ def _take_spool(words: list[str]) -> tuple[str | None, list[str]]:
             continue
         kept.append(word)
         if kept[0] == "submit" and len(kept) > 1:
-            if not word.startswith("-"):
+            if word == "-" or not word.startswith("-"):
                 break
             if not equals and words and not words[0].startswith("--"):
                 kept.append(words.pop(0))

@@ -5,32 +5,36 @@ People call it in loops, so it does not load typer. It reads its flags with the 
 
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from spooler.cli.terminal import warn
 from spooler.client.boxes import own_boxes
 from spooler.client.drops.write import drop_command, drop_script
+from spooler.client.preflight import CopiedScript, warnings_for
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError
-from spooler.model.flags import parse_flags
+from spooler.model.flags import flag_of, parse_flags
 from spooler.model.layout import Layout, find_spool
-from spooler.model.options import OPTIONS, parse_options
+from spooler.model.options import OPTIONS, Options, parse_options
 from spooler.model.units import plural
 
-FLAGS = {f"--{key.replace('_', '-')}": one for key, one in OPTIONS.items() if one.for_commands and one.is_for_submit}
+FLAGS = {flag_of(key): one for key, one in OPTIONS.items() if one.for_commands and one.is_for_submit}
 _LIMITS = ("--cpus", "--mem", "--gpus", "--gpu-mem", "--time", "--after", "--retries", "--array")
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
        spoolctl submit [OPTIONS] SCRIPT [ARGUMENT]...
+       spoolctl submit [OPTIONS] - [ARGUMENT]...
 
   Queue a job, and print its id once it is safe on the disk. It runs in this
   directory, with this environment. A SCRIPT is copied, and its #SPOOL and
-  #SBATCH lines are read.
+  #SBATCH lines are read. With -, the script comes from stdin.
 
 Options:"""
 EXAMPLES = (
     "spoolctl submit --cpus 2 --mem 1G --time 2h -- python train.py",
     "spoolctl submit job.sh   # a copy, with the options in its header",
+    "spoolctl submit --time 1h - < job.sh",
     "spoolctl submit --after 7 --command 'sort data.txt | uniq -c'",
     "spoolctl submit --param lr=0.1,0.01 -- python train.py --lr {lr}",
 )
@@ -41,7 +45,10 @@ def submit(spool: str | None, words: list[str]) -> int:
         print(_help())
         return 0
     layout = find_spool(spool)
-    status = SpoolClient(layout, warn).submitted(_drop(layout, words))
+    ticket, warnings = _drop(layout, *_read_flags(words), spool)
+    status = SpoolClient(layout, warn).submitted(ticket)
+    for warning in warnings:
+        warn(warning)
     if status.id and sys.stderr.isatty():
         tasks = f"has {plural(sum(status.tasks.values()), 'task')}, and each " if status.tasks else ""
         warn(f"job {status.id} {tasks}asks for {status.request}")
@@ -60,29 +67,91 @@ def _help() -> str:
     return "\n".join([_USAGE, *options, "", "Examples:", *(f"  {example}" for example in EXAMPLES)])
 
 
-def _drop(layout: Layout, words: list[str]) -> str:
-    """Writes the drop for a command line, as a script or as a command, and returns its ticket."""
-    options, rest = parse_flags(words)
+def _drop(layout: Layout, options: Options, rest: list[str], spool: str | None) -> tuple[str, list[str]]:
+    """Writes the drop for a script or a command, and returns its ticket and the warnings about it."""
     command = rest[1:] if rest[:1] == ["--"] else rest
-    if options.cwd and not (options.after or options.after_any or os.path.isdir(os.path.expanduser(options.cwd))):
-        warn(f"there is no folder {options.cwd}; the job will fail unless it is there by its start")
     if bool(command) == bool(options.command):
-        problem = "give --command or a command after --, not both" if command else "nothing to run"
-        raise SpoolError(f"{problem}; write spoolctl submit [OPTIONS] -- COMMAND")
+        if command:
+            raise SpoolError(
+                "give --command or a command after --, not both; write spoolctl submit [OPTIONS] -- COMMAND"
+            )
+        raise SpoolError("nothing to run; write spoolctl submit [OPTIONS] -- COMMAND, or - for a script on stdin")
     if command and rest[0] != "--":
-        import shutil
+        name, *arguments = command
+        if late := next((flag for word in arguments if (flag := word.partition("=")[0]) in _LIMITS), None):
+            receiver = "the script" if name == "-" else Path(name)
+            warn(f"{late} is passed to {receiver}; the job's options come before it, and -- ends them")
+        if name == "-":
+            return _drop_from_stdin(layout, options, arguments, spool)
+        if _is_script(layout, name):
+            from spooler.model.script import read_script
 
-        from spooler.model.script import is_script
+            warnings = warnings_for(options, CopiedScript(read_script(Path(name), options), name, arguments), spool)
+            return drop_script(layout, options, Path(name), arguments), warnings
+    options = options._replace(command=options.command or parse_options({"command": command}).command)
+    warnings = warnings_for(options, spool=spool)  # before the job can start and change its files
+    return drop_command(layout, options), warnings
 
-        first = Path(command[0])
-        if late := next((flag for word in command[1:] if (flag := word.partition("=")[0]) in _LIMITS), None):
-            warn(f"{late} is passed to {first}; the job's options come before it, and -- ends them")
-        if first.is_file() and is_script(first):
-            return drop_script(layout, options, first, command[1:])
-        if (first.is_dir() and not shutil.which(command[0])) or first.suffix.lower() == ".toml":
-            raise SpoolError(f"{first} is not a script; to run a bundle, copy it into {own_boxes(layout).inbox}")
-        if first.suffix.lower() in (".sh", ".py", ".sbatch", ".slurm") and not first.exists():
-            raise SpoolError(f"{first}: no such script; for a command on PATH, put -- before it")
-    return drop_command(
-        layout, options._replace(command=options.command or parse_options({"command": command}).command)
-    )
+
+def _drop_from_stdin(
+    layout: Layout, options: Options, arguments: list[str], spool: str | None
+) -> tuple[str, list[str]]:
+    from spooler.client.drops.stdin import check_stdin_is_free, drop_stdin
+
+    check_stdin_is_free(options)
+    if sys.stdin.isatty():
+        warn("reading the script from the terminal; end it with Ctrl-D")
+    ticket, header = drop_stdin(layout, options, arguments)
+    return ticket, warnings_for(options, CopiedScript(header, None, arguments), spool)
+
+
+def _is_script(layout: Layout, name: str) -> bool:
+    """Tells whether the first word is a script or a program. It raises for what can be neither."""
+    import shlex
+    import shutil
+
+    from spooler.model.script import is_script
+
+    first = Path(name)
+    if os.path.isfile(first) and is_script(first):
+        return True
+    is_named_like_a_file = first.suffix.lower() in (".toml", ".sh", ".py", ".sbatch", ".slurm")
+    if is_named_like_a_file and " " in name and not os.path.exists(first):
+        raise SpoolError(f"{name}: no such script; for a shell line, write --command {shlex.quote(name)}")
+    if (os.path.isdir(first) and not shutil.which(name)) or first.suffix.lower() == ".toml":
+        raise SpoolError(f"{first} is not a script; to run a bundle, copy it into {own_boxes(layout).inbox}")
+    if is_named_like_a_file and not os.path.exists(first):
+        raise SpoolError(f"{first}: no such script; for a command on PATH, put -- before it")
+    return False
+
+
+def _read_flags(words: list[str]) -> tuple[Options, list[str]]:
+    """Parses the flags as ``parse_flags`` does, and names any dash, quote or space that was pasted into them."""
+    if "".join(words).isascii():
+        return parse_flags(words)
+    from spooler.model import pasted
+
+    flags = list(_flags_as_typed(words))
+    try:
+        options, rest = parse_flags(words)
+    except SpoolError as error:
+        causes = [f"{flag} has {found}" for flag, value in flags if (found := pasted.describe(flag + value))]
+        raise SpoolError("; ".join([str(error), *causes[:1]])) from None
+    first = rest[0] if rest and not os.path.exists(rest[0]) else ""
+    if pasted.as_typed(first).lstrip().startswith("-") and (found := pasted.describe(first)):
+        raise SpoolError(f"{first.partition('=')[0]} is not an option, since it has {found}")
+    for flag, value in flags:
+        # The shell has taken the real quotes away. Within a value, a dash or an apostrophe is likely to be meant.
+        starts = [part[:1] for part in value.split("=", 1)] if flag != "--command" else [value[:1]]
+        spaces = [character for character in value if character in pasted.SPACES and flag != "--command"]
+        if found := pasted.describe("".join([*starts, *spaces])):
+            warn(f"the value of {flag} has {found}")
+    return options, rest
+
+
+def _flags_as_typed(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Yields each leading flag with its value, whether or not they are valid."""
+    rest = iter(words)
+    while (word := next(rest, "")).startswith("-") and word not in ("-", "--"):
+        flag, equals, value = word.partition("=")
+        yield flag, value if equals else next(rest, "")

@@ -1,17 +1,21 @@
-"""Parses job options that are written as flags, on a command line or in a script's header."""
+"""Parses and spells job options as flags, for a command line or a script's header."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from spooler.model.errors import SpoolError
 from spooler.model.options import OPTIONS, Options, find_option, parse_options
+from spooler.model.units import format_duration, format_size
 
 
 def parse_flags(words: Sequence[str]) -> tuple[Options, list[str]]:
-    """Reads the leading ``--key value`` and ``--key=value`` flags, and returns the rest, from ``--`` on, untouched."""
+    """Reads the leading ``--key value`` and ``--key=value`` flags, and returns the rest untouched.
+
+    The rest starts at the first word that is no flag, which may be ``--``, or ``-`` for standard input.
+    """
     values: dict[str, Any] = {}
     rest = list(reversed(words))
-    while rest and rest[-1].startswith("-") and rest[-1] != "--":
+    while rest and rest[-1].startswith("-") and rest[-1] not in ("-", "--"):
         flag, equals, value = rest.pop().partition("=")
         key = find_option(flag.lstrip("-"))
         if not equals:
@@ -23,3 +27,34 @@ def parse_flags(words: Sequence[str]) -> tuple[Options, list[str]]:
         else:
             values[key] = value
     return parse_options(values), rest[::-1]
+
+
+def flag_of(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def flags_of(options: Options) -> Iterator[str]:
+    """Yields the words that ``parse_flags`` reads back as these options. A command must be a shell line."""
+    for key, spelled in options.spelled().items():
+        if key == "env":
+            values = [f"{name}={value}" for name, value in spelled.items()]
+        elif key == "param":
+            values = [
+                f"{name}=" + ",".join(choice.replace(",", "\\,") for choice in choices)
+                for name, choices in spelled.items()
+            ]
+        elif key in ("mem", "gpu_mem", "time", "grace"):
+            values = [_rounded(key, getattr(options, key)) or str(spelled)]
+        else:
+            values = list(spelled) if OPTIONS[key].repeats else [str(spelled)]
+        for value in values:
+            yield from [f"{flag_of(key)}={value}"] if value.startswith("--") else [flag_of(key), value]
+
+
+def _rounded(key: str, number: float) -> str | None:
+    """Returns a size or a duration as people write it, unless that would change its value."""
+    text = format_size(number) if key.endswith("mem") else format_duration(number)
+    try:
+        return text if OPTIONS[key].parse(text) == number else None
+    except ValueError:
+        return None

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from spooler.model import sbatch, sbatch_line
+from spooler.model import pasted, sbatch, sbatch_line, script_body
 from spooler.model.errors import SpoolError, quote
 from spooler.model.flags import parse_flags
+from spooler.model.invocation import is_python
 from spooler.model.options import Options
 from spooler.model.text import check_is_text, decode, read_start
 
@@ -29,6 +30,7 @@ _ANY_PYTHON = re.compile(r"(/usr)?/bin/env\s+python3?")
 _PIECE = re.compile(
     r"""\s+|\\(?P<escaped>.)|"(?P<double>(?:\\.|[^"\\])*+)"|'(?P<single>[^']*+)'|(?P<bare>[^\s\\"']+)"""
 )
+_QUOTED_OR_COMMENT = r"""'[^']*+'|"[^"]*+"|(?<=\s)#.*"""
 _TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace)(=|$)")
 
 
@@ -40,6 +42,12 @@ class Script(NamedTuple):
     options: Options
     notes: tuple[str, ...]
     is_for_slurm: bool
+    looks_beside_itself: bool = False
+    """Whether it builds paths from its own folder, which for a job is that of the copy."""
+
+    @property
+    def is_python(self) -> bool:
+        return not self.interpreter or any(map(is_python, " ".join(self.interpreter).split()))
 
 
 def is_script(path: Path) -> bool:
@@ -47,6 +55,11 @@ def is_script(path: Path) -> bool:
         return True
     comments = _leading_comments(decode(read_start(path, 4096)).lstrip().split("\n"))
     return any(_DIRECTIVE.match(line) for line in comments) or "".join(comments).startswith("#!")
+
+
+def has_options(path: Path) -> bool:
+    """Tells whether a file's leading comments hold a ``#SPOOL`` or ``#SBATCH`` line."""
+    return any(map(_DIRECTIVE.match, _leading_comments(decode(read_start(path, MAX_HEADER)).split("\n"))))
 
 
 def read_script(path: Path, overrides: Options | None = None) -> Script:
@@ -64,6 +77,8 @@ def read_script(path: Path, overrides: Options | None = None) -> Script:
         notes.append(f"options after the first {MAX_HEADER >> 10}K of a script have no effect")
     if late := next((number for number, line in enumerate(code, len(header) + 1) if _DIRECTIVE.match(line)), None):
         notes.append(f"line {late} has no effect: options must come before the first line of code")
+    pasted_notes = list(itertools.islice(_notes_on_pasted([*header, *code[:1]]), sbatch.MOST_NOTES))
+    notes += pasted_notes
     options, slurm = _read_header(header, path.name, notes)
     options = options.overridden_by(overrides or Options())
     interpreter = _interpreter(path, first_line, options)
@@ -71,7 +86,7 @@ def read_script(path: Path, overrides: Options | None = None) -> Script:
         try:
             options, ignored = sbatch.translate(slurm, path.name, options)
         except SpoolError as error:
-            raise SpoolError(f"{path.name}, #SBATCH: {error}") from None
+            raise SpoolError(f"{path.name}, #SBATCH: {'; '.join([str(error), *pasted_notes[:3]])}") from None
         if interpreter[:1] in (
             ("/bin/sh",),
             ("/usr/bin/sh",),
@@ -80,7 +95,35 @@ def read_script(path: Path, overrides: Options | None = None) -> Script:
         commands = "\n".join(line for line in code if not line.startswith("#"))
         is_bash = any(os.path.basename(word) == "bash" for word in " ".join(interpreter).split())
         notes = [*ignored, *notes, *sbatch.notes_on_body(commands, options, is_bash)]
-    return Script(interpreter, options, tuple(notes), bool(slurm))
+    return _with_notes_on_code(Script(interpreter, options, tuple(notes), bool(slurm)), text, path)
+
+
+def _with_notes_on_code(script: Script, text: str, path: Path) -> Script:
+    notes, in_python = list(script.notes), script.is_python or path.suffix.lower() == ".py"
+    if script.options.env.get(script_body.CARDS) not in (None, "", "-1"):
+        notes.append(script_body.NOTE_ON_CARDS_OPTION)
+    if number := script_body.line_that_sets_cards(text, in_python):
+        notes.append(script_body.note_on_cards(f"line {number}"))
+    expects_copy = script.is_for_slurm and "SLURM_SUBMIT_DIR" in text  # sbatch, too, runs a copy
+    beside = None if expects_copy else script_body.line_that_looks_beside(text, in_python)
+    if beside:
+        notes.append(f"line {beside} looks for files beside the script, but the job runs a copy in a folder of its own")
+    return script._replace(notes=tuple(notes), looks_beside_itself=bool(beside))
+
+
+def _notes_on_pasted(lines: Sequence[str]) -> Iterator[str]:
+    """Yields a note for each line of options that has a pasted character outside its quotes and its comment."""
+    for number, line in enumerate(lines, 1):
+        if line.isascii() or not (directive := _DIRECTIVE.match(typed := pasted.as_typed(line))):
+            continue
+        if not typed[directive.end() :].lstrip().startswith(("-", '"', "'")):
+            continue
+        if not (found := pasted.describe(re.sub(_QUOTED_OR_COMMENT, "", line))):
+            continue
+        if _DIRECTIVE.match(line):
+            yield f"line {number} has {found}"
+        elif re.match(r"\s*+-++[A-Za-z]", typed[directive.end() :]):  # and is not prose with a dash in it
+            yield f"line {number} has no effect, since it has {found}"
 
 
 def cleaned_text(path: Path) -> bytes | None:
@@ -121,7 +164,8 @@ def _read_header(lines: Sequence[str], name: str, notes: list[str]) -> tuple[Opt
             else:
                 slurm.update(sbatch_line.flags_in(_join_split_values(sbatch_line.words_in(text))))
         except SpoolError as error:
-            raise SpoolError(f"{name}, line {number}: {error}") from None
+            found = pasted.describe(re.sub(r"(?<=\s)#.*", "", line))
+            raise SpoolError(f"{name}, line {number}: {error}" + (f"; the line has {found}" if found else "")) from None
     notes += (f"line {number} has no effect: an option starts with --" for number in passed_over[: sbatch.MOST_NOTES])
     try:
         return parse_flags(ours)[0], slurm

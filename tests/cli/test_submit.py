@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -176,3 +177,142 @@ def test_sweep_leaves_dollar_and_braces_alone_in_arguments_env_and_output(spool)
     assert done.stderr == "spoolctl: {seed} is not in the command; a task has it as $SPOOL_PARAM_seed\n"
     spool.ctl("wait", 1)
     assert (spool.scratch / "${lr}-0.1.log").read_text() == "${seed}0.1 0.1 ${lr}${id}${task}${dir} ${} line\n"
+
+
+def follow_advice(spool, done, **run):
+    """Types the command line that a warning suggests, and returns the status of that job once it has ended."""
+    (line,) = re.findall(r"`spoolctl (.*)`", done.stderr)
+    command = ["bash", "-c", f"{SPOOLCTL} {line}"]
+    again = subprocess.run(command, env=spool.env, cwd=spool.scratch, capture_output=True, text=True, **run)
+    assert (again.returncode, again.stderr) == (0, "")
+    return spool.final(int(again.stdout))
+
+
+def test_script_on_stdin_has_its_header_read_and_takes_arguments(spool):
+    script = '#SPOOL --cpus 2\r\nprintf "<%s>" "$PWD" "$@"\r\n'
+    status = spool.final(spool.submit("-", "a b", "--spool", "x", input=script))
+    assert (status["name"], status["request"]["cpus"]) == ("stdin", 2)
+    assert spool.stdout(status) == f"<{spool.scratch}><a b><--spool><x>"
+
+
+def test_python_on_stdin_finds_the_modules_in_its_directory(spool):
+    write(spool.scratch / "helper.py", "X = 5")
+    script = "#!/usr/bin/env python3\nimport helper, os; print(helper.X, os.environ['PYTHONPATH'])"
+    assert spool.stdout(spool.final(spool.submit("-", input=script))) == f"5 {spool.scratch}\n"
+
+
+def test_script_can_be_typed_at_a_terminal(spool):
+    terminal, inner = pty.openpty()
+    os.write(terminal, b"echo typed\n\x04")
+    done = spool.ctl("submit", "-", stdin=inner)
+    assert "Ctrl-D" in done.stderr
+    assert spool.stdout(spool.final(int(done.stdout))) == "typed\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "script", "message"),
+    [
+        ([], " \n", "stdin is empty"),
+        ([], "true\n" * (1 << 20), "larger than 4M"),
+        ([], "# a fit\nimport os", "start it with #!/usr/bin/env python3"),
+        ([], "#SPOOL --cpus x\ntrue", "stdin, line 1"),
+        ([], "#SPOOL --each -\ntrue", "cannot both come from stdin"),
+        (["--each", "-"], "true", "cannot both come from stdin"),
+        (["--command", "true"], "true", "not both"),
+    ],
+    ids=range(7),
+)
+def test_bad_script_on_stdin_is_one_line_and_leaves_nothing(idle, flags, script, message):
+    done = idle.ctl("submit", *flags, "-", input=script, code=1)
+    assert (done.stdout, len(done.stderr.splitlines())) == ("", 1)
+    assert message in done.stderr
+    assert not list(idle.inbox.glob("*"))
+
+
+def test_script_piped_to_a_shell_is_not_read_and_the_advice_runs_it(spool):
+    with open(write(spool.scratch / "piped", 'echo "$1"')) as file:
+        done = spool.ctl("submit", "bash", "-s", "it's", stdin=file)
+        assert "bash will run nothing" in done.stderr
+        assert spool.stdout(follow_advice(spool, done, stdin=file)) == "it's\n"
+
+
+def test_loop_over_a_list_keeps_its_lines_and_gets_no_warning(spool):
+    write(spool.scratch / "train.py", "pass")
+    loop = f"while read x; do {SPOOLCTL} submit -- {sys.executable} train.py $x; done"
+    done = subprocess.run(["sh", "-c", loop], env=spool.env, cwd=spool.scratch, input=b"a\nb\n", capture_output=True)
+    assert (done.stdout, done.stderr) == (b"1\n2\n", b"")
+
+
+@pytest.mark.parametrize("words", [["bash"], ["--", "bash", "-e"]])
+def test_header_that_a_command_passes_over_is_used_by_the_advice(spool, words):
+    write(spool.scratch / "my job.sh", '#SBATCH -c 2 --mem=300M\necho "$1"')
+    done = spool.ctl("submit", "--name", "a b", *words, "my job.sh", "$x y")
+    assert spool.final(int(done.stdout))["request"]["cpus"] == 1
+    status = follow_advice(spool, done)
+    assert (status["name"], status["request"]["cpus"], status["request"]["mem"]) == ("a b", 2, 300 << 20)
+    assert spool.stdout(status) == "$x y\n"
+
+
+@pytest.mark.parametrize("words", [["echo 3 | cat"], ["SEED=3", "printenv", "SEED"]])
+def test_shell_syntax_for_a_program_fails_and_the_advice_works(spool, words):
+    done = spool.ctl("submit", *words)
+    assert spool.final(int(done.stdout))["reason_code"] == "missing_command"
+    assert spool.stdout(follow_advice(spool, done)) == "3\n"
+
+
+def test_quoted_line_that_ends_like_a_script_is_pointed_to_command(idle):
+    assert "write --command 'python train.py'" in idle.ctl("submit", "python train.py", code=1).stderr
+
+
+def test_script_that_looks_beside_itself_fails_as_a_copy_and_the_advice_runs_it_in_place(spool):
+    code = "#SPOOL --cpus 2\nimport pathlib\nprint(pathlib.Path(__file__).with_name('conf').read_text())"
+    write(spool.scratch / "src", {"fit.py": code, "conf": "found"})
+    done = spool.ctl("submit", "src/fit.py")
+    assert "line 3 looks for files beside the script" in done.stderr
+    assert spool.final(int(done.stdout))["state"] == "failed"
+    status = follow_advice(spool, done)
+    assert (status["request"]["cpus"], spool.stdout(status)) == (2, "found\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--", "no-such-program"], "is not on the job's PATH"),
+        (["--python", "no/venv", "--", "true"], "no interpreter, venv or conda prefix at no/venv"),
+        (["--output", "a.sh/log", "--", "true"], "a.sh is not a folder"),
+        (["--", "bash", "b.sh"], "there is no script b.sh"),
+        (["a.sh"], "there is no folder /no/such/folder"),
+    ],
+)
+def test_job_that_is_warned_of_is_queued_and_does_fail(spool, words, said):
+    write(spool.scratch / "a.sh", "#SPOOL --cwd /no/such/folder\ntrue")
+    done = spool.ctl("submit", *words)
+    assert said in done.stderr and len(done.stderr.splitlines()) == 1
+    assert (done.stdout, spool.final(1)["state"]) == ("1\n", "failed")
+
+
+def test_dropped_script_has_the_notes_about_its_content(spool):
+    status = spool.run("a.sh", "#SPOOL\u2014cpus 2\nexport CUDA_VISIBLE_DEVICES=1\ncd $(dirname $0)")
+    assert [note.split()[1:3] for note in status["notes"]] == [["1", "has"], ["2", "sets"], ["3", "looks"]]
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "said"),
+    [
+        (["\u2013cpus", "2", "--", "true"], 1, "is not an option, since it has an en dash"),
+        (["--cpus", "2", "\u2014", "true"], 1, "is not an option, since it has an em dash"),
+        (["--cpus\u00a02", "--", "true"], 1, "has a no-break space"),
+        (["--array", "0\u20133", "--", "true"], 1, "--array has an en dash"),
+        (["--name", "\u201cfit\u201d", "--", "true"], 0, "the value of --name has a curly quote"),
+        (["--env", "A=\u2018b\u2019", "--", "true"], 0, "the value of --env has a curly quote"),
+        (["--name", "Ada\u2019s \u2013 fit", "--", "echo", "\u201ca\u201d"], 0, ""),
+    ],
+)
+def test_pasted_character_in_the_flags_is_named(idle, words, code, said):
+    done = idle.ctl("submit", *words, code=code)
+    assert said in done.stderr and len(done.stderr.splitlines()) == bool(said)
+
+
+def test_plain_submit_loads_nothing_that_only_a_script_or_a_warning_needs(spool):
+    imported = spool.ctl("submit", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert not re.findall(r"(?m) (shlex|webencodings|spooler\.model\.(?:script\w*|pasted|placeholders))$", imported)

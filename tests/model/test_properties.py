@@ -15,7 +15,7 @@ from harness import write
 from spooler.executor.injob import csv_cells, metrics_table
 from spooler.model import sbatch_line
 from spooler.model.errors import SpoolError
-from spooler.model.flags import parse_flags
+from spooler.model.flags import flags_of, parse_flags
 from spooler.model.layout import disk_name
 from spooler.model.options import OPTIONS, Options, parse_options
 from spooler.model.placeholders import fill_command, uses
@@ -93,6 +93,15 @@ def test_any_flags_and_any_header_are_refused_or_survive_the_ledger(file, flags)
     assert_is_refused_or_survives_the_ledger(lambda: parse_flags([f"--{key}={text}" for key, text in flags])[0])
     header = "".join(f"#SPOOL --{key} {text}\n" for key, text in flags)
     assert_is_refused_or_survives_the_ledger(lambda: read_script(file(header)).options)
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from(list(OPTIONS)), VALUES), max_size=2))
+def test_options_read_back_from_the_flags_that_spell_them(flags):
+    options = None
+    with contextlib.suppress(SpoolError):
+        options = parse_flags([f"--{key}={text}" for key, text in flags])[0]
+    assert options is None or parse_flags(list(flags_of(options))) == (options, [])
 
 
 @quick
@@ -233,6 +242,11 @@ LARGE = {
     "header words": lambda file, n: read_script(file("#SPOOL" + " --cpus 1" * n + "\ntrue")),
     "sbatch lines": lambda file, n: read_script(file(numbered("#SBATCH --x{}\n", n // 2))),
     "sbatch word": lambda file, n: read_script(file("#SBATCH -J " + "''\\a" * n + "\n" + "$SLURM_" * n)),
+    "script's code": lambda file, n: read_script(file("CUDA_VISIBLE_DEVICES\n" + "a=dirname (" * n)),
+    "python code": lambda file, n: read_script(
+        file("#!/bin/python\nCUDA_VISIBLE_DEVICES hydra __file__ " + "dirname(hydra.main( " * (n // 2))
+    ),
+    "pasted header": lambda file, n: read_script(file("#SBATCH -p \u2013" + " \u2013'" * n)),
     "shell comments": lambda file, n: fill_command(["sh", "-c", ("#" * 200 + "\n") * n], {"x": ""}),
     "here-documents": lambda file, n: fill_command(["sh", "-c", numbered("<<E{}\n", n)], {"x": ""}),
     "duration": lambda file, n: parse_options({"time": "1" * n + " " * n + ".1" * n}),

@@ -1,0 +1,26 @@
+"""Spells the command line that a warning suggests."""
+
+from collections.abc import Collection, Sequence
+
+from spooler.model.flags import flags_of
+from spooler.model.options import Options
+
+
+def submit_line(options: Options, rest: Sequence[str], spool: str | None, private: Collection[str]) -> str:
+    """Returns a ``spoolctl submit`` line in backticks, quoted for a shell.
+
+    The variables named in ``private`` may hold secrets, so the line leaves them out and a reminder follows it.
+    """
+    import shlex
+
+    env = {name: value for name, value in without_slurm(options).env.items() if name not in private}
+    words = ["spoolctl", *(["--spool", spool] if spool else []), "submit", *flags_of(options._replace(env=env)), *rest]
+    return f"`{shlex.join(words)}`" + (", with your --env flags" if private else "")
+
+
+def without_slurm(options: Options) -> Options:
+    """Returns the options without the variables that reading ``#SBATCH`` lines adds of its own accord."""
+    from spooler.model.sbatch import TASKS
+
+    added = ("SLURM_CPUS_PER_TASK", TASKS)
+    return options._replace(env={name: value for name, value in options.env.items() if name not in added})
