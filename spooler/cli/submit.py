@@ -11,7 +11,7 @@ from pathlib import Path
 from spooler.cli.terminal import warn
 from spooler.client.boxes import own_boxes
 from spooler.client.drops.write import drop_command, drop_script
-from spooler.client.preflight import CopiedScript, warnings_for
+from spooler.client.preflight import warnings_for
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError
 from spooler.model.flags import flag_of, parse_flags
@@ -84,6 +84,7 @@ def _drop(layout: Layout, options: Options, rest: list[str], spool: str | None) 
         if name == "-":
             return _drop_from_stdin(layout, options, arguments, spool)
         if _is_script(layout, name):
+            from spooler.client.preflight.script import CopiedScript
             from spooler.model.script import read_script
 
             warnings = warnings_for(options, CopiedScript(read_script(Path(name), options), name, arguments), spool)
@@ -97,6 +98,7 @@ def _drop_from_stdin(
     layout: Layout, options: Options, arguments: list[str], spool: str | None
 ) -> tuple[str, list[str]]:
     from spooler.client.drops.stdin import check_stdin_is_free, drop_stdin
+    from spooler.client.preflight.script import CopiedScript
 
     check_stdin_is_free(options)
     if sys.stdin.isatty():

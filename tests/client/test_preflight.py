@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from harness import needs_no_root, write
-from spooler.client.preflight import CopiedScript, warnings_for
+from spooler.client.preflight import warnings_for
+from spooler.client.preflight.script import CopiedScript
 from spooler.model.flags import parse_flags
 from spooler.model.options import Options
 from spooler.model.script import read_script
