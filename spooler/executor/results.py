@@ -60,7 +60,7 @@ def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None
             return b"".join(pieces).decode(errors="replace")
 
 
-def load_result(folder: str, attempt: int, load: Load = pickles.load_from) -> Any:
+def load_result(folder: str, attempt: int, load: Load = pickles.load_nested) -> Any:
     with open_own(_attempt_file(folder, attempt, "result")) as file:
         value = load(file)
     return value.get_exception() if exceptions.is_parsl_wrapper(value) else value
@@ -72,7 +72,7 @@ def outcomes_in(error: BaseException) -> list[tuple[bool, Any]] | None:
     It returns None if the exception is not a chunk's.
     """
     chunk = vars(error).get(CHUNK)
-    return chunk and [(returned, pickles.load_from(io.BytesIO(data))) for returned, data in chunk]
+    return chunk and [(returned, pickles.load_nested(io.BytesIO(data))) for returned, data in chunk]
 
 
 @contextlib.contextmanager

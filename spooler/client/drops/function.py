@@ -5,27 +5,35 @@ import math
 import os
 import pickle
 import sys
-import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-import cloudpickle
-
+from spooler.client.drops import definitions, process_state
+from spooler.client.drops.code_survey import CodeSurvey
+from spooler.client.drops.module_changes import ModuleChanges
 from spooler.client.drops.snapshot import Project
 from spooler.client.drops.write import commit_drop, new_drop, own_environment, with_absolute_paths
 from spooler.client.job import Job
+from spooler.client.subscriber import log
 from spooler.executor import results
-from spooler.executor.serialization import exceptions, pickles, sweep_inputs
+from spooler.executor.serialization import call_context, exceptions, pickles, sweep_inputs
+from spooler.executor.serialization.call_context import Context
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.options import Options
 from spooler.model.sweep import MAX_TASKS, parse_array
 
-_NO_FILE = "<dynamic-code>"  # what cloudpickle puts for a file's name, which leaves tracebacks without their lines
+_project, _script, _module_changes = Project(), definitions.Script(), ModuleChanges()
 
-_project = Project()
-os.register_at_fork(after_in_child=lambda: Project.__init__(_project))  # another thread may have held its lock
+
+def _reset_caches() -> None:
+    """Starts the caches afresh in a forked process, since another thread may have held their locks."""
+    for cache in (_project, _script, _module_changes):
+        type(cache).__init__(cache)  # type: ignore[arg-type]
+
+
+os.register_at_fork(after_in_child=_reset_caches)
 
 
 @dataclass(frozen=True)
@@ -51,14 +59,13 @@ class Call:
 class _CallPickler:
     """Pickles the parts of a call, and collects what the drop needs to know about them.
 
-    ``jobs`` are the Jobs among the values, which become dependencies. ``names`` and ``origins`` are the names that the
-    pickled code uses and the files that it comes from, which decide what goes into the snapshot.
+    ``jobs`` are the Jobs among the values, which become dependencies. ``survey`` is of the pickled code.
     """
 
     def __init__(self, layout: Layout) -> None:
         self.jobs: dict[str, None] = {}
-        self.names: set[str] = set()
-        self.origins: set[str] = set()
+        self.survey = CodeSurvey()
+        self._last: object = None
         self._layout = layout
 
     def dump(self, value: object, file: BinaryIO, what: str) -> None:
@@ -68,22 +75,25 @@ class _CallPickler:
             cause = error.__cause__ or error
             if isinstance(cause, SpoolError) or not isinstance(cause, Exception):
                 raise cause from None
-            raise pickle.PicklingError(f"{what} cannot be pickled: {exceptions.summary(cause)}") from cause
+            raise pickle.PicklingError(
+                f"{what} cannot be pickled: {exceptions.summary(cause)}; {self._remedy()}"
+            ) from cause
 
-    def _reduce(self, found: object) -> Any:
+    def _remedy(self) -> str:
+        """Says what to do about the object at which the pickling stopped, by its name if it is a global."""
+        for function in self.survey.functions:
+            for name in self.survey.globals & function.__globals__.keys():
+                if function.__globals__[name] is self._last:
+                    return f"create the global {name} inside the function that uses it, or in a module that you import"
+        return "create that object inside the function, and pass what it is made from, such as a path or a list"
+
+    def _reduce(self, found: object, usual: Callable[[object], Any]) -> Any:
+        self._last = found
         if issubclass(type(found), Job):
             assert isinstance(found, Job)
             self.jobs[reference := found._reference_in(self._layout)] = None
             return results.result_of, (reference,)
-        if type(found) is types.CodeType:
-            texts = (*found.co_names, *(text for text in found.co_consts if isinstance(text, str) and len(text) < 200))
-            self.names.update(part for text in texts for part in text.split("."))
-            self.origins.add(found.co_filename)
-            make, fields = cloudpickle.Pickler.dispatch_table[types.CodeType](found)
-            return make, tuple(
-                found.co_filename if isinstance(field, str) and field == _NO_FILE else field for field in fields
-            )
-        return None
+        return self.survey.reduce(found, usual)
 
 
 def drop_call(
@@ -96,18 +106,48 @@ def drop_call(
         options = options._replace(array=_array(options, math.ceil(call.count / chunksize)))
     with new_drop(layout) as folder:
         argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
-        with open(folder.function, "xb") as file:
-            pickler.dump(call.function, file, "the function")
-        with open(folder.argument, "xb") as file:
-            pickler.dump(argument, file, "an argument")
-        if call.axes:
-            with open(folder.inputs, "xb") as file:
-                sweep_inputs.write(
-                    file, call.axes, call.is_grid, chunksize, lambda part: pickler.dump(part, file, "an input")
-                )
-        _project.snapshot(pickler.names, pickler.origins, snapshot_cap).put(folder.sources, 0o400)
+        with open(folder.function, "xb") as function_file:
+            pickler.dump(call.function, function_file, "the function")
+            with open(folder.argument, "xb") as file:
+                pickler.dump(argument, file, "an argument")
+            if call.axes:
+                with open(folder.inputs, "xb") as file:
+                    sweep_inputs.write(
+                        file, call.axes, call.is_grid, chunksize, lambda part: pickler.dump(part, file, "an input")
+                    )
+            function_file.write(call_context.encode(_context_for(pickler.survey)))
+        _project.snapshot(pickler.survey.names, pickler.survey.origins, snapshot_cap).put(folder.sources, 0o400)
         options = options._replace(after=(*options.after, *pickler.jobs))
         return commit_drop(folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
+
+
+def _context_for(survey: CodeSurvey) -> Context:
+    """Returns the context of a call with the surveyed code, and warns of the state that the job will lack."""
+    attributes, needs = [], list[str]()
+    for (module, path), value in _module_changes.find().items():
+        try:
+            part = definitions.pickle_part(value, CodeSurvey())
+        except definitions.LeftOut as reason:
+            _warn_once(
+                f"{module}.{'.'.join(path)} was changed after its import, but jobs get the value from the module's "
+                f"file, since {reason}; if they need it, set it inside the function or pass it as an argument"
+            )
+        else:
+            attributes.append((module, path, *part))
+            needs += part.needs
+    if seed := process_state.lost_seed(survey):
+        _warn_once(
+            f"{seed}() was called in this process, but each job draws from a new seed; "
+            "for the same numbers on each run, call it inside the function"
+        )
+    names = definitions.names_looked_up(survey)
+    context = process_state.describe(survey)._replace(names=names, attributes=attributes)
+    return _script.add_to(context, [*names, *needs])
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _array(options: Options, tasks: int) -> str:

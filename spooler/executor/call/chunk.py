@@ -12,7 +12,7 @@ import pickle
 import sys
 from typing import Any, Callable
 
-from .. import results
+from .. import results, term
 from ..protocol import Verdict
 from ..serialization import exceptions, pickles
 
@@ -63,10 +63,11 @@ def run(calls: dict[int, dict[str, Any]], invoke: Invoke) -> tuple[Verdict, Any]
 def _is_stopping() -> bool:
     """Tells whether ``spooler.current`` has caught SIGTERM in this process.
 
-    The job imports its own copy of the executor, apart from the one that runs this code, so that is the copy to ask.
+    The job imports its own copy of the executor, apart from the one that runs this code, and a pickled ``stopping``
+    belongs to that copy too. Only where Spooler cannot be imported does it belong to this one.
     """
-    term = sys.modules.get("spooler.executor.term")
-    return bool(term and term.has_come())
+    imported = sys.modules.get("spooler.executor.term")
+    return bool(imported and imported.has_come()) or term.has_come()
 
 
 def _copy_containers(value: Any, depth: int = 6) -> Any:

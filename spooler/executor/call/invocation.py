@@ -14,7 +14,7 @@ from ..serialization import exceptions, pickles
 from ..serialization.sweep_inputs import Inputs
 from ..serialization.version_check import ForeignCode
 from ..system import disk
-from . import chunk, main_module, pathmap
+from . import chunk, main_module, pathmap, submitter_state
 
 RETURNED = Verdict(True, "returned", "the function returned")
 
@@ -70,6 +70,9 @@ def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None
         if prepare:
             prepare()
         stage = "function"
+        context = main_module.read_context(files.function)
+        if context.argv:  # first, since a module may parse it as it is imported
+            sys.argv[:] = context.argv
         function = main_module.load(files.function)
         if not callable(function):
             raise TypeError(f"it holds a {type(function).__name__}, which cannot be called")
@@ -87,6 +90,8 @@ def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None
                 inputs = Inputs(file, main_module.load_from)
                 is_grid, is_chunk = inputs.is_grid, inputs.chunksize > 1
                 calls = {call: inputs.of_call(call) for call in inputs.calls_of(task)}
+        stage = "the submitter's settings"
+        submitter_state.restore(context)
     except BaseException as error:
         return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
 

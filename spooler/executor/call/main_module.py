@@ -2,26 +2,35 @@
 
 What the script defined is pickled by value, yet still says that it lives in ``__main__``. ``pickle``, and so
 ``multiprocessing``, looks for it there. Also, the definitions in the files ``function`` and ``argument`` must share
-their globals, as they did in the script.
+their globals, as they did in the script. A name that neither file holds is looked for in the call's context.
 """
 
 from __future__ import annotations
 
 import gc
+import io
 import json
 import os
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from ..paths import BOOT
-from ..serialization import pickles
+from ..serialization import call_context, pickles
+from ..serialization.call_context import Context, Part
+from ..system import disk
 
 _FILES_VARIABLE = "SPOOL_CALL_FILES"
+_REMEDY = "mention it in the function that you submit"
 
 _globals: dict[object, dict[str, Any]] = {}
 _defining_files: list[str] = []
 _loaded_in_worker: list[object] = []
+_functions: dict[str, types.FunctionType] = {}
+"""The first function of each name that was loaded."""
+_context = Context()
+_parts: dict[str, Part] = {}
 
 
 def become_main(name: str) -> None:
@@ -35,16 +44,23 @@ def become_main(name: str) -> None:
         del os.environ[_FILES_VARIABLE]
 
 
+def read_context(function: str) -> Context:
+    """Returns the context in a call's ``function`` file, and from now on looks there for the script's names."""
+    global _context
+    _context = call_context.read(function)
+    return _context
+
+
 def load(path: str) -> Any:
     with open(path, "rb") as file:
         return load_from(file, path)
 
 
-def load_from(file: BinaryIO, path: str | None = None) -> Any:
+def load_from(file: BinaryIO, path: str | None = None, redefine: bool = True) -> Any:
     """Unpickles a value so that the script's functions in it share their globals with those loaded earlier.
 
     Pass ``path`` if the pickle is a whole file. A worker that ``multiprocessing`` spawns can load only such pickles
-    again.
+    again. With ``redefine``, a class in the pickle overrides the copy that came with a dependency's result.
     """
     made: list[types.FunctionType] = []
 
@@ -62,9 +78,10 @@ def load_from(file: BinaryIO, path: str | None = None) -> Any:
 
         return make_function
 
-    value = pickles.load_from(file, intercept)
+    value = pickles.load_from(file, intercept, redefine)
     # A function that both files hold must become one object, or pickle will refuse the second copy.
-    for function in made:
+    for function in made if redefine else ():
+        _functions.setdefault(function.__qualname__, function)
         existing = function.__globals__.get(function.__qualname__)
         if existing is not function and _are_equivalent(function, existing):
             function.__globals__[function.__qualname__] = function
@@ -88,8 +105,63 @@ def _remember_defining_file(path: str) -> None:
         os.environ[_FILES_VARIABLE] = json.dumps([spare, *_defining_files])
 
 
+def define(names: Iterable[str]) -> None:
+    """Adds those of the script's names to its globals that the call may look up as text."""
+    for name in names:
+        try:
+            _define(name)
+        except Exception as error:  # the call may never use it
+            disk.warn(f"the script's {name} cannot be loaded in this job: {type(error).__name__}: {error}")
+
+
+def load_part(part: Part) -> Any:
+    """Unpickles a value whose functions were pickled without their globals, and then defines those."""
+    value = load_from(io.BytesIO(part.data), redefine=False)
+    for name in part.needs:
+        _define(name)
+    return value
+
+
+def _part(name: str) -> Part | None:
+    if not _parts:
+        _parts.update(call_context.parts_in(_context))
+    return _parts.get(name)
+
+
+def _script_globals() -> dict[str, Any]:
+    file = _context.script
+    return _globals.setdefault(file, {"__name__": "__main__"} | ({"__file__": file} if file else {}))
+
+
+def _define(name: str) -> None:
+    """Loads a name from the context into the script's globals, with all that it uses, unless it is there.
+
+    Types and modules go into ``__main__`` too, where ``typing`` looks for the names in a class's annotations.
+    """
+    script, pending, seen = _script_globals(), [name], set()
+    while pending:
+        if (each := pending.pop()) in seen:
+            continue
+        seen.add(each)
+        if each not in script and (part := _part(each)):
+            value = load_from(io.BytesIO(part.data), redefine=False)
+            is_loaded = each in _functions and _are_equivalent(_functions[each], value)
+            script[each] = _functions[each] if is_loaded else value
+            pending += part.needs
+        if each in script:
+            if _can_annotate(script[each]):
+                vars(sys.modules["__main__"]).setdefault(each, script[each])
+        elif each != name and (reason := (_context.left_out or {}).pop(each, None)):
+            disk.warn(f"{name} uses the script's {each}, which was not sent since {reason}; to send it, {_REMEDY}")
+
+
+def _can_annotate(value: object) -> bool:
+    modules = {type(value).__module__, getattr(value, "__module__", None) if callable(value) else None}
+    return isinstance(value, (type, types.ModuleType)) or not modules.isdisjoint(("typing", "types"))
+
+
 def _find_definition(name: str) -> Any:
-    """Finds a name of the submitter's script among the objects in memory. It is ``__main__.__getattr__``."""
+    """Finds a name of the submitter's script, in memory or in the context. It is ``__main__.__getattr__``."""
     named = None
     for found in () if name.startswith("__") else gc.get_objects():
         if type(found) is types.FunctionType and found.__globals__.get("__name__") == "__main__":
@@ -99,9 +171,15 @@ def _find_definition(name: str) -> Any:
             continue
         if found.__qualname__ == name and found.__module__ == "__main__":
             named = found
-    if named is None:
-        raise AttributeError(f"module '__main__' has no attribute {name!r}")
-    return named
+    if named is not None:
+        return named
+    if not name.startswith("__"):
+        _define(name)
+        if name in _script_globals():
+            return _script_globals()[name]
+        if reason := (_context.left_out or {}).get(name):
+            disk.warn(f"the script's {name} was not sent since {reason}; to send it, {_REMEDY}")
+    raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
 
 def definition_in_worker(name: str) -> Any:
@@ -111,6 +189,8 @@ def definition_in_worker(name: str) -> Any:
     """
     files = json.loads(os.environ.get(_FILES_VARIABLE, "[]"))
     if files and not name.startswith("__") and not _loaded_in_worker:
+        if os.path.exists(function := os.path.join(os.path.dirname(files[1]), "function")):
+            read_context(function)
         _loaded_in_worker.append(pickles.import_cloudpickle(files[0]))  # first, since loading may ask for a name
         _loaded_in_worker.extend(map(load, files[1:]))
     return _find_definition(name)

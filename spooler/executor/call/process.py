@@ -18,10 +18,10 @@ from typing import NoReturn
 from .. import protocol, results
 from ..paths import IMPORT_FOLDER
 from ..protocol import CallFiles, Launch
-from ..serialization import pickles
+from ..serialization import call_context, pickles
 from ..serialization.sources import SOURCES, Sources
 from ..system import disk
-from . import invocation, main_module, preload
+from . import invocation, main_module, preload, submitter_state
 
 _SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
@@ -67,6 +67,7 @@ def run_dummy_call() -> None:
     pickles.dump((lambda value: value, {"args": [0], "kwargs": {}}), file, parsl=False)
     function, argument = main_module.load_from(io.BytesIO(file.getvalue()))
     invocation.invoke(function, *invocation.arguments_in(argument))
+    submitter_state.restore(call_context.decode(call_context.encode(call_context.Context([""]))))
     json.loads(json.dumps({"format": [1]}).encode())
 
 

@@ -10,7 +10,7 @@ import operator
 import pickle
 import sys
 import traceback
-from typing import Any
+from typing import Any, Callable
 
 from ..paths import EXECUTOR_FOLDER
 from ..protocol import Verdict
@@ -89,10 +89,10 @@ def _pickle(error: BaseException, text: str, frames: Any, parsl: bool) -> bytes:
     return round_trip(_field_by_field)[0]
 
 
-def _field_by_field(found: object) -> Any:
+def _field_by_field(found: object, usual: Callable[[object], Any]) -> Any:
     """Reduces an exception so that it loads without its ``__init__``, whose arguments are often not its ``args``."""
     if not isinstance(found, BaseException):
-        return None
+        return usual(found)
     # An open file (HTTPError has one) means nothing in another process.
     state = {key: value for key, value in vars(found).items() if not _holds_file(value)}
     state["args"] = found.args

@@ -5,17 +5,20 @@ Loading a pickle runs code, so callers must load only their own user's files.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+import io
 import os
 import pickle
 import sys
 from types import ModuleType
 from typing import Any, BinaryIO, Callable
 
-from . import version_check
+from . import classes, reducers, version_check
 
 _INSTALLED_AS = "spooler.executor."
+_BOOTED_AS = "_spooler_executor."
 _LOADED_AS = __name__.removesuffix("serialization.pickles")
 _MOVED = {"bytecode": "serialization.version_check"}
 """Modules of the executor that a result from 0.1.0 can name, and where they are now."""
@@ -24,6 +27,9 @@ _PARSL_HEADERS = (b"C2\n", PARSL_DATA, b"01\n")
 
 Intercept = Callable[[str, str, Any], Any]
 """A hook that gets a module's name, a name in it and the object found there, and returns the object to use instead."""
+
+Reducer = Callable[[Any, Callable[[Any], Any]], Any]
+"""A hook that gets an object and the function that would otherwise reduce it, and returns the reduction to use."""
 
 
 class Unpicklable(Exception):
@@ -57,15 +63,25 @@ def load(path: str) -> Any:
         return load_from(file)
 
 
-def load_from(file: BinaryIO, intercept: Intercept | None = None) -> Any:
+def load_from(file: BinaryIO, intercept: Intercept | None = None, redefine: bool = False) -> Any:
+    """Unpickles a value. A class in it that this process already has stays as it is, unless ``redefine`` is set."""
     position, start = file.tell(), file.read(3)
     if not start:
         raise EOFError("the file is empty")
     if start not in _PARSL_HEADERS:
         file.seek(position)
     unpickler = _checking_unpickler(((start in _PARSL_HEADERS and _dill()) or pickle).Unpickler)(file)
-    unpickler.intercept = intercept
+    unpickler.intercept, unpickler.redefine = intercept, redefine
     return unpickler.load()
+
+
+def load_nested(file: BinaryIO) -> Any:
+    """Unpickles a value that may have further pickles inside it, as a chunk's result has one for each call."""
+    return load_from(file, lambda module, name, found: _loads if found is pickle.loads else found)
+
+
+def _loads(data: bytes, /, **options: Any) -> Any:
+    return pickle.loads(data, **options) if options else load_from(io.BytesIO(data))
 
 
 @functools.cache
@@ -76,10 +92,15 @@ def _checking_unpickler(base: Any) -> Any:
         """An unpickler that finds the executor's names in this copy of it, whatever name the copy was loaded under."""
 
         def find_class(self, module: str, name: str) -> Any:
-            if module.startswith(_INSTALLED_AS):
-                inner = module.removeprefix(_INSTALLED_AS)
+            if module.startswith((_INSTALLED_AS, _BOOTED_AS)):
+                inner = module.removeprefix(_INSTALLED_AS).removeprefix(_BOOTED_AS)
+                if inner == "term":  # a process must have one SIGTERM handler, which is that of spooler.current
+                    with contextlib.suppress(ImportError):
+                        return super().find_class(_INSTALLED_AS + inner, name)
                 module = _LOADED_AS + _MOVED.get(inner, inner)
             found = version_check.guard(module, name, super().find_class(module, name))
+            if "cloudpickle" in module:
+                found = classes.guard(name, found, self.redefine)
             return self.intercept(module, name, found) if self.intercept else found
 
     return Unpickler
@@ -100,28 +121,36 @@ class _ErrorTrackingFile:
             raise
 
 
-def dump(value: object, file: BinaryIO, parsl: bool, reducer: Callable[[object], Any] | None = None) -> None:
+def dump(value: object, file: BinaryIO, parsl: bool, reducer: Reducer | None = None) -> None:
     """Pickles a value with cloudpickle, or for Parsl with its header and, if it is installed, dill.
 
     Parsl's readers are sure to have dill, and may lack cloudpickle.
     """
-    base: Any = ((parsl and _dill()) or import_cloudpickle()).Pickler
-    if reducer:
-
-        class Pickler(base):  # type: ignore[misc]
-            """A pickler that tries ``reducer`` first on each object."""
-
-            def reducer_override(self, found: object) -> Any:
-                inherited = getattr(super(), "reducer_override", lambda _: NotImplemented)
-                return (reducer and reducer(found)) or inherited(found)
-
-        base = Pickler
     sink = _ErrorTrackingFile(file)
     if parsl:
         sink.write(PARSL_DATA)
+    pickler = _mending_pickler(((parsl and _dill()) or import_cloudpickle()).Pickler)(sink, protocol=5)
+    pickler.reducer = reducer
     try:
-        base(sink, protocol=5).dump(value)
+        pickler.dump(value)
     except BaseException as error:
         if sink.error:
             raise sink.error from None
         raise Unpicklable from error
+
+
+@functools.cache
+def _mending_pickler(base: Any) -> Any:
+    """Returns a subclass of the pickler ``base`` that applies ``reducer``, and for cloudpickle our own reducers."""
+    is_cloudpickle = "cloudpickle" in base.__module__
+
+    class Pickler(base):  # type: ignore[misc]
+        """A pickler that lets ``reducer`` decide on each object."""
+
+        def reducer_override(self, found: object) -> Any:
+            return self.reducer(found, self._reduce) if self.reducer else self._reduce(found)
+
+        def _reduce(self, found: object) -> Any:
+            return reducers.reduce(found, super().reducer_override) if is_cloudpickle else NotImplemented
+
+    return Pickler
