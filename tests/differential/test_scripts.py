@@ -63,6 +63,24 @@ def restore(path):
     with open(path, "rb") as file:
         return pickle.load(file)
 """,
+    "lazy.py": """
+_table = dict()
+_initialized = False
+_name = None
+_model = None
+def table():
+    global _initialized
+    if not _initialized:
+        _table["a"], _initialized = 1, True
+    return _table
+def model(name):
+    global _name, _model
+    if _name != name:
+        _name, _model = name, bytes(100_000)
+    return _model
+def size(name):
+    return len(model(name))
+""",
     "flags.py": "import sys\nEPOCHS = sys.argv[-1]",
     "pkg": {"__init__.py": "", "a.py": "VALUE = 1", "b.py": "VALUE = 2"},
 }

@@ -35,7 +35,7 @@ _UNCHANGING = (
     *(property, staticmethod, classmethod, functools.cached_property, types.MemberDescriptorType),
 )
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
-_HARMLESS = {("torch", "device"), ("torch", "dtype"), ("spooler.executor.term", "_Live")}
+_HARMLESS = {("torch", "device"), ("torch", "dtype"), ("spooler.executor.term", "_Live"), (reducers.__name__, "_Call")}
 
 
 class LeftOut(Exception):
@@ -98,7 +98,7 @@ def _check_is_harmless(found: Any, limit: int) -> None:
 def _is_pickled_by_python(kind: type) -> bool:
     methods = (getattr(kind, name, object) for name in _PICKLING_METHODS)
     owners = {_package_of(getattr(method, "__objclass__", method)) for method in methods}
-    return owners - {"spooler"} <= sys.stdlib_module_names
+    return owners <= sys.stdlib_module_names
 
 
 def _package_of(definition: object) -> str:
@@ -109,7 +109,7 @@ def _package_of(definition: object) -> str:
 class _Entry:
     """The outcome of pickling one name, and what is needed to tell whether it still holds."""
 
-    identity: int
+    identity: tuple[object, ...]
     part: Part | None
     reason: str = ""
     value: object = None
@@ -119,7 +119,7 @@ class _Entry:
     may_change: bool = False
 
     def holds_for(self, value: object) -> bool:
-        if self.may_change or self.identity != id(value):
+        if self.may_change or self.identity != _identity(value):
             return False
         for kind, attributes in self.classes:
             now = vars(kind).values()
@@ -128,15 +128,20 @@ class _Entry:
         return True
 
 
+def _identity(value: Any) -> tuple[object, ...]:
+    """Returns what tells a value from an earlier one at the same address, and from itself before it was emptied."""
+    return id(value), type(value), len(value) if type(value) in (list, dict, set, str, bytes, tuple) else None
+
+
 def _entry_for(value: object) -> _Entry:
     survey = CodeSurvey()
     try:
         part = pickle_part(value, survey)
     except LeftOut as error:
-        return _Entry(id(value), None, str(error))
+        return _Entry(_identity(value), None, str(error))
     classes = tuple((kind, tuple(vars(kind).values())) for kind in survey.classes)
     may_change = not _is_unchanging(value) or any(map(_has_mutable_attribute, survey.classes))
-    return _Entry(id(value), part, "", value, classes, may_change)
+    return _Entry(_identity(value), part, "", value, classes, may_change)
 
 
 def _is_unchanging(value: Any) -> bool:

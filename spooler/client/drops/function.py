@@ -106,7 +106,7 @@ def drop_call(
         options = options._replace(array=_array(options, math.ceil(call.count / chunksize)))
     with new_drop(layout) as folder:
         argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
-        with open(folder.function, "xb") as function_file:
+        with open(folder.function, "xb", opener=_open_private) as function_file:
             pickler.dump(call.function, function_file, "the function")
             with open(folder.argument, "xb") as file:
                 pickler.dump(argument, file, "an argument")
@@ -121,20 +121,14 @@ def drop_call(
         return commit_drop(folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
 
 
+def _open_private(path: str, flags: int) -> int:
+    """Creates a file for its owner alone. A call's context has globals that the user did not choose to send."""
+    return os.open(path, flags, 0o600)
+
+
 def _context_for(survey: CodeSurvey) -> Context:
     """Returns the context of a call with the surveyed code, and warns of the state that the job will lack."""
-    attributes, needs = [], list[str]()
-    for (module, path), value in _module_changes.find().items():
-        try:
-            part = definitions.pickle_part(value, CodeSurvey())
-        except definitions.LeftOut as reason:
-            _warn_once(
-                f"{module}.{'.'.join(path)} was changed after its import, but jobs get the value from the module's "
-                f"file, since {reason}; if they need it, set it inside the function or pass it as an argument"
-            )
-        else:
-            attributes.append((module, path, *part))
-            needs += part.needs
+    attributes = _changed_attributes()
     if seed := process_state.lost_seed(survey):
         _warn_once(
             f"{seed}() was called in this process, but each job draws from a new seed; "
@@ -142,7 +136,23 @@ def _context_for(survey: CodeSurvey) -> Context:
         )
     names = definitions.names_looked_up(survey)
     context = process_state.describe(survey)._replace(names=names, attributes=attributes)
-    return _script.add_to(context, [*names, *needs])
+    return _script.add_to(context, [*names, *(name for *_, needs in attributes for name in needs)])
+
+
+def _changed_attributes() -> list[tuple[str, tuple[str, ...], bytes, tuple[str, ...]]]:
+    """Pickles what was changed in the project's modules, and warns of each value that cannot be sent."""
+    attributes, incomplete = [], set()
+    for (module, path), value in _module_changes.find().items():
+        try:
+            attributes.append((module, path, *definitions.pickle_part(value, CodeSurvey())))
+        except definitions.LeftOut as reason:
+            incomplete.add(module)
+            _warn_once(
+                f"{module}.{'.'.join(path)} was changed after its import, but jobs get the value from the module's "
+                f"file, since {reason}; if they need it, set it inside the function or pass it as an argument"
+            )
+    # A module's private names may belong together, as a model and the name that it was loaded by do.
+    return [each for each in attributes if each[0] not in incomplete or not each[1][0].startswith("_")]
 
 
 @functools.cache

@@ -145,11 +145,16 @@ def _literals_of(body: list[ast.stmt], owner: tuple[str, ...]) -> Iterator[tuple
             case ast.ClassDef(name=name, bases=[], keywords=[], decorator_list=[]) if changes[name] == 1:
                 yield from _literals_of(statement.body, (*owner, name))
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                if changes[name] == 1 and not name.startswith("__"):
+                if changes[name] == 1 and not name.startswith("__") and not _is_done_flag(name, value):
                     try:
                         yield (*owner, name), ast.literal_eval(value)
                     except (ValueError, TypeError):
                         continue
+
+
+def _is_done_flag(name: str, value: ast.expr) -> bool:
+    """Returns whether this is like ``_initialized = False``. A job that got it as True would skip its own set-up."""
+    return name.startswith("_") and isinstance(value, ast.Constant) and value.value is False
 
 
 def _nodes(body: list[ast.stmt]) -> Iterator[ast.AST]:

@@ -127,9 +127,10 @@ def test_module_edited_after_its_import_gives_the_job_the_files_values(spool):
     assert run(spool, source).stdout == "22\n"
 
 
-def test_function_file_is_still_a_plain_pickle(executor, spool):
+def test_function_file_is_a_plain_pickle_that_only_its_owner_reads(executor, spool):
     executor.submit(abs, -1).result()
     assert pickle.loads((spool.folder(1) / "function").read_bytes()) is abs
+    assert (spool.folder(1) / "function").stat().st_mode & 0o077 == 0
 
 
 def test_killed_chunk_starts_no_further_call_after_the_script_imported_stopping(spool):
