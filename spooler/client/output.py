@@ -1,12 +1,15 @@
 """Reads a job's logs and result file, and words what a message says about a job: its state and its log's end."""
 
+import contextlib
 import math
+import os
 import re
 import time
 from collections.abc import Iterator, Sequence
 
 from spooler.client.spool_client import POLL, SpoolClient
-from spooler.executor.system import log_rotation
+from spooler.executor.system import output_span
+from spooler.executor.system.output_span import Doubt, Span
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
@@ -25,18 +28,25 @@ def read_logs(
 ) -> Iterator[tuple[int, bytes]]:
     """Yields (stream, bytes) for the job's stdout and stderr, from the attempt ``first`` or else the current one.
 
-    With ``follow`` it yields new output as it comes, through retries, until the job has ended.
+    With ``follow`` it yields new output as it comes, through retries, until the job has ended. If the job's share of an
+    ``output`` file is in doubt, or gone, it warns once.
     """
     attempt, positions = first or status.attempt, {STDOUT: 0, STDERR: 0}
+    rewrites, warned = 0, set[tuple[int, Doubt]]()
     while True:
         if status.id and (status.task is None or status.started or status.attempt > 1):
             folder = client.folder(status)
+            if (span := _span(client, status, attempt)) and span.rewrites != rewrites:
+                rewrites, positions[STDOUT] = span.rewrites, 0
             for stream, path in ((STDOUT, folder.stdout), (STDERR, folder.stderr)):
-                for position, piece in pieces(client, status, path.name, attempt, positions[stream]):
+                for position, piece in _pieces(client, status, path.name, attempt, positions[stream]):
                     positions[stream] = position
                     yield stream, piece
+            if span and (span := _span(client, status, attempt)) and span.doubt and (attempt, span.doubt) not in warned:
+                warned.add((attempt, span.doubt))
+                client.warn(_doubt_in_words(status, span))
         if attempt < status.attempt:
-            attempt, positions = attempt + 1, {STDOUT: 0, STDERR: 0}
+            attempt, positions, rewrites = attempt + 1, {STDOUT: 0, STDERR: 0}, 0
             continue
         if status.state.is_final or not follow:
             return
@@ -58,10 +68,48 @@ def folder_of(client: SpoolClient, status: Status) -> JobFolder:
     return folder
 
 
-def pieces(
-    client: SpoolClient, status: Status, file: str, attempt: int, position: int = 0
-) -> Iterator[tuple[int, bytes]]:
+def pieces(client: SpoolClient, status: Status, file: str, attempt: int) -> Iterator[tuple[int, bytes]]:
     """Yields the contents of one of the job's files in pieces, each with the position after it.
+
+    Of an ``output`` file it yields the job's own share. It warns if that is in doubt, and raises if it is gone.
+    """
+    yield from _pieces(client, status, file, attempt, 0)
+    if file == JobFolder.stdout.name and (span := _span(client, status, attempt)) and span.doubt:
+        if span.doubt is Doubt.GONE:
+            raise SpoolError(_doubt_in_words(status, span))
+        client.warn(_doubt_in_words(status, span))
+
+
+def stdout_of(client: SpoolClient, status: Status) -> str:
+    """Returns the stdout of a command that has ended. It warns and raises as ``pieces`` does."""
+    data = b"".join(piece for _, piece in pieces(client, status, JobFolder.stdout.name, status.attempt))
+    return data.decode(errors="replace")
+
+
+def end_of_stderr(client: SpoolClient, status: Status) -> str:
+    """Returns the end of a job's stderr, to quote in an error. With ``output``, that is its share of that file."""
+    try:
+        has_output_file = _span(client, status, status.attempt) is not None
+        return _tail(client, status, (JobFolder.stdout if has_output_file else JobFolder.stderr).name, EVIDENCE_BYTES)
+    except (SpoolError, OSError):  # the error is of use without it
+        return ""
+
+
+def _span(client: SpoolClient, status: Status, attempt: int) -> Span | None:
+    """Returns an attempt's share of its ``output`` file as it is now, or None if its log is an ordinary one."""
+    if not client.is_anothers(status):
+        return output_span.current(*_locate(client, status, JobFolder.stdout.name, attempt))
+    with contextlib.suppress(SpoolError):  # a daemon of 0.1.0 knows no spans, and a refusal comes again for the log
+        return Span.parse(_piece(client, status, JobFolder.span.name, attempt, 0)[1])
+    return None
+
+
+def _doubt_in_words(status: Status, span: Span) -> str:
+    return printable(f"job {status.key}: {output_span.words_for(span)}")
+
+
+def _pieces(client: SpoolClient, status: Status, file: str, attempt: int, position: int) -> Iterator[tuple[int, bytes]]:
+    """Yields a file from ``position`` in pieces, each with the position after it.
 
     It stops where the file ended when it was first read, so that a fast writer cannot keep it going for ever.
     """
@@ -87,18 +135,38 @@ def _piece(client: SpoolClient, status: Status, file: str, attempt: int, positio
         except SpoolError as error:
             raise SpoolError(f"job {status.key} belongs to {status.user}: {error}") from None
         return piece.start, piece.data, piece.end
+    path, is_over = _locate(client, status, file, attempt)
+    return output_span.piece(path, position, 1 << 20, is_over)
+
+
+def _locate(client: SpoolClient, status: Status, file: str, attempt: int) -> tuple[str, bool]:
+    """Returns the path of an attempt's file, and whether that attempt has ended.
+
+    A retry may have moved the file to ``attempts/`` since the status was read.
+    """
     folder = folder_of(client, status)
-    path = (folder if attempt == status.attempt else folder.attempt(attempt)).path / file
-    return log_rotation.piece(str(path), position, 1 << 16)
+    earlier = folder.attempt(attempt).path / file
+    if attempt != status.attempt or os.path.lexists(earlier):
+        return str(earlier), True
+    return str(folder.path / file), status.state.is_final
 
 
 def tails(client: SpoolClient, status: Status, most: int) -> Iterator[tuple[str, str]]:
     """Yields the name and the last ``most`` bytes, as text, of each log that is not empty."""
     folder = client.folder(status)
     for file in (folder.stdout.name, folder.stderr.name):
-        end = _piece(client, status, file, status.attempt, 1 << 60)[2]
-        if data := _piece(client, status, file, status.attempt, max(0, end - most))[1]:
-            yield file, data.decode(errors="replace").removesuffix("\n")
+        if text := _tail(client, status, file, most):
+            yield file, text.removesuffix("\n")
+
+
+def _tail(client: SpoolClient, status: Status, file: str, most: int) -> str:
+    """Returns the last ``most`` bytes of a log as text. A doubt about an ``output`` file follows as a last line."""
+    end = _piece(client, status, file, status.attempt, 1 << 60)[2]
+    data = b"".join(piece for _, piece in _pieces(client, status, file, status.attempt, max(0, end - most)))
+    text = data.decode(errors="replace")
+    if file == JobFolder.stdout.name and (span := _span(client, status, status.attempt)) and span.doubt:
+        return "\n".join(filter(None, (text.removesuffix("\n"), f"spooler: {_doubt_in_words(status, span)}")))
+    return text
 
 
 def state_in_words(job: Status) -> str:

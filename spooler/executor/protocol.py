@@ -202,6 +202,8 @@ class Record(NamedTuple):
     stop: Stop | None = None
     verdict: Verdict | None = None
     ending: Ending | None = None
+    output_doubt: str | None = None
+    """The value of an ``output_span.Doubt``, if the job's share of its ``output`` file is in doubt."""
 
 
 _PARTS: dict[str, Any] = {

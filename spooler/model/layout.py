@@ -81,6 +81,7 @@ class JobFolder:
     RESERVED = (
         *("status.json", "result", "tasks", "attempts"),
         *("stdout.log", "stdout.log.1", ".stdout.log.offset", "stderr.log", "stderr.log.1", ".stderr.log.offset"),
+        ".stdout.log.span",
     )
     manifest = _Entry("job.toml")
     submission = _Entry(".submission.json")
@@ -102,6 +103,8 @@ class JobFolder:
     result = _Entry("result")
     stdout = _Entry("stdout.log")
     stderr = _Entry("stderr.log")
+    span = _Entry(".stdout.log.span")
+    """With ``output``, this says which bytes of that file are the attempt's own."""
 
     def __init__(self, path: Path | str) -> None:
         self.where = str(path)

@@ -13,7 +13,7 @@ from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Process, Record, Stop
-from spooler.executor.system import cgroup, log_rotation, procfs
+from spooler.executor.system import cgroup, log_rotation, output_peers, output_span, procfs
 from spooler.host.processes import OrphanFinder
 from spooler.model.errors import SpoolError
 from spooler.model.status import Status, Usage
@@ -46,6 +46,18 @@ class Orphan:
         self._max_output = max_output
 
     async def supervise(self, first: Process, group: Cgroup | None) -> Record:
+        """Returns the attempt's record once its processes are gone."""
+        with contextlib.ExitStack() as announcement:
+            with contextlib.suppress(OSError):
+                if span := await asyncio.to_thread(self._load_span):
+                    announcement.enter_context(output_peers.announce_unwatched(span.device, span.inode))
+            await self._until_gone(first, group)
+        with contextlib.suppress(OSError):  # the span then stays open, and readers say that its end is not known
+            if doubt := await asyncio.to_thread(self._close_span):
+                self._record.append(output_doubt=doubt.value)
+        return self._with_verdict(self._record.read())
+
+    async def _until_gone(self, first: Process, group: Cgroup | None) -> None:
         finder = OrphanFinder(first, self._account.uid, self._folder.path)
         memory = cgroup.PeakMemory(group) if group else None
         search_at, termed_at = 0.0, math.inf
@@ -60,7 +72,7 @@ class Orphan:
                         round(cgroup.cpu_seconds(group), 3), memory.final(cgroup.was_out_of_memory(group))
                     )
                 if not self.pids:
-                    return self._with_verdict(self._record.read())
+                    return
                 search_at = time.monotonic() + _SEARCH_EVERY
                 if must_end and termed_at == math.inf:
                     procfs.send(self.pids, signal.SIGTERM, signal.SIGCONT)
@@ -71,6 +83,14 @@ class Orphan:
                     else:
                         procfs.send(self.pids, signal.SIGKILL)
             await asyncio.sleep(POLL)
+
+    def _load_span(self) -> output_span.Span | None:
+        with self._account.acting():
+            return output_span.load(str(self._folder.stdout))
+
+    def _close_span(self) -> output_span.Doubt | None:
+        with self._account.acting():
+            return output_span.close_unwatched(str(self._folder.stdout))
 
     def _rotate_logs(self) -> None:
         with self._account.acting():

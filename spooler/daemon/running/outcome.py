@@ -3,10 +3,12 @@
 import re
 import signal
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from spooler.executor import protocol
 from spooler.executor.protocol import Ending, Record, Stop, Verdict
+from spooler.executor.system.output_span import Doubt
 from spooler.model.events import Change, Event
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status, Usage, seconds_of, timestamp
@@ -21,7 +23,8 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
     """The change that ends the attempt. ``seen`` is what the daemon itself measured of the job."""
     ending = record.ending
     if not ending:
-        return _without_ending(status, record, rebooted, seen)._replace(fields={"usage": seen, "ended": timestamp()})
+        known = {"usage": seen, "ended": timestamp(), "notes": _with_notes(status, [_output_note(record)])}
+        return _without_ending(status, record, rebooted, seen)._replace(fields=known)
     ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     fields: dict[str, Any] = {
         "exit_code": ending.exit_code,
@@ -33,9 +36,9 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
         ending.leftovers and not ending.stopped and f"ended {plural(ending.leftovers, 'process')} that it left running",
         ending.forks_refused and "it reached the limit on processes and threads, and was refused more",
         ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
+        _output_note(record),
     ]
-    prefix = f"attempt {status.attempt}: " if status.attempt > 1 or status.retries_left else ""
-    fields["notes"] = (*status.notes, *(f"{prefix}{note}" for note in notes if note))
+    fields["notes"] = _with_notes(status, notes)
     if ending.stopped:
         change = _stopped(status, ending.stopped, record.stop, ending.peak_mem)
         if change.event is not Event.RUN_OUT_OF_MEMORY:
@@ -45,6 +48,18 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
     else:
         change = _by_itself(status, ending, record.verdict)
     return change._replace(fields=fields)
+
+
+def _with_notes(status: Status, notes: Sequence[object]) -> tuple[str, ...]:
+    """The job's notes, followed by those of this attempt that are not empty."""
+    prefix = f"attempt {status.attempt}: " if status.attempt > 1 or status.retries_left else ""
+    return (*status.notes, *(f"{prefix}{note}" for note in notes if note))
+
+
+def _output_note(record: Record) -> str:
+    """What is in doubt about the job's ``output`` file. A job that was sent to /dev/null needs no note."""
+    doubt = next((doubt for doubt in Doubt if doubt.value == record.output_doubt), None)
+    return doubt.in_words("the output file") if doubt and doubt is not Doubt.NOT_KEPT else ""
 
 
 def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from spooler.executor.system import disk, log_rotation
+from spooler.executor.system import disk, log_rotation, output_span
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import explain
@@ -108,17 +108,24 @@ class Outbox:
         folder = self.folder(status)
         earlier = folder.attempt(status.attempt - 1).path
         logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in log_rotation.files(str(path)))
-        if paths := [path for path in (folder.result, *logs) if os.path.lexists(path)]:
+        if paths := [path for path in (folder.result, *logs, folder.span) if os.path.lexists(path)]:
             earlier.mkdir(parents=True, exist_ok=True)
             for path in paths:
                 durable.rename(path, earlier / path.name)
 
     @_as_owner
     def read_piece(self, job: Status, attempt: int, file: str, position: int) -> tuple[int, bytes, int]:
-        """A piece of one of an attempt's two logs or of its result, as ``log_rotation.piece`` gives it."""
+        """A piece of one of an attempt's two logs or of its result, as ``output_span.piece`` gives it.
+
+        The attempt's span can be asked for too. It comes whole, and as its ``output`` file now bears it out.
+        """
         folder = self.folder(job) if attempt == job.attempt else self.folder(job).attempt(attempt)
+        is_over = attempt < job.attempt or job.state.is_final
+        if file == folder.span.name:
+            data = span.encode() if (span := output_span.current(str(folder.stdout), is_over)) else b""
+            return 0, data, len(data)
         path = {path.name: path for path in (folder.stdout, folder.stderr, folder.result)}[file]
-        return log_rotation.piece(str(path), position, _PIECE)
+        return output_span.piece(str(path), position, _PIECE, is_over)
 
     @_as_owner
     def discard(self, status: Status) -> None:

@@ -13,7 +13,7 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ..system import disk
+from ..system import disk, output_span
 from .rpc import WorkerRpc
 from .worker import PIECE
 
@@ -23,7 +23,7 @@ JOB = "job"
 _SPOOL_FILES = re.compile(
     r"status\.json|attempts|tasks|result|\.?std(out|err)\.log(\..*)?|\.spool-(verdict|note)|\..*\.new"
 )
-_NOT_FETCHED = re.compile(r"\.?std(out|err)\.log(\.1|\.offset)?|\.+spool-verdict.*|\.result\.new")
+_NOT_FETCHED = re.compile(r"\.?std(out|err)\.log(\.1|\.offset|\.span)?|\.+spool-verdict.*|\.result\.new")
 _RESULT_FILES = re.compile(r"status\.json|result|stdout\.log|\.inputs|tasks|\d+")
 _FETCHED_WHILE_RUNNING = re.compile(r"(.*/)?(checkpoints/[^./][^/]*|metrics\.csv|all\.log|err\.log)")
 
@@ -60,7 +60,7 @@ class FileTransfer:
             paths += [(path, copy + path[len(folder) :]) for path in _walk(folder, is_own=False)]
         self._shared = {path: _changed_at(path) for path, _ in paths}
         batch, size = [], 0
-        for piece in (piece for path, name in paths for piece in _pieces(path, name)):
+        for piece in (piece for path, name in paths for piece in _pieces_to_send(path, name)):
             batch.append(piece)
             if (size := size + len(piece[2]) + 1000) >= PIECE:
                 self._worker.ask("put", batch, may_repeat=False)
@@ -153,6 +153,26 @@ def _walk(top: str, is_own: bool, before: float | None = None) -> Iterator[str]:
         for path in filter(os.path.isfile, (os.path.join(parent, name) for name in files)):
             if before is None or min((found := os.stat(path)).st_mtime, found.st_ctime) <= before:
                 yield path
+
+
+def _pieces_to_send(path: str, name: str) -> Iterator[tuple[str, int, bytes]]:
+    is_output_file = not name.startswith(JOB) and os.path.basename(path) == "stdout.log" and os.path.islink(path)
+    return _own_output(path, name) if is_output_file else _pieces(path, name)
+
+
+def _own_output(log: str, name: str) -> Iterator[tuple[str, int, bytes]]:
+    """Yields a dependency's share of its ``output`` file as a plain log.
+
+    If that share is in doubt, it yields the span instead, so that the job is told why if it asks for that result.
+    """
+    mode, position = stat.S_IFREG | 0o600, 0
+    yield name, mode, b""
+    span = output_span.current(log, is_over=True)
+    while not (span and span.doubt) and (data := output_span.piece(log, position, PIECE, is_over=True)[1]):
+        position += len(data)
+        yield name, mode, data
+    if (span := output_span.current(log, is_over=True)) and span.doubt:
+        yield output_span.file_of(name), mode, span.encode()
 
 
 def _pieces(path: str, name: str) -> Iterator[tuple[str, int, bytes]]:

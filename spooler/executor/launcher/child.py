@@ -14,6 +14,7 @@ from typing import NoReturn
 from .. import protocol
 from ..protocol import Cgroup, Launch, Verdict
 from ..system import cgroup, disk, kernel_files, log_rotation, procfs
+from .handover import Handover
 
 prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_PDEATHSIG = 1
@@ -22,7 +23,7 @@ OOM_SCORE = 500
 """If the machine itself runs out of memory, the kernel should kill a job before a launcher, the daemon or a login."""
 
 
-def become_job(launch: Launch, record: int) -> None:
+def become_job(launch: Launch, record: int, handover: Handover) -> None:
     """Sets this process up as the job, and then executes the command or returns, ready to run a function.
 
     Any error ends the process, since it must never get back into the launcher's loop.
@@ -39,10 +40,11 @@ def become_job(launch: Launch, record: int) -> None:
             die_with_launcher(True)
         _set_signal_mask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
-        _open_streams(launch, record)
+        _open_streams(launch, record, handover)
         if launch.argv:
             _exec(launch, record)
         os.close(record)
+        handover.close()
     except BaseException as error:
         _fail(record, "cannot_start", f"could not start: {error}", 126)
 
@@ -77,7 +79,7 @@ def _redirect(path: str, flags: int, *targets: int) -> None:
     os.close(descriptor)
 
 
-def _open_streams(launch: Launch, record: int) -> None:
+def _open_streams(launch: Launch, record: int, handover: Handover) -> None:
     """Points stdin at /dev/null and the output at the job's logs, and changes to the job's directory."""
     _redirect(os.devnull, os.O_RDWR, 0, 1, 2)
     try:
@@ -91,6 +93,8 @@ def _open_streams(launch: Launch, record: int) -> None:
         if launch.output:
             os.makedirs(os.path.dirname(launch.output), exist_ok=True)
             _redirect(launch.output, APPEND, 1, 2)
+            if os.path.islink(launch.stdout) or not os.path.exists(launch.stdout):  # or it names the log itself
+                handover.give(1)
             with contextlib.suppress(FileExistsError):
                 os.symlink(launch.output, launch.stdout)
             if os.fstat(1).st_size:

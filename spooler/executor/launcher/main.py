@@ -21,17 +21,20 @@ from typing import TYPE_CHECKING, Callable
 from .. import protocol
 from ..dask_relay.ending import relayed_ending
 from ..protocol import Launch
-from ..system import cgroup, disk, kernel_files, log_rotation, procfs
+from ..system import cgroup, disk, kernel_files, procfs
 from . import channel, child, monitor
+from .handover import Handover
 from .monitor import Monitor
 from .prefork import Prefork
 from .spawn import Spawner
 
 if TYPE_CHECKING:
     from ..call.process import CallProcess
+    from ..system.output_span import Doubt
 
 _PREFORK_DELAY = 0.005  # until then the daemon, which is on our core, is still reporting the last call's end
 _PR_SET_CHILD_SUBREAPER = 36
+_TAIL = 1 << 14
 
 
 def main(arguments: list[str]) -> None:
@@ -79,6 +82,7 @@ class _Launcher:
         self._spawner = Spawner(identity, self._cores)
         self._run_dummy_call = run_dummy_call
         self._prefork = Prefork()
+        self._handover = Handover()
 
     def serve(self) -> CallProcess:
         """Runs attempts until the daemon goes away, and then exits.
@@ -103,17 +107,17 @@ class _Launcher:
         may_start = not protocol.orders_in(record).stop
         preforked = self._prefork.hand_over(line, record) if may_start else None
         launch = channel.parse_launch(line)
-        ending = Monitor(preforked, record, launch, self._cores).wait() if preforked else None
+        ending, doubt = self._wait(preforked, record, launch) if preforked else (None, None)
         if ending and not ending.stopped and not protocol.read(record).started:
             ending = None  # the preforked process died before anything of the user's ran, so nothing can run twice
         if may_start and not ending:
             call = self._prepare(launch)
             if not (pid := self._spawner.start(launch, record) or os.fork()):
-                child.become_job(launch, record)
+                child.become_job(launch, record, self._handover)
                 return call
-            ending = Monitor(pid, record, launch, self._cores).wait()
+            ending, doubt = self._wait(pid, record, launch)
         if ending:
-            _record_ending(launch, record, ending)
+            _record_ending(launch, record, ending, doubt)
         if launch.cgroup:
             cgroup.remove(launch.cgroup)
         os.close(record)
@@ -124,6 +128,17 @@ class _Launcher:
             sys.exit(0)
         return self._prefork_next_call() if launch.is_lone else None
 
+    def _wait(self, pid: int, record: int, launch: Launch) -> tuple[protocol.Ending, Doubt | None]:
+        """Supervises the job's processes to their end. It also returns the doubt about the job's ``output``, if any."""
+        supervisor = Monitor(pid, record, launch, self._cores)
+        if not launch.output:
+            return supervisor.wait(), None
+        from .output_watch import OutputWatch  # other jobs do not pay for importing threads and sockets
+
+        sys.path_importer_cache.clear()  # as prepare_launcher left it, so that later calls read folders anew
+        watch = OutputWatch(launch, self._handover)
+        return supervisor.wait(), watch.finish()
+
     def _prefork_next_call(self) -> CallProcess | None:
         if not self._run_dummy_call or not channel.stays_idle(self._channel, _PREFORK_DELAY):
             return None
@@ -131,7 +146,7 @@ class _Launcher:
             return None
         line, record = message
         call = self._prepare(launch := channel.parse_launch(line))
-        child.become_job(launch, record)
+        child.become_job(launch, record, self._handover)
         return call
 
     def _prepare(self, launch: Launch) -> CallProcess | None:
@@ -156,20 +171,19 @@ def _change_times(paths: list[str]) -> list[int]:
         return _change_times(list(filter(os.path.exists, paths)))
 
 
-def _record_ending(launch: Launch, record: int, ending: protocol.Ending) -> None:
+def _record_ending(launch: Launch, record: int, ending: protocol.Ending, doubt: Doubt | None) -> None:
     """Syncs the job's logs, and appends the attempt's ending and its verdict, if any, to the record."""
     for path in (launch.stdout, launch.stderr):
         disk.sync(path)
-    fields: dict[str, object] = {}
+    fields: dict[str, object] = {"output_doubt": doubt.value} if doubt else {}
     reported = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
     verdict = reported.verdict
     if launch.relay:
         ending, verdict = relayed_ending(ending, reported)
     if verdict:
         fields["verdict"] = verdict
-    elif ending.exit_code:
-        log = launch.stdout if launch.output else launch.stderr
-        last_line = _tail(log, max(0, -log_rotation.offset(log))).rstrip().rpartition(b"\n")[2]
+    elif ending.exit_code and not doubt:  # or the last line could be another job's
+        last_line = (_own_tail(launch.stdout) if launch.output else _tail(launch.stderr)).rstrip().rpartition(b"\n")[2]
         ending = ending._replace(last_words=last_line.decode("utf-8", "replace")[:300])
     disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
     if not monitor.is_daemon_connected():
@@ -183,14 +197,24 @@ def _remove_verdict_file(launch: Launch) -> None:
         os.unlink(launch.verdict)
 
 
-def _tail(path: str, start: int = 0) -> bytes:
-    """Returns the last 16K of a regular file, but nothing before ``start``. It returns no bytes on any error."""
+def _own_tail(log: str) -> bytes:
+    """Returns the last 16K that the job wrote to its ``output`` file. It returns no bytes on any error."""
+    from ..system import output_span
+
+    with contextlib.suppress(OSError):
+        end = output_span.piece(log, 0, 0, is_over=True)[2]
+        return output_span.piece(log, max(0, end - _TAIL), _TAIL, is_over=True)[1]
+    return b""
+
+
+def _tail(path: str) -> bytes:
+    """Returns the last 16K of a regular file. It returns no bytes on any error."""
     with contextlib.suppress(OSError):
         found = os.stat(path)
         if stat.S_ISREG(found.st_mode):
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                return os.pread(descriptor, 1 << 14, max(start, found.st_size - (1 << 14)))
+                return os.pread(descriptor, _TAIL, max(0, found.st_size - _TAIL))
             finally:
                 os.close(descriptor)
     return b""

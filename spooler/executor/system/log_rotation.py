@@ -7,6 +7,7 @@ A writer that opened the log anew (``tee /dev/stderr``) does not append but keep
 where the moved part was. The holes of a log that has been rotated are no part of its content.
 
 Where the log is a link to a file that held something before the job began, the offset is minus that file's size then.
+Readers go by it only if the log has no span (``output_span.py``), as in a folder that 0.1.0 wrote.
 
 The daemon uses this too, with the rights of the job's owner, who may have put a FIFO or a link in a log's place.
 """
@@ -44,12 +45,12 @@ def size(log: str) -> int:
     if not stat.S_ISREG(found.st_mode):
         return 0
     if found.st_blocks * 512 < found.st_size:
-        with contextlib.suppress(OSError), _open(log) as file:
+        with contextlib.suppress(OSError), open_safely(log) as file:
             return sum(map(len, _extents(file, offset(log))))
     return found.st_size
 
 
-def _open(path: str, mode: str = "rb") -> BinaryIO:
+def open_safely(path: str, mode: str = "rb") -> BinaryIO:
     return open(path, mode, buffering=0, opener=_safe_opener)  # type: ignore[return-value]
 
 
@@ -88,7 +89,7 @@ def _extents(file: BinaryIO, gone: int) -> list[range]:
 
 def offset(log: str) -> int:
     try:
-        with _open(files(log)[2]) as file:
+        with open_safely(files(log)[2]) as file:
             return int(file.read(30))
     except (OSError, ValueError, TypeError):
         return 0
@@ -105,7 +106,7 @@ def dropped(log: str) -> int:
 
 def rotate(log: str, limit: int) -> None:
     """Moves the log's content to ``LOG.1``. On a full disk this does nothing, and can be tried again."""
-    with contextlib.suppress(OSError), _open(log, "r+b") as live:
+    with contextlib.suppress(OSError), open_safely(log, "r+b") as live:
         found, total = os.fstat(live.fileno()), offset(log)
         cut = (found.st_size - 1) // found.st_blksize * found.st_blksize or found.st_size
         parts = [range(part.start, min(part.stop, cut)) for part in _extents(live, total)]
@@ -165,13 +166,13 @@ def read(log: str, position: int, most: int) -> tuple[int, bytes]:
     """
     if not os.path.isfile(log):
         return position, b""
-    with _open(log) as live:
+    with open_safely(log) as live:
         if size(log):
             _lock(live, fcntl.LOCK_SH)
         gone = offset(log)
         start = max(position, dropped(log))
         if start < gone:
-            with _open(files(log)[1]) as older:
+            with open_safely(files(log)[1]) as older:
                 return start, os.pread(older.fileno(), most, os.fstat(older.fileno()).st_size - (gone - start))
         skip = start - gone
         for part in _extents(live, gone):
