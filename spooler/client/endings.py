@@ -9,7 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from spooler.client.output import EVIDENCE_BYTES, EVIDENCE_LINES, check_is_own, evidence, folder_of, state_in_words
+from spooler.client import output
+from spooler.client.output import EVIDENCE_LINES, check_is_own, evidence, folder_of, state_in_words
 from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
@@ -68,7 +69,7 @@ def outcome_of(client: SpoolClient, job: Status) -> Outcome:
     try:
         check_is_own(client, job)
         if job.state is State.COMPLETED and job.kind != "function":
-            return True, results.text_of(str(folder_of(client, job).path), job.attempt)
+            return True, output.stdout_of(client, job)
         if job.state is State.COMPLETED:
             return True, _load(client, job)
     except SpoolError as error:
@@ -114,9 +115,7 @@ def _traced(error: BaseException, job: Status) -> BaseException:
 
 
 def _failure(client: SpoolClient, job: Status) -> JobFailed:
-    folder = client.folder(job)
-    stderr = results.text_of(str(folder.path), job.attempt, folder.stderr.name, last=EVIDENCE_BYTES)
-    lines = stderr.splitlines()[-EVIDENCE_LINES:]
+    lines = output.end_of_stderr(client, job).splitlines()[-EVIDENCE_LINES:]
     summary = printable(f"job {job.key} ({job.name}) {state_in_words(job)}")
     error = _ERRORS.get(job.state, JobFailed)("\n".join([summary, *evidence("its stderr", lines)]))
     error.status, error.stderr = as_plain(job), "\n".join(lines)

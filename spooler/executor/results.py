@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Callable
 from .serialization import exceptions, pickles
 from .serialization.sources import load_with
 from .serialization.sweep_inputs import Inputs
-from .system import log_rotation
+from .system import output_span
 
 INPUTS = ".inputs"
 CHUNK = "spool_chunk"
@@ -51,12 +51,13 @@ def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None
     """Returns one of an attempt's logs as text, or only its ``last`` bytes."""
     path, pieces, position = _attempt_file(folder, attempt, log), [], 0
     if last:
-        position = max(0, log_rotation.piece(path, 0, 0)[2] - last)
+        position = max(0, output_span.piece(path, 0, 0, is_over=True)[2] - last)
     while True:
-        start, piece, end = log_rotation.piece(path, position, 1 << 20)
+        start, piece, end = output_span.piece(path, position, 1 << 20, is_over=True)
         pieces.append(piece)
         position = start + len(piece)
         if not piece or position >= end:
+            output_span.check_is_own(path)
             return b"".join(pieces).decode(errors="replace")
 
 
