@@ -89,6 +89,10 @@ class Launch(NamedTuple):
     cgroup: Cgroup | None = None
     is_lone: bool = False
     """True if the owner has no other job waiting, so that the launcher should have time to prefork afterwards."""
+    makes_cwd: bool = False
+    """True if ``cwd`` is named after the job's id, so that nobody could make it beforehand."""
+    given_names: list[str] | None = None
+    """The variables of the ``env`` option, which stay even if they point at nothing. With None, all of them stay."""
 
 
 class Relay(NamedTuple):

@@ -87,6 +87,8 @@ def _open_streams(launch: Launch, record: int, handover: Handover) -> None:
         if not launch.output:
             _redirect(launch.stdout, APPEND, 1)
         try:
+            if launch.makes_cwd:
+                os.makedirs(launch.cwd, exist_ok=True)
             os.chdir(launch.cwd)
         except OSError as error:
             _fail(record, "bad_cwd", f"cannot run in {launch.cwd}: {error.strerror}", 126)
