@@ -1,7 +1,7 @@
 """A job's status: what status.json, the ledger and ``spoolctl status --json`` all hold."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import lru_cache
 from operator import itemgetter
@@ -109,6 +109,10 @@ class Status(NamedTuple):
     pool: tuple[str, int] | None = None
     """A name that the jobs of one executor share, and how many of them may run at once."""
     dask: str | None = None
+    task_directory: Sequence[str] | None = None
+    """The fields of a ``Directory``, for a sweep whose ``cwd`` has placeholders. It is in the ledger, never in JSON."""
+    cwd: str | None = None
+    """The directory that it runs in. A job that an earlier release accepted has none."""
 
     @property
     def booking(self) -> Request:
@@ -180,10 +184,13 @@ class Status(NamedTuple):
         for index in _TUPLES:
             if type(values[index]) is list:
                 values[index] = tuple(values[index])
+        if len(values) > _CWD:
+            values[_CWD] = shared_text(values[_CWD])
         return tuple.__new__(cls, values) if len(values) == len(cls._fields) else cls(*values)
 
     def to_json(self) -> dict[str, Any]:
         data = {"format": FORMAT, **self._asdict(), "id": self.id or None}
+        del data["task_directory"]
         request, allocation, usage = self.request, self.allocation, self.usage
         data["request"] = {"cpus": request.cpus, "mem": request.mem, "gpus": request.gpus, "time": request.time}
         data["request"] |= {"gpu_mem": request.gpu_mem} if request.gpu_mem else {}
@@ -202,7 +209,7 @@ class Status(NamedTuple):
             raise SpoolError(
                 f"job {data.get('id')} has a status of format {data['format']}; upgrade Spooler to read it"
             )
-        known = {**cls._field_defaults, **data, "id": data["id"] or 0}
+        known = {**cls._field_defaults, **data, "id": data["id"] or 0, "task_directory": None}
         request, allocation, usage = data["request"], data["allocation"], data["usage"]
         known["request"] = [*_asked(request), request.get("gpu_mem")]
         known["allocation"] = allocation["cpus"], allocation["gpus"]
@@ -227,8 +234,9 @@ _PUBLIC_REASONS = frozenset(
 )
 """The codes of a live job whose reason other users may read, since it quotes nothing of the job's own."""
 
-_ONLY_IF_SET = Status._fields[Status._fields.index("tasks") :]
 _index = Status._fields.index
+_ONLY_IF_SET = tuple(name for name in Status._fields[_index("tasks") :] if name != "task_directory")
+_CWD = _index("cwd")
 _USER_TO_CODE = slice(_index("user"), _index("reason_code") + 1)
 _REQUEST, _ALLOCATION, _USAGE, _KIND, _GRACE = map(_index, ("request", "allocation", "usage", "kind", "grace"))
 _TUPLES = tuple(map(_index, ("command", "notes", "after", "after_any", "pool")))
@@ -240,6 +248,12 @@ _pack = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 @lru_cache(maxsize=256, typed=True)
 def _unpacked(kind: str | None, grace: float, user: str, state: str, reason: str, code: str, *request: Any) -> Any:
     return (user, State(state), reason, code), Request(*request), kind, grace
+
+
+@lru_cache(maxsize=1024)
+def shared_text(text: str | None) -> str | None:
+    """Returns one object for equal texts. ``sys.intern`` would keep each of them for ever under Python 3.12."""
+    return text
 
 
 def incomplete(drop: str, user: str, reason_code: str, reason: str) -> Status:

@@ -80,6 +80,8 @@ class Submission(NamedTuple):
     script: tuple[str, ...] = ()
     """The name of a script in the drop, and its arguments."""
     pool: tuple[str, int] | None = None
+    cwd_pattern: str = ""
+    """The end of the ``cwd`` option whose placeholders are filled in."""
 
     def encode(self) -> bytes:
         return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
@@ -102,4 +104,5 @@ class Submission(NamedTuple):
             parse_options(data["options"]),
             tuple(parse_options({"command": list(data["script"])}).command or ()) if data["script"] else (),
             (str(pool[0])[:32], parse_count(pool[1], least=1)) if (pool := data.get("pool")) else None,
+            str(data.get("cwd_pattern", "")),
         )

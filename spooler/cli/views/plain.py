@@ -98,6 +98,7 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
         *((str(task.key), state_in_words(task)) for task in failed),
         ("command", command),
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
+        ("directory", job.cwd),
         ("attempt", has_retries and f"{job.attempt}{retries}"),
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),

@@ -150,7 +150,8 @@ def commit_drop(
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
     durable.create(folder.manifest, manifest.encode(), synced=False)
     private = Environment.of(environment, options.env)
-    sent = Submission(private.digest, _umask(), python or _python_on_path(), parse_options(unfit), script, pool)
+    interpreter, pattern = python or _python_on_path(), _cwd_pattern(options.cwd)
+    sent = Submission(private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern)
     if is_one_of_many:
         SharedFile(private.data, private.digest).put(folder.environment, 0o400)
         SharedFile.of(sent.encode()).put(folder.submission, 0o444)
@@ -182,6 +183,14 @@ def _hide_again(drop: Path, hidden: Path) -> bool:
     except OSError as error:
         raise SpoolError(f"{drop.name} is not safe on the disk, but may still run: {error.strerror}") from None
     return True
+
+
+def _cwd_pattern(cwd: str | None) -> str:
+    if not cwd or "{" not in cwd:
+        return ""
+    from spooler.model.directory import pattern_in  # a plain submit does not pay for it
+
+    return pattern_in(cwd, os.path.isdir, os.getcwd())
 
 
 def _fits_toml(text: str) -> bool:

@@ -5,9 +5,10 @@ import time
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.store.job_spec import JobSpec
+from spooler.model.directory import unknown_in
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.options import DEFAULT_GRACE
-from spooler.model.placeholders import fill_command, uses
+from spooler.model.placeholders import fill_command
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
@@ -32,7 +33,7 @@ class Admission:
         ``ahead`` is the number of its owner's jobs that are being queued just before it.
         """
         options = spec.options
-        job = self._backends.of(options).with_request(_with_tasks(job, spec), options)
+        job = self._backends.of(options).with_request(_with_cwd_note(_with_tasks(job, spec), spec), options)
         if reason := self._resources.why_too_large(job.booking, job.user):
             raise Refused(ReasonCode.TOO_LARGE, reason)
         grace = self._grace(job.user, options.grace)
@@ -86,6 +87,17 @@ class Admission:
         return tuple(dict.fromkeys(ids))
 
 
+def _with_cwd_note(status: Status, spec: JobSpec) -> Status:
+    if not spec.cwd_pattern:
+        return status
+    options = spec.options
+    names = (*BUILT_IN, *options.param, *[EACH] * bool(options.each)) if options.is_sweep else ("id",)
+    if not (unknown := unknown_in(spec.cwd_pattern, names)):
+        return status
+    known = ", ".join("{}" if name == EACH else f"{{{name}}}" for name in names[:10])
+    return status._replace(notes=(*status.notes, f"{unknown[0]} in cwd is not filled in; this job has {known}"))
+
+
 def _with_tasks(status: Status, spec: JobSpec) -> Status:
     options, is_function = spec.options, status.kind == "function"
     if name := options.inapplicable(is_function):
@@ -95,12 +107,12 @@ def _with_tasks(status: Status, spec: JobSpec) -> Status:
         return status
     shape = Shape.of(options.array, options.param, len(spec.lines))
     words = spec.words()
-    if options.each and not uses([*words, *options.env.values()], EACH):
+    if options.each and not spec.uses(words, EACH):
         raise SpoolError("a task's line cannot be added to the end of this command; write {} where it goes")
     notes = [
         f"{{{name}}} is not in the command; a task has it as ${variable_of(name)}"
         for name in options.param
-        if not uses([*words, *options.env.values()], name) and not spec.script
+        if not spec.uses(words, name) and not spec.script
     ]
     fill_command(words, dict.fromkeys((*BUILT_IN, *options.param, *[EACH] * bool(spec.lines)), ""))  # may refuse it
     tasks = {State.QUEUED.value: len(shape.numbers)}

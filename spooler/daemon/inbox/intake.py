@@ -19,7 +19,8 @@ from pathlib import Path
 
 from spooler.daemon.faults import OngoingFault, is_transient
 from spooler.daemon.inbox.admission import Admission
-from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each
+from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each, with_cwd_pattern
+from spooler.daemon.launch.directory import with_directory
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.outbox import Outbox, make_writable
@@ -205,8 +206,8 @@ class Intake:
             drop = read_drop(entry, self._account.uid)
             status = self._described(status, drop, entry)
             lines = read_each(entry, drop.spec.options, self._account)
-            spec = replace(drop.spec, lines=lines) if lines else drop.spec
-            status = self._admission.admit(status, spec, self._admitted)
+            spec = with_cwd_pattern(entry, replace(drop.spec, lines=lines) if lines else drop.spec, self._account)
+            status = with_directory(self._admission.admit(status, spec, self._admitted), spec, self._outbox)
             self._admitted += not refusal
         except SpoolError as error:
             refusal = refusal or Refused.of(error, ReasonCode.BAD_DROP)

@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor.system import disk
 from spooler.host.account import Account
+from spooler.model.directory import pattern_in
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options, parse_options
@@ -160,7 +161,9 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
         environment = Environment.read(path) if (path := folder.at(JobFolder.environment)) in parts else None
         added = sent.options._replace(env=environment.given) if environment else sent.options
         options, pool = spec.options if added == Options() else spec.options.overridden_by(added), sent.pool
-        spec = JobSpec(options, python=sent.interpreter, umask=sent.umask, environment=environment)
+        # The job.toml of a copied folder may have been given another cwd.
+        pattern = sent.cwd_pattern if (options.cwd or "").endswith(sent.cwd_pattern) else ""
+        spec = JobSpec(options, python=sent.interpreter, umask=sent.umask, environment=environment, cwd_pattern=pattern)
         if sent.script:
             return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], spec)
     pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
@@ -185,6 +188,13 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
     if spec.options.chunksize and not spec.options.command and not folder.inputs.exists():
         raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")
     return Drop("command" if spec.options.command else "function", spec, pool=pool)
+
+
+def with_cwd_pattern(entry: Path, spec: JobSpec, account: Account) -> JobSpec:
+    """Returns the spec with the part of its ``cwd`` that has placeholders, unless a client has settled that."""
+    if spec.python or "{" not in (cwd := spec.options.cwd or ""):
+        return spec
+    return replace(spec, cwd_pattern=pattern_in(cwd, lambda path: os.path.isdir(entry / account.expand(path))))
 
 
 def read_each(entry: Path, options: Options, account: Account) -> list[str]:

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spooler.daemon.launch import slurm_env
+from spooler.daemon.launch.directory import directory_of
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.protocol import CallFiles, Launch
 from spooler.host.login import Login
-from spooler.model import durable, mpi, threads
+from spooler.model import directory, durable, mpi, threads
 from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
@@ -112,6 +113,7 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
         cores=list(status.allocation.cpus),
         time=None,  # it is in the record
         grace=status.grace,
+        makes_cwd=directory.is_in(spec.cwd_pattern, "id"),
     )
     return Prepared(launch, python, env, given, own, files, folder, bundle)
 
@@ -119,8 +121,7 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
 def surroundings(status: Status, spec: JobSpec, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
     """The directory, the Python, and the environment as far as it is the same for all of a job's tasks."""
     options, account = spec.options, outbox.account
-    cwd = outbox.boxes.folder(status.name, status.id).where
-    cwd = os.path.join(cwd, account.expand(options.cwd)) if options.cwd and options.cwd != "." else cwd
+    cwd = directory_of(status, spec, outbox).of(status.id, status.task, status.inputs)
     # A submitter's environment may lack these, so on a shared spool the account supplies defaults.
     identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
     inherited = login.environment

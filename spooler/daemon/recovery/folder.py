@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spooler.daemon.faults import is_transient
-from spooler.daemon.inbox.reader import Drop, read_drop, read_each
+from spooler.daemon.inbox.reader import Drop, read_drop, read_each, with_cwd_pattern
 from spooler.daemon.store.environments import GONE, Environments
 from spooler.host.account import Account
 from spooler.model import durable
@@ -115,6 +115,7 @@ def _checked(status: Status) -> Status:
     command = status.command or ()
     texts = [status.name, status.drop, status.reason, status.reason_code, status.kind or "", *status.notes]
     texts += [*([command] if isinstance(command, str) else command), *dict(status.inputs or {}).values()]
+    texts += [] if status.cwd is None else [status.cwd]
     whole = [status.id, status.attempt, status.retries_left, status.request.cpus, status.request.gpus]
     whole += [*status.allocation.cpus, *status.allocation.gpus, *dict(status.tasks or {}).values()]
     unless_none = status.exit_code, status.signal, status.task, status.request.mem, status.request.gpu_mem
@@ -149,7 +150,7 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
         drop = read_drop(entry, account.uid, _since_accepted)
         each = drop.spec.options.each
         listed = drop.spec.options._replace(each=_since_accepted(each) if each and entry.is_dir() else each)
-        spec = replace(drop.spec, lines=read_each(entry, listed, account))
+        spec = with_cwd_pattern(entry, replace(drop.spec, lines=read_each(entry, listed, account)), account)
         digest = Submission.read(folder.submission).environment if spec.python else None
     except Exception as error:  # one bad folder must not stop the rebuild at each start
         _raise_if_transient(error)

@@ -74,6 +74,8 @@ def _with_saved(fresh: Status, saved: Status) -> Status:
     taken = "exit_code", "signal", "attempt", "started", "ended", "allocation", "usage", "notes"
     fields = {name: getattr(saved, name) for name in taken}
     fields["retries_left"] = min(saved.retries_left, fresh.retries_left)
+    if saved.started and saved.cwd:  # its job.toml may have changed since
+        fields["cwd"] = saved.cwd
     return restored(fresh, saved.state, saved.reason_code, saved.reason, **fields)
 
 

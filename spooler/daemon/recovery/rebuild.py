@@ -14,6 +14,7 @@ from dataclasses import replace
 from spooler.daemon.context import Context
 from spooler.daemon.faults import is_transient
 from spooler.daemon.inbox.admission import Admission
+from spooler.daemon.launch.directory import with_directory
 from spooler.daemon.recovery.folder import FolderEvidence, read_anew, read_tasks, return_environments
 from spooler.daemon.recovery.job_state import AdmissionResult, infer_status
 from spooler.daemon.recovery.scan import FoundJob, OutboxScan
@@ -111,6 +112,7 @@ class Rebuild:
                 drop = read_anew(folder, status, account, self._ledger.environments)
                 spec, command = drop.spec, status.command or drop.spec.script or drop.spec.options.command
                 status = status._replace(kind=drop.kind, command=command, pool=drop.pool)
+                status = with_directory(status, spec, entry.outbox)
             except SpoolError as error:
                 spec = JobSpec(obstacle=str(error))
             is_sweep = saved.tasks if saved else spec.options.is_sweep or spec.obstacle
@@ -177,7 +179,9 @@ def _described(entry: FoundJob) -> Status:
         entry.id, entry.name, entry.outbox.account.name, State.QUEUED, IN_LINE, ReasonCode.QUEUE, drop=entry.name
     )
     if saved := entry.evidence.saved:
-        status = status._replace(drop=saved.drop, kind=saved.kind, command=saved.command, notes=saved.notes)
+        status = status._replace(
+            drop=saved.drop, kind=saved.kind, command=saved.command, notes=saved.notes, cwd=saved.cwd
+        )
     return status._replace(submitted=(saved and saved.submitted) or timestamp())
 
 

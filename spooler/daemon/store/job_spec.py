@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from spooler.model import directory
 from spooler.model.options import Options, parse_options
 from spooler.model.placeholders import uses
 from spooler.model.submission import Environment
@@ -29,12 +30,18 @@ class JobSpec:
     """The lines of an ``each`` list. They are set only until the job is in the ledger, which stores them apart."""
     obstacle: str | None = None
     """Why no further attempt can start, if something that the job needs was lost with the ledger."""
+    cwd_pattern: str = ""
+    """The end of the ``cwd`` option whose placeholders are filled in."""
+
+    def uses(self, words: Sequence[str], name: str) -> bool:
+        """Whether the input ``name`` has a placeholder in these words of the command, in ``env`` or in ``cwd``."""
+        return uses([*words, *self.options.env.values()], name) or directory.is_in(self.cwd_pattern, name)
 
     def words(self) -> list[str]:
         """The command as it is run, or a script's arguments. A task's placeholders are not filled in yet."""
         command = self.script[1:] if self.script else self.options.command or ()
         words = ["bash", "-c", command] if isinstance(command, str) else list(command)
-        if self.options.each and not uses([*words, *self.options.env.values()], EACH):  # as xargs does
+        if self.options.each and not self.uses(words, EACH):  # as xargs does
             return [*words[:-1], f"{command.rstrip()} {{}}"] if isinstance(command, str) else [*words, "{}"]
         return words
 
@@ -47,4 +54,8 @@ class JobSpec:
         options = parse_options(data["options"])
         script, interpreter = tuple(data["script"]), tuple(data["script_interpreter"])
         python, umask, is_for_slurm = data["python"], data["umask"], data["is_for_slurm"]
-        return cls(options, script, interpreter, python, umask, environment, is_for_slurm, obstacle=data["obstacle"])
+        return cls(
+            *(options, script, interpreter, python, umask, environment, is_for_slurm),
+            obstacle=data["obstacle"],
+            cwd_pattern=data.get("cwd_pattern", ""),  # 0.1.0 filled nothing in
+        )

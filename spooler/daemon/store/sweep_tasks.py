@@ -5,10 +5,12 @@ A task gets a status of its own only when something happens to it: it starts, or
 """
 
 import bisect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from spooler.model.directory import Directory
 from spooler.model.events import (
     HELD,
     IN_LINE,
@@ -91,6 +93,9 @@ class SweepTasks:
         """The status that an untouched task is shown with."""
         line, values = self.shape.values(number)
         state = State(self.rest.state)
+        inputs, cwd = ({EACH: self._line(line)} if self.shape.lines else {}) | values, sweep.cwd
+        if sweep.task_directory:
+            cwd = os.path.normpath(Directory(*sweep.task_directory).of(sweep.id, number, inputs))
         return sweep._replace(
             state=state,
             reason_code=self.rest.code,
@@ -105,7 +110,9 @@ class SweepTasks:
             after_any=(),
             tasks=None,
             task=number,
-            inputs=({EACH: self._line(line)} if self.shape.lines else {}) | values or None,
+            inputs=inputs or None,
+            task_directory=None,
+            cwd=cwd,
         )
 
     def count(self, sweep: Status, before: Status, task: Status, used: Usage) -> Status:
