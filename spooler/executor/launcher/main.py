@@ -22,7 +22,7 @@ from .. import protocol
 from ..dask_relay.ending import relayed_ending
 from ..protocol import Launch
 from ..system import cgroup, disk, kernel_files, procfs
-from . import channel, child, monitor
+from . import channel, child, monitor, stale_variables
 from .handover import Handover
 from .monitor import Monitor
 from .prefork import Prefork
@@ -155,6 +155,7 @@ class _Launcher:
             self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
         monitor.move_to_cores(launch.cores or self._cores)  # a short job is then over without a change of core
+        stale_variables.mend(launch)
         if not launch.call:
             return None
         from ..call.process import CallProcess  # a launcher of commands never imports this
