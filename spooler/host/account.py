@@ -5,6 +5,7 @@ and environment must have no effect until the process has that user's ids and is
 """
 
 import contextlib
+import ctypes
 import os
 import pwd
 import subprocess
@@ -15,6 +16,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from spooler.host.rights import Rights, acting_as
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 
 # A wrapper that runs as the user, but with none of the user's code or environment. It waits for a byte on a pipe, and
 # then executes the command that it finds, with its environment, in a file.
@@ -76,7 +80,7 @@ class Account:
 
         Its mode is all that guards it from another user's link into the daemon's /proc/self/fd.
         """
-        descriptor = os.memfd_create("spooler")
+        descriptor = _create_memfd()
         os.fchmod(descriptor, 0o600)
         os.fchown(descriptor, self.uid, -1)
         return descriptor
@@ -116,6 +120,13 @@ class Account:
                 raise
             go.write(b"!")
         return process
+
+
+def _create_memfd() -> int:
+    """Goes to libc, because conda-forge's builds of Python have no ``os.memfd_create``."""
+    if (descriptor := int(_libc.memfd_create(b"spooler", _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def libraries() -> dict[str, str]:

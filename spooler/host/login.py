@@ -1,4 +1,4 @@
-"""Finds an account's login environment by running its login shell.
+"""Finds an account's login environment by running its login shell, and its conda by running an interactive one.
 
 The user's profile runs with that user's rights, in a process of its own. It may hang or print anything, so the wait and
 the size of its output are limited.
@@ -6,21 +6,34 @@ the size of its output are limited.
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from spooler.host.account import Account
+from spooler.model.errors import SpoolError
+from spooler.model.text import read_start
 
 _TIMEOUT = 10.0
 
 _SHELLS = {"bash", "zsh", "fish", "ksh", "sh", "dash"}
 _SYSTEM_FILES = ("/etc/environment", "/etc/default/locale", "/etc/locale.conf")
-_PROFILES = (".profile", ".bash_profile", ".bash_login", ".bashrc", ".zprofile", ".zshenv", ".config/fish/config.fish")
+_RC_FILES = (".bashrc", ".zshrc", ".config/fish/config.fish")
+_PROFILES = (".profile", ".bash_profile", ".bash_login", ".zprofile", ".zshenv", *_RC_FILES)
 _MARK = "SPOOLER-LOGIN"
 _REPORT = f"printf '{_MARK}'; umask; exec /usr/bin/env -0"
+# Older installers only put conda on PATH. sh looks there, since the user's shell may have functions of these names.
+_REPORT_TOOLS = f"""exec /bin/sh -c '
+export CONDA_EXE="${{CONDA_EXE:-$(command -v conda)}}"
+export MAMBA_EXE="${{MAMBA_EXE:-$(command -v micromamba || command -v mamba)}}"
+printf {_MARK}; umask; exec /usr/bin/env -0'"""
+_TOOL_VARIABLES = re.compile(
+    r"CONDA_(EXE|ENVS_PATH|ENVS_DIRS|PKGS_DIRS)|MAMBA_(EXE|ROOT_PREFIX)|(CONDA|MAMBA)RC|MODULE(SHOME|PATH|PATH_ROOT)"
+)
+_MENTIONS_TOOLS = re.compile(rb"^[^#\n]{0,200}(conda|mamba|lmod|\bmodules?\b)", re.MULTILINE | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,10 @@ class Login:
     umask: int = 0o022
     trouble: str | None = None
     """Why the profile's settings are missing, if they are."""
+    mentions_tools: bool = False
+    """Whether a file that only an interactive shell reads to its end may set up conda, mamba or modules."""
+    notes: tuple[str, ...] = ()
+    """What the job that this environment was made for is to be told about it."""
 
 
 def fingerprint(account: Account) -> list[int]:
@@ -44,15 +61,40 @@ def fingerprint(account: Account) -> list[int]:
 
 def log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
     """Runs the user's login shell. If that fails, the result has a basic environment and says why."""
-    base = _base_environment(account)
     shell = account.shell if Path(account.shell).name in _SHELLS else "bash"
+    login = _ask_shell([shell, "-l", "-c", _REPORT], _base_environment(account), account, join_cgroups)
+    return replace(login, mentions_tools=_mentions_tools(account))
+
+
+def with_tools_of_prompt(login: Login, account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
+    """Adds the variables that tell where conda, mamba and modules are at the user's prompt, and no others.
+
+    ``conda init`` writes to ~/.bashrc, below the line at which a shell that is not interactive stops reading it.
+    """
+    shell = account.shell if Path(account.shell).name in _SHELLS - {"sh", "dash"} else "bash"
+    prompt = _ask_shell([shell, "-i", "-c", _REPORT_TOOLS], login.environment, account, join_cgroups).environment
+    tools = {name: value for name, value in prompt.items() if value and _TOOL_VARIABLES.fullmatch(name)}
+    return replace(login, environment={**login.environment, **tools})
+
+
+def _mentions_tools(account: Account) -> bool:
+    for path in ("/etc/bash.bashrc", *(f"{account.home}/{name}" for name in _RC_FILES)):
+        with contextlib.suppress(OSError, SpoolError), account.acting():
+            if _MENTIONS_TOOLS.search(read_start(path, 64 << 10)):
+                return True
+    return False
+
+
+def _ask_shell(
+    argv: list[str], base: Mapping[str, str], account: Account, join_cgroups: Callable[[int], None] | None
+) -> Login:
+    """Returns what a shell reports, or else ``base`` with the cause."""
+    shell, flag = argv[:2]
     # The shell reports to a file, since a pipe would stay open in whatever the profile leaves running.
     with open(account.private_file(), "rb") as report:
         try:
             quiet = subprocess.DEVNULL
-            process = account.start(
-                [shell, "-l", "-c", _REPORT], base, join_cgroups, stdin=quiet, stdout=report.fileno(), stderr=quiet
-            )
+            process = account.start(argv, base, join_cgroups, stdin=quiet, stdout=report.fileno(), stderr=quiet)
         except OSError as error:
             return Login(base, trouble=f"{shell} cannot be run: {error.strerror}")
         try:
@@ -61,12 +103,12 @@ def log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Logi
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            return Login(base, trouble=f"{shell} -l did not finish in {_TIMEOUT:g}s")
+            return Login(base, trouble=f"{shell} {flag} did not finish in {_TIMEOUT:g}s")
         report.seek(0)
         umask, _, variables = os.fsdecode(report.read(8 << 20)).partition(_MARK)[2].partition("\n")
     environment = dict(item.split("=", 1) for item in variables.split("\0") if "=" in item[1:] and item[0] != "=")
     if not environment or not umask or umask.strip("01234567"):
-        return Login(base, trouble=f"{shell} -l ended before it ran a command")
+        return Login(base, trouble=f"{shell} {flag} ended before it ran a command")
     for name in ("PWD", "OLDPWD", "SHLVL", "_"):
         environment.pop(name, None)
     return Login(environment, int(umask, 8) & 0o777)

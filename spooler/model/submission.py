@@ -22,6 +22,7 @@ from spooler.model.units import parse_count
 
 FORMAT = 1
 MAX_BYTES = 8 << 20
+_MOST_LISTED = 8
 
 
 @contextmanager
@@ -82,6 +83,10 @@ class Submission(NamedTuple):
     pool: tuple[str, int] | None = None
     cwd_pattern: str = ""
     """The end of the ``cwd`` option whose placeholders are filled in."""
+    shell_calls: tuple[tuple[object, ...], ...] = ()
+    """The fields of each ``ToolCall`` that the client found, also in scripts that are not in the drop."""
+    notes: tuple[str, ...] = ()
+    """What the client has found to be amiss, for the job's status."""
 
     def encode(self) -> bytes:
         return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
@@ -105,4 +110,6 @@ class Submission(NamedTuple):
             tuple(parse_options({"command": list(data["script"])}).command or ()) if data["script"] else (),
             (str(pool[0])[:32], parse_count(pool[1], least=1)) if (pool := data.get("pool")) else None,
             str(data.get("cwd_pattern", "")),
+            tuple(map(tuple, data.get("shell_calls", ())[:_MOST_LISTED])),
+            tuple(str(note)[:1000] for note in data.get("notes", ())[:_MOST_LISTED]),
         )

@@ -57,6 +57,8 @@ def test_spool_of_an_earlier_release_opens_and_its_work_runs(kept, ledger):
         passing = was if was["name"] == "ended.sh" else () if was["ended"] else ("reason", "reason_code")
         assert {key: was[key] for key in was if key not in passing}.items() <= kept.status(was["drop"]).items()
 
+    assert ("cwd" in kept.status("finished.sh")) == (ledger == "lost")  # only a rebuild reads the job anew
+
     kept.ask("resume")
     kept.final("queued")
     assert [kept.status(name)["state"] for name in ("held", "dependent")] == ["held", "queued"]

@@ -28,6 +28,7 @@ _SUBMITTERS_OWN = re.compile(
     r"|PYTEST_CURRENT_TEST"  # or each test would need a warm interpreter of its own
 )
 _RUNNERS = re.compile(r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|perl|node|torchrun|mpirun|uv|env|nice|time")
+_SIGNS_OF_TOOLS = ("activate", "module", "ml ", ".sh")
 _LONG = 8000  # keeps job.toml within its size
 _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 
@@ -35,9 +36,10 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None) -> str:
     """Writes the drop for a command, and returns its ticket once it is safe on the disk."""
     assert options.command
+    words = ["bash", "-c", options.command] if isinstance(options.command, str) else options.command
     options = with_absolute_paths(options._replace(name=options.name or _name_of(options.command)))
     with new_drop(layout) as folder:
-        return commit_drop(folder, options, own_environment(), pool=pool)
+        return commit_drop(folder, options, own_environment(), pool=pool, words=words)
 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
@@ -59,7 +61,8 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
         durable.create(
             folder.path / script.name, script.read_bytes(), script.stat().st_mode & 0o777 | 0o600, synced=False
         )
-        return commit_drop(folder, options, environment, script=(script.name, *arguments))
+        words = [*header.interpreter, str(script.absolute())] if header.interpreter else []
+        return commit_drop(folder, options, environment, script=(script.name, *arguments), words=words)
 
 
 def own_environment() -> dict[str, str]:
@@ -80,6 +83,9 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
     if "SPOOL_JOB_ID" in environment:  # what the spool set for an outer script with #SBATCH lines
         kept = {name: value for name, value in kept.items() if not name.startswith("SLURM_")}
+    if "SPOOL_BASH_ENV" in environment and kept.get("BASH_ENV", "").endswith("/launch/shell/functions.sh"):
+        del kept["BASH_ENV"]  # the spool put it in the place of the outer job's own
+        kept |= {"BASH_ENV": own} if (own := environment["SPOOL_BASH_ENV"]) else {}
     if kept.get("LC_CTYPE") == "C.UTF-8" and b"LC_CTYPE=" not in Path("/proc/self/environ").read_bytes():
         del kept["LC_CTYPE"]  # Python put it there, on finding no locale
     if re.search("inline|ipympl|nbagg", kept.get("MPLBACKEND", ""), re.IGNORECASE):  # it needs the notebook
@@ -136,10 +142,12 @@ def commit_drop(
     script: tuple[str, ...] = (),
     pool: tuple[str, int] | None = None,
     is_one_of_many: bool = False,
+    words: Sequence[str] = (),
 ) -> str:
     """Adds the options and the environment to a drop, syncs it, renames it into view, and returns its ticket.
 
     With ``is_one_of_many``, the files that are the same from drop to drop are linked from the store in ``dedup``.
+    ``words`` are the command that the job runs, to look through for calls of conda and modules.
     """
     if options.each:
         durable.create(folder.each, _read_list(options.each), synced=False)
@@ -152,6 +160,8 @@ def commit_drop(
     private = Environment.of(environment, options.env)
     interpreter, pattern = python or _python_on_path(), _cwd_pattern(options.cwd)
     sent = Submission(private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern)
+    if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
+        sent = _with_shell_calls(sent, words, options, {**environment, **options.env})
     if is_one_of_many:
         SharedFile(private.data, private.digest).put(folder.environment, 0o400)
         SharedFile.of(sent.encode()).put(folder.submission, 0o444)
@@ -183,6 +193,17 @@ def _hide_again(drop: Path, hidden: Path) -> bool:
     except OSError as error:
         raise SpoolError(f"{drop.name} is not safe on the disk, but may still run: {error.strerror}") from None
     return True
+
+
+def _with_shell_calls(sent: Submission, words: Sequence[str], options: Options, env: Mapping[str, str]) -> Submission:
+    """Adds the job's calls of conda and modules, and a note on each that is going to fail."""
+    from spooler.model.shell_tools import ShellCommand, calls_in, notes_on  # a plain submit does not pay for it
+
+    shell = ShellCommand.of(words)
+    script = words[shell.operand] if shell and not shell.is_line and words[shell.operand].startswith("/") else None
+    calls = calls_in(words, options.cwd, script)
+    must_exist = not (options.after or options.after_any)
+    return sent._replace(shell_calls=calls, notes=tuple(notes_on(calls, env, bool(options.dask), must_exist)))
 
 
 def _cwd_pattern(cwd: str | None) -> str:

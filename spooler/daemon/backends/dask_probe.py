@@ -69,7 +69,7 @@ class DaskProbes:
     async def _listen(self, job: Status, cluster: str) -> None:
         context, user = self._context, self._context.users[job.user]
         spec = context.store.ledger.spec(job.id)
-        login = await context.logins.for_job(user.account, spec)
+        login = await context.logins.for_job(job, spec, user.outbox)
         with user.account.acting():
             _, python, env = surroundings(job, spec, login, user.outbox)
         ours, theirs = socket.socketpair()

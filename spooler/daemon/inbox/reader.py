@@ -19,6 +19,7 @@ from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options, parse_options
 from spooler.model.script import is_script, read_script
+from spooler.model.shell_tools import calls_from_json, calls_in
 from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import read_lines
 from spooler.model.text import MAX_TOML, parse_toml, read_start
@@ -98,7 +99,7 @@ def _read_file(entry: Path) -> Drop:
         options = _read_options(entry)
         if not options.command:
             raise SpoolError(f'{entry.name} has no command; add a line such as command = "python train.py"')
-        return Drop("command", JobSpec(options))
+        return Drop("command", _with_shell_calls(JobSpec(options), None))
     if is_script(entry):
         return _read_script(entry, (), JobSpec())
     raise SpoolError(
@@ -119,7 +120,7 @@ def _parse_options(data: bytes, name: str) -> Options:
         raise SpoolError(f"{name}: {error}") from None
 
 
-def _read_script(path: Path, arguments: tuple[str, ...], spec: JobSpec) -> Drop:
+def _read_script(path: Path, arguments: tuple[str, ...], spec: JobSpec, notes: tuple[str, ...] = ()) -> Drop:
     script = read_script(path, spec.options)
     spec = replace(
         spec,
@@ -128,7 +129,17 @@ def _read_script(path: Path, arguments: tuple[str, ...], spec: JobSpec) -> Drop:
         script_interpreter=script.interpreter,
         is_for_slurm=script.is_for_slurm,
     )
-    return Drop("script", spec, script.notes)
+    if not spec.shell_calls:
+        spec = replace(spec, shell_calls=calls_in([*script.interpreter, str(path)], None, str(path)))
+    return Drop("script", spec, (*script.notes, *notes))
+
+
+def _with_shell_calls(spec: JobSpec, folder: JobFolder | None) -> JobSpec:
+    """Finds a command's calls of conda and modules, unless a client has. Only the drop's own scripts are read."""
+    if spec.shell_calls or not spec.options.command:
+        return spec
+    calls = calls_in(spec.words(), folder.where if folder and spec.options.cwd in (None, ".") else None)
+    return replace(spec, shell_calls=calls) if calls else spec
 
 
 def _parts_of(folder: JobFolder, uid: int) -> dict[str, os.stat_result]:
@@ -155,6 +166,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
     manifest = _manifest_of(folder, parts, uid)
     spec = JobSpec(_read_options(manifest) if manifest else Options())
     pool = None
+    notes: tuple[str, ...] = ()
     if (path := folder.at(JobFolder.submission)) in parts:
         sent = Submission.read(path)
         # A copy of a job's folder has no environment file, so it runs in its owner's login environment.
@@ -163,9 +175,18 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
         options, pool = spec.options if added == Options() else spec.options.overridden_by(added), sent.pool
         # The job.toml of a copied folder may have been given another cwd.
         pattern = sent.cwd_pattern if (options.cwd or "").endswith(sent.cwd_pattern) else ""
-        spec = JobSpec(options, python=sent.interpreter, umask=sent.umask, environment=environment, cwd_pattern=pattern)
+        # What the client found holds only for the environment that it sent.
+        calls, notes = (calls_from_json(sent.shell_calls), sent.notes) if environment else ((), ())
+        spec = JobSpec(
+            options,
+            python=sent.interpreter,
+            umask=sent.umask,
+            environment=environment,
+            cwd_pattern=pattern,
+            shell_calls=calls,
+        )
         if sent.script:
-            return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], spec)
+            return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], spec, notes)
     pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
     if spec.options.command and parts.keys() >= set(pickles):
         raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
@@ -187,7 +208,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
         raise Incomplete(f"{each}, which each names, is missing", spec.options)
     if spec.options.chunksize and not spec.options.command and not folder.inputs.exists():
         raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")
-    return Drop("command" if spec.options.command else "function", spec, pool=pool)
+    return Drop("command" if spec.options.command else "function", _with_shell_calls(spec, folder), notes, pool)
 
 
 def with_cwd_pattern(entry: Path, spec: JobSpec, account: Account) -> JobSpec:

@@ -17,12 +17,14 @@ from spooler.daemon.launch.directory import directory_of
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.protocol import CallFiles, Launch
+from spooler.host.account import Account
 from spooler.host.login import Login
 from spooler.model import directory, durable, mpi, threads
 from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
+from spooler.model.shell_tools import ToolCall
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.sweep import Shape, variable_of
@@ -59,6 +61,7 @@ class Prepared(NamedTuple):
     folder: JobFolder
     bundle: JobFolder
     """The folder that has the drop's files. For a task that is its sweep's."""
+    shell_calls: Sequence[ToolCall]
 
 
 def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context: LaunchContext) -> Prepared:
@@ -114,31 +117,60 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
         time=None,  # it is in the record
         grace=status.grace,
         makes_cwd=directory.is_in(spec.cwd_pattern, "id"),
+        given_names=list(options.env),
     )
-    return Prepared(launch, python, env, given, own, files, folder, bundle)
+    return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
 
 
 def surroundings(status: Status, spec: JobSpec, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
     """The directory, the Python, and the environment as far as it is the same for all of a job's tasks."""
     options, account = spec.options, outbox.account
     cwd = directory_of(status, spec, outbox).of(status.id, status.task, status.inputs)
+    env = given_environment(spec, login, account)
+    env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
+    python = spec.python or sys.executable
+    if options.python:
+        python = _find_python(account.expand(options.python), cwd, env)
+        _choose_python(python, env, options.env)
+    elif (
+        spec.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
+    ):
+        env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
+    return cwd, python, env
+
+
+def given_environment(spec: JobSpec, login: Login, account: Account) -> dict[str, str]:
+    """The inherited variables, with those of the ``env`` option on top."""
     # A submitter's environment may lack these, so on a shared spool the account supplies defaults.
     identity = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account.rights else {}
     inherited = login.environment
     if spec.is_for_slurm:  # leaves out Slurm's variables of the job or cluster that it was submitted from
         inherited = {name: value for name, value in inherited.items() if not name.startswith("SLURM_")}
     # Python holds back what it prints to a file, and the logs should show it as it comes.
-    env = {"PYTHONUNBUFFERED": "1", **identity, **inherited, **options.env}
-    env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
-    python = spec.python or sys.executable
-    if options.python:
-        python = _find_python(account.expand(options.python), cwd, env)
-        env["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path(env)])
-    elif (
-        spec.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
-    ):
-        env["PATH"] = os.pathsep.join([*os.get_exec_path(env), os.path.dirname(python)])
-    return cwd, python, env
+    return {"PYTHONUNBUFFERED": "1", **identity, **inherited, **spec.options.env}
+
+
+def python_prefix(status: Status, spec: JobSpec, env: dict[str, str], outbox: Outbox) -> str:
+    """The folder whose ``bin`` has the interpreter of the ``python`` option."""
+    assert spec.options.python
+    cwd = directory_of(status, spec, outbox).of(status.id, status.task, status.inputs)
+    return _prefix_of(_find_python(outbox.account.expand(spec.options.python), cwd, env))
+
+
+def _prefix_of(python: str) -> str:
+    return os.path.dirname(os.path.dirname(python))
+
+
+def _choose_python(python: str, env: dict[str, str], given: Mapping[str, str]) -> None:
+    """Puts an interpreter first on PATH, and activates its venv. Tools such as uv go by VIRTUAL_ENV, not by PATH."""
+    folder, prefix, path = os.path.dirname(python), _prefix_of(python), os.get_exec_path(env)
+    env["PATH"] = os.pathsep.join(path if path[0] == folder else [folder, *path])
+    is_venv = os.path.isfile(f"{prefix}/pyvenv.cfg")
+    if (is_venv or env.get("CONDA_PREFIX") == prefix) and env.get("VIRTUAL_ENV") != prefix:
+        for name in {"VIRTUAL_ENV", "VIRTUAL_ENV_PROMPT", "PYTHONHOME"} - given.keys():
+            env.pop(name, None)
+    if is_venv:
+        env.setdefault("VIRTUAL_ENV", prefix)
 
 
 def _argv(

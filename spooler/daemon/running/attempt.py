@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _LAUNCHERS_TO_TRY = 4
 _SHUTDOWN_TAKES = 5.0
+_MOST_NOTES = 50
 
 
 class Attempt:
@@ -85,6 +86,13 @@ class Attempt:
 
     def _explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
         self._store.apply(self.key, Change(Event.EXPLAIN, code, reason, fields=fields))
+
+    def _add_notes(self, notes: tuple[str, ...]) -> None:
+        """Gives the job, or a task's sweep, those of the notes that it does not have yet."""
+        job = self._store.live[Key(self.key.id)]
+        if new := [note for note in notes if note not in job.notes and len(job.notes) < _MOST_NOTES]:
+            code = ReasonCode.parse(job.reason_code, ReasonCode.RUNNING)
+            self._store.apply(job.key, Change(Event.EXPLAIN, code, job.reason, fields={"notes": (*job.notes, *new)}))
 
     def stop_over_limit(self, why: str, found: int, grace: float) -> None:
         with contextlib.suppress(OSError):  # the poller tries again
@@ -226,7 +234,9 @@ class Attempt:
         if context.job_cgroups.renew_scope():
             context.launchers.dismiss_idle()
         spec = self._store.ledger.spec(self.key.id)
-        login = await context.logins.for_job(user.account, spec)
+        login = await context.logins.for_job(self.status, spec, user.outbox)
+        if login.notes:
+            self._add_notes(login.notes)
         status, known = self.status, {card.index: card for card in reversed(context.resources.capacity().cards)}
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
         seen, max_output = context.job_cgroups.cards_as_seen(cards), context.resources.settings.limits_output

@@ -7,6 +7,7 @@ from typing import Any
 from spooler.model import directory
 from spooler.model.options import Options, parse_options
 from spooler.model.placeholders import uses
+from spooler.model.shell_tools import ToolCall, calls_from_json
 from spooler.model.submission import Environment
 from spooler.model.sweep import EACH
 
@@ -32,6 +33,8 @@ class JobSpec:
     """Why no further attempt can start, if something that the job needs was lost with the ledger."""
     cwd_pattern: str = ""
     """The end of the ``cwd`` option whose placeholders are filled in."""
+    shell_calls: tuple[ToolCall, ...] = ()
+    """Where its shell code uses conda, mamba or modules."""
 
     def uses(self, words: Sequence[str], name: str) -> bool:
         """Whether the input ``name`` has a placeholder in these words of the command, in ``env`` or in ``cwd``."""
@@ -58,4 +61,5 @@ class JobSpec:
             *(options, script, interpreter, python, umask, environment, is_for_slurm),
             obstacle=data["obstacle"],
             cwd_pattern=data.get("cwd_pattern", ""),  # 0.1.0 filled nothing in
+            shell_calls=calls_from_json(data.get("shell_calls", ())),
         )
