@@ -89,7 +89,7 @@ def spoolctl():
         yield from usages(f"spoolctl {name}", command)
     yield from (f"spoolctl workflow --scheduler {choice}" for choice in Scheduler)
     for flag, option in FLAGS.items():
-        yield f"spoolctl submit {flag} {option.metavar}{' (repeats)' if option.repeats else ''}"
+        yield f"spoolctl submit {flag} {option.metavar}{' (repeats)' if option.repeats else ''}".strip()
 
 
 def setting_keys():

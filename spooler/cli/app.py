@@ -39,6 +39,10 @@ def _write_examples(examples: str | None, formatter: Any) -> None:
             formatter.write("".join(f"  {line}\n" for line in examples.split("\n")))
 
 
+def _metavar(argument: TyperArgument) -> str:
+    return argument.metavar or str(argument.name).upper()
+
+
 class Command(TyperCommand):
     """A command whose help ends with examples, which it keeps in typer's ``epilog``.
 
@@ -46,11 +50,11 @@ class Command(TyperCommand):
     """
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(str(each.metavar) for each in self.params if isinstance(each, TyperArgument))]
+        return ["[OPTIONS]", *(_metavar(each) for each in self.params if isinstance(each, TyperArgument))]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         params = self.get_params(ctx)
-        arguments = [(str(each.metavar), each.help or "") for each in params if isinstance(each, TyperArgument)]
+        arguments = [(_metavar(each), each.help or "") for each in params if isinstance(each, TyperArgument)]
         options = [each.get_help_record(ctx) for each in params if not isinstance(each, TyperArgument)]
         for heading, rows in (("Arguments", arguments), ("Options", list(filter(None, options)))):
             if rows:

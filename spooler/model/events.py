@@ -21,6 +21,7 @@ class Event(StrEnum):
 
     # The intake takes a drop out of the inbox.
     ACCEPT = auto()
+    ACCEPT_HELD = auto()  # it has the ``hold`` option
     REJECT = auto()
     WITHDRAW = auto()  # its owner killed it before it was whole
 
@@ -36,6 +37,7 @@ class Event(StrEnum):
     START = auto()
     DEPENDENCY_FAILS = auto()
     BACK_OFF = auto()  # the ``retries`` option queues it again
+    LAST_TASK_ENDS = auto()  # only for a sweep
     EXPLAIN = auto()  # only the reason changes; this is the one event that the history leaves out
 
     # An attempt ends.
@@ -47,6 +49,9 @@ class Event(StrEnum):
     LOSE = auto()
 
     RESTORE = auto()  # see ``restored``
+
+
+ACCEPTS = frozenset({Event.ACCEPT, Event.ACCEPT_HELD})
 
 
 class Change(NamedTuple):
@@ -77,6 +82,7 @@ CANCELLED = Target(State.CANCELLED, ReasonCode.CANCELLED, "cancelled")
 
 TRANSITIONS: dict[tuple[State, Event], Target] = {
     (State.INCOMPLETE, Event.ACCEPT): QUEUED,
+    (State.INCOMPLETE, Event.ACCEPT_HELD): HELD,
     (State.INCOMPLETE, Event.REJECT): Target(State.REJECTED),
     (State.INCOMPLETE, Event.WITHDRAW): CANCELLED._replace(reason="cancelled before it was accepted"),
     (State.QUEUED, Event.EXPLAIN): QUEUED,

@@ -18,7 +18,9 @@ def parse_flags(words: Sequence[str]) -> tuple[Options, list[str]]:
     while rest and rest[-1].startswith("-") and rest[-1] not in ("-", "--"):
         flag, equals, value = rest.pop().partition("=")
         key = find_option(flag.lstrip("-"))
-        if not equals:
+        if not equals and not OPTIONS[key].metavar:
+            value = "true"
+        elif not equals:
             if not rest or rest[-1].startswith("--"):
                 raise SpoolError(f"{flag} needs a value: {flag} {OPTIONS[key].metavar}")
             value = rest.pop()
@@ -48,7 +50,8 @@ def flags_of(options: Options) -> Iterator[str]:
         else:
             values = list(spelled) if OPTIONS[key].repeats else [str(spelled)]
         for value in values:
-            yield from [f"{flag_of(key)}={value}"] if value.startswith("--") else [flag_of(key), value]
+            is_joined = value.startswith("--") or not OPTIONS[key].metavar
+            yield from [f"{flag_of(key)}={value}"] if is_joined else [flag_of(key), value]
 
 
 def _rounded(key: str, number: float) -> str | None:

@@ -43,6 +43,12 @@ def _argument(value: object) -> str:
     return str(value)
 
 
+def parse_switch(value: object) -> bool:
+    if not isinstance(value, bool | str) or (word := str(value).lower()) not in ("true", "false"):
+        raise ValueError("is neither true nor false")
+    return word == "true"
+
+
 def parse_name(value: object) -> str:
     if len(name := parse_text(value)) > 1000:
         raise ValueError("is longer than 1000 characters")

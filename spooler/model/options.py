@@ -19,6 +19,7 @@ class Option(NamedTuple):
 
     parse: Callable[[object], object]
     metavar: str
+    """What its value is called in the help. A switch has none: its flag stands alone, or is given ``=false``."""
     help: str
     repeats: bool = False
     """Whether its flag may be given several times."""
@@ -134,6 +135,7 @@ class Options(NamedTuple):
     after_any: Annotated[
         tuple[str, ...], Option(parsers.parse_jobs, "JOB", "start once JOB has ended, however", repeats=True)
     ] = ()
+    hold: Annotated[bool | None, Option(parsers.parse_switch, "", "accept it as held, until spoolctl release")] = None
     retries: Annotated[
         int | None, Option(partial(parse_count, most=1000), "N", "more attempts if it fails, times out or is lost")
     ] = None

@@ -25,18 +25,20 @@ _VERBS: dict[str, str] = {
 }
 
 
-def rows(history: JobHistory, attempt_number: int) -> Iterator[tuple[str, str]]:
+def rows(history: JobHistory, job: Status) -> Iterator[tuple[str, str]]:
     """Yields a label and a text for each attempt, for their total, and for each action.
 
     The attempts are left out while the job is at its first, which the rest of the status describes.
     """
     attempts = history.attempts
-    if attempts and attempt_number > 1:
+    if attempts and job.attempt > 1:
         if len(attempts) > _MOST_SHOWN:
             yield "attempts", f"these are the last {_MOST_SHOWN}; --json has them all"
         for attempt in attempts[-_MOST_SHOWN:]:
             yield f"attempt {attempt.attempt}", f"{_outcome(attempt)}; {_use([attempt])}"
-        yield "total", f"{plural(len(attempts), 'attempt')}; {_use(attempts)}"
+        made = job.attempt if job.started else job.attempt - 1
+        known = f"{len(attempts)} of " if len(attempts) < made else ""
+        yield "total", f"{known}{plural(made, 'attempt')}; {_use(attempts)}"
     for action in history.actions[-_MOST_SHOWN:]:
         yield _VERBS.get(action.event, action.event), f"by {action.by} at {local_time(action.time)}"
 

@@ -107,7 +107,7 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
         ("started", history.local_time(job.started)),
         ("ended", history.local_time(job.ended)),
         *(_request_and_use(job) if job.id and job.state is not State.REJECTED else ()),
-        *(history.rows(past, job.attempt) if past else ()),
+        *(history.rows(past, job) if past else ()),
         ("folder", folder),
         *(("note", note) for note in job.notes),
     ]

@@ -1,4 +1,8 @@
-"""Where a job runs: on this machine, or on a Dask cluster. No other folder of the daemon tells the two apart."""
+"""Where a job runs: on this machine, or on a Dask cluster.
+
+The rest of the daemon asks a job's backend, and the scheduler sees only ``Status.booking`` and ``Status.groups``. The
+one other place that tells the two apart is an attempt's record, whose first line says whether it is remote.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterable

@@ -15,7 +15,6 @@ from spooler.model.status import Status
 from spooler.model.target import RECENT, Key, no_such_job, parse_target
 
 PAGE = 1000
-_MOST_EVENTS = 5000  # enough for the most retries that a job may ask for
 _FIRST_SHOWN, _LAST_SHOWN = 90, 10
 
 
@@ -104,9 +103,7 @@ class CallerView:
         return list(map(self._pending.explained, found))
 
     def history(self, job: str) -> list[HistoryEntry]:
-        """A job's latest events. An untouched task has no history of its own, and shares its sweep's."""
-        key = self.find(job).key
-        return self._ledger.history(key, _MOST_EVENTS) or self._ledger.history(Key(key.id), _MOST_EVENTS)
+        return self._ledger.history(self.find(job).key)
 
     def page(self, everything: bool, after: int) -> api.Page:
         """The jobs after this id.

@@ -221,7 +221,7 @@ class Intake:
             return status, Change(Event.REJECT, refusal.code, str(refusal), fields=fields), JobSpec()
         if spec.script and spec.script[0] in JobFolder.RESERVED:
             spec = replace(spec, script=(JobFolder.aside(spec.script[0]), *spec.script[1:]))
-        return status, Change(Event.ACCEPT, by=status.user), spec
+        return status, Change(Event.ACCEPT_HELD if spec.options.hold else Event.ACCEPT, by=status.user), spec
 
     def _saved_refusal(self, job_id: int) -> Refused | None:
         try:

@@ -123,19 +123,27 @@ class Dispatcher:
                 return
             backed_off = []
             for key in sorted(keys):
-                self._sort_into_queue(key, now)
+                job = self._queued(key)
+                obstacle = job and self.dependencies.obstacle(job)
+                if obstacle and obstacle.event is Event.DEPENDENCY_FAILS:
+                    self._store.apply(key, obstacle)  # it comes by again, as a changed job
+                else:
+                    self._sort_into_queue(key, job, obstacle, now)
 
-    def _sort_into_queue(self, key: Key, now: float) -> None:
+    def _queued(self, key: Key) -> Status | None:
+        """The job if it is queued, or is a sweep with untouched tasks that are."""
         job = self._store.live.get(key)
-        if not job or not (self._store.sweep_tasks(job.id).has_queued if job.tasks else job.state is State.QUEUED):
+        is_queued = job and (self._store.sweep_tasks(job.id).has_queued if job.tasks else job.state is State.QUEUED)
+        return job if is_queued else None
+
+    def _sort_into_queue(self, key: Key, job: Status | None, awaited: Change | None, now: float) -> None:
+        """Puts a job into its lane, or takes it out if it is no longer queued or waits for a dependency."""
+        if not job:
             self.dependencies.forget(key)
             self.pending.remove(key)
-        elif obstacle := self.dependencies.obstacle(job):
+        elif awaited:
             self.pending.remove(key)
-            if obstacle.event is Event.EXPLAIN:
-                self._explain(job, obstacle)
-            else:
-                self._store.apply(key, obstacle)
+            self._explain(job, awaited)
         elif self.pending.add(job, now) and job.reason_code in (ReasonCode.DEPENDENCY, ReasonCode.BACKOFF):
             self._explain(job, Change(Event.EXPLAIN))
 

@@ -16,13 +16,14 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.store.status_writer import StatusWriter
+from spooler.daemon.store.sweep_history import SweepAction, sweep_entries
 from spooler.daemon.store.sweep_tasks import SweepTasks
 from spooler.daemon.wakeup import Broadcast, Wakeup
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event, transition
 from spooler.model.history import HistoryEntry
 from spooler.model.states import WAITING, State
-from spooler.model.status import Status, Usage
+from spooler.model.status import Status, Usage, timestamp
 from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class JobStore:
         """An ordered set. A restart loads a long queue in order, and sorting it again then costs next to nothing."""
         self._uncommitted: dict[Key, Status] = {}
         self._uncommitted_history: list[tuple[Key, HistoryEntry]] = []
+        self._sweep_actions: list[SweepAction] = []
         self._committed = asyncio.Event()
         self._requeued: set[Key] = set()
         """The ended jobs that were queued again since the last commit."""
@@ -112,6 +114,8 @@ class JobStore:
             for drop, change, spec in drops:
                 status, entry = transition(drop, change)
                 assert entry
+                if status.tasks:
+                    status = status._replace(tasks={status.state.value: sum(status.tasks.values())})
                 added.append(status)
                 yield status, entry, spec
 
@@ -133,12 +137,11 @@ class JobStore:
         """
         before = status = self._known(key)
         used = Usage()
-        entry: HistoryEntry | None
         for change in changes:
             if status.tasks and change.event is not Event.EXPLAIN:
-                status, entry = self.sweep_tasks(key.id).apply(status, change)
-            else:
-                status, entry = transition(status, change)
+                status = self._apply_to_sweep(status, change)
+                continue
+            status, entry = transition(status, change)
             if entry:
                 self._uncommitted_history.append((key, entry))
                 used = status.usage if entry.is_attempt else used
@@ -149,6 +152,14 @@ class JobStore:
             self._stage(sweep, is_for_scheduler)
         self.changed.set()
         return self._committed
+
+    def _apply_to_sweep(self, sweep: Status, change: Change) -> Status:
+        tasks = self.sweep_tasks(sweep.id)
+        state_before = tasks.rest.state
+        changed = tasks.apply(sweep, change)
+        rest = tasks.rest if tasks.left and tasks.rest.state != state_before else None
+        self._sweep_actions.append(SweepAction(change, timestamp(), sweep, rest))
+        return changed
 
     def _stage(self, status: Status, is_for_scheduler: bool) -> None:
         if status.state is State.QUEUED and status.key not in self.live:
@@ -183,14 +194,15 @@ class JobStore:
         """Writes the applied changes to the ledger, and then publishes them. False if that must be tried again."""
         if not self._uncommitted:
             return True
+        history = itertools.chain(self._uncommitted_history, sweep_entries(self._sweep_actions, self._uncommitted))
         try:
-            self.ledger.update(self._uncommitted.values(), self._uncommitted_history, self._sweeps)
+            self.ledger.update(self._uncommitted.values(), history, self._sweeps)
         except OSError as error:
             self.fault.report(error)
             return False
         self.fault.clear()
         statuses, requeued = self._uncommitted.values(), self._requeued
-        self._uncommitted, self._uncommitted_history, self._requeued = {}, [], set()
+        self._uncommitted, self._uncommitted_history, self._sweep_actions, self._requeued = {}, [], [], set()
         self._committed.set()
         self._committed = asyncio.Event()
         for status in statuses:

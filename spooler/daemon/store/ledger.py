@@ -17,8 +17,10 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger_file import Damaged, LedgerFile
 from spooler.daemon.store.migrations import MIGRATIONS
 from spooler.daemon.store.spool_state import read_spool_state, write_spool_state
+from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.model.errors import SpoolError, explain
+from spooler.model.events import ACCEPTS
 from spooler.model.history import HistoryEntry
 from spooler.model.layout import Layout
 from spooler.model.status import Status
@@ -43,7 +45,13 @@ _ADD_EVENT = f"""
     INSERT INTO events SELECT ?1, ?2, coalesce(max(number), 0) + 1, {", ".join("?" * len(HistoryEntry._fields))}
     FROM events WHERE job = ?1 AND task = ?2
 """
-_REASON, _CARDS = map(HistoryEntry._fields.index, ("reason", "cards"))
+_MOST_EVENTS = 5000
+"""How many of a job's latest events are kept for sure, which is enough for the most retries that it may ask for."""
+_FORGET_EVENT = f"""
+    DELETE FROM events WHERE job = ?1 AND task = ?2 AND started IS NULL AND number > 1
+    AND number = (SELECT max(number) - {_MOST_EVENTS} FROM events WHERE job = ?1 AND task = ?2)
+"""
+_CODE, _REASON, _CARDS = map(HistoryEntry._fields.index, ("reason_code", "reason", "cards"))
 
 
 def _task_id(job_id: int, task: int) -> int:
@@ -126,8 +134,9 @@ class Ledger:
                         kept.add(name)
                 except OSError as error:
                     raise OSError(f"cannot write the ledger: {explain(error)}") from None
-                self.insert(status, spec, UntouchedTasks() if status.tasks else None)
-                self.add_history([(status.key, entry)])
+                rest = UntouchedTasks(status.state, status.reason_code, status.reason) if status.tasks else None
+                self.insert(status, spec, rest)
+                self.add_history([(status.key, entry), *[(untouched_key(status.id), entry)] * bool(rest)])
 
     def insert(self, status: Status, spec: JobSpec, rest: UntouchedTasks | None, is_synced: bool = False) -> None:
         """Inserts the rows of a new job. Must be called within a commit."""
@@ -176,20 +185,32 @@ class Ledger:
         return bool(self._rows("SELECT 1 FROM origin"))
 
     def add_history(self, entries: Iterable[tuple[Key, HistoryEntry]]) -> None:
-        """Appends entries to the jobs' histories. Must be called within a commit."""
+        """Appends entries to the jobs' histories. Must be called within a commit.
+
+        A user can hold and release a job without end, so each such entry pushes out an old one that is no attempt.
+        """
         for key, entry in entries:
             row: list[Any] = list(entry)
-            row[_REASON] = entry.reason.encode(errors="surrogatepass")
+            for column in (_CODE, _REASON):
+                row[column] = row[column].encode(errors="surrogatepass")
             row[_CARDS] = json.dumps(entry.cards) if entry.cards else None
             self._db.execute(_ADD_EVENT, (*key, *row))
+            if entry.by and entry.event not in ACCEPTS:
+                self._db.execute(_FORGET_EVENT, key)
 
-    def history(self, key: Key, most: int) -> list[HistoryEntry]:
-        """The latest events of a job or a task, oldest first."""
+    def history(self, key: Key) -> list[HistoryEntry]:
+        """The latest events of a job or a task, oldest first. A task's start with those of its time as untouched."""
+        own = self._events(key)
+        shared = self._events(untouched_key(key.id)) if key.is_task else []
+        return [entry for entry in shared if not own or str(entry.time) <= str(own[0].time)] + own
+
+    def _events(self, key: Key) -> list[HistoryEntry]:
         query = f"SELECT {', '.join(HistoryEntry._fields)} FROM events WHERE job = ? AND task = ? ORDER BY number DESC"
         entries = []
         with self._reading():
-            for row in map(list, reversed(self._rows(f"{query} LIMIT ?", *key, most))):
-                row[_REASON] = row[_REASON].decode(errors="surrogatepass")
+            for row in map(list, reversed(self._rows(f"{query} LIMIT ?", *key, _MOST_EVENTS))):
+                for column in (_CODE, _REASON):
+                    row[column] = row[column].decode(errors="surrogatepass")
                 row[_CARDS] = tuple(json.loads(row[_CARDS] or "[]"))
                 entries.append(HistoryEntry(*row))
         return entries

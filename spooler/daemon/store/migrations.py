@@ -38,15 +38,15 @@ _JOBS = """
 _HISTORY = """
     CREATE TABLE events (
         job INTEGER NOT NULL,
-        task INTEGER NOT NULL,  -- -1 for a job or a whole sweep
+        task INTEGER NOT NULL,  -- -1 for a job or a whole sweep, and -2 for a sweep's untouched tasks
         number INTEGER NOT NULL,  -- counts the events of that job or task
         time TEXT NOT NULL,
         event TEXT NOT NULL,
         by TEXT,
         attempt INTEGER NOT NULL,
         state TEXT NOT NULL,
-        reason_code TEXT NOT NULL,
-        reason BLOB NOT NULL,  -- UTF-8 that may encode lone surrogates
+        reason_code BLOB NOT NULL,  -- this and the reason are UTF-8 that may encode lone surrogates
+        reason BLOB NOT NULL,
         started TEXT,  -- from here on, only where the event ends an attempt
         exit_code INTEGER,
         signal INTEGER,
@@ -68,7 +68,7 @@ _HISTORY = """
     INSERT OR IGNORE INTO events SELECT
         json_extract(s, '$[0]'), coalesce(json_extract(s, '$[27]'), -1), 1,
         json_extract(s, '$[11]'), 'restore', NULL, json_extract(s, '$[8]'),
-        json_extract(s, '$[3]'), json_extract(s, '$[5]'), CAST(json_extract(s, '$[4]') AS BLOB),
+        json_extract(s, '$[3]'), CAST(json_extract(s, '$[5]') AS BLOB), CAST(json_extract(s, '$[4]') AS BLOB),
         json_extract(s, '$[10]'), json_extract(s, '$[6]'), json_extract(s, '$[7]'),
         CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][0]') ELSE 0 END,
         CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][1]') ELSE 256 << 20 END,

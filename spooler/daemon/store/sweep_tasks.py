@@ -21,7 +21,6 @@ from spooler.model.events import (
     Change,
     Event,
 )
-from spooler.model.history import HistoryEntry
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.sweep import EACH, Shape
@@ -132,14 +131,14 @@ class SweepTasks:
         sweep = sweep._replace(usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)
         return self._summed(sweep, before.state, task.state, 1)
 
-    def apply(self, sweep: Status, change: Change) -> tuple[Status, HistoryEntry]:
-        """As ``transition``, for a sweep. The untouched tasks stay as they are if the event does not concern them."""
+    def apply(self, sweep: Status, change: Change) -> Status:
+        """The sweep's status after a change to its untouched tasks, which stay as they are if it is not for them."""
         sweep = sweep._replace(**change.fields)
         if target := UNTOUCHED_TRANSITIONS.get((State(self.rest.state), change.event)):
             code, reason = change.code or target.code, change.reason or target.reason
             assert code and reason
             sweep = self.move_untouched(sweep, UntouchedTasks(target.state, code, reason), change.event is Event.KILL)
-        return sweep, HistoryEntry.of(sweep, change.event, timestamp(), change.by)
+        return sweep
 
     def move_untouched(self, sweep: Status, to: UntouchedTasks, is_kill: bool = False) -> Status:
         before, self.rest = self.rest.state, to._replace(first=self.rest.first)

@@ -2,9 +2,15 @@
 
 import json
 import re
+import shutil
+
+import pytest
 
 from harness import until
-from spooler.model.layout import own_name
+from spooler.daemon.store.ledger import Ledger
+from spooler.model.history import HistoryEntry
+from spooler.model.layout import Layout, own_name
+from spooler.model.target import Key
 
 BUSY = "i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done"
 
@@ -85,6 +91,67 @@ def test_killing_a_large_sweep_is_one_event_which_its_untouched_tasks_share(spoo
     spool.kill(job)
     expected = [("accept", own_name(), 1, "queued"), ("kill", own_name(), 1, "cancelled")]
     assert story(spool, job) == story(spool, f"{job}.7") == expected
+
+
+def test_sweeps_history_has_what_each_action_came_to_and_its_end(spool):
+    me = own_name()
+    spool.ask("pause", reason="")
+    job = spool.submit("--array", "0-2", "--", "true")
+    spool.ctl("hold", f"{job}.1")
+    spool.ctl("release", f"{job}.1")
+    spool.ctl("release", job)  # nothing is held
+    spool.ctl("hold", job)
+    spool.kill(job)
+    spool.ctl("retry", job)
+    spool.ask("resume")
+    spool.final(job)
+    actions = [("accept", me, 1, "queued"), ("hold", me, 1, "held"), ("kill", me, 1, "cancelled")]
+    assert story(spool, job) == [*actions, ("retry", me, 2, "queued"), ("last_task_ends", None, 2, "completed")]
+    run = [("retry", me, 1, "queued"), ("start", None, 1, "running"), ("complete", None, 1, "completed")]
+    assert story(spool, f"{job}.0") == actions + run
+    own = [("hold", me, 1, "held"), ("release", me, 1, "queued")]
+    assert story(spool, f"{job}.1") == actions[:1] + own + actions[1:] + run
+
+
+def test_holding_and_releasing_without_end_does_not_grow_the_ledger(tmp_path):
+    (layout := Layout(tmp_path)).state.mkdir()
+    ledger = Ledger(layout)
+    hold = HistoryEntry("2026-01-01T00:00:00.000Z", "hold", "ada", 1, "held", "held", "")
+    attempt = hold._replace(event="fail", by=None, started=hold.time)
+    with ledger.filling():
+        ledger.add_history((Key(1), entry) for entry in [hold._replace(event="accept"), attempt, *[hold] * 6000])
+    counts = ledger.file.connection.execute("SELECT event, count(*) FROM events GROUP BY event").fetchall()
+    assert dict(counts) == {"accept": 1, "fail": 1, "hold": 5000}
+    ledger.close()
+
+
+def test_total_says_when_attempts_are_missing_from_it(idle):
+    spool = idle.configure(top='retry_backoff = "0.01s"').start()
+    job = spool.final(spool.submit("--name", "flaky", "--retries", "2", "--", "false"))["id"]
+    spool.end()
+    shutil.rmtree(spool.layout.root / "outbox" / f"flaky@{job}" / "attempts" / "1")
+    assert re.search(r"total +2 of 3 attempts", spool.ctl("status", job).stdout)
+
+
+def test_forged_status_does_not_keep_a_rebuild_from_ending(spool):
+    job = spool.final(spool.submit("--name", "forged", "--", "true"))["id"]
+    spool.end()
+    spool.layout.ledger.unlink()
+    path = spool.layout.root / "outbox" / f"forged@{job}" / "status.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"reason_code": "\ud800", "attempt": 10**15}))
+    assert history(spool.start(), job)[0]["reason_code"] == "\ud800"
+    assert len(attempts(spool, job)) == 1
+
+
+@pytest.mark.parametrize("sweep", [(), ("--array", "0-2")])
+def test_job_submitted_with_hold_waits_for_its_release_also_after_a_restart(spool, sweep):
+    job = spool.submit("--hold", *sweep, "--", "true")
+    spool.crash()
+    assert spool.start().final(spool.submit("--hold=false", "--", "true"))["state"] == "completed"
+    assert story(spool, job) == [("accept_held", own_name(), 1, "held")]
+    assert spool.status(job).get("tasks") == ({"held": 3} if sweep else None)
+    spool.ctl("release", job)
+    assert spool.final(job)["state"] == "completed"
 
 
 def test_reason_that_is_not_unicode_is_kept(spool):

@@ -1,0 +1,44 @@
+"""The history of a sweep as a whole, and the one that its untouched tasks share.
+
+An action on a sweep changes its untouched tasks, and then each of the others. What it came to is known only after all
+that, so its entries are made at the commit.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from spooler.daemon.store.sweep_tasks import UntouchedTasks
+from spooler.model.events import Change, Event
+from spooler.model.history import HistoryEntry
+from spooler.model.status import Status
+from spooler.model.target import Key
+
+
+def untouched_key(job_id: int) -> Key:
+    """The key under which the ledger keeps the history of a sweep's untouched tasks."""
+    return Key(job_id, -2)
+
+
+class SweepAction(NamedTuple):
+    """A change that was applied to a sweep as a whole, and is not committed yet."""
+
+    change: Change
+    time: str
+    before: Status
+    rest: UntouchedTasks | None
+    """The new state of the untouched tasks, if the change moved them."""
+
+
+def sweep_entries(actions: list[SweepAction], statuses: Mapping[Key, Status]) -> Iterator[tuple[Key, HistoryEntry]]:
+    """The entries for a commit of these statuses: one for each action that had an effect, and for each sweep's end."""
+    for change, time, before, rest in actions:
+        sweep = statuses[before.key]
+        if rest:
+            shared = HistoryEntry(time, change.event, change.by, 1, rest.state, rest.code, rest.reason)
+            yield untouched_key(sweep.id), shared
+        if rest or sweep.tasks != before.tasks or sweep.reason_code != before.reason_code:
+            yield sweep.key, HistoryEntry.of(sweep, change.event, time, change.by)
+    acted_on = {action.before.key for action in actions}
+    for key, sweep in statuses.items():
+        if sweep.tasks and sweep.ended and key not in acted_on:
+            yield key, HistoryEntry.of(sweep, Event.LAST_TASK_ENDS, sweep.ended, None)
