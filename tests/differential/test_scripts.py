@@ -81,6 +81,12 @@ def model(name):
 def size(name):
     return len(model(name))
 """,
+    "backend.py": """
+import sys, types
+class Backend(types.ModuleType):
+    fast = False
+sys.modules[__name__] = Backend(__name__)
+""",
     "flags.py": "import sys\nEPOCHS = sys.argv[-1]",
     "pkg": {"__init__.py": "", "a.py": "VALUE = 1", "b.py": "VALUE = 2"},
 }

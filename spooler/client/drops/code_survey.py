@@ -15,6 +15,7 @@ from spooler.executor.serialization import reducers, sources
 
 _NO_FILE = "<dynamic-code>"  # what cloudpickle puts for a file's name, which leaves tracebacks without their lines
 _WORD = re.compile(r"(?<![\w.])[^\W\d]\w*")
+_LIGHT = sys.stdlib_module_names | {"spooler"}
 _QUOTED = re.compile(r"'[^']*'")
 
 
@@ -24,6 +25,8 @@ class _CodeFacts(NamedTuple):
     names: frozenset[str]
     globals: frozenset[str]
     imports: tuple[str, ...]
+    """The modules in its ``import`` statements that have no ``from``."""
+    imports_library: bool
 
 
 class CodeSurvey:
@@ -42,6 +45,8 @@ class CodeSurvey:
         """The top-level packages of the modules and classes that are pickled by name."""
         self.submodules: set[str] = set()
         """Submodules that the code reaches through a package which it imports itself."""
+        self.imports_library = False
+        """Whether the code has an import of something outside the standard library."""
         self.functions: list[types.FunctionType] = []
         self.classes: list[type] = []
 
@@ -64,10 +69,15 @@ class CodeSurvey:
                 self._note_annotations(found.__module__, getattr(found, "__annotations__", {}))
         return reduction
 
+    def has_only_as_text(self, name: str) -> bool:
+        """Tells whether the code mentions a global's name, as in ``eval("len(DATA)")``, and does not read it itself."""
+        return name not in self.globals and name in _WORD.findall(" ".join(self.names))
+
     def _reduce_code(self, code: types.CodeType) -> Any:
         facts = _facts_of(code)
         self.names |= facts.names
         self.globals |= facts.globals
+        self.imports_library |= facts.imports_library
         self.origins.add(code.co_filename)
         for imported in facts.imports:
             if "." in imported or _is_quick_to_import(imported):
@@ -99,6 +109,7 @@ def _facts_of(code: types.CodeType) -> _CodeFacts:
         frozenset(part for text in texts for part in text.split(".")),
         frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
         tuple(plain_imports),
+        any(step.opname == "IMPORT_NAME" and step.argval.partition(".")[0] not in _LIGHT for step in steps),
     )
 
 

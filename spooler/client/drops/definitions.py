@@ -6,12 +6,16 @@ context has all the definitions. Most jobs never load them, so they must cost a 
 - Each name is pickled alone and without its functions' globals, and again only when it has changed.
 - Of the script's data, only what the definitions use is taken, and only if it is small.
 - An object with pickling code of its own is left out, since that code may be slow or have effects.
+
+The user did not choose to send any of this, so a text whose name suggests a secret is left out too.
 """
 
 import enum
 import functools
 import io
+import itertools
 import operator
+import re
 import sys
 import threading
 import types
@@ -35,7 +39,17 @@ _UNCHANGING = (
     *(property, staticmethod, classmethod, functools.cached_property, types.MemberDescriptorType),
 )
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__")
-_HARMLESS = {("torch", "device"), ("torch", "dtype"), ("spooler.executor.term", "_Live"), (reducers.__name__, "_Call")}
+_HARMLESS = {
+    ("torch", "device"),
+    ("torch", "dtype"),
+    ("torch.storage", "TypedStorage"),  # of a tensor that has been checked
+    ("spooler.executor.term", "_Live"),
+    (reducers.__name__, "_Call"),
+}
+_PASSWORD = r"(?i)passw(or)?d|passphrase|secret|credential"
+_KEY = r"(?i)(token|key|auth)$"
+_SHORTEST_KEY = 16  # leaves PAD_TOKEN and SORT_KEY alone
+_END = (object(),)
 
 
 class LeftOut(Exception):
@@ -59,8 +73,10 @@ def _too_large(limit: int) -> LeftOut:
     return LeftOut(f"it is larger than {format_size(limit)}")
 
 
-def pickle_part(value: object, survey: CodeSurvey) -> Part:
+def pickle_part(name: str, value: object, survey: CodeSurvey) -> Part:
     """Pickles a small value without the script's globals, or raises ``LeftOut``."""
+    if _is_secret(name, value):
+        raise LeftOut("its name suggests a secret")
     script, needs = vars(sys.modules["__main__"]), set[str]()
     limit = _MAX_DEFINITION if issubclass(type(value), _DEFINITION_TYPES) else _MAX_DATA
 
@@ -83,6 +99,12 @@ def pickle_part(value: object, survey: CodeSurvey) -> Part:
     return Part(buffer.getvalue(), tuple(sorted(needs | (survey.annotated & script.keys()))))
 
 
+def _is_secret(name: str, value: Any) -> bool:
+    if type(value) not in (str, bytes):
+        return False
+    return bool(re.search(_PASSWORD, name) or (len(value) >= _SHORTEST_KEY and re.search(_KEY, name)))
+
+
 def _check_is_harmless(found: Any, limit: int) -> None:
     """Raises ``LeftOut`` unless pickling the object runs only the standard library's code, and reads no file."""
     kind: Any = type(found)
@@ -90,6 +112,11 @@ def _check_is_harmless(found: Any, limit: int) -> None:
         return
     if _package_of(kind) == "numpy":
         if getattr(found, "nbytes", 0) > limit:
+            raise _too_large(limit)
+    elif (kind.__module__, kind.__name__) == ("torch", "Tensor"):
+        if not found.is_cpu or str(found.layout) != "torch.strided":
+            raise LeftOut("it holds a tensor that is sparse or not on the CPU")
+        if found.untyped_storage().nbytes() > limit:
             raise _too_large(limit)
     elif issubclass(kind, io.IOBase | Future) or not _is_pickled_by_python(kind):
         raise LeftOut(f"it holds a {kind.__name__}")
@@ -105,27 +132,74 @@ def _package_of(definition: object) -> str:
     return str(getattr(definition, "__module__", "")).partition(".")[0]
 
 
+class _Contents:
+    """Tells whether a pickled value has been changed in place, at a fraction of the cost of pickling it again.
+
+    It keeps a live view of each container in the value, and the objects that those held at the time.
+    """
+
+    def __init__(self, value: object, survey: CodeSurvey) -> None:
+        self._views: list[Iterable[object]] = []
+        self._visited: dict[int, object] = {}
+        self._is_complete = (
+            self._watch(value)
+            and all(map(self._watch_class, survey.classes))
+            and all(map(self._watch_function, survey.functions))
+        )
+        self._held = list(itertools.chain(*self._views))
+
+    def are_unchanged(self) -> bool:
+        now = list(itertools.chain(*self._views))
+        return self._is_complete and len(now) == len(self._held) and all(map(operator.is_, now, self._held))
+
+    def _watch(self, value: Any) -> bool:
+        """Adds the containers in a value. Returns False if it has a part whose changes cannot be seen this way."""
+        kind = type(value)
+        if issubclass(kind, _UNCHANGING) or id(value) in self._visited:
+            return True
+        self._visited[id(value)] = value
+        if kind is dict:
+            self._views += value, value.values(), _END
+            return all(map(self._watch, value.items()))
+        if kind in (list, set, tuple, frozenset):
+            self._views += value, _END
+            return all(map(self._watch, value))
+        is_record = kind.__name__ in ("Namespace", "SimpleNamespace") or hasattr(kind, "__dataclass_fields__")
+        if is_record and not hasattr(kind, "__slots__") and not issubclass(kind, dict | list):
+            return self._watch(vars(value))
+        return _package_of(kind) in ("typing", "pathlib", "re", "logging")
+
+    def _watch_class(self, kind: type) -> bool:
+        self._views += vars(kind).values(), _END
+        own = [value for name, value in vars(kind).items() if not name.startswith(("__", "_abc_"))]
+        return issubclass(kind, enum.Enum | tuple) or all(map(self._watch, own))  # Python makes those two's own
+
+    def _watch_function(self, function: types.FunctionType) -> bool:
+        if function.__name__.startswith("__"):  # those that a dataclass is given have closures which never change
+            return True
+        try:
+            enclosed = [type(cell.cell_contents) for cell in function.__closure__ or ()]
+        except ValueError:  # a variable that has no value yet
+            return False
+        held = vars(function), function.__defaults__, function.__kwdefaults__
+        return all(issubclass(kind, _DEFINITION_TYPES) for kind in enclosed) and all(map(self._watch, held))
+
+
 @dataclass(frozen=True)
 class _Entry:
     """The outcome of pickling one name, and what is needed to tell whether it still holds."""
 
     identity: tuple[object, ...]
+    """Stands for a value that was left out. That may be large, so it is not kept."""
     part: Part | None
     reason: str = ""
     value: object = None
-    """Keeps ``identity`` from being reused. A value that was left out may be large, so it is not kept."""
-    classes: tuple[tuple[type, tuple[object, ...]], ...] = ()
-    """Each class in the pickle, with the values of its attributes."""
-    may_change: bool = False
+    contents: _Contents | None = None
 
     def holds_for(self, value: object) -> bool:
-        if self.may_change or self.identity != _identity(value):
-            return False
-        for kind, attributes in self.classes:
-            now = vars(kind).values()
-            if len(now) != len(attributes) or not all(map(operator.is_, now, attributes)):
-                return False
-        return True
+        if self.contents:
+            return value is self.value and self.contents.are_unchanged()
+        return self.identity == _identity(value)
 
 
 def _identity(value: Any) -> tuple[object, ...]:
@@ -133,28 +207,13 @@ def _identity(value: Any) -> tuple[object, ...]:
     return id(value), type(value), len(value) if type(value) in (list, dict, set, str, bytes, tuple) else None
 
 
-def _entry_for(value: object) -> _Entry:
+def _entry_for(name: str, value: object) -> _Entry:
     survey = CodeSurvey()
     try:
-        part = pickle_part(value, survey)
+        part = pickle_part(name, value, survey)
     except LeftOut as error:
         return _Entry(_identity(value), None, str(error))
-    classes = tuple((kind, tuple(vars(kind).values())) for kind in survey.classes)
-    may_change = not _is_unchanging(value) or any(map(_has_mutable_attribute, survey.classes))
-    return _Entry(_identity(value), part, "", value, classes, may_change)
-
-
-def _is_unchanging(value: Any) -> bool:
-    if type(value) in (tuple, frozenset):
-        return all(map(_is_unchanging, value))
-    return issubclass(type(value), _UNCHANGING) or _package_of(type(value)) in ("typing", "pathlib", "re", "logging")
-
-
-def _has_mutable_attribute(kind: type) -> bool:
-    if issubclass(kind, enum.Enum | tuple):  # theirs are made by Python, and stay as they are
-        return False
-    own = (value for name, value in vars(kind).items() if not name.startswith(("__", "_abc_")))
-    return not all(map(_is_unchanging, own))
+    return _Entry((), part, "", value, _Contents(value, survey))
 
 
 class Script:
@@ -177,7 +236,7 @@ class Script:
                     continue
                 entry = self._entries.get(name)
                 if not entry or not entry.holds_for(script[name]):
-                    entry = _entry_for(script[name])
+                    entry = _entry_for(name, script[name])
                 entries[name] = entry
                 if entry.part:
                     pending += entry.part.needs
@@ -208,7 +267,9 @@ def names_looked_up(survey: CodeSurvey) -> list[str]:
     script = vars(sys.modules["__main__"])
     is_by_text = not survey.globals.isdisjoint(("globals", "eval", "exec"))
     if is_by_text and any(function.__globals__ is script for function in survey.functions):
-        return [name for name in list(script) if not name.startswith("_") or name in survey.names | survey.annotated]
+        history = ("In", "Out") if "get_ipython" in script else ()
+        named = survey.names | survey.annotated
+        return [name for name in list(script) if name in named or not (name.startswith("_") or name in history)]
     names = sorted(name for name in survey.annotated if name in script)
     if "__subclasses__" in survey.names:
         names += [name for name in own_definitions(dict(script)) if isinstance(script[name], type)]

@@ -136,7 +136,14 @@ def _context_for(survey: CodeSurvey) -> Context:
         )
     names = definitions.names_looked_up(survey)
     context = process_state.describe(survey)._replace(names=names, attributes=attributes)
-    return _script.add_to(context, [*names, *(name for *_, needs in attributes for name in needs)])
+    context = _script.add_to(context, [*names, *(name for *_, needs in attributes for name in needs)])
+    for name, reason in (context.left_out or {}).items() if names else ():
+        if name in names and survey.has_only_as_text(name):
+            _warn_once(
+                f"the function may look up the script's {name} as text, but that is not sent since {reason}; "
+                "to send it, use it as a variable in the function"
+            )
+    return context
 
 
 def _changed_attributes() -> list[tuple[str, tuple[str, ...], bytes, tuple[str, ...]]]:
@@ -144,7 +151,7 @@ def _changed_attributes() -> list[tuple[str, tuple[str, ...], bytes, tuple[str, 
     attributes, incomplete = [], set()
     for (module, path), value in _module_changes.find().items():
         try:
-            attributes.append((module, path, *definitions.pickle_part(value, CodeSurvey())))
+            attributes.append((module, path, *definitions.pickle_part(path[-1], value, CodeSurvey())))
         except definitions.LeftOut as reason:
             incomplete.add(module)
             _warn_once(

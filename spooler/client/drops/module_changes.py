@@ -4,12 +4,13 @@ A job imports those modules afresh, so it would see the values in the files. Pyt
 after its import, so two kinds of evidence stand in:
 
 - The module's file gives a name a literal value, and the name has another value now.
-- The script's running code assigns to the attribute.
+- The script assigns to the attribute: in its running code, in one of its functions, or in an earlier cell.
 
 Whatever else a module computes as it is imported, such as which device to use, each job computes for itself.
 """
 
 import ast
+import contextlib
 import dis
 import functools
 import os
@@ -41,6 +42,12 @@ class ModuleChanges:
         self._modules: dict[str, types.ModuleType] = {}
         self._literals: dict[str, tuple[object, dict[tuple[str, ...], Any]]] = {}
         self._parsed = 0
+        self._targets: set[tuple[str, ...]] = set()
+        """What the script's code assigns to, such as ``config.LR``."""
+        self._codes: dict[int, types.CodeType] = {}
+        self._cells = 0
+        self._places: dict[tuple[str, ...], tuple[int, Attribute | None]] = {}
+        """For each target, the id of the object that its first name stood for, and where that led."""
 
     def find(self) -> dict[Attribute, Any]:
         """Returns the present value of each attribute that has been changed."""
@@ -52,12 +59,14 @@ class ModuleChanges:
                 module = self._modules[name]
                 if module.__spec__ is spec:  # a reload makes a new one
                     for path, literal in literals.items():
-                        if (value := _follow(module, path)) is not _MISSING and not _is_same(value, literal):
+                        value = _follow(module, path)
+                        if value is not literal and value is not _MISSING and not _is_same(value, literal):
                             changed[name, path] = value
             return changed | dict(self._assigned()) if self._modules else changed
 
     def _look_at_modules(self) -> None:
         self._imported = len(sys.modules)
+        self._places.clear()
         self._modules = {name: module for name, module in list(sys.modules.items()) if _is_own(name, module)}
         self._literals = {name: found for name, found in self._literals.items() if name in self._modules}
         new = [name for name in self._modules if name not in self._literals]
@@ -68,16 +77,36 @@ class ModuleChanges:
             self._literals[name] = module.__spec__, _literals_in(str(module.__file__)) if is_read else {}
 
     def _assigned(self) -> Iterator[tuple[Attribute, Any]]:
-        """Yields the attributes that the script's code on this thread's stack assigns to."""
+        """Yields the attributes that the script's code assigns to."""
         script = vars(sys.modules["__main__"])
+        self._read_script(script)
+        for target in self._targets:
+            start = script.get(target[0], _MISSING)
+            if self._places.get(target, (0,))[0] != id(start):
+                self._places[target] = id(start), self._place_of(start, target[1:-1])
+            if place := self._places[target][1]:
+                module, path = place[0], (*place[1], target[-1])
+                if (value := _follow(self._modules[module], path)) is not _MISSING:
+                    yield (module, path), value
+
+    def _read_script(self, script: dict[str, Any]) -> None:
+        """Adds the targets in the script's functions, its code on this thread's stack, and IPython's earlier cells."""
+        functions = [each for each in list(script.values()) if type(each) is types.FunctionType]
+        codes = [function.__code__ for function in functions if function.__globals__ is script]
         frame: types.FrameType | None = sys._getframe()
         while frame:
-            for first, *middle, last in _assignments_in(frame.f_code) if frame.f_globals is script else ():
-                if place := self._place_of(script.get(first, _MISSING), tuple(middle)):
-                    module, path = place[0], (*place[1], last)
-                    if (value := _follow(self._modules[module], path)) is not _MISSING:
-                        yield (module, path), value
+            if frame.f_globals is script:
+                codes.append(frame.f_code)
             frame = frame.f_back
+        for code in codes:
+            if id(code) not in self._codes:
+                self._codes[id(code)] = code
+                self._targets |= _assignments_in(code)
+        cells = script.get("_ih", ()) if "get_ipython" in script else ()
+        for cell in cells[self._cells :]:
+            with contextlib.suppress(SyntaxError, ValueError):
+                self._targets |= _assignments_in(compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT))
+        self._cells = len(cells)
 
     def _place_of(self, start: object, path: tuple[str, ...]) -> Attribute | None:
         """Returns where the project's modules keep the object that ``path`` leads to from ``start``, if they do."""
@@ -184,12 +213,11 @@ def _name_changed_by(node: ast.AST) -> str | None:
     return inner.id if isinstance(inner, ast.Name) else None
 
 
-@functools.lru_cache(maxsize=256)
 def _assignments_in(code: types.CodeType) -> set[tuple[str, ...]]:
     """Returns the targets such as ``a.b.c`` that the code assigns to, where ``a`` is a global."""
     targets: set[tuple[str, ...]] = set()
     chain: list[str] = []
-    for step in dis.get_instructions(code):
+    for step in dis.get_instructions(code) if dis.opmap["STORE_ATTR"] in code.co_code[::2] else ():
         if step.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
             chain = [step.argval]
         elif step.opname == "LOAD_ATTR" and chain:

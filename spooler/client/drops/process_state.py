@@ -4,6 +4,7 @@
 imported to ask for one.
 """
 
+import contextlib
 import logging
 import re
 import sys
@@ -28,6 +29,15 @@ _NUMPY_DEFAULTS: dict[str, dict[str, object]] = {
     "seterr": {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
     "set_printoptions": {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False},
 }
+_TORCH_DEFAULTS = {
+    "dtype": "float32",
+    "matmul_precision": "highest",
+    "deterministic_mode": 0,
+    "cudnn.enabled": True,
+    "cudnn.benchmark": False,
+    "cudnn.deterministic": False,
+    "cudnn.allow_tf32": True,
+}
 _TORCH_DRAWS = re.compile(r"rand.*|normal_?|uniform_|bernoulli|multinomial|dropout|nn|DataLoader")
 _OWN_SEED = re.compile(r"(?i:.*seed.*)|default_rng|RandomState|Generator")
 
@@ -35,16 +45,18 @@ _OWN_SEED = re.compile(r"(?i:.*seed.*)|default_rng|RandomState|Generator")
 def describe(survey: CodeSurvey) -> Context:
     """Returns the settings for a call with the surveyed code."""
     used = survey.packages | survey.names
+    torch = _torch()
+    may_use_torch = "torch" in used or survey.imports_library  # if not, the job sets it only where it gets imported
     return Context(
         argv=() if "ipykernel" in sys.modules else list(map(str, sys.argv)),  # a kernel's are not the user's
-        imports=sorted(survey.submodules),
+        imports=sorted(survey.submodules) + ["torch"] * bool(torch and may_use_torch),
         loggers=list(_loggers()),
         logging_disabled=logging.root.manager.disable,
         warning_filters=list(_warning_filters()),
         decimal=_decimal(),
         recursion_limit=0 if sys.getrecursionlimit() <= _RECURSION_LIMIT else sys.getrecursionlimit(),
         numpy=_numpy() if "numpy" in used else None,
-        torch_dtype=_torch_dtype(),
+        torch=torch,
     )
 
 
@@ -176,7 +188,24 @@ def _numpy() -> dict[str, dict[str, Any]] | None:
     return changed
 
 
-def _torch_dtype() -> str:
-    get_default = getattr(sys.modules.get("torch"), "get_default_dtype", None)
-    name = str(get_default()).removeprefix("torch.") if get_default else ""
-    return "" if name == "float32" else name
+def _torch() -> dict[str, Any]:
+    """Returns those of PyTorch's settings that change a computation's numbers, and are not at their defaults."""
+    torch: Any = sys.modules.get("torch")
+    changed = {}
+    for name, default in _TORCH_DEFAULTS.items() if torch else ():
+        # An older release lacks some, and a newer one refuses the TF32 flags once fp32_precision has been set.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            if (value := _torch_setting(torch, name)) != default:
+                changed[name] = value
+    return changed
+
+
+def _torch_setting(torch: Any, name: str) -> object:
+    match name:
+        case "dtype":
+            return str(torch.get_default_dtype()).removeprefix("torch.")
+        case "matmul_precision":
+            return torch.get_float32_matmul_precision()
+        case "deterministic_mode":
+            return torch.get_deterministic_debug_mode()
+    return getattr(torch.backends.cudnn, name.removeprefix("cudnn."))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import sys
 import warnings
 from typing import Any
@@ -34,9 +35,11 @@ def restore(context: Context) -> None:
             disk.warn(f"{module}.{'.'.join(path)} cannot be set as it was at the submit: {exceptions.summary(error)}")
     if context.decimal:
         _restore_decimal(context.decimal)
-    if context.numpy or context.torch_dtype:
+    for function, keywords in (context.numpy or {}).items():
         with contextlib.suppress(ImportError):  # the job has another Python
-            _restore_libraries(context)
+            getattr(importlib.import_module("numpy"), function)(**keywords)
+    if context.torch and "torch" in sys.modules:
+        _restore_torch(sys.modules["torch"], context.torch)
     if context.loggers or context.logging_disabled:
         _restore_logging(context)
     for action, message, (module, name), where, line in reversed(context.warning_filters):
@@ -66,12 +69,16 @@ def _restore_decimal(fields: dict[str, Any]) -> None:
     decimal.setcontext(decimal.Context(**fields))
 
 
-def _restore_libraries(context: Context) -> None:
-    for function, keywords in (context.numpy or {}).items():
-        getattr(importlib.import_module("numpy"), function)(**keywords)
-    if context.torch_dtype:
-        torch = importlib.import_module("torch")
-        torch.set_default_dtype(getattr(torch, context.torch_dtype))
+def _restore_torch(torch: Any, settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if name == "dtype":
+            torch.set_default_dtype(getattr(torch, value))
+        elif name == "matmul_precision":
+            torch.set_float32_matmul_precision(value)
+        elif name == "deterministic_mode":
+            torch.set_deterministic_debug_mode(value)
+        elif name.startswith("cudnn."):
+            setattr(torch.backends.cudnn, name.removeprefix("cudnn."), value)
 
 
 def _restore_logging(context: Context) -> None:
@@ -93,10 +100,10 @@ def _handler(described: dict[str, Any]) -> Any:
     import logging
 
     handler: logging.Handler
-    if "file" in described:
+    if "file" in described and os.access(os.path.dirname(described["file"]), os.X_OK):
         handler = logging.FileHandler(described["file"], encoding=described["encoding"], delay=True)
-    else:
-        handler = logging.StreamHandler(getattr(sys, described["stream"]))
+    else:  # a file's folder may be gone, or on another machine, and then each line would raise
+        handler = logging.StreamHandler(getattr(sys, described.get("stream", "stderr")))
     handler.setLevel(described["level"])
     handler.setFormatter(logging.Formatter(*described["format"]))
     return handler

@@ -43,7 +43,8 @@ class Context(NamedTuple):
     recursion_limit: int = 0
     numpy: dict[str, dict[str, Any]] | None = None
     """Keyword arguments, by the name of numpy's function that takes them."""
-    torch_dtype: str = ""
+    torch: dict[str, Any] | None = None
+    """The settings that are not at their defaults. They apply only if the job has imported PyTorch."""
     script: str | None = None
     """The script's ``__file__``."""
     definitions: bytes = b""

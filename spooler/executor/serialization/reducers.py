@@ -1,4 +1,4 @@
-"""Pickles those parts of the standard library that cloudpickle refuses, or copies wrongly.
+"""Pickles those objects, mostly of the standard library, that cloudpickle refuses, or copies wrongly.
 
 Both calls and results go through here. What it writes names only the standard library and cloudpickle, so that a reader
 needs no Spooler, and no particular version of it.
@@ -57,6 +57,8 @@ def reduce(found: Any, by_cloudpickle: Callable[[Any], Any]) -> Any:
     if issubclass(kind, type):
         reduction = by_cloudpickle(found)
         return _completed_class(found, reduction) if is_by_value(reduction) else reduction
+    if kind is not types.ModuleType and issubclass(kind, types.ModuleType) and (name := _imported_as(found)):
+        return importlib.import_module, (name,)  # cloudpickle refuses a subclass, such as torch.backends.cudnn
     if kind is _LRU_CACHE and not _is_importable(found):
         state = {name: value for name, value in vars(found).items() if name != "cache_parameters"}
         return _Call(functools.lru_cache, *found.cache_parameters().values()), (found.__wrapped__,), state
@@ -74,6 +76,14 @@ def reduce(found: Any, by_cloudpickle: Callable[[Any], Any]) -> Any:
 def is_by_value(reduction: Any) -> bool:
     """Tells whether cloudpickle's reduction of a function or a class holds its definition, and not just its name."""
     return reduction is not NotImplemented and len(reduction) == 6
+
+
+def _imported_as(module: Any) -> str | None:
+    """Returns the name that imports a module, unless cloudpickle has been told to copy it."""
+    name = getattr(module, "__name__", "")
+    by_value = sys.modules["cloudpickle"].list_registry_pickle_by_value()
+    is_copied = any(f"{name}.".startswith(f"{package}.") for package in by_value)
+    return name if sys.modules.get(name) is module and name != "__main__" and not is_copied else None
 
 
 def _is_importable(function: Any) -> bool:

@@ -20,8 +20,8 @@ spooler.Spool().submit(work).result()
 """
 
 
-def run(spool, source):
-    return spool.python(write(spool.scratch / "script.py", textwrap.dedent(source)))
+def run(spool, source, *arguments):
+    return spool.python(write(spool.scratch / "script.py", textwrap.dedent(source)), *arguments)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,80 @@ def test_module_edited_after_its_import_gives_the_job_the_files_values(spool):
         print(spooler.Spool().submit(lambda: config.LR).result())
     """
     assert run(spool, source).stdout == "22\n"
+
+
+def test_secret_is_sent_only_if_the_call_uses_it(spool):
+    write(spool.scratch / "hub.py", "TOKEN = None\nPAD_TOKEN = None")
+    source = """
+        import hub, spooler
+
+        API_KEY, DB_PASSWORD = "hidden-0123456789", "hidden"
+        hub.TOKEN, hub.PAD_TOKEN = "hidden-9876543210", "<pad>"
+
+        def upload():
+            return API_KEY, DB_PASSWORD
+
+        print(spooler.Spool().submit(lambda: hub.PAD_TOKEN).result(), *spooler.Spool().submit(upload).result())
+    """
+    done = run(spool, source)
+    assert done.stdout == "<pad> hidden-0123456789 hidden\n"
+    assert "hub.TOKEN was changed" in done.stderr and "its name suggests a secret" in done.stderr
+    assert b"hidden" not in (spool.folder(1) / "function").read_bytes()
+
+
+def test_job_logs_to_its_stderr_once_the_folder_of_the_submitters_log_is_gone(spool):
+    source = """
+        import logging, spooler, tempfile
+
+        with tempfile.TemporaryDirectory() as folder:
+            logging.basicConfig(filename=f"{folder}/run.log", format="%(message)s")
+        spooler.Spool().submit(logging.warning, "line").result()
+    """
+    run(spool, source)
+    assert spool.stderr(1) == "line\n"
+
+
+def test_module_changed_in_an_earlier_cell_reaches_the_job_and_the_history_does_not(spool):
+    write(spool.scratch / "config.py", "DATA = str('/data')")
+    source = """
+        import sys
+
+        get_ipython, In, _ih = None, [], []  # as IPython has them
+        for cell in open(sys.argv[1]):
+            In.append(cell), _ih.append(cell)
+            code, cell = compile(cell, "<cell>", "exec"), None
+            exec(code)
+    """
+    cells = [
+        "import config, spooler  # typed earlier",
+        "config.DATA = '/other'",
+        "print(spooler.Spool().submit(lambda: (config.DATA, eval('1'))).result())",
+    ]
+    write(spool.scratch / "cells", "\n".join(cells))
+    assert run(spool, source, "cells").stdout == "('/other', 1)\n"
+    assert b"typed earlier" not in (spool.folder(1) / "function").read_bytes()
+
+
+def test_pytorchs_settings_and_small_tensors_reach_only_a_job_that_can_use_them(spool):
+    pytest.importorskip("torch")
+    source = """
+        import pickle, sys, torch, spooler
+
+        MEAN = torch.tensor([1.0])
+        torch.backends.cudnn.deterministic = True
+        torch.set_float32_matmul_precision("high")
+
+        class Model:
+            def mean(self):
+                return MEAN.item()
+
+        def work(data):
+            return pickle.loads(data).mean(), torch.backends.cudnn.deterministic, torch.get_float32_matmul_precision()
+
+        print(spooler.Spool().submit(work, pickle.dumps(Model())).result())
+        print(spooler.Spool().submit(lambda: [name for name in sys.modules if name[1:] == "orch"]).result())
+    """
+    assert run(spool, source).stdout == "(1.0, True, 'high')\n[]\n"
 
 
 def test_function_file_is_a_plain_pickle_that_only_its_owner_reads(executor, spool):
