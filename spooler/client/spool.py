@@ -22,6 +22,7 @@ from spooler.client.drops.function import Call, drop_call
 from spooler.client.drops.snapshot import DEFAULT_CAP
 from spooler.client.drops.write import drop_command
 from spooler.client.job import Job
+from spooler.client.preflight import warnings_for
 from spooler.client.spool_client import SpoolClient
 from spooler.client.subscriber import log
 from spooler.client.sweep import Sweep, Task
@@ -90,6 +91,8 @@ class Spool(futures.Executor):
             raise ValueError("max_workers must be greater than 0")
         self._pool = (os.urandom(8).hex(), min(int(max_workers), 1_000_000)) if max_workers else None
         self._client = SpoolClient(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
+        self._given_path = os.fspath(path) if path else None
+        self._warned: set[str] = set()
         self._batcher = SubmitBatcher(self._client)
         self._options = Options()
         self._scopes: tuple[_Scope, ...] = (_Scope(),)
@@ -130,9 +133,7 @@ class Spool(futures.Executor):
         the option ``command`` and pass no arguments.
         """
         if fn is None and not args and not kwargs and self._options.command:
-            return self._submit_drop(
-                lambda: drop_command(self._client.layout, self._options, self._pool), self._options
-            )
+            return self._submit_drop(self._drop_command, self._options)
         if self._options.chunksize:
             raise SpoolError("chunksize is for map and sweep; submit makes a single call")
         return self._call(self._options, Call(self._checked(fn), args, kwargs))
@@ -235,6 +236,16 @@ class Spool(futures.Executor):
         if name := self._options.inapplicable(is_function=True):
             raise SpoolError(f"the option {name} is for commands; give submit() no function, or use sweep()")
         return fn
+
+    def _drop_command(self) -> str:
+        """Writes the drop for the option ``command``, and gives each of ``spoolctl submit``'s warnings once."""
+        found = warnings_for(self._options, spool=self._given_path)  # before the job can start and change its files
+        ticket = drop_command(self._client.layout, self._options, self._pool)
+        for warning in found:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s", warning)
+        return ticket
 
     def _call(self, options: Options, call: Call) -> Job[Any]:
         return self._submit_drop(

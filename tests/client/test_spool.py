@@ -346,3 +346,11 @@ def test_address_is_refused_and_not_taken_for_a_folder(idle, address, monkeypatc
         spooler.Spool(address)
     assert "looks like an address" in idle.ctl("--spool", address, "submit", "true", code=1, cwd=idle.home).stderr
     assert not list(idle.home.iterdir())
+
+
+def test_command_gets_the_warnings_of_spoolctl_submit_once(executor, spool, caplog):
+    executor.options(command=["true"]).submit().result()
+    for _ in range(2):
+        assert executor.options(command=["no-such-program"]).submit().exception()
+    assert caplog.messages == ["the job will fail: no-such-program is not on the job's PATH"]
+    assert caplog.messages[0] in spool.ctl("submit", "--", "no-such-program").stderr
