@@ -4,16 +4,27 @@ import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from spooler.client.connection import NoAnswerYet
-from spooler.client.drops.saved_code import SavedSources
+from spooler.client.drops.saved_code import SavedScript, SavedSources
 from spooler.client.spool_client import SpoolClient
 from spooler.model import api, durable
 from spooler.model.errors import SpoolError
+from spooler.model.layout import JobFolder
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
 
 _MOST_NAMED = 3
+
+SavedCode = SavedSources | SavedScript
+
+
+class _Swap(NamedTuple):
+    """A job's file of saved code that has been replaced, and where the earlier one is kept."""
+
+    file: Path
+    earlier: Path
 
 
 class Retrier:
@@ -26,19 +37,19 @@ class Retrier:
 
     def retry(self, request: api.Retry, current_sources: bool) -> api.Retried:
         """With ``current_sources``, each job's saved code is replaced first, and put back if it is not retried."""
-        swapped: dict[int, Status] = {}
+        swapped: dict[int, _Swap] = {}
         try:
             for job in self._likely_jobs(request) if current_sources else ():
-                if self._swap(job):
-                    swapped[job.id] = job
+                if swap := self._swap(job):
+                    swapped[job.id] = swap
             reply = self._client.send(request)
         except NoAnswerYet:  # the daemon may yet carry it out
             raise
         except BaseException:
-            self._put_back(swapped.values())
+            _put_back(swapped.values())
             raise
         retried = {job.id: job for job in reply.jobs}
-        self._put_back(job for job in swapped.values() if job.id not in retried)
+        _put_back(swap for job, swap in swapped.items() if job not in retried)
         self._warn_of_old_code(retried.values())
         return reply
 
@@ -57,46 +68,45 @@ class Retrier:
                 found.append(job)
         return found
 
-    def _saved_code(self, job: Status) -> SavedSources | None:
+    def _saved_code(self, job: Status) -> SavedCode | None:
         """None if the job saved no code that the caller can read. If the file is damaged, the job will say so."""
-        if job.kind == "function" and not self._client.is_anothers(job):
-            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-                file = self._files(job)[0]
-                if (inode := file.stat().st_ino) not in self._read:
-                    self._read[inode] = SavedSources(file)
+        if job.kind in ("function", "script") and not self._client.is_anothers(job):
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SpoolError):
+                folder = self._folder(job)
+                if job.kind == "script":
+                    return SavedScript(folder)
+                if (inode := folder.sources.stat().st_ino) not in self._read:
+                    self._read[inode] = SavedSources(folder.sources)
                 return self._read[inode]
         return None
 
-    def _files(self, job: Status) -> tuple[Path, Path]:
-        """The file with the job's saved code, and where that is kept once it has been replaced."""
-        folder = self._client.folder(job._replace(task=None))
-        return folder.sources, folder.attempt(job.attempt).sources
+    def _folder(self, job: Status) -> JobFolder:
+        return self._client.folder(job._replace(task=None))
 
-    def _swap(self, job: Status) -> bool:
-        """Replaces the job's saved code, and returns whether any of it had changed."""
+    def _swap(self, job: Status) -> _Swap | None:
+        """Replaces the job's saved code, if any of it has changed."""
         if not (saved := self._saved_code(job)):
-            return False
+            return None
         if saved.frozen and not saved.replaceable:
             raise SpoolError(f"nothing was retried: {_frozen(f'job {job.id}', saved)}")
-        if saved.replaceable:
-            current, (file, earlier) = saved.current, self._files(job)
-            earlier.parent.mkdir(parents=True, exist_ok=True)
-            earlier.unlink(missing_ok=True)
-            os.link(file, earlier)
-            durable.replace(file, current, mode=file.stat().st_mode & 0o777)
-            durable.sync(file.parent)
-        return bool(saved.replaceable)
-
-    def _put_back(self, jobs: Iterable[Status]) -> None:
-        for file, earlier in map(self._files, jobs):
-            durable.rename(earlier, file)
+        if not saved.replaceable:
+            return None
+        current, folder = saved.current, self._folder(job)
+        file, earlier = folder.path / saved.name, folder.attempt(job.attempt).path / saved.name
+        earlier.parent.mkdir(parents=True, exist_ok=True)
+        earlier.unlink(missing_ok=True)
+        os.link(file, earlier)
+        durable.replace(file, current, mode=file.stat().st_mode & 0o777)
+        durable.sync(file.parent)
+        return _Swap(file, earlier)
 
     def _warn_of_old_code(self, jobs: Iterable[Status]) -> None:
-        ids_by_code: dict[SavedSources, list[str]] = {}
+        by_changes: dict[object, tuple[SavedCode, list[str]]] = {}
         for job in jobs:
             if saved := self._saved_code(job):
-                ids_by_code.setdefault(saved, []).append(str(job.id))
-        for saved, ids in ids_by_code.items():
+                changes = job.kind, tuple(saved.replaceable), tuple(saved.frozen)
+                by_changes.setdefault(changes, (saved, []))[1].append(str(job.id))
+        for saved, ids in by_changes.values():
             subject = f"job {ids[0]}" if len(ids) == 1 else f"jobs {_listed(ids)}"
             if saved.replaceable:
                 self._client.warn(
@@ -107,15 +117,17 @@ class Retrier:
                 self._client.warn(_frozen(subject, saved))
 
 
+def _put_back(swaps: Iterable[_Swap]) -> None:
+    for swap in swaps:
+        durable.rename(swap.earlier, swap.file)
+
+
 def _has_failed(job: Status) -> bool:
     return bool(FAILURES.intersection(job.tasks or [job.state]))
 
 
-def _frozen(subject: str, saved: SavedSources) -> str:
-    return (
-        f"{_listed(saved.frozen)} changed after the submit, but the functions of {subject} were copied out of it; "
-        "only a new submit runs the new ones"
-    )
+def _frozen(subject: str, saved: SavedCode) -> str:
+    return f"{_listed(saved.frozen)} changed after the submit, but {saved.why_frozen.format(subject)}"
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -87,6 +87,8 @@ class Submission(NamedTuple):
     """The fields of each ``ToolCall`` that the client found, also in scripts that are not in the drop."""
     notes: tuple[str, ...] = ()
     """What the client has found to be amiss, for the job's status."""
+    original: str = ""
+    """The file that the script was copied from. Only clients use it, to tell at a retry whether that has changed."""
 
     def encode(self) -> bytes:
         return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
@@ -112,4 +114,5 @@ class Submission(NamedTuple):
             str(data.get("cwd_pattern", "")),
             tuple(map(tuple, data.get("shell_calls", ())[:_MOST_LISTED])),
             tuple(str(note)[:1000] for note in data.get("notes", ())[:_MOST_LISTED]),
+            str(data.get("original", "")),
         )

@@ -69,3 +69,37 @@ def test_change_to_a_function_of_the_script_is_said_to_need_a_new_submit(spool, 
     mend(project)
     assert "only a new submit runs the new ones" in spool.ctl("retry", "--current-sources", 1).stderr
     assert spool.result(spool.final(2)) == 42
+
+
+@pytest.fixture
+def script(spool):
+    script = write(spool.scratch / "job.sh", "#SPOOL --time 1h\necho old; exit 1\n")
+    assert spool.final(spool.submit(script))["state"] == "failed"
+    return script
+
+
+def test_retry_of_a_script_says_that_it_has_changed_and_can_take_the_current_one(spool, script):
+    assert spool.ctl("retry", 1).stderr == ""
+    spool.final(1)
+    write(script, "#SPOOL --time 1h\necho new\n")
+    assert f"{script} changed after the submit, and job 1 will run the old code" in spool.ctl("retry", 1).stderr
+    assert (spool.final(1)["state"], spool.stdout(1)) == ("failed", "old\n")
+    assert spool.ctl("retry", "--current-sources", 1).stderr == ""
+    assert (spool.final(1)["state"], spool.stdout(1)) == ("completed", "new\n")
+    assert "echo old" in (spool.folder(1) / "attempts/3/job.sh").read_text()
+
+
+@pytest.mark.parametrize("text", ["#SPOOL --time 2h\necho new\n", "#SPOOL --time 1h\nconda activate ml\n", ""])
+def test_script_with_a_new_header_or_a_new_call_of_conda_needs_a_new_submit(spool, script, text):
+    write(script, text)
+    assert "nothing was retried" in spool.ctl("retry", "--current-sources", 1, code=1).stderr
+    assert "only a new submit runs the new script" in spool.ctl("retry", 1).stderr
+    assert (spool.final(1)["attempt"], spool.stdout(1)) == (2, "old\n")
+
+
+def test_retry_keeps_an_edit_to_the_jobs_own_copy_and_needs_no_original(spool, script):
+    write(spool.folder(1) / "job.sh", "#SPOOL --time 1h\necho edited\n")
+    assert spool.ctl("retry", "--current-sources", 1).stderr == ""
+    assert (spool.final(1)["state"], spool.stdout(1)) == ("completed", "edited\n")
+    script.unlink()
+    assert spool.ctl("retry", 1).stderr == ""

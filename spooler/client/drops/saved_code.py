@@ -3,19 +3,28 @@
 A retry runs the saved code. This tells when that is out of date, and gives what should take its place.
 """
 
+import contextlib
+import os
 from functools import cached_property
 from pathlib import Path
 
 from spooler.client.drops.snapshot import Project
 from spooler.executor.serialization import sources
 from spooler.model.errors import SpoolError
+from spooler.model.layout import JobFolder
+from spooler.model.script import read_script
+from spooler.model.shell_tools import calls_in
+from spooler.model.submission import Submission
 from spooler.model.text import read_start
 
 
 class SavedSources:
     """A function job's snapshot. Jobs that share its file can share one of these."""
 
+    why_frozen = "the functions of {} were copied out of it; only a new submit runs the new ones"
+
     def __init__(self, file: Path) -> None:
+        self.name = file.name
         self._saved = saved = sources.decode(file.read_bytes())
         changed = [path for path, text in saved.texts.items() if _differs(path, text)]
         self.replaceable = [path for path in changed if path not in saved.shown]
@@ -27,6 +36,41 @@ class SavedSources:
     def current(self) -> bytes:
         """The content that the saved file would have today."""
         return Project().retake(self._saved)
+
+
+class SavedScript:
+    """The copy that a script job runs. It has the same members as ``SavedSources``."""
+
+    why_frozen = "{} cannot take a new header or new calls of conda or module; only a new submit runs the new script"
+
+    def __init__(self, folder: JobFolder) -> None:
+        sent = Submission.read(folder.submission)
+        name, self._original = sent.script[0], Path(sent.original)
+        self.name = JobFolder.aside(name) if name in JobFolder.RESERVED else name
+        self.replaceable: list[str] = []
+        self.frozen: list[str] = []
+        copy = folder.path / self.name
+        # The two also differ if the user has edited the copy, and then the copy is the newer one.
+        if sent.original and _differs(sent.original, copy.read_bytes()) and _is_newer(self._original, copy):
+            is_alike = _read_at_submit(self._original) == _read_at_submit(copy)
+            (self.replaceable if is_alike else self.frozen).append(sent.original)
+
+    @property
+    def current(self) -> bytes:
+        return self._original.read_bytes()
+
+
+def _is_newer(one: Path, other: Path) -> bool:
+    return os.stat(one).st_ctime_ns >= os.stat(other).st_mtime_ns
+
+
+def _read_at_submit(script: Path) -> object:
+    """Returns what the daemon learns from a script only once, when it accepts the job. It is None for a faulty one."""
+    with contextlib.suppress(SpoolError):
+        header = read_script(script)
+        calls = calls_in([*header.interpreter, str(script)], None, str(script))
+        return header.interpreter, header.options, header.is_for_slurm, {call._replace(name="") for call in calls}
+    return None
 
 
 def _differs(path: str, text: bytes) -> bool:

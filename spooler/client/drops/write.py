@@ -62,7 +62,9 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
             folder.path / script.name, script.read_bytes(), script.stat().st_mode & 0o777 | 0o600, synced=False
         )
         words = [*header.interpreter, str(script.absolute())] if header.interpreter else []
-        return commit_drop(folder, options, environment, script=(script.name, *arguments), words=words)
+        return commit_drop(
+            folder, options, environment, script=(script.name, *arguments), words=words, original=str(script.absolute())
+        )
 
 
 def own_environment() -> dict[str, str]:
@@ -143,6 +145,7 @@ def commit_drop(
     pool: tuple[str, int] | None = None,
     is_one_of_many: bool = False,
     words: Sequence[str] = (),
+    original: str = "",
 ) -> str:
     """Adds the options and the environment to a drop, syncs it, renames it into view, and returns its ticket.
 
@@ -159,7 +162,9 @@ def commit_drop(
     durable.create(folder.manifest, manifest.encode(), synced=False)
     private = Environment.of(environment, options.env)
     interpreter, pattern = python or _python_on_path(), _cwd_pattern(options.cwd)
-    sent = Submission(private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern)
+    sent = Submission(
+        private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern, original=original
+    )
     if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
         sent = _with_shell_calls(sent, words, options, {**environment, **options.env})
     if is_one_of_many:
