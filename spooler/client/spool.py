@@ -32,6 +32,8 @@ from spooler.model.options import Options, find_option, parse_options
 from spooler.model.status import Status
 from spooler.model.units import parse_size
 
+_RECHECK_AFTER = 1.0  # seconds; a loop that submits one command many times need not check it each time
+
 _T = TypeVar("_T")
 
 
@@ -92,6 +94,7 @@ class Spool(futures.Executor):
         self._pool = (os.urandom(8).hex(), min(int(max_workers), 1_000_000)) if max_workers else None
         self._client = SpoolClient(find_spool(os.fspath(path or "")), partial(log.warning, "%s"))
         self._given_path = os.fspath(path) if path else None
+        self._last_check: tuple[Options | None, float] = None, 0
         self._warned: set[str] = set()
         self._batcher = SubmitBatcher(self._client)
         self._options = Options()
@@ -239,7 +242,11 @@ class Spool(futures.Executor):
 
     def _drop_command(self) -> str:
         """Writes the drop for the option ``command``, and gives each of ``spoolctl submit``'s warnings once."""
-        found = warnings_for(self._options, spool=self._given_path)  # before the job can start and change its files
+        found: list[str] = []
+        options, when = self._last_check
+        if options is not self._options or time.monotonic() - when > _RECHECK_AFTER:
+            self._last_check = self._options, time.monotonic()
+            found = warnings_for(self._options, spool=self._given_path)  # before the job can start and change its files
         ticket = drop_command(self._client.layout, self._options, self._pool)
         for warning in found:
             if warning not in self._warned:

@@ -10,6 +10,7 @@ context has all the definitions. Most jobs never load them, so they must cost a 
 The user did not choose to send any of this, so a text whose name suggests a secret is left out too.
 """
 
+import builtins
 import enum
 import functools
 import io
@@ -96,6 +97,8 @@ def pickle_part(name: str, value: object, survey: CodeSurvey) -> Part:
         if isinstance(cause, LeftOut) or not isinstance(cause, Exception):
             raise cause from None
         raise LeftOut(f"it cannot be pickled ({exceptions.summary(cause)})") from None
+    # A name that has no value yet is listed too, since this pickle may still be in use when it gets one.
+    needs |= survey.globals - script.keys() - vars(builtins).keys()
     return Part(buffer.getvalue(), tuple(sorted(needs | (survey.annotated & script.keys()))))
 
 
@@ -160,9 +163,10 @@ class _Contents:
         self._visited[id(value)] = value
         if kind is dict:
             self._views += value, value.values(), _END
-            return all(map(self._watch, value.items()))
-        if kind in (list, set, tuple, frozenset):
+            return all(map(self._watch, [*value, *value.values()]))
+        if kind in (list, set):
             self._views += value, _END
+        if kind in (list, set, tuple, frozenset):
             return all(map(self._watch, value))
         is_record = kind.__name__ in ("Namespace", "SimpleNamespace") or hasattr(kind, "__dataclass_fields__")
         if is_record and not hasattr(kind, "__slots__") and not issubclass(kind, dict | list):
@@ -222,35 +226,51 @@ class Script:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._entries: dict[str, _Entry] = {}
+        self._asked: list[str] | None = None
+        self._undefined: set[str] = set()
         self._packed: tuple[dict[str, Part], bytes] = {}, b""
+        self._fields: dict[str, Any] = {}
 
     def add_to(self, context: Context, wanted: Iterable[str]) -> Context:
         """Returns the context with the script's own definitions, the names in ``wanted``, and what all those use."""
         script = dict(vars(sys.modules["__main__"]))
         own = own_definitions(script)
-        pending = [*wanted, *own]
-        entries: dict[str, _Entry] = {}
+        asked = [*wanted, *own]
         with self._lock:
-            while pending:
-                if (name := pending.pop()) in entries or name not in script:
-                    continue
+            if asked != self._asked or not self._is_current(script):
+                self._asked = None  # in case the update is interrupted
+                self._update(script, own, list(asked))
+                self._asked = asked
+            return context._replace(script=script.get("__file__"), **self._fields)
+
+    def _is_current(self, script: dict[str, Any]) -> bool:
+        return script.keys().isdisjoint(self._undefined) and all(
+            name in script and entry.holds_for(script[name]) for name, entry in self._entries.items()
+        )
+
+    def _update(self, script: dict[str, Any], own: list[str], pending: list[str]) -> None:
+        entries: dict[str, _Entry] = {}
+        self._undefined = set()
+        while pending:
+            if (name := pending.pop()) not in script:
+                self._undefined.add(name)
+            elif name not in entries:
                 entry = self._entries.get(name)
                 if not entry or not entry.holds_for(script[name]):
                     entry = _entry_for(name, script[name])
                 entries[name] = entry
                 if entry.part:
                     pending += entry.part.needs
-            self._entries = entries
-            data = {name: entry.part for name, entry in entries.items() if entry.part}
-            definitions = {name: data.pop(name) for name in own if name in data}
-            if self._packed[0] != definitions:
-                self._packed = definitions, call_context.pack(definitions)
-            return context._replace(
-                script=script.get("__file__"),
-                definitions=self._packed[1],
-                data={name: (part.data, part.needs) for name, part in data.items()},
-                left_out={name: entry.reason for name, entry in entries.items() if not entry.part},
-            )
+        self._entries = entries
+        data = {name: entry.part for name, entry in entries.items() if entry.part}
+        definitions = {name: data.pop(name) for name in own if name in data}
+        if self._packed[0] != definitions:
+            self._packed = definitions, call_context.pack(definitions)
+        self._fields = {
+            "definitions": self._packed[1],
+            "data": {name: (part.data, part.needs) for name, part in data.items()},
+            "left_out": {name: entry.reason for name, entry in entries.items() if not entry.part},
+        }
 
 
 def own_definitions(script: dict[str, Any]) -> list[str]:
