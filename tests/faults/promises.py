@@ -154,12 +154,12 @@ class Promises:
             "drops": list(filter(is_drop, os.listdir(rig.inbox))) + os.listdir(rig.boxes.intake),
             "records": os.listdir(rig.layout.records),
             "bookings": load["cpus"][0] or load["mem"][0],
-            "processes": self._leftovers(),
+            "processes": self._leftover_processes(),
             "cgroups": rig.cgroups(),
         }
         return {kind: left for kind, left in found.items() if left}
 
-    def _leftovers(self):
+    def _leftover_processes(self):
         """All is beneath this process, a subreaper. Only the daemon, idle launchers and their preforks may be."""
         daemon, leftovers = self.rig.pid(), []
         own = (daemon, self.rig.nursery.pid)
