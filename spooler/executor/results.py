@@ -47,11 +47,9 @@ def _attempt_file(folder: str, attempt: int, name: str) -> str:
     return earlier if os.path.lexists(earlier) else os.path.join(folder, name)
 
 
-def text_of(folder: str, attempt: int, log: str = "stdout.log", last: int | None = None) -> str:
-    """Returns one of an attempt's logs as text, or only its ``last`` bytes."""
-    path, pieces, position = _attempt_file(folder, attempt, log), [], 0
-    if last:
-        position = max(0, output_span.piece(path, 0, 0, is_over=True)[2] - last)
+def _stdout_of(folder: str, attempt: int) -> str:
+    """Returns an attempt's stdout as text, and raises NotOwnOutput if its share of an ``output`` file is in doubt."""
+    path, pieces, position = _attempt_file(folder, attempt, "stdout.log"), [], 0
     while True:
         start, piece, end = output_span.piece(path, position, 1 << 20, is_over=True)
         pieces.append(piece)
@@ -143,4 +141,4 @@ def _completed_status(folder: str) -> Any:
 
 
 def _value(folder: str, status: dict[str, Any]) -> Any:
-    return (load_result if status["kind"] == "function" else text_of)(folder, status["attempt"])
+    return (load_result if status["kind"] == "function" else _stdout_of)(folder, status["attempt"])

@@ -47,14 +47,10 @@ class Orphan:
 
     async def supervise(self, first: Process, group: Cgroup | None) -> Record:
         """Returns the attempt's record once its processes are gone."""
-        with contextlib.ExitStack() as announcement:
+        with contextlib.ExitStack() as cleanup:
             with contextlib.suppress(OSError):
-                if span := await asyncio.to_thread(self._load_span):
-                    announcement.enter_context(output_peers.announce_unwatched(span.device, span.inode))
+                await asyncio.to_thread(self._mark_output_unwatched, cleanup)
             await self._until_gone(first, group)
-        with contextlib.suppress(OSError):  # the span then stays open, and readers say that its end is not known
-            if doubt := await asyncio.to_thread(self._close_span):
-                self._record.append(output_doubt=doubt.value)
         return self._with_verdict(self._record.read())
 
     async def _until_gone(self, first: Process, group: Cgroup | None) -> None:
@@ -84,13 +80,17 @@ class Orphan:
                         procfs.send(self.pids, signal.SIGKILL)
             await asyncio.sleep(POLL)
 
-    def _load_span(self) -> output_span.Span | None:
-        with self._account.acting():
-            return output_span.load(str(self._folder.stdout))
+    def _mark_output_unwatched(self, cleanup: contextlib.ExitStack) -> None:
+        """Records the doubt about the job's ``output`` file, and shows it to other jobs there until ``cleanup``.
 
-    def _close_span(self) -> output_span.Doubt | None:
+        The file itself is not touched, since it may be on a filesystem that hangs. So its span stays open.
+        """
         with self._account.acting():
-            return output_span.close_unwatched(str(self._folder.stdout))
+            span = output_span.load(str(self._folder.stdout))
+            if span and not span.is_closed:
+                cleanup.enter_context(output_peers.announce_unwatched(span.device, span.inode))
+        if span and (doubt := span.final_doubt):
+            self._record.append(output_doubt=doubt.value)
 
     def _rotate_logs(self) -> None:
         with self._account.acting():

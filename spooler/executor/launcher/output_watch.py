@@ -3,7 +3,8 @@
 While a job has the file to itself, all that is appended is taken as its own. Once other jobs have it open too, the
 evidence is the position of each job's open file, which is where its last write ended. Bytes that lie past this job's
 position and that another job claims are not this job's, and are left out of its span. Where two jobs' claims overlap,
-both wrote between two looks, and their output is mixed.
+both wrote between two looks, and their output is mixed. So is all output beside a job whose position cannot be had:
+another user's, or one whose launcher is stopped or dead.
 
 It all runs in threads, so that a hung filesystem cannot keep the launcher from enforcing the job's limits.
 """
@@ -47,8 +48,8 @@ class OutputWatch:
     def _run(self) -> None:
         while files := self._handover.take():
             output, release = files
-            # After an error the span stays open, and readers say that its end is not known.
-            with contextlib.suppress(OSError), open(output, "wb", 0), open(release, "wb", 0) as holds_job:
+            # After an error, or if no thread can start, the span stays open. Readers then say that its end is unknown.
+            with contextlib.suppress(OSError, RuntimeError), open(output, "wb", 0), open(release, "wb", 0) as holds_job:
                 found = os.fstat(output)
                 span = Span(self._path, found.st_dev, found.st_ino, ((found.st_size, found.st_size),))
                 if not stat.S_ISREG(found.st_mode):
@@ -95,10 +96,9 @@ class _Tracker:
         self._span = self._with_checksum(span)
         _save(log, self._span._replace(is_alone=False))  # first, so that whatever fails below leaves an open span
         self._peers = Peers(output)
-        server = threading.Thread(target=self._peers.serve, args=(self._answer,), daemon=True)
-        server.start()
-        cleanup.callback(server.join)
-        cleanup.callback(self._peers.stop)
+        self._server = threading.Thread(target=self._peers.serve, args=(self._answer,), daemon=True)
+        self._server.start()
+        cleanup.callback(self._stop_answering)
         self._ask(self._peers.names())
         with self._lock:
             size = os.fstat(output).st_size
@@ -133,11 +133,16 @@ class _Tracker:
             self._update(size)
             self._is_final = True
         self._ask(self._peers.names())
+        self._stop_answering()  # first, since a launcher that did not wait for us may have left a claim unread
         with self._lock:
             self._note_overlap()
             span = self._with_checksum(self._span._replace(is_closed=True))
         disk.sync(f"/proc/self/fd/{self._output}")  # so that no crash leaves a checksum without its bytes
         _save(self._log, span)
+
+    def _stop_answering(self) -> None:
+        self._peers.stop()
+        self._server.join()
 
     def _running(self) -> set[str]:
         return {name for name, claim in self._claims.items() if not claim.is_final}
@@ -147,11 +152,14 @@ class _Tracker:
         return Claim(self._peers.name, None if self._has_strays else parts, self._is_final)
 
     def _ask(self, names: set[str]) -> None:
-        """Exchanges claims with these launchers, and with all that are known to be running."""
+        """Exchanges claims with these launchers, and with all that are known to be running.
+
+        Once replies can prove nothing, it waits for none. So a stopped launcher delays a job only once.
+        """
         with self._lock:
             own, expected = self._own_claim(), self._running()
             self._ended.clear()
-        claims = self._peers.exchange(names | expected, own)
+        claims = self._peers.exchange(names | expected, own, wants_replies=not self._is_blind)
         with self._lock:
             for claim in claims:
                 self._hear(claim)
@@ -191,7 +199,8 @@ class _Tracker:
         self._leave_out_claimed()
         self._take_unclaimed(min(accounted_for, size) if self._running() else size)
         self._note_overlap()
-        self._span = self._with_checksum(self._span._replace(is_alone=not self._running() and not self._claims_ahead()))
+        is_alone = not (self._is_blind or self._running() or self._claims_ahead())
+        self._span = self._with_checksum(self._span._replace(is_alone=is_alone))
         self._save_for_readers()
 
     def _is_intact(self) -> bool:
@@ -210,11 +219,8 @@ class _Tracker:
         return [claim for claim in self._claims.values() if _end_of(claim.parts) > self._span.parts[-1][1]]
 
     def _leave_out_claimed(self) -> None:
-        """Begins a new part after what other jobs have written since our last write.
-
-        Another user's claim can raise a doubt, but is not trusted to take anything out of the middle of our output.
-        """
-        end = max((_end_of(claim.parts) for claim in self._claims_ahead() if claim.is_same_user), default=0)
+        """Begins a new part after what other jobs have written since our last write."""
+        end = max((_end_of(claim.parts) for claim in self._claims_ahead()), default=0)
         written = tuple(part for part in self._span.parts if part[0] < part[1])
         if end and len(written) < output_span.MOST_PARTS and end <= os.fstat(self._output).st_size:
             self._span = self._span._replace(parts=(*written, (end, end)))

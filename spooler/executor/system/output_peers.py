@@ -4,7 +4,9 @@ Each listens on an abstract Unix socket that is named after the file's device an
 took to the file, whichever user or spool they belong to, and while the daemon is down. Nothing is left to clean up.
 Locks on the file would do less, and would block a job that locks its own log.
 
-Any user can reach such a socket. So a message is checked, and is heard only from a user who might write to the file.
+Any user can reach such a socket, and can stop or change their own launchers. So launchers of different users send each
+other nothing and never wait for each other. A connection from another user says only that their job has the file open,
+and counts only if that user might write to it.
 """
 
 from __future__ import annotations
@@ -20,10 +22,11 @@ from typing import Callable, NamedTuple
 
 from .output_span import Part, parse_parts
 
-_PATIENCE = 5.0
+_PATIENCE = 1.0
 _MOST_BYTES = 1 << 13
 _UNWATCHED = "unwatched"
 _CREDENTIALS = struct.Struct("iII")
+_SO_PEERGROUPS, _MOST_OPTION_BYTES = 59, 1024
 
 
 class Claim(NamedTuple):
@@ -34,8 +37,6 @@ class Claim(NamedTuple):
     parts: tuple[Part, ...] | None
     """All that it wrote lies within these. None means that it may have written anywhere."""
     is_final: bool = False
-    is_same_user: bool = False
-    """The receiver sets this, from what the kernel says of the sender."""
 
 
 def _prefix(device: int, inode: int) -> str:
@@ -54,7 +55,10 @@ def _listen(name: str) -> socket.socket:
 
 
 def announce_unwatched(device: int, inode: int) -> socket.socket:
-    """Shows launchers that a job whose own launcher has died may write to this file, until the socket is closed."""
+    """Shows launchers that a job whose own launcher has died may write to this file, until the socket is closed.
+
+    Call it with the rights of the job's owner, which are what the launchers then judge it by.
+    """
     return _listen(f"{_prefix(device, inode)}{os.urandom(8).hex()}-{_UNWATCHED}")
 
 
@@ -74,50 +78,68 @@ class Peers:
             paths = {line.rpartition(b" @")[2].strip().decode("ascii", "replace") for line in table}
         return {path for path in paths if path.startswith(self._prefix)} - {self.name}
 
-    def exchange(self, names: set[str], own: Claim) -> list[Claim]:
-        """Tells these launchers our claim, and returns theirs. One that is gone gives none."""
-        claims, deadline = [], time.monotonic() + _PATIENCE
+    def exchange(self, names: set[str], own: Claim, wants_replies: bool) -> list[Claim]:
+        """Tells these launchers our claim, and returns theirs.
+
+        One that is gone gives none. One that does not reply in time, or is not waited for, may have written anywhere.
+        """
+        claims, deadline = [], time.monotonic() + (_PATIENCE if wants_replies else 0)
         for name in names:
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
                 connection.setblocking(False)
                 try:
                     connection.connect(f"\0{name}")
-                    if not self._might_write(_uid_of(connection)):
-                        continue
-                    if name.endswith(_UNWATCHED):
+                    if _is_same_user(connection) and not name.endswith(_UNWATCHED):
+                        _send(connection, own)
+                        connection.settimeout(max(0, deadline - time.monotonic()))
+                        claims.append(_receive(connection)._replace(name=name))
+                    elif self._might_write(connection):
                         claims.append(Claim(name, None))
-                        continue
-                    connection.settimeout(max(0.01, deadline - time.monotonic()))
-                    _send(connection, own)
-                    claims.append(_receive(connection)._replace(name=name))
-                except socket.timeout:
+                except (socket.timeout, BlockingIOError):
                     claims.append(Claim(name, None))
                 except (OSError, ValueError):
                     continue
         return claims
 
     def serve(self, answer: Callable[[Claim], Claim]) -> None:
-        """Replies to each claim that comes with what ``answer`` returns for it, until ``stop`` is called."""
+        """Replies to each claim with what ``answer`` returns for it. After ``stop``, it ends once none is waiting."""
         with self._listener, contextlib.suppress(OSError):
             while True:
                 with self._listener.accept()[0] as connection, contextlib.suppress(OSError, ValueError):
-                    if self._might_write(_uid_of(connection)):
+                    if _is_same_user(connection):
                         connection.settimeout(_PATIENCE)
                         _send(connection, answer(_receive(connection)))
+                    elif self._might_write(connection):
+                        answer(Claim("", None, is_final=True))
 
     def stop(self) -> None:
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
 
-    def _might_write(self, uid: int) -> bool:
-        if uid in (0, os.geteuid()):
+    def _might_write(self, connection: socket.socket) -> bool:
+        """Tells whether the file's permissions may let the user at the other end write to it."""
+        found, (uid, gid) = os.fstat(self._descriptor), _ids_of(connection)
+        if uid in (0, os.geteuid(), found.st_uid) or found.st_mode & stat.S_IWOTH:
             return True
-        found = os.fstat(self._descriptor)
-        return uid == found.st_uid or bool(found.st_mode & (stat.S_IWGRP | stat.S_IWOTH))  # an ACL shows as IWGRP
+        if not found.st_mode & stat.S_IWGRP:  # with an ACL, this bit is the most that any entry gives
+            return False
+        with contextlib.suppress(OSError):
+            return bool(os.getxattr(self._descriptor, "system.posix_acl_access"))
+        try:
+            groups = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _MOST_OPTION_BYTES)
+        except OSError:  # the user is in too many groups to tell
+            return True
+        return found.st_gid in (gid, *memoryview(groups).cast("I"))
 
 
-def _uid_of(connection: socket.socket) -> int:
-    return int(_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[1])
+def _ids_of(connection: socket.socket) -> tuple[int, int]:
+    """Returns the uid and gid of the other end, as the kernel gives them."""
+    _, uid, gid = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return uid, gid
+
+
+def _is_same_user(connection: socket.socket) -> bool:
+    return _ids_of(connection)[0] == os.geteuid()
 
 
 def _send(connection: socket.socket, claim: Claim) -> None:
@@ -129,6 +151,6 @@ def _receive(connection: socket.socket) -> Claim:
     try:
         fields = json.loads(connection.recv(_MOST_BYTES))
         parts = None if fields["parts"] is None else parse_parts(fields["parts"])
-        return Claim(str(fields["name"]), parts, bool(fields["is_final"]), _uid_of(connection) == os.geteuid())
+        return Claim(str(fields["name"]), parts, bool(fields["is_final"]))
     except (TypeError, LookupError, RecursionError) as error:
         raise ValueError("this is not a claim") from error

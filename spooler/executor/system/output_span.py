@@ -77,6 +77,11 @@ class Span(NamedTuple):
     def length(self) -> int:
         return _length(self.parts)
 
+    @property
+    def final_doubt(self) -> Doubt | None:
+        """The doubt, if the launcher will not write to the span again."""
+        return self.doubt or (None if self.is_closed else Doubt.UNWATCHED)
+
     def up_to(self, end: int) -> Span:
         """Returns the span with its last part extended to ``end``."""
         start, end_so_far = self.parts[-1]
@@ -189,7 +194,7 @@ def _checked(span: Span, descriptor: int, found: os.stat_result, is_over: bool) 
         if not is_intact:  # the launcher is about to notice, and to begin the span anew
             return _lost(span, Doubt.REWRITTEN)
     if is_over:
-        return span.up_to(found.st_size)._replace(doubt=span.doubt or Doubt.UNWATCHED)
+        return span.up_to(found.st_size)._replace(doubt=span.final_doubt)
     return span.up_to(found.st_size) if span.is_alone else span
 
 
@@ -228,12 +233,3 @@ def check_is_own(log: str) -> None:
 def words_for(span: Span) -> str:
     """Returns the span's doubt in words that can follow the job's name and a colon. It is empty if there is none."""
     return span.doubt.in_words(span.path) if span.doubt else ""
-
-
-def close_unwatched(log: str) -> Doubt | None:
-    """Closes the span of an attempt whose launcher died, once its processes are gone, and returns its doubt."""
-    with _opened(log, is_over=True) as (span, descriptor):
-        if span and not span.is_closed and span.doubt is not Doubt.GONE:
-            span = span._replace(is_closed=True)
-            save(log, span._replace(checksum=span.checksum_in(descriptor)), synced=True)
-        return span.doubt if span else None

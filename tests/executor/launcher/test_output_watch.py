@@ -1,17 +1,22 @@
 """Each reader gets only a job's own share of an ``output`` file, or is told why that is in doubt."""
 
+import contextlib
 import json
 import os
 import pickle
+import re
 import signal
+import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import spooler
 from dask_lab import Cluster
 from harness import Gate, is_alive, python_or_skip, text_of, until, write
+from lab import GROUPS
 from spooler.cli.views.top import _log_of
 from spooler.client.spool_client import SpoolClient
 from spooler.executor import protocol
@@ -60,7 +65,7 @@ def launcher_of(spool, job):
     return protocol.parse(spool.layout.record(job, 1).read_bytes()).launcher.pid
 
 
-def run_mixed(first_user, second_user, log, gate):
+def run_mixed(spool, log, gate):
     """Runs two jobs that take a thousand turns to write, each waiting for the other's line."""
     program = (
         "import os, sys\n"
@@ -69,12 +74,9 @@ def run_mixed(first_user, second_user, log, gate):
         "    os.write(1, sys.argv[1].encode() + b'\\n')\n"
     )
     script = write(gate.path.with_name("turns.py"), program)
-    python = getattr(first_user, "python", None)
-    python = python if isinstance(python, os.PathLike) else sys.executable
-    users = (first_user, second_user)
-    jobs = [begin(user, log, f"{gate.wait}; {python} {script} {turn}") for turn, user in enumerate(users)]
+    jobs = [begin(spool, log, f"{gate.wait}; {sys.executable} {script} {turn}") for turn in range(2)]
     gate.open()
-    return [user.final(job) for user, job in zip(users, jobs, strict=True)]
+    return list(map(spool.final, jobs))
 
 
 def test_jobs_and_tasks_that_follow_one_another_each_get_their_own_output(spool, executor, log):
@@ -201,7 +203,7 @@ def test_many_tasks_at_once_each_get_their_own_output_or_a_note(idle, log):
 
 
 def test_every_reader_is_told_of_output_that_cannot_be_told_apart(spool, executor, log, gates, caplog):
-    ended = run_mixed(spool, spool, log, gates[0])
+    ended = run_mixed(spool, log, gates[0])
     for status in ended:
         assert MIXED in status["notes"][0]
     job = ended[-1]["id"]
@@ -321,7 +323,7 @@ def test_job_whose_launcher_died_is_in_doubt_and_so_is_one_beside_it_but_not_a_l
     assert "may include what others wrote" in spool.final(orphan)["notes"][0]
     assert_own(spool, run(spool, log, "echo later"), "later\n")
     text, warning = said(spool, "logs", orphan)
-    assert text == "orphan\nbeside\n" and "may include what others wrote" in warning
+    assert text == "orphan\nbeside\nlater\n" and "may include what others wrote" in warning
 
 
 def open_sockets():
@@ -359,23 +361,73 @@ def test_job_on_dask_keeps_its_own_output_and_is_given_only_its_dependencys(spoo
         cluster.close()
 
 
-@pytest.mark.xdist_group("shared")
-def test_users_who_share_a_file_get_their_own_output_and_so_does_an_admin_who_reads_for_them(shared):
-    alice, bob, carol = map(shared.start().user, ("alice", "bob", "carol"))
-    (log := write(shared.scratch / "lab.log", "")).chmod(0o660)
-    os.chown(log, 0, 62001)
-    gates = [Gate(shared.scratch / name) for name in ("one", "two")]
-    hers = begin(alice, log, f"echo alice; {gates[0].wait}")
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_stopped_launcher_costs_no_job_its_time_limit_and_learns_later_who_wrote_beside_it(spool, log, gates):
+    job = begin(spool, log, f"echo first; {gates[0].wait}")
     until(lambda: text_of(log))
-    his = run(bob, log, "echo bob")
-    assert said(carol, "logs", hers) == ("alice\n", "")
-    gates[0].open()
-    for owner, job in ((alice, hers), (bob, his)):
+    launcher = psutil.Process(launcher_of(spool, job))
+    with stopped(launcher.pid):
+        beside = spool.final(submit(spool, log, "echo beside", "--time", "4s"))
+        gates[0].open()
+        until(lambda: not any(is_alive(child.pid) for child in launcher.children()))
+    assert beside["state"] == "completed" and MIXED in beside["notes"][0]
+    spool.final(job)
+    text, warning = said(spool, "result", job)
+    assert (text, warning) == ("first\n", "") or ("first\n" in text and MIXED in warning)
+
+
+@pytest.fixture
+def lab_log(shared):
+    """A file that alice and bob may write to, and carol and dave may not."""
+    (log := write(shared.scratch / "lab.log", "")).chmod(0o660)
+    os.chown(log, 0, GROUPS["lab"][0])
+    return log
+
+
+@pytest.mark.xdist_group("shared")
+def test_users_who_follow_one_another_get_their_own_output_and_so_does_an_admin_who_reads_for_them(shared, lab_log):
+    alice, bob, carol = map(shared.start().user, ("alice", "bob", "carol"))
+    jobs = [(user, run(user, lab_log, f"echo {user.name}")) for user in (alice, bob)]
+    for owner, job in jobs:
         assert_own(owner, job, f"{owner.name}\n")
         assert said(carol, "result", job) == (f"{owner.name}\n", "")
+    write(lab_log, "")
+    assert GONE in carol.ctl("result", jobs[0][1], code=1).stderr
 
-    write(log, "")
-    assert GONE in carol.ctl("result", hers, code=1).stderr
-    for status in run_mixed(alice, bob, log, gates[1]):
-        assert MIXED in status["notes"][0]
-        assert MIXED in carol.ctl("logs", status["id"]).stderr
+
+@pytest.mark.xdist_group("shared")
+def test_job_does_not_wait_for_another_users_launcher_and_both_are_warned(shared, lab_log):
+    alice, bob, carol = map(shared.start().user, ("alice", "bob", "carol"))
+    gate = Gate(shared.scratch / "gate")
+    hers = begin(alice, lab_log, f"echo alice; {gate.wait}")
+    until(lambda: text_of(lab_log))
+    with stopped(launcher_of(alice, hers)):
+        his = run(bob, lab_log, "echo bob", "--time", "1s")
+        gate.open()
+    for owner, job in ((alice, hers), (bob, his)):
+        status = owner.final(job)
+        assert status["state"] == "completed" and MIXED in status["notes"][0]
+        text, warning = said(carol, "logs", job)
+        assert f"{owner.name}\n" in text and MIXED in warning
+
+
+@pytest.mark.xdist_group("shared")
+def test_user_who_cannot_write_to_the_file_learns_nothing_and_casts_no_doubt(shared, lab_log):
+    alice, dave = map(shared.start().user, ("alice", "dave"))
+    gate = Gate(shared.scratch / "gate")
+    job = begin(alice, lab_log, f"echo alice; {gate.wait}")
+    found = lab_log.stat()
+    name = re.search(rf"spooler-output-{found.st_dev}-{found.st_ino}-\w+", open_sockets())[0]
+    with dave.acting(), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+        connection.connect(f"\0{name}")
+        assert connection.recv(99) == b""
+    gate.open()
+    assert_own(alice, job, "alice\n")
