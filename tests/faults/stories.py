@@ -7,6 +7,7 @@ import cloudpickle
 import pytest
 
 from harness import SPOOLCTL, bundle, write
+from spooler.executor.system import output_span
 from spooler.model.errors import SpoolError
 
 
@@ -32,6 +33,21 @@ def copied_script(trial):
     commits = board.commits
     trial.rig.skip(30)  # on to the sync of its status.json, which the ledger then notes
     trial.wait(lambda: trial.is_struck or board.commits > commits)
+    return status["state"]
+
+
+def script_with_an_output_file(trial):
+    """The file has other text before and after the job's. A reader gets none of it without a warning."""
+    log = write(trial.rig.scratch / f"{trial.name}.log", "before\n")
+    trial.promises.script(trial.name, then="echo said", options=f"--output {log}")
+    status = trial.final()
+    with log.open("a") as file:
+        file.write("after\n")
+    stdout = str(trial.rig.folder(status) / "stdout.log")
+    span = output_span.current(stdout, is_over=True)
+    if not (span and span.doubt):
+        text = output_span.piece(stdout, 0, 99, is_over=True)[1]
+        assert text == b"said\n" if status["state"] == "completed" else b"before" not in text and b"after" not in text
     return status["state"]
 
 

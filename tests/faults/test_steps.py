@@ -15,8 +15,8 @@ STORIES = {
         *(stories.command, stories.copied_script, stories.retried_function, stories.sweep),
         *(stories.bad_drop, stories.withdrawn_drop, stories.kill_retry_clean),
     ],
-    Role.launcher: [stories.copied_script, stories.retried_function, stories.sweep],
-    Role.job: [stories.function, stories.retried_function],
+    Role.launcher: [stories.copied_script, stories.script_with_an_output_file, stories.retried_function, stories.sweep],
+    Role.job: [stories.function, stories.script_with_an_output_file, stories.retried_function],
 }
 ENDS = {stories.bad_drop: "rejected", stories.withdrawn_drop: "cancelled"}
 RECOVERY_STEPS = 25

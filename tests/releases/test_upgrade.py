@@ -108,6 +108,29 @@ def test_upgrade_in_place_keeps_running_jobs_and_waiting_clients(release, new_wh
         assert local.communicate("\n")[0] == "1\n"
 
 
+def test_output_file_is_read_across_an_upgrade_by_the_clients_of_both_releases(release, new_wheel, idle):
+    def run(line):
+        return idle.final(idle.submit("--output", "run.log", "--command", line))["id"]
+
+    installed = Installation(idle.scratch / "venv", release[1])
+    idle.spoolctl = installed.spoolctl
+    idle.configure().ctl("start")
+    before = run("echo before")
+    idle.ctl("stop")  # or its idle launcher, which has the old code, would run the next job too
+    idle.ctl("start")
+    installed.install(new_wheel)
+    between = run("echo attempt $SPOOL_ATTEMPT")  # the old daemon starts the new launcher, and moves no span at a retry
+    idle.ctl("retry", between)
+    idle.when(between, attempt=2, state="completed")
+    idle.ctl("stop")
+    idle.ctl("start")
+    after = run("echo after")
+    results = [idle.ctl("result", job).stdout for job in (before, between, after)]
+    assert results == ["before\nattempt 1\nattempt 2\nafter\n", "attempt 2\n", "after\n"]
+    idle.spoolctl = Installation(idle.scratch / "old", release[1]).spoolctl
+    assert idle.ctl("result", between).stdout == "attempt 2\nafter\n"
+
+
 def test_client_of_a_release_talks_to_todays_daemon(release, spool, gate):
     """Between them, these make every request that the release's clients know."""
     old = Installation(spool.scratch / "venv", release[1])

@@ -13,7 +13,7 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ..system import disk, output_span
+from ..system import disk, log_rotation, output_span
 from .rpc import WorkerRpc
 from .worker import PIECE
 
@@ -172,7 +172,7 @@ def _own_output(log: str, name: str) -> Iterator[tuple[str, int, bytes]]:
         position += len(data)
         yield name, mode, data
     if (span := output_span.current(log, is_over=True)) and span.doubt:
-        yield output_span.file_of(name), mode, span.encode()
+        yield log_rotation.span_file(name), mode, span.encode()
 
 
 def _pieces(path: str, name: str) -> Iterator[tuple[str, int, bytes]]:

@@ -95,14 +95,21 @@ def _open_streams(launch: Launch, record: int, handover: Handover) -> None:
         if launch.output:
             os.makedirs(os.path.dirname(launch.output), exist_ok=True)
             _redirect(launch.output, APPEND, 1, 2)
-            if os.path.islink(launch.stdout) or not os.path.exists(launch.stdout):  # or it names the log itself
-                handover.give(1)
-            with contextlib.suppress(FileExistsError):
-                os.symlink(launch.output, launch.stdout)
-            if os.fstat(1).st_size:
-                log_rotation.set_offset(launch.stdout, -os.fstat(1).st_size)
+            _link_to_output(launch.stdout, launch.output, handover)
     except OSError as error:
         _fail(record, "cannot_start", f"cannot write its output to {error.filename}: {error.strerror}", 126)
+
+
+def _link_to_output(log: str, output: str, handover: Handover) -> None:
+    """Makes the job's log a link to its open ``output`` file, once it is noted where the job begins there."""
+    if os.path.islink(log) or not os.path.exists(log):  # or ``output`` names the log itself
+        # If the launcher never fills this in, readers warn. With no span they would take the log for one of 0.1.0.
+        _redirect(log_rotation.span_file(log), APPEND | os.O_TRUNC)
+        handover.give(1)
+    if size := os.fstat(1).st_size:
+        disk.when_there_is_room(lambda: log_rotation.set_offset(log, -size))
+    with contextlib.suppress(FileExistsError):
+        disk.when_there_is_room(lambda: os.symlink(output, log))
 
 
 def _exec(launch: Launch, record: int) -> NoReturn:

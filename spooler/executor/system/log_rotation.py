@@ -36,6 +36,12 @@ def files(log: str) -> tuple[str, str, str]:
     return log, f"{log}.1", os.path.join(folder, f".{name}.offset")
 
 
+def span_file(log: str) -> str:
+    """Returns the path of a log's span."""
+    folder, name = os.path.split(log)
+    return os.path.join(folder, f".{name}.span")
+
+
 def size(log: str) -> int:
     """Returns the size of the log's content. It is 0 for a link, which leads to a file of the user's own."""
     try:

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import disk, log_rotation
+from .log_rotation import span_file
 
 Part = tuple[int, int]
 """The offsets at which a stretch of the file starts and ends."""
@@ -141,25 +142,20 @@ def _read(descriptor: int, parts: Sequence[Part], position: int, most: int) -> b
     return data
 
 
-def file_of(log: str) -> str:
-    """Returns the path of a log's span."""
-    folder, name = os.path.split(log)
-    return os.path.join(folder, f".{name}.span")
-
-
 def save(log: str, span: Span, synced: bool) -> None:
-    disk.replace(file_of(log), lambda file: file.write(span.encode()), synced)
+    disk.replace(span_file(log), lambda file: file.write(span.encode()), synced)
 
 
 def load(log: str) -> Span | None:
     """Returns a log's span as it was saved, or None if it has none.
 
-    Of a span that is damaged, as after a power cut, only the start is known, from the log's offset.
+    Of a span that is empty or damaged, as after a power cut, only the start is known, from the log's offset.
     """
-    if not disk.is_there(file_of(log)) or not disk.is_there(log):  # the link is made after the span, and moved before
+    # The link is made after the span, and a retry moves it before the span.
+    if not disk.is_there(span_file(log)) or not disk.is_there(log):
         return None
     try:
-        with log_rotation.open_safely(file_of(log)) as file:
+        with log_rotation.open_safely(span_file(log)) as file:
             if span := Span.parse(file.read(_MOST_BYTES) or b""):
                 return span
         start = min(max(0, -log_rotation.offset(log)), 2**61)
