@@ -76,6 +76,8 @@ def integration(name, library):
 def usages(prefix, command):
     arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
     yield " ".join([prefix, *arguments])
+    if arguments == ["[JOB]..."]:
+        yield f"{prefix} JOB..."
     for option in (each for each in command.params if each.param_type_name == "option"):
         value = "" if option.is_flag else f" {option.metavar or 'VALUE'}"
         yield from (f"{prefix} {flag}{value}{' (repeats)' if option.multiple else ''}" for flag in option.opts)

@@ -13,7 +13,7 @@ from spooler.cli import completion
 from spooler.cli.submit import EXAMPLES, FLAGS
 from spooler.cli.terminal import warn
 from spooler.client.spool_client import SpoolClient
-from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
 
@@ -124,14 +124,6 @@ def duration(flag: str, text: str, needs_unit: bool = False) -> float:
         return parse_duration(text, needs_unit)
     except ValueError as error:
         raise SpoolError(f"{flag} {quote(text)} {error}") from None
-
-
-def states_in(given: list[str] | None, known: Sequence[str]) -> list[str]:
-    """Parses the values of ``--state``, each of which may be a list with commas."""
-    states = [word.strip().lower() for words in given or () for word in words.split(",")]
-    if unknown := [word for word in states if word not in known]:
-        raise SpoolError(f"--state cannot be {quote(unknown[0])}; {suggest(unknown[0], known)}")
-    return states
 
 
 def _show_version(wanted: bool) -> None:

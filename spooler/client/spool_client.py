@@ -15,14 +15,22 @@ from spooler.model import api
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import Boxes, JobFolder, Layout, own_name
 from spooler.model.messages import Message, SocketRequest
+from spooler.model.selector import Selector
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, incomplete, timestamp
 
 POLL = 0.1
 _PAGE = 500
 _POLL_WHILE_DOWN = 0.5
+_ANY_JOB = Selector()
 
 _Reply = TypeVar("_Reply", bound=Message)
+_Item = TypeVar("_Item")
+
+
+def in_batches(items: Sequence[_Item]) -> Iterator[list[_Item]]:
+    """Splits jobs into as many as one request may name."""
+    return (list(items[start : start + api.MAX_NAMED]) for start in range(0, len(items), api.MAX_NAMED))
 
 
 class SpoolClient:
@@ -91,19 +99,23 @@ class SpoolClient:
             daemon_control.start_for_submit(self.layout, self.warn)
             return self._jobs(api.Accept(ticket=ticket))[0]
 
-    def listing(self, everything: bool) -> list[Status]:
-        """Returns the live jobs, the drops, and the newest finished jobs or with ``everything`` all of them."""
+    def listing(self, everything: bool, where: Selector = _ANY_JOB) -> list[Status]:
+        """Returns those that match of the live jobs, the drops, and the newest finished jobs or all of them."""
         found: list[Status] = []
         after: int | None = 0
         try:
             while after is not None:
-                page = send(self.layout, api.List(all=everything, after=after))
+                page = send(self.layout, api.List(all=everything, after=after, where=where))
                 found += page.jobs
                 after = page.after
+            found = self._in_order(found)
         except DaemonDown as down:
             self._warn_daemon_is_down(down)
-            return offline.listing(own_boxes(self.layout), everything)
-        return self._in_order(found)
+            found = offline.listing(own_boxes(self.layout), everything)
+        return self.matching(found, where)
+
+    def matching(self, jobs: Iterable[Status], where: Selector) -> list[Status]:
+        return [job for job in jobs if where.matches(job, lambda job: not self.is_anothers(job))]
 
     def overview(self) -> tuple[list[Status], int]:
         """Returns a listing without the middle of a long queue, and the number of jobs that were left out."""
@@ -126,7 +138,7 @@ class SpoolClient:
     def find(self, jobs: Sequence[str]) -> list[Status]:
         """Returns the status for each JOB argument, and raises a SpoolError if one names no job."""
         try:
-            return self._jobs(api.Find(jobs=list(jobs)))
+            return [job for batch in in_batches(jobs) for job in self._jobs(api.Find(jobs=batch))]
         except DaemonDown as down:
             self._warn_daemon_is_down(down)
             return [offline.find(own_boxes(self.layout), job) for job in jobs]

@@ -13,6 +13,7 @@ from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.scheduling.scheduler import Wait, why_unavailable
+from spooler.daemon.spool_kinds import kind_of
 from spooler.daemon.store.spool_state import LAST_REBUILD, read_spool_state
 from spooler.model import api
 from spooler.model.errors import SpoolError, explain
@@ -72,7 +73,10 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
         rows.append(
             ("for more", "delegate the cpuset controller to this user (Delegate= for user@.service), or run as root")
         )
-    return api.Findings(rows=rows + _last_rebuild(layout))
+    rows += [("advice", line) for line in kind_of(settings).advice(settings)]
+    problems = [lack.reason] if (lack := resources.lack_of_disk()) else []
+    problems += [why_unavailable(card) or "" for card in capacity.cards if card.trouble and card.pause is None]
+    return api.Findings(rows=rows + _last_rebuild(layout), problems=problems)
 
 
 def _last_rebuild(layout: Layout) -> list[tuple[str, str]]:

@@ -15,6 +15,7 @@ from functools import partial
 from spooler.daemon import doctor
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
+from spooler.daemon.control.retention import Retention
 from spooler.daemon.control.server import ControlServer
 from spooler.daemon.control.services import Services
 from spooler.daemon.inbox.admission import Admission
@@ -31,7 +32,7 @@ from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import LimitPoller
-from spooler.daemon.spool_kinds import kind_of
+from spooler.daemon.spool_kinds import kind_of, reread_settings
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
 from spooler.host import rights
@@ -65,6 +66,7 @@ class Service:
         self._kind = kind_of(self._first_settings)
         self._lock = DaemonLock(layout, Account.own(), self._kind)
         self._latest_settings = self._first_settings
+        self._settings_fault: str | None = None
         self._is_told_to_stop = False
         self._reported_at = 0.0
         logs.open(self._first_settings)
@@ -130,6 +132,7 @@ class Service:
         self._inboxes = Inboxes(context, self._admission, self._observer)
         self._dispatcher = Dispatcher(context, backends, self._tasks)
         self._poller = LimitPoller(self._dispatcher, resources)
+        self._retention = Retention(context)
 
     async def _recover(self) -> None:
         """Takes up where the last daemon left off, however it ended."""
@@ -183,12 +186,16 @@ class Service:
             self._poller.keep_reporting_disk_waits(),
             self._keep_checking_state(),
             self._keep_housekeeping(),
+            self._retention.run(),
         ):
             self._tasks.create_task(stage)
         control = ControlServer(
             self._layout.socket,
             Services(
-                context, self._admission, self._inboxes, self._dispatcher, self._poller, self._tasks, self._tell_to_stop
+                *(context, self._admission, self._inboxes, self._dispatcher, self._poller, self._tasks),
+                stop=self._tell_to_stop,
+                reload=self._reload,
+                settings_fault=lambda: self._settings_fault,
             ),
         )
         await control.open()
@@ -238,16 +245,15 @@ class Service:
         await self._context.launchers.close()
         self._tidy()
 
-    async def _reload(self) -> None:
+    async def _reload(self) -> list[str]:
         context, faults = self._context, []
         self._notifier.send("RELOADING=1")
         try:
-            settings = read_settings(self._layout.settings)
-            if kind_of(settings) is not self._kind:
-                raise SpoolError(f"{self._layout.settings}: shared cannot change while the daemon runs")
-            context.resources.settings = self._latest_settings = settings
+            context.resources.settings = self._latest_settings = reread_settings(self._layout, self._kind)
+            self._settings_fault = None
         except SpoolError as error:
-            faults.append(f"{error} (the old settings stay)")
+            self._settings_fault = f"{error} (the old settings stay)"
+            faults.append(self._settings_fault)
         try:
             self._logs.open(self._settings())
         except OSError as error:
@@ -258,8 +264,10 @@ class Service:
         context.launchers.dismiss_idle()
         self._log_in_early()
         self._dispatcher.wake()
+        self._retention.wake.set()
         for fault in faults:
             log.error("%s", fault)
         if not faults:
             log.info("reloaded the settings and reopened the logs")
         self._notifier.send("READY=1")
+        return faults

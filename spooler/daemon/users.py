@@ -31,9 +31,11 @@ class Caller:
     """The caller as a user. None for root on a shared spool, and for an account that the spool does not serve."""
     is_admin: bool
     why_no_user: str = ""
+    own_names: tuple[str, ...] = ()
+    """The names under which the caller has jobs. An account that was renamed has its earlier names too."""
 
     def may_see(self, owner: str) -> bool:
-        return self.is_admin or bool(self.user and self.user.account.name == owner)
+        return self.is_admin or owner in self.own_names
 
 
 class Users(ABC):
@@ -42,6 +44,8 @@ class Users(ABC):
     def __init__(self) -> None:
         self.added = asyncio.Queue[User]()
         """A queue that gets each user once, as they become known, for the stage that serves their inbox."""
+        self.warnings: list[str] = []
+        """A sentence on each account or group that the settings name, and that does not exist."""
 
     def _add(self, outbox: Outbox) -> User:
         self.added.put_nowait(user := User(outbox))

@@ -31,6 +31,8 @@ class Card:
     used: int | None = None
     busy: int | None = None
     """The percentage of NVML's last sample period in which the card was computing."""
+    pause: str | None = None
+    """The reason for which an admin has paused the card, which may be empty. None if nobody has."""
 
 
 class NoNvml(SpoolError):

@@ -8,7 +8,11 @@ from typing import Any
 
 from spooler.model.history import HistoryEntry
 from spooler.model.messages import Message, SocketRequest
+from spooler.model.selector import Selector
 from spooler.model.status import Status
+
+MAX_NAMED = 10_000
+"""How many jobs one request may name."""
 
 
 class Done(Message):
@@ -58,6 +62,19 @@ class Resume(SocketRequest[Done], ask="resume"):
     """Ends a pause."""
 
 
+class PauseCard(SocketRequest[Jobs], ask="pause_card"):
+    """Gives one card to no more jobs until ``ResumeCard``. The reply has the jobs that still run on it."""
+
+    index: int
+    reason: str
+
+
+class ResumeCard(SocketRequest[Done], ask="resume_card"):
+    """Ends a card's pause."""
+
+    index: int
+
+
 class Lines(Message):
     """Sentences to show to the user."""
 
@@ -68,10 +85,28 @@ class Notices(SocketRequest[Lines], ask="notices"):
     """Asks what holds up the spool as a whole: a pause, a full disk, or cards that are out of use."""
 
 
+class Reload(SocketRequest[Lines], ask="reload"):
+    """Reads the settings, accounts and groups again. Bad settings are an error, and the reply has any warnings."""
+
+
+class LedgerCopy(Message):
+    """A copy of the ledger in ``Layout.ledger_copies``, which the caller must delete."""
+
+    name: str
+    last_id: int
+    """The highest id that the copy knows of."""
+
+
+class CopyLedger(SocketRequest[LedgerCopy], ask="copy_ledger"):
+    """Has the ledger copied as it is at one moment, for a backup."""
+
+
 class Findings(Message):
     """The rows of ``spoolctl doctor``: a subject, and what was found."""
 
     rows: list[tuple[str, str]]
+    problems: list[str] = []  # noqa: RUF012
+    """What needs an admin's attention."""
 
 
 class Doctor(SocketRequest[Findings], ask="doctor"):
@@ -114,6 +149,7 @@ class UserLoad(Message):
     mem: int
     gpus: int
     use: float
+    weight: float = 1.0
 
 
 class UserLoads(Message):
@@ -124,6 +160,27 @@ class UserLoads(Message):
 
 class Users(SocketRequest[UserLoads], ask="users"):
     """Asks what each user has and has used."""
+
+
+class UserDisk(Message):
+    """How much one user's finished jobs take on the disk."""
+
+    user: str
+    jobs: int
+    size: int
+    oldest: str | None
+    """When the first of them ended."""
+    keep_for: float | None
+
+
+class DiskUse(Message):
+    """The users whose jobs the caller may see."""
+
+    users: list[UserDisk]
+
+
+class Disk(SocketRequest[DiskUse], ask="disk"):
+    """Asks how much ``Clean`` could free for each user."""
 
 
 # Looking at jobs.
@@ -142,6 +199,8 @@ class List(SocketRequest[Page], ask="list"):
 
     all: bool
     after: int = 0
+    where: Selector = Selector()
+    """An earlier daemon passes this over, so a client checks the jobs again."""
 
 
 class Summary(Message):
@@ -236,12 +295,15 @@ class Hold(SocketRequest[Jobs], ask="hold"):
     """Keeps queued jobs from starting."""
 
     jobs: list[str]
+    are_selected: bool = False
+    """True if a selector chose the jobs. One that cannot be changed is then left as it is, and is no error."""
 
 
 class Release(SocketRequest[Jobs], ask="release"):
     """Queues held jobs again."""
 
     jobs: list[str]
+    are_selected: bool = False
 
 
 class Retried(Message):
@@ -258,6 +320,7 @@ class Retry(SocketRequest[Retried], ask="retry"):
     failed: bool
     limits: dict[str, Any]
     """New values of the options ``mem`` and ``time``."""
+    are_selected: bool = False
 
 
 class Candidates(Message):
@@ -274,10 +337,18 @@ class Cleanable(SocketRequest[Candidates], ask="cleanable"):
     jobs: list[str]
     states: list[str]
     older_than: float
+    where: Selector = Selector()
 
 
-class Clean(SocketRequest[Jobs], ask="clean"):
-    """Deletes the folders of finished jobs. The reply has those that were deleted."""
+class Cleaned(Message):
+    """The jobs whose folders were deleted, and a sentence on each folder that could not be."""
+
+    jobs: list[Status]
+    passed_over: list[str] = []  # noqa: RUF012
+
+
+class Clean(SocketRequest[Cleaned], ask="clean"):
+    """Deletes the folders of finished jobs."""
 
     jobs: list[tuple[int, str | None]]
     """Each id with the end time that the user was shown, so that a job that has been retried since is spared."""

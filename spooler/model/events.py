@@ -89,6 +89,7 @@ TRANSITIONS: dict[tuple[State, Event], Target] = {
     (State.QUEUED, Event.HOLD): HELD,
     (State.QUEUED, Event.START): RUNNING,
     (State.QUEUED, Event.DEPENDENCY_FAILS): Target(State.CANCELLED, ReasonCode.DEPENDENCY),
+    (State.HELD, Event.HOLD): HELD,  # an admin takes over the owner's hold
     (State.HELD, Event.RELEASE): QUEUED,
     **{(state, event): CANCELLED for state in WAITING for event in (Event.KILL, Event.CANCEL)},
     (State.RUNNING, Event.EXPLAIN): RUNNING,

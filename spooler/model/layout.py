@@ -16,6 +16,9 @@ MAX_NAME_BYTES = 200
 STORE = ".store"
 """The folder in an inbox that keeps files by their digest, for clients to link into their drops."""
 
+PAUSE = "pause"
+"""The file in ``Layout.facts`` that holds the reason for a pause, as JSON."""
+
 _INTAKE = ".intake"
 _ADDRESS = r"[A-Za-z][\w+.-]*://|[\w.-]+@[\w.-]+:|[\w.-]+:[/~]"  # a URL, or a path on a host as scp writes it
 _IGNORED_NAMES = (
@@ -185,6 +188,8 @@ class Layout:
         self.socket = self.state / "control.sock"
         self.ledger = self.state / "ledger.sqlite"
         self.ledger_log = self.state / "ledger.sqlite-wal"
+        self.ledger_copies = self.state / "copies"
+        """This holds the copies of the ledger that ``spoolctl backup`` has asked for."""
         self.tally = self.state / "tally"
         self.owners = self.state / "owners"
         self.facts = self.state / "facts"

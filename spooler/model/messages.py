@@ -5,7 +5,8 @@ a tenth slower.
 """
 
 import binascii
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, get_args, get_origin
 
@@ -25,6 +26,19 @@ class Message:
     def to_json(self, redact: Redact = lambda status: status) -> dict[str, Any]:
         """Every status in the message passes through ``redact``."""
         return {name: _encode(getattr(self, name), redact) for name in type(self).__annotations__}
+
+    def json_pieces(self, redact: Redact) -> Iterator[str]:
+        """Yields the text of ``to_json`` with each item of a list as a piece, so that the daemon can pause between."""
+        yield "{"
+        for index, name in enumerate(type(self).__annotations__):
+            key, value = f'{", " * bool(index)}"{name}": ', getattr(self, name)
+            if not isinstance(value, list):
+                yield key + json.dumps(_encode(value, redact))
+                continue
+            yield key + "["
+            yield from (", " * bool(at) + json.dumps(_encode(item, redact)) for at, item in enumerate(value))
+            yield "]"
+        yield "}"
 
     @classmethod
     def from_json(cls, data: Any) -> Self:

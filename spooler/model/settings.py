@@ -16,19 +16,23 @@ from spooler.model.units import parse_count, parse_duration, parse_size, parse_t
 
 @dataclass(frozen=True)
 class UserLimits:
-    """The limits on one user. The first five cap all of the user's jobs together, and the rest apply to each job."""
+    """The limits on one user. The first five cap all of the user's jobs together, and the next five each job."""
 
     cpus: int | None = None
     mem: int | None = None
     gpus: int | None = None
     queued: int | None = None
-    submits_per_hour: int = 500_000
+    submits_per_hour: int | None = 500_000
     default_mem: int | None = None
     max_mem: int | None = None
     default_time: float | None = None
     max_time: float | None = None
-    max_grace: float = 600.0
+    max_grace: float | None = 600.0
     """This applies only on a shared spool, where a long grace period would get around ``max_time``."""
+    weight: float = 1.0
+    """Under fair share, a user with twice the weight gets twice as much of a busy machine."""
+    keep_for: float | None = None
+    """How long after its end a job's folder is deleted. None keeps it until someone cleans it."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,12 @@ def _group(value: object) -> str:
     return value.strip()
 
 
+def _weight(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.001 <= value <= 1000:
+        raise ValueError("is not a number from 0.001 to 1000")
+    return float(value)
+
+
 def _cards(value: object) -> tuple[int, ...]:
     if not isinstance(value, list):
         raise ValueError("is not a list of indices; write [0, 1] for the first two cards")
@@ -110,8 +120,9 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 _USER_PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("cpus", "gpus", "queued", "submits_per_hour"), partial(parse_count, most=10**9)),
     **dict.fromkeys(("mem", "default_mem", "max_mem"), partial(parse_size, least=1 << 20)),
-    **dict.fromkeys(("default_time", "max_time"), parse_time_limit),
+    **dict.fromkeys(("default_time", "max_time", "keep_for"), parse_time_limit),
     "max_grace": parse_duration,
+    "weight": _weight,
 }
 
 
@@ -146,7 +157,7 @@ def _user_limits(table: Mapping[str, Any], base: UserLimits, within: str) -> Use
     lifted: dict[str, Any] = {
         normal_key(key): None
         for key, value in table.items()
-        if value is False and normal_key(key) in _USER_PARSERS.keys() - {"max_grace"}
+        if value is False and normal_key(key) in _USER_PARSERS.keys() - {"weight"}
     }
     pairs = ((normal_key(key), value) for key, value in table.items() if normal_key(key) not in lifted)
     limits = replace(base, **lifted, **_parse(pairs, _USER_PARSERS, within))

@@ -113,6 +113,8 @@ class Status(NamedTuple):
     """The fields of a ``Directory``, for a sweep whose ``cwd`` has placeholders. It is in the ledger, never in JSON."""
     cwd: str | None = None
     """The directory that it runs in. A job that an earlier release accepted has none."""
+    locked_by: str | None = None
+    """The admin who held or killed another user's job. Only an admin can then release or retry it."""
 
     @property
     def booking(self) -> Request:
@@ -149,6 +151,11 @@ class Status(NamedTuple):
     def was_withdrawn(self) -> bool:
         """Whether it was killed while still in the inbox. The intake then stamps it submitted and ended at once."""
         return self.reason_code == ReasonCode.CANCELLED and self.ended == self.submitted and not self.started
+
+    @property
+    def is_redacted(self) -> bool:
+        """Whether it came from ``public``, which leaves out the drop's name that every job has."""
+        return not self.drop
 
     def public(self) -> "Status":
         """What other users may know: who, what resources and how long, but nothing that tells what it does."""

@@ -3,42 +3,62 @@
 import contextlib
 import sys
 import time
+from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from spooler.cli.app import Jobs, SomeJobs, client_of, command, duration, states_in
+from spooler.cli.app import SomeJobs, client_of, command, duration
+from spooler.cli.selection import ENDED, LIVE, check_states, name_of, need_jobs, select, with_selectors
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
 from spooler.client.drops import dedup
+from spooler.client.spool_client import SpoolClient, in_batches
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import STORE
 from spooler.model.options import parse_options
-from spooler.model.states import State
+from spooler.model.selector import Selector
+from spooler.model.states import FAILURES, State
+from spooler.model.status import Status
 from spooler.model.text import printable
 from spooler.model.units import format_size, plural
 
 _KILL_REPORT_AFTER = 2.0
-_CLEAN_AT_ONCE = 2000  # so that the daemon attends to others in between
-_CLEANABLE = [state for state in State if state.is_final]
+_MOST_SHOWN = 20
+
+Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
 
 
-@command("spoolctl kill 7", "spoolctl kill --grace 0 grid   # no time to save anything")
+@command(
+    "spoolctl kill 7",
+    "spoolctl kill --grace 0 grid   # no time to save anything",
+    "spoolctl kill --user ada --state queued",
+)
+@with_selectors
 def kill(
     context: typer.Context,
-    jobs: Jobs,
+    where: Selector,
+    jobs: SomeJobs = None,
     grace: Annotated[
         str | None, typer.Option(metavar="TIME", help="Time from TERM to KILL, if not the job's own.")
     ] = None,
+    yes: Yes = False,
 ) -> None:
     """Cancel jobs, whether they are waiting or running.
 
-    Every process of a running job gets TERM, and then KILL if it is still there after the grace period.
+    Every process of a running job gets TERM, and then KILL if it is still there after the grace period. With a
+    selector, it shows the jobs and asks first.
     """
-    client = client_of(context)
-    targets = client.send(api.Kill(jobs=jobs, grace=None if grace is None else duration("--grace", grace))).jobs
+    need_jobs(jobs, where, "kill")
+    client, seconds = client_of(context), None if grace is None else duration("--grace", grace)
+    if where:
+        check_states(where.states, LIVE)
+        _kill_selected(client, select(client, jobs, where, LIVE), seconds, yes)
+        return
+    targets = client.send(api.Kill(jobs=jobs or [], grace=seconds)).jobs
     deadline = time.monotonic() + _KILL_REPORT_AFTER
     for job in targets:
         if job.state.is_final:
@@ -47,23 +67,80 @@ def kill(
             print(plain.outcome(client.wait(client.refresh(job), deadline - time.monotonic())))
 
 
-@command("spoolctl hold 7", "spoolctl hold grid   # every task that has not started")
-def hold(context: typer.Context, jobs: Jobs) -> None:
+def _kill_selected(client: SpoolClient, found: list[Status], grace: float | None, yes: bool) -> None:
+    if not (found := [job for job in found if not job.state.is_final]):
+        warn("no live job matches")
+        return
+    found.sort(key=lambda job: job.state is not State.RUNNING)
+    print(plain.table(found[:_MOST_SHOWN], client.is_shared))
+    if len(found) > _MOST_SHOWN:
+        print(f"and {len(found) - _MOST_SHOWN} more")
+    states = ", ".join(f"{count} {state}" for state, count in Counter(job.state for job in found).items())
+    owners = f" of {printable(', '.join(sorted({job.user for job in found})))}" if client.is_shared else ""
+    if not yes and not _confirm(f"Kill {plural(len(found), 'job')}{owners} ({states})?"):
+        raise SpoolError("nothing was killed; --yes kills without asking")
+    killed = 0
+    for batch in in_batches([name_of(job) for job in reversed(found)]):  # the running last, or others would start
+        before = client.send(api.Kill(jobs=batch, grace=grace), patience=None).jobs
+        killed += sum(not job.state.is_final for job in before)
+    print(f"killed {plural(killed, 'job')}")
+
+
+@command("spoolctl hold 7", "spoolctl hold grid   # every task that has not started", "spoolctl hold --mine")
+@with_selectors
+def hold(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None:
     """Keep queued jobs from starting."""
-    for job in client_of(context).send(api.Hold(jobs=jobs)).jobs:
-        print(f"{plain.label(job)} is held")
+    need_jobs(jobs, where, "hold")
+    client = client_of(context)
+    if where:
+        after = _change_selected(client, jobs, where, api.Hold)
+        print(f"{plural(count := sum(map(_has_held, after)), 'job')} {'is' if count == 1 else 'are'} held")
+        return
+    for job in client.send(api.Hold(jobs=jobs or [])).jobs:
+        print(f"{plain.label(job)} is held" if job.tasks or _has_held(job) else plain.outcome(job))
 
 
-@command("spoolctl release 7")
-def release(context: typer.Context, jobs: Jobs) -> None:
+@command("spoolctl release 7", "spoolctl release --name 'lr-*'")
+@with_selectors
+def release(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None:
     """Let held jobs start, in their old place in the queue."""
-    for job in client_of(context).send(api.Release(jobs=jobs)).jobs:
-        print(f"{plain.label(job)} was released")
+    need_jobs(jobs, where, "release")
+    client = client_of(context)
+    if where:
+        after = _change_selected(client, jobs, where, api.Release)
+        print(f"released {plural(sum(not _has_held(job) for job in after), 'job')}")
+    else:
+        after = client.send(api.Release(jobs=jobs or [])).jobs
+        sys.stdout.writelines(f"{plain.label(job)} was released\n" for job in after)
+    if locked := [job for job in after if _has_held(job)]:
+        which = plain.label(locked[0]) + (f" and {len(locked) - 1} more" if locked[1:] else "")
+        raise SpoolError(f"only an admin can release what an admin has held of {which}")
 
 
-@command("spoolctl retry 7 --time 4h", "spoolctl retry --failed   # every job and task that failed")
+def _has_held(job: Status) -> bool:
+    return State.HELD in (job.tasks or [job.state])
+
+
+def _change_selected(
+    client: SpoolClient, jobs: list[str] | None, where: Selector, request: type[api.Hold | api.Release]
+) -> list[Status]:
+    """Holds or releases those of the selected jobs that it applies to, and returns them as they are afterwards."""
+    check_states(where.states, LIVE)
+    states = {State.HELD} if request is api.Release else {State.QUEUED, State.HELD}
+    found = [job for job in select(client, jobs, where, LIVE) if states.intersection(job.tasks or [job.state])]
+    batches = in_batches([name_of(job) for job in found])
+    return [job for batch in batches for job in client.send(request(jobs=batch, are_selected=True), None).jobs]
+
+
+@command(
+    "spoolctl retry 7 --time 4h",
+    "spoolctl retry --failed   # every job and task that failed",
+    "spoolctl retry --state lost --since 1d",
+)
+@with_selectors
 def retry(
     context: typer.Context,
+    where: Selector,
     jobs: SomeJobs = None,
     failed: Annotated[
         bool, typer.Option("--failed", help="Only jobs and tasks that failed; with no JOB, all.")
@@ -77,56 +154,73 @@ def retry(
     """Run ended jobs again.
 
     Dependent jobs that were cancelled because of them are queued again too. The earlier attempts' logs are kept.
+    Selectors take only jobs that failed, unless --state says otherwise.
     """
     from spooler.client.retry import Retrier  # it loads what reads snapshots, which no other command needs
 
-    if not jobs and not failed:
+    if not jobs and not failed and not where:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
     limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
-    request = api.Retry(jobs=jobs or [], failed=failed, limits=limits.spelled())
-    answer = Retrier(client_of(context)).retry(request, current_sources)
-    for job in answer.jobs:
+    client, batches, has_found = client_of(context), [jobs or []], False
+    if where:
+        check_states(where.states, ENDED)
+        batches = list(in_batches([name_of(job) for job in select(client, jobs, where, FAILURES)]))
+    for batch in batches:
+        request = api.Retry(jobs=batch, failed=failed, limits=limits.spelled(), are_selected=bool(where))
+        answer = Retrier(client).retry(request, current_sources)
+        _report_retried(answer.jobs)
+        for job in answer.left_out:
+            warn(f"not retried: {job.reason}")
+        has_found |= bool(answer.jobs or answer.left_out)
+    if not has_found:
+        warn("no job matches" if where.states else "there is no failed job to retry")
+
+
+def _report_retried(jobs: Sequence[Status]) -> None:
+    for job in jobs:
         how = plain.progress(job) if job.tasks else f"as attempt {job.attempt}"
         queued = f"{plain.label(job)} is queued again, {how}, with {job.request}"
         print(plain.outcome(job) if job.state.is_final else queued)
-    for job in answer.left_out:
-        warn(f"not retried: {job.reason}")
-    if not answer.jobs and not answer.left_out:
-        warn("there is no failed job to retry")
 
 
 @command("spoolctl clean --older-than 30d", "spoolctl clean --state completed --yes")
+@with_selectors
 def clean(
     context: typer.Context,
+    where: Selector,
     jobs: SomeJobs = None,
     older_than: Annotated[str | None, typer.Option(metavar="TIME", help="Only jobs that ended this long ago.")] = None,
-    state: Annotated[list[str] | None, typer.Option(metavar="STATE", help="Only this state; may be repeated.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Delete the folders of finished jobs, after showing them and asking."""
     client = client_of(context)
-    states = states_in(state, _CLEANABLE)
+    check_states(where.states, ENDED)
     age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
-    found = client.send(api.Cleanable(jobs=jobs or [], states=states, older_than=age), patience=None)
+    found = client.send(api.Cleanable(jobs=jobs or [], states=where.states, older_than=age, where=where), patience=None)
+    chosen = client.matching(found.jobs, where)
     for job in found.spared:
         warn(f"{plain.label(job)} stays, since a live job needs it")
     sizes = {job.id: size for job, size in zip(found.jobs, found.sizes, strict=True)}
-    if not sizes:
+    if not chosen:
         print("nothing to clean")
         return
-    for job in found.jobs:
+    for job in chosen:
         owner = f"{job.user}: " if client.is_anothers(job) else ""
         print(f"{format_size(sizes[job.id]):>7}  {job.state:<13}  {printable(owner + client.folder(job).path.name)}")
-    question = f"Delete {plural(len(sizes), 'job folder')} and free {format_size(sum(sizes.values()))}?"
-    if not yes and not _confirm(question):
+    size = format_size(sum(sizes[job.id] for job in chosen))
+    if not yes and not _confirm(f"Delete {plural(len(chosen), 'job folder')} and free {size}?"):
         raise SpoolError("nothing was deleted; --yes deletes without asking")
-    shown, removed = [(job.id, job.ended) for job in found.jobs], []
-    for start in range(0, len(shown), _CLEAN_AT_ONCE):
-        removed += client.send(api.Clean(jobs=shown[start : start + _CLEAN_AT_ONCE]), patience=None).jobs
+    batches = in_batches([(job.id, job.ended) for job in chosen])
+    answers = [client.send(api.Clean(jobs=batch), patience=None) for batch in batches]
+    removed = [job for answer in answers for job in answer.jobs]
     with contextlib.suppress(OSError):  # the environments of jobs from Python, which may hold secrets
         dedup.tidy(own_boxes(client.layout).inbox / STORE)
     freed = sum(sizes[job.id] for job in removed)
     print(f"deleted {plural(len(removed), 'job folder')} and freed {format_size(freed)}")
+    passed_over = dict.fromkeys(line for answer in answers for line in answer.passed_over)
+    for line in passed_over:
+        warn(line)
+    raise typer.Exit(int(bool(passed_over)))
 
 
 def _confirm(question: str) -> bool:

@@ -1,7 +1,8 @@
-"""The commands that run the spool as a whole: start, stop, pause, resume, doctor, daemon and install."""
+"""The commands that run the spool as a whole: starting, pausing, checking, backing up and installing it."""
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,9 +12,16 @@ from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.admin import daemon_control
 from spooler.client.admin import install as installation
+from spooler.client.connection import DaemonDown, send
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.text import printable
+from spooler.model.units import format_size
+
+Gpu = Annotated[int | None, typer.Option(metavar="N", help="Only this card, by its index in nvidia-smi.")]
+ForUser = Annotated[bool, typer.Option("--user", help="A personal spool under your own systemd.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show the steps.")]
+_CHECK_PATIENCE = 20.0
 
 
 @command("spoolctl start")
@@ -37,30 +45,80 @@ def stop(context: typer.Context) -> None:
     print(printable(f"the daemon of {layout.root} {'has stopped' if was_running else 'was not running'}"))
 
 
-@command('spoolctl pause --reason "new disks at 14:00"')
+@command("spoolctl reload")
+def reload(context: typer.Context) -> None:
+    """Apply changed settings, accounts and groups, and reopen the logs.
+
+    If the settings are bad, it says why and exits 1, and the daemon keeps the old ones.
+    """
+    for line in client_of(context).send(api.Reload()).lines:
+        warn(line)
+    print("reloaded")
+
+
+@command('spoolctl pause --reason "new disks at 14:00"', 'spoolctl pause --gpu 2 --reason "its fan has failed"')
 def pause(
     context: typer.Context,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those whose jobs wait.")] = "",
+    gpu: Gpu = None,
 ) -> None:
-    """Start no more jobs until resume. Running jobs go on.
+    """Start no more jobs, or none on one GPU, until resume. Running jobs go on.
 
     The pause lasts through a restart of the daemon or a reboot.
     """
-    client_of(context).send(api.Pause(reason=reason))
-    print("paused; running jobs go on")
+    if gpu is None:
+        client_of(context).send(api.Pause(reason=reason))
+        print("paused; running jobs go on")
+        return
+    running = [job.key for job in client_of(context).send(api.PauseCard(index=gpu, reason=reason)).jobs]
+    print(
+        f"GPU {gpu} is paused; "
+        + (f"it is still in use by {plain.listed('job', running)}" if running else "no job has it")
+    )
 
 
-@command("spoolctl resume")
-def resume(context: typer.Context) -> None:
-    """Start jobs again after a pause."""
-    client_of(context).send(api.Resume())
-    print("resumed")
+@command("spoolctl resume", "spoolctl resume --gpu 2")
+def resume(context: typer.Context, gpu: Gpu = None) -> None:
+    """Start jobs again after a pause. A paused GPU stays so until it is named."""
+    client_of(context).send(api.Resume() if gpu is None else api.ResumeCard(index=gpu))
+    print("resumed" if gpu is None else f"GPU {gpu} is resumed")
 
 
-@command("spoolctl doctor")
-def doctor(context: typer.Context) -> None:
-    """Say which limits are enforced here, and how to enforce more."""
-    print(plain.columns(daemon_control.diagnose(client_of(context).layout, warn)))
+@command("spoolctl doctor", "spoolctl doctor --check   # for cron, or a monitor")
+def doctor(
+    context: typer.Context,
+    check: Annotated[
+        bool, typer.Option("--check", help="Print only what needs attention, and exit 1 if anything does.")
+    ] = False,
+) -> None:
+    """Say which limits are enforced here, how to enforce more, and what needs attention."""
+    layout = client_of(context).layout
+    if not check:
+        found = daemon_control.diagnose(layout, warn)
+        print(plain.columns([*found.rows, *(("problem", line) for line in found.problems)]))
+        return
+    try:
+        problems = send(layout, api.Doctor(), _CHECK_PATIENCE).problems
+    except DaemonDown as down:
+        problems = [str(down)]
+    print("\n".join(map(printable, problems)) or "ok")
+    raise typer.Exit(int(bool(problems)))
+
+
+@command("spoolctl backup /backups/spool.tar", "spoolctl backup spool.tar.gz")
+def backup(
+    context: typer.Context,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The tar file to write; .gz compresses it.")],
+) -> None:
+    """Copy the running spool, with every job's folder, to a file.
+
+    To restore it, unpack it into an empty folder with tar -xpf FILE -C FOLDER, and start the daemon there.
+    """
+    from spooler.client.backup import back_up
+
+    is_whole = back_up(client_of(context), Path(file))
+    print(printable(f"wrote {file} ({format_size(os.path.getsize(file))})" + ", without those files" * (not is_whole)))
+    raise typer.Exit(int(not is_whole))
 
 
 @command("spoolctl --spool ~/my-spool daemon")
@@ -73,11 +131,7 @@ def daemon(context: typer.Context) -> None:
     "spoolctl install --dry-run   # the steps that root would take",
     "spoolctl install --user      # a personal spool, without root",
 )
-def install(
-    context: typer.Context,
-    for_user: Annotated[bool, typer.Option("--user", help="A personal spool under your own systemd.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the steps.")] = False,
-) -> None:
+def install(context: typer.Context, for_user: ForUser = False, dry_run: DryRun = False) -> None:
     """Set up the spool as a systemd service.
 
     This needs root, unless it is for a personal spool. --spool DIR chooses the folder. Run it again after an upgrade.
@@ -85,7 +139,21 @@ def install(
     if os.geteuid() and not for_user and not dry_run:
         raise SpoolError("installing the shared spool needs root; use sudo, or --user for a personal one")
     os.umask(0o022)
-    for step in installation.plan(context.obj, for_user):
+    _take_steps(installation.plan(context.obj, for_user), dry_run)
+
+
+@command("spoolctl uninstall --dry-run", "spoolctl uninstall --user")
+def uninstall(context: typer.Context, for_user: ForUser = False, dry_run: DryRun = False) -> None:
+    """Stop and remove the systemd service. The spool stays, and running jobs go on."""
+    if os.geteuid() and not for_user and not dry_run:
+        raise SpoolError("removing the shared spool's service needs root; use sudo, or --user for a personal one")
+    steps, layout = installation.plan_removal(context.obj, for_user)
+    _take_steps(steps, dry_run)
+    print(printable(f"the spool {layout.root} stays, with its jobs" if steps else "no service is installed"))
+
+
+def _take_steps(steps: list[installation.Step], dry_run: bool) -> None:
+    for step in steps:
         print(printable(f"would {step.text}" if dry_run else step.text), flush=True)
         if not dry_run:
             step.run()

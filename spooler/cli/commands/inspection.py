@@ -10,7 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from spooler.cli.app import Job, Jobs, SomeJobs, client_of, command, states_in
+from spooler.cli.app import Job, Jobs, SomeJobs, client_of, command
+from spooler.cli.selection import LIVE, need_jobs, select, with_selectors
 from spooler.cli.terminal import is_in_foreground, warn
 from spooler.cli.views import plain
 from spooler.cli.views.job_output import OutputWriter
@@ -19,6 +20,7 @@ from spooler.client.attempts import JobHistory, history_of
 from spooler.client.spool_client import POLL, SpoolClient
 from spooler.model import api
 from spooler.model.errors import SpoolError
+from spooler.model.selector import Selector
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
 from spooler.model.target import RECENT
@@ -31,38 +33,45 @@ _FAILURES_SHOWN = 10
     "spoolctl status                  # the queue",
     "spoolctl status 7                # one job in full",
     "spoolctl status --state failed   # every job that failed",
+    "spoolctl status --mine --since 1d",
 )
+@with_selectors
 def status(
     context: typer.Context,
+    where: Selector,
     jobs: SomeJobs = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of status objects.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="List every job, however old.")] = False,
-    state: Annotated[
-        list[str] | None, typer.Option(metavar="STATE", help="List every job in this state; may be repeated.")
-    ] = None,
     users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
+    disk: Annotated[bool, typer.Option("--disk", help="Show how much the finished jobs' folders take.")] = False,
 ) -> None:
-    """Show the queue, or some jobs in full."""
-    client, states = client_of(context), states_in(state, list(State))
-    if users:
-        if jobs or as_json or everything or states:
-            raise SpoolError("--users takes no JOB, --json, --all or --state")
-        print(plain.users(client.send(api.Users()).users))
+    """Show the queue, or some jobs in full.
+
+    With a selector it lists every job that matches, however old.
+    """
+    client, everything = client_of(context), everything or bool(where)
+    if users or disk:
+        if jobs or as_json or everything or (users and disk):
+            raise SpoolError(f"{'--users' if users else '--disk'} takes no JOB and no other option")
+        if users:
+            print(plain.users(client.send(api.Users()).users))
+        else:
+            print(plain.disk_use(client.send(api.Disk(), patience=None).users))
         return
     if jobs:
-        found, more = client.find(jobs), 0
-    elif as_json or everything or states:
-        found, more = client.listing(everything or bool(states)), 0
+        found, more = client.matching(client.find(jobs), where), 0
+    elif as_json or everything:
+        has_ended = not where.states or any(State(state).is_final for state in where.states)
+        found, more = client.listing(everything and has_ended, where), 0
     else:
         found, more = client.overview()
-    found = [job for job in found if not states or job.state in states]
     if as_json:
         shown = [status_json(job, history_of(client, job) if jobs and not job.tasks else None) for job in found]
         print(json.dumps(shown, indent=2))
     elif jobs:
         print("\n\n".join(_details(client, job) for job in found))
     else:
-        _print_queue(client, found, more, is_whole=everything or bool(states))
+        _print_queue(client, found, more, is_whole=everything)
 
 
 def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: bool) -> None:
@@ -169,13 +178,20 @@ def result(
         raise SpoolError(f"{plain.label(unread.job)}: {unread.error}")
 
 
-@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid")
-def wait(context: typer.Context, jobs: Jobs) -> None:
-    """Wait for jobs to end. Exit 0 only if all completed."""
+@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid", "spoolctl wait --name 'lr-*'")
+@with_selectors
+def wait(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None:
+    """Wait for jobs to end. Exit 0 only if all completed.
+
+    A selector takes the jobs that match now. With --name, --state or --since, that includes those that have ended.
+    """
     from spooler.cli.views.advice import retry_advice
 
-    client = client_of(context)
-    found, unsuccessful = client.find(jobs), False
+    need_jobs(jobs, where, "wait for")
+    client, is_narrow = client_of(context), where.name or where.since
+    found, unsuccessful = select(client, jobs, where, list(State) if is_narrow else LIVE), False
+    if not found and (jobs or is_narrow):
+        raise SpoolError("no job matches")
     if is_in_foreground(sys.stderr):
         from spooler.cli.views.progress import wait_with_progress
 

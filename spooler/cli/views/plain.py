@@ -67,14 +67,25 @@ def table(jobs: Sequence[Status], with_users: bool) -> str:
 
 
 def users(found: Sequence[api.UserLoad]) -> str:
-    """Returns the table of users, least use first, which is the order in which they are served."""
+    """Returns the table of users, in the order in which they are served. It has weights if any user has one."""
     total = sum(user.use for user in found)
     rows = [["USER", "RUNNING", "WAITING", "CPUS", "MEM", "GPUS", "USE", "SHARE"]]
-    for user in sorted(found, key=lambda user: user.use):
+    rows[0] += ["WEIGHT"] if any(user.weight != 1 for user in found) else []
+    for user in sorted(found, key=lambda user: user.use / user.weight):
         mem = format_size(user.mem) if user.mem else "-"
         use, share = f"{user.use / 3600:.2f} CPU-h", f"{user.use / total if total else 0:.0%}"
-        row = user.user, user.running, user.waiting, user.cpus, mem, user.gpus, use, share
-        rows.append([printable(str(value)) for value in row])
+        row = user.user, user.running, user.waiting, user.cpus, mem, user.gpus, use, share, f"{user.weight:g}"
+        rows.append([printable(str(value)) for value in row[: len(rows[0])]])
+    return "\n".join(_aligned(rows))
+
+
+def disk_use(found: Sequence[api.UserDisk]) -> str:
+    """Returns the table of what each user's finished jobs take, largest first."""
+    rows = [["USER", "JOBS", "SIZE", "OLDEST", "KEPT"]]
+    for user in sorted(found, key=lambda user: -user.size):
+        age = format_duration(history.seconds_between(user.oldest, None))
+        kept = f"for {format_duration(user.keep_for)}" if user.keep_for else "until cleaned"
+        rows.append([printable(user.user), str(user.jobs), format_size(user.size), age, kept])
     return "\n".join(_aligned(rows))
 
 
@@ -100,6 +111,7 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
         ("directory", job.cwd),
         ("attempt", has_retries and f"{job.attempt}{retries}"),
+        ("locked", job.locked_by and f"by {job.locked_by}; only an admin can release or retry it"),
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),

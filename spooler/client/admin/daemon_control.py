@@ -133,13 +133,13 @@ def systemctl(*words: str) -> str | None:
     return " ".join(done.stderr.split()) or f"systemctl {' '.join(words)} failed with exit code {done.returncode}"
 
 
-def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[tuple[str, str]]:
-    """Returns the rows of ``spoolctl doctor``.
+def diagnose(layout: Layout, warn: Callable[[str], None]) -> api.Findings:
+    """Returns what ``spoolctl doctor`` shows.
 
-    They come from the daemon, or if it is down, from a process that tries what a daemon would.
+    It comes from the daemon, or if that is down, from a process that tries what a daemon would.
     """
     try:
-        return send(layout, api.Doctor()).rows
+        return send(layout, api.Doctor())
     except DaemonDown as down:
         warn(f"{down}; this is what a daemon would find if it were started from here")
         command = _command(layout, "spooler.daemon.doctor")
@@ -148,7 +148,7 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> list[tuple[str, str
         answer = json.loads(printed)
         if "error" in answer:
             raise SpoolError(answer["error"]) from None
-        return api.Findings.from_json(answer).rows
+        return api.Findings.from_json(answer)
 
 
 def stop(layout: Layout) -> bool:

@@ -1,4 +1,4 @@
-"""Plans the steps of ``spoolctl install``, from an installed wheel to a running service. Each can be repeated."""
+"""Plans the steps of ``spoolctl install`` and ``uninstall``. Each step can be repeated."""
 
 import os
 import re
@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import spooler
@@ -27,7 +26,7 @@ from spooler.model.layout import (
 from spooler.model.settings import read_settings
 
 _SETTINGS = """\
-# See docs/reference/settings.md. "systemctl reload spooler" makes the daemon read this again.
+# See docs/reference/settings.md. "spoolctl reload" makes the daemon read this again.
 shared = true
 # admin_group = "sudo"
 # allowed_group = "lab"
@@ -53,9 +52,42 @@ def plan(spool: str | None, for_user: bool) -> list[Step]:
     if not str(layout.root).isprintable() or re.search(r'["\\]', str(layout.root)):
         raise SpoolError(f"systemd cannot be given the path {layout.root}; choose one with no quote or backslash")
     steps = [*_spool_steps(layout, for_user), *_link(default, layout.root, replace=False)]
-    programs = Path("~/.local/bin").expanduser() if for_user else Path("/usr/local/bin")
-    steps += _link(programs / "spoolctl", Path(sys.executable).with_name("spoolctl"), replace=True)
+    steps += _link(_program_link(for_user), _own_program(), replace=True)
     return steps + list(_service_steps(layout, for_user))
+
+
+def plan_removal(spool: str | None, for_user: bool) -> tuple[list[Step], Layout]:
+    """Returns the steps that undo ``plan`` but for the spool, and the spool that they leave."""
+    layout = find_spool(spool or str(personal_spool() if for_user else SYSTEM_SPOOL))
+    manager, unit, link = _manager(for_user), _unit_file(for_user), _program_link(for_user)
+    steps = []
+    if unit.exists():
+        if f"RequiresMountsFor={_quoted(layout.root)}" not in unit.read_text().split("\n"):
+            raise SpoolError(f"{unit} is not the service of {layout.root}; name its spool with --spool")
+        steps.append(_systemctl_step(manager, "disable", "--now", daemon_control.UNIT))
+        steps += [Step(f"delete {unit}", unit.unlink), _systemctl_step(manager, "daemon-reload")]
+    if os.path.exists(layout.service):
+        steps.append(Step(f"delete {layout.service}", layout.service.unlink))
+    if link.is_symlink() and os.path.realpath(link) == os.path.realpath(_own_program()):
+        steps.append(Step(f"delete the link {link}", link.unlink))
+    return steps, layout
+
+
+def _manager(for_user: bool) -> str:
+    return "--user" if for_user else "--system"
+
+
+def _unit_file(for_user: bool) -> Path:
+    settings_home = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
+    return (settings_home / "systemd/user" if for_user else Path("/etc/systemd/system")) / daemon_control.UNIT
+
+
+def _program_link(for_user: bool) -> Path:
+    return Path("~/.local/bin/spoolctl").expanduser() if for_user else Path("/usr/local/bin/spoolctl")
+
+
+def _own_program() -> Path:
+    return Path(sys.executable).with_name("spoolctl")
 
 
 def _spool_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
@@ -90,8 +122,7 @@ def _link(link: Path, target: Path, replace: bool) -> Iterator[Step]:
 
 
 def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
-    settings_home = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
-    unit = (settings_home / "systemd/user" if for_user else Path("/etc/systemd/system")) / daemon_control.UNIT
+    manager, unit = _manager(for_user), _unit_file(for_user)
     text = unit_text(layout.root, for_user).encode()
 
     def write() -> None:
@@ -105,19 +136,21 @@ def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
         if complaint := daemon_control.systemctl(manager, "restart", daemon_control.UNIT):
             raise SpoolError(f"the service did not start: {complaint}")
 
-    manager = "--user" if for_user else "--system"
     if not unit.exists() or unit.read_bytes() != text:
         yield Step(f"write {unit}", write)
     if for_user and not lingers(own_name()):
         yield Step("run loginctl enable-linger, or jobs would end at logout", _enable_linger)
-    for words in (["daemon-reload"], ["enable", daemon_control.UNIT]):
-        yield Step(f"run systemctl {manager} {' '.join(words)}", partial(_run_systemctl, manager, words))
+    yield _systemctl_step(manager, "daemon-reload")
+    yield _systemctl_step(manager, "enable", daemon_control.UNIT)
     yield Step(f"run systemctl {manager} restart {daemon_control.UNIT}; running jobs go on", restart)
 
 
-def _run_systemctl(manager: str, words: list[str]) -> None:
-    if complaint := daemon_control.systemctl(manager, *words):
-        raise SpoolError(complaint)
+def _systemctl_step(*words: str) -> Step:
+    def run() -> None:
+        if complaint := daemon_control.systemctl(*words):
+            raise SpoolError(complaint)
+
+    return Step(f"run systemctl {' '.join(words)}", run)
 
 
 def _enable_linger() -> None:
@@ -126,12 +159,16 @@ def _enable_linger() -> None:
         raise SpoolError(f"jobs would end at logout; have root run loginctl enable-linger {own_name()} first")
 
 
+def _quoted(path: Path | str) -> str:
+    return f'"{path}"'.replace("%", "%%")
+
+
 def unit_text(spool: Path, for_user: bool) -> str:
     """Returns the systemd unit that is shipped, with this interpreter and this spool filled in."""
     package = Path(spooler.__file__).parent
     folder = next(folder for folder in (package / "systemd", package.parent / "systemd") if folder.is_dir())
     text = (folder / ("spooler-user.service" if for_user else "spooler.service")).read_text()
-    python, root = (f'"{path}"'.replace("%", "%%") for path in (sys.executable, spool))
+    python, root = _quoted(sys.executable), _quoted(spool)
     isolation = "-P" if for_user else "-I"  # a user's packages may be in their own site folder
     lines = {"ExecStart": f"{python} {isolation} -X utf8 -m spooler.daemon {root.replace('$', '$$')}"}
     lines["RequiresMountsFor"] = root

@@ -1,20 +1,24 @@
 """Looks up jobs for one caller. It reads the ledger, so a client never hears of what a crash could undo."""
 
-import asyncio
+import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from spooler.daemon.control.services import Services
 from spooler.daemon.inbox.pickup import Pickup
+from spooler.daemon.turns import in_turns
 from spooler.daemon.users import Caller, User
 from spooler.model import api
 from spooler.model.errors import SpoolError, quote
 from spooler.model.history import HistoryEntry
+from spooler.model.selector import Selector
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.target import RECENT, Key, no_such_job, parse_target
 
 PAGE = 1000
+_MOST_COUNTED = 1000
 _FIRST_SHOWN, _LAST_SHOWN = 90, 10
 
 
@@ -24,6 +28,7 @@ class CallerView:
     def __init__(self, caller: Caller, daemon: Services, only_own: bool = False) -> None:
         self.name = caller.name
         self.is_admin = caller.is_admin
+        self.may_see = caller.may_see
         self._caller = caller
         self._only_own = only_own
         self._inboxes = daemon.inboxes
@@ -46,45 +51,67 @@ class CallerView:
         """Hides what the caller may not see of a job. Every status passes through here on its way to the caller."""
         return job if self._caller.may_see(job.user) else job.public()
 
+    def is_own(self, job: Status) -> bool:
+        return job.user in self._caller.own_names or self._users[job.user] is self._caller.user
+
+    def matches(self, where: Selector, job: Status) -> bool:
+        return where.matches(self.redact(job) if where.name else job, self.is_own)
+
     def find(self, job: str) -> Status:
         """The job as the ledger has it. A name is looked for only among the caller's own jobs and drops."""
-        target, user = parse_target(job), self._caller.user
+        target = parse_target(job)
         if isinstance(target, Key):
             status = self._ledger.get(target)
         else:
-            status = (self.pickup.waiting(target) or self._ledger.find(user.account.name, target)) if user else None
+            status = self._waiting_drop(target) or next(self._named(target), None)
         if not status:
             raise no_such_job(job)
         if self._only_own and not self._caller.may_see(status.user):
             raise SpoolError(f"job {status.id} belongs to {status.user}")
         return self._pending.explained(status)
 
-    def to_change(self, jobs: Iterable[str]) -> list[Status]:
-        """Each of these jobs once, as it is in memory, which is what a change must start from."""
+    def _waiting_drop(self, name: str) -> Status | None:
+        return self.pickup.waiting(name) if self._caller.user else None
+
+    def _named(self, name: str, live: bool = False) -> Iterator[Status]:
+        """The caller's jobs of this name, newest first."""
+        by_owner = (self._ledger.named(owner, name, live=live) for owner in self._caller.own_names)
+        return heapq.merge(*by_owner, key=lambda job: -job.id)
+
+    async def find_all(self, jobs: Iterable[str]) -> list[Status]:
+        return [self.find(job) async for job in in_turns(jobs)]
+
+    async def to_change(self, jobs: Iterable[str]) -> list[Status]:
+        """Each of these jobs once. A job may change while the others are read, so look again before changing it."""
         assert self._only_own
-        named = {(status.key, status.drop): status for status in map(self.find, jobs)}
-        return [self._store.get(status.key) or status for status in named.values()]
+        named = {(status.key, status.drop): status for status in await self.find_all(jobs)}
+        return [self._store.get(status.key) or status async for status in in_turns(named.values())]
 
-    def to_kill(self, jobs: list[str]) -> list[Status]:
+    async def to_kill(self, jobs: list[str]) -> list[Status]:
         """As ``to_change``, but refuses a name that several live jobs have."""
-        for job in jobs:
-            if isinstance(name := parse_target(job), str) and (user := self._caller.user):
-                live = [str(other.id) for other in self._ledger.named(user.account.name, name, live=True)][::-1]
-                live += ["a drop in the inbox"] if self.pickup.waiting(name) else []
+        async for job in in_turns(jobs):
+            if isinstance(name := parse_target(job), str):
+                live = [str(other.id) for other in itertools.islice(self._named(name, live=True), _MOST_COUNTED)][::-1]
+                live += ["a drop in the inbox"] if self._waiting_drop(name) else []
                 if len(live) > 1:
+                    count = f"{len(live)}{' or more' * (len(live) >= _MOST_COUNTED)}"
                     shown = ", ".join(live if len(live) <= 10 else [*live[:10], "..."])
-                    raise SpoolError(f"{len(live)} live jobs are named {quote(name)} ({shown}); kill them by id")
-        return self.to_change(jobs)
+                    raise SpoolError(
+                        f"{count} live jobs are named {quote(name)} ({shown}); kill them by id, or all with --name"
+                    )
+        return await self.to_change(jobs)
 
-    async def finished(self, matters: Callable[[Status], object]) -> list[Status]:
-        """The caller's ended jobs for which ``matters`` is true. Root has no jobs on a shared spool, and gets all."""
-        user, found, after = self._caller.user, list[Status](), 0
-        while page := self._ledger.page(after, PAGE, live=False, finished=True):
-            own = (job for job in page if (self._users[job.user] is user if user else self._caller.is_admin))
-            found += filter(matters, own)
-            after = page[-1].id
-            await asyncio.sleep(0)
-        return [job for job in found if job.key not in self._store.live]
+    async def finished(self, matters: Callable[[Status], object], owner: str | None = None) -> list[Status]:
+        """The ended jobs of this owner, or else the caller's, for which ``matters`` is true.
+
+        Root has no jobs on a shared spool, and gets everyone's.
+        """
+        if owner and not self._caller.may_see(owner):
+            raise SpoolError(f"only an admin can change the jobs of {owner}")
+        is_for_all = owner or (self.is_admin and not self._caller.user)
+        return await self._store.finished(
+            lambda job: (job.user == (owner or job.user) if is_for_all else self.is_own(job)) and matters(job)
+        )
 
     async def failures(self, jobs: list[str]) -> list[Status]:
         """Those of these jobs, or else of all the caller's, that failed or are sweeps with a failed task."""
@@ -92,7 +119,7 @@ class CallerView:
         def has_failed(job: Status) -> bool:
             return bool(FAILURES.intersection(job.tasks or [job.state]))
 
-        return list(filter(has_failed, self.to_change(jobs))) if jobs else await self.finished(has_failed)
+        return list(filter(has_failed, await self.to_change(jobs))) if jobs else await self.finished(has_failed)
 
     def tasks(self, job_id: int, start: int, most: int, states: list[str]) -> list[Status]:
         """A sweep's tasks from the number ``start`` on. With ``states``, untouched tasks are left out."""
@@ -105,16 +132,15 @@ class CallerView:
     def history(self, job: str) -> list[HistoryEntry]:
         return self._ledger.history(self.find(job).key)
 
-    def page(self, everything: bool, after: int) -> api.Page:
-        """The jobs after this id.
+    async def page(self, everything: bool, after: int, where: Selector) -> api.Page:
+        """Those of the jobs after this id that match. A page may be empty although more follow.
 
         The last page also has the drops and, without ``everything``, the newest ended jobs.
         """
         page = self._ledger.page(after, PAGE, live=True, finished=everything)
-        jobs = list(map(self._pending.explained, page))
-        if len(page) == PAGE:
-            return api.Page(jobs=jobs, after=page[-1].id)
-        return api.Page(jobs=jobs + self._drops_and_recent(not everything), after=None)
+        found = page if len(page) == PAGE else page + self._drops_and_recent(not everything)
+        jobs = [self._pending.explained(job) async for job in in_turns(found) if self.matches(where, job)]
+        return api.Page(jobs=jobs, after=page[-1].id if len(page) == PAGE else None)
 
     def overview(self) -> api.Summary:
         """The running jobs, and of each user's waiting jobs only the first and the last."""
@@ -157,4 +183,4 @@ class CallerView:
     async def committed(self, jobs: Iterable[Key] = ()) -> list[Status]:
         """Waits until every change so far is on the disk, and returns these jobs as they are then."""
         await self._store.all_committed()
-        return [self.find(str(key)) for key in jobs]
+        return await self.find_all(map(str, jobs))

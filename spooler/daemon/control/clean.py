@@ -1,42 +1,38 @@
 """Carries out ``spoolctl clean``: finds which finished jobs may go and what that frees, and deletes their folders.
 
-The folders are measured and deleted with their owners' rights.
+The folders are measured and deleted in threads, with their owners' rights.
 """
 
 import asyncio
-import contextlib
 import logging
-import os
-import re
-import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Sequence
 
 from spooler.daemon.context import Context
 from spooler.daemon.control import trash
+from spooler.daemon.control.folders_in_use import FoldersInUse
 from spooler.daemon.store.outbox import Outbox
+from spooler.daemon.turns import give_way, in_turns
 from spooler.model import api
-from spooler.model.errors import SpoolError
-from spooler.model.layout import disk_name
+from spooler.model.errors import SpoolError, explain
 from spooler.model.status import Status, seconds_of
-from spooler.model.text import decode, read_start
 
 log = logging.getLogger(__name__)
 
-_MOST_SCRIPT = 256 << 10
-_WORD = re.compile(r"""[^\s"'`=:;,()<>|&]+""")
+_JOBS_TO_A_COMMIT = 50
 
 
-def is_match(states: Collection[str], older_than: float, job: Status) -> bool:
-    is_old = not older_than or bool(job.ended and seconds_of(job.ended) <= time.time() - older_than)
-    return is_old and (not states or job.state in states)
+def has_ended_before(job: Status, time: float) -> bool:
+    return bool(job.ended and seconds_of(job.ended) <= time)
 
 
 class Cleaner:
-    """Deletes the folders of finished jobs, and spares those that a live job still needs."""
+    """Deletes the folders of finished jobs, and spares those that a live job still needs. It serves one request."""
 
     def __init__(self, context: Context) -> None:
         self._store = context.store
         self._users = context.users
+        self._in_use = FoldersInUse(context)
+        self._passed_over: list[str] = []
 
     def _outbox(self, job: Status) -> Outbox:
         return self._users[job.user].outbox
@@ -46,82 +42,71 @@ class Cleaner:
             raise SpoolError(f"{tasks[0].key} is a task; only its whole sweep can be cleaned")
         if live := [job for job in jobs if not job.state.is_final]:
             raise SpoolError(f"{live[0].name} {live[0].state.predicate}; only a job that has ended can be cleaned")
-        jobs, spared = self._choose(filter(matches, jobs))
-        return api.Candidates(jobs=jobs, sizes=await self._sizes(jobs), spared=spared)
+        jobs = [job async for job in in_turns(jobs) if matches(job) and self._can_go(job)]
+        await self._in_use.look({job.user for job in jobs})
+        chosen, spared = list[Status](), list[Status]()
+        async for job in in_turns(jobs):
+            (spared if self._in_use.is_needed(job) else chosen).append(job)
+        return api.Candidates(jobs=chosen, sizes=await self.sizes(chosen), spared=spared)
 
-    async def clean(self, jobs: list[Status]) -> list[Status]:
-        """Deletes these jobs' folders, and returns the jobs whose folders were deleted."""
-        try:
-            jobs = self._discard(jobs)
-        except OSError:  # on a full disk, emptying the trash makes room for the commit
-            await self._empty_trash(job.user for job in jobs)
-            jobs = self._discard([job for job in jobs if self._store.get(job.key) == job])
-        await self._empty_trash(job.user for job in jobs)
-        return jobs
+    async def sizes(self, jobs: Sequence[Status]) -> list[int]:
+        """The bytes that deleting each job's folder would free."""
 
-    async def _sizes(self, jobs: list[Status]) -> list[int]:
         def measure(outbox: Outbox, job: Status) -> int:
             with outbox.account.acting():
-                return trash.size_of(outbox.folder(job).path)
+                return trash.size_of(outbox.folder(job).where)
 
-        return await asyncio.to_thread(list, map(measure, [self._outbox(job) for job in jobs], jobs))
+        outboxes = [self._outbox(job) async for job in in_turns(jobs)]
+        return await asyncio.to_thread(list, map(measure, outboxes, jobs))
 
-    async def _empty_trash(self, users: Iterable[str]) -> None:
-        def empty(outbox: Outbox) -> None:
+    async def clean(self, jobs: list[Status]) -> api.Cleaned:
+        users, removed = {job.user for job in jobs}, list[Status]()
+        for start in range(0, len(jobs), _JOBS_TO_A_COMMIT):
+            await self._in_use.look(users)
+            batch = jobs[start : start + _JOBS_TO_A_COMMIT]
+            try:
+                removed += self._discard(batch)
+            except OSError:  # on a full disk, emptying the trash makes room for the commit
+                await self._empty_trash(users)
+                removed += self._discard(batch)
+            await give_way()
+        log.info("cleaning away %d finished jobs", len(removed))
+        left = await self._empty_trash(users)
+        for sweep in (job for job in removed if job.tasks):
+            while self._store.ledger.delete_some_tasks(sweep.id):
+                await give_way()
+        in_use = self._store.ledger.environments_in_use()
+        self._store.ledger.environments.remove_all_but(in_use)
+        self._passed_over += [f"cannot delete all of {path}: {cause}" for path, cause in left.items()]
+        stuck = {trash.id_in(path) for path in left}
+        return api.Cleaned(jobs=[job for job in removed if job.id not in stuck], passed_over=self._passed_over)
+
+    async def _empty_trash(self, users: set[str]) -> dict[str, str]:
+        """Returns the folders that are left, each with the cause."""
+
+        def empty(outbox: Outbox) -> dict[str, str]:
             with outbox.account.acting():
-                trash.empty(outbox.boxes)
+                return trash.empty(outbox.boxes)
 
-        for user in set(users):
-            await asyncio.to_thread(empty, self._users[user].outbox)
+        left: dict[str, str] = {}
+        for user in users:
+            left |= await asyncio.to_thread(empty, self._users[user].outbox)
+        return left
 
-    def _choose(self, jobs: Iterable[Status]) -> tuple[list[Status], list[Status]]:
-        """Returns the jobs that can be cleaned, and those that are spared because a live job needs them."""
-        ended = (job for job in jobs if job.ended and job.key not in self._store.live)
-        matching = [job for job in ended if not self._store.ledger.is_cleaned(job.id)]
-        needed = self._needed(matching)
-        return [job for job in matching if job.id not in needed], [job for job in matching if job.id in needed]
+    def _can_go(self, job: Status) -> bool:
+        """Whether the job is still as it was read, and has not been cleaned."""
+        is_unchanged = (now := self._store.get(job.key)) and now.ended and now.ended == job.ended
+        return bool(is_unchanged) and not self._store.ledger.is_cleaned(job.id)
 
     def _discard(self, jobs: list[Status]) -> list[Status]:
-        """Moves the jobs' folders to the trash, except for those that have become needed."""
+        """Moves the jobs' folders to the trash, except for those that have become needed, and commits that."""
         removed = []
-        try:
-            for job in self._choose(jobs)[0]:
-                self._outbox(job).discard(job)
-                removed.append(job)
-        finally:
-            log.info("cleaning away %d finished jobs", len(removed))
-            self._store.ledger.mark_cleaned(job.id for job in removed)
-        return removed
-
-    def _needed(self, jobs: list[Status]) -> set[int]:
-        """The ids of the jobs that a live job depends on, or whose folder or link it names anywhere that we can see."""
-        needed: set[int] = set()
-        names: dict[str, set[str]] = {job.user: set() for job in jobs}
-        for live in self._store.live.values():
-            if live.user in names and live.task is None:
-                needed.update(other.id for other in live.dependencies)
-                names[live.user] |= self._named_by(live)
         for job in jobs:
-            outbox, named = self._outbox(job), names[job.user]
-            if outbox.folder(job).path.name in named or (disk_name(job.name) in named and outbox.is_linked(job)):
-                needed.add(job.id)
-        return needed
-
-    def _named_by(self, job: Status) -> set[str]:
-        """The entries of the outbox that a job's options, environment or script lead to."""
-        spec, folder = self._store.ledger.spec(job.id), self._outbox(job).folder(job).path
-        options = spec.options
-        command = [options.command] if isinstance(options.command, str) else options.command or ()
-        texts = [options.cwd, options.python, options.output, *command, *spec.script[1:]]
-        texts += [value for values in options.param.values() for value in values]
-        texts += {**(spec.environment.inherited if spec.environment else {}), **options.env}.values()
-        with contextlib.suppress(OSError, SpoolError), self._outbox(job).account.acting():
-            texts += [decode(read_start(folder / name, _MOST_SCRIPT)) for name in spec.script[:1]]
-        cwd, outbox = os.path.join(folder, options.cwd or ""), f"{folder.parent}/"
-        names = set()
-        for text in filter(None, texts):
-            for word in {text, *_WORD.findall(text)}:
-                names.update(re.findall(r"(?:outbox|\.\.)/([^/]+)", word))  # even after a variable
-                if (path := os.path.normpath(os.path.join(cwd, word))).startswith(outbox):
-                    names.add(path.removeprefix(outbox).partition("/")[0])
-        return names
+            if self._can_go(job) and not self._in_use.is_needed(job):
+                try:
+                    self._outbox(job).discard(job)
+                    removed.append(job)
+                except OSError as error:
+                    self._passed_over.append(f"cannot delete the folder of job {job.id}: {explain(error)}")
+        self._store.ledger.mark_cleaned(job.id for job in removed)
+        return removed

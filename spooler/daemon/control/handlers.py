@@ -5,29 +5,31 @@ Handlers run with the daemon's rights. A request's types have been checked, but 
 
 import asyncio
 import logging
+import math
 import os
+import time
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
-from spooler.daemon import doctor
-from spooler.daemon.control import actions, load
+from spooler.daemon.control import health, load, retention
+from spooler.daemon.control.actions import Actions
 from spooler.daemon.control.caller_view import CallerView
-from spooler.daemon.control.clean import Cleaner, is_match
+from spooler.daemon.control.clean import Cleaner, has_ended_before
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
-from spooler.daemon.scheduling.scheduler import why_unavailable
+from spooler.daemon.turns import in_turns
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.messages import Message, SocketRequest
 from spooler.model.options import parse_options
+from spooler.model.status import Status
 from spooler.model.target import Key
 from spooler.model.units import parse_count, parse_duration
 
 log = logging.getLogger(__name__)
 
-MAX_NAMED = 10_000
 _TASKS_AT_ONCE = 1000
 _count = partial(parse_count, most=2**62)
 
@@ -55,18 +57,48 @@ async def _pause_or_resume(request: api.Pause | api.Resume, caller: CallerView, 
     return api.Done()
 
 
+async def _pause_card(request: api.PauseCard, caller: CallerView, daemon: Services) -> api.Jobs:
+    indices = [card.index for card in daemon.context.resources.capacity().cards]
+    if request.index not in indices:
+        raise SpoolError(f"there is no GPU {request.index}; the spool has {', '.join(map(str, indices)) or 'none'}")
+    daemon.dispatcher.set_card_pause(request.index, request.reason[:1000])
+    log.info("%s paused GPU %d: %s", caller.name, request.index, request.reason[:1000] or "no reason given")
+    running = (attempt.status for attempt in daemon.dispatcher.attempts.values())
+    return api.Jobs(jobs=[job for job in running if request.index in job.allocation.gpus])
+
+
+async def _resume_card(request: api.ResumeCard, caller: CallerView, daemon: Services) -> api.Done:
+    if request.index not in daemon.context.resources.paused_cards:
+        raise SpoolError(f"GPU {request.index} is not paused")
+    daemon.dispatcher.set_card_pause(request.index, None)
+    log.info("%s resumed GPU %d", caller.name, request.index)
+    return api.Done()
+
+
+async def _reload(request: api.Reload, caller: CallerView, daemon: Services) -> api.Lines:
+    log.info("%s asks to reload", caller.name)
+    if faults := await daemon.reload():
+        raise SpoolError("; ".join(faults))
+    return api.Lines(lines=daemon.context.users.warnings)
+
+
+async def _copy_ledger(request: api.CopyLedger, caller: CallerView, daemon: Services) -> api.LedgerCopy:
+    path, last_id = await daemon.context.store.ledger.copy()
+    return api.LedgerCopy(name=path.name, last_id=last_id)
+
+
 async def _notices(request: api.Notices, caller: CallerView, daemon: Services) -> api.Lines:
     await daemon.poller.refresh_cards()
-    blocker = daemon.dispatcher.blocker()
-    faults = daemon.context.store.fault.notice, daemon.dispatcher.fault.notice
-    cards = map(why_unavailable, daemon.context.resources.capacity().cards)
-    return api.Lines(lines=list(filter(None, (*faults, blocker and blocker.reason, *cards))))
+    return api.Lines(lines=health.notices(daemon))
 
 
 async def _doctor(request: api.Doctor, caller: CallerView, daemon: Services) -> api.Findings:
     await daemon.poller.refresh_cards()
-    context = daemon.context
-    return doctor.examine(context.layout, context.resources, context.job_cgroups, daemon.dispatcher.blocker())
+    return health.findings(daemon)
+
+
+async def _disk(request: api.Disk, caller: CallerView, daemon: Services) -> api.DiskUse:
+    return api.DiskUse(users=await retention.disk_use(daemon.context, caller.may_see))
 
 
 async def _load(request: api.Load, caller: CallerView, daemon: Services) -> api.MachineLoad:
@@ -79,7 +111,7 @@ async def _users(request: api.Users, caller: CallerView, daemon: Services) -> ap
 
 
 async def _list(request: api.List, caller: CallerView, daemon: Services) -> api.Page:
-    return caller.page(request.all, _count(request.after))
+    return await caller.page(request.all, _count(request.after), request.where)
 
 
 async def _overview(request: api.Overview, caller: CallerView, daemon: Services) -> api.Summary:
@@ -87,7 +119,7 @@ async def _overview(request: api.Overview, caller: CallerView, daemon: Services)
 
 
 async def _find(request: api.Find, caller: CallerView, daemon: Services) -> api.Jobs:
-    return api.Jobs(jobs=list(map(caller.find, request.jobs)))
+    return api.Jobs(jobs=await caller.find_all(request.jobs))
 
 
 async def _wait(request: api.Wait, caller: CallerView, daemon: Services) -> api.Jobs:
@@ -118,49 +150,54 @@ async def _accept(request: api.Accept, caller: CallerView, daemon: Services) -> 
 
 async def _kill(request: api.Kill, caller: CallerView, daemon: Services) -> api.Jobs:
     grace = None if request.grace is None else parse_duration(request.grace)
-    jobs = caller.to_kill(request.jobs)
-    for job in jobs:
-        if job.id:
-            actions.kill(daemon.context.store, daemon.dispatcher, job, grace, caller.name)
-        else:
-            caller.pickup.withdraw(job.drop)
+    jobs = await caller.to_kill(request.jobs)
+    async for drop in in_turns(job for job in jobs if not job.id):
+        caller.pickup.withdraw(drop.drop)
+    await Actions(caller, daemon).kill((job for job in jobs if job.id), grace)
     await caller.committed()
     return api.Jobs(jobs=jobs)
 
 
 async def _cancel(request: api.Cancel, caller: CallerView, daemon: Services) -> api.Jobs:
-    (job,) = caller.to_change([request.job])
+    (job,) = await caller.to_change([request.job])
     if not job.id:
         caller.pickup.withdraw(job.drop)
     elif not job.started or (job.tasks and request.waiting_tasks):
-        actions.cancel(daemon.context.store, job, caller.name)
+        await Actions(caller, daemon).cancel(job)
     await caller.committed()
     return api.Jobs(jobs=[caller.find(request.job)])
 
 
 async def _hold_or_release(request: api.Hold | api.Release, caller: CallerView, daemon: Services) -> api.Jobs:
-    jobs = caller.to_change(request.jobs)
-    (actions.hold if isinstance(request, api.Hold) else actions.release)(daemon.context.store, jobs, caller.name)
+    jobs, actions = await caller.to_change(request.jobs), Actions(caller, daemon)
+    await (actions.hold if isinstance(request, api.Hold) else actions.release)(jobs, request.are_selected)
     return api.Jobs(jobs=await caller.committed(job.key for job in jobs))
 
 
 async def _retry(request: api.Retry, caller: CallerView, daemon: Services) -> api.Retried:
-    jobs = await caller.failures(request.jobs) if request.failed else caller.to_change(request.jobs)
-    retry = Retry(daemon, parse_options(request.limits), were_named=bool(request.jobs), by=caller.name)
+    jobs = await (caller.failures if request.failed else caller.to_change)(request.jobs)
+    were_named = bool(request.jobs) and not request.are_selected
+    retry = Retry(daemon, parse_options(request.limits), were_named, caller)
     keys, left_out = await retry.carry_out(jobs, only_failed=request.failed)
     return api.Retried(jobs=await caller.committed(keys), left_out=left_out)
 
 
 async def _cleanable(request: api.Cleanable, caller: CallerView, daemon: Services) -> api.Candidates:
-    matches = partial(is_match, set(request.states), parse_duration(request.older_than))
-    jobs = caller.to_change(request.jobs) if request.jobs else await caller.finished(matches)
+    where = request.where.but(states=request.states) if request.states else request.where
+    latest_end = time.time() - age if (age := parse_duration(request.older_than)) else math.inf
+
+    def matches(job: Status) -> bool:
+        return caller.matches(where, job) and has_ended_before(job, latest_end)
+
+    jobs = await (caller.to_change(request.jobs) if request.jobs else caller.finished(matches, where.user))
     return await Cleaner(daemon.context).candidates(jobs, matches)
 
 
-async def _clean(request: api.Clean, caller: CallerView, daemon: Services) -> api.Jobs:
+async def _clean(request: api.Clean, caller: CallerView, daemon: Services) -> api.Cleaned:
     ends = dict(request.jobs)
-    jobs = [job for job in caller.to_change(map(str, ends)) if job.task is None and job.ended == ends.get(job.id)]
-    return api.Jobs(jobs=await Cleaner(daemon.context).clean(jobs))
+    named = await caller.to_change(map(str, ends))
+    jobs = [job for job in named if job.task is None and job.ended == ends.get(job.id)]
+    return await Cleaner(daemon.context).clean(jobs)
 
 
 class Access(Enum):
@@ -191,6 +228,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Doctor: Handler(_doctor, Access.ANYONE),
     api.Load: Handler(_load, Access.ANYONE),
     api.Users: Handler(_users, Access.ANYONE),
+    api.Disk: Handler(_disk, Access.ANYONE),
     api.List: Handler(_list, Access.ANYONE),
     api.Overview: Handler(_overview, Access.ANYONE),
     api.Find: Handler(_find, Access.ANYONE),
@@ -208,6 +246,10 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Read: Handler(_read, Access.ADMIN, action="read another user's files"),
     api.Pause: Handler(_pause_or_resume, Access.ADMIN, action="pause the spool"),
     api.Resume: Handler(_pause_or_resume, Access.ADMIN, action="resume the spool"),
+    api.PauseCard: Handler(_pause_card, Access.ADMIN, action="pause a GPU"),
+    api.ResumeCard: Handler(_resume_card, Access.ADMIN, action="resume a GPU"),
+    api.Reload: Handler(_reload, Access.ADMIN, action="reload the settings"),
+    api.CopyLedger: Handler(_copy_ledger, Access.ADMIN, action="back up the spool"),
     api.Stop: Handler(_stop, Access.ADMIN, action="stop the daemon"),
 }
 _BY_NAME = {kind.ask: kind for kind in HANDLERS}
@@ -217,13 +259,14 @@ def is_light(message: Any) -> bool:
     return HANDLERS[_BY_NAME[message["ask"]]].is_light
 
 
-async def answer(message: Any, uid: int, daemon: Services) -> dict[str, Any]:
+async def answer(message: Any, uid: int, daemon: Services) -> bytes:
     """Checks a request and its caller's right to make it, serves it, and hides from the reply what they may not see."""
     kind = _BY_NAME[message["ask"]]
     handler = HANDLERS[kind]
     caller = CallerView(await daemon.context.users.caller(uid), daemon, only_own=handler.access is Access.OWNER)
     if handler.access is Access.ADMIN and not caller.is_admin:
         raise SpoolError(f"only an admin can {handler.action}")
-    if len(message.get("jobs", ())) > MAX_NAMED:
-        raise SpoolError(f"one command can name {MAX_NAMED} jobs; give the rest to another")
-    return (await handler.serve(kind.from_json(message), caller, daemon)).to_json(caller.redact)
+    if len(message.get("jobs", ())) > api.MAX_NAMED:
+        raise SpoolError(f"one command can name {api.MAX_NAMED} jobs; give the rest to another")
+    reply = await handler.serve(kind.from_json(message), caller, daemon)
+    return "".join([piece async for piece in in_turns(reply.json_pieces(caller.redact))]).encode() + b"\n"

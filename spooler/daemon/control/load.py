@@ -43,6 +43,7 @@ def of_users(context: Context, dispatcher: Dispatcher) -> list[api.UserLoad]:
                 mem=sum(job.booking.mem or 0 for job in jobs),
                 gpus=len({card for job in jobs for card in job.allocation.gpus}),
                 use=use.get(name, 0.0),
+                weight=context.resources.settings.limits_of(name).weight,
             )
         )
     return rows

@@ -2,11 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from typing import TypeVar
 
-from spooler.daemon.control.actions import label
+from spooler.daemon.control.actions import UNLOCKED, label, why_locked
+from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.services import Services
+from spooler.daemon.turns import in_turns
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event
 from spooler.model.options import Options
@@ -23,16 +25,17 @@ _TASKS_TO_A_COMMIT = 500
 class Retry:
     """One retry request.
 
-    If the request named no jobs, those that cannot be retried are left out, and a new limit never lowers a job's own.
+    If the user did not name the jobs, those that cannot be retried are left out, and a new limit never lowers a job's
+    own.
     """
 
-    def __init__(self, daemon: Services, limits: Options, were_named: bool, by: str) -> None:
+    def __init__(self, daemon: Services, limits: Options, were_named: bool, caller: CallerView) -> None:
         self._store = daemon.context.store
         self._users = daemon.context.users
         self._resources = daemon.context.resources
         self._admission = daemon.admission
         self._dependencies = daemon.dispatcher.dependencies
-        self._by = by
+        self._caller = caller
         self._limits = limits
         self._were_named = were_named
 
@@ -43,7 +46,7 @@ class Retry:
         """
         again: dict[Key, tuple[Status, Request]] = {}
         left_out = []
-        for job in sorted(jobs, key=lambda job: job.key):  # a job depends only on earlier ones
+        async for job in in_turns(sorted(jobs, key=lambda job: job.key)):  # a job depends only on earlier ones
             if job.task is not None and Key(job.id) in again:
                 continue
             request = self._raised(job.request)
@@ -54,26 +57,32 @@ class Retry:
             else:
                 left_out.append(job._replace(reason=reason))
         asked, keys = set(again), list(again)
-        for key in keys:
-            for dependent in self._dependents(key):
+        async for key in in_turns(keys):
+            async for dependent in self._dependents(key):
                 self._dependencies.reconsider(dependent)
                 was_given_up = (dependent.state, dependent.reason_code) == (State.CANCELLED, ReasonCode.DEPENDENCY)
-                if was_given_up and dependent.key not in again and self._has_folder(dependent):
+                is_free = was_given_up and not self._why_locked(dependent)
+                if is_free and dependent.key not in again and self._has_folder(dependent):
                     again[dependent.key] = dependent, dependent.request
                     keys.append(dependent.key)
         for user, more in Counter(job.user for job, _ in again.values() if job.task is None).items():
             self._admission.check_room_in_queue(user, more)
-        for key, (job, request) in sorted(again.items()):
+        async for key, (job, request) in in_turns(sorted(again.items())):
             log.info("job %s (%s) is queued again", key, job.name)
             if job.tasks:
                 await self._queue_tasks(job, request, only_failed and key in asked, raises_limits=key in asked)
-            elif self._store.get(key) == job:  # a sweep before it may have taken a while
-                self._queue([(job, request)])
+            else:
+                self._queue(job, request)
         return sorted(keys), left_out
 
-    def _dependents(self, key: Key) -> list[Status]:
-        found = filter(None, (self._store.get(Key(other)) for other in self._store.ledger.dependents(key.id)))
-        return [job for job in found if not key.is_task or {key, Key(key.id)} & job.dependencies.keys()]
+    async def _dependents(self, key: Key) -> AsyncIterator[Status]:
+        async for other in in_turns(self._store.ledger.dependents(key.id)):
+            job = self._store.get(Key(other))
+            if job and (not key.is_task or {key, Key(key.id)} & job.dependencies.keys()):
+                yield job
+
+    def _why_locked(self, job: Status) -> str | None:
+        return why_locked(self._store, self._caller, job, "retry")
 
     def _raised(self, old: Request) -> Request:
         def chosen(old: _N | None, new: _N | None) -> _N | None:
@@ -90,6 +99,8 @@ class Retry:
         if not (job.state.is_final or may_be_live) or job.state is State.REJECTED:
             way_out = "submit it anew" if job.state is State.REJECTED else "only a job that has ended can be retried"
             return f"{label(job)} {job.state.predicate}; {way_out}{', or give --failed' if job.tasks else ''}"
+        if reason := self._why_locked(job):
+            return reason
         if job.was_withdrawn:
             return f"{label(job)} was cancelled before it was accepted; submit it anew"
         if not self._has_folder(job):
@@ -104,13 +115,13 @@ class Retry:
                 return f"{label(job)} depends on job {other.key}, which {other.state.predicate}; {way_out}"
         return None
 
-    def _queue(self, jobs: Iterable[tuple[Status, Request]]) -> None:
-        retries = None
-        for job, request in jobs:
-            retries = (self._store.ledger.spec(job.id).options.retries or 0) if retries is None else retries
+    def _queue(self, job: Status, request: Request) -> None:
+        """Queues a job again, unless someone else has changed or cleaned it since it was read."""
+        if self._store.get(job.key) == job and not self._store.ledger.is_cleaned(job.id):
+            retries = self._store.ledger.spec(job.id).options.retries or 0
             self._users[job.user].outbox.keep_status(job)
-            fields = {"request": request, "retries_left": retries}
-            self._store.apply(job.key, Change(Event.RETRY, by=self._by, fields=fields))
+            fields = {"request": request, "retries_left": retries, **UNLOCKED}
+            self._store.apply(job.key, Change(Event.RETRY, by=self._caller.name, fields=fields))
 
     async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:
         """Queues a sweep's tasks again: those that did not complete, or all of them if all did.
@@ -121,11 +132,14 @@ class Retry:
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
         await self._catch_up(sweep)
         event = Event.RETRY_FAILED_TASKS if only_failed else Event.RETRY
-        self._store.apply(sweep.key, Change(event, by=self._by, fields={"request": request}))
+        if self._store.ledger.is_cleaned(sweep.id):
+            return
+        self._store.apply(sweep.key, Change(event, by=self._caller.name, fields={"request": request, **UNLOCKED}))
         start = 0
         while batch := self._store.ledger.tasks_in(sweep.id, states, start, _TASKS_TO_A_COMMIT):
-            tasks = [task for task in batch if self._store.get(task.key) == task]
-            self._queue((task, self._raised(task.request) if raises_limits else task.request) for task in tasks)
+            async for task in in_turns(batch):
+                if self._caller.is_admin or not task.locked_by:
+                    self._queue(task, self._raised(task.request) if raises_limits else task.request)
             if len(batch) < _TASKS_TO_A_COMMIT:
                 break
             start = batch[-1].key.task + 1

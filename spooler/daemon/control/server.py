@@ -65,7 +65,7 @@ class ControlServer:
         try:
             with contextlib.suppress(OSError, ValueError):
                 if self._connections[uid] > MAX_CONNECTIONS:
-                    await _send(writer, {"error": f"you have {MAX_CONNECTIONS} requests open already"})
+                    await _send(writer, _error(f"you have {MAX_CONNECTIONS} requests open already"))
                     return
                 async with asyncio.timeout(_PATIENCE):
                     line = await reader.readline()
@@ -82,7 +82,7 @@ class ControlServer:
             caller = CallerView(await self._daemon.context.users.caller(uid), self._daemon)
             await Subscription(caller, self._daemon.context.store, self._subscribed, uid).serve(reader, writer)
         except (SpoolError, *_MISSHAPEN) as error:
-            await _send(writer, {"error": explain(error)})
+            await _send(writer, _error(explain(error)))
 
     async def _reply(self, line: bytes, uid: int, writer: asyncio.StreamWriter) -> None:
         """Answers one request.
@@ -99,14 +99,14 @@ class ControlServer:
             finally:
                 await asyncio.wait([answer])  # a hang-up would not stop its thread, so it must not end the turn
 
-    async def _answer(self, line: bytes, uid: int) -> dict[str, Any]:
+    async def _answer(self, line: bytes, uid: int) -> bytes:
         try:
             return await handlers.answer(json.loads(line), uid, self._daemon)
         except (SpoolError, OSError) as error:
-            return {"error": explain(error)}
+            return _error(explain(error))
         except _MISSHAPEN as error:
             log.debug("a request that was not understood", exc_info=True)
-            return {"error": f"the daemon does not understand the request ({error!r}); after an upgrade, restart it"}
+            return _error(f"the daemon does not understand the request ({error!r}); after an upgrade, restart it")
 
 
 def _is_light(line: bytes) -> bool:
@@ -116,9 +116,13 @@ def _is_light(line: bytes) -> bool:
         return True
 
 
-async def _send(writer: asyncio.StreamWriter, answer: dict[str, Any]) -> None:
+def _error(cause: str) -> bytes:
+    return wire.encode({"error": cause})
+
+
+async def _send(writer: asyncio.StreamWriter, answer: bytes) -> None:
     writer.transport.set_write_buffer_limits(0)
-    writer.write(wire.encode(answer))
+    writer.write(answer)
     with contextlib.suppress(OSError):
         async with asyncio.timeout(_PATIENCE):
             await writer.drain()

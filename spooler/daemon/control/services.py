@@ -1,7 +1,7 @@
 """The stages that a request's handler may call on."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from spooler.daemon.context import Context
@@ -23,3 +23,7 @@ class Services:
     tasks: asyncio.TaskGroup
     """The task group for work that must go on even if its client hangs up."""
     stop: Callable[[], None]
+    reload: Callable[[], Awaitable[list[str]]]
+    """Reads the settings again, and returns what went wrong."""
+    settings_fault: Callable[[], str | None]
+    """What was wrong with the settings when they were last read."""

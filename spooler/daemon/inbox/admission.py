@@ -68,6 +68,8 @@ class Admission:
         A user may use a whole hour's submits at once, and they come back evenly over the hour.
         """
         most, now = self._resources.settings.limits_of(user).submits_per_hour, time.monotonic()
+        if most is None:
+            return
         used, at = self._submits.get(user, (0.0, now))
         used = max(0.0, used - (now - at) / 3600 * most)
         if used + 1 > most:

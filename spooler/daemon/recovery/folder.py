@@ -115,7 +115,7 @@ def _checked(status: Status) -> Status:
     command = status.command or ()
     texts = [status.name, status.drop, status.reason, status.reason_code, status.kind or "", *status.notes]
     texts += [*([command] if isinstance(command, str) else command), *dict(status.inputs or {}).values()]
-    texts += [] if status.cwd is None else [status.cwd]
+    texts += [text for text in (status.cwd, status.locked_by) if text is not None]
     whole = [status.id, status.attempt, status.retries_left, status.request.cpus, status.request.gpus]
     whole += [*status.allocation.cpus, *status.allocation.gpus, *dict(status.tasks or {}).values()]
     unless_none = status.exit_code, status.signal, status.task, status.request.mem, status.request.gpu_mem

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.scheduling.scheduler import Capacity, Wait, over_cap, why_too_large
@@ -25,6 +26,8 @@ class Resources:
     def __init__(self, layout: Layout, settings: Settings, cards: GpuInventory) -> None:
         self.settings = settings
         self.cards = cards
+        self.paused_cards: dict[int, str] = {}
+        """The reason for each paused card, by its index."""
         self._layout = layout
         self._detect()
 
@@ -37,6 +40,8 @@ class Resources:
             self._detect()
         settings, found = self.settings, self._detected
         cards = self.cards.chosen(settings.capacity_gpus)
+        if self.paused_cards:
+            cards = tuple(replace(card, pause=self.paused_cards.get(card.index)) for card in cards)
         cpus = settings.capacity_cpus or found.cpus
         gpu_weight = settings.shares_gpu_weight or max(_LEAST_GPU_WEIGHT, cpus / max(1, len(cards)))
         return Capacity(cpus, found.cores, settings.capacity_mem or found.mem, cards, gpu_weight)

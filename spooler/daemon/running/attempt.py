@@ -76,13 +76,13 @@ class Attempt:
         self.record.create(started)
         self._is_new = True
 
-    def kill(self, grace: float | None, by: str) -> None:
+    def kill(self, grace: float | None, change: Change) -> None:
         status = self.status
         grace = status.grace if grace is None else grace
         self._order(Stop(grace))
-        log.info("job %s (%s) is told to stop by %s", status.key, status.name, by)
+        log.info("job %s (%s) is told to stop by %s", status.key, status.name, change.by)
         reason = f"stopping: TERM, then KILL after {format_duration(grace)}"
-        self._store.apply(self.key, Change(Event.KILL, reason=reason, by=by))
+        self._store.apply(self.key, change._replace(reason=reason))
 
     def _explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
         self._store.apply(self.key, Change(Event.EXPLAIN, code, reason, fields=fields))

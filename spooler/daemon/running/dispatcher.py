@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import heapq
 import logging
 import math
 import os
@@ -17,9 +18,12 @@ from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.pending import MAX_BACKOFF, PendingJobs
 from spooler.daemon.scheduling.scheduler import GroupLimit, Running, UserState, Wait, schedule
 from spooler.daemon.store.jobs import log_end
+from spooler.daemon.store.spool_state import PAUSED_CARDS
+from spooler.daemon.turns import give_way
 from spooler.daemon.wakeup import Wakeup
 from spooler.host.machine import boot_id
 from spooler.model.events import Change, Event, transition
+from spooler.model.layout import PAUSE
 from spooler.model.states import RETRIED, ReasonCode, State
 from spooler.model.status import Allocation, Request, Status, timestamp
 from spooler.model.target import Key
@@ -28,6 +32,7 @@ from spooler.model.units import format_duration
 log = logging.getLogger(__name__)
 
 _CHARGE_STEP = 0.001
+_UNBLOCKED_AT_ONCE = 50
 
 
 class Dispatcher:
@@ -38,7 +43,7 @@ class Dispatcher:
         self.attempts: dict[Key, Attempt] = {}
         self.dependencies = Dependencies(store)
         self.pending = PendingJobs(store)
-        self.pause: str | None = store.ledger.spool_state("pause")
+        self.pause: str | None = store.ledger.spool_state(PAUSE)
         """The reason given for the pause, which may be empty. None while jobs may start."""
         self.fault = OngoingFault("start jobs")
         self.has_attempts = asyncio.Event()
@@ -50,6 +55,7 @@ class Dispatcher:
         self._context = context
         self._store = store
         self._resources = context.resources
+        self._resources.paused_cards = dict(store.ledger.spool_state(PAUSED_CARDS) or ())
         self._tasks = tasks
         self._backends = backends
         self._group_limits: dict[str, dict[int | str, GroupLimit]] = {}
@@ -67,6 +73,9 @@ class Dispatcher:
                 due = self._try_pass()
             self._store.changed.clear()
             commit_again = math.inf if self._store.commit() else RETRY_AFTER
+            if self.dependencies.unblocked:
+                await give_way()
+                self.wake()
             await self._store.changed.wait(min(due - time.monotonic(), commit_again))
 
     def wake(self) -> None:
@@ -75,9 +84,18 @@ class Dispatcher:
         self._store.changed.set()
 
     def set_pause(self, reason: str | None) -> None:
-        self._store.ledger.set_spool_state("pause", reason)
+        self._store.ledger.set_spool_state(PAUSE, reason)
         self.pause = reason
         log.info("%s", "resumed" if reason is None else f"paused: {reason or 'no reason given'}")
+        self.wake()
+
+    def set_card_pause(self, index: int, reason: str | None) -> None:
+        """Gives a card to no more jobs, or with None gives it out again. The jobs that have it go on."""
+        paused = {
+            card: why for card, why in (self._resources.paused_cards | {index: reason}).items() if why is not None
+        }
+        self._store.ledger.set_spool_state(PAUSED_CARDS, list(paused.items()))
+        self._resources.paused_cards = paused
         self.wake()
 
     def blocker(self) -> Wait | None:
@@ -116,12 +134,15 @@ class Dispatcher:
 
     def update_queue(self, now: float) -> None:
         """Brings the lanes up to date with the changed jobs, and cancels those whose dependency did not complete."""
-        backed_off = self.pending.take_backed_off(now)
+        backed_off, room = self.pending.take_backed_off(now), _UNBLOCKED_AT_ONCE
         while True:
             changed = self._store.take_changed()
-            if not (keys := [*changed, *self.dependencies.affected_by(changed), *backed_off]):
+            keys, backed_off = [*changed, *self.dependencies.follow_changes(changed), *backed_off], []
+            while self.dependencies.unblocked and room:
+                keys.append(heapq.heappop(self.dependencies.unblocked))
+                room -= 1
+            if not keys:
                 return
-            backed_off = []
             for key in sorted(keys):
                 job = self._queued(key)
                 obstacle = job and self.dependencies.obstacle(job)

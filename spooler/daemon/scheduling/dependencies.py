@@ -1,5 +1,6 @@
 """Which queued jobs still wait for the jobs named in their ``after`` and ``after_any`` options."""
 
+import heapq
 from collections.abc import Iterable
 
 from spooler.daemon.store.jobs import JobStore
@@ -22,6 +23,8 @@ class Dependencies:
         self._dependents: dict[int, dict[Key, set[Key]]] = {}
         """The jobs that wait for a job or a task, by its id and then by its key."""
         self._to_check: list[Key] = []
+        self.unblocked: list[Key] = []
+        """A heap of the jobs whose dependency has ended. One job may have thousands, so they are taken in turns."""
 
     def obstacle(self, job: Status) -> Change | None:
         """None if this queued job is free to start. Otherwise the change that explains its wait, or that cancels it."""
@@ -57,9 +60,9 @@ class Dependencies:
             self.forget(part.key)
             self._to_check.append(part.key)
 
-    def affected_by(self, changed: Iterable[Key]) -> list[Key]:
-        """The jobs whose ``obstacle`` may differ now that these have changed, with those that were reconsidered."""
-        affected, self._to_check = self._to_check, []
+    def follow_changes(self, changed: Iterable[Key]) -> list[Key]:
+        """Adds to ``unblocked`` the jobs that waited for these, and returns the jobs that were reconsidered."""
+        reconsidered, self._to_check = self._to_check, []
         for key in changed if self._dependents else ():
             if not (waited_for := self._dependents.get(key.id)):
                 continue
@@ -69,10 +72,10 @@ class Dependencies:
             for other in filter(self._has_ended, [key] if key.is_task else list(waited_for)):
                 for dependent in waited_for.pop(other, ()):
                     self._settle(dependent, other)
-                    affected.append(dependent)
+                    heapq.heappush(self.unblocked, dependent)
             if not waited_for:
                 del self._dependents[key.id]
-        return affected
+        return reconsidered
 
     def _has_ended(self, key: Key) -> bool:
         return not (status := self._store.get(key)) or status.state.is_final

@@ -1,6 +1,7 @@
 """Decides which jobs start now, and why the others wait. It is pure: there is no I/O, and the time is an argument.
 
-Users are served by how little they have used, and each user's jobs by priority, then in order of arrival.
+Users are served by how little they have used for their weight, and each user's jobs by priority, then in order of
+arrival.
 
 The first job to lack a resource gets a reservation: the time by which the running jobs' limits will have freed enough
 for it. A later job may start only if it will have ended by then, or takes nothing that the reserved job needs.
@@ -166,7 +167,7 @@ class _Free(NamedTuple):
 
 
 def _free(capacity: Capacity, running: Iterable[Running]) -> _Free:
-    usable = {card.index: card.mem or 0 for card in capacity.cards if not card.trouble and not card.holder}
+    usable = {card.index: card.mem or 0 for card in capacity.cards if not why_unavailable(card)}
     free = _Free(capacity.cpus, capacity.mem, MAX_WITHOUT_CPUS, dict.fromkeys(usable), usable)
     for job in running:
         free = free.less(job.request, job.allocation.gpus)
@@ -235,7 +236,7 @@ class _Turn:
             self.count_start(job)
 
     def rank(self) -> tuple[float, Key]:
-        return self._use, self.heads[0][1]
+        return self._use / self.user.caps.weight, self.heads[0][1]
 
     def line_up(self, job: Status, lane: Iterator[Status]) -> None:
         heapq.heappush(self.heads, (-job.priority, job.key, job, lane))
@@ -381,6 +382,8 @@ def schedule(
 
 def why_unavailable(card: Card) -> str | None:
     """Why the scheduler gives this card to no job, or None if it is available."""
+    if card.pause is not None:
+        return f"GPU {card.index} is paused" + (card.pause and f": {card.pause}")
     if card.trouble:
         return f"GPU {card.index} is out of service: {card.trouble}"
     return card.holder and f"GPU {card.index} is held by {card.holder}"

@@ -45,4 +45,8 @@ class SpoolKind(ABC):
         """The longest grace that a job may ask for."""
 
     @abstractmethod
+    def advice(self, settings: Settings) -> list[str]:
+        """A sentence for ``spoolctl doctor`` on each setting that this spool should have, and lacks."""
+
+    @abstractmethod
     def users(self, layout: Layout, settings: Callable[[], Settings]) -> Users: ...

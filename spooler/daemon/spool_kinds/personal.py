@@ -37,6 +37,9 @@ class PersonalSpool(SpoolKind):
     def max_grace(self, limits: UserLimits) -> float:
         return math.inf
 
+    def advice(self, settings: Settings) -> list[str]:
+        return []
+
     def users(self, layout: Layout, settings: Callable[[], Settings]) -> Users:
         return _Owner(layout)
 
@@ -58,7 +61,7 @@ class _Owner(Users):
         account = self._owner.account
         if uid not in (account.uid, 0):
             raise SpoolError("this spool belongs to another user")
-        return Caller(account.name if uid == account.uid else "root", self._owner, is_admin=True)
+        return Caller(account.name if uid == account.uid else "root", self._owner, True, own_names=(account.name,))
 
     async def refresh(self) -> None:
         pass

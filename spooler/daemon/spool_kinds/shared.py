@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import grp
 import logging
+import math
 import os
 import pwd
 from collections.abc import Callable, Iterator
@@ -52,7 +53,17 @@ class SharedSpool(SpoolKind):
         return layout.users
 
     def max_grace(self, limits: UserLimits) -> float:
-        return limits.max_grace
+        return math.inf if limits.max_grace is None else limits.max_grace
+
+    def advice(self, settings: Settings) -> list[str]:
+        limits = settings.users
+        wanted = (
+            (limits.default_mem or limits.max_mem or limits.mem, "default_mem", "a job can take all the memory"),
+            (limits.default_time or limits.max_time, "default_time", "a forgotten job can hold its CPUs for ever"),
+            (limits.queued is not None, "queued", "a script that loops can fill the disk with jobs"),
+            (limits.keep_for, "keep_for", "finished jobs stay on the disk until someone cleans them"),
+        )
+        return [f"set {key} under [users], or {risk}" for is_set, key, risk in wanted if not is_set]
 
     def users(self, layout: Layout, settings: Callable[[], Settings]) -> Users:
         return _Accounts(layout, settings)
@@ -86,13 +97,18 @@ class _Accounts(Users):
         is_admin = self._is_in(account, self._settings().admin_group)
         if not user and not self._why_barred(account.name, account):
             user = self._enrol(account.name, account)
-        user = user or next((user for user in self if user.account.uid == uid), None)
-        return Caller(account.name, user, is_admin, self._why_barred(account.name, account) or "")
+        same_uid = [other for other in self if other.account.uid == uid]
+        user = user or next(iter(same_uid), None)
+        names = tuple(dict.fromkeys(each.account.name for each in (user, *same_uid) if each))
+        return Caller(account.name, user, is_admin, self._why_barred(account.name, account) or "", names)
 
     async def refresh(self) -> None:
         self._apply(*await asyncio.to_thread(self._look_up_all, list(self._users)))
 
-    def _look_up_all(self, names: list[str]) -> tuple[dict[str | None, int | None], dict[str, Account | None]]:
+    def _look_up_all(
+        self, names: list[str]
+    ) -> tuple[dict[str | None, int | None], dict[str, Account | None], list[str]]:
+        """Returns the groups that the settings name, these accounts, and the names in the settings that have none."""
         settings = self._settings()
         groups: dict[str | None, int | None] = {}
         for name in filter(None, (settings.admin_group, settings.allowed_group)):
@@ -103,12 +119,21 @@ class _Accounts(Users):
                 if name == settings.allowed_group:
                     members = [*group.gr_mem, *(e.pw_name for e in pwd.getpwall() if e.pw_gid == group.gr_gid)]
                     names = names + [member for member in members if (found := Account.look_up(member)) and found.uid]
-        return groups, {name: Account.look_up(name) for name in sorted(set(names))}
+        unknown = [name for name in settings.exceptions if not Account.look_up(name)]
+        return groups, {name: Account.look_up(name) for name in sorted(set(names))}, unknown
 
-    def _apply(self, groups: dict[str | None, int | None], accounts: dict[str, Account | None]) -> None:
-        for name, gid in groups.items():
-            if gid is None and self._groups.get(name, 0) is not None:
-                log.error("%s names the group %s, which does not exist", self._layout.settings, name)
+    def _apply(
+        self, groups: dict[str | None, int | None], accounts: dict[str, Account | None], unknown: list[str]
+    ) -> None:
+        path = self._layout.settings
+        warnings = [
+            f"{path} names the group {name}, which does not exist" for name, gid in groups.items() if gid is None
+        ]
+        warnings += [f"{path} has a section [users.{name}], and there is no such account" for name in unknown]
+        for warning in warnings:
+            if warning not in self.warnings:
+                log.warning("%s", warning)
+        self.warnings = warnings
         self._groups = groups
         for name, account in accounts.items():
             self._enrol(name, account)
@@ -119,6 +144,7 @@ class _Accounts(Users):
     def _why_barred(self, name: str, account: Account | None) -> str | None:
         settings, owner = self._settings(), self._outbox_owner(name)
         if not account:
+            # Its uid may now be a renamed account's or a new person's, and nothing tells which.
             return f"there is no account called {name} any more"
         if account.uid == 0 or "/" in name or name.startswith("."):
             return f"nothing runs as {name} on a shared spool"

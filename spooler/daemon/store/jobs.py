@@ -18,6 +18,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.store.status_writer import StatusWriter
 from spooler.daemon.store.sweep_history import SweepAction, sweep_entries
 from spooler.daemon.store.sweep_tasks import SweepTasks
+from spooler.daemon.turns import give_way
 from spooler.daemon.wakeup import Broadcast, Wakeup
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event, transition
@@ -29,6 +30,7 @@ from spooler.model.target import Key
 log = logging.getLogger(__name__)
 
 _COMMIT_PATIENCE = 0.05
+_PAGE = 1000
 
 
 class JobStore:
@@ -95,6 +97,15 @@ class JobStore:
         if not changed.tasks:
             return False
         return changed.state.is_final or self.sweep_tasks(changed.id).rest.state == State.CANCELLED
+
+    async def finished(self, matters: Callable[[Status], object]) -> list[Status]:
+        """The ended jobs that are not cleaned, and for which ``matters`` is true."""
+        found, after = list[Status](), 0
+        while page := self.ledger.page(after, _PAGE, live=False, finished=True):
+            found += [job for job in page if job.key not in self.live and matters(job)]
+            after = page[-1].id
+            await give_way()
+        return found
 
     def new_id(self) -> int:
         self._last_id += 1

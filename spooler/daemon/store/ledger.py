@@ -1,14 +1,17 @@
 """The ledger: the SQLite database of every job that there has been. Each status.json is only a copy of its row."""
 
+import asyncio
 import heapq
 import itertools
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from spooler.daemon.store.environments import GONE, Environments
@@ -19,6 +22,7 @@ from spooler.daemon.store.migrations import MIGRATIONS
 from spooler.daemon.store.spool_state import read_spool_state, write_spool_state
 from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
+from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
 from spooler.model.events import ACCEPTS
 from spooler.model.history import HistoryEntry
@@ -29,6 +33,8 @@ from spooler.model.target import Key
 
 _IS_LIVE = "state IN ('queued', 'held', 'running')"
 _BLOCK = 64 << 10  # bytes in one stored block of an ``each`` list
+_LAST_ID = "SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"
+_COPY_LEFT_AFTER = 600
 _TASK_BITS = 24
 _MAX_ID = 2 ** (63 - _TASK_BITS) - 1
 
@@ -82,6 +88,33 @@ class Ledger:
 
     def close(self) -> None:
         self.file.close()
+
+    async def copy(self) -> tuple[Path, int]:
+        """Makes a copy of the ledger for a backup, and returns its path and the highest id in it.
+
+        The live jobs are marked as unsynced there, since their status.json may change before the backup gets to it.
+        """
+        durable.make_folder(folder := self._layout.ledger_copies, 0o700)
+        for left in folder.iterdir():  # by a backup that was cut short; one that is under way has its copy open
+            if left.stat().st_mtime < time.time() - _COPY_LEFT_AFTER:
+                left.unlink()
+        path = folder / os.urandom(8).hex()
+
+        def write() -> int:
+            durable.create(path, b"", 0o600)
+            with closing(sqlite3.connect(path, isolation_level=None)) as copy:
+                copy.executescript("PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE")
+                self.file.copy_to(copy)
+                copy.execute("PRAGMA journal_mode = OFF")
+                for table in ("jobs", "tasks"):
+                    copy.execute(f"UPDATE {table} SET shelf = {_UNSYNCED} WHERE shelf = {_LIVE}")
+                return max(last or 0 for (last,) in copy.execute(_LAST_ID))
+
+        try:
+            return path, await asyncio.to_thread(write)
+        except sqlite3.Error as error:
+            path.unlink()
+            raise SpoolError(f"cannot copy the ledger to {folder}: {error}") from None
 
     @contextmanager
     def _commit(self) -> Iterator[None]:
@@ -244,14 +277,30 @@ class Ledger:
             self._db.executemany(f"UPDATE tasks {update.format('NULL')}", tasks)
 
     def mark_cleaned(self, job_ids: Iterable[int]) -> None:
-        """Deletes these jobs' specs and tasks, and the environments that no other job has. Their history stays."""
+        """Deletes these jobs' specs. Their history stays, and a sweep's tasks are left to ``delete_some_tasks``."""
         rows = [(job_id,) for job_id in job_ids]
         with self._commit():
             self._db.executemany("UPDATE jobs SET shelf = NULL, rest = NULL WHERE id = ?", rows)
-            self._db.executemany("DELETE FROM tasks WHERE id BETWEEN ? AND ?", (_span(*row) for row in rows))
             for table in ("plans", "shapes", "lines"):
                 self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
-        self.environments.remove_all_but({name for (name,) in self._rows("SELECT DISTINCT environment FROM plans")})
+
+    def delete_some_tasks(self, job_id: int) -> bool:
+        """Deletes as many of a cleaned sweep's tasks as fit into one turn. Returns whether there were any."""
+        query = "DELETE FROM tasks WHERE id IN (SELECT id FROM tasks WHERE id BETWEEN ? AND ? LIMIT 2000)"
+        with self._commit():
+            return self._db.execute(query, _span(job_id)).rowcount > 0
+
+    def environments_in_use(self) -> set[str]:
+        return {name for (name,) in self._rows("SELECT DISTINCT environment FROM plans")}
+
+    def live_specs(self, after: int, most: int) -> list[tuple[int, str | None, dict[str, Any]]]:
+        """The live jobs above this id, each with its environment's name and its spec as ``JobSpec.to_json`` gave it."""
+        ids = (f"SELECT id FROM jobs INDEXED BY jobs_by_shelf WHERE {state} AND id > ?1" for state in _ALL_LIVE)
+        query = (
+            f"SELECT job, environment, plan FROM plans WHERE job IN ({' UNION ALL '.join(ids)} ORDER BY id LIMIT ?2)"
+        )
+        with self._reading():
+            return [(job, name, json.loads(text)) for job, name, text in sorted(self._rows(query, after, most))]
 
     def is_cleaned(self, job_id: int) -> bool:
         return bool(self._rows("SELECT 1 FROM jobs WHERE id = ? AND shelf IS NULL", job_id))
@@ -266,7 +315,7 @@ class Ledger:
         return [dependent for (dependent,) in self._rows("SELECT follower FROM followers WHERE job = ?", job_id)]
 
     def last_id(self) -> int:
-        return max(last or 0 for (last,) in self._rows("SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"))
+        return max(last or 0 for (last,) in self._rows(_LAST_ID))
 
     def spec(self, job_id: int) -> JobSpec:
         spec = self._spec(job_id)

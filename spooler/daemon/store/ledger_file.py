@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sqlite3
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from spooler.model.layout import Layout
 log = logging.getLogger(__name__)
 
 _PAGE = 4096
+_PAGES_TO_A_STEP = 512
 _LONGEST_PATH = 504
 _CHECKED_UP_TO = 16 << 20  # checking a larger ledger would delay the start; a later read finds its damage
 _LOG_KEPT = 8 << 20  # the size to which the write-ahead log shrinks back after a large commit
@@ -46,6 +48,7 @@ class LedgerFile:
         self.is_damaged = False
         self.connection = sqlite3.connect(":memory:")  # a placeholder until the file has passed the first checks
         self._layout = layout
+        self._is_closing, self._copying = False, threading.Lock()
         self._migrations = migrations
         self._files = layout.ledger, layout.ledger_log
         self._seen: dict[Path, os.stat_result] = {}
@@ -79,7 +82,7 @@ class LedgerFile:
         os.close(os.open(self._layout.ledger, os.O_RDWR | os.O_CREAT, 0o600))
         self.connection.close()
         try:
-            self.connection = sqlite3.connect(self._layout.ledger, isolation_level=None)
+            self.connection = sqlite3.connect(self._layout.ledger, isolation_level=None, check_same_thread=False)
             self.connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # needs no shared memory, so NFS will do
             self._migrate(is_checked=(size or 0) + (log_size or 0) <= _CHECKED_UP_TO)
         except sqlite3.Error as error:
@@ -201,8 +204,25 @@ class LedgerFile:
         """Whether the machine went down, by a power cut or otherwise, while the last daemon had the ledger open."""
         return self.marker.state.boot not in (None, boot_id())
 
+    def copy_to(self, target: sqlite3.Connection) -> None:
+        """Copies the ledger in short steps. It is called in a thread, and the daemon goes on committing meanwhile.
+
+        The file is locked against other connections, so this uses the daemon's own. SQLite then applies each commit to
+        the copy too, and lets no step fall inside a transaction.
+        """
+
+        def after_step(*_: int) -> None:
+            if self._is_closing:
+                raise sqlite3.OperationalError("the daemon is stopping")
+            time.sleep(0.001)
+
+        with self._copying:
+            after_step()
+            self.connection.backup(target, pages=_PAGES_TO_A_STEP, progress=after_step, sleep=0.001)
+
     def close(self) -> None:
-        with contextlib.closing(self.marker):
+        self._is_closing = True
+        with self._copying, contextlib.closing(self.marker):
             if self.is_damaged:
                 self._set_aside()
                 return

@@ -60,6 +60,7 @@ _HISTORY = """
         peak_mem INTEGER,
         PRIMARY KEY (job, task, number)
     ) WITHOUT ROWID;
+    CREATE INDEX plans_by_environment ON plans (environment);
     WITH ended (s) AS (
         SELECT status FROM jobs WHERE state NOT IN ('queued', 'held', 'running')
         UNION ALL

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from spooler.model import durable
+from spooler.model.layout import PAUSE
 
 log = logging.getLogger(__name__)
 
-LAST_REBUILD = "rebuild"
+LAST_REBUILD, PAUSED_CARDS = "rebuild", "paused-cards"
 
-_IF_DAMAGED = {"pause": "the file that says whether it is paused was damaged"}
+_IF_DAMAGED = {PAUSE: "the file that says whether it is paused was damaged"}
 
 
 def write_spool_state(folder: Path, name: str, value: object) -> None:

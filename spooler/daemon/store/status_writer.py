@@ -12,6 +12,7 @@ from collections.abc import Callable
 from spooler.daemon.faults import RETRY_AFTER, is_transient
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
+from spooler.daemon.turns import in_turns
 from spooler.model.errors import explain
 from spooler.model.status import Status
 from spooler.model.target import Key
@@ -19,6 +20,7 @@ from spooler.model.target import Key
 log = logging.getLogger(__name__)
 
 _DELAY = 0.1
+_SYNCED_AT_ONCE = 1000
 _SYNC_EVERY = 30.0  # by then the kernel has written most of them anyway
 
 
@@ -68,8 +70,9 @@ class StatusWriter:
     async def keep_retrying(self) -> None:
         while await self._has_failed.wait():
             full_users = set()  # one user's full quota must not keep another's files back
-            for status, _ in list(self._failed.values()):
-                if status.user not in full_users and not self.write(self._delayed.get(status.key, status)):
+            async for key in in_turns(list(self._failed)):
+                status = self._delayed.get(key) or self._failed.get(key, (None,))[0]
+                if status and status.user not in full_users and not self.write(status):
                     full_users.add(status.user)
             if self._failed:
                 await asyncio.sleep(RETRY_AFTER)
@@ -79,7 +82,9 @@ class StatusWriter:
     async def keep_syncing(self) -> None:
         while True:
             await asyncio.sleep(_SYNC_EVERY)
-            if batch := list(self._unsynced.values()):
+            unsynced = list(self._unsynced.values())
+            for start in range(0, len(unsynced), _SYNCED_AT_ONCE):
+                batch = unsynced[start : start + _SYNCED_AT_ONCE]
                 with contextlib.suppress(OSError):  # they stay marked, for the next round
                     await asyncio.to_thread(_sync, [(self._outbox_of(status.user), status) for status in batch])
                     done = [status.key for status in batch if self._unsynced.get(status.key) is status]

@@ -112,6 +112,7 @@ class SweepTasks:
             inputs=inputs or None,
             task_directory=None,
             cwd=cwd,
+            locked_by=None,  # the sweep's lock holds for its tasks
         )
 
     def count(self, sweep: Status, before: Status, task: Status, used: Usage) -> Status:

@@ -1,0 +1,36 @@
+"""What holds up the spool, for ``spoolctl status``, and what needs an admin, for ``spoolctl doctor``."""
+
+from spooler.daemon import doctor
+from spooler.daemon.control.services import Services
+from spooler.daemon.scheduling.scheduler import why_unavailable
+from spooler.daemon.spool_kinds import reread_settings
+from spooler.model import api
+from spooler.model.errors import SpoolError
+
+
+def notices(daemon: Services) -> list[str]:
+    blocker = daemon.dispatcher.blocker()
+    cards = map(why_unavailable, daemon.context.resources.capacity().cards)
+    return list(filter(None, (*_faults(daemon), daemon.settings_fault(), blocker and blocker.reason, *cards)))
+
+
+def findings(daemon: Services) -> api.Findings:
+    context = daemon.context
+    found = doctor.examine(context.layout, context.resources, context.job_cgroups, daemon.dispatcher.blocker())
+    found.problems = (
+        list(filter(None, (*_faults(daemon), _bad_settings(daemon), *context.users.warnings))) + found.problems
+    )
+    return found
+
+
+def _faults(daemon: Services) -> list[str | None]:
+    return [daemon.context.store.fault.notice, daemon.dispatcher.fault.notice]
+
+
+def _bad_settings(daemon: Services) -> str | None:
+    """Reads the file as it is now, since that is what the next start will do."""
+    try:
+        reread_settings(daemon.context.layout, daemon.context.kind)
+    except SpoolError as error:
+        return f"{error} (the daemon has its old settings, and could not start again with these)"
+    return daemon.settings_fault() and "the settings were mended after a failed reload; run spoolctl reload"
