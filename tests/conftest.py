@@ -12,6 +12,7 @@ from hypothesis import settings
 import lab
 import spooler
 from harness import Gate, Spool, is_alive, skip_without_cgroups, until
+from nvml import Driver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -109,6 +110,15 @@ def nvml_library(tmp_path_factory):
     source = Path(__file__).with_name("nvml_stand_in.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
     return folder
+
+
+@pytest.fixture
+def driver(nvml_library, idle):
+    """Gives the spool, which has not been started, two stand-in cards."""
+    driver = Driver(idle.scratch / "driver")
+    idle.env |= {"LD_LIBRARY_PATH": str(nvml_library), "NVML_STAND_IN": str(driver.path)}
+    idle.configure(cpus=8)
+    return driver
 
 
 @pytest.fixture(scope="session")

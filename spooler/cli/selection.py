@@ -75,7 +75,7 @@ class _NoJobs(typer.TyperException):
 
 def need_jobs(jobs: Sequence[str] | None, where: Selector, verb: str) -> None:
     if not jobs and not where:
-        raise _NoJobs(f"name the jobs to {verb}, or choose them with --mine, --user, --name, --state or --since")
+        raise _NoJobs(f"name a JOB to {verb}, or choose jobs with --mine, --user, --name, --state or --since")
 
 
 def select(client: SpoolClient, jobs: Sequence[str] | None, where: Selector, states: Collection[State]) -> list[Status]:

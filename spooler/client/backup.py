@@ -32,6 +32,8 @@ def back_up(client: SpoolClient, target: Path) -> bool:
         raise SpoolError(f"{target} is inside the spool; put the backup somewhere else")
     if target.exists() and not target.is_file():
         raise SpoolError(f"{target} is not a regular file; give the name of the file to write")
+    if not target.parent.is_dir():
+        raise SpoolError(f"there is no folder {target.parent}")
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

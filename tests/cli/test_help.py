@@ -14,7 +14,7 @@ from spooler.cli.app import COMMAND_GROUPS
 from spooler.cli.commands import app
 
 COMMANDS = typer.main.get_command(app).commands
-NOT_RUN = ("daemon", "install")  # one never returns, and the other would change this machine
+NOT_RUN = ("daemon", "install", "uninstall")  # one never returns, and the others would change this machine
 FILES = {
     "train.py": "import pathlib, os\n"
     "pathlib.Path(os.environ['SPOOL_JOB_DIR'], 'metrics.csv').write_text('step,loss,accuracy\\n0,2,1\\n1,1,2\\n')",
@@ -65,8 +65,13 @@ def test_examples_that_cannot_run_here_parse(name):
 
 
 @pytest.mark.parametrize("name", ["spoolctl", *sorted(COMMANDS.keys() - NOT_RUN)])
-def test_examples_run(spool, executor, name):
+def test_examples_run(idle, request, name):
     """Job 6 is a sweep called grid, and job 7 is called train. Both have completed, unless they need to be waiting."""
+    if name in ("pause", "resume"):
+        request.getfixturevalue("driver").set(cards=[(1 << 34, 0, 0)] * 3)
+    spool, executor = request.getfixturevalue("spool"), request.getfixturevalue("executor")
+    if name == "resume":
+        spool.ctl("pause", "--gpu", 2)
     examples = examples_in(help_of() if name == "spoolctl" else help_of(name))
     for file, text in FILES.items():
         (spool.scratch / file).write_text(f"{text}\n")

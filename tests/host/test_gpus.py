@@ -6,17 +6,9 @@ from pathlib import Path
 import pytest
 
 from harness import until
-from nvml import Driver, G
+from nvml import G
 
 DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH = 9, 15, 18
-
-
-@pytest.fixture
-def driver(nvml_library, idle):
-    driver = Driver(idle.scratch / "driver")
-    idle.env |= {"LD_LIBRARY_PATH": str(nvml_library), "NVML_STAND_IN": str(driver.path)}
-    idle.configure(cpus=8)
-    return driver
 
 
 def job(spool, name, flags, then="sleep 600"):

@@ -69,6 +69,21 @@ def test_install_refuses_what_cannot_serve_and_a_dry_run_changes_nothing(guest):
     assert guest.run("find /var/spool /usr/local/bin /etc/systemd -name '*spool[ec]*'").stdout == ""
 
 
+def test_uninstall_removes_the_service_and_leaves_the_spool_and_its_running_job(guest):
+    guest.run(f"{INSTALL} --spool /data/spool", "admin")
+    try:
+        job, pid = (server := Server(guest)).gated_job("alice")
+        assert "the spool /data/spool stays" in guest.run("sudo spoolctl uninstall", "admin").stdout
+        assert guest.run("systemctl is-active spooler", check=False).stdout == "inactive\n"
+        assert guest.run("find /usr/local/bin /etc/systemd -name '*spool[ec]*'").stdout == ""
+        assert guest.run("/opt/spooler/bin/spoolctl uninstall").stdout == "no service is installed\n"
+        guest.run(f"kill -0 {pid} && touch gate", "alice")
+        guest.run(INSTALL, "admin")
+        assert server.final("alice", job)["exit_code"] == 7
+    finally:
+        uninstall(guest)
+
+
 def test_personal_service_keeps_its_jobs_through_a_logout_and_a_restart(guest):
     guest.run("/opt/spooler/bin/spoolctl install --user", "bob")
     bob = Server(guest)

@@ -105,7 +105,7 @@ def doctor(
     raise typer.Exit(int(bool(problems)))
 
 
-@command("spoolctl backup /backups/spool.tar", "spoolctl backup spool.tar.gz")
+@command("spoolctl backup spool.tar", "spoolctl backup spool-$(date +%F).tar.gz")
 def backup(
     context: typer.Context,
     file: Annotated[str, typer.Argument(metavar="FILE", help="The tar file to write; .gz compresses it.")],

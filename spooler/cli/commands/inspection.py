@@ -178,7 +178,7 @@ def result(
         raise SpoolError(f"{plain.label(unread.job)}: {unread.error}")
 
 
-@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid", "spoolctl wait --name 'lr-*'")
+@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid", "spoolctl wait --name 'tr*'")
 @with_selectors
 def wait(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None:
     """Wait for jobs to end. Exit 0 only if all completed.

@@ -1,5 +1,6 @@
 """Carries out ``spoolctl retry``, which queues ended jobs and tasks again. It acts on all that were named, or none."""
 
+import contextlib
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Container, Sequence
@@ -34,7 +35,7 @@ class Retry:
         self._users = daemon.context.users
         self._resources = daemon.context.resources
         self._admission = daemon.admission
-        self._dependencies = daemon.dispatcher.dependencies
+        self._dispatcher = daemon.dispatcher
         self._caller = caller
         self._limits = limits
         self._were_named = were_named
@@ -56,10 +57,10 @@ class Retry:
                 raise SpoolError(reason)
             else:
                 left_out.append(job._replace(reason=reason))
-        asked, keys = set(again), list(again)
+        asked, keys, live_dependents = set(again), list(again), list[Key]()
         async for key in in_turns(keys):
             async for dependent in self._dependents(key):
-                self._dependencies.reconsider(dependent)
+                live_dependents += [] if dependent.state.is_final else [dependent.key]
                 was_given_up = (dependent.state, dependent.reason_code) == (State.CANCELLED, ReasonCode.DEPENDENCY)
                 is_free = was_given_up and not self._why_locked(dependent)
                 if is_free and dependent.key not in again and self._has_folder(dependent):
@@ -73,6 +74,10 @@ class Retry:
                 await self._queue_tasks(job, request, only_failed and key in asked, raises_limits=key in asked)
             else:
                 self._queue(job, request)
+        async for key in in_turns(live_dependents):
+            if live := self._store.live.get(key):
+                self._dispatcher.dependencies.reconsider(live)
+                self._dispatcher.wake()
         return sorted(keys), left_out
 
     async def _dependents(self, key: Key) -> AsyncIterator[Status]:
@@ -126,7 +131,8 @@ class Retry:
     async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:
         """Queues a sweep's tasks again: those that did not complete, or all of them if all did.
 
-        It works in batches, so that the daemon can do other work in between.
+        It works in turns, between which tasks start and end. The first task starts only when all are queued, or the
+        sweep could be seen to have ended before that.
         """
         states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
@@ -135,11 +141,21 @@ class Retry:
         if self._store.ledger.is_cleaned(sweep.id):
             return
         self._store.apply(sweep.key, Change(event, by=self._caller.name, fields={"request": request, **UNLOCKED}))
+        with contextlib.ExitStack() as until_all_are_queued:
+            is_first = True
+            async for task in self._tasks_in(sweep, states):
+                if self._why_locked(task):
+                    continue
+                if is_first:
+                    until_all_are_queued.enter_context(self._dispatcher.withholding(task))
+                    is_first = False
+                self._queue(task, self._raised(task.request) if raises_limits else task.request)
+
+    async def _tasks_in(self, sweep: Status, states: frozenset[State]) -> AsyncIterator[Status]:
         start = 0
         while batch := self._store.ledger.tasks_in(sweep.id, states, start, _TASKS_TO_A_COMMIT):
             async for task in in_turns(batch):
-                if self._caller.is_admin or not task.locked_by:
-                    self._queue(task, self._raised(task.request) if raises_limits else task.request)
+                yield task
             if len(batch) < _TASKS_TO_A_COMMIT:
                 break
             start = batch[-1].key.task + 1

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Iterator
 
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
@@ -82,6 +83,17 @@ class Dispatcher:
         """Asks for a scheduling pass, after a change to something other than a job."""
         self._was_woken = True
         self._store.changed.set()
+
+    @contextlib.contextmanager
+    def withholding(self, task: Status) -> Iterator[None]:
+        """Keeps a task that is about to be queued from starting, and so its sweep from ending, until the exit."""
+        self.pending.withheld.add(task.key)
+        try:
+            yield
+        finally:
+            self.pending.withheld.discard(task.key)
+            self.dependencies.reconsider(task)
+            self.wake()
 
     def set_pause(self, reason: str | None) -> None:
         self._store.ledger.set_spool_state(PAUSE, reason)

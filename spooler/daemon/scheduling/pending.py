@@ -31,6 +31,8 @@ class PendingJobs:
 
     def __init__(self, store: JobStore) -> None:
         self._store = store
+        self.withheld: set[Key] = set()
+        """Queued jobs that are kept out of their lanes for a moment."""
         self._lanes: dict[_Lane, list[Key]] = {}
         self._lane_of: dict[Key, _Lane] = {}
         self._waits: dict[_Lane, Wait] = {}
@@ -38,10 +40,10 @@ class PendingJobs:
         self._backoff_ends: list[tuple[float, Key]] = []
 
     def add(self, job: Status, now: float) -> bool:
-        """Puts a queued job in its lane. False if it has to back off first."""
-        has_backed_off = self._has_backed_off(job, now)
-        self._move(job.key, (job.user, job.priority, job.request, job.grace, job.groups) if has_backed_off else None)
-        return has_backed_off
+        """Puts a queued job in its lane. False if it has to back off first, or is withheld."""
+        is_free = self._has_backed_off(job, now) and job.key not in self.withheld
+        self._move(job.key, (job.user, job.priority, job.request, job.grace, job.groups) if is_free else None)
+        return is_free
 
     def remove(self, key: Key) -> None:
         self._backing_off.pop(key, None)

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -171,3 +172,13 @@ def test_slurm_script_has_none_of_its_submitters_slurm_variables(spool):
     (spool.scratch / "q.sh").write_text("#!/bin/bash\n#SBATCH -c 1\nenv")
     found = spool.stdout(spool.final(spool.submit("q.sh", env={"SLURM_NTASKS": "4"})))
     assert "SLURM_JOB_ID=1\n" in found and "SLURM_NTASKS=" not in found
+
+
+def test_sweep_does_not_end_while_its_retry_is_still_queueing_tasks(idle):
+    """This daemon pauses after each task, for longer than a task takes."""
+    slow = "from spooler.daemon import turns; turns._TURN, turns.PAUSE = 0, 0.1"
+    run = "import runpy; runpy.run_module('spooler.daemon', {}, '__main__')"
+    spool = idle.start([sys.executable, "-c", f"{slow}; {run}"])
+    spool.final(job := sweep(spool, "true", 'array = "0-2"'))
+    retry(spool, job)
+    assert (spool.final(job)["tasks"], spool.status(job)["attempt"]) == ({"completed": 3}, 2)
