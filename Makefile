@@ -58,7 +58,7 @@ bench: $(BENCH)/.ready
 
 $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/python -m pip install --quiet '.[dask]' hyperqueue numpy
+	$(BENCH)/bin/python -m pip install --quiet '.[dask]' hyperqueue numpy pytest
 	command -v tsp || (cd $(BENCH) && apt-get download task-spooler && dpkg -x task-spooler_*.deb tsp)
 	@touch $@
 

@@ -120,6 +120,15 @@ def size():
         print(f"| {case} | {what} | {number(value)} |")
 
 
+def delay():
+    if os.geteuid():
+        print("The delays between users are left out, since a shared spool needs root.")
+        return
+    print("| One user does | It takes, s | The other's slowest request, s |\n|---|---|---|")
+    for work, took, worst in measure("delays.py", "delays"):
+        print(f"| {work} | {number(took)} | {worst:.3f} |")
+
+
 if __name__ == "__main__":
     if not shutil.which("tsp"):
         sys.exit("task-spooler's tsp is not on PATH; make bench fetches it where there is apt")
@@ -127,9 +136,9 @@ if __name__ == "__main__":
     peers = ", ".join(f"{name} {version(name)}" for name in ("distributed", "hyperqueue", "numpy"))
     print(f"Python {platform.python_version()}, Linux {platform.release()}, {peers}, {tsp}\n")
     with tempfile.TemporaryDirectory(prefix="spooler-bench-") as os.environ["TMPDIR"]:
-        for table in sys.argv[1:] or ("speed", "cost", "size"):
+        for table in sys.argv[1:] or ("speed", "cost", "size", "delay"):
             before = psutil.cpu_times()
-            {"speed": speed, "cost": cost, "size": size}[table]()
+            {"speed": speed, "cost": cost, "size": size, "delay": delay}[table]()
             kinds = "steal", "user", "nice", "system", "irq", "softirq"
             stolen, *busy = (getattr(psutil.cpu_times(), kind) - getattr(before, kind) for kind in kinds)
             print(f"\nThe machine's host took {stolen / (stolen + sum(busy)):.0%} of the busy time.\n", flush=True)

@@ -62,8 +62,8 @@ def long_queue():
         empty = costs()
         ctl("stop")
         with contextlib.closing(sqlite3.connect(find_spool(None).ledger)) as ledger, ledger:
-            _copy(ledger, done.id, HISTORY)
-            _copy(ledger, waiting.id, QUEUED)
+            copy_job(ledger, done.id, HISTORY)
+            copy_job(ledger, waiting.id, QUEUED)
         os.sync()
         (restart,) = milliseconds(1, lambda: (ctl("start"), executor.submit(nothing, 1).result()))
         restart_cpu = sum(daemon().cpu_times()[:2])
@@ -75,19 +75,24 @@ def long_queue():
     return {"restart": restart / 1000, "restart_cpu": restart_cpu, "memory": memory} | ratios
 
 
-def _copy(ledger, model, count):
+def copy_job(ledger, model, count, name="job"):
+    """Returns an iterator over the copies' statuses."""
     (last,) = ledger.execute("SELECT max(id) FROM jobs").fetchone()
     query = "SELECT status, environment, plan FROM jobs JOIN plans ON job = id WHERE id = ?"
     text, *spec = ledger.execute(query, (model,)).fetchone()
     status, ids = Status.unpack(json.loads(text)), range(last + 1, last + 1 + count)
     sync_state = int(not status.state.is_final)  # as once its status.json has been synced
 
+    def copy(job_id):
+        return status._replace(id=job_id, name=f"{name}-{job_id}", drop=f"ticket-{job_id:016x}")
+
     def row(job_id):
-        job = status._replace(id=job_id, name=f"job-{job_id}", drop=f"ticket-{job_id:016x}")
+        job = copy(job_id)
         return job_id, sync_state, job.state, job.pack(), job.user, job.name.encode(), job.drop.encode()
 
     ledger.executemany("INSERT INTO jobs VALUES (?, ?, ?, 1, ?, NULL, ?, ?, ?)", map(row, ids))
     ledger.executemany("INSERT INTO plans VALUES (?, ?, ?)", ((job_id, *spec) for job_id in ids))
+    return map(copy, ids)
 
 
 def million_tasks():
