@@ -15,6 +15,7 @@ from spooler.client.boxes import inbox_for_drop
 from spooler.client.drops.dedup import SharedFile
 from spooler.model import durable, mpi, threads
 from spooler.model.errors import SpoolError, explain
+from spooler.model.interpreter import as_submitted, can_run
 from spooler.model.layout import JobFolder, Layout
 from spooler.model.option_parsers import is_scheduler_file
 from spooler.model.options import Options, parse_options
@@ -106,10 +107,7 @@ def with_absolute_paths(options: Options) -> Options:
     except FileNotFoundError:
         raise SpoolError("the current directory has been deleted") from None
     cwd = os.path.normpath(os.path.join(here, os.path.expanduser(options.cwd or ".")))
-    python = options.python and os.path.expanduser(options.python)
-    if python and ("/" in python or os.path.exists(python)):
-        python = os.path.abspath(python)
-    return options._replace(cwd=cwd, python=python)
+    return options._replace(cwd=cwd, python=options.python and as_submitted(options.python))
 
 
 def _name_of(command: tuple[str, ...] | str) -> str:
@@ -240,7 +238,7 @@ def _prepare_for_backend(options: Options, python: str | None) -> tuple[Options,
 
 def _python_on_path() -> str:
     on_path = (os.path.join(folder, name) for name in ("python", "python3") for folder in os.get_exec_path())
-    return next((path for path in on_path if os.access(path, os.X_OK) and os.path.isfile(path)), sys.executable)
+    return next((path for path in on_path if can_run(path)), sys.executable)
 
 
 def _read_list(name: str) -> bytes:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from spooler.model.interpreter import as_submitted, can_run, find_python
 from spooler.model.invocation import invocation_of
 from spooler.model.options import Options
 from spooler.model.sweep import BUILT_IN, EACH
@@ -19,7 +20,8 @@ class Surroundings:
         """False if an earlier job may make the files, or they are on another machine."""
         cwd = os.path.abspath(os.path.expanduser(options.cwd or "."))
         self.cwd = cwd if not self.varies(cwd) and _can_enter(cwd) else None
-        self._python = self._find_python(options.python) if options.python else None
+        self._path = os.get_exec_path(options.env if "PATH" in options.env else None)
+        self._python = find_python(as_submitted(options.python), cwd, self._path) if options.python else None
 
     def varies(self, text: str) -> bool:
         """Tells whether the text has a placeholder."""
@@ -39,7 +41,7 @@ class Surroundings:
         """Returns the paths at which the job will look for a program, or None if they are not all known."""
         if "/" in program:
             return [path] if (path := self.locate(program)) else None
-        folders = os.get_exec_path(self.options.env if "PATH" in self.options.env else None)
+        folders = list(self._path)
         if self.options.python:
             if not self._python:
                 return None
@@ -48,7 +50,7 @@ class Surroundings:
         return [path for path in paths if path] if all(paths) else None
 
     def find_program(self, program: str) -> str | None:
-        return next(filter(_can_run, self.candidates(program) or ()), None)
+        return next(filter(can_run, self.candidates(program) or ()), None)
 
     def python_name(self) -> str:
         """Returns the word that starts the job's Python in a command."""
@@ -59,7 +61,7 @@ class Surroundings:
     def program_problem(self, program: str) -> str | None:
         """Says why the job could not start a program, if that is certain."""
         paths = self.candidates(program)
-        if not self.has_its_files or paths is None or any(map(_can_run, paths)):
+        if not self.has_its_files or paths is None or any(map(can_run, paths)):
             return None
         if file := next(filter(os.path.isfile, paths), None):
             import shlex
@@ -98,7 +100,7 @@ class Surroundings:
             )
         if python and not self._python:
             yield f"--python: there is no interpreter, venv or conda prefix at {python}; {_UNLESS}"
-        elif self._python and not _can_run(self._python):
+        elif self._python and not can_run(self._python):
             yield f"--python: {self._python} is not executable, so the job will fail"
         if output and (problem := self._output_problem(os.path.expanduser(output))):
             yield f"the job will not be able to write its output to {output}: {problem}"
@@ -119,15 +121,6 @@ class Surroundings:
         may_be_there = self.varies(os.path.dirname(output))  # each task may have a folder of its own already
         return None if may_be_there or os.access(path, os.W_OK | os.X_OK) else f"you may not write in {path}"
 
-    def _find_python(self, given: str) -> str | None:
-        given = os.path.expanduser(given)
-        path = os.path.abspath(given if "/" in given or os.path.exists(given) else os.path.join(self.cwd or "", given))
-        paths = [f"{path}/bin/python", f"{path}/bin/python3", path]
-        if "/" not in given:
-            folders = os.get_exec_path(self.options.env if "PATH" in self.options.env else None)
-            paths += [os.path.abspath(os.path.join(folder, given)) for folder in folders]
-        return next(filter(os.path.isfile, paths), None)
-
     def _fixed_folder(self, path: str) -> str:
         """Returns the path itself, or if it has a placeholder, the last folder before that."""
         return os.path.dirname(self._fixed_start(path)) if self.varies(path) else path
@@ -144,7 +137,3 @@ class Surroundings:
 
 def _can_enter(path: str) -> bool:
     return os.path.isdir(path) and os.access(path, os.X_OK)
-
-
-def _can_run(path: str) -> bool:
-    return os.access(path, os.X_OK) and os.path.isfile(path)

@@ -5,7 +5,6 @@ It follows paths that the user chose, so it is called with the owner's rights.
 
 import os
 import resource
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from spooler.host.account import Account
 from spooler.host.login import Login
 from spooler.model import directory, durable, mpi, threads
 from spooler.model.errors import Refused
+from spooler.model.interpreter import find_python
 from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
@@ -187,12 +187,7 @@ def _argv(
 
 
 def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:
-    """The interpreter that the ``python`` option means. Links are not followed, since a venv's python is one."""
+    if python := find_python(given, cwd, os.get_exec_path(env)):
+        return python
     path = os.path.abspath(os.path.join(cwd, given))
-    candidates = [os.path.join(path, "bin", "python"), os.path.join(path, "bin", "python3"), path]
-    if "/" not in given:
-        candidates.append(shutil.which(given, path=os.pathsep.join(os.get_exec_path(env))) or path)
-    for candidate in candidates:
-        if os.path.isfile(candidate):
-            return candidate
     raise Refused(ReasonCode.MISSING_INTERPRETER, f"python: no interpreter, venv or conda prefix at {path}")
