@@ -91,10 +91,10 @@ class SharedSpool(Spool):
     def configure(self, top="", **rest):
         return super().configure(top=f'shared = true\nadmin_group = "wardens"\n{top}', **rest)
 
-    def start(self):
+    def start(self, **popen):
         accounts = f"mount --bind {self.scratch}/passwd /etc/passwd; mount --bind {self.scratch}/group /etc/group"
         script = f'set -e; {accounts}\n{self.mounts}\nexec {self.python} -I -m spooler.daemon "$0"'
-        return super().start(["unshare", "--mount", "sh", "-c", script])
+        return super().start(["unshare", "--mount", "sh", "-c", script], **popen)
 
     def user(self, name):
         return Member(self, name)

@@ -93,6 +93,8 @@ class Launch(NamedTuple):
     """True if ``cwd`` is named after the job's id, so that nobody could make it beforehand."""
     given_names: list[str] | None = None
     """The variables of the ``env`` option, which stay even if they point at nothing. With None, all of them stay."""
+    oom_score: int = 500
+    """The job's ``oom_score_adj``. When the machine runs out of memory, the kernel kills those with more first."""
 
 
 class Relay(NamedTuple):
@@ -152,6 +154,8 @@ class Verdict(NamedTuple):
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
+MACHINE_MEMORY = "machine_memory"
+"""The kernel killed the job because the machine, or a cgroup above the job's, ran out. ``MEMORY`` is its own limit."""
 
 
 class Stop(NamedTuple):

@@ -18,6 +18,7 @@ from spooler.model.units import format_duration, format_size
 
 _DETECT_EVERY = 2.0
 _LEAST_GPU_WEIGHT = 4
+_WHOLE_MACHINE = 1000  # in the units of oom_score_adj, which is also its highest value
 
 
 class Resources:
@@ -74,6 +75,18 @@ class Resources:
         if request.time and limits.max_time and request.time > limits.max_time:
             return f"asks for {format_duration(request.time)}, and a job may have {format_duration(limits.max_time)}"
         return over_cap(request, limits)
+
+    def oom_score(self, booked: int | None) -> int:
+        """The ``oom_score_adj`` of a job, which decides who is killed when the machine runs out of memory.
+
+        The kernel adds to it each process's thousandths of the memory, and kills the process with the highest sum. For
+        a job within its booking, that sum stays below the score of a job that booked nothing, however small the
+        processes of that one are. Every job has more than a launcher, the daemon or a login.
+        """
+        if not booked:
+            return _WHOLE_MACHINE
+        total = min(self._detected.mem, self.settings.capacity_mem or self._detected.mem)
+        return max(1, min(_WHOLE_MACHINE // 2, _WHOLE_MACHINE - math.ceil(_WHOLE_MACHINE * booked / total)))
 
     def lack_of_disk(self) -> Wait | None:
         least = self.settings.limits_min_free_disk

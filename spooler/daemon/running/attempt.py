@@ -248,7 +248,7 @@ class Attempt:
         if status.attempt > 1:
             user.outbox.put_away_last_attempt(status)
         self.cgroup = context.job_cgroups.create_for(status, user.account, self.record, cards)
-        return key, launch._replace(cgroup=self.cgroup)
+        return key, launch._replace(cgroup=self.cgroup, oom_score=context.resources.oom_score(status.booking.mem))
 
     def _dependency_folders(self) -> dict[str, str]:
         """The folders of the jobs whose results a function may be given, by id and by ticket."""

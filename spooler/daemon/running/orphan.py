@@ -14,6 +14,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Process, Record, Stop
 from spooler.executor.system import cgroup, log_rotation, output_peers, output_span, procfs
+from spooler.executor.system.oom import OomWatch
 from spooler.host.processes import OrphanFinder
 from spooler.model.errors import SpoolError
 from spooler.model.status import Status, Usage
@@ -50,23 +51,23 @@ class Orphan:
         with contextlib.ExitStack() as cleanup:
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(self._mark_output_unwatched, cleanup)
-            await self._until_gone(first, group)
+            oom = cleanup.enter_context(contextlib.closing(OomWatch(group))) if group else None
+            await self._until_gone(first, group, oom)
         return self._with_verdict(self._record.read())
 
-    async def _until_gone(self, first: Process, group: Cgroup | None) -> None:
+    async def _until_gone(self, first: Process, group: Cgroup | None, oom: OomWatch | None) -> None:
         finder = OrphanFinder(first, self._account.uid, self._folder.path)
         memory = cgroup.PeakMemory(group) if group else None
         search_at, termed_at = 0.0, math.inf
         while True:
             await asyncio.to_thread(self._rotate_logs)
-            stop = self._due_stop(first)
+            oom_cause = oom.cause() if oom else ""
+            stop = self._due_stop(first, oom_cause)
             must_end = stop or not procfs.is_alive(first)
             if must_end or time.monotonic() >= search_at:
                 self.pids = cgroup.members(group) if group else await asyncio.to_thread(finder.find)
                 if group and memory:
-                    self.usage = Usage(
-                        round(cgroup.cpu_seconds(group), 3), memory.final(cgroup.was_out_of_memory(group))
-                    )
+                    self.usage = Usage(round(cgroup.cpu_seconds(group), 3), memory.final(oom_cause == protocol.MEMORY))
                 if not self.pids:
                     return
                 search_at = time.monotonic() + _SEARCH_EVERY
@@ -98,14 +99,14 @@ class Orphan:
                 if log_rotation.size(log) > self._max_output:
                     log_rotation.rotate(log, self._max_output)
 
-    def _due_stop(self, first: Process) -> Stop | None:
+    def _due_stop(self, first: Process, oom_cause: str) -> Stop | None:
         record = self._record.read()
         if record.stop:
             return record.stop
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - first.start / os.sysconf("SC_CLK_TCK")
         deadline = self._deadline_in(record)._replace(since=time.monotonic() - age)  # from when the launcher counted
-        if record.cgroup and cgroup.was_out_of_memory(record.cgroup):
-            stop = Stop(0, protocol.MEMORY)
+        if oom_cause:
+            stop = Stop(0, oom_cause)
         elif time.monotonic() > deadline.term_at and procfs.is_alive(first):
             stop = Stop(deadline.grace, protocol.TIME)
         else:

@@ -14,7 +14,6 @@ from spooler.model.states import ReasonCode
 from spooler.model.status import Status, Usage, seconds_of, timestamp
 from spooler.model.units import format_duration, format_size, plural
 
-_AT_ITS_LIMIT = 0.75  # the kernel charges in batches, and may refuse a large page before the limit is reached
 _UNKNOWN_OUTCOME = (ReasonCode.WORKER_DIED, ReasonCode.RELAY_DIED)
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
 
@@ -80,7 +79,7 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
     peak_and_request = (
         f"peak {format_size(max(peak, found))}, requested {format_size(request.mem) if request.mem else 'none'}"
     )
-    if request.mem and max(peak, found) > request.mem * _AT_ITS_LIMIT:
+    if request.mem and why == protocol.MEMORY:  # a launcher of 0.1.0 says this of a job with no limit too
         return Change(Event.RUN_OUT_OF_MEMORY, ReasonCode.MEM, f"ran out of memory: {peak_and_request}")
     return Change(
         Event.RUN_OUT_OF_MEMORY,

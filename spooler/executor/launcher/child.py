@@ -19,8 +19,6 @@ from .handover import Handover
 prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_PDEATHSIG = 1
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
-OOM_SCORE = 500
-"""If the machine itself runs out of memory, the kernel should kill a job before a launcher, the daemon or a login."""
 
 
 def become_job(launch: Launch, record: int, handover: Handover) -> None:
@@ -35,7 +33,7 @@ def become_job(launch: Launch, record: int, handover: Handover) -> None:
         assert first
         disk.when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
         confine(launch.cgroup, launch.cores)
-        kernel_files.try_write("/proc/self", "oom_score_adj", OOM_SCORE)
+        kernel_files.try_write("/proc/self", "oom_score_adj", launch.oom_score)
         if launch.is_tied:
             die_with_launcher(True)
         _set_signal_mask(signal.SIG_SETMASK, ())

@@ -11,6 +11,7 @@ import time
 from .. import protocol
 from ..protocol import Launch
 from ..system import cgroup, log_rotation, procfs
+from ..system.oom import OomWatch
 
 SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
 
@@ -54,7 +55,7 @@ class Monitor:
         self._poll_at = time.monotonic() + self._poll_every
         self._log_sizes = 0
         self._rotated: set[str] = set()
-        self._has_sent_term = self._was_out_of_memory = False
+        self._has_sent_term = self._met_memory_limit = False
         self._may_fetch = bool(launch.relay)
         self._order: protocol.Stop | None = None
         self._stopped = ""
@@ -62,6 +63,7 @@ class Monitor:
         self._cpu_seconds = 0.0
         self._largest_process = self._leftovers = 0
         self._memory = cgroup.PeakMemory(group) if group else None
+        self._oom = OomWatch(group) if group else None
 
     def wait(self) -> protocol.Ending:
         """Returns the attempt's ending once no process of the job is left."""
@@ -76,6 +78,8 @@ class Monitor:
             self._interrupted_at = time.monotonic()
         ended = time.time()
         self._poll(is_over=True)
+        if self._oom:
+            self._oom.close()
         assert self._wait_status is not None
         code, group = os.waitstatus_to_exitcode(self._wait_status), self._group
         return protocol.Ending(
@@ -83,7 +87,7 @@ class Monitor:
             exit_code=code if code >= 0 else None,
             signal=-code if code < 0 else None,
             cpu_seconds=round(max(self._cpu_seconds, cgroup.cpu_seconds(group) if group else 0), 3),
-            peak_mem=(self._memory.final(self._was_out_of_memory, self._largest_process) if self._memory else 0)
+            peak_mem=(self._memory.final(self._met_memory_limit, self._largest_process) if self._memory else 0)
             or self._largest_process,
             stopped=self._stopped,
             interrupted=time.monotonic() - self._interrupted_at < _SHUTDOWN_WINDOW,
@@ -161,14 +165,14 @@ class Monitor:
         """Samples memory, stops a job that has run out of it, rotates the logs, and schedules the next poll."""
         if self._launch.is_tied and not is_daemon_connected():
             self._stop(protocol.CANCELLED, 0)
-        if self._group and self._memory:
+        if self._oom and self._memory:
             if not is_over:  # the last sample is taken with the peak
                 self._memory.sample()
             # The kernel kills one process, and the rest may hang without it or even exit 0.
-            if cgroup.was_out_of_memory(self._group):
-                self._was_out_of_memory = True
-                self._stopped = self._stopped or protocol.MEMORY
-                self._stop(protocol.MEMORY, 0)
+            if cause := self._oom.cause(is_over):
+                self._met_memory_limit = cause == protocol.MEMORY
+                self._stopped = self._stopped or cause
+                self._stop(cause, 0)
         limit = self._launch.max_output
         sizes = {log: log_rotation.size(log) for log in (self._launch.stdout, self._launch.stderr)}
         for log, size in sizes.items():

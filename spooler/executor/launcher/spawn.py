@@ -50,7 +50,7 @@ class Spawner:
                 logs.append(os.open(path, child.APPEND | os.O_EXCL, 0o666))
             os.chdir(launch.cwd)
             program = _find_program(launch.argv[0], launch.env.get("PATH", os.defpath))
-            kernel_files.write("/proc/self", "oom_score_adj", child.OOM_SCORE)
+            kernel_files.write("/proc/self", "oom_score_adj", launch.oom_score)
             # Record the launcher as the job's first process for now. If it dies before it knows the real pid, the
             # daemon sees a job that has started and whose first process is gone.
             if os.write(record, self._provisional_start) < len(self._provisional_start):

@@ -18,7 +18,8 @@ def folders(group: Cgroup) -> list[str]:
     return list(dict.fromkeys(filter(None, group[1:])))
 
 
-def _counter(text: str, key: str) -> int:
+def counter(text: str, key: str) -> int:
+    """Returns one number from a file that has a key and a number on each line, or 0 if it is not there."""
     return int(f"\n{text}".partition(f"\n{key} ")[2].partition("\n")[0] or 0)
 
 
@@ -63,18 +64,19 @@ def remove(group: Cgroup) -> bool:
     return is_gone
 
 
-def was_out_of_memory(group: Cgroup) -> bool:
-    return _counter(read(group.memory, "memory.oom_control" if group.version == 1 else "memory.events"), "oom_kill") > 0
+def memory_limit(group: Cgroup) -> int | None:
+    limit = read(group.memory, "memory.limit_in_bytes" if group.version == 1 else "memory.max")
+    return int(limit) if limit.isdecimal() and int(limit) < 2**62 else None
 
 
 def refused_forks(group: Cgroup) -> bool:
-    return _counter(read(group.pids, "pids.events"), "max") > 0
+    return counter(read(group.pids, "pids.events"), "max") > 0
 
 
 def cpu_seconds(group: Cgroup) -> float:
     if group.version == 1:
         return int(read(group.cpu, "cpuacct.usage") or 0) / 1e9
-    return _counter(read(group.cpu, "cpu.stat"), "usage_usec") / 1e6
+    return counter(read(group.cpu, "cpu.stat"), "usage_usec") / 1e6
 
 
 class PeakMemory:
@@ -90,21 +92,21 @@ class PeakMemory:
     def sample(self) -> None:
         keys = _V1_MEMORY if self._group.version == 1 else ("anon", "file", "shmem", "file_mapped")
         text = read(self._group.memory, "memory.stat")
-        private, cached, shared, mapped = [_counter(text, key) for key in keys]
+        private, cached, shared, mapped = [counter(text, key) for key in keys]
         self._most_used = max(self._most_used, private + shared)
         self._most_cached = max(self._most_cached, cached - shared)
         self._most_mapped = max(self._most_mapped, mapped)
 
-    def final(self, was_killed: bool, largest_process: int = 0) -> int:
+    def final(self, met_limit: bool, largest_process: int = 0) -> int:
         """Returns the estimate, in bytes, once the job has ended.
 
         A burst between two samples shows in the kernel's peak or, if the cache grew later, in the size of the largest
-        process.
+        process. A job that was killed at its own limit had that much, which matters where the kernel keeps no peak.
         """
         self.sample()
         group = self._group
         peak = int(read(group.memory, "memory.max_usage_in_bytes" if group.version == 1 else "memory.peak") or 0)
-        if was_killed:
-            return max(self._most_used, peak)
+        if met_limit:
+            return max(self._most_used, peak or memory_limit(group) or 0)
         process = min(largest_process, peak or largest_process) - self._most_mapped
         return max(self._most_used, peak - self._most_cached, process)

@@ -173,7 +173,7 @@ def test_spawned_command_starts_as_a_forked_one_does(limited):
     spawned, forked = (spool.run("a.sh", f"#SPOOL --cwd /usr {more}\n{facts}") for more in ("", "--output ~/out"))
     core = f"\t{spawned['allocation']['cpus'][0]}\n", f"\t{forked['allocation']['cpus'][0]}\n"
     assert spool.stdout(spawned).replace(*core) == spool.stdout(forked)
-    assert {"/usr", "500", "leader"} <= set(spool.stdout(spawned).split())
+    assert {"/usr", "1000", "leader"} <= set(spool.stdout(spawned).split())
     assert (spool.stdout(spawned).split()[-1] != "0") == spool.uses_cgroups
     launcher = int(spool.stdout(spool.run("b.sh", "echo $PPID")))
     assert os.readlink(f"/proc/{launcher}/cwd") == "/"
