@@ -154,8 +154,8 @@ class Verdict(NamedTuple):
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
-MACHINE_MEMORY = "machine_memory"
-"""The kernel killed the job because the machine, or a cgroup above the job's, ran out. ``MEMORY`` is its own limit."""
+SPOOL_MEMORY, MACHINE_MEMORY = "spool_memory", "machine_memory"
+"""The kernel killed the job because a cgroup above the job's ran out, or the machine. ``MEMORY`` is its own limit."""
 
 
 class Stop(NamedTuple):

@@ -69,6 +69,18 @@ def test_job_that_booked_nothing_goes_first_and_each_is_told_the_true_cause(gues
     assert cases and not [case.get("name") for case in cases if case.find("skipped") is not None], done.stdout
 
 
+def test_job_that_booked_nothing_goes_first_when_the_machine_itself_runs_out(guest, personal):
+    """The guest has 2G, so the job that booked is the larger one."""
+    guest.run("loginctl enable-linger", "alice")
+    alice = personal("alice")
+    take = 'import time; x = b"x" * (1100 << 20); open("started", "w"); time.sleep(600)'
+    booked = alice.submit(f"--mem 1200M -- python3 -c '{take}'")
+    guest.until("test -e ~alice/started")
+    status = alice.final(alice.submit("-- tail /dev/zero"))
+    assert status["reason"].startswith("killed when the machine ran out of memory"), status
+    assert json.loads(alice.ctl(f"status --json {booked}"))[0]["state"] == "running"
+
+
 def test_lingering_user_gets_a_memory_limit_from_the_kernel(guest, personal):
     guest.run("loginctl enable-linger", "alice")
     alice = personal("alice")

@@ -2,9 +2,10 @@
 
 On a shared spool this runs as root. Each user has a branch, with a group for their launchers and one for each attempt.
 They may write to the join files of their attempts' groups and no others, so they can move a process into a job of
-theirs but never out.
+theirs but never out. Under v1 they may also listen for their own groups running out of memory.
 """
 
+import contextlib
 import errno
 import hashlib
 import logging
@@ -17,7 +18,7 @@ from spooler.daemon.scheduling.scheduler import LEAST_COST
 from spooler.daemon.spool_kinds import kind_of
 from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.executor.protocol import Cgroup
-from spooler.executor.system import cgroup, kernel_files
+from spooler.executor.system import cgroup, kernel_files, oom
 from spooler.host import cgroups, devices, systemd
 from spooler.host.account import Account
 from spooler.host.cgroups import Cgroups, NoCgroups
@@ -127,6 +128,9 @@ class JobCgroups:
                 devices.deny(group, devices.cards_other_than([card.minor or 0 for card in cards]))
             for join_file in cgroup.join_files(group) if account.rights else ():
                 os.chown(join_file, account.uid, -1)
+            for folder in (group.memory, branch.parent.memory) if account.rights and group.version == 1 else ():
+                with contextlib.suppress(FileNotFoundError):  # the launcher then does without
+                    os.chown(f"{folder}/{oom.V1_CONTROL}", account.uid, -1)
             return group
         except OSError as error:
             if self._isolates_users:  # there, others rely on this job's limits

@@ -81,10 +81,11 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
     )
     if request.mem and why == protocol.MEMORY:  # a launcher of 0.1.0 says this of a job with no limit too
         return Change(Event.RUN_OUT_OF_MEMORY, ReasonCode.MEM, f"ran out of memory: {peak_and_request}")
+    what = "the spool as a whole" if why == protocol.SPOOL_MEMORY else "the machine"
     return Change(
         Event.RUN_OUT_OF_MEMORY,
         ReasonCode.MACHINE_MEM,
-        f"killed when the machine ran out of memory: {peak_and_request}",
+        f"killed when {what} ran out of memory: {peak_and_request}",
     )
 
 

@@ -1,4 +1,4 @@
-"""Who is killed when the machine runs out of memory, and what they are told. A cgroup stands in for the machine."""
+"""Who is killed when a cgroup that holds the whole spool runs out of memory, and what they are told."""
 
 import os
 import signal
@@ -65,12 +65,12 @@ def test_job_that_booked_nothing_goes_first_however_small_its_processes_are(user
     alice.pids(alice.drop("booked.sh", f"#SPOOL --mem 290M\n{take(260)}"))
     status = bob.run("unbooked.sh", f"{take(200 // processes)} &\n" * processes + "wait")
     assert (status["state"], status["reason_code"]) == ("out_of_memory", "machine_mem")
-    assert status["reason"].startswith("killed when the machine ran out of memory")
+    assert status["reason"].startswith("killed when the spool as a whole ran out of memory")
     assert alice.status("booked.sh")["state"] == "running"
 
 
 @pytest.mark.parametrize("launcher", ["alive", "dead"])
-def test_job_near_its_limit_is_not_blamed_when_the_machine_runs_out(users, launcher):
+def test_job_near_its_limit_is_not_blamed_when_the_spool_runs_out(users, launcher):
     """Its page cache has touched the limit too. The other job has lowered its own score, and so survives."""
     alice, bob = users
     gate = Gate(alice.root.parent / "gate")
@@ -83,10 +83,11 @@ def test_job_near_its_limit_is_not_blamed_when_the_machine_runs_out(users, launc
     gate.open()
     status = alice.final("near.sh")
     assert (status["state"], status["reason_code"]) == ("out_of_memory", "machine_mem")
+    assert "the spool as a whole" in status["reason"]
 
 
 @pytest.mark.parametrize("before", ["", "sleep 0.3"], ids=["at once", "after the launcher's first look"])
-def test_job_over_its_own_limit_is_told_so_after_the_machine_ran_out_under_another(users, before):
+def test_job_over_its_own_limit_is_told_so_after_the_spool_ran_out_under_another(users, before):
     alice, bob = users
     gate = Gate(alice.root.parent / "gate")
     alice.pids(alice.drop("early.sh", f"#SPOOL --mem 20M\necho 1; {gate.wait}; tail /dev/zero"))
@@ -96,11 +97,19 @@ def test_job_over_its_own_limit_is_told_so_after_the_machine_ran_out_under_anoth
     assert [alice.final(job)["reason_code"] for job in ("early.sh", "late.sh")] == ["mem", "mem"]
 
 
-@pytest.mark.parametrize(("ran_out", "cause"), [(1, protocol.MEMORY), (0, protocol.MACHINE_MEMORY)])
-def test_cause_needs_no_peak_under_v2(tmp_path, ran_out, cause):
-    """The files are those of Linux 5.15, which has no memory.peak."""
-    files = {"memory.events": f"low 0\nhigh 0\nmax 35\noom {ran_out}\noom_kill 1\n", "memory.max": "8192\n"}
-    folder = str(write(tmp_path / "group", files | {"memory.stat": "anon 4096\nfile 0\n"}))
-    group = Cgroup(2, folder, folder, folder, None)
-    assert OomWatch(group).cause() == cause
-    assert cgroup.PeakMemory(group).final(met_limit=bool(ran_out)) == (8192 if ran_out else 4096)
+@pytest.mark.parametrize(
+    ("own", "above", "cause"), [(1, 3, protocol.MEMORY), (0, 4, protocol.SPOOL_MEMORY), (0, 3, protocol.MACHINE_MEMORY)]
+)
+def test_cause_needs_no_peak_under_v2(tmp_path, own, above, cause):
+    """The files are those of Linux 5.15, which has no memory.peak. The spool has run out three times before."""
+    events = "low 0\nhigh 0\nmax 35\noom {}\noom_kill {}\n".format
+    job = {"memory.events": events(0, 0), "memory.max": "8192\n", "memory.stat": "anon 4096\nfile 0\n"}
+    spool = write(tmp_path / "spool", {"cgroup.procs": "", "memory.events.local": events(3, 0), "job": job})
+    group = Cgroup(2, *[str(spool / "job")] * 3, None)
+    watch = OomWatch(group)
+    assert not watch.cause()
+    write(spool / "memory.events.local", events(above, 0))
+    assert not watch.cause()
+    write(spool / "job/memory.events", events(own, 1))
+    assert watch.cause() == cause
+    assert cgroup.PeakMemory(group).final(met_limit=bool(own)) == (8192 if own else 4096)
