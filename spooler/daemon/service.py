@@ -183,7 +183,7 @@ class Service:
             context.store.status_files.keep_syncing(),
             self._poller.keep_checking_cards(),
             self._poller.keep_measuring_jobs(),
-            self._poller.keep_reporting_disk_waits(),
+            self._poller.keep_finding_stalls(),
             self._keep_checking_state(),
             self._keep_housekeeping(),
             self._retention.run(),

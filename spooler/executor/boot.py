@@ -1,8 +1,8 @@
 """The script that the daemon runs to start a launcher: ``python boot.py [CLOUDPICKLE_FOLDER [MODULE...]]``.
 
 It runs with the rights of the job's owner. It loads this folder under a private name, so that none of the daemon's
-packages is put on a job's ``sys.path``. With ``--show`` first, it runs ``call/result_json.py`` for a client, and with
-``--probe`` it reports on a Dask cluster.
+packages is put on a job's ``sys.path``. With ``--show`` first, it runs ``call/result_json.py`` for a client, with
+``--probe`` it reports on a Dask cluster, and with ``--keep-result`` it runs ``call/result_keeper.py``.
 
 A daemon from before an upgrade still runs this file, so its path and these forms of its arguments must not change.
 """
@@ -32,6 +32,8 @@ if __name__ == "__main__":
         load("call.result_json").main(*sys.argv[2:])  # type: ignore[no-untyped-call]
     elif sys.argv[1:2] == ["--probe"]:
         load("dask_relay.cluster").probe(sys.argv[2])  # type: ignore[no-untyped-call]
+    elif sys.argv[1:2] == ["--keep-result"]:
+        load("call.result_keeper").main(*sys.argv[2:])  # type: ignore[no-untyped-call]
     else:
         load("launcher.main").main(sys.argv[1:])  # type: ignore[no-untyped-call]
 elif __name__ == "__mp_main__":

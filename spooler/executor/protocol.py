@@ -27,6 +27,8 @@ FETCH_TIMEOUT = 120.0
 """How many seconds a relay has after ``KILL_REMOTE_SIGNAL`` to fetch the job's last files."""
 DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
+LAUNCHER_NAME = "spool-launcher"
+"""A launcher's process name, which "killall python" misses. A job's process has it too until the job begins."""
 MAX_RECORD = 32 << 10
 WORKER_DIED, RELAY_DIED = "worker_died", "relay_died"
 """The codes of verdicts which mean that nobody knows how the attempt ended."""
@@ -154,6 +156,8 @@ class Verdict(NamedTuple):
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
+NO_ROOM = "no_room"
+"""The job waited too long for room on the disk to start."""
 SPOOL_MEMORY, MACHINE_MEMORY = "spool_memory", "machine_memory"
 """The kernel killed the job because a cgroup above the job's ran out, or the machine. ``MEMORY`` is its own limit."""
 

@@ -112,11 +112,11 @@ class Cgroups:
             cgroup.remove(group)
             raise
 
-    def throttle(self, group: Cgroup, cpus: float) -> None:
+    def throttle(self, group: Cgroup, cpus: float | None) -> None:
+        """Holds the group to this much CPU time, or with None lets it have any."""
+        name, unlimited = ("cpu.cfs_quota_us", "-1") if group.version == 1 else ("cpu.max", "max")
         if group.quota:
-            kernel_files.write(
-                group.quota, "cpu.cfs_quota_us" if group.version == 1 else "cpu.max", int(cpus * _PERIOD)
-            )
+            kernel_files.write(group.quota, name, int(cpus * _PERIOD) if cpus else unlimited)
 
     def _set_cores(self, folder: str, cores: str) -> None:
         if self.parent.version == 1:  # a new v1 cpuset is empty, where v2's inherits

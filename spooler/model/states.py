@@ -83,6 +83,7 @@ class ReasonCode(StrEnum):
     RUNNING = auto()
     STOPPING = auto()
     LAUNCHER_DIED = auto()
+    UNKILLABLE = auto()
 
     # How an attempt ended, as the daemon saw it.
     EXIT_CODE = auto()

@@ -236,7 +236,7 @@ _PUBLIC_REASONS = frozenset(
         *(ReasonCode.QUEUE, ReasonCode.CPUS, ReasonCode.MEM, ReasonCode.GPUS, ReasonCode.JOB_LIMIT),
         *(ReasonCode.USER_CAP, ReasonCode.ACCOUNT, ReasonCode.AT_ONCE, ReasonCode.RESERVED, ReasonCode.TOO_LARGE),
         *(ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.HELD, ReasonCode.REBUILT),
-        *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED),
+        *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED, ReasonCode.UNKILLABLE),
     }
 )
 """The codes of a live job whose reason other users may read, since it quotes nothing of the job's own."""

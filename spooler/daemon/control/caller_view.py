@@ -68,7 +68,10 @@ class CallerView:
             raise no_such_job(job)
         if self._only_own and not self._caller.may_see(status.user):
             raise SpoolError(f"job {status.id} belongs to {status.user}")
-        return self._pending.explained(status)
+        return self._explained(status)
+
+    def _explained(self, recorded: Status) -> Status:
+        return self._store.with_unrecorded_ending(self._pending.explained(recorded))
 
     def _waiting_drop(self, name: str) -> Status | None:
         return self.pickup.waiting(name) if self._caller.user else None
@@ -127,7 +130,7 @@ class CallerView:
         found = (
             self._ledger.tasks_in(job_id, states, start, most) if states else self._ledger.tasks(job_id, start, most)
         )
-        return list(map(self._pending.explained, found))
+        return list(map(self._explained, found))
 
     def history(self, job: str) -> list[HistoryEntry]:
         return self._ledger.history(self.find(job).key)
@@ -139,7 +142,7 @@ class CallerView:
         """
         page = self._ledger.page(after, PAGE, live=True, finished=everything)
         found = page if len(page) == PAGE else page + self._drops_and_recent(not everything)
-        jobs = [self._pending.explained(job) async for job in in_turns(found) if self.matches(where, job)]
+        jobs = [self._explained(job) async for job in in_turns(found) if self.matches(where, job)]
         return api.Page(jobs=jobs, after=page[-1].id if len(page) == PAGE else None)
 
     def overview(self) -> api.Summary:
@@ -149,11 +152,14 @@ class CallerView:
         for key, job in self._store.live.items():
             if key.task < 0:
                 (ids if job.state is State.RUNNING else waiting[job.user]).append(key.id)
+        for job in self._store.unrecorded_endings():
+            if job.task is None:
+                (ids if job.started else waiting[job.user]).append(job.id)
         total = len(ids) + sum(map(len, waiting.values()))
         for queue in map(sorted, waiting.values()):
             ids += {*queue[:_FIRST_SHOWN], *queue[-_LAST_SHOWN:]}
         found = filter(None, (self._ledger.get(Key(job_id)) for job_id in ids))
-        live = [self._pending.explained(job) for job in found if not job.state.is_final]
+        live = [self._explained(job) for job in found if not job.state.is_final]
         return api.Summary(jobs=live + self._drops_and_recent(True), more=total - len(ids))
 
     def _drops_and_recent(self, with_recent: bool) -> list[Status]:

@@ -8,7 +8,7 @@ from spooler.model import api
 
 def of_machine(context: Context, dispatcher: Dispatcher) -> api.MachineLoad:
     capacity = context.resources.capacity()
-    running = [attempt.status for attempt in dispatcher.attempts.values()]
+    running = {key: attempt.running for key, attempt in dispatcher.attempts.items()}
     cards = [
         api.CardLoad(
             index=card.index,
@@ -16,14 +16,14 @@ def of_machine(context: Context, dispatcher: Dispatcher) -> api.MachineLoad:
             mem=card.mem,
             used=card.used,
             busy=card.busy,
-            jobs=[str(job.key) for job in running if card.index in job.allocation.gpus],
+            jobs=[str(key) for key, job in running.items() if card.index in job.allocation.gpus],
             note=why_unavailable(card),
         )
         for card in capacity.cards
     ]
     return api.MachineLoad(
-        cpus=(sum(job.booking.cpus for job in running), capacity.cpus),
-        mem=(sum(job.booking.mem or 0 for job in running), capacity.mem),
+        cpus=(sum(job.request.cpus for job in running.values()), capacity.cpus),
+        mem=(sum(job.request.mem or 0 for job in running.values()), capacity.mem),
         cards=cards,
     )
 
@@ -31,7 +31,7 @@ def of_machine(context: Context, dispatcher: Dispatcher) -> api.MachineLoad:
 def of_users(context: Context, dispatcher: Dispatcher) -> list[api.UserLoad]:
     dispatcher.charge()
     use, waiting, rows = dispatcher.shares.use, context.store.waiting, []
-    running = [attempt.status for attempt in dispatcher.attempts.values()]
+    running = [attempt.running for attempt in dispatcher.attempts.values()]
     for name in sorted({*use, *(job.user for job in running), *+waiting}):
         jobs = [job for job in running if job.user == name]
         rows.append(
@@ -39,8 +39,8 @@ def of_users(context: Context, dispatcher: Dispatcher) -> list[api.UserLoad]:
                 user=name,
                 running=len(jobs),
                 waiting=waiting[name],
-                cpus=sum(job.booking.cpus for job in jobs),
-                mem=sum(job.booking.mem or 0 for job in jobs),
+                cpus=sum(job.request.cpus for job in jobs),
+                mem=sum(job.request.mem or 0 for job in jobs),
                 gpus=len({card for job in jobs for card in job.allocation.gpus}),
                 use=use.get(name, 0.0),
                 weight=context.resources.settings.limits_of(name).weight,

@@ -12,6 +12,7 @@ from typing import Any
 from spooler.daemon.scheduling.scheduler import why_unavailable
 from spooler.host import processes
 from spooler.host.gpus import Card, NoNvml, Nvml
+from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.target import Key
 
@@ -92,7 +93,9 @@ class GpuInventory:
         used: dict[Key, int] = {}
         for pid, size in card.processes:
             job = jobs.get(pid)
-            if job and card.index in job.allocation.gpus:
+            if job and job.reason_code == ReasonCode.DISK:  # it has lent its cards, but has not let go of this one
+                outsiders.append(f"job {job.key}, which waits for room on the disk")
+            elif job and card.index in job.allocation.gpus:
                 used[job.key] = used.get(job.key, 0) + size
             elif job:
                 outsiders.append(f"job {job.key}, which was not given it")

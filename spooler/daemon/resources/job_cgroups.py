@@ -139,6 +139,12 @@ class JobCgroups:
             record.append(cgroup=None)
             return None
 
+    def set_throttled(self, group: Cgroup, is_throttled: bool) -> None:
+        """Holds a job whose CPUs have gone to others to what a job that books none may use, or lifts that."""
+        if self._isolates_users and self.cgroups:
+            with contextlib.suppress(OSError):  # it has just ended
+                self.cgroups.throttle(group, LEAST_COST if is_throttled else None)
+
     def tidy(self, busy: Container[int]) -> None:
         """Removes the users' branches that hold no process, except those of the ``busy`` uids."""
         for folder in Path(self.cgroups.parent.pids).glob(f"{self._prefix}-user-*") if self.cgroups else ():

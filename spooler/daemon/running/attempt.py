@@ -17,18 +17,19 @@ from spooler.daemon.launch.prepare import LaunchContext, prepare
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude
+from spooler.daemon.running.stalls import Cause, Stall
 from spooler.daemon.scheduling.scheduler import Running, ends_by
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
-from spooler.executor.system import cgroup, disk, kernel_files, procfs
+from spooler.executor.system import cgroup, procfs
 from spooler.host.gpus import Card
 from spooler.host.machine import boot_id, move_to_cores
 from spooler.host.processes import owner_of
 from spooler.model.errors import Refused
 from spooler.model.events import Change, Event
 from spooler.model.states import ReasonCode
-from spooler.model.status import Status, Usage, timestamp
+from spooler.model.status import Allocation, Request, Status, Usage, timestamp
 from spooler.model.target import Key
 from spooler.model.units import format_duration
 
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 _LAUNCHERS_TO_TRY = 4
 _SHUTDOWN_TAKES = 5.0
 _MOST_NOTES = 50
+_DYING_TAKES = 1.0
 
 
 class Attempt:
@@ -55,7 +57,8 @@ class Attempt:
         self._store = context.store
         self._user = user
         self._tries = 0
-        self._first_process: protocol.Process | None = None
+        self._stall: Stall | None = None
+        self._stalled_at = 0.0
         self._is_new = False
         """True while nothing has been added to the record that this daemon made, so that it need not be read."""
         self._began = time.monotonic()
@@ -100,18 +103,50 @@ class Attempt:
             if not earlier or earlier.grace > grace:
                 self._order(Stop(grace, why, found))
 
-    def report_disk_wait(self) -> None:
-        """Says so in the reason while a function that has returned waits for room on the disk for its result."""
-        status = self.status
-        with contextlib.suppress(OSError):
-            self._first_process = self._first_process or self.record.read().started
-        waits = bool(
-            self._first_process and kernel_files.read(f"/proc/{self._first_process.pid}", "comm") == disk.WAITS_FOR_ROOM
-        )
-        if waits and status.reason_code == ReasonCode.RUNNING:
-            self._explain(ReasonCode.DISK, "waiting for room on the disk for its result")
-        elif not waits and status.reason_code == ReasonCode.DISK:
+    def handle_stall(self, record: Record, stall: Stall | None) -> None:
+        """Acts on the poller's latest look. It gives the reason, and frees what a job with no room keeps booked."""
+        if stall != self._stall:
+            self._stall, self._stalled_at = stall, time.monotonic()
+        cause, lasted, status = stall and stall.cause, time.monotonic() - self._stalled_at, self.status
+        self._lend(cause is Cause.NO_ROOM_TO_END)
+        if cause is Cause.NO_ROOM_TO_START and lasted > self._kill_timer.start_patience:
+            self.stop_over_limit(protocol.NO_ROOM, 0, grace=0)
+        code = status.reason_code
+        if stall and cause is Cause.UNKILLABLE:
+            reason = self._why_unkillable(record, stall.pid)
+            if lasted > _DYING_TAKES and reason != status.reason:
+                log.warning("job %s (%s): %s", status.key, status.name, reason)
+                self._explain(ReasonCode.STOPPING if code == ReasonCode.STOPPING else ReasonCode.UNKILLABLE, reason)
+        elif cause and code in (ReasonCode.RUNNING, ReasonCode.DISK):
+            purpose = "to start" if cause is Cause.NO_ROOM_TO_START else "for its result"
+            if (reason := f"waiting for room on the disk {purpose}") != status.reason:
+                self._explain(ReasonCode.DISK, reason)
+        elif code in (ReasonCode.DISK, ReasonCode.UNKILLABLE):
             self._explain(ReasonCode.RUNNING, "running")
+
+    def _why_unkillable(self, record: Record, pid: int) -> str:
+        if self.status.reason_code == ReasonCode.STOPPING:
+            although = "stopping, but "
+        elif time.monotonic() > self.deadline(record).term_at:
+            although = "past its time limit, but "
+        else:
+            although = "over a limit, but " if record.stop else ""
+        return f"{although}cannot be killed: process {pid} is frozen or waits in the kernel (state D)"
+
+    def _lend(self, lends: bool) -> None:
+        """Lends other users the CPUs, the cards and the unused memory of a job that only waits, or takes them back."""
+        status = self.status
+        may_have_lent = self.running.booked or status.reason_code == ReasonCode.DISK  # perhaps under the last daemon
+        if not (lends or may_have_lent):
+            return
+        request, allocation = status.booking, status.allocation
+        if self.cgroup and request.cpus:
+            self._context.job_cgroups.set_throttled(self.cgroup, lends)
+        if lends:
+            in_use = cgroup.memory_in_use(self.cgroup) if self.cgroup else self.peak_mem or request.mem or 0
+            request, allocation = Request(cpus=0, mem=request.mem and min(request.mem, in_use)), Allocation()
+        booked = (status.booking, status.allocation) if lends else None
+        self.running = self.running._replace(request=request, allocation=allocation, booked=booked)
 
     def _order(self, stop: Stop) -> None:
         """Tells the launcher to stop the job. The launcher times the grace, so KILL comes even with no daemon."""

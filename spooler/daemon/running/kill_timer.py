@@ -64,7 +64,7 @@ class NoKillTimer:
 class KillTimer(NoKillTimer):
     """The daemon's own timer for one attempt. It fires a little after the launcher should have acted."""
 
-    start_patience = 60.0  # others are waiting for what the job has booked, whatever its owner's quota
+    start_patience = 40.0  # others are waiting for what the job has booked, whatever its owner's quota
     kills_leftovers = True
 
     def __init__(self, record: AttemptRecord, uid: int, folder: JobFolder) -> None:

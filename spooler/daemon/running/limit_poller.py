@@ -1,25 +1,29 @@
 """Enforces limits by polling: GPU memory always, and memory and processes for jobs that have no cgroup.
 
-These limits lapse while the daemon is down.
+These limits lapse while the daemon is down. It also looks for attempts that are stalled.
 """
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import BUSY_POLL, IDLE_POLL
+from spooler.daemon.running import stalls
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.dispatcher import Dispatcher
+from spooler.daemon.running.stalls import Stall
 from spooler.executor import protocol
+from spooler.executor.protocol import Record
 from spooler.executor.system import cgroup, procfs
 from spooler.host import processes
 from spooler.model.status import Status
 
 _SHORTEST_PAUSE, _LONGEST_REST = 0.2, 10.0
 _REST_PER_WORK = 30  # keeps polling to about 3% of a core, however many processes there are
-_WAITS_EVERY = 5.0
+_STALLS_EVERY = 5.0
 _CARDS_PATIENCE = 2.0
 _GPU_GRACE = 5.0  # short, since the card's other jobs lack the memory that this one took
 
@@ -34,12 +38,18 @@ class LimitPoller:
         self._look_at_cards = dispatcher.wants_card_check
         self._looked_at_cards = asyncio.Event()
 
-    async def keep_reporting_disk_waits(self) -> None:
+    async def keep_finding_stalls(self) -> None:
+        attempts = self._dispatcher.attempts
+        pause = 0.0 if attempts else _STALLS_EVERY  # an adopted attempt may have been waiting for a long time
         while await self._dispatcher.has_attempts.wait():
-            await asyncio.sleep(_WAITS_EVERY)
-            for attempt in self._dispatcher.attempts.values():
-                if attempt.status.kind == "function":
-                    attempt.report_disk_wait()
+            await asyncio.sleep(pause)
+            pause = _STALLS_EVERY
+            for attempt, (record, stall) in (await asyncio.to_thread(_stalls, list(attempts.values()))).items():
+                if attempts.get(attempt.key) is attempt:
+                    before = attempt.running
+                    attempt.handle_stall(record, stall)
+                    if attempt.running != before:
+                        self._dispatcher.wake()
 
     async def refresh_cards(self) -> None:
         """Waits briefly for a new check of the cards if the last is old. A faulty card can hang the driver."""
@@ -108,6 +118,18 @@ def _pids(attempts: Sequence[Attempt]) -> dict[Attempt, list[int]]:
                 launchers[launcher.pid] = attempt
     descendants = processes.descendants_by_root(launchers) if launchers else {}
     return found | {launchers[pid]: pids for pid, pids in descendants.items()}
+
+
+def _stalls(attempts: Sequence[Attempt]) -> dict[Attempt, tuple[Record, Stall | None]]:
+    def pids_of(attempt: Attempt) -> list[int]:
+        return _pids([attempt]).get(attempt, [])
+
+    found = {}
+    for attempt in attempts:
+        with contextlib.suppress(OSError):
+            record = attempt.record.read()
+            found[attempt] = record, stalls.find(record, partial(pids_of, attempt))
+    return found
 
 
 def _measure(limits: Mapping[Attempt, int | None]) -> tuple[float, dict[Attempt, tuple[int, int]]]:

@@ -74,6 +74,10 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
         return Change(
             Event.RUN_OUT_OF_MEMORY, ReasonCode.GPU_MEM, f"{used}, and had booked {format_size(request.gpu_mem or 0)}"
         )
+    if why == protocol.NO_ROOM:
+        return Change(
+            Event.FAIL, ReasonCode.CANNOT_START, "could not start: there was no room on the disk for its output"
+        )
     if why == protocol.PROCESSES:
         return Change(Event.FAIL, ReasonCode.PROCESSES, f"had {found} processes and threads, which is over the limit")
     peak_and_request = (

@@ -88,6 +88,8 @@ class Running(NamedTuple):
     ends_by: float
     user: str = ""
     groups: tuple[int | str, ...] = ()
+    booked: tuple[Request, Allocation] | None = None
+    """What it booked, if it waits for room and has lent most of that to others. Its owner's jobs get none of it."""
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,7 @@ class _Turn:
         self.running_in: defaultdict[int | str, int] = defaultdict(int)
         self._cards: set[int] = set()
         self._at_cap: set[str] = set()
+        self._lends = False
         for job in running:
             self.count_start(job)
 
@@ -245,10 +248,12 @@ class _Turn:
         self._use += self._capacity.cost(job.request) * LOOK_AHEAD
         for group in job.groups:
             self.running_in[group] += 1
-        self._cpus += job.request.cpus
-        self._without_cpus += not job.request.cpus
-        self._mem += job.request.mem or 0
-        self._cards.update(job.allocation.gpus)
+        request, allocation = job.booked or (job.request, job.allocation)
+        self._lends = self._lends or bool(job.booked)
+        self._cpus += request.cpus
+        self._without_cpus += not request.cpus
+        self._mem += request.mem or 0
+        self._cards.update(allocation.gpus)
 
     def limit_of_group(self, job: Status) -> Wait | None:
         if not job.groups:
@@ -267,6 +272,10 @@ class _Turn:
         """
         if self.user.barred:
             return Wait(ReasonCode.ACCOUNT, self.user.barred)
+        if self._lends and (
+            self._cpus + request.cpus > self._capacity.cpus or self._mem + (request.mem or 0) > self._capacity.mem
+        ):  # or one job after another would end up waiting, each with its result in memory
+            return Wait(ReasonCode.DISK, "waiting behind its owner's jobs that have no room for their results")
         caps = self.user.caps
         held = len(self._cards.union(cards)) if cards else len(self._cards) + request.gpus
         for name, asked, total, cap in (

@@ -23,7 +23,7 @@ from spooler.daemon.wakeup import Broadcast, Wakeup
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event, transition
 from spooler.model.history import HistoryEntry
-from spooler.model.states import WAITING, State
+from spooler.model.states import WAITING, ReasonCode, State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.target import Key
 
@@ -74,6 +74,21 @@ class JobStore:
         if not found and (tasks := self._sweeps.get(key.id)) and tasks.is_untouched(key.task):
             return tasks.untouched(self._known(Key(key.id)), key.task)
         return found or self.ledger.get(key)
+
+    def unrecorded_endings(self) -> Iterator[Status]:
+        """The jobs and tasks that have ended since the last commit. The ledger still has them as live."""
+        return (status for status in self._uncommitted.values() if status.state.is_final)
+
+    def with_unrecorded_ending(self, recorded: Status) -> Status:
+        """A status from the ledger, with a reason that tells of an ending which cannot be committed.
+
+        The state stays, since clients act on it and a crash could still change how the job ends.
+        """
+        latest = self._uncommitted.get(recorded.key) if self.fault.cause else None
+        if not latest or not latest.state.is_final or recorded.state.is_final:
+            return recorded
+        reason = f"it {latest.state.predicate}, and the spool's disk cannot record that yet"
+        return recorded._replace(reason_code=ReasonCode.DISK, reason=reason)
 
     def _known(self, key: Key) -> Status:
         status = self.get(key)

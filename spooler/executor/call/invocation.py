@@ -15,12 +15,17 @@ from ..serialization.sweep_inputs import Inputs
 from ..serialization.version_check import ForeignCode
 from ..system import disk
 from . import chunk, main_module, pathmap, submitter_state
+from .result_keeper import ResultKeeper
 
 RETURNED = Verdict(True, "returned", "the function returned")
 
 
 def run(
-    files: CallFiles, task: int | None = None, prepare: Callable[[], None] | None = None, wait_for_room: bool = False
+    files: CallFiles,
+    task: int | None = None,
+    prepare: Callable[[], None] | None = None,
+    wait_for_room: bool = False,
+    keeper: ResultKeeper | None = None,
 ) -> tuple[Verdict, int]:
     """Runs the call and writes its result file.
 
@@ -30,20 +35,22 @@ def run(
     parsl = pickles.is_parsl(files.function)
     verdict, outcome = _call(files, task, prepare)
     if os.getpid() == pid:  # a function that forks may return in both processes
-        verdict = _save(files.result, verdict, outcome, parsl, wait_for_room)
+        verdict = _save(files.result, verdict, outcome, parsl, wait_for_room, keeper)
     if verdict.code == "sys_exit" and not verdict.ok and isinstance(outcome.code, int):
         return verdict, outcome.code & 0xFF
     return verdict, 0 if verdict.ok else 1
 
 
-def _save(path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room: bool) -> Verdict:
+def _save(
+    path: str, verdict: Verdict, outcome: Any, parsl: bool, wait_for_room: bool, keeper: ResultKeeper | None
+) -> Verdict:
     """Writes the value or the exception to ``path``. It returns the verdict, which changes if pickling fails."""
 
     def save(write: Callable[[Any], object]) -> None:
-        if wait_for_room:
-            disk.when_there_is_room(lambda: disk.replace(path, write), watching=os.path.dirname(path))
-        else:
+        if not wait_for_room:
             disk.replace(path, write)
+        elif not (keeper and keeper.saves(path, write)):
+            disk.when_there_is_room(lambda: disk.replace(path, write), watching=os.path.dirname(path))
 
     if wait_for_room and disk.is_there(path):  # the job's folder is its working directory
         aside = next(name for name in (f"{path}.{number}" for number in itertools.count(1)) if not disk.is_there(name))

@@ -22,6 +22,7 @@ from ..serialization import call_context, pickles
 from ..serialization.sources import SOURCES, Sources
 from ..system import disk
 from . import invocation, main_module, preload, submitter_state
+from .result_keeper import ResultKeeper, write_verdict
 
 _SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
 _PYTHONPATH = os.environ.get("PYTHONPATH", "")
@@ -30,6 +31,7 @@ _DUMMY_CALLS = 10  # Python specialises a function's bytecode at its eighth call
 _MAX_READ_AHEAD = 4 << 20
 _RETURNED = protocol.line(verdict=invocation.RETURNED)
 _FILE = io.IOBase.__base__ or object  # issubclass with the abstract IOBase would be far slower
+_PLAIN_FILES = io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -134,10 +136,15 @@ class CallProcess:
         launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
         main_module.become_main(self._files.function)
         results.dependency_folders.update(launch.followed)
-        verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, wait_for_room=True)
+        keeper = ResultKeeper(launch.cgroup) if launch.env.get("CUDA_VISIBLE_DEVICES") else None
+        verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, wait_for_room=True, keeper=keeper)
         if os.getpid() == pid:
             text = _RETURNED if verdict is invocation.RETURNED else protocol.line(verdict=verdict)
-            disk.when_there_is_room(lambda: _write_verdict(launch.verdict, text))
+            if not keeper:
+                disk.when_there_is_room(lambda: write_verdict(launch.verdict, text))
+            elif keeper.copy is not None or not _has_written_verdict(launch.verdict, text):
+                _prepare_for_exec()
+                keeper.hand_over(self._files.result, launch.verdict, text, exit_code)
         if len(sys.modules) == modules:
             _exit_without_teardown(exit_code)
         sys.exit(exit_code)
@@ -155,12 +162,26 @@ class CallProcess:
         preload.in_call(self._launch.preload)
 
 
-def _write_verdict(path: str, line: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666)
-    try:
-        protocol.append_line(descriptor, line)
-    finally:
-        os.close(descriptor)
+def _has_written_verdict(path: str, line: bytes) -> bool:
+    with contextlib.suppress(OSError):
+        write_verdict(path, line)
+        return True
+    return False
+
+
+def _prepare_for_exec() -> None:
+    """Does what Python does at its exit, as far as others can see it: threads, exit handlers and open files."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    files = [found for found in gc.get_objects() if issubclass(type(found), _FILE)]
+    plain = [sys.stdout, sys.stderr, *(file for file in files if isinstance(file, _PLAIN_FILES))]
+    others = [file for file in files if not isinstance(file, _PLAIN_FILES)]
+    # A compressed file is whole only once it is closed. It may have a plain file above it, and one beneath.
+    flushes = [file.flush for file in plain if hasattr(file, "flush")]
+    for finish in (*flushes, *(file.close for file in others), *flushes):
+        with contextlib.suppress(Exception):
+            finish()
+    _flush_c_streams(None)
 
 
 def _resolve_import_path() -> None:

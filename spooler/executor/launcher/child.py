@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import signal
 from _signal import pthread_sigmask as _set_signal_mask  # type: ignore[import-not-found]  # makes no enums
@@ -19,6 +20,7 @@ from .handover import Handover
 prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_PDEATHSIG = 1
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+_when_there_is_room = functools.partial(disk.when_there_is_room, name=disk.WAITS_TO_START)
 
 
 def become_job(launch: Launch, record: int, handover: Handover) -> None:
@@ -31,7 +33,7 @@ def become_job(launch: Launch, record: int, handover: Handover) -> None:
             os.setsid()
         first = procfs.identify(os.getpid())
         assert first
-        disk.when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
+        _when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
         confine(launch.cgroup, launch.cores)
         kernel_files.try_write("/proc/self", "oom_score_adj", launch.oom_score)
         if launch.is_tied:
@@ -71,7 +73,7 @@ def confine(group: Cgroup | None, cores: Sequence[int]) -> None:
 
 
 def _redirect(path: str, flags: int, *targets: int) -> None:
-    descriptor = disk.when_there_is_room(lambda: os.open(path, flags, 0o666))
+    descriptor = _when_there_is_room(lambda: os.open(path, flags, 0o666))
     for target in targets:
         os.dup2(descriptor, target)
     os.close(descriptor)
@@ -105,9 +107,9 @@ def _link_to_output(log: str, output: str, handover: Handover) -> None:
         _redirect(log_rotation.span_file(log), APPEND | os.O_TRUNC)
         handover.give(1)
     if size := os.fstat(1).st_size:
-        disk.when_there_is_room(lambda: log_rotation.set_offset(log, -size))
+        _when_there_is_room(lambda: log_rotation.set_offset(log, -size))
     with contextlib.suppress(FileExistsError):
-        disk.when_there_is_room(lambda: os.symlink(output, log))
+        _when_there_is_room(lambda: os.symlink(output, log))
 
 
 def _exec(launch: Launch, record: int) -> NoReturn:

@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
     if child.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
     own_name = kernel_files.read("/proc/self", "comm")
-    kernel_files.try_write("/proc/self", "comm", "spool-launcher")  # so that "killall python" misses it
+    kernel_files.try_write("/proc/self", "comm", protocol.LAUNCHER_NAME)
     if arguments:
         from ..call.process import prepare_launcher, run_dummy_call
 

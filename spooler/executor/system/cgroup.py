@@ -69,6 +69,20 @@ def memory_limit(group: Cgroup) -> int | None:
     return int(limit) if limit.isdecimal() and int(limit) < 2**62 else None
 
 
+def memory_in_use(group: Cgroup) -> int:
+    """Returns the bytes that the job has now and that the kernel cannot drop."""
+    private, _, shared, _ = _memory_stat(group)
+    return private + shared
+
+
+def _memory_stat(group: Cgroup) -> list[int]:
+    """Returns the private, cached, shared and mapped bytes."""
+    text = read(group.memory, "memory.stat")
+    return [
+        counter(text, key) for key in (_V1_MEMORY if group.version == 1 else ("anon", "file", "shmem", "file_mapped"))
+    ]
+
+
 def refused_forks(group: Cgroup) -> bool:
     return counter(read(group.pids, "pids.events"), "max") > 0
 
@@ -90,9 +104,7 @@ class PeakMemory:
         self._most_used = self._most_cached = self._most_mapped = 0
 
     def sample(self) -> None:
-        keys = _V1_MEMORY if self._group.version == 1 else ("anon", "file", "shmem", "file_mapped")
-        text = read(self._group.memory, "memory.stat")
-        private, cached, shared, mapped = [counter(text, key) for key in keys]
+        private, cached, shared, mapped = _memory_stat(self._group)
         self._most_used = max(self._most_used, private + shared)
         self._most_cached = max(self._most_cached, cached - shared)
         self._most_mapped = max(self._most_mapped, mapped)

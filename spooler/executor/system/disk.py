@@ -16,6 +16,8 @@ WAITS_FOR_ROOM = "spool-disk-full"
 
 The daemon looks for this name, since no message can be written to a full disk.
 """
+WAITS_TO_START = "spool-no-room"
+"""The name that it takes instead if the job's work is still to come."""
 
 _PAUSE = 0.5
 _TRIES_AFTER_AN_IO_ERROR = 10
@@ -38,7 +40,7 @@ def warn(message: str) -> None:
         os.write(2, os.fsencode(f"spooler: {message}\n"))
 
 
-def when_there_is_room(write: Callable[[], _T], watching: str | None = None) -> _T:
+def when_there_is_room(write: Callable[[], _T], watching: str | None = None, name: str = WAITS_FOR_ROOM) -> _T:
     """Calls ``write``, and tries again for as long as the disk is full, so that a week's work is not thrown away.
 
     After an I/O error it tries again for a few seconds.
@@ -62,12 +64,12 @@ def when_there_is_room(write: Callable[[], _T], watching: str | None = None) -> 
         raise failure
     if watching:
         warn(f"waiting for room on the disk of {watching}, to write the result")
-    name = kernel_files.read("/proc/self", "comm")
-    kernel_files.try_write("/proc/self", "comm", WAITS_FOR_ROOM)
+    own_name = kernel_files.read("/proc/self", "comm")
+    kernel_files.try_write("/proc/self", "comm", name)
     try:
         return _keep_trying(write, watching)
     finally:
-        kernel_files.try_write("/proc/self", "comm", name)
+        kernel_files.try_write("/proc/self", "comm", own_name)
 
 
 def _keep_trying(write: Callable[[], _T], watching: str | None) -> _T:

@@ -29,7 +29,7 @@ def read(folder: str | None, name: str) -> str:
             data = b""
             while more := os.read(descriptor, 8192):
                 data += more
-            return data.decode().strip()
+            return data.decode(errors="replace").strip()  # a process can give itself any name
         finally:
             os.close(descriptor)
     except OSError:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterable, Sequence
 
 from ..protocol import Process
 
+_PF_EXITING = 4
 _WHOLE = (b"RssAnon", b"RssShmem", b"VmSwap")
 _PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
 
 
-def _stat(pid: int) -> list[bytes] | None:
-    """Returns the fields of /proc/PID/stat that follow the name, or None if the process has ended."""
+def _stat(pid: int, count: int = 20) -> list[bytes] | None:
+    """Returns so many of the fields of /proc/PID/stat that follow the name, or None if the process has ended."""
     try:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
-            fields = os.read(descriptor, 480).rpartition(b")")[2].split(None, 20)  # as far as the start time
+            fields = os.read(descriptor, 24 * count).rpartition(b")")[2].split(None, count)
         finally:
             os.close(descriptor)
     except OSError:
@@ -33,6 +35,23 @@ def identify(pid: int) -> Process | None:
 
 def is_alive(process: Process) -> bool:
     return identify(process.pid) == process
+
+
+def is_stuck_dying(pid: int) -> bool:
+    """Tells whether a process has been killed or is exiting, but is frozen or in an uninterruptible wait."""
+    fields = _stat(pid, 29)
+    if fields and fields[0] == b"Z":  # only its first thread has ended
+        with contextlib.suppress(OSError):
+            threads = map(int, os.listdir(f"/proc/{pid}/task"))
+            return any(_is_stuck(_stat(thread, 29)) for thread in threads)
+    return _is_stuck(fields)
+
+
+def _is_stuck(fields: list[bytes] | None) -> bool:
+    if not fields or fields[0] != b"D":
+        return False
+    flags, pending = int(fields[6]), int(fields[28])
+    return bool(flags & _PF_EXITING or pending & 1 << (signal.SIGKILL - 1))
 
 
 def children_by_parent() -> dict[int, list[int]]:
