@@ -91,10 +91,12 @@ class SharedSpool(Spool):
     def configure(self, top="", **rest):
         return super().configure(top=f'shared = true\nadmin_group = "wardens"\n{top}', **rest)
 
-    def start(self, **popen):
+    def in_namespace(self, *command):
         accounts = f"mount --bind {self.scratch}/passwd /etc/passwd; mount --bind {self.scratch}/group /etc/group"
-        script = f'set -e; {accounts}\n{self.mounts}\nexec {self.python} -I -m spooler.daemon "$0"'
-        return super().start(["unshare", "--mount", "sh", "-c", script], **popen)
+        return ["unshare", "--mount", "sh", "-c", f'set -e; {accounts}\n{self.mounts}\nexec "$@"', "sh", *command]
+
+    def start(self, **popen):
+        return super().start(self.in_namespace(self.python, "-I", "-m", "spooler.daemon"), **popen)
 
     def user(self, name):
         return Member(self, name)

@@ -1,3 +1,4 @@
+import contextlib
 import random
 import shutil
 import subprocess
@@ -5,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import lab
 from faults.promises import Promises
-from faults.rig import Rig
+from faults.rig import Rig, SharedRig
 
 
 @pytest.fixture
@@ -35,11 +37,38 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def rig(root, tmp_path):
+def kind():
+    return "personal"
+
+
+@pytest.fixture
+def rig(kind, root, tmp_path, request):
     """Not started yet."""
-    rig = Rig(root, tmp_path)
-    yield rig
-    rig.close()
+    with contextlib.ExitStack() as cleanup:
+        if kind == "personal":
+            rig = Rig(root, tmp_path)
+        else:
+            python = request.getfixturevalue("public_python")
+            folder = cleanup.enter_context(lab.public_folder())
+            if root.parent != tmp_path:  # the test has put the spool on a disk of its own
+                root.mkdir()
+                cleanup.enter_context(mounted(folder / "spool", "--bind", root))
+            rig = SharedRig(folder, python)
+            cleanup.enter_context(mounted(rig.space, "-t", "tmpfs", "-o", "size=2m,nr_inodes=500,mode=755", "tmpfs"))
+        yield rig
+        if rig.full_user:
+            rig.filler.remove()
+        rig.close()
+
+
+@contextlib.contextmanager
+def mounted(folder, *source):
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["mount", *source, folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture

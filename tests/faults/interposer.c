@@ -96,6 +96,8 @@ static void locate(int folder, const char *name, char *path) {
 /* The daemon comes back to the status files of earlier jobs, which are no steps of this one. */
 static int is_anothers(const char *path) {
     size_t length = strlen(board->job);
+    if (!strncmp(path, "/users/dave/", 12)) return 1; /* the full user, whose status files are tried again and again */
+    if (!strncmp(path, "/users/", 7)) path = strchrnul(path + 7, '/');
     if (strncmp(path, "/outbox/", 8) || path[8] == '.') return 0;
     return strncmp(path + 8, board->job, length) || (path[8 + length] && path[8 + length] != '@');
 }
@@ -207,10 +209,15 @@ ssize_t sendmsg(int channel, const struct msghdr *message, int flags) {
 SPAWN(posix_spawn)
 SPAWN(posix_spawnp)
 
+/* On a shared spool a launcher begins as "python -I -S -c", which waits to be put in its cgroups. */
+static int is_wrapper(char *const argv[]) {
+    return role == DAEMON && role_of(argv) == CLIENT && argv[1] && argv[2] && argv[3] && !strcmp(argv[3], "-c");
+}
+
 /* The daemon gives a launcher none of its own environment, so we put ourselves back in. */
 int execve(const char *path, char *const argv[], char *const env[]) {
     size_t count = 0;
-    if (!board || role_of(argv) != LAUNCHER) return REAL(execve)(path, argv, env);
+    if (!board || (role_of(argv) != LAUNCHER && !is_wrapper(argv))) return REAL(execve)(path, argv, env);
     while (env[count]) count++;
     char *with_us[count + 3];
     memcpy(with_us, env, count * sizeof *env);

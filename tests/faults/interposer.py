@@ -38,6 +38,7 @@ class Board(ctypes.Structure):
     @classmethod
     def at(cls, path, root):
         path.write_bytes(bytes(ctypes.sizeof(cls)))
+        path.chmod(0o666)
         with open(path, "r+b") as file:
             board = cls.from_buffer(mmap.mmap(file.fileno(), 0))
         board.root = bytes(root)

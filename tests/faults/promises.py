@@ -9,13 +9,18 @@ from collections import Counter
 import psutil
 
 from faults.witness import Witness, is_whole
-from harness import LIVE, is_alive, text_of
+from harness import LIVE, Gate, is_alive, text_of
 from spooler.model.layout import id_in, is_drop
 
 
 def is_preforked_under(daemon, process):
     launcher = psutil.Process(process.ppid())
     return process.name() == "spool-launcher" and launcher.ppid() == daemon and launcher.children() == [process]
+
+
+def drops_of(user):
+    intake = user.boxes.intake
+    return [*filter(is_drop, os.listdir(user.inbox)), *(os.listdir(intake) if intake.exists() else ())]
 
 
 class Promises:
@@ -26,6 +31,8 @@ class Promises:
     def __init__(self, rig):
         self.rig = rig
         self.witness = Witness(rig.scratch / "witness")
+        self.witness.path.touch()
+        self.witness.path.chmod(0o666)
         self.acknowledged = set()
         self.refused = set()
         """Their submitter was told that nothing was submitted."""
@@ -59,7 +66,7 @@ class Promises:
     def read_files(self):
         """What a user would find while the daemon is down."""
         for folder in self._folders(self._last_id):
-            for path in (self.rig.outbox / folder).glob("**/status.json"):
+            for path in folder.glob("**/status.json"):
                 status = json.loads(path.read_text())
                 self.acknowledged.add(status["name"])
                 if status["state"] not in LIVE:  # a live state may be one that the daemon had yet to replace
@@ -73,8 +80,19 @@ class Promises:
         self._last_id = max([self._last_id, *(job["id"] for job in jobs)])
         return jobs
 
+    def fill_one_users_space(self):
+        """Until ``check``. A job of theirs ends meanwhile, so that the daemon owes them a status.json all that time."""
+        gate = Gate(self.rig.scratch / "filled")
+        self.rig.when(self.script("full", then=gate.wait), state="running")
+        self.rig.filler.fill()
+        gate.open()
+        self._last_id = self.rig.final("full")["id"]
+        self._checked.add("full")
+
     def check(self):
         """All jobs, and again as a new daemon finds them on the disk."""
+        if self.rig.full_user:
+            self.rig.filler.remove()
         if not self.rig.pid():
             self.rig.start()
         jobs = self._check(0, self.acknowledged)
@@ -103,7 +121,7 @@ class Promises:
             if job["name"] not in self.removed or self.rig.folder(job).exists():
                 for status in (job, *(task for task in tasks if task["started"])):
                     self._check_folder(status)
-        assert set(self._folders(after)) <= {self.rig.folder(job).name for job in jobs}, "a folder of no job"
+        assert set(self._folders(after)) <= {self.rig.folder(job) for job in jobs}, "a folder of no job"
         if self.removals_may_fail and self._leftovers().keys() & {"records", "drops"}:
             self.rig.restart()
         self._eventually(self._leftovers)
@@ -117,7 +135,7 @@ class Promises:
         return jobs
 
     def _folders(self, after):
-        return [name for name in os.listdir(self.rig.outbox) if (id_in(name) or 0) > after]
+        return [path for user in self.rig.users for path in user.outbox.iterdir() if (id_in(path.name) or 0) > after]
 
     def _check_attempts(self, status, last_run):
         assert status["state"] not in LIVE, status
@@ -130,7 +148,7 @@ class Promises:
             lambda: json.loads(text_of(folder / "status.json") or "{}") != status and f"{folder}/status.json is stale"
         )
         if status["name"] not in self.removed:
-            link = self.rig.outbox / status["name"]
+            link = self.rig.owner(status["name"]).outbox / status["name"]
             self._eventually(lambda: "task" not in status and link.resolve() != folder and f"{link} leads astray")
         self._check_result(status, folder, is_due=status["name"] not in self.removed)
         for earlier in folder.glob("attempts/*") if status["attempt"] > 1 else ():
@@ -151,11 +169,11 @@ class Promises:
     def _leftovers(self):
         rig, load = self.rig, self.rig.ask("load")
         found = {
-            "drops": list(filter(is_drop, os.listdir(rig.inbox))) + os.listdir(rig.boxes.intake),
+            "drops": [name for user in rig.users for name in drops_of(user)],
             "records": os.listdir(rig.layout.records),
             "bookings": load["cpus"][0] or load["mem"][0],
             "processes": self._leftover_processes(),
-            "cgroups": rig.cgroups(),
+            "cgroups": rig.attempts_cgroups(),
         }
         return {kind: left for kind, left in found.items() if left}
 

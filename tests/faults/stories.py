@@ -1,18 +1,19 @@
 """What a user does with one job, from its submit to its end. Each returns the final state, or False for no job."""
 
 import pickle
-import sys
 
 import cloudpickle
 import pytest
 
-from harness import SPOOLCTL, bundle, write
+from harness import bundle, write
 from spooler.executor.system import output_span
 from spooler.model.errors import SpoolError
 
 
 def command(trial):
-    trial.submit(SPOOLCTL, "submit", "--name", trial.name, "--", "sh", "-c", trial.witness.command(trial.name))
+    trial.submit(
+        trial.rig.spoolctl, "submit", "--name", trial.name, "--", "sh", "-c", trial.witness.command(trial.name)
+    )
     return trial.is_submitted and trial.final()["state"]
 
 
@@ -22,12 +23,13 @@ def python_map(trial):
         import os, pickle, sys, spooler
         spooler.Spool().options(name="{trial.name}").map(pickle.load(open(sys.argv[1], "rb")), range(2))
         os._exit(0)"""
-    trial.submit(sys.executable, "-c", program, function)
+    trial.submit(trial.rig.interpreter, "-c", program, function)
     return trial.is_submitted and trial.final()["state"]
 
 
 def copied_script(trial):
-    write(trial.rig.inbox / trial.name, f"#!/bin/sh\n{trial.witness.command(trial.name, 'echo said')}")
+    with trial.owner.acting():
+        write(trial.owner.inbox / trial.name, f"#!/bin/sh\n{trial.witness.command(trial.name, 'echo said')}")
     status, board = trial.final(), trial.rig.board
     assert status["state"] != "completed" or trial.rig.stdout(status) == "said\n"
     commits = board.commits
@@ -38,7 +40,8 @@ def copied_script(trial):
 
 def script_with_an_output_file(trial):
     """The file has other text before and after the job's. A reader gets none of it without a warning."""
-    log = write(trial.rig.scratch / f"{trial.name}.log", "before\n")
+    with trial.owner.acting():
+        log = write(trial.owner.home / f"{trial.name}.log", "before\n")
     trial.promises.script(trial.name, then="echo said", options=f"--output {log}")
     status = trial.final()
     with log.open("a") as file:
@@ -82,7 +85,8 @@ def bad_drop(trial):
 
 
 def withdrawn_drop(trial):
-    write(trial.rig.inbox / trial.name, {"data": "half of a copy"})
+    with trial.owner.acting():
+        write(trial.owner.inbox / trial.name, {"data": "half of a copy"})
     trial.insist("kill", jobs=[trial.name], grace=None)
     status = trial.final()
     assert status["reason"] == "cancelled before it was accepted"

@@ -1,10 +1,6 @@
 """A real filesystem, filled to its last block or its last inode."""
 
-import contextlib
-import errno
-import itertools
 import os
-import shutil
 import signal
 import subprocess
 
@@ -12,24 +8,10 @@ import psutil
 import pytest
 
 import spooler
+from faults.rig import Filler, on_both_kinds
 from harness import bundle, is_alive, preforked_process_of, text_of, until
-from spooler.executor.system.disk import WAITS_FOR_ROOM
+from spooler.executor.system.disk import WAITS_FOR_ROOM, WAITS_TO_START
 from spooler.model.errors import SpoolError
-
-
-class Filler:
-    def __init__(self, disk):
-        self._folder = disk / "filler"
-
-    def fill(self, what="blocks"):
-        self._folder.mkdir(exist_ok=True)
-        with pytest.raises(OSError) as raised:
-            for number in itertools.count(len(os.listdir(self._folder))):
-                (self._folder / str(number)).write_bytes(bytes(1 << 20 if what == "blocks" else 0))
-        assert raised.value.errno == errno.ENOSPC
-
-    def remove(self):
-        shutil.rmtree(self._folder)
 
 
 @pytest.fixture
@@ -42,8 +24,7 @@ def root(small_disk):
 def filler(rig, small_disk):
     filler = Filler(small_disk)
     yield filler
-    with contextlib.suppress(FileNotFoundError):
-        filler.remove()
+    filler.remove()
 
 
 @pytest.mark.parametrize("what", ["blocks", "inodes"])
@@ -101,7 +82,7 @@ def test_call_in_a_preforked_process_waits_for_room_and_runs_once(rig, promises,
     until(lambda: '"launcher"' in text_of(rig.layout.record(2, 1)))
     filler.fill(what)
     os.kill(preforked, signal.SIGCONT)
-    until(lambda: psutil.Process(preforked).name() == WAITS_FOR_ROOM)
+    until(lambda: psutil.Process(preforked).name() == (WAITS_TO_START if what == "inodes" else WAITS_FOR_ROOM))
     filler.remove()
     assert [job["state"] for job in promises.check()] == ["completed"] * 2
 
@@ -117,6 +98,21 @@ def test_status_says_why_nothing_changes_while_the_ledger_cannot_be_written(rig,
     filler.remove()
     assert [job["state"] for job in promises.check()] == ["completed"]
     assert not rig.ask("notices")["lines"]
+
+
+@on_both_kinds
+def test_jobs_that_end_on_a_full_disk_are_still_shown(rig, promises, filler):
+    owner = rig.configure(cpus=1).start().owner("ended")
+    (pid,) = rig.pids(promises.script("ended", then="echo $$; exec sleep 600"))
+    waiting = rig.when(promises.script("withdrawn"), reason_code="cpus")
+    filler.fill()
+    rig.ctl("kill", waiting["id"], code=1)
+    os.kill(pid, signal.SIGKILL)
+    rig.when("ended", state="running", reason_code="disk")
+    shown = owner.ctl("status").stdout
+    assert "it failed, and the spool's disk cannot record that yet" in shown and "it was cancelled, and" in shown
+    filler.remove()
+    assert [job["state"] for job in promises.check()] == ["failed", "cancelled"]
 
 
 def test_status_says_why_no_job_starts_while_there_is_no_inode(rig, promises, filler):

@@ -1,17 +1,17 @@
-"""Many jobs under random ``kill -9``s, while their owner kills, retries and cleans them."""
+"""Many jobs under random ``kill -9``s, while their owners kill, retry and clean them."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import psutil
 
-from harness import LIVE, REPOSITORY, SLOWDOWN, bundle, is_alive, until
+from faults.rig import on_both_kinds
+from harness import LIVE, SLOWDOWN, Gate, bundle, is_alive, until
 from spooler.client.connection import DaemonDown
 from spooler.model.errors import SpoolError
 
@@ -32,18 +32,19 @@ AHEAD = 40  # jobs that may be on their way at once, so that the blows fall on a
 class Client:
     """Whether the job that it was submitting at its death exists is for the checker to find."""
 
-    def __init__(self, promises):
-        self._promises = promises
+    def __init__(self, promises, user):
+        self._promises, self.user = promises, user
         self._process, self._in_hand = None, 0
 
     def submit(self, names, kind):
         rig = self._promises.rig
         if not self._process:
-            command = [sys.executable, "-P", Path(__file__).with_name("soak_client.py"), self._promises.witness.path]
+            command = [rig.interpreter, "-P", rig.tests / "faults/soak_client.py", self._promises.witness.path]
             with open(rig.scratch / "daemon.stderr", "ab") as stderr:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr, "bufsize": 0}
-                env = rig.env | {"PYTHONPATH": str(REPOSITORY / "tests")}
-                self._process = subprocess.Popen(command, env=env, cwd=rig.home, **pipes)
+                as_user = rig.as_user(self.user)
+                env = as_user.pop("env") | {"PYTHONPATH": str(rig.tests)}
+                self._process = subprocess.Popen(command, env=env, **as_user, **pipes)
             os.set_blocking(self._process.stdout.fileno(), False)
         self._process.stdin.write("".join(f"{name} {kind}\n" for name in names).encode())
         self._in_hand = len(names)
@@ -70,7 +71,7 @@ class Storm:
         self.counts = Counter()
         self.killed = set()
         self._promises, self._rig, self._chance = promises, promises.rig, chance
-        self._clients = [Client(promises) for _ in range(3)]
+        self._clients = [Client(promises, user) for user in (self._rig.users * 3)[:3]]
         self._names = []
 
     def wave(self, jobs, victims):
@@ -99,6 +100,24 @@ class Storm:
             for client in self._clients:
                 client.kill()
 
+    @contextlib.contextmanager
+    def beside_a_full_user(self, cpus):
+        """Their functions take every CPU and wait for room. It comes back only after all other jobs have ended."""
+        if not (full := self._rig.full_user):
+            yield
+            return
+        gate = Gate(self._rig.scratch / f"gate{self.counts['jobs']}")
+        names = [f"full{self.counts['jobs']}-{number}" for number in range(cpus + 1)]
+        for name in names:
+            self._promises.drop(name, bundle(self._promises.witness.function(name, then=gate.function)))
+        until(lambda: sum(map(self._promises.witness.has_run, names)) == cpus)
+        self._rig.filler.fill()
+        gate.open()
+        self._rig.hurry(lambda: not self._rig.ask("load")["cpus"][0])
+        yield
+        until(lambda: self._is_up() and {job["user"] for job in self._live()} == {full.name})
+        self._rig.filler.remove()
+
     def _is_up(self):
         return self._rig.pid() or self._rig.start().pid()  # a client may be starting one too
 
@@ -106,8 +125,9 @@ class Storm:
         return [job for job in self._rig.ask("list", all=False)["jobs"] if job["state"] in LIVE]
 
     def _submit(self, kind, count=1):
-        promises, names = self._promises, [f"job{self.counts['jobs'] + n}-{kind}" for n in range(count)]
-        name = names[0]
+        promises, owner = self._promises, self._rig.owner(name := f"job{self.counts['jobs']}-{kind}")
+        further = (f"job{self.counts['jobs']}+{n}-{kind}" for n in itertools.count(1))
+        names = [name, *itertools.islice((each for each in further if self._rig.owner(each) is owner), count - 1)]
         if self.counts["jobs"] % (AHEAD // 2) == 0:
             until(lambda: self._is_up() and len(self._live()) <= AHEAD // 2)
         self.counts["jobs"] += count
@@ -118,7 +138,7 @@ class Storm:
             promises.drop(name, bundle(promises.witness.function(name)))
         else:
             deadline = time.monotonic() + 100 * SLOWDOWN
-            while not (free := [client for client in self._clients if client.is_free()]):
+            while not (free := [client for client in self._clients if client.is_free() and client.user is owner]):
                 assert time.monotonic() < deadline, "no submit returns"
                 time.sleep(0.001)
             free[0].submit(names, kind)
@@ -186,6 +206,7 @@ def footprint(rig):
     return daemon.memory_info().rss, min(descriptors() for _ in range(20))  # a sync holds one for a moment
 
 
+@on_both_kinds
 def test_promises_hold_in_a_storm_and_the_daemon_does_not_grow(rig, promises, chance, is_soak):
     waves, jobs = (20, 500) if is_soak else (3, 44)
     storm, footprints, lost = Storm(promises, chance), [], 0
@@ -198,7 +219,8 @@ def test_promises_hold_in_a_storm_and_the_daemon_does_not_grow(rig, promises, ch
             victims = ["launcher", "client"] * (3 if is_soak else 1)
         if wave == waves // 2:
             steady = rig.restart().pid()
-        storm.wave(jobs, victims)
+        with storm.beside_a_full_user(cpus=4):
+            storm.wave(jobs, victims)
         for job in promises.check_new():
             for status in rig.tasks(job["id"]) if "tasks" in job else [job]:
                 lost += status["state"] == "lost"

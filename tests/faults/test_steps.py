@@ -6,6 +6,7 @@ import pytest
 
 from faults import stories
 from faults.interposer import Fault, Role
+from faults.rig import on_both_kinds
 from faults.trial import Trial
 from harness import is_alive, skip_without_cgroups, until
 
@@ -25,7 +26,8 @@ RECOVERY_STEPS = 25
 @pytest.fixture
 def strike(rig, promises, interposer):
     """Plays a story with one step struck, and checks the promises."""
-    rig.interpose(interposer).start()
+    if rig.interpose(interposer).start().full_user:
+        promises.fill_one_users_space()
     names = (f"job{number}" for number in itertools.count(1))
 
     def strike(story, victim, fault, step, recovery_steps=()):
@@ -58,6 +60,7 @@ def strike_every_step(strike, story, victim, fault, recovery_steps=tuple):
 
 
 @pytest.mark.soak
+@on_both_kinds
 @pytest.mark.parametrize("fault", Fault, ids=lambda fault: fault.name)
 @pytest.mark.parametrize(
     ("victim", "story"),
@@ -69,12 +72,14 @@ def test_promises_hold_whichever_step_is_struck(strike, promises, chance, victim
 
 
 @pytest.mark.soak
+@on_both_kinds
 def test_promises_hold_when_each_recovery_crashes_a_step_later_than_the_last(strike, promises):
     strike_every_step(strike, stories.retried_function, Role.daemon, Fault.crash, lambda: itertools.count(1))
     promises.check()
 
 
 @pytest.mark.soak
+@on_both_kinds
 @pytest.mark.parametrize("means", ["cgroups", "polling"])
 def test_crash_at_any_step_of_a_launcher_leaves_no_detached_process(strike, rig, promises, means):
     rig.uses_cgroups = means == "cgroups"
@@ -85,6 +90,7 @@ def test_crash_at_any_step_of_a_launcher_leaves_no_detached_process(strike, rig,
     promises.check()
 
 
+@on_both_kinds
 def test_crash_at_any_step_of_the_daemon_loses_no_job_and_runs_none_twice(strike, promises):
     strike_every_step(strike, stories.function, Role.daemon, Fault.crash)
     promises.check()
@@ -113,6 +119,7 @@ def test_crash_at_every_step_of_a_rebuild_costs_nothing(rig, promises, interpose
     assert [job["state"] for job in promises.check()] == ["completed"] * 2
 
 
+@on_both_kinds
 @pytest.mark.parametrize("victim", Role, ids=lambda victim: victim.name)
 def test_promises_hold_at_steps_chosen_by_the_seed(strike, promises, chance, victim):
     for story in STORIES[victim]:

@@ -17,7 +17,7 @@ class Trial:
     def __init__(self, promises, name, victim, fault, step, recovery_steps):
         """If the daemon dies, the next ones are killed at ``recovery_steps``, until one of them gets through."""
         self.promises, self.rig, self.witness = promises, promises.rig, promises.witness
-        self.name, self.fault = name, fault
+        self.name, self.fault, self.owner = name, fault, promises.rig.owner(name)
         self.steps = None
         """With a ``step`` of 0, none is struck, and this is how many there were."""
         self._aim = f"{fault.name} at the {victim.name}'s step {step}"
@@ -48,7 +48,7 @@ class Trial:
     def submit(self, *command):
         """A client acknowledges the job, is killed, or says why there is none."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        client = subprocess.Popen(command, env=self.rig.env, cwd=self.rig.home, **pipes)
+        client = subprocess.Popen(command, **self.rig.as_user(self.owner), **pipes)
         until(lambda: client.poll() is not None or self._tend_disk())
         said = client.communicate()[1]
         if client.returncode == 0:
@@ -61,7 +61,7 @@ class Trial:
             self.is_submitted = False
 
     def _has_become_a_job(self):
-        self.wait(lambda: all(name.startswith(".") for name in os.listdir(self.rig.inbox)))
+        self.wait(lambda: all(name.startswith(".") for name in os.listdir(self.owner.inbox)))
         with contextlib.suppress(SpoolError):
             return self.rig.status(self.name)
         return False
