@@ -27,6 +27,8 @@ FETCH_TIMEOUT = 120.0
 """How many seconds a relay has after ``KILL_REMOTE_SIGNAL`` to fetch the job's last files."""
 DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
+LAUNCHER_NAME = "spool-launcher"
+"""A launcher's process name, which "killall python" misses. A job's process has it too until the job begins."""
 MAX_RECORD = 32 << 10
 WORKER_DIED, RELAY_DIED = "worker_died", "relay_died"
 """The codes of verdicts which mean that nobody knows how the attempt ended."""
@@ -93,6 +95,8 @@ class Launch(NamedTuple):
     """True if ``cwd`` is named after the job's id, so that nobody could make it beforehand."""
     given_names: list[str] | None = None
     """The variables of the ``env`` option, which stay even if they point at nothing. With None, all of them stay."""
+    oom_score: int = 500
+    """The job's ``oom_score_adj``. When the machine runs out of memory, the kernel kills those with more first."""
 
 
 class Relay(NamedTuple):
@@ -152,6 +156,10 @@ class Verdict(NamedTuple):
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
+NO_ROOM = "no_room"
+"""The job waited too long for room on the disk to start."""
+SPOOL_MEMORY, MACHINE_MEMORY = "spool_memory", "machine_memory"
+"""The kernel killed the job because a cgroup above the job's ran out, or the machine. ``MEMORY`` is its own limit."""
 
 
 class Stop(NamedTuple):

@@ -14,7 +14,6 @@ from spooler.model.states import ReasonCode
 from spooler.model.status import Status, Usage, seconds_of, timestamp
 from spooler.model.units import format_duration, format_size, plural
 
-_AT_ITS_LIMIT = 0.75  # the kernel charges in batches, and may refuse a large page before the limit is reached
 _UNKNOWN_OUTCOME = (ReasonCode.WORKER_DIED, ReasonCode.RELAY_DIED)
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
 
@@ -75,17 +74,22 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
         return Change(
             Event.RUN_OUT_OF_MEMORY, ReasonCode.GPU_MEM, f"{used}, and had booked {format_size(request.gpu_mem or 0)}"
         )
+    if why == protocol.NO_ROOM:
+        return Change(
+            Event.FAIL, ReasonCode.CANNOT_START, "could not start: there was no room on the disk for its output"
+        )
     if why == protocol.PROCESSES:
         return Change(Event.FAIL, ReasonCode.PROCESSES, f"had {found} processes and threads, which is over the limit")
     peak_and_request = (
         f"peak {format_size(max(peak, found))}, requested {format_size(request.mem) if request.mem else 'none'}"
     )
-    if request.mem and max(peak, found) > request.mem * _AT_ITS_LIMIT:
+    if request.mem and why == protocol.MEMORY:  # a launcher of 0.1.0 says this of a job with no limit too
         return Change(Event.RUN_OUT_OF_MEMORY, ReasonCode.MEM, f"ran out of memory: {peak_and_request}")
+    what = "the spool as a whole" if why == protocol.SPOOL_MEMORY else "the machine"
     return Change(
         Event.RUN_OUT_OF_MEMORY,
         ReasonCode.MACHINE_MEM,
-        f"killed when the machine ran out of memory: {peak_and_request}",
+        f"killed when {what} ran out of memory: {peak_and_request}",
     )
 
 
