@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from spooler.daemon.launch.launcher_pool import LauncherPool
 from spooler.daemon.launch.login_cache import LoginCache
+from spooler.daemon.launch.user_paths import UserPaths
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.spool_kinds import SpoolKind
@@ -24,3 +25,4 @@ class Context:
     job_cgroups: JobCgroups
     launchers: LauncherPool
     logins: LoginCache
+    paths: UserPaths

@@ -24,6 +24,7 @@ from spooler.daemon.inbox.inotify import Observer
 from spooler.daemon.inbox.pickup import SCAN_EVERY
 from spooler.daemon.launch.launcher_pool import LauncherPool
 from spooler.daemon.launch.login_cache import LoginCache
+from spooler.daemon.launch.user_paths import UserPaths
 from spooler.daemon.lock import DaemonLock
 from spooler.daemon.logs import Logs
 from spooler.daemon.recovery.rebuild import Rebuild
@@ -123,9 +124,17 @@ class Service:
         users = self._kind.users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
         cards = GpuInventory(ledger.spool_state("cards") or (), partial(ledger.set_spool_state, "cards"))
-        resources, logins = Resources(layout, settings, cards), LoginCache(job_cgroups)
+        resources, paths = Resources(layout, settings, cards), UserPaths(layout, job_cgroups)
         self._context = context = Context(
-            layout, self._kind, store, users, resources, job_cgroups, LauncherPool(), logins
+            layout,
+            self._kind,
+            store,
+            users,
+            resources,
+            job_cgroups,
+            LauncherPool(),
+            LoginCache(job_cgroups, paths),
+            paths,
         )
         backends = Backends(context, self._tasks, on_change=lambda: self._dispatcher.wake())
         self._admission = Admission(context, backends)
@@ -168,8 +177,7 @@ class Service:
 
     def _log_in_early(self) -> None:
         for user in self._context.users if self._kind.logs_in_early else ():
-            with contextlib.suppress(OSError):
-                self._context.logins.log_in(user.account)
+            self._context.logins.log_in_early(user.account)
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
         context, loop = self._context, asyncio.get_running_loop()
@@ -242,7 +250,7 @@ class Service:
         self._context.job_cgroups.tidy(busy)
 
     async def _shut_down(self) -> None:
-        await self._context.launchers.close()
+        await asyncio.gather(self._context.launchers.close(), self._context.paths.close())
         self._tidy()
 
     async def _reload(self) -> list[str]:

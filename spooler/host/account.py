@@ -91,11 +91,12 @@ class Account:
         """Starts a process as this user, in a session of its own and with none of the daemon's descriptors.
 
         ``join_cgroups`` is called with the pid, to put it in its cgroups, before ``argv`` or ``env`` have any effect.
+        A wrapper executes any program but our own Python, since ``Popen`` would wait for the program's filesystem.
         """
         if self.rights:
             streams |= {"user": self.rights.uid, "group": self.rights.gid, "extra_groups": self.rights.groups}
         streams |= {"cwd": "/", "umask": 0o022, "start_new_session": True}
-        if not join_cgroups:
+        if not join_cgroups and argv[0] == sys.executable:
             return subprocess.Popen(argv, env=env, **streams)
         reading, writing = os.pipe()
         with open(reading, "rb"), open(writing, "wb", 0) as go, open(self.private_file(), "wb") as file:
@@ -113,7 +114,8 @@ class Account:
             ]
             process = subprocess.Popen(wrapper, env=libraries(), pass_fds=(reading, file.fileno()), **streams)
             try:
-                join_cgroups(process.pid)
+                if join_cgroups:
+                    join_cgroups(process.pid)
             except BaseException:
                 process.kill()
                 process.wait()

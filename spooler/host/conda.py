@@ -5,12 +5,14 @@ environment's scripts, so ``activate`` is called only in a helper process of tha
 """
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 
+from spooler.model import following
 from spooler.model.errors import SpoolError, explain
 
 _SCRIPTS, _PACKAGE_VARIABLES, _STATE = "etc/conda/activate.d", "etc/conda/env_vars.d", "conda-meta/state"
@@ -30,18 +32,18 @@ exec /usr/bin/env -0 >&"$_spooler_report"
 """
 
 
-def fingerprint(prefix: str) -> tuple[int, ...] | None:
+def fingerprint(prefix: str) -> list[int] | None:
     """Returns a value that changes when the environment's activation may, or None if this is no conda environment."""
-    if not os.path.isdir(f"{prefix}/conda-meta"):
+    if not following.is_dir(f"{prefix}/conda-meta"):
         return None
     stamps = []
     for name in ("conda-meta", _STATE, _SCRIPTS, _PACKAGE_VARIABLES):
-        with contextlib.suppress(OSError):
-            stamps.append(os.stat(f"{prefix}/{name}").st_ctime_ns)
-            if name in (_SCRIPTS, _PACKAGE_VARIABLES):
-                with os.scandir(f"{prefix}/{name}") as entries:
-                    stamps += [entry.stat().st_ctime_ns for _, entry in zip(range(100), entries, strict=False)]
-    return tuple(stamps)
+        paths = [path := f"{prefix}/{name}"]
+        if name in (_SCRIPTS, _PACKAGE_VARIABLES):
+            with contextlib.suppress(OSError), following.Following(path), os.scandir(path) as entries:
+                paths += [entry.path for entry in itertools.islice(entries, 100)]
+        stamps += [found.st_ctime_ns for found in map(following.stat, paths) if found]
+    return stamps
 
 
 def activate(prefix: str, environment: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:

@@ -1,4 +1,4 @@
-"""Runs a function of ours in a short-lived process of a user's, for work that follows their paths or runs their files.
+"""Runs a function of ours in a short-lived process of a user's, for work that runs their files or may be given up.
 
 The request and the reply are JSON, in files in memory. The user controls the process, so the wait and the size of the
 reply are limited, and the caller must check what it gets.
@@ -54,16 +54,11 @@ async def call_as(
         request.write(json.dumps(arguments).encode())
         request.seek(0)
         process = account.start(argv, libraries(), join_cgroups, stdin=request, stdout=reply, stderr=subprocess.DEVNULL)
-        deadline = time.monotonic() + TIMEOUT
         try:
-            while process.poll() is None:
-                if time.monotonic() > deadline:
-                    raise SpoolError(f"it did not finish in {TIMEOUT:g}s")
-                await asyncio.sleep(_POLL)
+            if not await has_exited(process, TIMEOUT):
+                raise SpoolError(f"it did not finish in {TIMEOUT:g}s")
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # and whatever the user's scripts left running
-            _reap(process)
+            kill_group(process)  # and whatever the user's scripts left running
         try:
             found = json.loads(os.pread(reply.fileno(), _MOST_REPLY, 0))
             if "value" in found:
@@ -74,6 +69,21 @@ async def call_as(
     raise SpoolError(cause)
 
 
-def _reap(process: subprocess.Popen[bytes]) -> None:
+async def has_exited(process: subprocess.Popen[bytes], patience: float) -> bool:
+    """Waits for a process to exit, for at most this many seconds."""
+    deadline = time.monotonic() + patience
+    while process.poll() is None and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL)
+    return process.returncode is not None
+
+
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    reap(process)
+
+
+def reap(process: subprocess.Popen[bytes]) -> None:
+    """Collects a killed process without waiting for it. A filesystem that hangs may keep it alive."""
     if process.poll() is None:
-        asyncio.get_running_loop().call_later(0.1, _reap, process)
+        asyncio.get_running_loop().call_later(0.1, reap, process)

@@ -7,13 +7,14 @@ the size of its output are limited.
 import contextlib
 import os
 import re
-import signal
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from spooler.host import helper
 from spooler.host.account import Account
+from spooler.model import following
 from spooler.model.errors import SpoolError
 from spooler.model.text import read_start
 
@@ -50,42 +51,39 @@ class Login:
     """What the job that this environment was made for is to be told about it."""
 
 
-def fingerprint(account: Account) -> list[int]:
-    """Returns a value that changes whenever one of the usual profile files does."""
-    stamps = []
-    for path in (*_SYSTEM_FILES, "/etc/profile", "/etc/profile.d", *(f"{account.home}/{name}" for name in _PROFILES)):
-        with contextlib.suppress(OSError), account.acting():
-            stamps.append(os.stat(path).st_ctime_ns)
-    return stamps
+def fingerprint(home: str) -> list[int]:
+    """Returns a value that changes whenever one of the usual profile files does. It follows the user's paths."""
+    paths = (*_SYSTEM_FILES, "/etc/profile", "/etc/profile.d", *(f"{home}/{name}" for name in _PROFILES))
+    return [found.st_ctime_ns for found in map(following.stat, paths) if found]
 
 
-def log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
+async def log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
     """Runs the user's login shell. If that fails, the result has a basic environment and says why."""
     shell = account.shell if Path(account.shell).name in _SHELLS else "bash"
-    login = _ask_shell([shell, "-l", "-c", _REPORT], _base_environment(account), account, join_cgroups)
-    return replace(login, mentions_tools=_mentions_tools(account))
+    return await _ask_shell([shell, "-l", "-c", _REPORT], _base_environment(account), account, join_cgroups)
 
 
-def with_tools_of_prompt(login: Login, account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
+async def with_tools_of_prompt(login: Login, account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
     """Adds the variables that tell where conda, mamba and modules are at the user's prompt, and no others.
 
     ``conda init`` writes to ~/.bashrc, below the line at which a shell that is not interactive stops reading it.
     """
     shell = account.shell if Path(account.shell).name in _SHELLS - {"sh", "dash"} else "bash"
-    prompt = _ask_shell([shell, "-i", "-c", _REPORT_TOOLS], login.environment, account, join_cgroups).environment
-    tools = {name: value for name, value in prompt.items() if value and _TOOL_VARIABLES.fullmatch(name)}
+    prompt = await _ask_shell([shell, "-i", "-c", _REPORT_TOOLS], login.environment, account, join_cgroups)
+    tools = {name: value for name, value in prompt.environment.items() if value and _TOOL_VARIABLES.fullmatch(name)}
     return replace(login, environment={**login.environment, **tools})
 
 
-def _mentions_tools(account: Account) -> bool:
-    for path in ("/etc/bash.bashrc", *(f"{account.home}/{name}" for name in _RC_FILES)):
-        with contextlib.suppress(OSError, SpoolError), account.acting():
+def mentions_tools(home: str) -> bool:
+    """Works out ``Login.mentions_tools``. It follows the user's paths."""
+    for path in ("/etc/bash.bashrc", *(f"{home}/{name}" for name in _RC_FILES)):
+        with contextlib.suppress(OSError, SpoolError):
             if _MENTIONS_TOOLS.search(read_start(path, 64 << 10)):
                 return True
     return False
 
 
-def _ask_shell(
+async def _ask_shell(
     argv: list[str], base: Mapping[str, str], account: Account, join_cgroups: Callable[[int], None] | None
 ) -> Login:
     """Returns what a shell reports, or else ``base`` with the cause."""
@@ -98,12 +96,11 @@ def _ask_shell(
         except OSError as error:
             return Login(base, trouble=f"{shell} cannot be run: {error.strerror}")
         try:
-            process.wait(_TIMEOUT)
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            return Login(base, trouble=f"{shell} {flag} did not finish in {_TIMEOUT:g}s")
+            if not await helper.has_exited(process, _TIMEOUT):
+                return Login(base, trouble=f"{shell} {flag} did not finish in {_TIMEOUT:g}s")
+        finally:
+            if process.returncode is None:
+                helper.kill_group(process)
         report.seek(0)
         umask, _, variables = os.fsdecode(report.read(8 << 20)).partition(_MARK)[2].partition("\n")
     environment = dict(item.split("=", 1) for item in variables.split("\0") if "=" in item[1:] and item[0] != "=")

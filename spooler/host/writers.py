@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import signal
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -54,9 +55,12 @@ def held_by_a_process(files: Sequence[Path]) -> Path | None:
     This is the slow way, for filesystems without leases. It sees only the processes that we may inspect.
     """
     wanted = {os.path.realpath(file): file for file in files}
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            for opened in process.open_files():
-                if opened.path in wanted and opened.mode != "r":
-                    return wanted[opened.path]
+    for pid in psutil.pids():
+        # psutil would stat each open file, and so wait for any filesystem that hangs.
+        with contextlib.suppress(OSError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    link = f"/proc/{pid}/fd/{number}"
+                    if (path := os.readlink(link)) in wanted and os.lstat(link).st_mode & stat.S_IWUSR:
+                        return wanted[path]
     return None

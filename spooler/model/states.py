@@ -62,7 +62,7 @@ class ReasonCode(StrEnum):
     TOO_MANY = auto()
     TOO_FAST = auto()
 
-    # What a job waits for. MEM also ends a job, and so does DEPENDENCY. DISK and DASK also hold up a running one.
+    # What a job waits for. MEM and DEPENDENCY also end a job. DISK, DASK and PATH also hold up a running one.
     QUEUE = auto()
     CPUS = auto()
     MEM = auto()
@@ -77,6 +77,7 @@ class ReasonCode(StrEnum):
     PAUSED = auto()
     DISK = auto()
     DASK = auto()
+    PATH = auto()
     HELD = auto()
 
     # A running job. LAUNCHER_DIED also ends one.

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from spooler.daemon.context import Context
 from spooler.daemon.launch.prepare import surroundings
 from spooler.executor.paths import BOOT
+from spooler.host import helper
 from spooler.model.status import Status
 
 _KEPT_FOR = 30.0
@@ -69,9 +70,15 @@ class DaskProbes:
     async def _listen(self, job: Status, cluster: str) -> None:
         context, user = self._context, self._context.users[job.user]
         spec = context.store.ledger.spec(job.id)
-        login = await context.logins.for_job(job, spec, user.outbox)
-        with user.account.acting():
-            _, python, env = surroundings(job, spec, login, user.outbox)
+
+        def on_wait(reason: str) -> None:
+            self._clusters[job.user][cluster] = Cluster(reason)
+            self._on_change()
+
+        # Each job has paths of its own, so after a while the others may go on without a probe.
+        async with asyncio.timeout(_KEPT_FOR):
+            setup = await context.logins.for_job(job, spec, user.outbox, on_wait)
+        _, python, env = surroundings(job, spec, setup, user.outbox)
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
         process = None
@@ -95,8 +102,7 @@ class DaskProbes:
             writer.close()
             if process:
                 process.kill()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(0.1)
+                helper.reap(process)
 
 
 def _parsed(line: bytes) -> Cluster:

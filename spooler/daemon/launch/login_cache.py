@@ -6,18 +6,21 @@ Finding it may run the user's files. That happens in processes of the user's, an
 import asyncio
 import contextlib
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from spooler.daemon.launch.prepare import given_environment, python_prefix
+from spooler.daemon.launch.directory import directory_of
+from spooler.daemon.launch.prepare import Interpreter, Setup, find_python, given_environment
+from spooler.daemon.launch.user_paths import OnWait, UserPaths
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.host import conda, helper
 from spooler.host.account import Account
-from spooler.host.login import Login, fingerprint, log_in, with_tools_of_prompt
+from spooler.host.login import Login, fingerprint, log_in, mentions_tools, with_tools_of_prompt
 from spooler.model import shell_tools
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.options import parse_options
@@ -28,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _MOST_ANSWERS = 16
 _MOST_NOTES = 8
+_RC_FILES_TAKE = 10.0
 
 
 @dataclass
@@ -43,7 +47,9 @@ class _Cached:
 class LoginCache:
     """Runs each user's login shell once, and again when their account or one of their profile files changes."""
 
-    def __init__(self, job_cgroups: JobCgroups) -> None:
+    def __init__(self, job_cgroups: JobCgroups, paths: UserPaths) -> None:
+        self._paths = paths
+        self._early: set[asyncio.Task[None]] = set()
         self._job_cgroups = job_cgroups
         self._cached: dict[str, _Cached] = {}
         self._answers: defaultdict[str, dict[Hashable, asyncio.Task[Any]]] = defaultdict(dict)
@@ -53,36 +59,61 @@ class LoginCache:
         self._cached.clear()
         self._answers.clear()
 
-    async def for_job(self, job: Status, spec: JobSpec, outbox: Outbox) -> Login:
+    async def for_job(self, job: Status, spec: JobSpec, outbox: Outbox, on_wait: OnWait) -> Setup:
         if spec.obstacle:
             raise Refused(ReasonCode.CANNOT_START, spec.obstacle)
+        account = outbox.account
         if spec.environment is None:
-            login = await self._for_drop(job, spec, outbox.account)
+            login = await self._for_drop(job, spec, account, on_wait)
         else:
             login = Login(spec.environment.inherited, spec.umask or 0)
-        return await self._activated(login, job, spec, outbox) if spec.options.python else login
+        if not spec.options.python:
+            return Setup(login, None)
+        env = given_environment(spec, login, account)
+        cwd = directory_of(job, spec, outbox).of(job.id, job.task, job.inputs)
+        where = account.expand(spec.options.python), cwd, os.get_exec_path(env)
+        path, is_in_venv = await self._paths.call(account, on_wait, find_python, *where)
+        python = Interpreter(str(path), bool(is_in_venv))
+        return Setup(await self._activated(login, python.prefix, env, account, on_wait), python)
 
-    def log_in(self, account: Account) -> asyncio.Future[Login]:
-        """Runs the user's login shell in a thread, unless the cached result is still valid."""
-        return self._valid(account).login
+    def log_in_early(self, account: Account) -> None:
+        """Starts the user's login shell, so that their next drop need not wait for it."""
 
-    def _valid(self, account: Account) -> _Cached:
-        cached, profiles = self._cached.get(account.name), fingerprint(account)
+        async def start() -> None:
+            with contextlib.suppress(OSError, SpoolError):
+                await self._valid(account, on_wait=lambda _: None)
+
+        self._early.add(task := asyncio.create_task(start()))
+        task.add_done_callback(self._early.discard)
+
+    async def _valid(self, account: Account, on_wait: OnWait) -> _Cached:
+        """The user's login. Their shell is started unless the cached result is still valid."""
+        profiles = await self._paths.call(account, on_wait, fingerprint, account.home)
+        cached = self._cached.get(account.name)
         if not cached or _has_failed(cached.login) or (cached.account, cached.profiles) != (account, profiles):
-            join_cgroups = self._job_cgroups.joiner_for(account)
-            login = asyncio.get_running_loop().run_in_executor(None, _log_in, account, join_cgroups)
+            login = asyncio.create_task(self._log_in(account))
             cached = self._cached[account.name] = _Cached(login, account, profiles)
         return cached
 
-    async def _for_drop(self, job: Status, spec: JobSpec, account: Account) -> Login:
+    async def _log_in(self, account: Account) -> Login:
+        login = await log_in(account, self._job_cgroups.joiner_for(account))
+        if login.trouble:
+            log.warning("drops of %s run without their login profile: %s", account.name, login.trouble)
+        with contextlib.suppress(TimeoutError):  # a job does not need these files
+            async with asyncio.timeout(_RC_FILES_TAKE):
+                mentions = await self._paths.call(account, lambda _: None, mentions_tools, account.home)
+                return replace(login, mentions_tools=bool(mentions))
+        return login
+
+    async def _for_drop(self, job: Status, spec: JobSpec, account: Account, on_wait: OnWait) -> Login:
         """The owner's login, with the tools of their prompt if the job may use them, and notes on those it lacks."""
-        cached = self._valid(account)
+        cached = await self._valid(account, on_wait)
         login = await asyncio.shield(cached.login)
         if job.kind == "function" or not (spec.shell_calls or login.mentions_tools):
             return login
         if not cached.with_tools or _has_failed(cached.with_tools):
             arguments = login, account, self._job_cgroups.joiner_for(account)
-            cached.with_tools = asyncio.get_running_loop().run_in_executor(None, with_tools_of_prompt, *arguments)
+            cached.with_tools = asyncio.create_task(with_tools_of_prompt(*arguments))
         login = await asyncio.shield(cached.with_tools)
         if spec.shell_calls:
             with contextlib.suppress(SpoolError):  # the job may well run without the look
@@ -91,17 +122,16 @@ class LoginCache:
                 return replace(login, notes=_notes(notes))
         return login
 
-    async def _activated(self, login: Login, job: Status, spec: JobSpec, outbox: Outbox) -> Login:
-        """The login with the conda environment of the ``python`` option active, if that names one."""
-        account = outbox.account
-        env = given_environment(spec, login, account)
-        with account.acting():
-            prefix = python_prefix(job, spec, env, outbox)
-            stamps = None if env.get("CONDA_PREFIX") == prefix else conda.fingerprint(prefix)
+    async def _activated(
+        self, login: Login, prefix: str, env: dict[str, str], account: Account, on_wait: OnWait
+    ) -> Login:
+        """The login with the conda environment at this prefix active, if there is one."""
+        is_active = env.get("CONDA_PREFIX") == prefix
+        stamps = None if is_active else await self._paths.call(account, on_wait, conda.fingerprint, prefix)
         if stamps is None:
             return login
         try:
-            key = prefix, stamps, frozenset(env.items())
+            key = prefix, tuple(stamps), frozenset(env.items())
             activated, notes = await self._ask(account, key, conda.activate, prefix, env)
             activated = parse_options({"env": activated}).env
         except SpoolError as error:
@@ -127,10 +157,3 @@ def _has_failed(future: asyncio.Future[Any]) -> bool:
 
 def _notes(answer: Any) -> tuple[str, ...]:
     return tuple(str(note)[:1000] for note in answer[:_MOST_NOTES])
-
-
-def _log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Login:
-    login = log_in(account, join_cgroups)
-    if login.trouble:
-        log.warning("drops of %s run without their login profile: %s", account.name, login.trouble)
-    return login

@@ -1,11 +1,11 @@
 """Builds what a launcher is told from a job's spec: the program, the directory and the environment.
 
-It follows paths that the user chose, so it is called with the owner's rights.
+``prepare`` is called with the owner's rights, and follows none of the user's paths. ``find_python`` and
+``clean_script`` do, so they are run by ``UserPaths`` beforehand.
 """
 
 import os
 import resource
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.executor.protocol import CallFiles, Launch
 from spooler.host.account import Account
 from spooler.host.login import Login
-from spooler.model import directory, durable, mpi, threads
+from spooler.model import directory, durable, following, mpi, threads
 from spooler.model.errors import Refused
 from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
@@ -44,6 +44,27 @@ class LaunchContext:
     dependency_folders: dict[str, str]
     shape: Shape | None
     """The shape of the sweep, if the job is one of its tasks."""
+    cleaned_script: str | None
+    """What ``clean_script`` gave for the job's script."""
+
+
+class Interpreter(NamedTuple):
+    """The interpreter that the ``python`` option means."""
+
+    path: str
+    is_in_venv: bool
+
+    @property
+    def prefix(self) -> str:
+        """The folder whose ``bin`` has it."""
+        return os.path.dirname(os.path.dirname(self.path))
+
+
+class Setup(NamedTuple):
+    """What had to be found out in the owner's own files before a job can be prepared."""
+
+    login: Login
+    python: Interpreter | None
 
 
 class Prepared(NamedTuple):
@@ -64,7 +85,7 @@ class Prepared(NamedTuple):
     shell_calls: Sequence[ToolCall]
 
 
-def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context: LaunchContext) -> Prepared:
+def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context: LaunchContext) -> Prepared:
     options, folder, account = spec.options, outbox.folder(status), outbox.account
     bundle = outbox.boxes.folder(status.name, status.id)
     values = {"id": str(status.id)}
@@ -73,7 +94,7 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
         values |= {"task": str(status.task), "dir": folder.where, **(status.inputs or {})}
     if not os.path.isdir(folder.where):
         raise Refused(ReasonCode.CANNOT_START, f"its folder is gone: {folder.path}")
-    cwd, python, env = surroundings(status, spec, login, outbox)
+    cwd, python, env = surroundings(status, spec, setup, outbox)
     given = {name: fill(text, values) if context.shape else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
     env |= mpi.settings_for(env, len(status.allocation.cpus))
@@ -90,7 +111,7 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
         cards["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
     own |= cards
     env |= cards if options.preload else {}  # a library may read them as it is imported
-    argv = _argv(spec, bundle, folder, python, values if context.shape else None)
+    argv = _argv(spec, bundle, folder, python, values if context.shape else None, context.cleaned_script)
     files = CallFiles(
         bundle.at(JobFolder.map),
         bundle.at(JobFolder.function),
@@ -107,7 +128,7 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
         verdict=folder.at(JobFolder.verdict),
         env=env | own if argv else own,
         cwd=cwd,
-        umask=login.umask,
+        umask=setup.login.umask,
         stdout=folder.at(JobFolder.stdout),
         stderr=folder.at(JobFolder.stderr),
         output=output,
@@ -122,16 +143,16 @@ def prepare(status: Status, spec: JobSpec, login: Login, outbox: Outbox, context
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
 
 
-def surroundings(status: Status, spec: JobSpec, login: Login, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
+def surroundings(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox) -> tuple[str, str, dict[str, str]]:
     """The directory, the Python, and the environment as far as it is the same for all of a job's tasks."""
     options, account = spec.options, outbox.account
     cwd = directory_of(status, spec, outbox).of(status.id, status.task, status.inputs)
-    env = given_environment(spec, login, account)
+    env = given_environment(spec, setup.login, account)
     env |= threads.counts_for(env, max(1, len(status.allocation.cpus) // (status.request.gpus or 1)))
     python = spec.python or sys.executable
-    if options.python:
-        python = _find_python(account.expand(options.python), cwd, env)
-        _choose_python(python, env, options.env)
+    if setup.python:
+        python = setup.python.path
+        _choose_python(setup.python, env, options.env)
     elif (
         spec.environment is None and "PATH" not in options.env and os.path.dirname(python) not in os.get_exec_path(env)
     ):
@@ -150,49 +171,55 @@ def given_environment(spec: JobSpec, login: Login, account: Account) -> dict[str
     return {"PYTHONUNBUFFERED": "1", **identity, **inherited, **spec.options.env}
 
 
-def python_prefix(status: Status, spec: JobSpec, env: dict[str, str], outbox: Outbox) -> str:
-    """The folder whose ``bin`` has the interpreter of the ``python`` option."""
-    assert spec.options.python
-    cwd = directory_of(status, spec, outbox).of(status.id, status.task, status.inputs)
-    return _prefix_of(_find_python(outbox.account.expand(spec.options.python), cwd, env))
-
-
-def _prefix_of(python: str) -> str:
-    return os.path.dirname(os.path.dirname(python))
-
-
-def _choose_python(python: str, env: dict[str, str], given: Mapping[str, str]) -> None:
+def _choose_python(python: Interpreter, env: dict[str, str], given: Mapping[str, str]) -> None:
     """Puts an interpreter first on PATH, and activates its venv. Tools such as uv go by VIRTUAL_ENV, not by PATH."""
-    folder, prefix, path = os.path.dirname(python), _prefix_of(python), os.get_exec_path(env)
+    folder, prefix, path = os.path.dirname(python.path), python.prefix, os.get_exec_path(env)
     env["PATH"] = os.pathsep.join(path if path[0] == folder else [folder, *path])
-    is_venv = os.path.isfile(f"{prefix}/pyvenv.cfg")
-    if (is_venv or env.get("CONDA_PREFIX") == prefix) and env.get("VIRTUAL_ENV") != prefix:
+    if (python.is_in_venv or env.get("CONDA_PREFIX") == prefix) and env.get("VIRTUAL_ENV") != prefix:
         for name in {"VIRTUAL_ENV", "VIRTUAL_ENV_PROMPT", "PYTHONHOME"} - given.keys():
             env.pop(name, None)
-    if is_venv:
+    if python.is_in_venv:
         env.setdefault("VIRTUAL_ENV", prefix)
 
 
 def _argv(
-    spec: JobSpec, bundle: JobFolder, folder: JobFolder, python: str, values: Mapping[str, str] | None
+    spec: JobSpec,
+    bundle: JobFolder,
+    folder: JobFolder,
+    python: str,
+    values: Mapping[str, str] | None,
+    cleaned: str | None,
 ) -> list[str]:
     words = fill_command(spec.words(), values) if values else spec.words()
     if not spec.script:
         return words
     script = bundle.path / spec.script[0]
-    if cleaned := cleaned_text(script):
+    if cleaned:
         script = folder.cleaned_script
-        durable.replace(script, cleaned, synced=False)
+        durable.replace(script, cleaned.encode(errors="surrogateescape"), synced=False)
     return [*(spec.script_interpreter or [python]), str(script), *words]
 
 
-def _find_python(given: str, cwd: str, env: dict[str, str]) -> str:
-    """The interpreter that the ``python`` option means. Links are not followed, since a venv's python is one."""
+def clean_script(path: str) -> str | None:
+    """The text to run in place of a script that a shell could not read as it is."""
+    cleaned = cleaned_text(Path(path))
+    return cleaned.decode(errors="surrogateescape") if cleaned else None
+
+
+def find_python(given: str, cwd: str, folders: Sequence[str]) -> Interpreter:
+    """The interpreter that the ``python`` option means. Links are not resolved, since a venv's python is one.
+
+    ``folders`` are those of the job's PATH.
+    """
     path = os.path.abspath(os.path.join(cwd, given))
     candidates = [os.path.join(path, "bin", "python"), os.path.join(path, "bin", "python3"), path]
-    if "/" not in given:
-        candidates.append(shutil.which(given, path=os.pathsep.join(os.get_exec_path(env))) or path)
-    for candidate in candidates:
-        if os.path.isfile(candidate):
-            return candidate
-    raise Refused(ReasonCode.MISSING_INTERPRETER, f"python: no interpreter, venv or conda prefix at {path}")
+    on_path = (os.path.join("/", folder, given) for folder in folders if "/" not in given)
+    found = next(filter(following.is_file, candidates), None) or next(filter(_is_program, on_path), None)
+    if not found:
+        raise Refused(ReasonCode.MISSING_INTERPRETER, f"python: no interpreter, venv or conda prefix at {path}")
+    return Interpreter(found, following.is_file(f"{Interpreter(found, False).prefix}/pyvenv.cfg"))
+
+
+def _is_program(path: str) -> bool:
+    with following.Following(path):
+        return os.path.isfile(path) and os.access(path, os.X_OK, effective_ids=True)

@@ -13,12 +13,13 @@ from spooler.daemon.context import Context
 from spooler.daemon.deadline import Deadline
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
-from spooler.daemon.launch.prepare import LaunchContext, prepare
+from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, prepare
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude
 from spooler.daemon.scheduling.scheduler import Running, ends_by
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
+from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Launch, Record, Stop
 from spooler.executor.system import cgroup, disk, kernel_files, procfs
@@ -60,6 +61,8 @@ class Attempt:
         """True while nothing has been added to the record that this daemon made, so that it need not be read."""
         self._began = time.monotonic()
         self._first_sent: float | None = None
+        self._setting_up: asyncio.Timeout | None = None
+        """The wait for the owner's files, which an order to stop ends."""
         self._kill_timer = (
             KillTimer(self.record, user.account.uid, user.outbox.folder(status)) if is_guarded else NoKillTimer()
         )
@@ -121,6 +124,8 @@ class Attempt:
         except OSError:
             if self.record.read().stop != stop and os.path.exists(self.record.path):
                 raise  # otherwise only the user's copy is unwritable, and the kill timer carries out the order
+        if self._setting_up and not self._setting_up.expired():
+            self._setting_up.reschedule(0)
         record, spawned = self.record.read(), self.record.spawned()
         self._apply_record(record)
         if record.boot != boot_id():
@@ -229,21 +234,50 @@ class Attempt:
         if not record.cgroup:
             await self._kill_timer.kill_leftovers()
 
-    async def _prepare(self) -> tuple[LauncherKey, Launch]:
+    async def _set_up(self, spec: JobSpec) -> tuple[Setup, str | None] | None:
+        """Finds what the job needs in its owner's files, and its cleaned script. None if it is stopped meanwhile."""
+        context, outbox, cleaned = self._context, self._user.outbox, None
+
+        def on_wait(reason: str) -> None:
+            if self.status.reason_code != ReasonCode.STOPPING:
+                self._explain(ReasonCode.PATH, reason)
+
+        try:
+            async with asyncio.timeout(None) as self._setting_up:
+                setup = await context.logins.for_job(self.status, spec, outbox, on_wait)
+                if spec.script:
+                    script = f"{outbox.boxes.folder(self.status.name, self.key.id).where}/{spec.script[0]}"
+                    cleaned = await context.paths.call(outbox.account, on_wait, clean_script, script)
+        except TimeoutError:
+            if self._setting_up and self._setting_up.expired():
+                return None
+            raise
+        finally:
+            self._setting_up = None
+        if self.status.reason_code == ReasonCode.PATH:
+            start = self._backend.start
+            self._explain(start.code or ReasonCode.RUNNING, start.reason or "running")
+        return setup, cleaned
+
+    async def _prepare(self) -> tuple[LauncherKey, Launch] | None:
         context, user = self._context, self._user
         if context.job_cgroups.renew_scope():
             context.launchers.dismiss_idle()
         spec = self._store.ledger.spec(self.key.id)
-        login = await context.logins.for_job(self.status, spec, user.outbox)
-        if login.notes:
-            self._add_notes(login.notes)
+        if not (found := await self._set_up(spec)):
+            return None
+        setup, cleaned = found
+        if setup.login.notes:
+            self._add_notes(setup.login.notes)
         status, known = self.status, {card.index: card for card in reversed(context.resources.capacity().cards)}
         cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
         seen, max_output = context.job_cgroups.cards_as_seen(cards), context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
-        launch_context = LaunchContext(context.layout.root, max_output, seen, self._dependency_folders(), shape)
+        launch_context = LaunchContext(
+            context.layout.root, max_output, seen, self._dependency_folders(), shape, cleaned
+        )
         with user.account.acting():
-            prepared = prepare(status, spec, login, user.outbox, launch_context)
+            prepared = prepare(status, spec, setup, user.outbox, launch_context)
             key, launch = self._backend.launch(status, spec.options, prepared)
         if status.attempt > 1:
             user.outbox.put_away_last_attempt(status)
@@ -270,7 +304,9 @@ class Attempt:
 
     async def _launch(self) -> None:
         """Sends the job to a launcher, and returns once that is done with the attempt, or dead."""
-        key, launch = await self._prepare()
+        if not (prepared := await self._prepare()):
+            return
+        key, launch = prepared
         account, launchers = self._user.account, self._context.launchers
         idle = None if self._tries else launchers.take_idle(account, key)
         launcher = idle or Launcher(account, key, self._context.job_cgroups.joiner_for(account))

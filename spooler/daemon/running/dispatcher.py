@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault
+from spooler.daemon.launch.path_gate import PathGate
 from spooler.daemon.resources.gpu_inventory import FRESH_FOR
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.scheduling.dependencies import Dependencies
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _CHARGE_STEP = 0.001
 _UNBLOCKED_AT_ONCE = 50
+_OUTSIDE_LANES = ReasonCode.DEPENDENCY, ReasonCode.BACKOFF, ReasonCode.PATH
 
 
 class Dispatcher:
@@ -59,6 +61,7 @@ class Dispatcher:
         self._resources.paused_cards = dict(store.ledger.spool_state(PAUSED_CARDS) or ())
         self._tasks = tasks
         self._backends = backends
+        self._gate = PathGate(store, context.users, context.paths, on_change=self.wake)
         self._group_limits: dict[str, dict[int | str, GroupLimit]] = {}
         self._was_woken = True
         self._has_unsaved_use = False
@@ -146,7 +149,7 @@ class Dispatcher:
 
     def update_queue(self, now: float) -> None:
         """Brings the lanes up to date with the changed jobs, and cancels those whose dependency did not complete."""
-        backed_off, room = self.pending.take_backed_off(now), _UNBLOCKED_AT_ONCE
+        backed_off, room = self.pending.take_backed_off(now) + self._gate.take_changed(), _UNBLOCKED_AT_ONCE
         while True:
             changed = self._store.take_changed()
             keys, backed_off = [*changed, *self.dependencies.follow_changes(changed), *backed_off], []
@@ -157,7 +160,7 @@ class Dispatcher:
                 return
             for key in sorted(keys):
                 job = self._queued(key)
-                obstacle = job and self.dependencies.obstacle(job)
+                obstacle = job and (self.dependencies.obstacle(job) or self._gate.obstacle(job))
                 if obstacle and obstacle.event is Event.DEPENDENCY_FAILS:
                     self._store.apply(key, obstacle)  # it comes by again, as a changed job
                 else:
@@ -170,14 +173,15 @@ class Dispatcher:
         return job if is_queued else None
 
     def _sort_into_queue(self, key: Key, job: Status | None, awaited: Change | None, now: float) -> None:
-        """Puts a job into its lane, or takes it out if it is no longer queued or waits for a dependency."""
+        """Puts a job into its lane, or takes it out if it is no longer queued or has an obstacle."""
         if not job:
             self.dependencies.forget(key)
+            self._gate.forget(key)
             self.pending.remove(key)
         elif awaited:
             self.pending.remove(key)
             self._explain(job, awaited)
-        elif self.pending.add(job, now) and job.reason_code in (ReasonCode.DEPENDENCY, ReasonCode.BACKOFF):
+        elif self.pending.add(job, now) and job.reason_code in _OUTSIDE_LANES:
             self._explain(job, Change(Event.EXPLAIN))
 
     def _explain(self, job: Status, change: Change) -> None:
@@ -217,7 +221,7 @@ class Dispatcher:
         # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
         are_cards_known = self._resources.cards.age <= FRESH_FOR
         for job, allocation in decisions.starts:
-            if are_cards_known or not allocation.gpus:
+            if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
                 self._start(job, allocation)
         self.update_queue(now)
         return decisions.waits

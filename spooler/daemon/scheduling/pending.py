@@ -93,7 +93,7 @@ class PendingJobs:
         if (lane := self._lane_for(status.key)) and (wait := self._waits.get(lane)):
             return status._replace(reason_code=wait.code, reason=wait.reason)
         sweep = status.key not in self._store.live and self._store.live.get(Key(status.id))
-        if sweep and sweep.reason_code == ReasonCode.DEPENDENCY:
+        if sweep and sweep.reason_code in (ReasonCode.DEPENDENCY, ReasonCode.PATH):
             return status._replace(reason_code=sweep.reason_code, reason=sweep.reason)
         return status
 
