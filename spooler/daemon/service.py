@@ -38,7 +38,10 @@ from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
 from spooler.host import rights
 from spooler.host.account import Account
+from spooler.host.mount_probe import MountProbes
+from spooler.host.mounts import Mounts
 from spooler.host.notify import Notifier
+from spooler.model import following
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 from spooler.model.settings import Settings, read_settings
@@ -66,6 +69,8 @@ class Service:
         self._first_settings = read_settings(layout.settings)
         self._kind = kind_of(self._first_settings)
         self._lock = DaemonLock(layout, Account.own(), self._kind)
+        self._mounts = Mounts(layout)
+        self._probes = MountProbes(self._mounts)
         self._latest_settings = self._first_settings
         self._settings_fault: str | None = None
         self._is_told_to_stop = False
@@ -75,7 +80,8 @@ class Service:
     async def run(self, on_ready: Callable[[], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, initializer=rights.reset_thread))
-        with contextlib.closing(self._lock):
+        with contextlib.closing(self._lock), contextlib.closing(self._mounts), contextlib.closing(self._probes):
+            following.watcher.set(self._probes)
             # This may move the daemon to another cgroup, so it must come before any child is started.
             self._job_cgroups = JobCgroups(self._layout, self._first_settings, self._notifier.is_service)
             found_at = deque[float](maxlen=_MOST_REBUILDS)
@@ -96,7 +102,9 @@ class Service:
             self._observer.start()
             try:
                 async with self._tasks:
+                    self._probes.is_serving = False
                     await self._recover()
+                    self._probes.is_serving = True
                     self._dispatcher.update_queue(time.monotonic())
                     gc.freeze()
                     gc.enable()
@@ -124,7 +132,7 @@ class Service:
         users = self._kind.users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
         cards = GpuInventory(ledger.spool_state("cards") or (), partial(ledger.set_spool_state, "cards"))
-        resources, paths = Resources(layout, settings, cards), UserPaths(layout, job_cgroups)
+        resources, paths = Resources(layout, settings, cards), UserPaths(self._mounts, job_cgroups)
         self._context = context = Context(
             layout,
             self._kind,
@@ -239,6 +247,8 @@ class Service:
     async def _keep_housekeeping(self) -> None:
         while True:
             self._tidy()
+            with contextlib.suppress(OSError):
+                await self._context.store.ledger.delete_unused_lists()
             await asyncio.sleep(_HOUSEKEEPING_EVERY)
             await self._context.users.refresh()
             self._dispatcher.wake()

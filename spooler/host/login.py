@@ -51,10 +51,13 @@ class Login:
     """What the job that this environment was made for is to be told about it."""
 
 
+def profile_files(home: str) -> list[str]:
+    return [*_SYSTEM_FILES, "/etc/profile", "/etc/profile.d", *(f"{home}/{name}" for name in _PROFILES)]
+
+
 def fingerprint(home: str) -> list[int]:
     """Returns a value that changes whenever one of the usual profile files does. It follows the user's paths."""
-    paths = (*_SYSTEM_FILES, "/etc/profile", "/etc/profile.d", *(f"{home}/{name}" for name in _PROFILES))
-    return [found.st_ctime_ns for found in map(following.stat, paths) if found]
+    return [found.st_ctime_ns for found in map(following.stat, profile_files(home)) if found]
 
 
 async def log_in(account: Account, join_cgroups: Callable[[int], None] | None) -> Login:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import select
+import threading
 from typing import NamedTuple
 
 from spooler.model.layout import Layout
@@ -20,6 +21,14 @@ class Mount(NamedTuple):
     id: bytes
 
 
+class Crossing(NamedTuple):
+    """A path for another process to follow. Its links are resolved as far as the mount."""
+
+    path: str
+    mount: Mount | None
+    """The first foreign mount that it enters. None if only the work is too long for the daemon's loop."""
+
+
 class Mounts:
     """The mount table, which is read again whenever it has changed.
 
@@ -28,7 +37,10 @@ class Mounts:
     """
 
     def __init__(self, layout: Layout) -> None:
+        self.root = f"{layout.root}/", os.path.realpath(layout.root)
+        """The spool's folder as the daemon's paths start with it, and as it really is."""
         self._layout = layout
+        self._lock = threading.Lock()
         self._table = open("/proc/self/mountinfo", "rb", buffering=0)  # noqa: SIM115
         self._changes = select.poll()
         self._changes.register(self._table, select.POLLPRI)
@@ -39,9 +51,10 @@ class Mounts:
 
     def foreign(self) -> dict[str, Mount]:
         """The foreign mounts by their mount points. It is the same object until the table changes."""
-        if self._changes.poll(0):
-            self._foreign = self._read()
-        return self._foreign
+        with self._lock:
+            if not self._table.closed and self._changes.poll(0):
+                self._foreign = self._read()
+            return self._foreign
 
     def _read(self) -> dict[str, Mount]:
         self._table.seek(0)
@@ -64,22 +77,25 @@ class Resolver:
     It remembers the folders that it has resolved, so use one only for a moment.
     """
 
-    def __init__(self, foreign: dict[str, Mount]) -> None:
-        self._foreign = foreign
-        self._folders: dict[str, str | Mount | None] = {}
+    def __init__(self, mounts: Mounts) -> None:
+        self._foreign = mounts.foreign()
+        self._root = mounts.root
+        self._folders: dict[str, str | Crossing | None] = {}
 
-    def mount_of(self, path: str) -> Mount | None:
-        """The first foreign mount that following this absolute path would enter, if any."""
+    def crossing(self, path: str) -> Crossing | None:
+        """Where following this absolute path would enter a foreign mount, if it would."""
         if len(path) >= _LONGEST_PATH:
             return None
         folder, _, name = path.rpartition("/")
         if folder not in self._folders:
-            self._folders[folder] = self._resolve("", folder)
-        found = self._folders[folder]
-        found = self._resolve(found, name) if isinstance(found, str) else found
-        return found if isinstance(found, Mount) else None
+            start, real = self._root if folder.startswith(self._root[0]) else ("", "")
+            self._folders[folder] = self._resolve(real, folder[len(start) :])
+        if isinstance(found := self._folders[folder], Crossing):
+            return found._replace(path=f"{found.path}/{name}")
+        found = None if found is None else self._resolve(found, name)
+        return found if isinstance(found, Crossing) else None
 
-    def _resolve(self, real: str, rest: str) -> str | Mount | None:
+    def _resolve(self, real: str, rest: str) -> str | Crossing | None:
         """Follows ``rest`` from the folder ``real``. Returns None where the kernel would give an error."""
         names, links = rest.split("/")[::-1], 0
         while names:
@@ -87,7 +103,7 @@ class Resolver:
                 continue
             path = real.rpartition("/")[0] if name == ".." else f"{real}/{name}"
             if path in self._foreign:
-                return self._foreign[path]
+                return Crossing("/".join([path, *reversed(names)]), self._foreign[path])
             try:
                 target = os.readlink(path or "/")
             except ValueError:

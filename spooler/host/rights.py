@@ -50,17 +50,22 @@ def system_call(name: str, *arguments: object) -> int:
     return result
 
 
+def of_thread() -> Rights | None:
+    """The rights that this thread has taken on, if any."""
+    return getattr(_thread, "rights", None)
+
+
 def acting_as(rights: Rights | None) -> AbstractContextManager[None]:
     """Returns a context in which this thread has these rights, or the daemon's own for None.
 
     Never hold it across an ``await``, because other asyncio tasks share the thread.
     """
-    return _UNCHANGED if rights == vars(_thread).get("rights") else _changed_to(rights)
+    return _UNCHANGED if rights == of_thread() else _changed_to(rights)
 
 
 @contextmanager
 def _changed_to(rights: Rights | None) -> Iterator[None]:
-    before = vars(_thread).get("rights")
+    before = of_thread()
     try:
         _set_thread_ids(rights)
         yield

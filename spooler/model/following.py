@@ -1,12 +1,22 @@
 """Marks the places where code follows a path that a user chose, since such a path may lead to a filesystem that hangs.
 
-The marks do nothing in a client. In the daemon they stop a function before it leaves the spool's own filesystem, and in
-the process that then runs it, they tell which path it is waiting for. ``daemon/launch/user_paths.py`` does both.
+The marks do nothing in a client. In the daemon a watcher is told of each, and keeps the loop off such filesystems.
+``docs/internals/architecture.md`` lists the watchers.
 """
 
+import contextlib
 import os
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
+
+
+class Copy:
+    """A file as another process found it: its mode, its size and its first bytes, or else an errno."""
+
+    def __init__(self, mode: int, size: int, data: bytes, error: int) -> None:
+        self.mode, self.size, self.data, self.error = mode, size, data, error
 
 
 class Watcher:
@@ -18,11 +28,22 @@ class Watcher:
     def after_path(self) -> None:
         pass
 
-    def before_long_work(self) -> None:
-        """Is called before work that would hold up the daemon's loop."""
+    def copy_of(self, path: str, limit: int) -> Copy | None:
+        """Returns what ``stat`` and ``read_start`` are to use in place of the file, if they must not touch it."""
+        return None
 
 
 watcher = ContextVar("watcher", default=Watcher())  # noqa: B039
+
+
+@contextlib.contextmanager
+def watched_by(new: Watcher) -> Iterator[None]:
+    """A context with this watcher. The tasks and threads that are started in it have it too."""
+    token = watcher.set(new)
+    try:
+        yield
+    finally:
+        watcher.reset(token)
 
 
 class Following:
@@ -40,19 +61,19 @@ class Following:
 
 
 def stat(path: Path | str) -> os.stat_result | None:
-    """Returns what ``os.stat`` does, or None if that fails."""
-    try:
-        with Following(path):
+    """Returns what ``os.stat`` does, or None if that fails. Of a copy, only the mode and the size are known."""
+    if copy := watcher.get().copy_of(os.fspath(path), 0):
+        return None if copy.error else os.stat_result((copy.mode, 0, 0, 0, 0, 0, copy.size, 0, 0, 0))
+    with Following(path):
+        try:
             return os.stat(path)
-    except (OSError, ValueError):
-        return None
+        except (OSError, ValueError):
+            return None
 
 
 def is_file(path: Path | str) -> bool:
-    with Following(path):
-        return os.path.isfile(path)
+    return bool((found := stat(path)) and S_ISREG(found.st_mode))
 
 
 def is_dir(path: Path | str) -> bool:
-    with Following(path):
-        return os.path.isdir(path)
+    return bool((found := stat(path)) and S_ISDIR(found.st_mode))

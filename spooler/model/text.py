@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from spooler.model.errors import SpoolError
-from spooler.model.following import Following
+from spooler.model.following import Following, watcher
 
 MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 
@@ -21,22 +21,30 @@ _DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){
 
 def read_start(path: Path | str, limit: int) -> bytes:
     """Returns at most ``limit`` bytes from the start of a regular file. It never hangs on a FIFO or a device."""
-    with Following(path):
-        if stat.S_ISREG(os.stat(path).st_mode):
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-            try:
-                if stat.S_ISREG((found := os.fstat(descriptor)).st_mode) and _is_reachable_by_path(descriptor):
-                    return _read_up_to(descriptor, limit, found.st_size)
-            finally:
-                os.close(descriptor)
-    raise SpoolError(f"{os.path.basename(path)} is not a regular file")
-
-
-def _read_up_to(descriptor: int, limit: int, size: int) -> bytes:
-    data = os.read(descriptor, min(limit, size + 1))  # asking for the limit would allocate it
-    while len(data) not in (limit, size) and (more := os.read(descriptor, limit - len(data))):
-        data += more
+    if copy := watcher.get().copy_of(os.fspath(path), limit):
+        if copy.error:
+            raise OSError(copy.error, os.strerror(copy.error), os.fspath(path))
+        data = copy.data if stat.S_ISREG(copy.mode) else None
+    else:
+        with Following(path):
+            data = _read_if_regular(path, limit)
+    if data is None:
+        raise SpoolError(f"{os.path.basename(path)} is not a regular file")
     return data
+
+
+def _read_if_regular(path: Path | str, limit: int) -> bytes | None:
+    if stat.S_ISREG(os.stat(path).st_mode):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            if stat.S_ISREG((found := os.fstat(descriptor)).st_mode) and _is_reachable_by_path(descriptor):
+                data = os.read(descriptor, min(limit, found.st_size + 1))  # asking for the limit would allocate it
+                while len(data) not in (limit, found.st_size) and (more := os.read(descriptor, limit - len(data))):
+                    data += more
+                return data
+        finally:
+            os.close(descriptor)
+    return None
 
 
 def _is_reachable_by_path(descriptor: int) -> bool:

@@ -17,6 +17,7 @@ from spooler.daemon.control import health, load, retention
 from spooler.daemon.control.actions import Actions
 from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.clean import Cleaner, has_ended_before
+from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
 from spooler.daemon.turns import in_turns
@@ -137,11 +138,7 @@ async def _history(request: api.History, caller: CallerView, daemon: Services) -
 
 async def _read(request: api.Read, caller: CallerView, daemon: Services) -> api.Piece:
     job = caller.find(str(request.id))
-    read = daemon.context.users[job.user].outbox.read_piece
-    start, data, end = await asyncio.to_thread(
-        read, job, _count(request.attempt), request.file, _count(request.position)
-    )
-    return api.Piece(start=start, data=data, end=end)
+    return await read_piece(daemon.context, job, _count(request.attempt), request.file, _count(request.position))
 
 
 async def _accept(request: api.Accept, caller: CallerView, daemon: Services) -> api.Jobs:

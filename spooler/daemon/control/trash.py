@@ -26,7 +26,7 @@ def empty(boxes: Boxes) -> dict[str, str]:
     Returns the entries that could not be deleted whole, each with the cause.
     """
     left = {}
-    for entry in boxes.trash.iterdir() if boxes.trash.is_dir() and not boxes.trash.is_symlink() else ():
+    for entry in boxes.trash.iterdir() if not boxes.trash.is_symlink() and boxes.trash.is_dir() else ():
         if cause := _delete(str(entry)):
             left[str(entry)] = cause
     return left

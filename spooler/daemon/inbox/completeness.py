@@ -12,7 +12,7 @@ from pathlib import Path
 
 from spooler.daemon.inbox.reader import Incomplete, read_drop
 from spooler.host.writers import open_for_writing
-from spooler.model import durable
+from spooler.model import durable, following
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options
@@ -65,7 +65,7 @@ def check_drop(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, 
     is_clients = (
         renamed_in
         and entry.name.startswith(TICKET_PREFIX)
-        and os.path.isfile(JobFolder(entry).at(JobFolder.submission))
+        and following.is_file(JobFolder(entry).at(JobFolder.submission))
     )
     try:
         contents = _NOT_LISTED if is_clients else _list(entry, uid, small_only)  # a client has synced its own

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spooler.daemon.context import Context
 from spooler.daemon.inbox.admission import Admission
+from spooler.daemon.inbox.fetched import Fetcher
 from spooler.daemon.inbox.inotify import Observer
 from spooler.daemon.inbox.intake import Intake
 from spooler.daemon.inbox.pickup import Pickup
@@ -31,7 +32,8 @@ class Inboxes:
     def of(self, user: User) -> Inbox:
         """Returns a user's inbox. The first call also finds the drops that the last daemon left half accepted."""
         if (name := user.account.name) not in self._inboxes:
-            intake = Intake(self._context.store, user.outbox, self._admission)
+            fetcher = Fetcher(self._context.paths, self._context.store.ledger, user.outbox)
+            intake = Intake(self._context.store, user.outbox, self._admission, fetcher)
             with user.account.acting():
                 intake.recover()
             self._inboxes[name] = Inbox(Pickup(self._context, user, intake, self._observer), intake)

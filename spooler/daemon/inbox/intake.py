@@ -6,6 +6,9 @@
 
 Whatever a crash or a full disk leaves in ``.intake`` goes on from step 2 or 3, by whether it has a row. A drop that is
 taken although it must not run has the reason beside it, in ``.intake/ID.refusal``, from before step 1.
+
+The pickup has fetched what a drop needs from other filesystems. A crash loses that, so such a drop goes back into the
+inbox unless it has its row.
 """
 
 import contextlib
@@ -13,12 +16,13 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from spooler.daemon.faults import OngoingFault, is_transient
 from spooler.daemon.inbox.admission import Admission
+from spooler.daemon.inbox.fetched import Fetched, Fetcher
 from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each, with_cwd_pattern
 from spooler.daemon.launch.directory import with_directory
 from spooler.daemon.store.job_spec import JobSpec
@@ -44,13 +48,25 @@ def _reserved_in(folder: Path | str) -> list[str]:
     return [name for name in JobFolder.RESERVED if disk.is_there(f"{folder}/{name}")]
 
 
+@contextlib.contextmanager
+def _unless_missing(fetched: Fetched) -> Iterator[None]:
+    """Refuses a drop that needs a file which the pickup has not fetched, whatever came of reading it without."""
+    try:
+        yield
+    finally:
+        if fetched.missing:
+            path = fetched.missing[0].where.path
+            raise SpoolError(f"it came to need {path} only while it was being accepted; drop it again")
+
+
 class Intake:
     """Takes one user's drops through the three steps.
 
     Its callers have taken on the user's rights. The user can write to ``.intake``, so no id in it is trusted.
     """
 
-    def __init__(self, store: JobStore, outbox: Outbox, admission: Admission) -> None:
+    def __init__(self, store: JobStore, outbox: Outbox, admission: Admission, fetcher: Fetcher) -> None:
+        self.fetcher = fetcher
         self.unfinished: dict[int, str] = {}
         """The names of the drops that are between steps 1 and 3."""
         self.fault = OngoingFault(f"accept the jobs of {outbox.account.name}")
@@ -60,6 +76,8 @@ class Intake:
         self._intake = outbox.boxes.intake
         self._admission = admission
         self._unnumbered: list[int] = []
+        self._is_returning = False
+        self._fetched: dict[int, Fetched] = {}
         self._admitted = 0
 
     @property
@@ -94,7 +112,7 @@ class Intake:
         while self._unnumbered:
             old = self._unnumbered[0]
             try:
-                if names := os.listdir(self._boxes.stage(old)):
+                if (names := os.listdir(self._boxes.stage(old))) and not self._return_to_inbox(old, names[0]):
                     new = self._free_id(keeping=old)
                     if new != old and os.path.lexists(self._boxes.refusal(old)):
                         durable.replace(self._boxes.refusal(new), read_start(self._boxes.refusal(old), _MOST_REFUSAL))
@@ -109,6 +127,19 @@ class Intake:
                     raise
             del self._unnumbered[0]
 
+    def _return_to_inbox(self, job_id: int, name: str) -> bool:
+        """Puts a half-accepted drop back if it needs a fetch, or follows one that did and so may depend on it."""
+        entry, fetched = Path(f"{self._boxes.stage(job_id)}/{name}"), Fetched(self.fetcher)
+        if disk.is_there(self._boxes.refusal(job_id)) or disk.is_there(f"{self._boxes.inbox}/{name}"):
+            return False
+        with contextlib.suppress(Exception), fetched.reading():  # ``_read`` rejects it for that
+            fetched.look_ahead(entry, read_drop(entry, self._account.uid).spec.options, self._account)
+        self._is_returning = self._is_returning or bool(fetched.missing)
+        if self._is_returning:
+            durable.rename(entry, self._boxes.inbox / name)
+            durable.sync(self._boxes.inbox)
+        return self._is_returning
+
     def _free_id(self, keeping: int = 0) -> int:
         while (job_id := self._store.new_id()) != keeping and disk.is_there(self._boxes.stage(job_id)):
             pass
@@ -116,7 +147,7 @@ class Intake:
             self._drop_refusal(job_id)  # left by a drop that did not get as far as step 1
         return job_id
 
-    def take(self, drops: Mapping[str, Refused | None]) -> dict[str, str]:
+    def take(self, drops: Mapping[str, Refused | None], fetched: Mapping[str, Fetched]) -> dict[str, str]:
         """Accepts these inbox entries, or refuses those that have a ``Refused`` beside them.
 
         Returns the entries that have to stay in the inbox, each with the cause.
@@ -124,7 +155,9 @@ class Intake:
         stuck = {}
         for name, refusal in drops.items():
             try:
-                self._move_in(name, refusal)
+                job_id = self._move_in(name, refusal)
+                if name in fetched:
+                    self._fetched[job_id] = fetched[name]
             except OSError as error:
                 stuck[name] = f"cannot move it to the outbox: {error.strerror}"
         self.resume()
@@ -139,7 +172,7 @@ class Intake:
         ):
             newest = next((job for job in self._store.ledger.named(self._account.name, name) if job.name == name), None)
             with contextlib.suppress(OSError):
-                if newest and self._outbox.folder(newest).path.is_dir():
+                if newest and self._outbox.has_folder(newest):
                     self._outbox.link(newest)
 
     def unrecorded(self) -> list[str]:
@@ -164,7 +197,7 @@ class Intake:
         if disk.is_there(self._boxes.refusal(job_id)):
             os.unlink(self._boxes.refusal(job_id))
 
-    def _move_in(self, name: str, refusal: Refused | None) -> None:
+    def _move_in(self, name: str, refusal: Refused | None) -> int:
         entry = f"{self._boxes.inbox}/{name}"
         if is_own_folder(entry, self._account.uid):
             make_writable(entry)
@@ -182,6 +215,7 @@ class Intake:
                 os.rmdir(self._boxes.stage(job_id))
             raise
         self.unfinished[job_id] = name
+        return job_id
 
     def _commit(self, job_ids: list[int]) -> dict[int, Status]:
         for job_id in job_ids:
@@ -194,6 +228,7 @@ class Intake:
             durable.sync(folder)
         self._admitted = 0
         added = self._store.add(map(self._read, job_ids))  # read one by one, so that "after" finds those before it
+        self._fetched.clear()
         return {status.id: status for status in added}
 
     def _read(self, job_id: int) -> tuple[Status, Change, JobSpec]:
@@ -201,12 +236,13 @@ class Intake:
         name, now = self.unfinished[job_id], timestamp()
         entry = Path(f"{self._boxes.stage(job_id)}/{name}")
         status = incomplete(name, self._account.name, ReasonCode.ARRIVING, "")._replace(id=job_id, submitted=now)
-        refusal = self._saved_refusal(job_id)
+        refusal, fetched = self._saved_refusal(job_id), self._fetched.get(job_id) or Fetched(self.fetcher)
         try:
-            drop = read_drop(entry, self._account.uid)
-            status = self._described(status, drop, entry)
-            lines = read_each(entry, drop.spec.options, self._account)
-            spec = with_cwd_pattern(entry, replace(drop.spec, lines=lines) if lines else drop.spec, self._account)
+            with fetched.reading(), _unless_missing(fetched):
+                drop = read_drop(entry, self._account.uid)
+                status, where = self._described(status, drop, entry), (entry, drop.spec.options, self._account)
+                lines = read_each(*where) if (stored := fetched.long_list(*where)) is None else stored
+                spec = with_cwd_pattern(entry, replace(drop.spec, lines=lines) if lines else drop.spec, self._account)
             status = with_directory(self._admission.admit(status, spec, self._admitted), spec, self._outbox)
             self._admitted += not refusal
         except SpoolError as error:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault
 from spooler.daemon.inbox.completeness import DropCheck, TakesLong, check_drop
+from spooler.daemon.inbox.fetched import Fetched
 from spooler.daemon.inbox.inotify import InboxEvents, Observer
 from spooler.daemon.inbox.intake import Intake
 from spooler.daemon.users import User
@@ -56,6 +57,9 @@ class _Arrival:
     is_incomplete: bool = False
     job_name: str | None = None
     """The drop's ``name`` option."""
+    fetched: Fetched | None = None
+    is_hung: bool = False
+    """Whether a path that it needs does not answer."""
 
 
 class Pickup:
@@ -101,7 +105,7 @@ class Pickup:
                 return
             known = self._arrivals.get(name)
             if not known or known.renamed_in != (inode if renamed_in else None):
-                self._arrivals.pop(name, None)  # a client's request may have come ahead of the file events
+                self._remove(name)  # a client's request may have come ahead of the file events
                 self._arrivals[name] = _Arrival(inode if renamed_in else None)
         self._wake.set()
 
@@ -114,6 +118,7 @@ class Pickup:
         if entry and os.path.lexists(self._inbox / entry):
             arrival = self._arrivals[entry]
             code = ReasonCode.STUCK if self._fault.cause or arrival.stuck else ReasonCode.ARRIVING
+            code = ReasonCode.PATH if arrival.is_hung and not self._fault.cause else code
             status = incomplete(entry, self._account.name, code, self._fault.cause or arrival.reason)
             return status._replace(name=arrival.job_name or entry)
         for entry in reversed(self._intake.unrecorded()):
@@ -137,7 +142,7 @@ class Pickup:
                 f"the drop {name} is being accepted; kill it once it has an id: {self._intake.fault.cause}"
             )
         with self._account.acting():
-            if stuck := self._intake.take({name: Refused(ReasonCode.CANCELLED, "withdrawn")}):
+            if stuck := self._intake.take({name: Refused(ReasonCode.CANCELLED, "withdrawn")}, {}):
                 raise SpoolError(f"the drop {name} is not cancelled: {stuck[name]}")
             self._forget(name)
 
@@ -183,7 +188,8 @@ class Pickup:
                 self._set_back(name, explain(error))
             if time.monotonic() > now + _TURN:
                 break
-        refused = self._intake.take(ready) if ready else {}
+        fetched = {name: found for name in ready if (found := self._arrivals[name].fetched)}
+        refused = self._intake.take(ready, fetched) if ready else {}
         for name in ready:
             if name in refused:
                 self._set_back(name, refused[name])
@@ -227,7 +233,8 @@ class Pickup:
         """Whether to take a drop now. Its ``reason`` is then empty if it is whole, and otherwise says why it is not."""
         self._outbox.unlink(name)  # the earlier job's result must not pass for this drop's
         settings = self._resources.settings
-        seen, arrival.check = arrival.check or self._check(name, arrival), None
+        fetched = arrival.fetched = arrival.fetched or Fetched(self._intake.fetcher)
+        seen, arrival.check = arrival.check or self._check(name, arrival, fetched), None
         if seen is None:
             return False
         if seen.excess:
@@ -236,6 +243,13 @@ class Pickup:
         arrival.job_name, arrival.is_incomplete = seen.options.name, bool(seen.missing)
         if arrival.job_name:
             self._outbox.unlink(arrival.job_name)
+        if fetched.missing:
+            self._fetch(name, arrival, fetched)
+            return False
+        fetched.cancel()
+        arrival.is_hung = False
+        if not seen.synced:
+            fetched.clear()
         now = time.monotonic()
         if seen.contents.signature != arrival.signature:
             age = 0.0 if seen.synced else max(0.0, self._inbox_time() - seen.contents.changed)
@@ -254,12 +268,32 @@ class Pickup:
             arrival.reason = f"left incomplete for {format_duration(settings.abandon_after)}: {missing}"
             return True
         arrival.reason = missing or f"waiting until nothing in it has changed for {format_duration(settings.settle)}"
-        arrival.stuck = dependency in self._arrivals and (
-            self._arrivals[dependency].is_incomplete or self._arrivals[dependency].stuck
-        )
+        awaited = self._arrivals.get(dependency or "")
+        arrival.stuck = bool(awaited and (awaited.is_incomplete or awaited.stuck or awaited.is_hung))
         pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if missing else min(SCAN_EVERY, settings.settle - still_for)
         arrival.due = now + pause
         return False
+
+    def _fetch(self, name: str, arrival: _Arrival, fetched: Fetched) -> None:
+        """Has the drop's missing files fetched. It is still checked now and then, in case its owner changes it."""
+
+        def on_wait(reason: str) -> None:
+            arrival.reason, arrival.is_hung = reason, True
+            self._wake.set()
+
+        def on_done(failure: str | None) -> None:
+            arrival.is_hung = False
+            if failure:
+                fetched.clear()
+            if arrival.due < math.inf:
+                arrival.due = 0.0
+                if failure:
+                    self._set_back(name, failure)
+            self._wake.set()
+
+        arrival.is_incomplete, arrival.due = False, time.monotonic() + SCAN_EVERY
+        if fetched.fetch(on_wait, on_done):
+            arrival.reason, arrival.is_hung = f"reading {fetched.missing[0].where.path}", False
 
     def _waiting_dependency(self, name: str, options: Options, ahead: Container[str]) -> str | None:
         """The name of a drop in the inbox that this one depends on, if there is one.
@@ -274,7 +308,7 @@ class Pickup:
                 return other
         return None
 
-    def _check(self, name: str, arrival: _Arrival) -> DropCheck | None:
+    def _check(self, name: str, arrival: _Arrival, fetched: Fetched) -> DropCheck | None:
         """Checks a drop. For a large one it returns None and lets a thread check, so that no other drop waits."""
         entry = self._inbox / name
         renamed_in = arrival.renamed_in == entry.lstat().st_ino
@@ -284,8 +318,11 @@ class Pickup:
         account = self._account
 
         def look(small_only: bool) -> DropCheck:
-            with account.acting():
-                return check_drop(entry, account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
+            with account.acting(), fetched.reading():
+                seen = check_drop(entry, account.uid, renamed_in=renamed_in, settled=settled, small_only=small_only)
+                if seen.synced:
+                    fetched.look_ahead(entry, seen.options, account)
+                return seen
 
         async def look_in_thread() -> None:
             async with self._threads:
@@ -298,7 +335,7 @@ class Pickup:
             return look(small_only=True)
         except TakesLong:
             arrival.due = math.inf
-            if renamed_in:
+            if renamed_in and not arrival.is_hung:
                 arrival.reason = "being written to the disk"
             self._checks.add(task := asyncio.create_task(look_in_thread()))
             task.add_done_callback(self._checks.discard)
@@ -315,8 +352,13 @@ class Pickup:
             log.warning("cannot take the drop %s, and will keep trying: %s", name, cause)
         arrival.reason, arrival.stuck, arrival.due = cause, True, time.monotonic() + RETRY_AFTER
 
+    def _remove(self, name: str) -> _Arrival | None:
+        if (arrival := self._arrivals.pop(name, None)) and arrival.fetched:
+            arrival.fetched.cancel()
+        return arrival
+
     def _forget(self, name: str) -> None:
-        arrival = self._arrivals.pop(name, None)
+        arrival = self._remove(name)
         if not self._intake.unfinished:
             self._names_in_intake.clear()
         elif arrival and arrival.job_name and name in self._intake.unfinished.values():

@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor.system import disk
 from spooler.host.account import Account
+from spooler.model import following
 from spooler.model.directory import pattern_in
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
@@ -196,17 +197,16 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
         for path in pickles:
             found = parts.get(path)
             if found and stat.S_ISLNK(found.st_mode):
-                found = os.stat(path) if os.path.exists(path) else None
+                found = following.stat(path)
             if not found or not found.st_size:
                 raise Incomplete(f"{os.path.basename(path)} is {'empty' if found else 'missing'}", spec.options)
             if not stat.S_ISREG(found.st_mode):
                 raise SpoolError(f"{os.path.basename(path)} is not a regular file")
-    for name in spec.options.files:
-        if not os.path.exists(folder.path / find(name)):
-            raise Incomplete(f"{name}, which files lists, is missing", spec.options)
-    if (each := spec.options.each) and not each.startswith(("/", "~")) and not os.path.exists(folder.path / find(each)):
+    if missing := [name for name in spec.options.files if not following.stat(folder.path / find(name))]:
+        raise Incomplete(f"{missing[0]}, which files lists, is missing", spec.options)
+    if (each := spec.options.each) and not each.startswith(("/", "~")) and not following.stat(folder.path / find(each)):
         raise Incomplete(f"{each}, which each names, is missing", spec.options)
-    if spec.options.chunksize and not spec.options.command and not folder.inputs.exists():
+    if spec.options.chunksize and not spec.options.command and not following.stat(folder.inputs):
         raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")
     return Drop("command" if spec.options.command else "function", _with_shell_calls(spec, folder), notes, pool)
 
@@ -215,16 +215,19 @@ def with_cwd_pattern(entry: Path, spec: JobSpec, account: Account) -> JobSpec:
     """Returns the spec with the part of its ``cwd`` that has placeholders, unless a client has settled that."""
     if spec.python or "{" not in (cwd := spec.options.cwd or ""):
         return spec
-    return replace(spec, cwd_pattern=pattern_in(cwd, lambda path: os.path.isdir(entry / account.expand(path))))
+    return replace(spec, cwd_pattern=pattern_in(cwd, lambda path: following.is_dir(entry / account.expand(path))))
+
+
+def path_of_each(entry: Path, options: Options, account: Account) -> Path:
+    assert options.each
+    start = entry if following.is_dir(entry) else Path(account.expand(options.cwd or ""))
+    if not (path := start / account.expand(options.each)).is_absolute():
+        raise SpoolError(f"each = {quote(options.each)} is not in the drop; give its full path, or drop a folder")
+    return path
 
 
 def read_each(entry: Path, options: Options, account: Account) -> list[str]:
-    if not options.each:
-        return []
-    start = entry if entry.is_dir() else Path(account.expand(options.cwd or ""))
-    if not (path := start / account.expand(options.each)).is_absolute():
-        raise SpoolError(f"each = {quote(options.each)} is not in the drop; give its full path, or drop a folder")
     try:
-        return read_lines(path)
+        return read_lines(path_of_each(entry, options, account)) if options.each else []
     except OSError as error:
         raise SpoolError(f"each: cannot read {options.each}: {error.strerror}") from None

@@ -6,14 +6,17 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from spooler.daemon.launch.directory import directory_of
-from spooler.daemon.launch.user_paths import NotOnLoop, UserPaths
+from spooler.daemon.launch.user_paths import UserPaths, reason_for
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.users import Users
 from spooler.host.account import Account
+from spooler.host.login import profile_files
+from spooler.host.mounts import Crossing, Resolver
 from spooler.model import following
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event
@@ -22,8 +25,6 @@ from spooler.model.status import Status
 from spooler.model.target import Key
 
 _FRESH_FOR = 1.0
-
-_Paths = tuple[str, ...]
 
 
 @dataclass
@@ -49,14 +50,13 @@ class PathGate:
         self._on_change = on_change
         self._checks: dict[Key, _Check] = {}
         self._changed: list[Key] = []
-        self._answered: dict[tuple[str, _Paths], float] = {}
-        """When each user's paths last answered, oldest first."""
+        self._answered: dict[tuple[str, str], float] = {}
+        """When each path of each user last answered, oldest first."""
         self._mounts = paths.mounts.foreign()
 
     def is_open(self, job: Status) -> bool:
         """Whether the job's paths have just answered. If that takes a wait, ``on_change`` is called after it."""
-        key = job.key if job.key in self._store.live else Key(job.id)
-        if key in self._checks:
+        if (key := self._key_of(job)) in self._checks:
             return False
         outbox = self._users[job.user].outbox
         try:
@@ -64,18 +64,25 @@ class PathGate:
         except (SpoolError, ValueError):
             return True  # its start fails, and says why
         self._expire()
-        if (job.user, paths) not in self._answered:
-            try:
-                with self._paths.on_loop(outbox.account):
-                    for path in paths:
-                        following.watcher.get().before_path(path)
-            except NotOnLoop as cause:
-                self._checks[key] = _Check(
-                    asyncio.create_task(self._check(key, job.user, outbox.account, cause, paths))
-                )
-                return False
-            self._answered[job.user, paths] = time.monotonic()
-        return True
+        if all((job.user, path) in self._answered for path in paths):
+            return True
+        with outbox.account.acting():
+            foreign = list(filter(None, map(Resolver(self._paths.mounts).crossing, paths)))
+        if not foreign:
+            self._note_answer(job.user, paths)
+            return True
+        hung = next((where for where in foreign if self._paths.hangs(outbox.account, where.mount)), None)
+        self._checks[key] = _Check(asyncio.create_task(self._check(key, job.user, outbox.account, foreign, paths)))
+        if hung:
+            self._on_wait(key, reason_for(hung.path))
+        return False
+
+    def is_hung(self, job: Status) -> bool:
+        """Whether the job is about to leave its lane, so that its turn should go to someone else."""
+        return bool((check := self._checks.get(self._key_of(job))) and check.reason)
+
+    def _key_of(self, job: Status) -> Key:
+        return job.key if job.key in self._store.live else Key(job.id)
 
     def obstacle(self, job: Status) -> Change | None:
         """The change that explains the job's wait, if one of its paths does not answer."""
@@ -91,6 +98,11 @@ class PathGate:
         if check := self._checks.pop(key, None):
             check.task.cancel()
 
+    def _note_answer(self, user: str, paths: Sequence[str]) -> None:
+        for path in paths:
+            self._answered.pop((user, path), None)
+            self._answered[user, path] = time.monotonic()
+
     def _expire(self) -> None:
         if (mounts := self._paths.mounts.foreign()) is not self._mounts:
             self._mounts = mounts
@@ -99,38 +111,45 @@ class PathGate:
         while self._answered and self._answered[oldest := next(iter(self._answered))] < stale:
             del self._answered[oldest]
 
-    async def _check(self, key: Key, user: str, account: Account, cause: NotOnLoop, paths: _Paths) -> None:
-        def on_wait(reason: str) -> None:
-            if check := self._checks.get(key):
-                check.reason = reason
-                self._changed.append(key)
-                self._on_change()
+    def _on_wait(self, key: Key, reason: str) -> None:
+        if check := self._checks.get(key):
+            check.reason = reason
+            self._changed.append(key)
+            self._on_change()
 
+    async def _check(self, key: Key, user: str, account: Account, foreign: list[Crossing], paths: list[str]) -> None:
         with contextlib.suppress(SpoolError):  # the start then meets the same trouble, and reports it
-            await self._paths.in_worker(account, cause, on_wait, try_paths, paths)
-        self._answered.pop((user, paths), None)
-        self._answered[user, paths] = time.monotonic()
+            for where in dict.fromkeys(foreign):
+                point = where.mount and where.mount.point
+                await self._paths.in_worker(account, where, partial(self._on_wait, key), try_path, where.path, point)
+        self._note_answer(user, paths)
         if self._checks.pop(key).reason:
             self._changed.append(key)
         self._on_change()
 
 
-def try_paths(paths: Sequence[str]) -> None:
-    for path in paths:
-        following.stat(path)
+def try_path(path: str, mount_point: str) -> None:
+    """Runs in the path worker. The kernel may answer ``stat`` from its cache, but passes ``statvfs`` on."""
+    with following.Following(path), contextlib.suppress(OSError, ValueError):
+        os.statvfs(mount_point)
+        os.statvfs(path)
 
 
-def _paths_of(job: Status, spec: JobSpec, outbox: Outbox) -> _Paths:
+def _paths_of(job: Status, spec: JobSpec, outbox: Outbox) -> list[str]:
     """The paths that the job needs in order to start, as far as its options tell."""
-    options, account = spec.options, outbox.account
+    options, account, folder = spec.options, outbox.account, outbox.boxes.folder(job.name, job.id).where
     cwd = directory_of(job, spec, outbox).of(job.id, job.task, job.inputs)
-    paths = [account.home] if spec.environment is None else []  # for the login shell
-    paths += [os.path.join(cwd, account.expand(path)) for path in (options.python, options.output) if path]
+    paths = [folder, cwd, *([account.home, *profile_files(account.home)] if spec.environment is None else ())]
+    if options.python:
+        python = os.path.join(cwd, account.expand(options.python))
+        paths += [python, f"{python}/bin/python"]
+    if options.output:
+        paths.append(os.path.join(cwd, account.expand(options.output)))
     if spec.script:
-        paths.append(f"{outbox.boxes.folder(job.name, job.id).where}/{spec.script[0]}")
+        paths.append(f"{folder}/{spec.script[0]}")
     program = spec.script_interpreter or options.command
     if not program and spec.python and not options.python:
         paths.append(spec.python)
     elif isinstance(program, tuple) and program and "/" in program[0]:
         paths.append(os.path.join(cwd, program[0]))
-    return (cwd, *paths)
+    return paths

@@ -92,7 +92,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
     if status.task is not None and os.path.isdir(bundle.where):
         outbox.make_task_folder(status)
         values |= {"task": str(status.task), "dir": folder.where, **(status.inputs or {})}
-    if not os.path.isdir(folder.where):
+    if not outbox.has_folder(status):
         raise Refused(ReasonCode.CANNOT_START, f"its folder is gone: {folder.path}")
     cwd, python, env = surroundings(status, spec, setup, outbox)
     given = {name: fill(text, values) if context.shape else text for name, text in options.env.items()}

@@ -1,8 +1,8 @@
 """Runs the functions that follow users' paths, so that a filesystem which hangs stops only the job that needs it.
 
 Such a function marks each path with ``model/following.py``, and changes nothing. It is first run on the loop, with the
-user's rights. If it is about to enter a foreign mount, or to do long work, it is stopped there and run again in the
-user's path worker (``host/path_worker.py``). The user controls that process, so the caller must check what it returns.
+user's rights. If it is about to enter a foreign mount, it is stopped there and run again in the user's path worker
+(``host/path_worker.py``). The user controls that process, so the caller must check what it returns.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from spooler.daemon.faults import RETRY_AFTER, is_transient
@@ -24,10 +24,9 @@ from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.executor.paths import IMPORT_FOLDER
 from spooler.host import helper
 from spooler.host.account import Account, libraries
-from spooler.host.mounts import Mount, Mounts, Resolver
+from spooler.host.mounts import Crossing, Mount, Mounts, Resolver
 from spooler.model import following
 from spooler.model.errors import Refused, SpoolError
-from spooler.model.layout import Layout
 from spooler.model.states import ReasonCode
 
 log = logging.getLogger(__name__)
@@ -47,27 +46,26 @@ OnWait = Callable[[str], None]
 """Is given the reason for the job's status, once a path does not answer."""
 
 
-class NotOnLoop(BaseException):
+def reason_for(path: str) -> str:
+    return f"waiting for {path[:_MOST_PATH]}, which does not answer"
+
+
+class _NotOnLoop(BaseException):
     """Stops a function that must run in the path worker. No handler of errors in that function can catch it."""
 
-    def __init__(self, path: str = "", mount: Mount | None = None) -> None:
-        self.path = path
-        self.mount = mount
-        """None for long work."""
+    def __init__(self, where: Crossing) -> None:
+        self.where = where
 
 
 class _LoopGuard(following.Watcher):
-    """Keeps a function on the spool's own filesystem, and short."""
+    """Keeps a function on the spool's own filesystem."""
 
-    def __init__(self, foreign: dict[str, Mount]) -> None:
-        self._resolver = Resolver(foreign)
+    def __init__(self, mounts: Mounts) -> None:
+        self._resolver = Resolver(mounts)
 
     def before_path(self, path: str) -> None:
-        if mount := self._resolver.mount_of(path):
-            raise NotOnLoop(path, mount)
-
-    def before_long_work(self) -> None:
-        raise NotOnLoop
+        if where := self._resolver.crossing(path):
+            raise _NotOnLoop(where)
 
 
 class _Worker:
@@ -135,35 +133,30 @@ class _Quota:
 class UserPaths:
     """Runs functions that follow a user's paths, and keeps a path worker for each user who needs one."""
 
-    def __init__(self, layout: Layout, job_cgroups: JobCgroups) -> None:
-        self.mounts = Mounts(layout)
+    def __init__(self, mounts: Mounts, job_cgroups: JobCgroups) -> None:
+        self.mounts = mounts
         self._job_cgroups = job_cgroups
         self._workers: dict[Account, _Worker] = {}
         self._quotas: defaultdict[tuple[int, Mount | None], _Quota] = defaultdict(_Quota)
         self._calls: set[asyncio.Task[Any]] = set()
 
-    @contextlib.contextmanager
-    def on_loop(self, account: Account) -> Iterator[None]:
-        """A context with the user's rights, in which a marked path may raise ``NotOnLoop``. Do not await in it."""
-        token = following.watcher.set(_LoopGuard(self.mounts.foreign()))
-        try:
-            with account.acting():
-                yield
-        finally:
-            following.watcher.reset(token)
+    def hangs(self, account: Account, mount: Mount | None) -> bool:
+        """Whether a call of this user's is known to hang on this mount."""
+        return bool(self._quotas[account.uid, mount].hung)
 
     async def call(self, account: Account, on_wait: OnWait, function: Callable[..., object], *arguments: object) -> Any:
         """Returns what the function does, on the loop if it can run there. Its arguments and its value are JSON."""
         try:
-            with self.on_loop(account):
+            with following.watched_by(_LoopGuard(self.mounts)), account.acting():
                 return function(*arguments)
-        except NotOnLoop as cause:
-            return await self.in_worker(account, cause, on_wait, function, *arguments)
+        except _NotOnLoop as stop:
+            where = stop.where
+        return await self.in_worker(account, where, on_wait, function, *arguments)
 
     async def in_worker(
         self,
         account: Account,
-        cause: NotOnLoop,
+        where: Crossing,
         on_wait: OnWait,
         function: Callable[..., object],
         *arguments: object,
@@ -180,14 +173,14 @@ class UserPaths:
             nonlocal said
             if is_wanted and path and path != said:
                 said = path
-                on_wait(f"waiting for {path[:_MOST_PATH]}, which does not answer")
+                on_wait(reason_for(path))
 
         try:
             while deaths < _WORKERS_TO_TRY:
-                mount = cause.mount and self.mounts.foreign().get(cause.mount.point)
+                mount = where.mount and self.mounts.foreign().get(where.mount.point)
                 quota = self._quotas[account.uid, mount]
-                await self._take_turn(quota, lambda: report(cause.path))
-                call = asyncio.create_task(self._call(account, mount, quota, request, bulk, report, cause.path))
+                await self._take_turn(quota, lambda: report(where.path))
+                call = asyncio.create_task(self._call(account, mount, quota, request, bulk, report, where.path))
                 self._calls.add(call)
                 call.add_done_callback(self._calls.discard)
                 # The call goes on if our caller gives up, so that it counts against the quota while it has a thread.
@@ -203,15 +196,16 @@ class UserPaths:
             await quota.free.acquire()
             return
         loop = asyncio.get_running_loop()
+        timer: asyncio.Handle
 
         def look() -> None:
             nonlocal timer
             if quota.hung < _CALLS_TO_A_MOUNT:
                 timer = loop.call_later(_LOOK_EVERY, look)
-            else:
+            if quota.hung:
                 report()
 
-        timer: asyncio.Handle = loop.call_soon(look)
+        timer = loop.call_soon(look)
         try:
             await quota.free.acquire()
         finally:
@@ -272,7 +266,6 @@ class UserPaths:
         for worker in self._workers.values():
             worker.close()
         await asyncio.gather(*(helper.has_exited(worker.process, 1.0) for worker in self._workers.values()))
-        self.mounts.close()
 
 
 def _value_of(reply: bytes) -> Any:

@@ -19,6 +19,7 @@ from spooler.daemon.store.environments import GONE, Environments
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
+from spooler.model.following import Following
 from spooler.model.layout import Boxes, JobFolder, disk_name
 from spooler.model.options import Options
 from spooler.model.states import ReasonCode, State
@@ -65,7 +66,7 @@ def _raise_if_transient(error: BaseException) -> None:
 
 
 def names_in(folder: Path) -> list[str]:
-    with _unless_unreadable():
+    with _unless_unreadable(), Following(folder):
         return os.listdir(folder)
     return []
 
@@ -144,8 +145,9 @@ def _checked(status: Status) -> Status:
 
 def read_anew(folder: JobFolder, job: Status, account: Account, environments: Environments) -> Drop:
     """The drop that the folder was made from. Raises a SpoolError that says why it cannot run as it is now."""
-    folder = JobFolder(Path(os.path.realpath(folder.path)))  # its owner may have moved it to a larger disk
     try:
+        with Following(folder.path):
+            folder = JobFolder(Path(os.path.realpath(folder.path)))  # its owner may have moved it to a larger disk
         entry = _entry(folder, job)
         drop = read_drop(entry, account.uid, _since_accepted)
         each = drop.spec.options.each

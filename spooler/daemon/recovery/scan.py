@@ -18,7 +18,9 @@ from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.system import cgroup, procfs
 from spooler.host.machine import boot_id
-from spooler.model import durable
+from spooler.host.mount_probe import NoAnswer
+from spooler.model import durable, following
+from spooler.model.errors import explain
 from spooler.model.layout import JobFolder, attempt_in, disk_name, id_in
 
 log = logging.getLogger(__name__)
@@ -130,7 +132,11 @@ class OutboxScan:
     def _read(self, job_id: int, outbox: Outbox, folder: str, records: dict[int, RecordEvidence]) -> FoundJob | None:
         name, path = folder.rpartition("@")[0], outbox.boxes.outbox / folder
         with outbox.account.acting():
-            is_folder = name == disk_name(name) and os.path.isdir(path)
+            try:
+                is_folder = name == disk_name(name) and following.is_dir(path)
+            except NoAnswer as error:
+                self._leave(FoundJob(job_id, outbox, name, FolderEvidence(), records), explain(error))
+                return None
             return FoundJob(job_id, outbox, name, read_evidence(JobFolder(path)), records) if is_folder else None
 
     def _leave(self, entry: FoundJob, why: str) -> None:

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from spooler.daemon import turns
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault
@@ -216,15 +217,25 @@ class Dispatcher:
 
     def _start_what_fits(self, now: float) -> dict[Key, Wait]:
         """Starts the jobs that the scheduler chooses, and returns why the first job left in each lane waits."""
-        running, capacity = self._running(), self._resources.capacity()
-        decisions = schedule(self.pending.lanes(), running, capacity, now, self._state_of)
-        # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
-        are_cards_known = self._resources.cards.age <= FRESH_FOR
-        for job, allocation in decisions.starts:
-            if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
-                self._start(job, allocation)
-        self.update_queue(now)
-        return decisions.waits
+        waits: dict[Key, Wait] = {}
+        passed_over: set[str] = set()
+        while True:
+            running, capacity = self._running(), self._resources.capacity()
+            decisions = schedule(self.pending.lanes(passed_over), running, capacity, now, self._state_of)
+            waits |= decisions.waits
+            # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
+            are_cards_known, hung = self._resources.cards.age <= FRESH_FOR, set()
+            for job, allocation in decisions.starts:
+                if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
+                    self._start(job, allocation)
+                elif self._gate.is_hung(job):
+                    hung.add(job.user)
+            self.update_queue(now)
+            if not hung:
+                return waits
+            # Thousands more of their jobs may follow, so the other users get what these would have booked.
+            passed_over |= hung
+            asyncio.get_running_loop().call_later(turns.PAUSE, self.wake)
 
     def _state_of(self, user: str) -> UserState:
         return UserState(

@@ -7,7 +7,7 @@ import bisect
 import heapq
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from spooler.daemon.scheduling.scheduler import Wait
 from spooler.daemon.store.jobs import JobStore
@@ -63,8 +63,8 @@ class PendingJobs:
     def has_lanes(self) -> bool:
         return bool(self._lanes)
 
-    def lanes(self) -> Iterator[Iterable[Status]]:
-        return map(self._in_line, self._lanes.values())
+    def lanes(self, except_of: Container[str] = ()) -> Iterator[Iterable[Status]]:
+        return (self._in_line(keys) for lane, keys in self._lanes.items() if lane[0] not in except_of)
 
     def _in_line(self, keys: Iterable[Key]) -> Iterator[Status]:
         for job in map(self._store.live.__getitem__, keys):

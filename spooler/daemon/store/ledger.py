@@ -7,6 +7,7 @@ import json
 import os
 import sqlite3
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -22,6 +23,7 @@ from spooler.daemon.store.migrations import MIGRATIONS
 from spooler.daemon.store.spool_state import read_spool_state, write_spool_state
 from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
+from spooler.daemon.turns import give_way
 from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
 from spooler.model.events import ACCEPTS
@@ -33,6 +35,8 @@ from spooler.model.target import Key
 
 _IS_LIVE = "state IN ('queued', 'held', 'running')"
 _BLOCK = 64 << 10  # bytes in one stored block of an ``each`` list
+_MOST_BLOCKS = 8192
+_BYTES_TO_A_COMMIT = 512 << 10
 _LAST_ID = "SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"
 _COPY_LEFT_AFTER = 600
 _TASK_BITS = 24
@@ -68,6 +72,27 @@ def _span(job_id: int, start: int = 0) -> tuple[int, int]:
     return _task_id(job_id, start), _task_id(job_id, 2**_TASK_BITS)
 
 
+def lines_to_a_block(lines: Sequence[str]) -> int:
+    return max(1, _BLOCK // max(map(len, lines), default=1), -(-len(lines) // _MOST_BLOCKS))
+
+
+class StoredList(Sequence[str]):
+    """An ``each`` list that is in the ledger ahead of its job. Its rows have a negative key in place of an id."""
+
+    def __init__(self, length: int, per_block: int, block: Callable[[int, int], list[str]]) -> None:
+        self.key = -1 - int.from_bytes(os.urandom(6))
+        self.per_block = per_block
+        self._length = length
+        self._block = block
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, line: Any) -> Any:
+        block, index = divmod(range(self._length)[line], self.per_block)
+        return self._block(self.key, block)[index]
+
+
 class Ledger:
     """Reads and writes the ledger's tables.
 
@@ -84,6 +109,7 @@ class Ledger:
         self._layout = layout
         self._db = self.file.connection
         self._changed = 0
+        self._new_lists = weakref.WeakValueDictionary[int, StoredList]()
         self._owners: IdOwners | None = None
 
     def close(self) -> None:
@@ -187,12 +213,41 @@ class Ledger:
             self._add_sweep(status.id, spec)
 
     def _add_sweep(self, job_id: int, spec: JobSpec) -> None:
-        per_block = max(1, _BLOCK // max(map(len, spec.lines), default=1))
-        shape = json.dumps([per_block, spec.options.array, spec.options.param, len(spec.lines)])
-        self._db.execute("INSERT INTO shapes VALUES (?, ?)", (job_id, shape))
-        for block, start in enumerate(range(0, len(spec.lines), per_block)):
-            text = os.fsencode("\n".join(spec.lines[start : start + per_block]))
+        lines = spec.lines
+        stored = lines if isinstance(lines, StoredList) else None
+        per_block = stored.per_block if stored else lines_to_a_block(lines)
+        shape = [per_block, spec.options.array, spec.options.param, len(lines), *([stored.key] if stored else ())]
+        self._db.execute("INSERT INTO shapes VALUES (?, ?)", (job_id, json.dumps(shape)))
+        for block, start in enumerate(() if stored else range(0, len(lines), per_block)):
+            text = os.fsencode("\n".join(lines[start : start + per_block]))
             self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (job_id, block, text))
+
+    async def store_list(self, length: int, per_block: int, blocks: Iterable[bytes]) -> StoredList:
+        """Writes a long ``each`` list in many short commits, so that its job's own commit is short too."""
+        stored, rows = StoredList(length, per_block, self._block), enumerate(blocks)
+        self._new_lists[stored.key] = stored
+        while True:
+            room = _BYTES_TO_A_COMMIT
+            with self._commit():
+                while room > 0 and (row := next(rows, None)):
+                    self._db.execute("INSERT INTO lines VALUES (?, ?, ?)", (stored.key, *row))
+                    room -= len(row[1]) + 1000
+            if room > 0:
+                return stored
+            await give_way()
+
+    async def delete_unused_lists(self) -> None:
+        """Deletes the stored lists whose job was cleaned, or never came to be."""
+        if not (keys := {key for (key,) in self._rows("SELECT DISTINCT job FROM lines WHERE job < 0")}):
+            return
+        used = self._rows("SELECT json_extract(shape, '$[4]') AS list FROM shapes WHERE list < 0")
+        query = "DELETE FROM lines WHERE rowid IN (SELECT rowid FROM lines WHERE job = ? LIMIT 16)"
+        for key in keys - {key for (key,) in used} - set(self._new_lists):
+            has_more = True
+            while has_more:
+                with self._commit():
+                    has_more = self._db.execute(query, (key,)).rowcount > 0
+                await give_way()
 
     def insert_task(self, task: Status, is_synced: bool = False) -> None:
         """Inserts or replaces a task's row. Must be called within a commit."""
@@ -345,15 +400,16 @@ class Ledger:
         with self._reading():
             if not (rows := self._rows("SELECT rest FROM jobs WHERE id = ? AND rest IS NOT NULL", job_id)):
                 return None
-            (shape, per_block), rest = self._shape(job_id), UntouchedTasks(*json.loads(rows[0][0]))
+            (shape, per_block, key), rest = self._shape(job_id), UntouchedTasks(*json.loads(rows[0][0]))
         query = f"SELECT id % {2**_TASK_BITS} FROM tasks WHERE id BETWEEN ? AND ?"
         touched = {task for (task,) in self._rows(query, *_span(job_id, rest.first))} if to_change else set()
-        return SweepTasks(shape, rest, touched, lambda line: self._block(job_id, line // per_block)[line % per_block])
+        return SweepTasks(shape, rest, touched, lambda line: self._block(key, line // per_block)[line % per_block])
 
-    def _read_shape(self, job_id: int) -> tuple[Shape, int]:
+    def _read_shape(self, job_id: int) -> tuple[Shape, int, int]:
+        """A sweep's shape, how many lines a block of its list has, and the key of those blocks."""
         (text,) = self._db.execute("SELECT shape FROM shapes WHERE job = ?", (job_id,)).fetchone()
-        per_block, *shape = json.loads(text)
-        return Shape.of(*shape), per_block
+        per_block, array, param, lines, *stored = json.loads(text)
+        return Shape.of(array, param, lines), per_block, stored[0] if stored else job_id
 
     def _read_block(self, job_id: int, block: int) -> list[str]:
         with self._reading():

@@ -1,7 +1,7 @@
 """What the daemon does in an outbox: status files, earlier attempts, and the link to the newest job of each name.
 
 Users and their jobs can change anything here, so all is done with the owner's rights, and nothing that is read back is
-relied on.
+relied on. A job's folder may be a link to another disk, so entering it raises ``NoAnswer`` while that hangs.
 """
 
 import contextlib
@@ -13,9 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from spooler.executor.system import disk, log_rotation, output_span
+from spooler.executor.system import disk, log_rotation
 from spooler.host.account import Account
-from spooler.model import durable
+from spooler.host.mount_probe import NoAnswer
+from spooler.model import durable, following
 from spooler.model.errors import explain
 from spooler.model.layout import Boxes, JobFolder, id_in
 from spooler.model.status import Status
@@ -23,7 +24,6 @@ from spooler.model.status import Status
 log = logging.getLogger(__name__)
 
 
-_PIECE = 1 << 20
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -46,15 +46,23 @@ class Outbox:
 
     @_as_owner
     def has_folder(self, status: Status) -> bool:
-        return os.path.isdir(self.folder(status).path)
+        """Whether the job's folder is there, or may be."""
+        try:
+            return following.is_dir(self.folder(status).where)
+        except NoAnswer:
+            return True
 
     def folder(self, status: Status) -> JobFolder:
         return self.boxes.folder(status.name, status.id, status.task)
 
+    def _enter(self, status: Status) -> JobFolder:
+        with following.Following((folder := self.folder(status)).where):
+            return folder
+
     @_as_owner
     def write_status(self, status: Status) -> None:
         """Writes a job's status.json. It is not synced, since the ledger has the status; see ``sync_status``."""
-        folder = self.folder(status)
+        folder = self._enter(status)
         try:
             make_writable(folder.where)
         except FileNotFoundError:
@@ -71,7 +79,7 @@ class Outbox:
     @_as_owner
     def make_task_folder(self, task: Status) -> None:
         """Makes a task's folder, but only if its sweep's folder is still there."""
-        folder = self.folder(task)
+        folder = self._enter(task)
         try:
             os.mkdir(folder.where)
         except FileExistsError:
@@ -82,8 +90,8 @@ class Outbox:
 
     @_as_owner
     def sync_status(self, status: Status) -> None:
-        folder = self.folder(status)
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, NoAnswer):
+            folder = self._enter(status)
             durable.sync(folder.status)
             for path in (folder.path, *folder.path.parents[: 0 if status.task is None else 2]):
                 durable.sync(path)
@@ -93,7 +101,7 @@ class Outbox:
         """Saves the final status of an attempt in that attempt's own folder, before the job is retried."""
         earlier = self.folder(ended).attempt(ended.attempt)
         try:
-            if ended.started and self.folder(ended).path.is_dir():
+            if ended.started and self._enter(ended).path.is_dir():
                 earlier.path.mkdir(parents=True, exist_ok=True)
                 durable.replace(earlier.status, _encode(ended), synced=ended.task is None)
         except OSError as error:
@@ -105,27 +113,13 @@ class Outbox:
 
         Call it only for a job whose present attempt has not begun.
         """
-        folder = self.folder(status)
+        folder = self._enter(status)
         earlier = folder.attempt(status.attempt - 1).path
         logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in log_rotation.files(str(path)))
         if paths := [path for path in (folder.result, *logs, folder.span) if os.path.lexists(path)]:
             earlier.mkdir(parents=True, exist_ok=True)
             for path in paths:
                 durable.rename(path, earlier / path.name)
-
-    @_as_owner
-    def read_piece(self, job: Status, attempt: int, file: str, position: int) -> tuple[int, bytes, int]:
-        """A piece of one of an attempt's two logs or of its result, as ``output_span.piece`` gives it.
-
-        The attempt's span can be asked for too. It comes whole, and as its ``output`` file now bears it out.
-        """
-        folder = self.folder(job) if attempt == job.attempt else self.folder(job).attempt(attempt)
-        is_over = attempt < job.attempt or job.state.is_final
-        if file == folder.span.name:
-            data = span.encode() if (span := output_span.current(str(folder.stdout), is_over)) else b""
-            return 0, data, len(data)
-        path = {path.name: path for path in (folder.stdout, folder.stderr, folder.result)}[file]
-        return output_span.piece(str(path), position, _PIECE, is_over)
 
     @_as_owner
     def discard(self, status: Status) -> None:
