@@ -24,6 +24,7 @@ from spooler.daemon.inbox.inotify import Observer
 from spooler.daemon.inbox.pickup import SCAN_EVERY
 from spooler.daemon.launch.launcher_pool import LauncherPool
 from spooler.daemon.launch.login_cache import LoginCache
+from spooler.daemon.launch.user_paths import UserPaths
 from spooler.daemon.lock import DaemonLock
 from spooler.daemon.logs import Logs
 from spooler.daemon.recovery.rebuild import Rebuild
@@ -37,7 +38,10 @@ from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
 from spooler.host import rights
 from spooler.host.account import Account
+from spooler.host.mount_probe import MountProbes
+from spooler.host.mounts import Mounts
 from spooler.host.notify import Notifier
+from spooler.model import following
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 from spooler.model.settings import Settings, read_settings
@@ -65,6 +69,8 @@ class Service:
         self._first_settings = read_settings(layout.settings)
         self._kind = kind_of(self._first_settings)
         self._lock = DaemonLock(layout, Account.own(), self._kind)
+        self._mounts = Mounts(layout)
+        self._probes = MountProbes(self._mounts)
         self._latest_settings = self._first_settings
         self._settings_fault: str | None = None
         self._is_told_to_stop = False
@@ -74,7 +80,8 @@ class Service:
     async def run(self, on_ready: Callable[[], None]) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, initializer=rights.reset_thread))
-        with contextlib.closing(self._lock):
+        with contextlib.closing(self._lock), contextlib.closing(self._mounts), contextlib.closing(self._probes):
+            following.watcher.set(self._probes)
             # This may move the daemon to another cgroup, so it must come before any child is started.
             self._job_cgroups = JobCgroups(self._layout, self._first_settings, self._notifier.is_service)
             found_at = deque[float](maxlen=_MOST_REBUILDS)
@@ -95,7 +102,9 @@ class Service:
             self._observer.start()
             try:
                 async with self._tasks:
+                    self._probes.is_serving = False
                     await self._recover()
+                    self._probes.is_serving = True
                     self._dispatcher.update_queue(time.monotonic())
                     gc.freeze()
                     gc.enable()
@@ -123,9 +132,17 @@ class Service:
         users = self._kind.users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
         cards = GpuInventory(ledger.spool_state("cards") or (), partial(ledger.set_spool_state, "cards"))
-        resources, logins = Resources(layout, settings, cards), LoginCache(job_cgroups)
+        resources, paths = Resources(layout, settings, cards), UserPaths(self._mounts, job_cgroups)
         self._context = context = Context(
-            layout, self._kind, store, users, resources, job_cgroups, LauncherPool(), logins
+            layout,
+            self._kind,
+            store,
+            users,
+            resources,
+            job_cgroups,
+            LauncherPool(),
+            LoginCache(job_cgroups, paths),
+            paths,
         )
         backends = Backends(context, self._tasks, on_change=lambda: self._dispatcher.wake())
         self._admission = Admission(context, backends)
@@ -168,8 +185,7 @@ class Service:
 
     def _log_in_early(self) -> None:
         for user in self._context.users if self._kind.logs_in_early else ():
-            with contextlib.suppress(OSError):
-                self._context.logins.log_in(user.account)
+            self._context.logins.log_in_early(user.account)
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:
         context, loop = self._context, asyncio.get_running_loop()
@@ -231,6 +247,8 @@ class Service:
     async def _keep_housekeeping(self) -> None:
         while True:
             self._tidy()
+            with contextlib.suppress(OSError):
+                await self._context.store.ledger.delete_unused_lists()
             await asyncio.sleep(_HOUSEKEEPING_EVERY)
             await self._context.users.refresh()
             self._dispatcher.wake()
@@ -242,7 +260,7 @@ class Service:
         self._context.job_cgroups.tidy(busy)
 
     async def _shut_down(self) -> None:
-        await self._context.launchers.close()
+        await asyncio.gather(self._context.launchers.close(), self._context.paths.close())
         self._tidy()
 
     async def _reload(self) -> list[str]:

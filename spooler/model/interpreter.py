@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from spooler.model import following
+
 
 def as_submitted(given: str) -> str:
     """Returns the option as a client sends it: a path is made absolute, and a name is left to be looked for."""
@@ -18,8 +20,9 @@ def find_python(given: str, cwd: str, folders: Sequence[str]) -> str | None:
     path = os.path.abspath(os.path.join(cwd, given))
     in_place = [f"{path}/bin/python", f"{path}/bin/python3", path]
     on_path = [os.path.abspath(os.path.join(cwd, folder, given)) for folder in folders if "/" not in given]
-    return next(filter(os.path.isfile, in_place), None) or next(filter(can_run, on_path), None)
+    return next(filter(following.is_file, in_place), None) or next(filter(can_run, on_path), None)
 
 
 def can_run(path: str) -> bool:
-    return os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)
+    with following.Following(path):
+        return os.access(path, os.X_OK, effective_ids=True) and os.path.isfile(path)

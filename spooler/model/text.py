@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from spooler.model.errors import SpoolError
+from spooler.model.following import Following, watcher
 
 MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 
@@ -20,6 +21,19 @@ _DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){
 
 def read_start(path: Path | str, limit: int) -> bytes:
     """Returns at most ``limit`` bytes from the start of a regular file. It never hangs on a FIFO or a device."""
+    if copy := watcher.get().copy_of(os.fspath(path), limit):
+        if copy.error:
+            raise OSError(copy.error, os.strerror(copy.error), os.fspath(path))
+        data = copy.data if stat.S_ISREG(copy.mode) else None
+    else:
+        with Following(path):
+            data = _read_if_regular(path, limit)
+    if data is None:
+        raise SpoolError(f"{os.path.basename(path)} is not a regular file")
+    return data
+
+
+def _read_if_regular(path: Path | str, limit: int) -> bytes | None:
     if stat.S_ISREG(os.stat(path).st_mode):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
@@ -30,7 +44,7 @@ def read_start(path: Path | str, limit: int) -> bytes:
                 return data
         finally:
             os.close(descriptor)
-    raise SpoolError(f"{os.path.basename(path)} is not a regular file")
+    return None
 
 
 def _is_reachable_by_path(descriptor: int) -> bool:

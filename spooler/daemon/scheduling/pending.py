@@ -7,7 +7,7 @@ import bisect
 import heapq
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from spooler.daemon.scheduling.scheduler import Wait
 from spooler.daemon.store.jobs import JobStore
@@ -63,8 +63,8 @@ class PendingJobs:
     def has_lanes(self) -> bool:
         return bool(self._lanes)
 
-    def lanes(self) -> Iterator[Iterable[Status]]:
-        return map(self._in_line, self._lanes.values())
+    def lanes(self, except_of: Container[str] = ()) -> Iterator[Iterable[Status]]:
+        return (self._in_line(keys) for lane, keys in self._lanes.items() if lane[0] not in except_of)
 
     def _in_line(self, keys: Iterable[Key]) -> Iterator[Status]:
         for job in map(self._store.live.__getitem__, keys):
@@ -93,7 +93,7 @@ class PendingJobs:
         if (lane := self._lane_for(status.key)) and (wait := self._waits.get(lane)):
             return status._replace(reason_code=wait.code, reason=wait.reason)
         sweep = status.key not in self._store.live and self._store.live.get(Key(status.id))
-        if sweep and sweep.reason_code == ReasonCode.DEPENDENCY:
+        if sweep and sweep.reason_code in (ReasonCode.DEPENDENCY, ReasonCode.PATH):
             return status._replace(reason_code=sweep.reason_code, reason=sweep.reason)
         return status
 
