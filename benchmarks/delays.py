@@ -24,7 +24,7 @@ CHOSEN, LINES = 10_000, 2_000_000
 
 def delays():
     """Returns each command with the seconds that it took, and the longest that a request of the other user took."""
-    with lab.public_python() as python, lab.shared_spool(python) as shared:
+    with lab.public_python() as python, lab.shared_spool(python) as shared, contextlib.ExitStack() as cleanup:
         alice, bob = map(shared.start().user, ("alice", "bob"))
         small = alice.final(alice.submit("--name", "small", "--", "true"))["id"]
         bob.when(bob.submit("--cpus", "2", "--", "sleep", "3600"), state="running")  # so that all else waits
@@ -38,6 +38,7 @@ def delays():
             (alice.home / "lines").write_text("".join(f"data/{number}.csv\n" for number in range(LINES)))
         os.sync()
         shared.start()
+        cleanup.callback(shared.ctl, "kill", "--yes", "--user", "alice")
 
         def timed(work):
             with probing(bob, probe) as worst:

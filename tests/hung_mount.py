@@ -24,6 +24,7 @@ class HungMount:
         self.path = path
         self.behind = behind
         """The ordinary folder that has its files."""
+        self.pid = server.pid
         self._server = server
 
     def _tell(self, word):

@@ -180,7 +180,7 @@ class Promises:
     def _leftover_processes(self):
         """All is beneath this process, a subreaper. Only the daemon, idle launchers and their preforks may be."""
         daemon, leftovers = self.rig.pid(), []
-        own = (daemon, self.rig.nursery.pid)
+        own = (daemon, self.rig.nursery.pid, *self.rig.bystanders)
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess, ChildProcessError):
                 if not is_alive(process.pid):

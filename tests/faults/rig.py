@@ -50,6 +50,8 @@ class Rig(Spool):
         super().__init__(*where)
         self.nursery = self.forked = None
         self.users = [self]
+        self.bystanders = []
+        """The pids of the test's own servers, which are no leftovers."""
         self._clock = self.scratch / "skipped"
         self._clock.write_bytes(bytes(8))
         with open(self._clock, "r+b") as file:

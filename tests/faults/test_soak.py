@@ -9,7 +9,9 @@ import time
 from collections import Counter
 
 import psutil
+import pytest
 
+import hung_mount
 from faults.rig import on_both_kinds
 from harness import LIVE, SLOWDOWN, Gate, bundle, is_alive, until
 from spooler.client.connection import DaemonDown
@@ -118,6 +120,22 @@ class Storm:
         until(lambda: self._is_up() and {job["user"] for job in self._live()} == {full.name})
         self._rig.filler.remove()
 
+    @contextlib.contextmanager
+    def beside_a_hung_mount(self, mount):
+        """One job waits for it in the queue and one in the inbox. It answers only after all other jobs have ended."""
+        if not mount:
+            yield
+            return
+        queued, arriving = (f"hung{self.counts['jobs']}-{where}" for where in ("queued", "arriving"))
+        mount.hang()
+        self._promises.script(queued, options=f"--cwd {mount.path}")
+        self._promises.script(arriving, options=f"--each {mount.path}/list")
+        yield
+        until(lambda: self._is_up() and all(job["reason_code"] in ("path", "disk") for job in self._live()))
+        for name in (queued, arriving):
+            assert str(mount.path) in self._rig.when(name, reason_code="path")["reason"]
+        mount.answer()
+
     def _is_up(self):
         return self._rig.pid() or self._rig.start().pid()  # a client may be starting one too
 
@@ -206,8 +224,19 @@ def footprint(rig):
     return daemon.memory_info().rss, min(descriptors() for _ in range(20))  # a sync holds one for a moment
 
 
+@pytest.fixture
+def mount(rig, kind):
+    if kind == "personal":
+        yield None
+        return
+    with hung_mount.mounted(rig.scratch / "mount", rig.scratch / "behind") as mount:
+        (mount.behind / "list").write_text("a\nb\n")
+        rig.bystanders.append(mount.pid)
+        yield mount
+
+
 @on_both_kinds
-def test_promises_hold_in_a_storm_and_the_daemon_does_not_grow(rig, promises, chance, is_soak):
+def test_promises_hold_in_a_storm_and_the_daemon_does_not_grow(rig, promises, mount, chance, is_soak):
     waves, jobs = (20, 500) if is_soak else (3, 44)
     storm, footprints, lost = Storm(promises, chance), [], 0
     rig.configure(cpus=4, settle=0.2).start()
@@ -219,7 +248,7 @@ def test_promises_hold_in_a_storm_and_the_daemon_does_not_grow(rig, promises, ch
             victims = ["launcher", "client"] * (3 if is_soak else 1)
         if wave == waves // 2:
             steady = rig.restart().pid()
-        with storm.beside_a_full_user(cpus=4):
+        with storm.beside_a_full_user(cpus=4), storm.beside_a_hung_mount(mount):
             storm.wave(jobs, victims)
         for job in promises.check_new():
             for status in rig.tasks(job["id"]) if "tasks" in job else [job]:
