@@ -17,6 +17,8 @@ import sys
 LOOKUP, FORGET, GETATTR, READLINK, STATFS, INIT, INTERRUPT, BATCH_FORGET = 1, 2, 3, 5, 17, 26, 36, 42
 ROOT = 1
 MNT_DETACH = 2
+LONGEST_HANG = 300
+"""A failed test that waits for a hung process must end too."""
 
 
 class HungMount:
@@ -89,7 +91,9 @@ class Server:
         """Returns when the test closes our stdin, or dies."""
         hangs, held = False, []
         while True:
-            if 0 not in select.select([0, self._device], [], [])[0]:
+            if not (ready := select.select([0, self._device], [], [], LONGEST_HANG if held else None)[0]):
+                hangs = False
+            elif 0 not in ready:
                 with contextlib.suppress(BlockingIOError):
                     request = os.read(self._device, 1 << 16)
                     if struct.unpack_from("2I", request)[1] not in (FORGET, INTERRUPT, BATCH_FORGET):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from spooler.model.layout import Layout
 
-_IN_MEMORY = (b"tmpfs", b"devtmpfs", b"ramfs")
+_IN_MEMORY = (b"tmpfs", b"devtmpfs", b"ramfs", b"proc")
 _MOST_LINKS = 40  # as in the kernel
 _LONGEST_PATH = 4096
 

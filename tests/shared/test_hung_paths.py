@@ -153,7 +153,7 @@ def test_log_retry_and_clean_do_not_wait_for_an_output_or_a_moved_folder(shared,
     shared.start()
     with pytest.raises(SpoolError, match=f"{mount.path}/out does not answer"):
         shared.ask("read", id=job["id"], attempt=1, file="stdout.log", position=0)
-    alice.ctl("retry", moved["id"])
+    alice.ask("retry", jobs=[str(moved["id"])], failed=False, limits={})  # her own spoolctl would read the folder
     waits_for(alice, moved["id"], mount.path / "moved")
     alice.ctl("clean", "--yes", job["id"])
     assert not alice.folder(job).exists()

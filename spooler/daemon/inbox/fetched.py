@@ -98,11 +98,10 @@ class Fetched(following.Watcher):
     def reading(self) -> Iterator[None]:
         """A context in which to read the drop, with its owner's rights."""
         self.missing, self._used, self._resolver = [], set(), Resolver(self._fetcher.mounts)
-        try:
-            with following.watched_by(self):
-                yield
-        finally:
-            self._found = {key: found for key, found in list(self._found.items()) if key in self._used}
+        with following.watched_by(self):
+            yield
+        # A reading that was cut short, as that of a large drop first is, does not tell what is still needed.
+        self._found = {key: found for key, found in list(self._found.items()) if key in self._used}
 
     def copy_of(self, path: str, limit: int) -> Copy | None:
         if not (where := self._resolver.crossing(path)):
