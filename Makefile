@@ -6,8 +6,11 @@ READY := $(VENV)/.ready
 BENCH := build/bench
 PARSL_VENV := build/parsl-venv
 
-# The suites that crash daemons, install releases or start Dask clusters.
-SLOW := tests/faults tests/releases tests/integrations tests/executor/dask_relay
+# The suites that take minutes. docs/internals/testing.md says what they are.
+SLOW := tests/faults tests/releases tests/integrations tests/shared tests/differential tests/test_manual.py \
+	tests/cli/commands tests/cli/views tests/cli/test_help.py \
+	tests/daemon/recovery tests/daemon/resources tests/daemon/launch/test_conda_and_modules.py \
+	tests/executor/dask_relay tests/executor/launcher/test_output_watch.py
 
 .PHONY: bench demo picture soak test test-slow test-parsl test-system lint wheel
 
