@@ -14,7 +14,9 @@ from functools import partial
 
 from spooler.daemon import doctor
 from spooler.daemon.backends import Backends
+from spooler.daemon.collector import Collector
 from spooler.daemon.context import Context
+from spooler.daemon.control.clean import Cleaner
 from spooler.daemon.control.retention import Retention
 from spooler.daemon.control.server import ControlServer
 from spooler.daemon.control.services import Services
@@ -49,6 +51,7 @@ from spooler.model.units import plural
 
 log = logging.getLogger(__name__)
 
+_SHORT_QUEUE = 1000
 _HOUSEKEEPING_EVERY = 60.0
 _THREADS = 64
 _MOST_REBUILDS = 5  # in an hour; each keeps a whole ledger on the disk
@@ -69,6 +72,7 @@ class Service:
         self._first_settings = read_settings(layout.settings)
         self._kind = kind_of(self._first_settings)
         self._lock = DaemonLock(layout, Account.own(), self._kind)
+        self._collector = Collector()
         self._mounts = Mounts(layout)
         self._probes = MountProbes(self._mounts)
         self._latest_settings = self._first_settings
@@ -106,9 +110,8 @@ class Service:
                     await self._recover()
                     self._probes.is_serving = True
                     self._dispatcher.update_queue(time.monotonic())
-                    gc.freeze()
-                    gc.enable()
-                    await self._serve(on_ready)
+                    with self._collector.watching():
+                        await self._serve(on_ready)
             except ExceptionGroup as errors:
                 faults = [error for error in errors.exceptions if not isinstance(error, _Stopping)]
                 if faults and not ledger.file.is_damaged:
@@ -149,7 +152,8 @@ class Service:
         self._inboxes = Inboxes(context, self._admission, self._observer)
         self._dispatcher = Dispatcher(context, backends, self._tasks)
         self._poller = LimitPoller(self._dispatcher, resources)
-        self._retention = Retention(context)
+        self._cleaner = Cleaner(context)
+        self._retention = Retention(context, self._cleaner)
 
     async def _recover(self) -> None:
         """Takes up where the last daemon left off, however it ended."""
@@ -208,7 +212,7 @@ class Service:
         control = ControlServer(
             self._layout.socket,
             Services(
-                *(context, self._admission, self._inboxes, self._dispatcher, self._poller, self._tasks),
+                *(context, self._admission, self._inboxes, self._dispatcher, self._poller, self._cleaner, self._tasks),
                 stop=self._tell_to_stop,
                 reload=self._reload,
                 settings_fault=lambda: self._settings_fault,
@@ -249,6 +253,8 @@ class Service:
             self._tidy()
             with contextlib.suppress(OSError):
                 await self._context.store.ledger.delete_unused_lists()
+            if len(self._context.store.live) < _SHORT_QUEUE:
+                self._collector.thaw()
             await asyncio.sleep(_HOUSEKEEPING_EVERY)
             await self._context.users.refresh()
             self._dispatcher.wake()

@@ -7,7 +7,7 @@ from typing import Any
 from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.services import Services
 from spooler.daemon.store.jobs import JobStore
-from spooler.daemon.turns import in_turns
+from spooler.daemon.turns import COST_OF_A_CHANGE, in_turns
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event
 from spooler.model.states import ReasonCode, State
@@ -39,7 +39,7 @@ class Actions:
                 running.append((part.key, change))
             else:
                 self._cancel_waiting(part, change)
-        async for key, change in in_turns(running):
+        async for key, change in in_turns(running, COST_OF_A_CHANGE):
             if attempt := self._attempts.get(key):
                 attempt.kill(grace, change)
             elif retried := self._store.live.get(key):
@@ -89,7 +89,7 @@ class Actions:
 
         For a sweep, it applies the change to the untouched tasks, and yields the other live tasks.
         """
-        async for job in in_turns(jobs):
+        async for job in in_turns(jobs, COST_OF_A_CHANGE):
             # A task may have ended with its sweep, which was named as well.
             if not (live := self._store.get(job.key)) or live.state.is_final or not only(live):
                 continue
@@ -98,7 +98,7 @@ class Actions:
                 yield live, change
                 continue
             self._store.apply(live.key, change)
-            async for number in in_turns(sorted(self._store.sweep_tasks(live.id).live)):
+            async for number in in_turns(sorted(self._store.sweep_tasks(live.id).live), COST_OF_A_CHANGE):
                 if task := self._store.live.get(Key(live.id, number)):
                     yield task, change
 

@@ -26,13 +26,12 @@ def has_ended_before(job: Status, time: float) -> bool:
 
 
 class Cleaner:
-    """Deletes the folders of finished jobs, and spares those that a live job still needs. It serves one request."""
+    """Deletes the folders of finished jobs, and spares those that a live job still needs."""
 
     def __init__(self, context: Context) -> None:
         self._store = context.store
         self._users = context.users
         self._in_use = FoldersInUse(context)
-        self._passed_over: list[str] = []
 
     def _outbox(self, job: Status) -> Outbox:
         return self._users[job.user].outbox
@@ -60,15 +59,15 @@ class Cleaner:
         return await asyncio.to_thread(list, map(measure, outboxes, jobs))
 
     async def clean(self, jobs: list[Status]) -> api.Cleaned:
-        users, removed = {job.user for job in jobs}, list[Status]()
+        users, removed, passed_over = {job.user for job in jobs}, list[Status](), list[str]()
         for start in range(0, len(jobs), _JOBS_TO_A_COMMIT):
             await self._in_use.look(users)
             batch = jobs[start : start + _JOBS_TO_A_COMMIT]
             try:
-                removed += self._discard(batch)
+                removed += self._discard(batch, passed_over)
             except OSError:  # on a full disk, emptying the trash makes room for the commit
                 await self._empty_trash(users)
-                removed += self._discard(batch)
+                removed += self._discard(batch, passed_over)
             await give_way()
         log.info("cleaning away %d finished jobs", len(removed))
         left = await self._empty_trash(users)
@@ -77,9 +76,9 @@ class Cleaner:
                 await give_way()
         in_use = self._store.ledger.environments_in_use()
         self._store.ledger.environments.remove_all_but(in_use)
-        self._passed_over += [f"cannot delete all of {path}: {cause}" for path, cause in left.items()]
+        passed_over += [f"cannot delete all of {path}: {cause}" for path, cause in left.items()]
         stuck = {trash.id_in(path) for path in left}
-        return api.Cleaned(jobs=[job for job in removed if job.id not in stuck], passed_over=self._passed_over)
+        return api.Cleaned(jobs=[job for job in removed if job.id not in stuck], passed_over=passed_over)
 
     async def _empty_trash(self, users: set[str]) -> dict[str, str]:
         """Returns the folders that are left, each with the cause."""
@@ -98,7 +97,7 @@ class Cleaner:
         is_unchanged = (now := self._store.get(job.key)) and now.ended and now.ended == job.ended
         return bool(is_unchanged) and not self._store.ledger.is_cleaned(job.id)
 
-    def _discard(self, jobs: list[Status]) -> list[Status]:
+    def _discard(self, jobs: list[Status], passed_over: list[str]) -> list[Status]:
         """Moves the jobs' folders to the trash, except for those that have become needed, and commits that."""
         removed = []
         for job in jobs:
@@ -107,6 +106,6 @@ class Cleaner:
                     self._outbox(job).discard(job)
                     removed.append(job)
                 except OSError as error:
-                    self._passed_over.append(f"cannot delete the folder of job {job.id}: {explain(error)}")
+                    passed_over.append(f"cannot delete the folder of job {job.id}: {explain(error)}")
         self._store.ledger.mark_cleaned(job.id for job in removed)
         return removed

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from spooler.daemon.control import health, load, retention
 from spooler.daemon.control.actions import Actions
 from spooler.daemon.control.caller_view import CallerView
-from spooler.daemon.control.clean import Cleaner, has_ended_before
+from spooler.daemon.control.clean import has_ended_before
 from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
@@ -99,7 +99,7 @@ async def _doctor(request: api.Doctor, caller: CallerView, daemon: Services) -> 
 
 
 async def _disk(request: api.Disk, caller: CallerView, daemon: Services) -> api.DiskUse:
-    return api.DiskUse(users=await retention.disk_use(daemon.context, caller.may_see))
+    return api.DiskUse(users=await retention.disk_use(daemon.context, daemon.cleaner, caller.may_see))
 
 
 async def _load(request: api.Load, caller: CallerView, daemon: Services) -> api.MachineLoad:
@@ -187,14 +187,14 @@ async def _cleanable(request: api.Cleanable, caller: CallerView, daemon: Service
         return caller.matches(where, job) and has_ended_before(job, latest_end)
 
     jobs = await (caller.to_change(request.jobs) if request.jobs else caller.finished(matches, where.user))
-    return await Cleaner(daemon.context).candidates(jobs, matches)
+    return await daemon.cleaner.candidates(jobs, matches)
 
 
 async def _clean(request: api.Clean, caller: CallerView, daemon: Services) -> api.Cleaned:
     ends = dict(request.jobs)
     named = await caller.to_change(map(str, ends))
     jobs = [job for job in named if job.task is None and job.ended == ends.get(job.id)]
-    return await Cleaner(daemon.context).clean(jobs)
+    return await daemon.cleaner.clean(jobs)
 
 
 class Access(Enum):

@@ -22,10 +22,11 @@ _EVERY = 3600.0
 class Retention:
     """Does what ``spoolctl clean --older-than`` would, for each user who has ``keep_for``."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, cleaner: Cleaner) -> None:
         self.wake = Wakeup()
         """An event to set when the settings have changed."""
         self._context = context
+        self._cleaner = cleaner
         self._fault = OngoingFault("delete old jobs")
 
     async def run(self) -> None:
@@ -48,11 +49,11 @@ class Retention:
             return bool(keep_for and has_ended_before(job, now - keep_for))
 
         if old := await self._context.store.finished(is_old):
-            for line in (await Cleaner(self._context).clean(old)).passed_over:
+            for line in (await self._cleaner.clean(old)).passed_over:
                 log.warning("%s", line)
 
 
-async def disk_use(context: Context, may_see: Callable[[str], bool]) -> list[api.UserDisk]:
+async def disk_use(context: Context, cleaner: Cleaner, may_see: Callable[[str], bool]) -> list[api.UserDisk]:
     by_user = defaultdict(list)
     async for job in in_turns(await context.store.finished(lambda job: may_see(job.user))):
         by_user[job.user].append(job)
@@ -60,7 +61,7 @@ async def disk_use(context: Context, may_see: Callable[[str], bool]) -> list[api
         api.UserDisk(
             user=user,
             jobs=len(jobs),
-            size=sum(await Cleaner(context).sizes(jobs)),
+            size=sum(await cleaner.sizes(jobs)),
             oldest=min(job.ended or "" for job in jobs),
             keep_for=context.resources.settings.limits_of(user).keep_for,
         )

@@ -9,7 +9,7 @@ from typing import TypeVar
 from spooler.daemon.control.actions import UNLOCKED, label, why_locked
 from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.services import Services
-from spooler.daemon.turns import in_turns
+from spooler.daemon.turns import COST_OF_A_CHANGE, in_turns
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event
 from spooler.model.options import Options
@@ -68,7 +68,7 @@ class Retry:
                     keys.append(dependent.key)
         for user, more in Counter(job.user for job, _ in again.values() if job.task is None).items():
             self._admission.check_room_in_queue(user, more)
-        async for key, (job, request) in in_turns(sorted(again.items())):
+        async for key, (job, request) in in_turns(sorted(again.items()), COST_OF_A_CHANGE):
             log.info("job %s (%s) is queued again", key, job.name)
             if job.tasks:
                 await self._queue_tasks(job, request, only_failed and key in asked, raises_limits=key in asked)
@@ -154,7 +154,7 @@ class Retry:
     async def _tasks_in(self, sweep: Status, states: frozenset[State]) -> AsyncIterator[Status]:
         start = 0
         while batch := self._store.ledger.tasks_in(sweep.id, states, start, _TASKS_TO_A_COMMIT):
-            async for task in in_turns(batch):
+            async for task in in_turns(batch, COST_OF_A_CHANGE):
                 yield task
             if len(batch) < _TASKS_TO_A_COMMIT:
                 break

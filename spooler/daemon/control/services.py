@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from spooler.daemon.context import Context
+from spooler.daemon.control.clean import Cleaner
 from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.inbox.inboxes import Inboxes
 from spooler.daemon.running.dispatcher import Dispatcher
@@ -20,6 +21,7 @@ class Services:
     inboxes: Inboxes
     dispatcher: Dispatcher
     poller: LimitPoller
+    cleaner: Cleaner
     tasks: asyncio.TaskGroup
     """The task group for work that must go on even if its client hangs up."""
     stop: Callable[[], None]

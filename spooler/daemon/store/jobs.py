@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from spooler.daemon.faults import OngoingFault
@@ -43,6 +43,8 @@ class JobStore:
         """The jobs that have not ended, which may be a moment ahead of the ledger. Untouched tasks are not here."""
         self.waiting: Counter[str] = Counter()
         """How many of each user's jobs are queued or held. A sweep counts as one."""
+        self.newly_live: defaultdict[str, set[int]] = defaultdict(set)
+        """The ids of each user's live jobs, from when they became live until ``clean`` has read their specs."""
         self.changed = Wakeup()
         """An event that is set when there is something to commit, or something for ``take_changed``."""
         self.commits = Broadcast[Status]()
@@ -200,6 +202,10 @@ class JobStore:
             self.live[key] = status
         if status.task is None:
             self.waiting[status.user] += (status.state in WAITING) - bool(before and before.state in WAITING)
+            if status.state.is_final:
+                self.newly_live[status.user].discard(status.id)
+            elif not before:
+                self.newly_live[status.user].add(status.id)
         elif status.state.is_final:
             self.sweep_tasks(status.id).live.discard(status.task)
         else:

@@ -348,14 +348,26 @@ class Ledger:
     def environments_in_use(self) -> set[str]:
         return {name for (name,) in self._rows("SELECT DISTINCT environment FROM plans")}
 
-    def live_specs(self, after: int, most: int) -> list[tuple[int, str | None, dict[str, Any]]]:
-        """The live jobs above this id, each with its environment's name and its spec as ``JobSpec.to_json`` gave it."""
-        ids = (f"SELECT id FROM jobs INDEXED BY jobs_by_shelf WHERE {state} AND id > ?1" for state in _ALL_LIVE)
-        query = (
-            f"SELECT job, environment, plan FROM plans WHERE job IN ({' UNION ALL '.join(ids)} ORDER BY id LIMIT ?2)"
-        )
+    def specs_with(
+        self, jobs: Sequence[int], texts: Sequence[str], environments: Sequence[str]
+    ) -> list[tuple[int, str | None, dict[str, Any]]]:
+        """Those of these jobs that have a script, one of these texts in their spec, or one of these environments.
+
+        Each comes with its environment's name, and its spec as ``JobSpec.to_json`` gave it.
+        """
+        query = f"""
+            SELECT job, environment, plan FROM plans WHERE job IN (SELECT value FROM json_each(?)) AND (
+                environment IN (SELECT value FROM json_each(?)) {" OR instr(plan, ?)" * len(texts)}
+                OR NOT json_valid(plan) OR json_array_length(plan, '$.script')
+            )
+        """
         with self._reading():
-            return [(job, name, json.loads(text)) for job, name, text in sorted(self._rows(query, after, most))]
+            rows = self._rows(query, json.dumps(jobs), json.dumps(environments), *texts)
+            return [(job, name, json.loads(text)) for job, name, text in rows]
+
+    def environments_of(self, jobs: Sequence[int]) -> list[str]:
+        query = "SELECT DISTINCT environment FROM plans WHERE job IN (SELECT value FROM json_each(?))"
+        return [name for (name,) in self._rows(query, json.dumps(jobs)) if name]
 
     def is_cleaned(self, job_id: int) -> bool:
         return bool(self._rows("SELECT 1 FROM jobs WHERE id = ? AND shelf IS NULL", job_id))

@@ -20,7 +20,7 @@ from spooler.model.target import Key
 log = logging.getLogger(__name__)
 
 _DELAY = 0.1
-_SYNCED_AT_ONCE = 1000
+_SYNCED_AT_ONCE = 500
 _SYNC_EVERY = 30.0  # by then the kernel has written most of them anyway
 
 
