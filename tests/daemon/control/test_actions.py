@@ -252,6 +252,18 @@ def test_clean_spares_what_live_jobs_need(spool):
     assert [job["id"] for job in spool.jobs()] == [1, 2, 3, 4, 5, 6, 8, 9, 10]
 
 
+def test_clean_spares_what_a_job_names_only_while_it_is_live_and_again_after_its_retry(spool):
+    for name in ("first", "second"):
+        spool.run(name, bundle(abs, -1))
+    spool.ask("pause", reason="")
+    reader = spool.submit("--", "cat", spool.outbox / "first/result", spool.outbox / "second/result")
+    assert "stays" in spool.ctl("clean", "--yes", "first").stderr
+    spool.kill(reader)
+    assert "deleted 1 job folder" in spool.ctl("clean", "--yes", "first").stdout
+    spool.ctl("retry", reader)
+    assert "stays" in spool.ctl("clean", "--yes", "second").stderr
+
+
 def test_job_retried_while_clean_was_asking_is_spared(spool):
     spool.run("a.sh", "false")
     pipe = subprocess.PIPE
