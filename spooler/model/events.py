@@ -64,6 +64,8 @@ class Change(NamedTuple):
     """The account that asked for it."""
     fields: Mapping[str, Any] = {}
     """Other fields of the status that change with it."""
+    time: str | None = None
+    """When it happened, if that was before it is applied."""
 
 
 class Target(NamedTuple):
@@ -129,7 +131,7 @@ def transition(job: Status, change: Change) -> tuple[Status, HistoryEntry | None
     fields = {"state": target.state, "reason_code": code, "reason": reason, **change.fields}
     if event is Event.EXPLAIN:
         return job._replace(**fields), None
-    now = fields.get("ended") or fields.get("started") or timestamp()
+    now = fields.get("ended") or fields.get("started") or change.time or timestamp()
     if target.state.is_final:
         fields["ended"] = now
     elif job.state.is_final:  # an attempt that never started does not use up a number

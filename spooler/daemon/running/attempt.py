@@ -85,10 +85,11 @@ class Attempt:
     def kill(self, grace: float | None, change: Change) -> None:
         status = self.status
         grace = status.grace if grace is None else grace
+        now = timestamp()  # the job may have ended by the time that the order has been given
         self._order(Stop(grace))
         log.info("job %s (%s) is told to stop by %s", status.key, status.name, change.by)
         reason = f"stopping: TERM, then KILL after {format_duration(grace)}"
-        self._store.apply(self.key, change._replace(reason=reason))
+        self._store.apply(self.key, change._replace(reason=reason, time=now))
 
     def _explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
         self._store.apply(self.key, Change(Event.EXPLAIN, code, reason, fields=fields))
