@@ -131,7 +131,7 @@ class Storm:
         self._promises.script(queued, options=f"--cwd {mount.path}")
         self._promises.script(arriving, options=f"--each {mount.path}/list")
         yield
-        until(lambda: self._is_up() and all(job["reason_code"] in ("path", "disk") for job in self._live()))
+        until(lambda: self._is_up() and all(job["name"].startswith(("hung", "full")) for job in self._live()))
         for name in (queued, arriving):
             assert str(mount.path) in self._rig.when(name, reason_code="path")["reason"]
         mount.answer()

@@ -203,6 +203,8 @@ def _argv(
 
 def clean_script(path: str) -> str | None:
     """The text to run in place of a script that a shell could not read as it is."""
+    if not following.is_dir(os.path.dirname(path)):
+        return None  # ``prepare`` says that the job's folder is gone
     cleaned = cleaned_text(Path(path))
     return cleaned.decode(errors="surrogateescape") if cleaned else None
 
