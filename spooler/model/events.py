@@ -14,6 +14,7 @@ from spooler.model.status import Allocation, Status, Usage, timestamp
 
 IN_LINE = "waiting for its turn"
 ON_HOLD = "held until spoolctl release"
+ON_ADMINS_HOLD = "held until an admin releases it"
 
 
 class Event(StrEnum):

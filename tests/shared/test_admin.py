@@ -62,6 +62,7 @@ def test_user_cannot_undo_an_admins_hold_or_kill(shared):
         with pytest.raises(SpoolError, match="only an admin can retry it"):
             retry(alice, job)
     assert states(shared) == ["cancelled", "cancelled", "held", "held"]
+    assert alice.status(4)["reason"] == "held until an admin releases it"
     assert "by carol; only an admin can" in alice.ctl("status", 1).stdout
     retry(carol, "2")
     carol.ask("release", jobs=["3"])

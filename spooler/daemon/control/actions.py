@@ -9,7 +9,7 @@ from spooler.daemon.control.services import Services
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.turns import COST_OF_A_CHANGE, in_turns
 from spooler.model.errors import SpoolError
-from spooler.model.events import Change, Event
+from spooler.model.events import ON_ADMINS_HOLD, Change, Event
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.target import Key
@@ -79,7 +79,7 @@ class Actions:
         plain = Change(event, by=self._caller.name)
         locking = plain._replace(fields={"locked_by": self._caller.name})
         if event is Event.HOLD:
-            locking = locking._replace(code=ReasonCode.HELD, reason="held until an admin releases it")
+            locking = locking._replace(code=ReasonCode.HELD, reason=ON_ADMINS_HOLD)
         return lambda job: plain if self._caller.is_own(job) else locking
 
     async def _parts(

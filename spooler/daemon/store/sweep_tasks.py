@@ -14,6 +14,7 @@ from spooler.model.directory import Directory
 from spooler.model.events import (
     HELD,
     IN_LINE,
+    ON_ADMINS_HOLD,
     QUEUED,
     RUNNING,
     STOPPING,
@@ -172,7 +173,7 @@ class SweepTasks:
             has_reason = sweep.state is State.QUEUED and not is_stopping
             return (State.QUEUED, sweep.reason_code, sweep.reason) if has_reason else QUEUED
         if counts[State.HELD]:
-            return HELD
+            return (State.HELD, ReasonCode.HELD, ON_ADMINS_HOLD) if sweep.locked_by else HELD
         if counts[State.COMPLETED] == total:
             return (
                 State.COMPLETED,
