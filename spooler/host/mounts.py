@@ -5,6 +5,7 @@ import os
 import re
 import select
 import threading
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from spooler.model.layout import Layout
@@ -26,7 +27,7 @@ class Crossing(NamedTuple):
 
     path: str
     mount: Mount | None
-    """The first foreign mount that it enters. None if only the work is too long for the daemon's loop."""
+    """The innermost foreign mount that it names. None if only the work is too long for the daemon's loop."""
 
 
 class Mounts:
@@ -55,6 +56,11 @@ class Mounts:
             if not self._table.closed and self._changes.poll(0):
                 self._foreign = self._read()
             return self._foreign
+
+    def beneath(self, folder: str) -> str | None:
+        """The point of a foreign mount at or in this folder of the spool, if there is one."""
+        real = f"{self.root[1]}/{folder.removeprefix(self.root[0])}/"
+        return next((point for point in self.foreign() if f"{point}/".startswith(real)), None)
 
     def _read(self) -> dict[str, Mount]:
         self._table.seek(0)
@@ -89,32 +95,46 @@ class Resolver:
         folder, _, name = path.rpartition("/")
         if folder not in self._folders:
             start, real = self._root if folder.startswith(self._root[0]) else ("", "")
-            self._folders[folder] = self._resolve(real, folder[len(start) :])
+            self._folders[folder] = _resolve(self._foreign, real, folder[len(start) :])
         if isinstance(found := self._folders[folder], Crossing):
-            return found._replace(path=f"{found.path}/{name}")
-        found = None if found is None else self._resolve(found, name)
-        return found if isinstance(found, Crossing) else None
+            return crossing_by_name(self._foreign, f"{found.path}/{name}")
+        found = None if found is None else _resolve(self._foreign, found, name)
+        return crossing_by_name(self._foreign, found.path) if isinstance(found, Crossing) else None
 
-    def _resolve(self, real: str, rest: str) -> str | Crossing | None:
-        """Follows ``rest`` from the folder ``real``. Returns None where the kernel would give an error."""
-        names, links = rest.split("/")[::-1], 0
-        while names:
-            if (name := names.pop()) in ("", "."):
-                continue
-            path = real.rpartition("/")[0] if name == ".." else f"{real}/{name}"
-            if path in self._foreign:
-                return Crossing("/".join([path, *reversed(names)]), self._foreign[path])
-            try:
-                target = os.readlink(path or "/")
-            except ValueError:
+
+def crossing_by_name(foreign: Mapping[str, Mount], path: str) -> Crossing | None:
+    """Puts a path down to the last mount that it names, so that one in a home is not taken for the home's own."""
+    folder = f"{path}/"
+    points = [point for point in foreign if folder.startswith(f"{point}/")]
+    return Crossing(path, foreign[max(points, key=len)]) if points else None
+
+
+def path_beyond(point: str, points: Iterable[str], path: str) -> str | None:
+    """Follows a path through the mount at ``point``, and so may hang. Returns it if a link leads it into another."""
+    others = {other: Mount(other, b"") for other in points if not f"{point}/".startswith(f"{other}/")}
+    return found.path if isinstance(found := _resolve(others, "", path), Crossing) else None
+
+
+def _resolve(foreign: Mapping[str, Mount], real: str, rest: str) -> str | Crossing | None:
+    """Follows ``rest`` from the folder ``real``. Returns None where the kernel would give an error."""
+    names, links = rest.split("/")[::-1], 0
+    while names:
+        if (name := names.pop()) in ("", "."):
+            continue
+        path = real.rpartition("/")[0] if name == ".." else f"{real}/{name}"
+        if path in foreign:
+            return Crossing("/".join([path, *reversed(names)]), foreign[path])
+        try:
+            target = os.readlink(path or "/")
+        except ValueError:
+            return None
+        except OSError as error:
+            if error.errno != errno.EINVAL:
                 return None
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    return None
-                real = path
-                continue
-            if (links := links + 1) > _MOST_LINKS:
-                return None
-            real = "" if target.startswith("/") else real
-            names += target.split("/")[::-1]
-        return real
+            real = path
+            continue
+        if (links := links + 1) > _MOST_LINKS:
+            return None
+        real = "" if target.startswith("/") else real
+        names += target.split("/")[::-1]
+    return real

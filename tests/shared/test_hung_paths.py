@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -189,3 +190,61 @@ def test_job_that_meets_a_hung_path_only_after_its_start_can_be_killed(shared, m
     waits_for(alice, "job.toml", mount.path / "python3", state="running")
     alice.kill("job.toml")
     assert alice.final("job.toml")["reason"] == "cancelled before it started"
+
+
+@pytest.fixture
+def mount_in_home(shared):
+    """A mount in Alice's home, which is on a healthy disk of its own."""
+    image, home = shared.scratch / "image", shared.scratch / "alice"
+    make = f"truncate -s 8M {image} && mkfs.ext4 -q {image} && mount -o loop {image} {home}"
+    if subprocess.run(make, shell=True, capture_output=True).returncode:
+        pytest.skip("needs mkfs.ext4 and a loop device")
+    try:
+        os.chown(home, UIDS["alice"], UIDS["alice"])
+        with hung_mount.mounted(home / "remote", shared.scratch / "behind") as mount:
+            yield mount
+            mount.answer()
+            shared.close()
+    finally:
+        subprocess.run(["umount", "--lazy", home], check=True)
+
+
+@pytest.mark.parametrize("name", ["remote", "link"])
+def test_hung_mount_in_a_healthy_home_holds_up_only_the_jobs_that_enter_it(shared, mount_in_home, name):
+    alice = shared.start().user("alice")
+    (alice.home / "link").symlink_to(mount_in_home.path)
+    mount_in_home.hang()
+    jobs = [alice.drop(f"{number}.toml", f'command = "true"\ncwd = "{alice.home / name}"') for number in range(10)]
+    for job in jobs:
+        waits_for(alice, job, mount_in_home.path)
+    assert alice.run("at-home.sh", "true")["state"] == "completed"
+    mount_in_home.answer()
+    assert [alice.final(job)["state"] for job in jobs] == ["completed"] * len(jobs)
+
+
+def test_disk_report_and_clean_do_not_wait_for_a_moved_folder(shared, mount):
+    alice = shared.start().user("alice")
+    job = alice.run("moved.sh", "true")
+    shared.end()
+    folder = alice.folder(job)
+    folder.rename(mount.behind / "moved")
+    folder.symlink_to(mount.path / "moved")
+    mount.hang()
+    shared.start()
+    assert "alice" in shared.ctl("status", "--disk", timeout=30).stdout
+    assert "deleted 1 job folder" in shared.ctl("clean", "--yes", timeout=30).stdout
+    assert (mount.behind / "moved/stdout.log").exists()
+
+
+def test_disk_report_and_clean_pass_over_a_folder_with_a_hung_mount_in_it(shared):
+    alice = shared.start().user("alice")
+    folder = alice.folder(alice.run("mounts.sh", "true"))
+    alice.run("plain.sh", "true")
+    shared.end()
+    with hung_mount.mounted(folder / "remote", shared.scratch / "behind") as mount:
+        mount.hang()
+        shared.start()
+        assert "alice" in shared.ctl("status", "--disk", timeout=30).stdout
+        done = shared.ctl("clean", "--yes", code=1, timeout=30)
+        assert f"unmount {mount.path} first" in done.stderr
+        assert "deleted 1 job folder" in done.stdout

@@ -31,6 +31,7 @@ class Cleaner:
     def __init__(self, context: Context) -> None:
         self._store = context.store
         self._users = context.users
+        self._mounts = context.paths.mounts
         self._in_use = FoldersInUse(context)
 
     def _outbox(self, job: Status) -> Outbox:
@@ -52,8 +53,9 @@ class Cleaner:
         """The bytes that deleting each job's folder would free."""
 
         def measure(outbox: Outbox, job: Status) -> int:
+            folder = outbox.folder(job).where
             with outbox.account.acting():
-                return trash.size_of(outbox.folder(job).where)
+                return 0 if self._mounts.beneath(folder) else trash.size_of(folder)  # that mount may hang
 
         outboxes = [self._outbox(job) async for job in in_turns(jobs)]
         return await asyncio.to_thread(list, map(measure, outboxes, jobs))
@@ -102,6 +104,9 @@ class Cleaner:
         removed = []
         for job in jobs:
             if self._can_go(job) and not self._in_use.is_needed(job):
+                if point := self._mounts.beneath(self._outbox(job).folder(job).where):
+                    passed_over.append(f"cannot delete the folder of job {job.id}: unmount {point} first")
+                    continue
                 try:
                     self._outbox(job).discard(job)
                     removed.append(job)

@@ -64,7 +64,8 @@ def _walk(folder: str, opens_up: bool = False) -> Iterator[tuple[int, str, os.st
     It holds one descriptor and builds no path, so no depth is too much, as it is for ``os.walk`` and ``rmtree``. It
     stays on one filesystem. With ``opens_up``, it gives the owner full access to each folder first.
     """
-    top = os.lstat(folder)
+    if not stat.S_ISDIR((top := os.lstat(folder)).st_mode):
+        return  # a link may lead to a filesystem that hangs
     here = _enter(folder, top, None, opens_up)
     try:
         levels = [("", top, os.listdir(here))]

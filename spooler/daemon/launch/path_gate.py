@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from spooler.daemon.launch.directory import directory_of
-from spooler.daemon.launch.user_paths import UserPaths, reason_for
+from spooler.daemon.launch.user_paths import OnWait, UserPaths, reason_for
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.users import Users
 from spooler.host.account import Account
 from spooler.host.login import profile_files
-from spooler.host.mounts import Crossing, Resolver
+from spooler.host.mounts import Crossing, Resolver, crossing_by_name, path_beyond
 from spooler.model import following
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event
@@ -25,6 +25,9 @@ from spooler.model.status import Status
 from spooler.model.target import Key
 
 _FRESH_FOR = 1.0
+_LONGEST_PATH = 4096
+_MOST_MOUNTS = 8
+"""How many mounts one path is followed through."""
 
 
 @dataclass
@@ -120,19 +123,33 @@ class PathGate:
     async def _check(self, key: Key, user: str, account: Account, foreign: list[Crossing], paths: list[str]) -> None:
         with contextlib.suppress(SpoolError):  # the start then meets the same trouble, and reports it
             for where in dict.fromkeys(foreign):
-                point = where.mount and where.mount.point
-                await self._paths.in_worker(account, where, partial(self._on_wait, key), try_path, where.path, point)
+                await self._try(account, where, partial(self._on_wait, key))
         self._note_answer(user, paths)
         if self._checks.pop(key).reason:
             self._changed.append(key)
         self._on_change()
 
+    async def _try(self, account: Account, where: Crossing | None, on_wait: OnWait) -> None:
+        """Makes a call for each mount on the path, so that a hang uses up the calls to that mount alone."""
+        for _ in range(_MOST_MOUNTS):
+            if not where or not where.mount:
+                return
+            arguments = where.path, where.mount.point, list(foreign := self._paths.mounts.foreign())
+            beyond = await self._paths.in_worker(account, where, on_wait, try_path, *arguments)
+            where = crossing_by_name(foreign, beyond[:_LONGEST_PATH]) if isinstance(beyond, str) else None
 
-def try_path(path: str, mount_point: str) -> None:
-    """Runs in the path worker. The kernel may answer ``stat`` from its cache, but passes ``statvfs`` on."""
+
+def try_path(path: str, mount_point: str, all_points: list[str]) -> str | None:
+    """Runs in the path worker. Returns the path with its links resolved, if it goes on into another mount.
+
+    The kernel may answer ``stat`` from its cache, but passes ``statvfs`` on.
+    """
     with following.Following(path), contextlib.suppress(OSError, ValueError):
         os.statvfs(mount_point)
+        if beyond := path_beyond(mount_point, all_points, path):
+            return beyond
         os.statvfs(path)
+    return None
 
 
 def _paths_of(job: Status, spec: JobSpec, outbox: Outbox) -> list[str]:
