@@ -1,13 +1,18 @@
 """Looks for a job's directory, interpreter and programs, in the way that the daemon and the launcher will."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+from spooler.model.errors import SpoolError
 from spooler.model.interpreter import as_submitted, can_run, find_python
 from spooler.model.invocation import invocation_of
 from spooler.model.options import Options
-from spooler.model.sweep import BUILT_IN, EACH
+from spooler.model.sweep import BUILT_IN, EACH, Shape, lines_in
+from spooler.model.text import decode, read_start
 
+_MOST_TASKS = 1000
+_MOST_LIST = 64 << 10
 _UNLESS = "the job will fail unless it is there by its start"
 
 
@@ -98,12 +103,30 @@ class Surroundings:
                 if os.path.isdir(path)
                 else f"there is no folder {folder}; {_UNLESS}"
             )
+        elif cwd and (missing := self._missing_task_folder(cwd)):
+            yield f"there is no folder {missing}; its task will fail unless it is there by its start"
         if python and not self._python:
             yield f"--python: there is no interpreter, venv or conda prefix at {python}; {_UNLESS}"
         elif self._python and not can_run(self._python):
             yield f"--python: {self._python} is not executable, so the job will fail"
         if output and (problem := self._output_problem(os.path.expanduser(output))):
             yield f"the job will not be able to write its output to {output}: {problem}"
+
+    def _missing_task_folder(self, cwd: str) -> str | None:
+        """Returns the first directory that is not there, of those in which a sweep's first tasks run."""
+        if not self.options.is_sweep or not self.varies(cwd):
+            return None
+        from spooler.model import directory, placeholders
+
+        pattern = directory.pattern_in(cwd, lambda path: os.path.isdir(os.path.expanduser(path)))
+        if directory.is_in(pattern, "id") or directory.is_in(pattern, "dir"):  # the spool makes these
+            return None
+        with contextlib.suppress(OSError, SpoolError):  # the submit reports a list that cannot be read
+            for inputs in _first_inputs(self.options):
+                folder = cwd.removesuffix(pattern) + placeholders.fill(pattern, inputs)
+                if not os.path.isdir(os.path.expanduser(folder)):
+                    return folder
+        return None
 
     def _output_problem(self, output: str) -> str | None:
         """The launcher makes missing folders, so what matters is the nearest one that is there."""
@@ -133,6 +156,19 @@ class Surroundings:
         options = self.options
         names = [*BUILT_IN, *options.param, *[EACH] * bool(options.each)] if options.is_sweep else ["id"]
         return before_placeholder(text, names)
+
+
+def _first_inputs(options: Options) -> Iterator[dict[str, str]]:
+    """Yields the values of the placeholders for each of a sweep's first tasks."""
+    lines: list[str] = []
+    if options.each:
+        text = decode(start := read_start(os.path.expanduser(options.each), _MOST_LIST))
+        whole_lines = text.rpartition("\n")[0] if len(start) == _MOST_LIST else text
+        lines = lines_in(whole_lines.encode(errors="surrogateescape"), options.each)
+    shape = Shape.of(options.array, options.param, len(lines))
+    for number in shape.numbers[:_MOST_TASKS]:
+        line, values = shape.values(number)
+        yield {"task": str(number), **values, **({EACH: lines[line]} if lines else {})}
 
 
 def _can_enter(path: str) -> bool:

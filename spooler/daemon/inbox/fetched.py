@@ -16,7 +16,8 @@ from typing import BinaryIO, NamedTuple
 
 from spooler.daemon.inbox.reader import path_of_each, read_drop, with_cwd_pattern
 from spooler.daemon.launch.user_paths import OnWait, UserPaths
-from spooler.daemon.store.ledger import Ledger, lines_to_a_block
+from spooler.daemon.store.each_list import lines_to_a_block
+from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
 from spooler.host.account import Account
 from spooler.host.mounts import Crossing, Resolver

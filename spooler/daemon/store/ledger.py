@@ -15,6 +15,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from spooler.daemon.store.each_list import StoredList, lines_to_a_block
 from spooler.daemon.store.environments import GONE, Environments
 from spooler.daemon.store.id_owners import IdOwners
 from spooler.daemon.store.job_spec import JobSpec
@@ -34,8 +35,6 @@ from spooler.model.sweep import Shape
 from spooler.model.target import Key
 
 _IS_LIVE = "state IN ('queued', 'held', 'running')"
-_BLOCK = 64 << 10  # bytes in one stored block of an ``each`` list
-_MOST_BLOCKS = 8192
 _BYTES_TO_A_COMMIT = 512 << 10
 _LAST_ID = "SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"
 _COPY_LEFT_AFTER = 600
@@ -70,27 +69,6 @@ def _task_id(job_id: int, task: int) -> int:
 
 def _span(job_id: int, start: int = 0) -> tuple[int, int]:
     return _task_id(job_id, start), _task_id(job_id, 2**_TASK_BITS)
-
-
-def lines_to_a_block(lines: Sequence[str]) -> int:
-    return max(1, _BLOCK // max(map(len, lines), default=1), -(-len(lines) // _MOST_BLOCKS))
-
-
-class StoredList(Sequence[str]):
-    """An ``each`` list that is in the ledger ahead of its job. Its rows have a negative key in place of an id."""
-
-    def __init__(self, length: int, per_block: int, block: Callable[[int, int], list[str]]) -> None:
-        self.key = -1 - int.from_bytes(os.urandom(6))
-        self.per_block = per_block
-        self._length = length
-        self._block = block
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, line: Any) -> Any:
-        block, index = divmod(range(self._length)[line], self.per_block)
-        return self._block(self.key, block)[index]
 
 
 class Ledger:
