@@ -103,6 +103,18 @@ def test_job_that_books_no_cpu_gets_little(shared):
     assert [path.read_text().split()[0] for path in files] == ["25000"]
 
 
+@needs_cgroups
+def test_branch_that_a_crash_left_in_any_one_hierarchy_is_removed(shared):
+    shared.start().user("alice").run("job.sh", "true")
+    branches = shared.cgroups()
+    shared.end()
+    assert branches and not shared.cgroups()
+    for branch in branches:
+        (branch / "launchers").mkdir(parents=True)
+        shared.start().end()
+        assert not shared.cgroups()
+
+
 def test_swapped_intake_and_trash_stop_only_their_owner(shared, vault):
     alice, bob = map(shared.start().user, ("alice", "bob"))
     alice.run("first.sh", "true")

@@ -146,10 +146,16 @@ class JobCgroups:
                 self.cgroups.throttle(group, LEAST_COST if is_throttled else None)
 
     def tidy(self, busy: Container[int]) -> None:
-        """Removes the users' branches that hold no process, except those of the ``busy`` uids."""
-        for folder in Path(self.cgroups.parent.pids).glob(f"{self._prefix}-user-*") if self.cgroups else ():
-            if self.cgroups and int(folder.name.rpartition("-")[2]) not in busy:
-                branch = self.cgroups.named(folder.name)
+        """Removes the users' branches that hold no process, except those of the ``busy`` uids.
+
+        Under v1 it looks in every hierarchy, since a crash can leave a branch in only some of them.
+        """
+        if not self.cgroups:
+            return
+        parents = map(Path, cgroup.folders(self.cgroups.parent))
+        for name in {folder.name for parent in parents for folder in parent.glob(f"{self._prefix}-user-*")}:
+            if int(name.rpartition("-")[2]) not in busy:
+                branch = self.cgroups.named(name)
                 if not cgroup.members(branch):
                     cgroup.remove(branch)
 
