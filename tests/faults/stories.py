@@ -104,6 +104,7 @@ def kill_retry_clean(trial):
     trial.wait(lambda: trial.status()["attempt"] == 2)
     status = trial.final()
     trial.promises.removed.add(name)
-    trial.insist("clean", jobs=[[status["id"], status["ended"]]])
+    while passed_over := trial.insist("clean", jobs=[[status["id"], status["ended"]]])["passed_over"]:
+        assert trial.is_struck and trial.fault.words in passed_over[0], passed_over
     assert not trial.rig.folder(status).exists()
     return status["state"]

@@ -95,7 +95,7 @@ class Trial:
             except SpoolError:
                 assert self.is_struck
 
-        self.wait(is_done)
+        return self.wait(is_done)
 
     def end(self):
         """The last steps come after the final status, so they are waited for."""
