@@ -27,7 +27,7 @@ picture: $(READY)-dev
 	$(BIN)/python docs/picture/make_picture.py
 
 soak: $(READY)-dev
-	$(BIN)/pytest tests/faults --soak --seed $(SEED) --timeout 1800 -rP
+	$(BIN)/pytest -n 3 tests/faults --soak --seed $(SEED) --timeout 1800 -rP
 
 test-parsl: $(PARSL_VENV)/.ready
 	sh tests/integrations/parsl_suite.sh $(PARSL_VENV)
