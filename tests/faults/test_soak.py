@@ -74,7 +74,7 @@ class Storm:
         self.killed = set()
         self._promises, self._rig, self._chance = promises, promises.rig, chance
         self._clients = [Client(promises, user) for user in (self._rig.users * 3)[:3]]
-        self._names = []
+        self._names, self._full_users_names = [], []
 
     def wave(self, jobs, victims):
         """The seed fixes what is done, and after which submit; where a blow lands is up to the machine."""
@@ -108,8 +108,10 @@ class Storm:
         if not (full := self._rig.full_user):
             yield
             return
+        for name in self._full_users_names:  # their disk is too small for the folders of every wave
+            assert self._clean(self._rig.status(name))
         gate = Gate(self._rig.scratch / f"gate{self.counts['jobs']}")
-        names = [f"full{self.counts['jobs']}-{number}" for number in range(cpus + 1)]
+        names = self._full_users_names = [f"full{self.counts['jobs']}-{number}" for number in range(cpus + 1)]
         for name in names:
             self._promises.drop(name, bundle(self._promises.witness.function(name, then=gate.function)))
         until(lambda: sum(map(self._promises.witness.has_run, names)) == cpus)
@@ -200,13 +202,18 @@ class Storm:
                 is_done = rig.ask("kill", jobs=[name], grace=0)["jobs"][0]["state"] in LIVE
             elif what == "retry":
                 is_done = rig.ask("retry", jobs=[name], failed=False, limits={})["jobs"]
-            elif is_done := status["ended"] and rig.ask("clean", jobs=[[status["id"], status["ended"]]])["jobs"]:
-                self._promises.removed.add(name)
+            else:
+                is_done = status["ended"] and self._clean(status)
             self.counts[what] += bool(is_done)
         except DaemonDown:
             raise
         except SpoolError as error:
             assert "does not understand" not in str(error)
+
+    def _clean(self, status):
+        if cleaned := self._rig.ask("clean", jobs=[[status["id"], status["ended"]]])["jobs"]:
+            self._promises.removed.add(status["name"])
+        return cleaned
 
 
 def footprint(rig):
