@@ -51,8 +51,9 @@ def public_python():
         packages = folder / "lib" / version / "site-packages"
         ignore = shutil.ignore_patterns(*_FOR_DEVELOPERS)
         shutil.copytree(sysconfig.get_path("purelib"), packages, ignore=ignore, dirs_exist_ok=True)
-        shutil.copytree(REPOSITORY / "spooler", packages / "spooler", dirs_exist_ok=True)
-        shutil.copytree(REPOSITORY / "systemd", packages / "spooler/systemd", dirs_exist_ok=True)
+        if (REPOSITORY / "spooler").exists():  # the guest of the system tests has only the installed wheel
+            shutil.copytree(REPOSITORY / "spooler", packages / "spooler", dirs_exist_ok=True)
+            shutil.copytree(REPOSITORY / "systemd", packages / "spooler/systemd", dirs_exist_ok=True)
         write(folder / "bin/spoolctl", f"#!{folder}/bin/python\nfrom spooler.cli import main\nraise SystemExit(main())")
         subprocess.run(["chmod", "-R", "u=rwX,go=rX", folder], check=True)
         (folder / "bin/spoolctl").chmod(0o755)
