@@ -18,6 +18,8 @@ from spooler.host.rights import Rights
 from spooler.model import following
 
 _FRESH_FOR = 1.0
+_FOLDERS_FRESH_FOR = 0.05
+"""How long the folders above a path count as resolved. A sweep's tasks all have the same ones."""
 _ON_LOOP = 0.15
 _OFF_LOOP = 2.0
 _PROBE = "import os, sys; [os.statvfs(path) for path in sys.argv[1:]]"
@@ -37,9 +39,11 @@ class MountProbes(following.Watcher):
         self._lock = threading.Lock()
         self._probes: dict[tuple[Rights | None, Mount], tuple[subprocess.Popen[bytes], float]] = {}
         """The latest process for each user and mount, and when it was started."""
+        self._resolvers: dict[Rights | None, tuple[Resolver, float]] = {}
+        """The latest resolver for each user, and when it was made."""
 
     def before_path(self, path: str) -> None:
-        if not (where := Resolver(self._mounts).crossing(path)) or not where.mount:
+        if not (where := self._resolver().crossing(path)) or not where.mount:
             return
         process, began = self._probe(where.mount, where.path)
         is_on_loop = self.is_serving and threading.current_thread() is threading.main_thread()
@@ -47,6 +51,12 @@ class MountProbes(following.Watcher):
             process.wait(max(0, began + (_ON_LOOP if is_on_loop else _OFF_LOOP) - time.monotonic()))
         if process.returncode is None:
             raise NoAnswer(errno.EAGAIN, f"{where.path} does not answer")
+
+    def _resolver(self) -> Resolver:
+        known, now = self._resolvers.get(user := rights.of_thread()), time.monotonic()
+        if not known or now > known[1] + _FOLDERS_FRESH_FOR or not known[0].knows(self._mounts):
+            known = self._resolvers[user] = Resolver(self._mounts), now
+        return known[0]
 
     def _probe(self, mount: Mount, path: str) -> tuple[subprocess.Popen[bytes], float]:
         user = rights.of_thread()

@@ -88,6 +88,10 @@ class Resolver:
         self._root = mounts.root
         self._folders: dict[str, str | Crossing | None] = {}
 
+    def knows(self, mounts: Mounts) -> bool:
+        """Whether the mount table is still the one that it was made with."""
+        return mounts.foreign() is self._foreign
+
     def crossing(self, path: str) -> Crossing | None:
         """Where following this absolute path would enter a foreign mount, if it would."""
         if len(path) >= _LONGEST_PATH:
