@@ -1,15 +1,12 @@
 """Chooses the environment variables that keep Open MPI within a job's cores.
 
-Left alone, Open MPI counts and binds by the whole machine, whatever the affinity mask. The daemon calls this with the
-rights of the job's owner, since it reads files in their home.
+Left alone, Open MPI counts and binds by the whole machine, whatever the affinity mask.
 """
 
 import contextlib
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 
 from spooler.model.errors import SpoolError
 from spooler.model.text import decode, read_start
@@ -22,9 +19,13 @@ _FILES = (".openmpi/mca-params.conf", ".prte/mca-params.conf")
 _IN_FILE = re.compile(r"^[ \t]*+(\w++)[ \t]*+=", re.MULTILINE)
 
 
-def settings_for(environment: Mapping[str, str], cpus: int) -> Mapping[str, str]:
-    """Returns the variables to add to a job's environment. A job with no cores is not pinned, and gets none."""
-    return _settings(cpus, *_set_by_user(environment)) if cpus else {}
+def settings_for(environment: Mapping[str, str], in_files: Sequence[str], cpus: int) -> Mapping[str, str]:
+    """Returns the variables to add to a job's environment. A job with no cores is not pinned, and gets none.
+
+    ``in_files`` is what ``parameters_in_home`` gave. Those count too, since a variable of ours would overrule them.
+    """
+    names = (name.partition("_MCA_")[2] for name in environment if "_MCA_" in name and name.startswith(_PREFIXES))
+    return _settings(cpus, *names, *in_files) if cpus else {}
 
 
 @lru_cache(maxsize=16)
@@ -50,14 +51,10 @@ def _settings(cpus: int, *set_by_user: str) -> Mapping[str, str]:
     return settings | {MARK: " ".join(f"{name}={value}" for name, value in settings.items())}
 
 
-def _set_by_user(environment: Mapping[str, str]) -> list[str]:
-    """Returns the names of the Open MPI parameters that the user has set, in the environment or in their files.
-
-    The files count too, since a variable of ours would overrule them.
-    """
-    names = [name.partition("_MCA_")[2] for name in environment if "_MCA_" in name and name.startswith(_PREFIXES)]
-    for file in _FILES if environment.get("HOME", "").startswith("/") else ():
-        if os.access(path := f"{environment['HOME']}/{file}", os.F_OK, effective_ids=True):
-            with contextlib.suppress(OSError, SpoolError):
-                names += _IN_FILE.findall(decode(read_start(Path(path), 1 << 16)))
+def parameters_in_home(home: str) -> list[str]:
+    """Returns the names of the Open MPI parameters that the files in this home set. It follows the user's paths."""
+    names = []
+    for file in _FILES:
+        with contextlib.suppress(OSError, SpoolError):
+            names += _IN_FILE.findall(decode(read_start(f"{home}/{file}", 1 << 16)))
     return names

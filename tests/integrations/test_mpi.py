@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import REPOSITORY, is_alive, until
+from harness import REPOSITORY, is_alive, until, write
 from spooler.client.drops.write import inherited
 from spooler.model import mpi
 
@@ -87,13 +87,22 @@ def test_example_runs_as_it_is_written(with_mpi):
 def test_what_the_user_decided_stays(tmp_path):
     (tmp_path / ".openmpi").mkdir()
     (tmp_path / ".openmpi/mca-params.conf").write_text("rmaps_base_no_oversubscribe = 1\n# orte_set_default_slots = 9")
-    settings = mpi.settings_for({"HOME": str(tmp_path), "OMPI_MCA_hwloc_base_binding_policy": "core"}, 3)
+    in_files = mpi.parameters_in_home(str(tmp_path))
+    settings = mpi.settings_for({"OMPI_MCA_hwloc_base_binding_policy": "core"}, in_files, 3)
     assert {name: value for name, value in settings.items() if "_MCA_" in name} == {
         "OMPI_MCA_orte_set_default_slots": "3",
         "PRTE_MCA_prte_set_default_slots": "3",
     }
 
 
+def test_each_task_goes_by_the_file_in_its_own_home(spool, tmp_path):
+    write(tmp_path / "home1", {".openmpi": {"mca-params.conf": "orte_set_default_slots = 9"}})
+    show = "echo ${OMPI_MCA_orte_set_default_slots-unset}"
+    job = spool.submit("--array", "0-2", "--env", f"HOME={tmp_path}/home{{task}}", "--", "sh", "-c", show)
+    spool.final(job)
+    assert [spool.ctl("logs", f"{job}.{task}").stdout for task in range(3)] == ["1\n", "unset\n", "1\n"]
+
+
 def test_job_does_not_hand_its_settings_to_one_that_it_submits():
     own = {"OMPI_MCA_rmaps_base_oversubscribe": "0"}
-    assert inherited(mpi.settings_for({}, 3) | own) == own
+    assert inherited(mpi.settings_for({}, [], 3) | own) == own

@@ -83,7 +83,7 @@ def test_script_with_a_lone_surrogate_is_cleaned_to_valid_utf_8(tmp_path, encodi
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
 def test_users_mpi_setting_is_seen_however_the_file_was_saved(tmp_path, encoding):
     write(tmp_path / ".openmpi", {"mca-params.conf": "orte_set_default_slots = 9\r\n# café".encode(encoding)})
-    settings = mpi.settings_for({"HOME": str(tmp_path)}, 2)
+    settings = mpi.settings_for({}, mpi.parameters_in_home(str(tmp_path)), 2)
     assert "OMPI_MCA_orte_set_default_slots" not in settings
     assert settings["OMPI_MCA_hwloc_base_binding_policy"] == "none"
 

@@ -69,6 +69,18 @@ def test_drop_waits_for_its_hung_home_through_a_restart_and_then_runs(shared, ho
     assert alice.stdout(alice.final("hi.sh")) == "hi\n"
 
 
+def test_submitted_job_waits_for_its_hung_home_although_it_runs_elsewhere(shared, home):
+    write(home.behind / ".openmpi", {"mca-params.conf": "orte_set_default_slots = 9"})
+    alice, bob = map(shared.configure(cpus=1).start().user, ("alice", "bob"))
+    job = alice.submit("--hold", "--cwd", "/", "--", "sh", "-c", "echo ${OMPI_MCA_orte_set_default_slots-unset}")
+    home.hang()
+    alice.ask("release", jobs=[str(job)])
+    waits_for(alice, job, home.path)
+    assert bob.run("job.sh", "true")["state"] == "completed"
+    home.answer()
+    assert alice.stdout(alice.final(job)) == "unset\n"
+
+
 def test_each_path_of_a_start_holds_up_only_its_own_job(shared, mount):
     write(mount.behind / "conda", {"conda-meta": {}, "bin": {}})
     for python in ("python", "conda/bin/python"):

@@ -7,13 +7,14 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from spooler.daemon.launch.directory import directory_of
-from spooler.daemon.launch.prepare import Interpreter, Setup, given_environment, interpreter_for
+from spooler.daemon.launch.prepare import Interpreter, Setup, given_environment, interpreter_for, mpi_home
 from spooler.daemon.launch.user_paths import OnWait, UserPaths
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.store.job_spec import JobSpec
@@ -21,7 +22,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.host import conda, helper
 from spooler.host.account import Account
 from spooler.host.login import Login, fingerprint, log_in, mentions_tools, with_tools_of_prompt
-from spooler.model import shell_tools
+from spooler.model import mpi, shell_tools
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.options import parse_options
 from spooler.model.states import ReasonCode
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 _MOST_ANSWERS = 16
 _MOST_NOTES = 8
 _RC_FILES_TAKE = 10.0
+_MPI_FRESH_FOR = 1.0
 
 
 @dataclass
@@ -44,6 +46,14 @@ class _Cached:
     with_tools: asyncio.Future[Login] | None = None
 
 
+class _MpiFiles(NamedTuple):
+    """What Open MPI's files in a home said when a job last needed them."""
+
+    job_and_home: tuple[int, str]
+    read_at: float
+    parameters: list[str]
+
+
 class LoginCache:
     """Runs each user's login shell once, and again when their account or one of their profile files changes."""
 
@@ -54,6 +64,7 @@ class LoginCache:
         self._cached: dict[str, _Cached] = {}
         self._answers: defaultdict[str, dict[Hashable, asyncio.Task[Any]]] = defaultdict(dict)
         """What each user's latest helper processes have answered, oldest first."""
+        self._mpi_files: dict[str, _MpiFiles] = {}
 
     def clear(self) -> None:
         self._cached.clear()
@@ -67,14 +78,24 @@ class LoginCache:
             login = await self._for_drop(job, spec, account, on_wait)
         else:
             login = Login(spec.environment.inherited, spec.umask or 0)
+        home = mpi_home(job, spec, outbox)
+        mpi_parameters = await self._mpi_parameters(job, home, account, on_wait) if home else []
         if not spec.options.python:
-            return Setup(login, None)
+            return Setup(login, None, mpi_parameters)
         env = given_environment(spec, login, account)
         cwd = directory_of(job, spec, outbox).of(job.id, job.task, job.inputs)
         where = account.expand(spec.options.python), cwd, os.get_exec_path(env)
         path, is_in_venv = await self._paths.call(account, on_wait, interpreter_for, *where)
         python = Interpreter(str(path), bool(is_in_venv))
-        return Setup(await self._activated(login, python.prefix, env, account, on_wait), python)
+        return Setup(await self._activated(login, python.prefix, env, account, on_wait), python, mpi_parameters)
+
+    async def _mpi_parameters(self, job: Status, home: str, account: Account, on_wait: OnWait) -> list[str]:
+        """Reads Open MPI's files for each job, but once for all the tasks of a sweep that start within a second."""
+        known, now = self._mpi_files.get(account.name), time.monotonic()
+        if not known or known.job_and_home != (job.id, home) or now > known.read_at + _MPI_FRESH_FOR:
+            names = await self._paths.call(account, on_wait, mpi.parameters_in_home, home)
+            known = self._mpi_files[account.name] = _MpiFiles((job.id, home), now, list(map(str, names)))
+        return known.parameters
 
     def log_in_early(self, account: Account) -> None:
         """Starts the user's login shell, so that their next drop need not wait for it."""

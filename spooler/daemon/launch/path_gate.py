@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from spooler.daemon.launch.directory import directory_of
+from spooler.daemon.launch.prepare import mpi_home
 from spooler.daemon.launch.user_paths import OnWait, UserPaths, reason_for
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
@@ -157,6 +158,8 @@ def _paths_of(job: Status, spec: JobSpec, outbox: Outbox) -> list[str]:
     options, account, folder = spec.options, outbox.account, outbox.boxes.folder(job.name, job.id).where
     cwd = directory_of(job, spec, outbox).of(job.id, job.task, job.inputs)
     paths = [folder, cwd, *([account.home, *profile_files(account.home)] if spec.environment is None else ())]
+    if home := mpi_home(job, spec, outbox):
+        paths.append(home)
     if options.python:
         python = os.path.join(cwd, account.expand(options.python))
         paths += [python, f"{python}/bin/python"]

@@ -66,6 +66,8 @@ class Setup(NamedTuple):
 
     login: Login
     python: Interpreter | None
+    mpi_parameters: Sequence[str]
+    """The Open MPI parameters that the files in the job's home set."""
 
 
 class Prepared(NamedTuple):
@@ -89,16 +91,13 @@ class Prepared(NamedTuple):
 def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context: LaunchContext) -> Prepared:
     options, folder, account = spec.options, outbox.folder(status), outbox.account
     bundle = outbox.boxes.folder(status.name, status.id)
-    values = {"id": str(status.id)}
-    if status.task is not None and os.path.isdir(bundle.where):
-        outbox.make_task_folder(status)
-        values |= {"task": str(status.task), "dir": folder.where, **(status.inputs or {})}
-    if not outbox.has_folder(status):
+    if not outbox.ensure_folder(status):
         raise Refused(ReasonCode.CANNOT_START, f"its folder is gone: {folder.path}")
+    values = _placeholder_values(status, outbox)
     cwd, python, env = surroundings(status, spec, setup, outbox)
     given = {name: fill(text, values) if context.shape else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
-    env |= mpi.settings_for(env, len(status.allocation.cpus))
+    env |= mpi.settings_for(env, setup.mpi_parameters, len(status.allocation.cpus))
     own = {
         "PWD": os.path.normpath(cwd),
         "SPOOL_DIR": str(context.spool),
@@ -142,6 +141,25 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         given_names=list(options.env),
     )
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
+
+
+def _placeholder_values(status: Status, outbox: Outbox) -> dict[str, str]:
+    values = {"id": str(status.id)}
+    if status.task is not None:
+        values |= {"task": str(status.task), "dir": outbox.folder(status).where, **(status.inputs or {})}
+    return values
+
+
+def mpi_home(status: Status, spec: JobSpec, outbox: Outbox) -> str | None:
+    """The home whose Open MPI files bear on the job. None if the job has no home, or no cores to be kept within."""
+    if not status.booking.cpus:
+        return None
+    if (home := spec.options.env.get("HOME")) is None:
+        home = spec.environment and spec.environment.inherited.get("HOME")
+        home = home or outbox.account.home
+    elif status.task is not None:
+        home = fill(home, _placeholder_values(status, outbox))
+    return home if home.startswith("/") else None
 
 
 def surroundings(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox) -> tuple[str, str, dict[str, str]]:

@@ -52,6 +52,15 @@ class Outbox:
         except NoAnswer:
             return True
 
+    @_as_owner
+    def ensure_folder(self, status: Status) -> bool:
+        """Like ``has_folder``, but first makes a task's folder if its sweep's is still there."""
+        if status.task is not None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if self._make_task_folder(status):
+                    return True
+        return self.has_folder(status)
+
     def folder(self, status: Status) -> JobFolder:
         return self.boxes.folder(status.name, status.id, status.task)
 
@@ -70,23 +79,23 @@ class Outbox:
                 raise
             if not status.started:  # it gets a folder when it starts
                 return
-            self.make_task_folder(status)
+            self._make_task_folder(status)
         if not status.started and status.attempt > 1:
             with contextlib.suppress(OSError):  # this is tried again at the next start, which needs it to succeed
                 self.put_away_last_attempt(status)
         durable.replace(folder.at(JobFolder.status), _encode(status), synced=False)
 
-    @_as_owner
-    def make_task_folder(self, task: Status) -> None:
-        """Makes a task's folder, but only if its sweep's folder is still there."""
+    def _make_task_folder(self, task: Status) -> bool:
+        """Makes a task's folder, but only if its sweep's folder is still there. False if the name was taken."""
         folder = self._enter(task)
         try:
             os.mkdir(folder.where)
         except FileExistsError:
-            pass
+            return False
         except FileNotFoundError:
             for path in (folder.path.parent.parent, folder.path.parent, folder.path):
                 path.mkdir(exist_ok=True)
+        return True
 
     @_as_owner
     def sync_status(self, status: Status) -> None:
