@@ -50,10 +50,8 @@ _ALL_KEPT = tuple(f"shelf = {sync_state}" for sync_state in (_ENDED, _LIVE, _UNS
 _SET_JOB = "UPDATE jobs SET state = ?, status = ?, rest = coalesce(?, rest), changes = changes + 1"
 _SET_TASK = "UPDATE tasks SET state = ?, status = ?"
 
-_ADD_EVENT = f"""
-    INSERT INTO events SELECT ?1, ?2, coalesce(max(number), 0) + 1, {", ".join("?" * len(HistoryEntry._fields))}
-    FROM events WHERE job = ?1 AND task = ?2
-"""
+_NEXT_NUMBER = "SELECT coalesce(max(number), 0) + 1 FROM events WHERE job = ?1 AND task = ?2"
+_ADD_EVENT = f"INSERT INTO events VALUES (?1, ?2, ({_NEXT_NUMBER}), {', '.join('?' * len(HistoryEntry._fields))})"
 _MOST_EVENTS = 5000
 """How many of a job's latest events are kept for sure, which is enough for the most retries that it may ask for."""
 _FORGET_EVENT = f"""
