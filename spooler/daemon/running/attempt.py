@@ -305,8 +305,8 @@ class Attempt:
         setup, cleaned = found
         if setup.login.notes:
             self._add_notes(setup.login.notes)
-        status, known = self.status, {card.index: card for card in reversed(context.resources.capacity().cards)}
-        cards = [known.get(index, Card(index)) for index in status.allocation.gpus]
+        status = self.status
+        cards = list(map(self._card, status.allocation.gpus))
         seen, max_output = context.job_cgroups.cards_as_seen(cards), context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
         launch_context = LaunchContext(
@@ -319,6 +319,9 @@ class Attempt:
             user.outbox.put_away_last_attempt(status)
         self.cgroup = context.job_cgroups.create_for(status, user.account, self.record, cards)
         return key, launch._replace(cgroup=self.cgroup, oom_score=context.resources.oom_score(status.booking.mem))
+
+    def _card(self, index: int) -> Card:
+        return next((card for card in self._context.resources.capacity().cards if card.index == index), Card(index))
 
     def _dependency_folders(self) -> dict[str, str]:
         """The folders of the jobs whose results a function may be given, by id and by ticket."""

@@ -261,7 +261,7 @@ class Dispatcher:
     def _start(self, job: Status, allocation: Allocation) -> None:
         backend = self._backends.of(job)
         start = backend.start._replace(fields={"started": timestamp(), "allocation": allocation})
-        started, _ = transition(job, start)
+        started = job._replace(**start.fields)
         attempt = Attempt(self._context, backend, started)
         attempt.create_record(started)  # first, so that a committed start always has a record
         self._track(attempt, committed=self._store.apply(job.key, start))
@@ -274,16 +274,19 @@ class Dispatcher:
 
     async def _supervise(self, attempt: Attempt, committed: asyncio.Event | None) -> None:
         ending = await attempt.run(committed)
-        ended, _ = transition(attempt.status, ending)
-        was_killed = attempt.status.reason_code == ReasonCode.STOPPING
+        status = attempt.status
         self.charge()
         self._has_unsaved_use = True
-        del self.attempts[ended.key]
+        del self.attempts[status.key]
         if not self.attempts:
             self.has_attempts.clear()
-        log_end(ended)
-        retry = self._automatic_retry(ended) if ended.state in RETRIED and ended.retries_left and not was_killed else []
-        await self._store.apply(ended.key, ending, *retry).wait()
+        retry = []
+        if status.task is None or ending.event is not Event.COMPLETE:  # one sweep's completed tasks would flood the log
+            ended, _ = transition(status, ending)
+            log_end(ended)
+            if ended.state in RETRIED and ended.retries_left and status.reason_code != ReasonCode.STOPPING:
+                retry = self._automatic_retry(ended)
+        await self._store.apply(status.key, ending, *retry).wait()
         attempt.record.remove()
 
     def _automatic_retry(self, ended: Status) -> list[Change]:

@@ -270,6 +270,5 @@ def _will_change_soon(status: Status) -> bool:
 
 
 def log_end(job: Status) -> None:
-    if job.task is None or job.state is not State.COMPLETED:  # one sweep's completed tasks would flood the log
-        level = logging.WARNING if job.state is State.LOST else logging.INFO
-        log.log(level, "job %s (%s) %s: %s", job.key, job.name, job.state.predicate, job.reason)
+    level = logging.WARNING if job.state is State.LOST else logging.INFO
+    log.log(level, "job %s (%s) %s: %s", job.key, job.name, job.state.predicate, job.reason)
