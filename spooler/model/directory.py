@@ -41,6 +41,14 @@ def unknown_in(pattern: str, names: Collection[str]) -> list[str]:
     return list(dict.fromkeys(_IN_BRACES.findall(fill(pattern, dict.fromkeys(names, "-")))))
 
 
+def placeholder_values(folder: str, job_id: int, task: int | None, inputs: Mapping[str, str] | None) -> dict[str, str]:
+    """Returns what each placeholder stands for in a job or a task. For a task, ``folder`` is its sweep's."""
+    values = {"id": str(job_id)}
+    if task is not None:
+        values |= {"task": str(task), "dir": JobFolder(folder).task(task).where, **(inputs or {})}
+    return values
+
+
 class Directory(NamedTuple):
     """Where a job runs, or where the tasks of a sweep do."""
 
@@ -54,7 +62,4 @@ class Directory(NamedTuple):
         """Returns the directory of a job or a task. For a whole sweep, the tasks' placeholders stay in it."""
         if not self.pattern:
             return self.start
-        values = {"id": str(job_id)}
-        if task is not None:
-            values |= {"task": str(task), "dir": JobFolder(self.folder).task(task).where, **(inputs or {})}
-        return os.path.join(self.start, fill(self.pattern, values))
+        return os.path.join(self.start, fill(self.pattern, placeholder_values(self.folder, job_id, task, inputs)))

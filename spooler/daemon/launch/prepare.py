@@ -93,7 +93,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
     bundle = outbox.boxes.folder(status.name, status.id)
     if not outbox.ensure_folder(status):
         raise Refused(ReasonCode.CANNOT_START, f"its folder is gone: {folder.path}")
-    values = _placeholder_values(status, outbox)
+    values = directory.placeholder_values(bundle.where, status.id, status.task, status.inputs)
     cwd, python, env = surroundings(status, spec, setup, outbox)
     given = {name: fill(text, values) if context.shape else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
@@ -143,13 +143,6 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
 
 
-def _placeholder_values(status: Status, outbox: Outbox) -> dict[str, str]:
-    values = {"id": str(status.id)}
-    if status.task is not None:
-        values |= {"task": str(status.task), "dir": outbox.folder(status).where, **(status.inputs or {})}
-    return values
-
-
 def mpi_home(status: Status, spec: JobSpec, outbox: Outbox) -> str | None:
     """The home whose Open MPI files bear on the job. None if the job has no home, or no cores to be kept within."""
     if not status.booking.cpus:
@@ -158,7 +151,8 @@ def mpi_home(status: Status, spec: JobSpec, outbox: Outbox) -> str | None:
         home = spec.environment and spec.environment.inherited.get("HOME")
         home = home or outbox.account.home
     elif status.task is not None:
-        home = fill(home, _placeholder_values(status, outbox))
+        bundle = outbox.boxes.folder(status.name, status.id)
+        home = fill(home, directory.placeholder_values(bundle.where, status.id, status.task, status.inputs))
     return home if home.startswith("/") else None
 
 
