@@ -103,6 +103,18 @@ def test_each_task_goes_by_the_file_in_its_own_home(spool, tmp_path):
     assert [spool.ctl("logs", f"{job}.{task}").stdout for task in range(3)] == ["1\n", "unset\n", "1\n"]
 
 
+@pytest.mark.xdist_group("shared")
+def test_drop_goes_by_the_home_that_its_login_sets(shared):
+    alice = shared.user("alice")
+    other = {".openmpi": {"mca-params.conf": "orte_set_default_slots = 9"}}
+    with alice.acting():
+        write(alice.home / "other", other)
+        write(alice.home / ".profile", "export HOME=$HOME/other")
+    shared.start()
+    job = alice.run("job.sh", "echo $HOME ${OMPI_MCA_orte_set_default_slots-unset}")
+    assert alice.stdout(job) == f"{alice.home}/other unset\n"
+
+
 def test_job_does_not_hand_its_settings_to_one_that_it_submits():
     own = {"OMPI_MCA_rmaps_base_oversubscribe": "0"}
     assert inherited(mpi.settings_for({}, [], 3) | own) == own

@@ -78,7 +78,7 @@ class LoginCache:
             login = await self._for_drop(job, spec, account, on_wait)
         else:
             login = Login(spec.environment.inherited, spec.umask or 0)
-        home = mpi_home(job, spec, outbox)
+        home = mpi_home(job, spec, login.environment, outbox)
         mpi_parameters = await self._mpi_parameters(job, home, account, on_wait) if home else []
         if not spec.options.python:
             return Setup(login, None, mpi_parameters)

@@ -158,7 +158,7 @@ def _paths_of(job: Status, spec: JobSpec, outbox: Outbox) -> list[str]:
     options, account, folder = spec.options, outbox.account, outbox.boxes.folder(job.name, job.id).where
     cwd = directory_of(job, spec, outbox).of(job.id, job.task, job.inputs)
     paths = [folder, cwd, *([account.home, *profile_files(account.home)] if spec.environment is None else ())]
-    if home := mpi_home(job, spec, outbox):
+    if home := mpi_home(job, spec, spec.environment.inherited if spec.environment else {}, outbox):
         paths.append(home)
     if options.python:
         python = os.path.join(cwd, account.expand(options.python))

@@ -143,13 +143,12 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
 
 
-def mpi_home(status: Status, spec: JobSpec, outbox: Outbox) -> str | None:
+def mpi_home(status: Status, spec: JobSpec, inherited: Mapping[str, str], outbox: Outbox) -> str | None:
     """The home whose Open MPI files bear on the job. None if the job has no home, or no cores to be kept within."""
     if not status.booking.cpus:
         return None
     if (home := spec.options.env.get("HOME")) is None:
-        home = spec.environment and spec.environment.inherited.get("HOME")
-        home = home or outbox.account.home
+        home = inherited.get("HOME", outbox.account.home)
     elif status.task is not None:
         bundle = outbox.boxes.folder(status.name, status.id)
         home = fill(home, directory.placeholder_values(bundle.where, status.id, status.task, status.inputs))
