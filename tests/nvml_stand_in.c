@@ -72,7 +72,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { return check(*handle = index + 1); }
 
 int nvmlDeviceGetUUID(long handle, char *text, unsigned size) {
-    snprintf(text, size, "GPU-%ld", handle);
+    snprintf(text, size, "GPU-%08lx-0000-0000-0000-000000000000", handle);
     return check(handle);
 }
 

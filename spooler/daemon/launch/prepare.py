@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from spooler.daemon.launch import slurm_env
 from spooler.daemon.launch.directory import directory_of
+from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.protocol import CallFiles, Launch
@@ -40,8 +41,7 @@ class LaunchContext:
 
     spool: Path
     max_output: int
-    cards: Sequence[int]
-    """The job's cards, as CUDA will number them."""
+    cards: GivenCards
     dependency_folders: dict[str, str]
     shape: Shape | None
     """The shape of the sweep, if the job is one of its tasks."""
@@ -106,9 +106,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         **{variable_of(name): value for name, value in values.items()},
         **(slurm_env.variables(status, cwd, context.shape) if spec.is_for_slurm else {}),
     }
-    cards = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, context.cards))}  # empty means no card, and unset would mean all
-    if status.allocation.gpus:
-        cards["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
+    cards = context.cards.variables(status.booking.gpu_mem, env)
     own |= cards
     env |= cards if options.preload else {}  # a library may read them as it is imported
     argv = _argv(spec, bundle, folder, python, values if context.shape else None, context.cleaned_script)

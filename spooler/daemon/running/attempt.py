@@ -12,6 +12,7 @@ from spooler.daemon.backends import Backend
 from spooler.daemon.context import Context
 from spooler.daemon.deadline import Deadline
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
+from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, prepare
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
@@ -307,10 +308,11 @@ class Attempt:
             self._add_notes(setup.login.notes)
         status = self.status
         cards = list(map(self._card, status.allocation.gpus))
-        seen, max_output = context.job_cgroups.cards_as_seen(cards), context.resources.settings.limits_output
+        given = GivenCards(cards, context.job_cgroups.cards_as_seen(cards))
+        max_output = context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
         launch_context = LaunchContext(
-            context.layout.root, max_output, seen, self._dependency_folders(), shape, cleaned
+            context.layout.root, max_output, given, self._dependency_folders(), shape, cleaned
         )
         with user.account.acting():
             prepared = prepare(status, spec, setup, user.outbox, launch_context)
