@@ -5,7 +5,6 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +13,7 @@ from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.selector import Selector
 from spooler.model.states import State
-from spooler.model.status import Status, timestamp
+from spooler.model.status import Status, seconds_of, timestamp
 from spooler.model.units import parse_duration
 
 LIVE = [state for state in State if not state.is_final]
@@ -48,7 +47,7 @@ def _moment(text: str) -> str:
         return timestamp(max(0, time.time() - parse_duration(text, needs_unit=True)))
     except ValueError:
         try:
-            return timestamp(datetime.fromisoformat(text.strip()).timestamp())
+            return timestamp(seconds_of(text.strip()))
         except (ValueError, OverflowError):
             raise SpoolError(f"--since {quote(text)} is not a time; write 2h, 3d or 2027-01-05T08:00") from None
 

@@ -1,8 +1,10 @@
 """Defines ``Job``, the future of a job. Users' pickles name the class, so it must not be moved or renamed."""
 
 import contextlib
+import sys
 import threading
 import time
+from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +21,13 @@ from spooler.model.states import State
 from spooler.model.status import Status
 
 _T = TypeVar("_T")
+
+if sys.version_info >= (3, 11):
+    WaitTimeout = TimeoutError
+else:
+
+    class WaitTimeout(TimeoutError, futures.TimeoutError):
+        """Raised when a wait is given up. Callers catch either base, and from Python 3.11 on they are one class."""
 
 
 class Job(Future[_T]):
@@ -167,16 +176,16 @@ class Job(Future[_T]):
             self._ask_for_id()
             self._update(self._client.wait(self._status, timeout))
             timeout = None if self._is_over else 0
-        with contextlib.suppress(CancelledError):
-            super().exception(timeout)
-
-    def _await_outcome(self, timeout: float | None) -> Outcome:
         try:
-            self._await_end(timeout)
-        except TimeoutError:
-            raise TimeoutError(
+            with contextlib.suppress(CancelledError):
+                super().exception(timeout)
+        except futures.TimeoutError:
+            raise WaitTimeout(
                 f"job {self._known_id()} is still {self._status.state}; only this wait has timed out"
             ) from None
+
+    def _await_outcome(self, timeout: float | None) -> Outcome:
+        self._await_end(timeout)
         if self.cancelled():
             raise endings.outcome_of(self._client, self._status)[1]
         with self._loading:
@@ -191,7 +200,7 @@ class Job(Future[_T]):
         self._ask_for_id()  # in a callback, the subscriber's thread is this one and cannot bring the id
         with self._updated:
             if not self._updated.wait_for(lambda: self._status.id or self._is_over, time_left(deadline)):
-                raise TimeoutError(f"the drop {self.id} has not been accepted yet, and stays in the inbox")
+                raise WaitTimeout(f"the drop {self.id} has not been accepted yet, and stays in the inbox")
         if not self._status.id:
             raise self._await_outcome(None)[1]
         return self._status

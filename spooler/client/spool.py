@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Set, ValuesView
 from concurrent import futures
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from spooler.client.batching import SubmitBatcher
 from spooler.client.drops.function import Call, drop_call
@@ -26,6 +26,7 @@ from spooler.client.preflight import warnings_for
 from spooler.client.spool_client import SpoolClient
 from spooler.client.subscriber import log
 from spooler.client.sweep import Sweep, Task
+from spooler.model.backports import Self
 from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import find_spool
 from spooler.model.options import Options, find_option, parse_options

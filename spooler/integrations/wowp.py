@@ -18,7 +18,8 @@ from spooler.model.extras import needs
 _hidden = [name for name in ("distributed", "ipyparallel", "mpi4py") if name not in sys.modules]
 try:
     sys.modules.update(dict.fromkeys(_hidden))  # type: ignore[arg-type]
-    with needs("workflow"), warnings.catch_warnings(action="ignore"):
+    with needs("workflow"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         from wowp.actors.mapreduce import Map
         from wowp.components import Component
         from wowp.schedulers import LinearizedScheduler

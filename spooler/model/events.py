@@ -5,9 +5,10 @@ entry together.
 """
 
 from collections.abc import Mapping
-from enum import StrEnum, auto
+from enum import auto
 from typing import Any, NamedTuple
 
+from spooler.model.backports import StrEnum
 from spooler.model.history import HistoryEntry
 from spooler.model.states import FAILURES, RETRIED, WAITING, ReasonCode, State
 from spooler.model.status import Allocation, Status, Usage, timestamp

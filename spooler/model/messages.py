@@ -8,8 +8,9 @@ import binascii
 import json
 from collections.abc import Callable, Iterator
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform, get_args, get_origin
+from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
 
+from spooler.model.backports import Self, dataclass_transform
 from spooler.model.history import HistoryEntry
 from spooler.model.status import Status
 

@@ -16,7 +16,7 @@ MARK = "SPOOL_MPI"
 """
 _PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")  # for Open MPI 4 and 5
 _FILES = (".openmpi/mca-params.conf", ".prte/mca-params.conf")
-_IN_FILE = re.compile(r"^[ \t]*+(\w++)[ \t]*+=", re.MULTILINE)
+_IN_FILE = re.compile(r"^[ \t]*(\w+)[ \t]*=", re.MULTILINE)
 
 
 def settings_for(environment: Mapping[str, str], in_files: Sequence[str], cpus: int) -> Mapping[str, str]:

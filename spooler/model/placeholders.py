@@ -157,6 +157,6 @@ def _shell_placeholders(line: str) -> Iterator[tuple[re.Match[str], str]]:
 def _document_ends(line: str) -> dict[str, list[int]]:
     """Finds the lines that could end a here-document: for each word alone on a line, where those lines end."""
     ends: dict[str, list[int]] = {}
-    for match in re.finditer(r"^\t*+(\w++)$\n?", line, re.MULTILINE):
+    for match in re.finditer(r"^\t*(\w+)$\n?", line, re.MULTILINE):
         ends.setdefault(match[1], []).append(match.end())
     return ends

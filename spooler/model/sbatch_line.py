@@ -30,7 +30,7 @@ _SHORT = {
 }  # fmt: skip
 # Earlier releases of Slurm took these, and scripts are handed down.
 _OLDER = {"workdir": "chdir", "cpus": "cpus-per-task", "tasks": "ntasks", "tasks-per-node": "ntasks-per-node"}
-_PIECE = re.compile(r"""\s+|\\(.?)|"((?:\\.|[^"\\])*+)"|'((?:\\.|[^'\\])*+)'|([^\s\\"'#]+)""")
+_PIECE = re.compile(r"""\s+|\\(.?)|"([^"\\]*(?:\\.[^"\\]*)*)"|'([^'\\]*(?:\\.[^'\\]*)*)'|([^\s\\"'#]+)""")
 
 
 def is_prose(line: str) -> bool:

@@ -28,9 +28,9 @@ _DIRECTIVE = re.compile(
 )
 _ANY_PYTHON = re.compile(r"(/usr)?/bin/env\s+python3?")
 _PIECE = re.compile(
-    r"""\s+|\\(?P<escaped>.)|"(?P<double>(?:\\.|[^"\\])*+)"|'(?P<single>[^']*+)'|(?P<bare>[^\s\\"']+)"""
+    r"""\s+|\\(?P<escaped>.)|"(?P<double>[^"\\]*(?:\\.[^"\\]*)*)"|'(?P<single>[^']*)'|(?P<bare>[^\s\\"']+)"""
 )
-_QUOTED_OR_COMMENT = r"""'[^']*+'|"[^"]*+"|(?<=\s)#.*"""
+_QUOTED_OR_COMMENT = r"""'[^']*'|"[^"]*"|(?<=\s)#.*"""
 _TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace)(=|$)")
 
 
@@ -122,7 +122,7 @@ def _notes_on_pasted(lines: Sequence[str]) -> Iterator[str]:
             continue
         if _DIRECTIVE.match(line):
             yield f"line {number} has {found}"
-        elif re.match(r"\s*+-++[A-Za-z]", typed[directive.end() :]):  # and is not prose with a dash in it
+        elif re.match(r"\s*-+[A-Za-z]", typed[directive.end() :]):  # and is not prose with a dash in it
             yield f"line {number} has no effect, since it has {found}"
 
 

@@ -11,29 +11,29 @@ _CARDS_ADVICE = "ask for GPUs with --gpus N, and the spool sets it"
 NOTE_ON_CARDS_OPTION = f"--env {CARDS} has no effect; {_CARDS_ADVICE}"
 
 _SHELL_SETS_CARDS = (
-    rf"(?m)(?:^|[;&|(])[ \t]*+(?:(?:export|env|declare|-x|then|do|else|time|nohup|srun|\w++=[^\s;&|(]*+)[ \t]++){{0,9}}"
-    rf"(?:(?:{CARDS}=|setenv {CARDS} )(?P<value>[^\s;&|]*+)|unset {CARDS}\b)"
+    rf"(?m)(?:^|[;&|(])[ \t]*(?:(?:export|env|declare|-x|then|do|else|time|nohup|srun|\w+=[^\s;&|(]*)[ \t]+){{0,9}}"
+    rf"(?:(?:{CARDS}=|setenv {CARDS} )(?P<value>[^\s;&|]*)|unset {CARDS}\b)"
 )
 _PYTHON_SETS_CARDS = (
-    rf"""(?:environ\[["']{CARDS}["']\][ \t]*+=(?!=)|putenv\(["']{CARDS}["'],"""
-    rf"""|environ\.update\(\{{?\s*+["']?{CARDS}["']?[ \t]*+[:=])[ \t]*+(?P<value>[^\s)}};]*+)"""
+    rf"""(?:environ\[["']{CARDS}["']\][ \t]*=(?!=)|putenv\(["']{CARDS}["'],"""
+    rf"""|environ\.update\(\{{?\s*["']?{CARDS}["']?[ \t]*[:=])[ \t]*(?P<value>[^\s)}};]*)"""
 )
-_READS_CARDS = rf"""\$\{{?{CARDS}|(?:get|getenv)\(["']{CARDS}|environ\[["']{CARDS}["']\](?![ \t]*+=[^=])"""
+_READS_CARDS = rf"""\$\{{?{CARDS}|(?:get|getenv)\(["']{CARDS}|environ\[["']{CARDS}["']\](?![ \t]*=[^=])"""
 _SHELL_OWN_FOLDER = r"""\bdirname\b[^\n;|&]{0,60}?(?:\$0|\$\{0\}|BASH_SOURCE)|\$\{(?:0|BASH_SOURCE(?:\[0\])?)%/\*\}"""
 _PYTHON_OWN_FOLDER = (
-    r"\b(?:dirname|split)\(\s*+(?:[\w.]{1,40}\(\s*+){0,3}(?:__file__|sys\.argv\[0\])"
-    r"|\(\s*+(?:__file__|sys\.argv\[0\])\s*+\)\)?(?:\.\w{1,20}\(\)){0,3}\.(?:parents?|with_name)\b"
-    r"|\bjoin\(\s*+__file__"
+    r"\b(?:dirname|split)\(\s*(?:[\w.]{1,40}\(\s*){0,3}(?:__file__|sys\.argv\[0\])"
+    r"|\(\s*(?:__file__|sys\.argv\[0\])\s*\)\)?(?:\.\w{1,20}\(\)){0,3}\.(?:parents?|with_name)\b"
+    r"|\bjoin\(\s*__file__"
 )
 # Hydra takes a relative config_path from the script's folder.
-_HYDRA_CONFIG = r"""\b(?:hydra\.main|initialize)\((?:[^()]{0,200}?\bconfig_path\s*+=)?\s*+["'](?!/|\w++://)"""
+_HYDRA_CONFIG = r"""\b(?:hydra\.main|initialize)\((?:[^()]{0,200}?\bconfig_path\s*=)?\s*["'](?!/|\w+://)"""
 # Python finds the modules beside the original anyway.
 _OWN_FOLDER_ON_PATH = (
     r"sys\.path\.(?:append\(|insert\(\d, ?)(?:os\.path\.dirname\((?:os\.path\.(?:abs|real)path\(__file__\)|__file__)\)"
     r"|str\(Path\(__file__\)(?:\.resolve\(\))?\.parent\))\)"
 )
-_PYTHON_TEXT = r'''(?s)""".*?(?:"""|\Z)|\'\'\'.*?(?:\'\'\'|\Z)|(?<!\S)\#[^\n]*+'''
-_SHELL_COMMENT = r"(?<!\S)#[^\n]*+"
+_PYTHON_TEXT = r'''(?s)""".*?(?:"""|\Z)|\'\'\'.*?(?:\'\'\'|\Z)|(?<!\S)\#[^\n]*'''
+_SHELL_COMMENT = r"(?<!\S)#[^\n]*"
 
 
 def line_that_sets_cards(text: str, is_python: bool) -> int | None:

@@ -20,18 +20,18 @@ _SHELLS = (*POSIX_SHELLS, "csh", "tcsh", "fish")
 _MOST_TEXT, _MOST_CALLS, _MOST_SCRIPTS = 256 << 10, 8, 4
 
 _CALL = re.compile(
-    r"""(?:^|[;&|({]|[ \t]-[a-z]{0,8}c[ \t]++['"]|\b(?:then|do|else|if)[ \t])[ \t]{0,80}+(?:
-      (?P<tool>conda|mamba|micromamba|source|\.)[ \t]++activate(?![\w./-])(?:[ \t]++(?P<name>[^\s;&|)<>\#]{1,200}+))?
-      | (?P<module>module[ \t]++(?:load|add|purge|use|swap|switch|restore|unload)\b|ml[ \t]++\w))""",
+    r"""(?:^|[;&|({]|[ \t]-[a-z]{0,8}c[ \t]+['"]|\b(?:then|do|else|if)[ \t])[ \t]{0,80}(?:
+      (?P<tool>conda|mamba|micromamba|source|\.)[ \t]+activate(?![\w./-])(?:[ \t]+(?P<name>[^\s;&|)<>\#]{1,200}))?
+      | (?P<module>module[ \t]+(?:load|add|purge|use|swap|switch|restore|unload)\b|ml[ \t]+\w))""",
     re.VERBOSE | re.MULTILINE,
 )
-_COMMENT = re.compile(r"^[ \t]*+#.*", re.MULTILINE)
+_COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _SETS_UP = re.compile(
-    r"(?:^|[;&])[ \t]{0,80}+(?:source|\.)[ \t]++(?!activate\b|\S{0,200}\.bashrc)"
+    r"(?:^|[;&])[ \t]{0,80}(?:source|\.)[ \t]+(?![ \t]|activate\b|\S{0,200}\.bashrc)"
     r"|\beval\b|\bPATH=|(conda|mamba|module) ?\(\)",
     re.MULTILINE,
 )
-_MAKES_ENVIRONMENT = re.compile(r"(conda|mamba)[ \t]++(env[ \t]++)?(create|update)|CONDA_ENVS_|MAMBA_ROOT_PREFIX")
+_MAKES_ENVIRONMENT = re.compile(r"(conda|mamba)[ \t]+(env[ \t]+)?(create|update)|CONDA_ENVS_|MAMBA_ROOT_PREFIX")
 _SCRIPT_NAME = re.compile(r"(?<![\w./$}-])[\w./-]{1,200}\.sh\b")
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*|~?/[\w./+-]+")
 

@@ -3,7 +3,9 @@
 ``events.py`` has the moves between the states.
 """
 
-from enum import StrEnum, auto
+from enum import auto
+
+from spooler.model.backports import StrEnum
 
 
 class State(StrEnum):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -269,9 +269,10 @@ def incomplete(drop: str, user: str, reason_code: str, reason: str) -> Status:
 
 
 def timestamp(seconds: float | None = None) -> str:
-    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    moment = datetime.now(timezone.utc) if seconds is None else datetime.fromtimestamp(seconds, timezone.utc)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def seconds_of(stamp: str) -> float:
-    return datetime.fromisoformat(stamp).timestamp()
+    """Parses an ISO 8601 time, which is local unless it has an offset. Python 3.10 does not read "Z" by itself."""
+    return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()

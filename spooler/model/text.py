@@ -7,6 +7,7 @@ import codecs
 import os
 import re
 import stat
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from spooler.model.following import Following, watcher
 MAX_TOML = 256 << 10  # parsing more would hold up the daemon
 
 _ESCAPE_OR_REPLACE = "spooler.escape_or_replace"
-_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}"""
+_DEEP_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\n]*')[ \t]*){40}"""
 
 
 def read_start(path: Path | str, limit: int) -> bytes:
@@ -111,7 +112,10 @@ def read_toml(path: Path, label: str) -> dict[str, Any]:
 
 
 def parse_toml(data: bytes, label: str) -> dict[str, Any]:
-    import tomllib  # a plain submit does not pay for it
+    if sys.version_info >= (3, 11):
+        import tomllib  # a plain submit does not pay for it
+    else:
+        import tomli as tomllib
 
     if len(data) > MAX_TOML:
         raise SpoolError(f"{label} is larger than {MAX_TOML >> 10}K")
@@ -146,12 +150,12 @@ def _syntax_hint(text: str, error: str) -> str:
         return f", where there is a {unicodedata.name(character, 'control character').lower()}"
     if line.startswith("```"):
         return "; take out the ``` lines"
-    if re.match(r"\s*+[\w-]++\s*+:", line):
+    if re.match(r"\s*[\w-]+\s*:", line):
         return "; write = after a key, not :"
     if error.startswith("Unescaped") or "hex value" in error:
         return "; put text that holds a backslash in 'single quotes'"
     if error.startswith(("Invalid value", "Expected newline")) and (
-        bare := re.match(r"\s*+([\w.-]{1,80}+)\s*+=\s*+([^\s\"'[{#]+)", line)
+        bare := re.match(r"\s*([\w.-]{1,80})\s*=\s*([^\s\"'[{#]+)", line)
     ):
         is_boolean = bare[2].lower() in ("true", "false")
         return f"; write {bare[2].lower()} in lower case" if is_boolean else f"; put the value of {bare[1]} in quotes"

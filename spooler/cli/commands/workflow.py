@@ -2,7 +2,6 @@
 
 import os
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 
 from spooler.cli.app import Command, client_of, command
 from spooler.client.spool_client import SpoolClient
+from spooler.model.backports import StrEnum
 from spooler.model.errors import SpoolError, quote
 
 

@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 
 from spooler.client.attempts import JobHistory
 from spooler.client.output import state_in_words
@@ -69,4 +68,4 @@ def seconds_between(started: str | None, ended: str | None) -> float:
 
 
 def local_time(stamp: str | None) -> str | None:
-    return stamp and datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+    return stamp and time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds_of(stamp)))

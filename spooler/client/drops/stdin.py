@@ -14,7 +14,7 @@ from spooler.model.script import MAX_HEADER, MAX_TEXT, Script, read_script
 from spooler.model.text import decode
 
 _NAME = "stdin"
-_PYTHON_CODE = re.compile(r"(?:[ \t]*+(?:#.*+)?\n)*+(?:import \w|from [\w.]++ import |def \w++\(|print\(|\"\"\")")
+_PYTHON_CODE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*(?:import \w|from [\w.]+ import |def \w+\(|print\(|\"\"\")")
 
 
 def check_stdin_is_free(options: Options) -> None:

@@ -44,7 +44,8 @@ def load_inputs(path: Path) -> dict[str, Any]:
 def literal(text: str) -> Any:
     """Returns the value of a Python literal, or the text itself if it is not one."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python would remark on text such as 1in2
+        with warnings.catch_warnings():  # Python would remark on text such as 1in2
+            warnings.simplefilter("ignore")
             return ast.literal_eval(text)
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return text

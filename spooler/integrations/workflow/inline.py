@@ -136,12 +136,13 @@ def _outcome(options: Options, after: list[Job[Any]], attempt: Callable[[], Any]
 @contextlib.contextmanager
 def _env_and_cwd(options: Options) -> Iterator[None]:
     """Applies a step's ``env`` and ``cwd`` to this process, and restores them afterwards."""
-    before = dict(os.environ)
+    before, cwd_before = dict(os.environ), os.getcwd()
     os.environ.update(options.env)
     try:
-        with contextlib.chdir(os.path.expanduser(options.cwd or ".")):
-            yield
+        os.chdir(os.path.expanduser(options.cwd or "."))
+        yield
     finally:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+        os.chdir(cwd_before)
