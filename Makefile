@@ -5,6 +5,10 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 BENCH := build/bench
 PARSL_VENV := build/parsl-venv
+CONDA ?= micromamba
+CONDA_PYTHON := build/conda-3.13
+CONDA_VENV := build/venv-on-conda
+CLIENT_PYTHON := build/conda-3.10
 
 # The suites that take minutes. docs/internals/testing.md says what they are.
 SLOW := tests/faults tests/releases tests/integrations tests/shared tests/differential tests/test_manual.py \
@@ -12,7 +16,7 @@ SLOW := tests/faults tests/releases tests/integrations tests/shared tests/differ
 	tests/daemon/recovery tests/daemon/resources tests/daemon/launch/test_conda_and_modules.py \
 	tests/executor/dask_relay tests/executor/launcher/test_output_watch.py
 
-.PHONY: bench demo picture soak test test-slow test-parsl test-system lint wheel
+.PHONY: bench demo picture soak test test-slow test-conda test-old-client test-parsl test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
@@ -22,6 +26,14 @@ test: lint $(READY)-dev
 
 test-slow: $(READY)-dev
 	$(BIN)/pytest -n 4 $(SLOW)
+
+test-conda: $(CONDA_PYTHON)/.ready
+	$(MAKE) PYTHON=$(CONDA_PYTHON)/bin/python VENV=$(CONDA_VENV) $(CONDA_VENV)/.ready-dev
+	$(CONDA_VENV)/bin/pytest -n 4 $(SLOW:%=--ignore %)
+	$(CONDA_VENV)/bin/pytest tests/shared/test_users.py
+
+test-old-client: $(READY)-dev $(CLIENT_PYTHON)/.ready
+	OLD_CLIENT_PYTHON="$(CURDIR)/$(CLIENT_PYTHON)/bin/python" $(BIN)/pytest tests/old_client
 
 picture: $(READY)-dev
 	$(BIN)/python docs/picture/make_picture.py
@@ -54,6 +66,13 @@ $(READY): pyproject.toml
 
 $(READY)-dev: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@
+
+build/conda-%/.ready:
+	@command -v $(CONDA) >/dev/null || { echo "this needs conda-forge's Python $*, and $(CONDA) is not on PATH;" \
+		"install micromamba, or name another program: make CONDA=conda" >&2; exit 1; }
+	rm -rf $(@D)
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge python=$*
 	@touch $@
 
 bench: $(BENCH)/.ready

@@ -34,19 +34,39 @@ def public_folder():
         yield Path(folder)
 
 
+def users_can_run(python):
+    with contextlib.suppress(OSError):
+        return not subprocess.run([python, "-c", "import ctypes, sqlite3, venv"], **identity("alice")).returncode
+
+
+@contextlib.contextmanager
+def public_base(python, version):
+    """An interpreter that every user can run: the one behind ``python``, or else the system's of that version.
+
+    One from conda works from any folder, so it is copied, and a test may change the copy.
+    """
+    base = Path(os.path.realpath(python))
+    if (base.parent.parent / "conda-meta").is_dir():
+        with public_folder() as folder:
+            parts = [base.parent.parent / name for name in ("bin", "lib", "conda-meta")]
+            subprocess.run(["cp", "-a", *parts, folder], check=True)
+            subprocess.run(["chmod", "-R", "go+rX", folder], check=True)
+            yield folder / "bin" / base.name
+    elif users_can_run(base):
+        yield base
+    elif users_can_run(f"/usr/bin/{version}"):
+        yield Path("/usr/bin", version)
+    else:
+        pytest.skip(f"needs a {version} that other users can run")
+
+
 @contextlib.contextmanager
 def public_python():
     """A copy of this installation that every user can run, which one under root's home is not."""
     if os.geteuid() or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs root, for real uids and a mount namespace")
     version = f"python3.{sys.version_info[1]}"
-    for base in (os.path.realpath(sys.executable), f"/usr/bin/{version}"):
-        with contextlib.suppress(OSError):
-            if not subprocess.run([base, "-c", "import ctypes, sqlite3, venv"], **identity("alice")).returncode:
-                break
-    else:
-        pytest.skip(f"needs a {version} that other users can run")
-    with public_folder() as folder:
+    with public_base(sys.executable, version) as base, public_folder() as folder:
         subprocess.run([base, "-m", "venv", "--without-pip", folder], check=True, umask=0o022)
         packages = folder / "lib" / version / "site-packages"
         ignore = shutil.ignore_patterns(*_FOR_DEVELOPERS)

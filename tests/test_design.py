@@ -73,3 +73,13 @@ def test_contributors_diagram_is_the_table_of_events():
     arrows = re.findall(r"(\w+) --> (\w+): (.*)", (REPOSITORY / "CONTRIBUTING.md").read_text())
     drawn = {(before, event, after) for before, after, events in arrows for event in events.split(", ")}
     assert drawn == {(state, event, to.state) for (state, event), to in TRANSITIONS.items() if to.state is not state}
+
+
+@pytest.mark.parametrize("package", ["cli", "client", "executor", "integrations", "model"])
+def test_no_pattern_outside_the_daemon_needs_python_3_11(package):
+    """Possessive quantifiers and atomic groups fail on 3.10 only when compiled, and ruff and mypy do not see them."""
+
+    def is_too_new(node):
+        return isinstance(node, ast.Constant) and re.search(r"[])sSwWdD.][*+?]\+|\d\}\+|\(\?>", str(node.value))
+
+    assert not files_with(is_too_new, within=package)

@@ -11,15 +11,21 @@ import sys
 from pathlib import Path
 
 from spooler import __version__
-from spooler.daemon.logs import Logs
-from spooler.daemon.service import Service
+from spooler.model import daemon_python
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
+
+if daemon_python.is_new_enough():  # an older Python cannot even import these
+    from spooler.daemon.logs import Logs
+    from spooler.daemon.service import Service
 
 log = logging.getLogger("spooler")
 
 
 def main(spool: str, detach: bool) -> int:
+    if not daemon_python.is_new_enough():
+        print(daemon_python.refusal(False, "--spool", spool, "start"), file=sys.stderr)
+        return 1
     signal.signal(signal.SIGHUP, lambda *_: None)  # until the event loop installs its own handler
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

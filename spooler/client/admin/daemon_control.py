@@ -17,7 +17,7 @@ from typing import NoReturn
 from spooler.client.boxes import is_shared
 from spooler.client.connection import PATIENCE, DaemonDown, send
 from spooler.executor.system import procfs
-from spooler.model import api
+from spooler.model import api, daemon_python
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 
@@ -38,6 +38,9 @@ class StartFailed(SpoolError):
 
 
 def _command(layout: Layout, module: str = "spooler.daemon") -> list[str]:
+    """Returns the command line that runs a module of the daemon. Raises if this Python is too old for it."""
+    if not daemon_python.is_new_enough():
+        raise daemon_python.refusal(is_shared(layout), "--spool", str(layout.root), "start")
     return [sys.executable, "-P", "-X", "utf8", "-m", module, str(layout.root)]
 
 
@@ -141,8 +144,11 @@ def diagnose(layout: Layout, warn: Callable[[str], None]) -> api.Findings:
     try:
         return send(layout, api.Doctor())
     except DaemonDown as down:
+        try:
+            command = _command(layout, "spooler.daemon.doctor")
+        except SpoolError as too_old:
+            raise SpoolError(f"{down}; {too_old}") from None
         warn(f"{down}; this is what a daemon would find if it were started from here")
-        command = _command(layout, "spooler.daemon.doctor")
         if not (printed := subprocess.run(command, stdout=subprocess.PIPE).stdout):
             raise SpoolError("the check ended with no answer; run spoolctl start, and ask again") from None
         answer = json.loads(printed)

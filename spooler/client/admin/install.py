@@ -11,7 +11,7 @@ from pathlib import Path
 
 import spooler
 from spooler.client.admin import daemon_control, interpreter
-from spooler.model import durable
+from spooler.model import daemon_python, durable
 from spooler.model.errors import SpoolError
 from spooler.model.layout import (
     SYSTEM_SPOOL,
@@ -43,6 +43,8 @@ class Step:
 
 def plan(spool: str | None, for_user: bool) -> list[Step]:
     """Returns the steps that are needed. It changes nothing, and raises if the installation could not work."""
+    if not daemon_python.is_new_enough():
+        raise daemon_python.refusal(not for_user, *(["--spool", spool] if spool else []), "install", "--user")
     if not for_user:
         interpreter.check()
     if not has_systemd():

@@ -12,6 +12,7 @@ from spooler.model.errors import SpoolError
 _ADVICE = (
     "install Spooler where it can: sudo sh -c 'umask 022 && /usr/bin/python3 -m venv /opt/spooler"
     " && /opt/spooler/bin/pip install PATH_TO_THE_CLONE && /opt/spooler/bin/spoolctl install'"
+    " (docs/guides/admin.md has the lines for conda and uv)"
 )
 
 
@@ -27,7 +28,7 @@ def _loaded_paths() -> Iterator[Path]:
     package = Path(spooler.__file__).parent
     libraries = {Path(entry) for entry in sys.path[1:] if os.path.isdir(entry)} | {package}
     programs = [Path(sys.executable), Path(sys.executable).with_name("spoolctl"), Path(sys.prefix, "pyvenv.cfg")]
-    ways = [*filter(os.path.lexists, programs), *sorted(libraries)]
+    ways = [*filter(os.path.lexists, programs), *sorted(libraries), *_conda_libraries()]
     seen = set()
     for way in ways:
         for path in (*reversed(way.parents), way):
@@ -39,6 +40,15 @@ def _loaded_paths() -> Iterator[Path]:
     for library in libraries:
         for folder, folders, files in os.walk(library):
             yield from (Path(folder, name) for name in (*folders, *files))
+
+
+def _conda_libraries() -> list[Path]:
+    """Returns the C libraries, such as SQLite, that a Python from conda loads in place of the system's.
+
+    Each may be a hard link into a package cache, and so belong to the user who first downloaded it.
+    """
+    base = Path(sys.base_prefix)
+    return sorted(base.glob("lib/*.so*")) if (base / "conda-meta").is_dir() else []
 
 
 def _problem_with(path: Path, is_above: bool) -> str | None:

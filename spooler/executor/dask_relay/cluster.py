@@ -39,7 +39,8 @@ def _address(name: str) -> str:
     if not re.search(r"[:/]|\.json$", name):
         home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         path = os.path.join(home, "spooler", "clusters.toml")
-        name = _read_field(path, importlib.import_module("tomllib").loads, name)
+        toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
+        name = _read_field(path, toml.loads, name)
     if name.startswith(("/", "~")):
         return _read_field(os.path.expanduser(name), json.loads, "address")
     return name
