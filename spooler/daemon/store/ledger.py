@@ -69,6 +69,15 @@ def _span(job_id: int, start: int = 0) -> tuple[int, int]:
     return _task_id(job_id, start), _task_id(job_id, 2**_TASK_BITS)
 
 
+def _decoded(data: bytes) -> str:
+    """Decodes a text of the history, and joins its pairs of surrogates.
+
+    Where an old SQLite has migrated the ledger, a character such as an emoji is stored as the two halves of its JSON.
+    """
+    text = data.decode(errors="surrogatepass")
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
 class Ledger:
     """Reads and writes the ledger's tables.
 
@@ -274,7 +283,7 @@ class Ledger:
         with self._reading():
             for row in map(list, reversed(self._rows(f"{query} LIMIT ?", *key, _MOST_EVENTS))):
                 for column in (_CODE, _REASON):
-                    row[column] = row[column].decode(errors="surrogatepass")
+                    row[column] = _decoded(row[column])
                 row[_CARDS] = tuple(json.loads(row[_CARDS] or "[]"))
                 entries.append(HistoryEntry(*row))
         return entries

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +27,9 @@ _PAGES_TO_A_STEP = 512
 _LONGEST_PATH = 504
 _CHECKED_UP_TO = 16 << 20  # checking a larger ledger would delay the start; a later read finds its damage
 _LOG_KEPT = 8 << 20  # the size to which the write-ahead log shrinks back after a large commit
-_ALWAYS_DAMAGE = (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT_INDEX, sqlite3.SQLITE_IOERR_SHORT_READ)
+_OLDEST_SQLITE = (3, 26)  # that of RHEL 8; the ledger's SQL must use nothing newer
+_CORRUPT_INDEX = 779  # Python names it only if it was built with SQLite 3.32 or newer
+_ALWAYS_DAMAGE = (sqlite3.SQLITE_NOTADB, _CORRUPT_INDEX, sqlite3.SQLITE_IOERR_SHORT_READ)
 
 
 class Damaged(SpoolError):
@@ -47,6 +50,7 @@ class LedgerFile:
         self._on_damage: Callable[[], None] = lambda: None
         self.is_damaged = False
         self.connection = sqlite3.connect(":memory:")  # a placeholder until the file has passed the first checks
+        _check_library(self.connection)
         self._layout = layout
         self._is_closing, self._copying = False, threading.Lock()
         self._migrations = migrations
@@ -246,6 +250,20 @@ class LedgerFile:
         self.marker.write(is_condemned=False, has_log=False)
         self.connection.close()
         self.is_damaged = False
+
+
+def _check_library(connection: sqlite3.Connection) -> None:
+    """Refuses an SQLite that cannot run the ledger's SQL, before its errors could be taken for damage."""
+    with contextlib.suppress(sqlite3.OperationalError):
+        if sqlite3.sqlite_version_info >= _OLDEST_SQLITE:
+            connection.execute("SELECT json_valid('[]')").fetchall()  # a build could leave it out before 3.38
+            return
+    lack = " without them" if sqlite3.sqlite_version_info >= _OLDEST_SQLITE else ""
+    raise SpoolError(
+        f"the daemon needs SQLite {_OLDEST_SQLITE[0]}.{_OLDEST_SQLITE[1]} or newer with the JSON functions, and "
+        f"{sys.executable} has {sqlite3.sqlite_version}{lack}; install Spooler under a Python from conda-forge or uv, "
+        "which bring their own"
+    )
 
 
 def _transient_error(verb: str, cause: str) -> OSError:

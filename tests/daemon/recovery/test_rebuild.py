@@ -158,8 +158,8 @@ static int fails(int file, off_t at) {
 ssize_t pread64(int file, void *to, size_t size, off_t at) {
     return fails(file, at / 4096) ? -1 : syscall(SYS_pread64, file, to, size, at);
 }
-ssize_t read(int file, void *to, size_t size) {
-    return fails(file, size > 4096) ? -1 : syscall(SYS_read, file, to, size);
+ssize_t read(int file, void *to, size_t size) {  /* which some builds of SQLite use in place of pread64 */
+    return fails(file, size > 4096 || lseek(file, 0, SEEK_CUR) >= 4096) ? -1 : syscall(SYS_read, file, to, size);
 }
 """
 
