@@ -55,6 +55,7 @@ def test_unit_names_this_interpreter_and_spool_and_has_nothing_that_leaks_into_j
     assert not [
         key for key in unit if key.startswith(("Private", "Protect", "NoNew", "Restrict", "SystemCall", "Capab"))
     ]
+    assert not [key for key in unit if key.startswith(("IPAddress", "SocketBind"))]  # NIS needs the network
 
 
 @pytest.mark.skipif(os.path.isdir("/run/systemd/system"), reason="needs a machine without systemd")
