@@ -36,6 +36,8 @@ class SubmitBatcher:
     def __init__(self, client: SpoolClient) -> None:
         self._client = client
         self._options: Options | None = None
+        self._notes: tuple[str, ...] = ()
+        """Those of the last job that was waited for. A note that every job gets does not end a run."""
         self._count, self._last_at = 0, 0.0
         self._last_deferred: str | None = None
 
@@ -51,7 +53,8 @@ class SubmitBatcher:
         else:
             self._options = None  # if the job is rejected, the next line raises and the count starts again
             status = self._client.submitted(ticket)
-            self._options = options if status.id and not status.notes else None
+            has_no_news = not status.notes or status.notes == self._notes
+            self._options, self._notes = options if status.id and has_no_news else None, status.notes
         self._last_at = time.monotonic()
         return Submitted(status, is_deferred)
 

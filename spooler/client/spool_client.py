@@ -42,6 +42,7 @@ class SpoolClient:
     def __init__(self, layout: Layout, warn: Callable[[str], None]) -> None:
         self.layout = layout
         self.warn = warn
+        self._last_notes: tuple[str, ...] = ()
         self._is_down = False
         self._opened = time.time(), time.monotonic()
 
@@ -65,8 +66,9 @@ class SpoolClient:
             self.warn(f"the job is safe in the inbox, but not accepted yet: {status.reason}")
         if status.state is State.REJECTED:
             raise SpoolError(f"job {status.id} {status.state.predicate}: {status.reason}")
-        for note in status.notes:
+        for note in status.notes if status.notes != self._last_notes else ():  # once for a loop of submits
             self.warn(note)
+        self._last_notes = status.notes
         return status
 
     def accepted(self, ticket: str) -> Status:

@@ -30,6 +30,8 @@ DONE = b"\0"
 LAUNCHER_NAME = "spool-launcher"
 """A launcher's process name, which "killall python" misses. A job's process has it too until the job begins."""
 MAX_RECORD = 32 << 10
+UNLIMITED = 2**63 - 1
+"""A ``locked_memory`` that means no limit."""
 WORKER_DIED, RELAY_DIED = "worker_died", "relay_died"
 """The codes of verdicts which mean that nobody knows how the attempt ended."""
 
@@ -97,6 +99,8 @@ class Launch(NamedTuple):
     """The variables of the ``env`` option, which stay even if they point at nothing. With None, all of them stay."""
     oom_score: int = 500
     """The job's ``oom_score_adj``. When the machine runs out of memory, the kernel kills those with more first."""
+    locked_memory: int | None = None
+    """The soft limit on locked memory, in bytes. With None, the launcher's stays."""
 
 
 class Relay(NamedTuple):

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options, parse_options
 from spooler.model.text import read_start
+from spooler.model.ulimits import Ulimits
 from spooler.model.units import parse_count
 
 FORMAT = 1
@@ -89,6 +90,8 @@ class Submission(NamedTuple):
     """What the client has found to be amiss, for the job's status."""
     original: str = ""
     """The file that the script was copied from. Only clients use it, to tell at a retry whether that has changed."""
+    ulimits: Ulimits | None = None
+    """The submitter's soft limits. A client of 0.1.0 sends none."""
 
     def encode(self) -> bytes:
         return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
@@ -115,4 +118,5 @@ class Submission(NamedTuple):
             tuple(map(tuple, data.get("shell_calls", ())[:_MOST_LISTED])),
             tuple(str(note)[:1000] for note in data.get("notes", ())[:_MOST_LISTED]),
             str(data.get("original", "")),
+            Ulimits.from_json(limits) if (limits := data.get("ulimits")) else None,
         )

@@ -23,6 +23,7 @@ from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import MAX_LIST, lines_in
 from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import is_unicode
+from spooler.model.ulimits import Ulimits
 
 _SUBMITTERS_OWN = re.compile(
     r"SPOOL_.*|JPY_.*|LISTEN_(FDS|PID|FDNAMES)|NOTIFY_SOCKET|WATCHDOG_(PID|USEC)|_|PWD|OLDPWD|TMUX(_PANE)?|STY|(SSH|GPG)_TTY"
@@ -161,7 +162,9 @@ def commit_drop(
     private = Environment.of(environment, options.env)
     interpreter, pattern = python or _python_on_path(), _cwd_pattern(options.cwd)
     sent = Submission(
-        private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern, original=original
+        *(private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern),
+        original=original,
+        ulimits=Ulimits.soft(),
     )
     if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
         sent = _with_shell_calls(sent, words, options, {**environment, **options.env})

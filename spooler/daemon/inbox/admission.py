@@ -4,6 +4,7 @@ import time
 
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
+from spooler.daemon.launch.job_ulimits import notes_on_ulimits
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.model.directory import unknown_in
 from spooler.model.errors import Refused, SpoolError
@@ -41,6 +42,7 @@ class Admission:
         if is_new_submit:
             self._count_submit(job.user)
         return job._replace(
+            notes=(*job.notes, *notes_on_ulimits(spec)),
             grace=grace,
             priority=options.priority or 0,
             after=self._bind(job.user, "after", options.after),

@@ -185,6 +185,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
             environment=environment,
             cwd_pattern=pattern,
             shell_calls=calls,
+            ulimits=sent.ulimits,
         )
         if sent.script:
             return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], spec, notes)

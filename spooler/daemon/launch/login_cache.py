@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from spooler.daemon.launch.directory import directory_of
+from spooler.daemon.launch.job_ulimits import notes_on_ulimits
 from spooler.daemon.launch.prepare import Interpreter, Setup, given_environment, interpreter_for, mpi_home
 from spooler.daemon.launch.user_paths import OnWait, UserPaths
 from spooler.daemon.resources.job_cgroups import JobCgroups
@@ -77,7 +78,7 @@ class LoginCache:
         if spec.environment is None:
             login = await self._for_drop(job, spec, account, on_wait)
         else:
-            login = Login(spec.environment.inherited, spec.umask or 0)
+            login = Login(spec.environment.inherited, spec.umask or 0, notes=notes_on_ulimits(spec))
         home = mpi_home(job, spec, login.environment, outbox)
         mpi_parameters = await self._mpi_parameters(job, home, account, on_wait) if home else []
         if not spec.options.python:

@@ -5,7 +5,6 @@
 """
 
 import os
-import resource
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from spooler.daemon.launch import slurm_env
 from spooler.daemon.launch.directory import directory_of
 from spooler.daemon.launch.gpu_env import GivenCards
+from spooler.daemon.launch.job_ulimits import ulimits_of
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.protocol import CallFiles, Launch
@@ -30,9 +30,6 @@ from spooler.model.shell_tools import ToolCall
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.sweep import Shape, variable_of
-
-OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-"""The limit on open files that the daemon was started with, before it raised its own."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +114,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         folder.at(JobFolder.result),
     )
     output = options.output and os.path.join(cwd, fill(account.expand(options.output), values))
+    ulimits = ulimits_of(spec)
     launch = Launch(
         argv=argv,
         call=[] if argv else list(files),
@@ -131,7 +129,8 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         stderr=folder.at(JobFolder.stderr),
         output=output,
         max_output=context.max_output,
-        open_files=OPEN_FILES,
+        open_files=ulimits.open_files,
+        locked_memory=ulimits.locked_memory,
         cores=list(status.allocation.cpus),
         time=None,  # it is in the record
         grace=status.grace,

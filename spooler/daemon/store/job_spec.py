@@ -10,6 +10,7 @@ from spooler.model.placeholders import uses
 from spooler.model.shell_tools import ToolCall, calls_from_json
 from spooler.model.submission import Environment
 from spooler.model.sweep import EACH
+from spooler.model.ulimits import Ulimits
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class JobSpec:
     """The end of the ``cwd`` option whose placeholders are filled in."""
     shell_calls: tuple[ToolCall, ...] = ()
     """Where its shell code uses conda, mamba or modules."""
+    ulimits: Ulimits | None = None
+    """The submitter's limits, as the drop claims them."""
 
     def uses(self, words: Sequence[str], name: str) -> bool:
         """Whether the input ``name`` has a placeholder in these words of the command, in ``env`` or in ``cwd``."""
@@ -62,4 +65,5 @@ class JobSpec:
             obstacle=data["obstacle"],
             cwd_pattern=data.get("cwd_pattern", ""),  # 0.1.0 filled nothing in
             shell_calls=calls_from_json(data.get("shell_calls", ())),
+            ulimits=Ulimits(*limits) if (limits := data.get("ulimits")) else None,
         )

@@ -15,6 +15,7 @@ from typing import NoReturn
 from .. import protocol
 from ..protocol import Cgroup, Launch, Verdict
 from ..system import cgroup, disk, kernel_files, log_rotation, procfs
+from . import ulimits
 from .handover import Handover
 
 prctl = ctypes.CDLL(None, use_errno=True).prctl
@@ -41,6 +42,7 @@ def become_job(launch: Launch, record: int, handover: Handover) -> None:
         _set_signal_mask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
         _open_streams(launch, record, handover)
+        ulimits.lower_in_job(launch)
         if launch.argv:
             _exec(launch, record)
         os.close(record)

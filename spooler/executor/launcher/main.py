@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import gc
 import os
-import resource
 import signal
 import stat
 import sys
@@ -27,6 +26,7 @@ from .handover import Handover
 from .monitor import Monitor
 from .prefork import Prefork
 from .spawn import Spawner
+from .ulimits import InheritedLimits
 
 if TYPE_CHECKING:
     from ..call.process import CallProcess
@@ -77,7 +77,7 @@ class _Launcher:
         self._installation = _change_times(self._packages)
         self._launcher_line = protocol.line(launcher=identity)
         self._channel = _socket.socket(fileno=0)
-        self._open_files = 0
+        self._limits = InheritedLimits()
         self._cores = list(os.sched_getaffinity(0))
         self._spawner = Spawner(identity, self._cores)
         self._run_dummy_call = run_dummy_call
@@ -151,9 +151,7 @@ class _Launcher:
 
     def _prepare(self, launch: Launch) -> CallProcess | None:
         """Sets up in this process what the job will inherit. For a function, it returns the call to run."""
-        if self._open_files != launch.open_files:  # we inherited the limit that the daemon raised for itself
-            self._open_files, hard = launch.open_files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, hard), hard))
+        self._limits.set_for(launch)
         monitor.move_to_cores(launch.cores or self._cores)  # a short job is then over without a change of core
         stale_variables.mend(launch)
         if not launch.call:

@@ -22,7 +22,7 @@ from typing import Any, Callable
 from .. import protocol
 from ..protocol import Cgroup, Launch, Process
 from ..system import cgroup, kernel_files, procfs
-from . import child
+from . import child, ulimits
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -42,6 +42,8 @@ class Spawner:
         """Starts the command and returns its pid. None means that nothing has run, and the caller should fork."""
         group = launch.cgroup
         if not launch.argv or launch.output or launch.is_tied or not (group and _can_leave(group)):
+            return None
+        if ulimits.is_too_low_to_inherit(launch):
             return None
         logs: list[int] = []
         try:
