@@ -23,22 +23,28 @@ def needs(extra: str) -> Iterator[None]:
 
 
 def install_line(extra: str) -> str:
-    """Returns the pip command that installs an extra.
+    """Returns the command that installs an extra: pip's, or uv's in an environment that uv made without pip.
 
     It installs from wherever this copy came, since the name on PyPI is not ours.
     """
     from importlib import metadata
-    from urllib.parse import unquote
+    from importlib.util import find_spec
+    from urllib.parse import unquote, urlsplit
 
     try:
-        origin = json.loads(metadata.distribution("batch-spooler").read_text("direct_url.json") or "{}")
+        package = metadata.distribution("batch-spooler")
+        origin, installer = json.loads(package.read_text("direct_url.json") or "{}"), package.read_text("INSTALLER")
     except metadata.PackageNotFoundError:
-        origin = {}
+        origin, installer = {}, None
     url, flags = origin.get("url", "PATH_TO_THE_CLONE"), ["-e"] * origin.get("dir_info", {}).get("editable", False)
     if vcs := origin.get("vcs_info"):
+        # Debian 12's pip refuses a URL with no host, and one with the spaces that it has recorded itself.
+        url = url.replace("file:///", "file://localhost/", 1).replace(" ", "%20")
         what = f"batch-spooler[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
     elif url.startswith("http"):
         what = f"batch-spooler[{extra}] @ {url}"
     else:
-        what = f"{unquote(url.removeprefix('file://'))}[{extra}]"
+        what = f"{unquote(urlsplit(url).path)}[{extra}]"
+    if (installer or "").strip() == "uv" and not find_spec("pip"):
+        return shlex.join(["uv", "pip", "install", "--python", sys.executable, *flags, what])
     return shlex.join([sys.executable, "-m", "pip", "install", *flags, what])
