@@ -1,6 +1,7 @@
 """A real installation of each release is upgraded in place, under running jobs and beside its users' clients."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -91,6 +92,8 @@ def test_upgrade_in_place_keeps_running_jobs_and_waiting_clients(release, new_wh
         # The old daemon now starts launchers from the new files, and answers the new spoolctl.
         assert idle.stdout(idle.final(idle.submit("--", "echo", "between"))) == "between\n"
         assert idle.result(idle.call(abs, -3)) == 3
+        bare = idle.submit("--", os.path.realpath(installed.python), "-S", "-c", "import spooler.current")
+        assert idle.final(bare)["state"] == "completed", idle.stderr(bare)
         assert "running" in idle.ctl("status", command).stdout
         idle.ctl("stop")
         idle.ctl("start")

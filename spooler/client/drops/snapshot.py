@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from spooler.client.drops.dedup import SharedFile
+from spooler.executor.paths import PYTHONPATH_SUFFIX
 from spooler.executor.serialization import sources
 from spooler.model.errors import SpoolError
 from spooler.model.units import format_size
@@ -164,6 +165,7 @@ def _import_path() -> tuple[list[str], list[str]]:
     split = entries.index(standard) if standard in entries else 0
     usual = (standard, f"{standard}/lib-dynload", site.getusersitepackages(), *site.getsitepackages())
     added = {e for e in entries if e not in usual and not re.search(r"/python\d+t?\.zip$|\.__path_hook__$", e)}
+    added = {e for e in added if not e.endswith(PYTHONPATH_SUFFIX)}  # the job's own launcher adds that again
     return [e for e in entries[:split] if e in added], [e for e in entries[split:] if e in added]
 
 

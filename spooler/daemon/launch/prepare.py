@@ -17,6 +17,7 @@ from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.job_ulimits import ulimits_of
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
+from spooler.executor.paths import SPARE_CLOUDPICKLE_VARIABLE, spare_cloudpickle
 from spooler.executor.protocol import CallFiles, Launch
 from spooler.host.account import Account
 from spooler.host.login import Login
@@ -100,6 +101,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         "SPOOL_DIR": str(context.spool),
         "SPOOL_JOB_DIR": folder.where,
         "SPOOL_ATTEMPT": str(status.attempt),
+        SPARE_CLOUDPICKLE_VARIABLE: spare_cloudpickle(),
         **{variable_of(name): value for name, value in values.items()},
         **(slurm_env.variables(status, cwd, context.shape) if spec.is_for_slurm else {}),
     }

@@ -12,11 +12,10 @@ import json
 import os
 import sys
 import threading
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import NoReturn
 
 from .. import protocol, results
-from ..paths import IMPORT_FOLDER
+from ..paths import PYTHONPATH_FOLDER, job_pythonpath
 from ..protocol import CallFiles, Launch
 from ..serialization import call_context, pickles
 from ..serialization.sources import SOURCES, Sources
@@ -35,21 +34,17 @@ _PLAIN_FILES = io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
-class _SpoolerFinder:
-    """An import finder that lets a job import ``spooler.current`` where Spooler is not installed."""
-
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        # A folder that merely has this name has no origin.
-        if name != "spooler" or getattr(PathFinder.find_spec(name), "origin", None):
-            return None
-        return PathFinder.find_spec(name, [IMPORT_FOLDER])
+def _offer_spooler() -> None:
+    """Lets this process import ``spooler.current`` where Spooler is not installed."""
+    if PYTHONPATH_FOLDER not in sys.path:
+        sys.path.append(PYTHONPATH_FOLDER)
 
 
 def prepare_launcher(spare_cloudpickle: str, modules: list[str]) -> None:
     """Does once, in a launcher of functions, the imports and the set-up that each call would otherwise repeat."""
     pickles.import_cloudpickle(spare_cloudpickle)
-    sys.meta_path.insert(0, _SpoolerFinder)
+    _offer_spooler()
+    os.environ["PYTHONPATH"] = job_pythonpath(_PYTHONPATH)  # for the Pythons that a call starts
     if modules:
         preload.in_launcher(modules)
     for _ in range(_DUMMY_CALLS):
@@ -75,7 +70,7 @@ def run_dummy_call() -> None:
 
 def prepare_worker() -> None:
     """Installs our import finders in a worker that ``multiprocessing`` has spawned. It inherits only ``sys.path``."""
-    sys.meta_path.insert(0, _SpoolerFinder)
+    _offer_spooler()
     if path := os.environ.get(_SOURCES_VARIABLE):
         Sources(path).install()
 

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import protocol
-from ..paths import BOOT, IMPORT_FOLDER, spare_cloudpickle
+from ..paths import BOOT, SPARE_CLOUDPICKLE_VARIABLE, spare_cloudpickle
 from ..protocol import Launch, Stop
 from ..system import log_rotation, procfs
 
@@ -102,8 +102,7 @@ def _run(slot: Slot, launch: Launch, cards: list[str]) -> bytes:
     env = {**os.environ, **launch.env, "CUDA_VISIBLE_DEVICES": ",".join(cards), "PWD": launch.cwd}
     if slot.python != sys.executable:
         env["PATH"] = os.pathsep.join([os.path.dirname(slot.python), *os.get_exec_path(env)])
-    if not getattr(importlib.util.find_spec("spooler"), "origin", None):  # for spooler.current
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), IMPORT_FOLDER]))
+    env[SPARE_CLOUDPICKLE_VARIABLE] = spare_cloudpickle()
     argv = [slot.python, BOOT, spare_cloudpickle()] if launch.call else [slot.python, BOOT]
     ours, theirs = socket.socketpair()
     with ours, tempfile.TemporaryFile("a+b", dir=slot.folder) as file:

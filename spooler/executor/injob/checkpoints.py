@@ -15,6 +15,7 @@ import re
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from ..paths import SPARE_CLOUDPICKLE_VARIABLE
 from ..serialization import pickles
 from ..system import disk
 from . import locks
@@ -63,13 +64,30 @@ def load(job: Path, step: int | None) -> Any:
                 if path := next((saved.path for saved in found if step in (None, saved.step)), None):
                     file = stack.enter_context(open(path, "rb"))
         if file:
-            return pickles.load_from(file)
+            return _load(file)
     if step is None:
         return None
     kept = ", ".join(map(str, sorted({saved.step for saved in found if saved.step is not None}))) or "none"
     raise FileNotFoundError(
         f"{folder} has no checkpoint of step {step}; steps kept: {kept}; leave the step out for the latest"
     )
+
+
+def _import_cloudpickle() -> None:
+    """Imports this interpreter's cloudpickle, or else the daemon's."""
+    spare = os.environ.get(SPARE_CLOUDPICKLE_VARIABLE, "")
+    pickles.import_cloudpickle(spare if spare and os.access(f"{spare}/__init__.py", os.R_OK) else None)
+
+
+def _load(file: BinaryIO) -> Any:
+    try:
+        return pickles.load_from(file)
+    except ModuleNotFoundError as error:
+        if error.name != "cloudpickle":
+            raise
+    _import_cloudpickle()
+    file.seek(0)
+    return pickles.load_from(file)
 
 
 def _dump(value: object, file: BinaryIO) -> None:
@@ -81,7 +99,7 @@ def _dump(value: object, file: BinaryIO) -> None:
         if disk.is_full(error) or isinstance(error, MemoryError):
             raise
         try:
-            pickles.import_cloudpickle()
+            _import_cloudpickle()
         except ImportError:
             raise _pickling_error(error, "install cloudpickle, or leave that part out") from error
     file.seek(0)

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Callable
 
 from .. import protocol
 from ..dask_relay.ending import relayed_ending
+from ..paths import job_pythonpath
 from ..protocol import Launch
 from ..system import cgroup, disk, kernel_files, procfs
 from . import channel, child, monitor, stale_variables
@@ -154,6 +155,8 @@ class _Launcher:
         self._limits.set_for(launch)
         monitor.move_to_cores(launch.cores or self._cores)  # a short job is then over without a change of core
         stale_variables.mend(launch)
+        if launch.argv or "PYTHONPATH" in launch.env:  # otherwise a function has its launcher's
+            launch.env["PYTHONPATH"] = job_pythonpath(launch.env.get("PYTHONPATH", ""))
         if not launch.call:
             return None
         from ..call.process import CallProcess  # a launcher of commands never imports this
