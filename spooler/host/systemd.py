@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spooler.host.account import Account
 from spooler.model.errors import SpoolError, explain
-from spooler.model.layout import lingers
+from spooler.model.layout import lingers, systemd_bus
 
 LEAF = "spooler-daemon"
 """The name of the v2 cgroup, within the scope, that holds the daemon or the scope's anchor."""
@@ -20,6 +20,12 @@ class NoScope(SpoolError):
     """systemd gave no scope, or would give only one that ends when the user logs out."""
 
     remedy = 'run "loginctl enable-linger", then restart the daemon'
+
+
+class NoBus(NoScope):
+    """There is no bus on which to ask systemd, as on a server without Debian's dbus-user-session."""
+
+    remedy = "have root install D-Bus (dbus and dbus-user-session on Debian and Ubuntu), then reboot"
 
 
 def has_delegated(folder: Path) -> bool:
@@ -35,7 +41,13 @@ def enter_scope(name: str) -> None:
     # Otherwise the user's systemd stops at their last logout, and takes the scope's jobs with it.
     if account.uid and not lingers(account.name):
         raise NoScope("a cgroup from systemd would end, with its jobs, when this user logs out")
+    _check_bus()
     _put_in_scope(name, os.getpid())
+
+
+def _check_bus() -> None:
+    if not os.path.exists(bus := systemd_bus(os.geteuid())):
+        raise NoBus(f"systemd cannot be asked for a cgroup: there is no bus at {bus}")
 
 
 class Scope:
@@ -45,6 +57,7 @@ class Scope:
     """
 
     def __init__(self, name: str) -> None:
+        _check_bus()
         self._anchor = subprocess.Popen(
             ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
         )

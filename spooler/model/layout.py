@@ -257,6 +257,11 @@ def has_systemd() -> bool:
     return os.path.isdir("/run/systemd/system")
 
 
+def systemd_bus(uid: int) -> str:
+    """The socket of the bus on which a daemon of this user asks systemd for a cgroup."""
+    return f"/run/user/{uid}/bus" if uid else "/run/dbus/system_bus_socket"
+
+
 def lingers(user: str) -> bool:
     """Tells whether the user's own systemd keeps running after their last logout."""
     return os.path.exists(f"/var/lib/systemd/linger/{user}")

@@ -99,6 +99,21 @@ def test_personal_service_keeps_its_jobs_through_a_logout_and_a_restart(guest):
         guest.run("systemctl --user disable --now spooler; rm ~/.local/bin/spoolctl; loginctl disable-linger", "bob")
 
 
+def test_personal_service_is_installed_after_su_and_keeps_its_jobs_with_no_user_bus(guest):
+    bob = Server(guest)
+    guest.run("systemctl --global mask dbus.socket dbus.service; systemctl stop user@$(id -u bob)")
+    try:
+        install = "env -u XDG_RUNTIME_DIR -u DBUS_SESSION_BUS_ADDRESS /opt/spooler/bin/spoolctl install --user"
+        assert "your systemd has no bus" in guest.run(install, "bob").stderr
+        assert "polling, since systemd cannot be asked" in bob.ctl("bob", "doctor").stdout
+        job, pid = bob.gated_job("bob")
+        guest.run(f"systemctl --user restart spooler && kill -0 {pid} && touch gate", "bob")
+        assert bob.final("bob", job)["exit_code"] == 7
+    finally:
+        guest.run("systemctl --user disable --now spooler; rm ~/.local/bin/spoolctl; loginctl disable-linger", "bob")
+        guest.run("systemctl --global unmask dbus.socket dbus.service; systemctl stop user@$(id -u bob)")
+
+
 def test_install_puts_all_in_place_and_tells_a_user_whose_spool_it_hides(guest, server):
     assert guest.run("readlink /var/spool/spooler; systemctl is-enabled spooler").stdout.split() == [
         "/data/spool",
@@ -135,6 +150,19 @@ print(os.readlink("/proc/self/ns/mnt"), "NOTIFY_SOCKET" in os.environ)
 """
     shared_mounts = server.guest.run("readlink /proc/1/ns/mnt").stdout.strip()
     assert server.output("alice", f"-- python3 -c {shlex.quote(probe)}") == f"0 0 1024\n{shared_mounts} False\n"
+
+
+def test_job_gets_its_submitters_ulimits_up_to_the_units(guest, server):
+    line = "ulimit -Sn 5000; ulimit -Sl 32; job=$(spoolctl submit --command 'ulimit -Sn; ulimit -Sl; ulimit -Hn')"
+    said = guest.run(f"{line}; spoolctl wait $job; spoolctl result $job", "alice").stdout
+    assert said.split() == ["5000", "32", "1048576"]
+
+
+def test_daemon_can_reach_a_directory_server(guest, server):
+    """With NIS, its own process looks accounts up over the network."""
+    talk = "import socket; s = socket.create_server(('127.0.0.1', 0)); socket.create_connection(s.getsockname(), 20)"
+    join = "echo $BASHPID > /sys/fs/cgroup/system.slice/spooler.service/cgroup.procs"
+    assert guest.run(f'({join} && python3 -c "{talk}" && echo reached)').stdout == "reached\n"
 
 
 def test_each_limit_holds(guest, server):

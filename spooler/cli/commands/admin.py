@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -139,7 +140,7 @@ def install(context: typer.Context, for_user: ForUser = False, dry_run: DryRun =
     if os.geteuid() and not for_user and not dry_run:
         raise SpoolError("installing the shared spool needs root; use sudo, or --user for a personal one")
     os.umask(0o022)
-    _take_steps(installation.plan(context.obj, for_user), dry_run)
+    _take_steps(installation.plan(context.obj, for_user, warn), dry_run)
 
 
 @command("spoolctl uninstall --dry-run", "spoolctl uninstall --user")
@@ -152,7 +153,7 @@ def uninstall(context: typer.Context, for_user: ForUser = False, dry_run: DryRun
     print(printable(f"the spool {layout.root} stays, with its jobs" if steps else "no service is installed"))
 
 
-def _take_steps(steps: list[installation.Step], dry_run: bool) -> None:
+def _take_steps(steps: Iterable[installation.Step], dry_run: bool) -> None:
     for step in steps:
         print(printable(f"would {step.text}" if dry_run else step.text), flush=True)
         if not dry_run:

@@ -126,14 +126,22 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
 def systemctl(*words: str) -> str | None:
     """Runs systemctl, and returns its error message if it fails, or None."""
     try:
-        done = subprocess.run(
-            ["systemctl", "--no-ask-password", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+        command, env = ["systemctl", "--no-ask-password", *words], _environment_for_systemctl()
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     except OSError as error:
         return f"systemctl: {error.strerror}"
     if not done.returncode:
         return None
     return " ".join(done.stderr.split()) or f"systemctl {' '.join(words)} failed with exit code {done.returncode}"
+
+
+def _environment_for_systemctl() -> dict[str, str]:
+    """After su or sudo, and under cron, the variables that lead to the user's own systemd are unset or another's."""
+    env, folder = dict(os.environ), f"/run/user/{os.geteuid()}"
+    if os.path.exists(f"{folder}/systemd/private"):
+        env["XDG_RUNTIME_DIR"] = folder
+        env.pop("DBUS_SESSION_BUS_ADDRESS", None)
+    return env
 
 
 def diagnose(layout: Layout, warn: Callable[[str], None]) -> api.Findings:

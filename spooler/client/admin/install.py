@@ -1,10 +1,13 @@
 """Plans the steps of ``spoolctl install`` and ``uninstall``. Each step can be repeated."""
 
+import itertools
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +25,7 @@ from spooler.model.layout import (
     lingers,
     own_name,
     personal_spool,
+    systemd_bus,
 )
 from spooler.model.settings import read_settings
 
@@ -31,6 +35,7 @@ shared = true
 # admin_group = "sudo"
 # allowed_group = "lab"
 """
+_MANAGER_STARTS_WITHIN = 15.0
 
 
 @dataclass(frozen=True)
@@ -41,21 +46,24 @@ class Step:
     run: Callable[[], object]
 
 
-def plan(spool: str | None, for_user: bool) -> list[Step]:
-    """Returns the steps that are needed. It changes nothing, and raises if the installation could not work."""
+def plan(spool: str | None, for_user: bool, warn: Callable[[str], None]) -> Iterator[Step]:
+    """Returns the steps that are needed. It changes nothing, and raises if the installation could not work.
+
+    Run each step before asking for the next, since a personal spool's last steps depend on how an earlier one went.
+    """
     if not daemon_python.is_new_enough():
         raise daemon_python.refusal(not for_user, *(["--spool", spool] if spool else []), "install", "--user")
     if not for_user:
         interpreter.check()
-    if not has_systemd():
-        raise SpoolError("systemd is not running on this machine; start the daemon with spoolctl start")
+        if not has_systemd():
+            raise SpoolError("systemd is not running on this machine; start the daemon with spoolctl start")
     default = personal_spool() if for_user else SYSTEM_SPOOL
     layout = find_spool(spool or str(default))
     if not str(layout.root).isprintable() or re.search(r'["\\]', str(layout.root)):
         raise SpoolError(f"systemd cannot be given the path {layout.root}; choose one with no quote or backslash")
     steps = [*_spool_steps(layout, for_user), *_link(default, layout.root, replace=False)]
     steps += _link(_program_link(for_user), _own_program(), replace=True)
-    return steps + list(_service_steps(layout, for_user))
+    return itertools.chain(steps, _personal_steps(layout, warn) if for_user else _service_steps(layout, for_user))
 
 
 def plan_removal(spool: str | None, for_user: bool) -> tuple[list[Step], Layout]:
@@ -123,6 +131,58 @@ def _link(link: Path, target: Path, replace: bool) -> Iterator[Step]:
     yield Step(f"link {link} to {target}", make)
 
 
+def _personal_steps(layout: Layout, warn: Callable[[str], None]) -> Iterator[Step]:
+    """Yields the steps of a service under the user's own systemd, or if that cannot keep one, of a plain start."""
+    obstacle = None
+
+    def linger() -> None:
+        nonlocal obstacle
+        obstacle = _enable_linger() or _why_no_manager(_MANAGER_STARTS_WITHIN)
+
+    if not has_systemd():
+        obstacle = "systemd is not running on this machine"
+    elif lingers(own_name()):
+        obstacle = _why_no_manager(0)
+    else:
+        yield Step("run loginctl enable-linger, or jobs would end at logout", linger)
+    if obstacle:
+        yield Step("restart the daemon without systemd; running jobs go on", lambda: _restart_by_hand(layout))
+        for line in _without_service(layout, obstacle):
+            warn(line)
+        return
+    yield from _service_steps(layout, for_user=True)
+    if lingers(own_name()) and not os.path.exists(systemd_bus(os.geteuid())):
+        warn("your systemd has no bus, so jobs get no cgroups, and their limits are polled; see spoolctl doctor")
+
+
+def _why_no_manager(patience: float) -> str | None:
+    """Waits for the user's own systemd to answer, and says why if it does not."""
+    deadline = time.monotonic() + patience
+    while complaint := daemon_control.systemctl("--user", "show", "--property=Version"):
+        if time.monotonic() >= deadline:
+            return f"your own systemd does not answer ({complaint})"
+        time.sleep(0.1)
+    return None
+
+
+def _restart_by_hand(layout: Layout) -> None:
+    daemon_control.stop(layout)
+    layout.service.unlink(missing_ok=True)  # or a start would go through systemd
+    daemon_control.start(layout)
+
+
+def _without_service(layout: Layout, obstacle: str) -> list[str]:
+    """What the user must know about a daemon that is no service."""
+    start = shlex.join([str(_own_program()), "--spool", str(layout.root), "start"]).replace("%", r"\%")
+    unless = ", unless logind.conf has KillUserProcesses=yes" if has_systemd() else ""
+    return [
+        f"the daemon is not a service, since {obstacle}",
+        f"the daemon and its jobs go on after you log out{unless}",
+        "after a reboot or a crash of the daemon, queued jobs wait for your next submit or spoolctl start",
+        f"to start it at boot, add this line with crontab -e: @reboot {start}",
+    ]
+
+
 def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
     manager, unit = _manager(for_user), _unit_file(for_user)
     text = unit_text(layout.root, for_user).encode()
@@ -140,8 +200,6 @@ def _service_steps(layout: Layout, for_user: bool) -> Iterator[Step]:
 
     if not unit.exists() or unit.read_bytes() != text:
         yield Step(f"write {unit}", write)
-    if for_user and not lingers(own_name()):
-        yield Step("run loginctl enable-linger, or jobs would end at logout", _enable_linger)
     yield _systemctl_step(manager, "daemon-reload")
     yield _systemctl_step(manager, "enable", daemon_control.UNIT)
     yield Step(f"run systemctl {manager} restart {daemon_control.UNIT}; running jobs go on", restart)
@@ -155,10 +213,18 @@ def _systemctl_step(*words: str) -> Step:
     return Step(f"run systemctl {' '.join(words)}", run)
 
 
-def _enable_linger() -> None:
-    command = [shutil.which("loginctl") or "loginctl", "--no-ask-password", "enable-linger"]
-    if subprocess.run(command, capture_output=True).returncode:
-        raise SpoolError(f"jobs would end at logout; have root run loginctl enable-linger {own_name()} first")
+def _enable_linger() -> str | None:
+    """Has the user's own systemd run from boot on, and says why if that is refused."""
+    loginctl = shutil.which("loginctl")
+    command = [
+        loginctl or "",
+        "--no-ask-password",
+        "enable-linger",
+        own_name(),
+    ]  # after su, there is no session to go by
+    if loginctl and not subprocess.run(command, capture_output=True).returncode:
+        return None
+    return f"one would end at logout until root has run loginctl enable-linger {own_name()}; install again after that"
 
 
 def _quoted(path: Path | str) -> str:

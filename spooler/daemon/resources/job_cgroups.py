@@ -23,7 +23,7 @@ from spooler.host import cgroups, devices, systemd
 from spooler.host.account import Account
 from spooler.host.cgroups import Cgroups, NoCgroups
 from spooler.host.gpus import Card
-from spooler.model.errors import explain
+from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout, has_systemd
 from spooler.model.settings import Settings
 from spooler.model.status import Status
@@ -40,8 +40,15 @@ class JobCgroups:
         self.cgroups: Cgroups | None = None
         self.no_cgroups: NoCgroups | None = None
         self._prefix = f"spooler-{hashlib.sha256(os.fsencode(layout.root)).hexdigest()[:10]}"
-        self._scope = systemd.Scope(self._prefix) if is_service and has_systemd() else None
         self._isolates_users = kind_of(settings).isolates_users
+        self._scope: systemd.Scope | None = None
+        self._no_bus: systemd.NoBus | None = None
+        try:
+            self._scope = systemd.Scope(self._prefix) if is_service and has_systemd() else None
+        except systemd.NoBus as error:
+            if self._isolates_users:  # only the personal service's unit lets jobs in it outlive the daemon
+                raise SpoolError(f"{error}; {error.remedy}") from None
+            self._no_bus = error
         self.choose(settings)
 
     def choose(self, settings: Settings) -> None:
@@ -49,6 +56,8 @@ class JobCgroups:
         try:
             if not settings.limits_cgroups:
                 raise NoCgroups("limits.cgroups is false", "take that line out of spooler.toml")
+            if self._no_bus:
+                raise NoCgroups(str(self._no_bus), self._no_bus.remedy)
             self.cgroups, self.no_cgroups = (
                 self.cgroups or cgroups.find(self._prefix, self._scope.anchor if self._scope else None),
                 None,

@@ -1,6 +1,7 @@
 """What can be shown of ``spoolctl install`` and the units without a running systemd. The rest is in tests/system."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import write
+from harness import SPOOLCTL, write
 from spooler.client.admin.install import unit_text
 from spooler.model import layout
 
@@ -75,7 +76,77 @@ def test_daemon_tells_systemd_how_it_is_and_jobs_cannot(idle):
         hear("RELOADING=1")
         hear("READY=1")
         assert spool.stdout(spool.run("job.sh", "echo [$NOTIFY_SOCKET]")) == "[]\n"
-    assert "systemd is not running" in idle.ctl("install", "--user", code=1).stderr
+
+
+def without_bus(spool, *command, has_systemd=True, lingers=True):
+    """The command, run with a /run of its own in which no systemd and no bus answers."""
+    lines = ["mount -t tmpfs none /run", "[ ! -d /var/lib/systemd ] || mount -t tmpfs none /var/lib/systemd"]
+    lines += ["mkdir -p /run/systemd/system"] * has_systemd
+    lines += ["mkdir /var/lib/systemd/linger", f"touch /var/lib/systemd/linger/{layout.own_name()}"] * lingers
+    for name in ("XDG_RUNTIME_DIR", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "DBUS_SESSION_BUS_ADDRESS"):
+        spool.env.pop(name, None)
+    return ["unshare", "--mount", "sh", "-ec", "\n".join([*lines, 'exec "$@"']), "sh", *command]
+
+
+needs_namespace = pytest.mark.skipif(
+    not os.path.isdir("/var/lib/systemd")
+    or not shutil.which("systemctl")
+    or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode != 0,
+    reason="needs systemd's programs, and root for a mount namespace",
+)
+
+
+@needs_namespace
+@pytest.mark.parametrize(
+    ("machine", "cause"),
+    [
+        ({"has_systemd": False}, "systemd is not running"),
+        ({"lingers": False}, "until root has run loginctl enable-linger"),
+        ({}, "your own systemd does not answer (Failed to connect"),
+    ],
+    ids=["no systemd", "no lingering", "no answer"],
+)
+def test_personal_install_that_can_have_no_service_starts_the_daemon_and_says_what_to_expect(idle, machine, cause):
+    def install(*more):
+        command = without_bus(idle, SPOOLCTL, "--spool", idle.root, "install", "--user", *more, **machine)
+        return subprocess.run(command, env=idle.env, capture_output=True, text=True, check=True).stderr
+
+    install("--dry-run")
+    assert (idle.pid(), os.listdir(idle.home)) == (None, [])
+    said = install()
+    assert cause in said
+    assert "go on after you log out" in said
+    assert "after a reboot" in said
+    assert idle.stdout(idle.run("job.sh", "echo ran")) == "ran\n"
+    assert (idle.home / ".local/bin/spoolctl").exists()
+    assert not (idle.home / ".config").exists()
+    first = idle.pid()
+    install()
+    assert idle.pid() not in (None, first)
+    idle.end()
+    subprocess.run(said.partition("@reboot ")[2], shell=True, env={"HOME": idle.home}, check=True)
+    assert idle.pid()
+
+
+@needs_namespace
+def test_personal_service_with_no_bus_polls_its_limits(idle):
+    idle.env["NOTIFY_SOCKET"] = str(idle.scratch / "notify")
+    spool = idle.start(without_bus(idle, sys.executable, "-m", "spooler.daemon"))
+    assert spool.stdout(spool.run("job.sh", "echo ran")) == "ran\n"
+    spool.reload()
+    assert spool.doctor()["means"].startswith("polling, since systemd cannot be asked for a cgroup: there is no bus")
+    assert "dbus-user-session" in spool.doctor()["for more"]
+    assert "\nKillMode=process\n" in unit_text(spool.root, for_user=True)
+
+
+@needs_namespace
+@pytest.mark.xdist_group("shared")
+def test_shared_service_with_no_bus_says_what_to_install(shared):
+    command = without_bus(shared, shared.python, "-I", "-m", "spooler.daemon", shared.root)
+    env = shared.env | {"NOTIFY_SOCKET": str(shared.scratch / "notify")}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "there is no bus at /run/dbus/system_bus_socket; have root install D-Bus" in done.stderr
 
 
 def test_personal_spool_that_the_shared_one_hides_is_noticed(tmp_path, monkeypatch):
