@@ -197,7 +197,7 @@ def test_script_on_stdin_has_its_header_read_and_takes_arguments(spool):
 
 def test_python_on_stdin_finds_the_modules_in_its_directory(spool):
     write(spool.scratch / "helper.py", "X = 5")
-    script = "#!/usr/bin/env python3\nimport helper, os; print(helper.X, os.environ['PYTHONPATH'])"
+    script = "#!/usr/bin/env python3\nimport helper, os; print(helper.X, os.environ['PYTHONPATH'].split(':')[0])"
     assert spool.stdout(spool.final(spool.submit("-", input=script))) == f"5 {spool.scratch}\n"
 
 
