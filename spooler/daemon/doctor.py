@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from spooler.daemon.resources.capacity import Resources
+from spooler.daemon.resources.enforcement import enforcement
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
 from spooler.daemon.scheduling.scheduler import Wait, why_unavailable
@@ -76,7 +77,8 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
     rows += [("advice", line) for line in kind_of(settings).advice(settings)]
     problems = [lack.reason] if (lack := resources.lack_of_disk()) else []
     problems += [why_unavailable(card) or "" for card in capacity.cards if card.trouble and card.pause is None]
-    return api.Findings(rows=rows + _last_rebuild(layout), problems=problems)
+    enforced = enforcement(resources, job_cgroups, is_paused=bool(blocker and blocker.code is ReasonCode.PAUSED))
+    return api.Findings(rows=rows + _last_rebuild(layout), problems=problems, enforcement=enforced)
 
 
 def _last_rebuild(layout: Layout) -> list[tuple[str, str]]:

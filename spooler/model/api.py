@@ -101,12 +101,26 @@ class CopyLedger(SocketRequest[LedgerCopy], ask="copy_ledger"):
     """Has the ledger copied as it is at one moment, for a backup."""
 
 
+class Enforcement(Message):
+    """Which limits the daemon enforces, and by what means. An earlier daemon does not say, so all is 0 or False."""
+
+    has_cgroups: bool = False
+    has_cpuset: bool = False
+    denies_devices: bool = False
+    """Whether a job can open only its own cards."""
+    polls_cards: bool = False
+    processes: int = 0
+    output: int = 0
+    min_free_disk: int = 0
+
+
 class Findings(Message):
     """The rows of ``spoolctl doctor``: a subject, and what was found."""
 
     rows: list[tuple[str, str]]
     problems: list[str] = []  # noqa: RUF012
     """What needs an admin's attention."""
+    enforcement: Enforcement = Enforcement()
 
 
 class Doctor(SocketRequest[Findings], ask="doctor"):

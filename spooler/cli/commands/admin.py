@@ -14,6 +14,7 @@ from spooler.cli.views import plain
 from spooler.client.admin import daemon_control
 from spooler.client.admin import install as installation
 from spooler.client.connection import DaemonDown, send
+from spooler.client.spool_client import SpoolClient
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.text import printable
@@ -85,14 +86,25 @@ def resume(context: typer.Context, gpu: Gpu = None) -> None:
     print("resumed" if gpu is None else f"GPU {gpu} is resumed")
 
 
-@command("spoolctl doctor", "spoolctl doctor --check   # for cron, or a monitor")
+@command(
+    "spoolctl doctor",
+    "spoolctl doctor --check       # for cron, or a monitor",
+    "spoolctl doctor --self-test   # after an install, or a new driver",
+)
 def doctor(
     context: typer.Context,
     check: Annotated[
         bool, typer.Option("--check", help="Print only what needs attention, and exit 1 if anything does.")
     ] = False,
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Run small jobs that prove each limit, and exit 1 if one does not hold.")
+    ] = False,
 ) -> None:
     """Say which limits are enforced here, how to enforce more, and what needs attention."""
+    if check and self_test:
+        raise SpoolError("give --check or --self-test, not both")
+    if self_test:
+        raise typer.Exit(_run_self_test(client_of(context)))
     layout = client_of(context).layout
     if not check:
         found = daemon_control.diagnose(layout, warn)
@@ -104,6 +116,18 @@ def doctor(
         problems = [str(down)]
     print("\n".join(map(printable, problems)) or "ok")
     raise typer.Exit(int(bool(problems)))
+
+
+def _run_self_test(client: SpoolClient) -> int:
+    """Prints each check as it ends, and returns the exit code. A self-test that could try nothing has not passed."""
+    from spooler.client.self_test import Outcome, run
+
+    counts = dict.fromkeys(Outcome, 0)
+    for result in run(client):
+        counts[result.outcome] += 1
+        print(plain.columns([(result.subject, f"{result.outcome.value:<10} {result.detail}")]), flush=True)
+    print(", ".join(f"{count} {outcome.value}" for outcome, count in counts.items()))
+    return int(bool(counts[Outcome.FAILED]) or not counts[Outcome.PASSED])
 
 
 @command("spoolctl backup spool.tar", "spoolctl backup spool-$(date +%F).tar.gz")
