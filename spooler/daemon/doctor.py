@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from spooler.daemon.resources.capacity import Resources
+from spooler.daemon.resources.containers import container_rows
 from spooler.daemon.resources.enforcement import enforcement
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
@@ -65,6 +66,7 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
             f"all ended, through {means}" if cgroups else "all ended by the launcher; best effort if that is killed",
         ),
         *_cards(resources, job_cgroups, is_paused=bool(blocker and blocker.code is ReasonCode.PAUSED)),
+        *container_rows(),
     ]
     if blocker:
         rows.append(("new starts", blocker.reason))

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from harness import until
+from self_test_output import self_test
 
 pytestmark = pytest.mark.xdist_group("the real card")
 
@@ -60,3 +61,10 @@ def test_job_that_overruns_its_share_is_stopped_and_the_other_is_not(spool):
         == "gpu_mem"
     )
     assert spool.status(1)["state"] == "running"
+
+
+@pytest.mark.usefixtures("spool")
+def test_self_test_passes_on_every_card(idle):
+    idle.configure(cpus=8).reload()
+    checks = self_test(idle)
+    assert {"GPU 0", "no GPU", "gpu_mem"} <= set(checks.that("passed")), checks.details

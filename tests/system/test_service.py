@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from self_test_output import LIMITS, Checks
+
 INSTALL = "sudo /opt/spooler/bin/spoolctl install"
 GATED = "sh -c 'echo $$ > pid; until [ -e gate ]; do sleep 1; done; exit 7'"
 
@@ -187,6 +189,17 @@ def test_each_limit_holds(guest, server):
     assert "was refused more" in str(server.final("bob", server.submit("bob", f'-- python3 -c "{forks}"'))["notes"])
     assert "rotated away" in str(server.final("bob", server.submit("bob", "-- seq 300000"))["notes"])
     server.configure()
+
+
+def test_self_test_proves_each_limit_for_an_admin_and_leaves_nothing(guest, server):
+    server.configure('[limits]\nprocesses = 30\noutput = "64K"')
+    checks = Checks(guest.run("sudo /usr/local/bin/spoolctl doctor --self-test", "admin").stdout)
+    server.configure()
+    # The guest is emulated, and may be too slow for the last checks to get their turn.
+    assert set(checks.that("passed")) >= set(LIMITS[:4]), checks.details
+    assert checks.details["owner"].startswith("a job ran as admin")
+    assert "could not widen" in checks.details["cpus"] and "by the kernel" in checks.details["mem"]
+    assert guest.run("find /data/spool -name '*self-test*'").stdout == ""
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ class CommandCheck:
             from spooler.model.script_body import NOTE_ON_CARDS_OPTION
 
             yield NOTE_ON_CARDS_OPTION
+        yield from about_containers(_as_shell_code(command or ""), "the command")
         if isinstance(command, str):
             yield from self._about_line(command)
         elif command and (mistake := self._mistaken_form(command)):
@@ -181,11 +182,30 @@ class CommandCheck:
             if warning := header_warning(self._job, path, words, index, self._spool):
                 yield warning
         is_installed = "/" not in words[index] and path != self._job.locate(words[index])  # not the user's to edit
+        if not is_for_python and not is_installed:
+            yield from about_containers(data.decode(errors="replace"), words[index])
         if _CARDS.encode() in data and not is_installed:
             from spooler.model import script_body
 
             if number := script_body.line_that_sets_cards(decode(data), is_for_python):
                 yield script_body.note_on_cards(f"line {number} of {words[index]}")
+
+
+def about_containers(code: str, name: str) -> Iterator[str]:
+    if "docker" in code or "podman" in code:
+        from spooler.client.preflight.containers import container_warning
+
+        if warning := container_warning(code, name):
+            yield warning
+
+
+def _as_shell_code(command: str | Sequence[str]) -> str:
+    """Returns a command as a shell line, as far as that shows which programs it starts."""
+    if isinstance(command, str):
+        return command
+    if is_shell(command[0]):  # any of its arguments may be a line
+        return "\n".join(command[1:])
+    return " ".join(word if word.split() == [word] and word[0] != "#" else "WORD" for word in command)
 
 
 def _windows_line_endings(name: str) -> str:

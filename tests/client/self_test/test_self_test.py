@@ -7,10 +7,10 @@ import subprocess
 import sys
 
 import pytest
-from self_test_output import LIMITS, self_test
 
 from harness import REPOSITORY, needs_cgroups, skip_without_cgroups, until
 from lab import GROUPS, UIDS
+from self_test_output import LIMITS, self_test
 
 SMALL = 'processes = 50\noutput = "1M"'
 

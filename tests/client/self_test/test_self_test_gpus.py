@@ -4,11 +4,11 @@ import shutil
 import subprocess
 
 import pytest
-from self_test_output import self_test
 
 from harness import REPOSITORY, needs_cgroups, write
 from lab import public_folder
 from nvml import Driver, G
+from self_test_output import self_test
 
 # Limits that are too large to be tried keep these tests short.
 SETTINGS = {"cpus": 8, "limits": 'processes = 100000\noutput = "2G"'}
