@@ -1,9 +1,7 @@
 import contextlib
 import ctypes
 import os
-import shutil
 import subprocess
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +10,7 @@ from hypothesis import settings
 import lab
 import spooler
 from harness import Gate, Spool, is_alive, skip_without_cgroups, until
-from nvml import Driver
+from nvml import Driver, build_library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -104,12 +102,7 @@ def small_disk(tmp_path):
 
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler, for the stand-in NVML library")
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).with_name("nvml_stand_in.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
+    return build_library(tmp_path_factory.mktemp("nvml"))
 
 
 @pytest.fixture

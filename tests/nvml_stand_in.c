@@ -1,11 +1,20 @@
 /* A stand-in for libnvidia-ml.so.1. Every call reads the file named by $NVML_STAND_IN, whose lines are
  *
  *     driver ERROR                  what every call returns
- *     card BYTES ERROR ECC_ERRORS   the next card
+ *     card BYTES ERROR ECC_ERRORS   the next card; with 0 bytes it cannot report its memory
  *     process CARD PID BYTES        listed for as long as that pid lives; -1 bytes is "not available"
+ *     graphics CARD PID BYTES       the same for the list of rendering processes
+ *     mps CARD PID BYTES            the same for the list of an MPS server's clients
+ *     busy CARD PERCENT             the card's load; -1 is "not supported"
+ *     video CARD PERCENT            the load of its decoder
+ *     load CARD PID PERCENT         one process's load; on a card with no such line that is not supported
+ *     crash TEXT                    prints the text, and dies of SIGSEGV
  *
  * Between init and shutdown it holds a lock on that file's folder, as the real one holds the device open.
+ *
+ * SUFFIX and ENTRY choose the driver: the generation of its calls that list processes, and the size of their entries.
  */
+#include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
 #include <signal.h>
@@ -16,18 +25,23 @@
 #include <unistd.h>
 
 typedef unsigned long long bytes;
-typedef struct { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; } process;
-typedef struct { bytes total; int error; bytes ecc; unsigned count; process processes[16]; } card;
+typedef struct { unsigned pid; bytes used; unsigned gpu_instance, compute_instance; bytes protected; } process;
+typedef struct { unsigned count; process each[200]; } list;
+typedef struct { unsigned pid; bytes time; unsigned compute, memory, encoder, decoder; } sample;
 
-enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7 };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { COMPUTE, GRAPHICS, MPS, LOAD, LISTS };
 
+typedef struct { bytes total; int error; bytes ecc; int busy, video; list lists[LISTS]; } card;
+
+static const char *formats[LISTS] = {"process %d %d %lld", "graphics %d %d %lld", "mps %d %d %lld", "load %d %d %lld"};
 static card cards[16];
 static unsigned card_count;
 static int device = -1;
 
 static int load(void) {
     char line[200];
-    int driver = SUCCESS, index, pid;
+    int driver = SUCCESS, index, pid, percent;
     long long used;
     FILE *file = fopen(getenv("NVML_STAND_IN"), "r");
     memset(cards, 0, sizeof cards);
@@ -37,8 +51,19 @@ static int load(void) {
         sscanf(line, "driver %d", &driver);
         if (sscanf(line, "card %llu %d %llu", &next->total, &next->error, &next->ecc) == 3)
             card_count++;
-        if (sscanf(line, "process %d %d %lld", &index, &pid, &used) == 3 && kill(pid, 0) == 0)
-            cards[index].processes[cards[index].count++] = (process){pid, used, 0, 0};
+        if (sscanf(line, "busy %d %d", &index, &percent) == 2)
+            cards[index].busy = percent;
+        if (sscanf(line, "video %d %d", &index, &percent) == 2)
+            cards[index].video = percent;
+        for (int kind = 0; kind < LISTS; kind++)
+            if (sscanf(line, formats[kind], &index, &pid, &used) == 3 && (kill(pid, 0) == 0 || errno == EPERM)) {
+                list *found = &cards[index].lists[kind];
+                found->each[found->count++] = (process){pid, used, -1, -1, 0};
+            }
+        if (!strncmp(line, "crash ", 6)) {
+            fputs(line + 6, stderr);
+            raise(SIGSEGV);
+        }
     }
     fclose(file);
     return driver;
@@ -91,7 +116,7 @@ int nvmlDeviceGetMinorNumber(long handle, unsigned *minor) {
 int nvmlDeviceGetMemoryInfo(long handle, bytes total_free_used[3]) {
     int error = check(handle);
     total_free_used[0] = total_free_used[1] = cards[handle - 1].total;
-    return error;
+    return error ? error : cards[handle - 1].total ? SUCCESS : NOT_SUPPORTED;
 }
 
 int nvmlDeviceGetTotalEccErrors(long handle, int kind, int counter, bytes *count) {
@@ -100,12 +125,53 @@ int nvmlDeviceGetTotalEccErrors(long handle, int kind, int counter, bytes *count
     return error;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, process *list) {
+int nvmlDeviceGetUtilizationRates(long handle, unsigned compute_and_memory[2]) {
+    int error = check(handle);
+    compute_and_memory[0] = cards[handle - 1].busy;
+    return error ? error : cards[handle - 1].busy < 0 ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetDecoderUtilization(long handle, unsigned *percent, unsigned *period) {
+    int error = check(handle);
+    *percent = cards[handle - 1].video;
+    return error;
+}
+
+/* As the real one, it has no sample of a process that has been idle. */
+int nvmlDeviceGetProcessUtilization(long handle, sample *samples, unsigned *count, bytes since) {
+    int error = check(handle);
+    list *loads = &cards[handle - 1].lists[LOAD];
+    if (error || !loads->count)
+        return error ? error : NOT_SUPPORTED;
+    if (!samples) {
+        *count = 200;
+        return INSUFFICIENT_SIZE;
+    }
+    *count = 0;
+    for (process *each = loads->each; each < loads->each + loads->count; each++)
+        if (each->used)
+            samples[(*count)++] = (sample){each->pid, since + 1, each->used, 0, 0, 0};
+    return *count ? SUCCESS : NOT_FOUND;
+}
+
+static int copy_list(long handle, int kind, unsigned *count, char *entries) {
     int error = check(handle);
     unsigned room = *count;
-    *count = cards[handle - 1].count;
+    list *found = &cards[handle - 1].lists[kind];
+    *count = found->count;
     if (error || *count > room)
         return error ? error : INSUFFICIENT_SIZE;
-    memcpy(list, cards[handle - 1].processes, *count * sizeof *list);
+    for (unsigned index = 0; index < *count; index++)
+        memcpy(entries + index * ENTRY, &found->each[index], ENTRY);
     return SUCCESS;
 }
+
+#define NAME(kind, suffix) nvmlDeviceGet##kind##RunningProcesses##suffix
+#define LISTING(kind, suffix, number) \
+    int NAME(kind, suffix)(long handle, unsigned *count, char *to) { return copy_list(handle, number, count, to); }
+
+LISTING(Compute, SUFFIX, COMPUTE)
+LISTING(Graphics, SUFFIX, GRAPHICS)
+#if ENTRY > 16
+LISTING(MPSCompute, SUFFIX, MPS)
+#endif

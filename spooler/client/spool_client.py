@@ -179,6 +179,13 @@ class SpoolClient:
         except DaemonDown:
             return []
 
+    def live_use(self, jobs: Iterable[Status]) -> dict[str, api.JobUse]:
+        """Returns what each of these jobs uses right now, by its key as text. Those that do not run here have none."""
+        if not self._is_down and any(job.state is State.RUNNING for job in jobs):
+            with contextlib.suppress(SpoolError):  # the daemon is down, or older than this client
+                return {use.job: use for use in send(self.layout, api.Use()).jobs}
+        return {}
+
     def send(self, request: SocketRequest[_Reply], patience: float | None = PATIENCE) -> _Reply:
         """Makes a request that only a running daemon can carry out."""
         try:

@@ -79,6 +79,7 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
     rows += [("advice", line) for line in kind_of(settings).advice(settings)]
     problems = [lack.reason] if (lack := resources.lack_of_disk()) else []
     problems += [why_unavailable(card) or "" for card in capacity.cards if card.trouble and card.pause is None]
+    problems += filter(None, [resources.visible_devices_warning()])
     enforced = enforcement(resources, job_cgroups, is_paused=bool(blocker and blocker.code is ReasonCode.PAUSED))
     return api.Findings(rows=rows + _last_rebuild(layout), problems=problems, enforcement=enforced)
 
@@ -101,7 +102,9 @@ def _cards(resources: Resources, job_cgroups: JobCgroups, is_paused: bool) -> li
         ("gpu_mem", f"not polled, nor is use from outside the queue: {why_not_polled}" if why_not_polled else _POLLED),
     ]
     for card in cards:
-        details = (card.name, card.mem and format_size(card.mem), why_unavailable(card))
+        outside = card.outside_mem and not card.holder and f"{format_size(card.outside_mem)} used outside the queue"
+        size = format_size(card.size) if card.size else "size unknown: set capacity.gpu_mem to share it"
+        details = (card.name, size, outside, why_unavailable(card))
         rows.append((f"GPU {card.index}", ", ".join(str(detail) for detail in details if detail)))
     return rows
 
@@ -113,7 +116,7 @@ async def _without_daemon(layout: Layout) -> api.Findings:
     settings = read_settings(layout.settings)
     job_cgroups = JobCgroups(layout, settings)
     resources = Resources(layout, settings, GpuInventory(known=(), remember=lambda _: None))
-    await resources.cards.check(no_jobs)
+    await resources.cards.check(settings, (), no_jobs)
     await resources.cards.close_nvml()
     return examine(layout, resources, job_cgroups, resources.lack_of_disk())
 

@@ -33,8 +33,10 @@ from spooler.daemon.recovery.rebuild import Rebuild
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
+from spooler.daemon.running.card_poller import CardPoller
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import LimitPoller
+from spooler.daemon.running.live_use import LiveUse
 from spooler.daemon.spool_kinds import kind_of, reread_settings
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
@@ -152,6 +154,7 @@ class Service:
         self._inboxes = Inboxes(context, self._admission, self._observer)
         self._dispatcher = Dispatcher(context, backends, self._tasks)
         self._poller = LimitPoller(self._dispatcher, resources)
+        self._card_poller = CardPoller(context, self._dispatcher)
         self._cleaner = Cleaner(context)
         self._retention = Retention(context, self._cleaner)
 
@@ -166,7 +169,7 @@ class Service:
         store.load(except_for=set(self._inboxes.half_accepted()))
         self._dispatcher.adopt_running()
         store.ledger.file.mark_serving()
-        await self._poller.check_cards()  # before any drop is checked against the capacity
+        await self._card_poller.check()  # before any drop is checked against the capacity
         self._inboxes.finish_accepting()
         self._log_in_early()
 
@@ -175,7 +178,7 @@ class Service:
         gc.enable()
         rebuild = Rebuild(self._context, self._admission, on_progress=self._report_progress)
         if not rebuild.scan.is_empty:
-            await self._poller.check_cards()
+            await self._card_poller.check()
         rebuild.run()
 
     def _report_progress(self) -> None:
@@ -201,7 +204,7 @@ class Service:
             self._dispatcher.run(),
             context.store.status_files.keep_retrying(),
             context.store.status_files.keep_syncing(),
-            self._poller.keep_checking_cards(),
+            self._card_poller.run(),
             self._poller.keep_measuring_jobs(),
             self._poller.keep_finding_stalls(),
             self._keep_checking_state(),
@@ -212,7 +215,8 @@ class Service:
         control = ControlServer(
             self._layout.socket,
             Services(
-                *(context, self._admission, self._inboxes, self._dispatcher, self._poller, self._cleaner, self._tasks),
+                *(context, self._admission, self._inboxes, self._dispatcher, self._card_poller),
+                *(LiveUse(self._dispatcher, self._tasks), self._cleaner, self._tasks),
                 stop=self._tell_to_stop,
                 reload=self._reload,
                 settings_fault=lambda: self._settings_fault,
@@ -223,6 +227,8 @@ class Service:
             capacity, means = doctor.describe_capacity(context.resources), doctor.describe_means(context.job_cgroups)
             live = plural(len(context.store.live), "live job")
             log.info("ready, with %s; limits by %s; %s", capacity, means, live)
+            if warning := context.resources.visible_devices_warning():
+                log.warning("%s", warning)
             on_ready()
             self._notifier.send("READY=1", f"STATUS={capacity}")
             await self._stop.wait()

@@ -160,6 +160,7 @@ class Verdict(NamedTuple):
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
+GPU_IDLE = "gpu_idle"
 NO_ROOM = "no_room"
 """The job waited too long for room on the disk to start."""
 SPOOL_MEMORY, MACHINE_MEMORY = "spool_memory", "machine_memory"
@@ -172,7 +173,7 @@ class Stop(NamedTuple):
     grace: float
     why: str = CANCELLED
     found: int = 0
-    """If polling found the job over a limit, the amount that it measured."""
+    """If polling found the job over a limit, the amount that it measured. For idle cards it is in seconds."""
 
 
 class TimeLimit(NamedTuple):

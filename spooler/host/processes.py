@@ -69,9 +69,27 @@ def threads_of(pids: Sequence[int]) -> int:
     return total
 
 
+def cpu_seconds_of(pids: Sequence[int]) -> float:
+    """The CPU time of these processes, and of the children that they have waited for."""
+    total = 0.0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            times = psutil.Process(pid).cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
+
+
+def name_of(pid: int) -> str:
+    """The first 15 bytes of a process's name, or "". The whole name is in its memory, and reading that can hang."""
+    try:
+        return os.fsdecode(Path(f"/proc/{pid}/comm").read_bytes()).removesuffix("\n")
+    except OSError:
+        return ""
+
+
 def describe(pid: int) -> str:
     try:
         process = psutil.Process(pid)
         return f"{process.username()}'s {process.name()} (pid {pid})"
-    except psutil.Error:
+    except (psutil.Error, OverflowError):
         return f"pid {pid}"  # in another container

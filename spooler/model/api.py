@@ -153,6 +153,29 @@ class Load(SocketRequest[MachineLoad], ask="load"):
     """Asks how full the machine is."""
 
 
+class JobUse(Message):
+    """What a running job, a task, or all of a sweep's running tasks use right now. None means that it is not known."""
+
+    job: str
+    cpus: float | None
+    """How many CPUs it keeps busy."""
+    mem: int
+    gpu_busy: float | None
+    """The mean load of its cards, from 0 to 1."""
+    gpu_mem: int | None
+    """The most memory that it has on any one card."""
+
+
+class JobUses(Message):
+    """The use of every job that runs on this machine."""
+
+    jobs: list[JobUse]
+
+
+class Use(SocketRequest[JobUses], ask="use"):
+    """Asks what the running jobs use. The answer takes a quarter of a second, over which the CPUs are measured."""
+
+
 class UserLoad(Message):
     """One user's jobs, what the running ones have booked, and the user's fair-share use in CPU-seconds."""
 

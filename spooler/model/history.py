@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from spooler.model.status import Status
+from spooler.model.status import Status, Usage
 
 
 class HistoryEntry(NamedTuple):
@@ -29,8 +29,10 @@ class HistoryEntry(NamedTuple):
     gpu_mem: int | None = None
     cards: tuple[int, ...] = ()
     cpu_seconds: float | None = None
-    """This field and the next are what the attempt used."""
+    """This field and the rest are what the attempt used."""
     peak_mem: int | None = None
+    gpu_busy: float | None = None
+    peak_gpu_mem: int | None = None
 
     @classmethod
     def of(cls, job: Status, event: str, time: str, by: str | None) -> "HistoryEntry":
@@ -59,6 +61,8 @@ class HistoryEntry(NamedTuple):
             cards=job.allocation.gpus,
             cpu_seconds=job.usage.cpu_seconds,
             peak_mem=job.usage.peak_mem,
+            gpu_busy=job.usage.gpu_busy,
+            peak_gpu_mem=job.usage.peak_gpu_mem,
         )
 
     @property
@@ -68,5 +72,5 @@ class HistoryEntry(NamedTuple):
     def attempt_json(self) -> dict[str, Any]:
         """An item of ``attempts`` in ``spoolctl status JOB --json``. Its keys mean what they do in a status."""
         keys = "attempt", "state", "reason", "reason_code", "exit_code", "signal", "started"
-        usage = {"cpu_seconds": self.cpu_seconds, "peak_mem": self.peak_mem}
+        usage = Usage(self.cpu_seconds, self.peak_mem, self.gpu_busy, self.peak_gpu_mem).to_json()
         return {key: getattr(self, key) for key in keys} | {"ended": self.time, "usage": usage}

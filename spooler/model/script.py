@@ -100,8 +100,6 @@ def read_script(path: Path, overrides: Options | None = None) -> Script:
 
 def _with_notes_on_code(script: Script, text: str, path: Path) -> Script:
     notes, in_python = list(script.notes), script.is_python or path.suffix.lower() == ".py"
-    if script.options.env.get(script_body.CARDS) not in (None, "", "-1"):
-        notes.append(script_body.NOTE_ON_CARDS_OPTION)
     if number := script_body.line_that_sets_cards(text, in_python):
         notes.append(script_body.note_on_cards(f"line {number}"))
     expects_copy = script.is_for_slurm and "SLURM_SUBMIT_DIR" in text  # sbatch, too, runs a copy

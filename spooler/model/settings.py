@@ -13,6 +13,8 @@ from spooler.model.errors import SpoolError, explain, quote, suggest
 from spooler.model.text import normal_key, read_toml
 from spooler.model.units import parse_count, parse_duration, parse_size, parse_time_limit
 
+_DESKTOP_PROGRAMS = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-desktop-daemon", "kwin_wayland", "kwin_x11")
+
 
 @dataclass(frozen=True)
 class UserLimits:
@@ -53,6 +55,12 @@ class Settings:
     capacity_mem: int | None = None
     capacity_gpus: tuple[int, ...] | None = None
     capacity_cpus_per_gpu: int | None = None
+    capacity_gpu_mem: int | None = None
+    gpus_small_context: int = 512 << 20
+    gpus_ignored_programs: tuple[str, ...] = _DESKTOP_PROGRAMS
+    gpus_idle_after: float = 1800.0
+    gpus_stop_idle_after: float | None = None
+    """How long after its warning an idle job is stopped. With None it is neither warned nor stopped."""
     limits_cgroups: bool = True
     limits_processes: int = 8192
     limits_output: int = 256 << 20
@@ -96,6 +104,14 @@ def _cards(value: object) -> tuple[int, ...]:
         raise ValueError("holds something that is not a card's index, as nvidia-smi shows it") from None
 
 
+def _programs(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(name, str) and name.strip(" /") for name in value):
+        raise ValueError('is not a list of names; write ["Xorg", "gnome-shell"]')
+    if any(character in name for name in value for character in "*?,"):
+        raise ValueError("holds a pattern or a comma; give each program's name by itself, in quotes")
+    return tuple(os.path.basename(name.strip()) for name in value)  # nvidia-smi shows them with their folders
+
+
 _PARSERS: dict[str, Callable[[object], object]] = {
     "shared": _boolean,
     "admin_group": _group,
@@ -107,6 +123,11 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "capacity.mem": partial(parse_size, least=1 << 20),
     "capacity.gpus": _cards,
     "capacity.cpus_per_gpu": parse_count,
+    "capacity.gpu_mem": partial(parse_size, least=1 << 20),
+    "gpus.small_context": parse_size,
+    "gpus.ignored_programs": _programs,
+    "gpus.idle_after": parse_time_limit,
+    "gpus.stop_idle_after": parse_time_limit,
     "limits.cgroups": _boolean,
     "limits.processes": partial(parse_count, least=1, most=4_000_000),
     "limits.output": partial(parse_size, least=64 << 10),

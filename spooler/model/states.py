@@ -82,11 +82,12 @@ class ReasonCode(StrEnum):
     PATH = auto()
     HELD = auto()
 
-    # A running job. LAUNCHER_DIED also ends one.
+    # A running job. LAUNCHER_DIED and GPU_IDLE also end one.
     RUNNING = auto()
     STOPPING = auto()
     LAUNCHER_DIED = auto()
     UNKILLABLE = auto()
+    GPU_IDLE = auto()
 
     # How an attempt ended, as the daemon saw it.
     EXIT_CODE = auto()

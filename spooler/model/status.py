@@ -63,6 +63,32 @@ class Usage(NamedTuple):
 
     cpu_seconds: float | None = None
     peak_mem: int | None = None
+    gpu_busy: float | None = None
+    """The mean load of its cards, from 0 to 1."""
+    peak_gpu_mem: int | None = None
+    """The most memory that it had on any one card."""
+    gpu_sampled: float | None = None
+    """How many seconds ``gpu_busy`` is the mean of. It is in the ledger, never in JSON."""
+
+    def plus(self, other: "Usage") -> "Usage":
+        """What a sweep has used after one more attempt of one of its tasks."""
+        cpu_seconds = round((self.cpu_seconds or 0) + (other.cpu_seconds or 0), 3)
+        total = self._replace(cpu_seconds=cpu_seconds, peak_mem=max(self.peak_mem or 0, other.peak_mem or 0) or None)
+        if other.peak_gpu_mem is not None:
+            total = total._replace(peak_gpu_mem=max(self.peak_gpu_mem or 0, other.peak_gpu_mem))
+        if other.gpu_busy is not None:
+            loads = [(each.gpu_busy, each.gpu_sampled or 1) for each in (self, other) if each.gpu_busy is not None]
+            seconds = sum(span for _, span in loads)
+            total = total._replace(gpu_busy=sum(busy * span for busy, span in loads) / seconds, gpu_sampled=seconds)
+        return total
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "cpu_seconds": self.cpu_seconds,
+            "peak_mem": self.peak_mem,
+            "gpu_busy": self.gpu_busy and round(self.gpu_busy, 3),
+            "peak_gpu_mem": self.peak_gpu_mem,
+        }
 
 
 class Status(NamedTuple):
@@ -187,7 +213,7 @@ class Status(NamedTuple):
         values[_USER_TO_CODE], values[_REQUEST], values[_KIND], values[_GRACE] = alike
         (cpus, gpus), usage = values[_ALLOCATION], values[_USAGE]
         values[_ALLOCATION] = Allocation(tuple(cpus), tuple(gpus)) if cpus or gpus else _NO_ALLOCATION
-        values[_USAGE] = _NO_USAGE if usage == [None, None] else Usage(*usage)
+        values[_USAGE] = _NO_USAGE if usage.count(None) == len(usage) else Usage(*usage)
         for index in _TUPLES:
             if type(values[index]) is list:
                 values[index] = tuple(values[index])
@@ -198,11 +224,11 @@ class Status(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         data = {"format": FORMAT, **self._asdict(), "id": self.id or None}
         del data["task_directory"]
-        request, allocation, usage = self.request, self.allocation, self.usage
+        request, allocation = self.request, self.allocation
         data["request"] = {"cpus": request.cpus, "mem": request.mem, "gpus": request.gpus, "time": request.time}
         data["request"] |= {"gpu_mem": request.gpu_mem} if request.gpu_mem else {}
         data["allocation"] = {"cpus": allocation.cpus, "gpus": allocation.gpus}
-        data["usage"] = {"cpu_seconds": usage.cpu_seconds, "peak_mem": usage.peak_mem}
+        data["usage"] = self.usage.to_json()
         data["pool"] = self.pool and {"name": self.pool[0], "at_once": self.pool[1]}
         for name in _ONLY_IF_SET:
             if data[name] is None:
@@ -220,7 +246,7 @@ class Status(NamedTuple):
         request, allocation, usage = data["request"], data["allocation"], data["usage"]
         known["request"] = [*_asked(request), request.get("gpu_mem")]
         known["allocation"] = allocation["cpus"], allocation["gpus"]
-        known["usage"] = [usage["cpu_seconds"], usage["peak_mem"]]
+        known["usage"] = [usage["cpu_seconds"], usage["peak_mem"], usage.get("gpu_busy"), usage.get("peak_gpu_mem")]
         known["pool"] = (pool := known["pool"]) and (pool["name"], pool["at_once"])
         return cls.unpack(list(_in_order(known)))
 
@@ -237,6 +263,7 @@ _PUBLIC_REASONS = frozenset(
         *(ReasonCode.USER_CAP, ReasonCode.ACCOUNT, ReasonCode.AT_ONCE, ReasonCode.RESERVED, ReasonCode.TOO_LARGE),
         *(ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.HELD, ReasonCode.REBUILT),
         *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED, ReasonCode.UNKILLABLE),
+        ReasonCode.GPU_IDLE,
     }
 )
 """The codes of a live job whose reason other users may read, since it quotes nothing of the job's own."""

@@ -165,7 +165,6 @@ def test_ordinary_command_gets_no_warning(line):
         ("-- python cards.py", "line 2 of cards.py sets CUDA_VISIBLE_DEVICES"),
         ("-- env CUDA_VISIBLE_DEVICES=1 true", "the command sets CUDA_VISIBLE_DEVICES"),
         ("--command 'CUDA_VISIBLE_DEVICES=1 python fit.py'", "the command sets CUDA_VISIBLE_DEVICES"),
-        ("--env CUDA_VISIBLE_DEVICES=1 -- true", "--env CUDA_VISIBLE_DEVICES has no effect"),
     ],
 )
 def test_command_that_will_go_wrong_gets_one_warning(line, said):

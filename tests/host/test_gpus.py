@@ -5,23 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from gpu_lab import cards_of, job, notices
 from harness import until
 from nvml import G
 
 DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH = 9, 15, 18
-
-
-def job(spool, name, flags, then="sleep 600"):
-    return spool.drop(name, f"#!/bin/sh\n#SPOOL {flags}\necho $$; echo $CUDA_VISIBLE_DEVICES > cards; {then}")
-
-
-def cards_of(spool, name):
-    spool.pids(name)
-    return until(lambda: (path := spool.folder(name) / "cards").exists() and path.read_text()).strip()
-
-
-def notices(spool):
-    return spool.ask("notices")["lines"]
 
 
 def test_cards_are_handed_out_exclusively_and_cpu_jobs_pass_those_that_wait(driver, idle):

@@ -107,10 +107,6 @@ def test_script_that_chooses_its_own_gpus_gets_a_note(read, name, code):
     assert note.startswith("line 2 sets CUDA_VISIBLE_DEVICES") and "--gpus" in note
 
 
-def test_header_cannot_choose_gpus(read):
-    assert "has no effect" in read("#SPOOL --env CUDA_VISIBLE_DEVICES=1\ntrue").notes[0]
-
-
 @pytest.mark.parametrize(
     ("name", "code"),
     [

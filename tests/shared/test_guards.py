@@ -8,7 +8,6 @@ import socket
 import pytest
 
 from harness import Gate, bundle, is_alive, needs_cgroups, skip_without_cgroups, until, write
-from nvml import Driver
 from spooler.daemon.control.server import MAX_CONNECTIONS
 from spooler.model import wire
 from spooler.model.errors import SpoolError
@@ -204,29 +203,6 @@ print(opened > 5, own_cgroups() == before, before[1])
     alice.run("warm.sh", "true")
     tag = shared.cgroups()[0].name
     assert alice.stdout(alice.run("job.py", f"#SPOOL --env TAG={tag} --mem 100M" + script)) == "True True 1\n"
-
-
-@needs_cgroups
-def test_job_opens_only_the_cards_that_it_was_given(shared, nvml_library):
-    driver = Driver(shared.scratch / "driver")
-    shared.env |= {"LD_LIBRARY_PATH": str(nvml_library), "NVML_STAND_IN": str(driver.path)}
-    dev = write(shared.scratch / "dev", {})
-    nodes = {"null": 3, "nvidia0": 5, "nvidia1": 7, "nvidia7": 8}  # zero, full and random stand in for the cards
-    made = "".join(f"mknod -m 666 {dev}/{name} c 1 {minor}; " for name, minor in nodes.items())
-    shared.mounts = f"mount -t tmpfs tmpfs {dev}; {made} mount --bind {dev} /dev"
-    alice = shared.configure(cpus=8).start().user("alice")
-    probe = "echo [$CUDA_VISIBLE_DEVICES] $(for n in 0 1 7; do head -c1 /dev/nvidia$n >/dev/null && echo $n; done)"
-    assert alice.stdout(alice.run("none.sh", probe)) == "[]\n"
-    assert "Operation not permitted" in alice.stderr(1)
-    assert alice.stdout(alice.run("both.sh", f"#SPOOL --gpus 2\n{probe}")) == "[0,1] 0 1\n"
-    for name, card, seen in (("a.sh", 0, "[0] 1\n"), ("b.sh", 1, "[0] 0\n")):
-        status = alice.when(alice.drop(name, f"#SPOOL --gpus 1\n{probe}; sleep 600"), state="running")
-        assert (status["allocation"]["gpus"], until(lambda status=status: alice.stdout(status))) == ([card], seen)
-    with alice.acting():
-        write(alice.home / "python", f"#!/bin/sh\n{probe} >&2; exit 1").chmod(0o755)
-    early = alice.run("call", bundle(abs, 1) | {"job.toml": 'python = "~/python"'})
-    assert early["reason"].endswith("cannot run jobs: []")
-    assert shared.doctor()["gpus"] == "a job can open only its own"
 
 
 def test_flood_of_drops_does_not_go_before_another_users_job(shared):

@@ -37,6 +37,8 @@ def start(context: typer.Context) -> None:
         sys.stderr.writelines(f"{line}\n" for line in error.earlier_lines)
         raise
     print(printable(f"the daemon of {layout.root} is {'already ' if running else ''}running (pid {pid})"))
+    for line in client_of(context).notices():
+        warn(line)
 
 
 @command("spoolctl stop")

@@ -69,7 +69,8 @@ def status(
         shown = [status_json(job, history_of(client, job) if jobs and not job.tasks else None) for job in found]
         print(json.dumps(shown, indent=2))
     elif jobs:
-        print("\n\n".join(_details(client, job) for job in found))
+        live = client.live_use(found)
+        print("\n\n".join(_details(client, job, live.get(str(job.key))) for job in found))
     else:
         _print_queue(client, found, more, is_whole=everything)
 
@@ -95,11 +96,11 @@ def status_json(job: Status, history: JobHistory | None) -> dict[str, Any]:
     return job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
 
 
-def _details(client: SpoolClient, job: Status) -> str:
+def _details(client: SpoolClient, job: Status, now: api.JobUse | None) -> str:
     folder = client.folder(job).path
     has_failures = FAILURES.intersection(job.tasks or ()) and not client.is_anothers(job)
     failed = client.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job))
+    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job), now)
 
 
 @command("spoolctl logs 7", "spoolctl logs -f train   # by name, and until the job ends")
@@ -207,7 +208,8 @@ def wait(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None
 def top(context: typer.Context) -> None:
     """Watch the machine, the queue and one job's log.
 
-    It shows how much of the CPUs, the memory and each GPU is used and booked. Piped, it prints the view once.
+    It shows how much of the CPUs, the memory and each GPU is used and booked, and what each running job uses.
+    Piped, it prints the view once.
     """
     from spooler.cli.views.top import top
 

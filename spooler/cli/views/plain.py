@@ -1,10 +1,10 @@
 """Formats statuses as plain text. Names and reasons come from users, so each goes through ``printable``."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from spooler.cli.views import history
+from spooler.cli.views import history, use
 from spooler.client.attempts import JobHistory
 from spooler.client.output import state_in_words
 from spooler.model import api
@@ -42,8 +42,8 @@ def headings(with_users: bool) -> list[str]:
     return [heading for heading in _HEADINGS if with_users or heading != "USER"]
 
 
-def cells(job: Status) -> dict[str, str]:
-    """Returns a job's row in the table, by heading."""
+def cells(job: Status, now: api.JobUse | None = None) -> dict[str, str]:
+    """Returns a job's row in the table, by heading. What it uses ``now`` follows the reason."""
     request = job.request
     reason = "" if job.reason == job.state or (job.tasks and job.reason_code == ReasonCode.TASKS) else job.reason
     values = (
@@ -55,15 +55,15 @@ def cells(job: Status) -> dict[str, str]:
         format_size(request.mem) if request.mem else "-",
         f"{request.gpus}x{format_size(request.gpu_mem)}" if request.gpu_mem else str(request.gpus or "-"),
         _run_time(job) or "-",
-        "; ".join(filter(None, (progress(job) if job.tasks else "", reason))),
+        "; ".join(filter(None, (progress(job) if job.tasks else "", reason, use.in_brief(now) if now else ""))),
     )
     return dict(zip(_HEADINGS, map(printable, values), strict=True))
 
 
-def table(jobs: Sequence[Status], with_users: bool) -> str:
+def table(jobs: Sequence[Status], with_users: bool, live: Mapping[str, api.JobUse] = {}) -> str:
     """Returns the table of jobs for a pipe, with every column and with nothing cut off."""
-    shown = headings(with_users)
-    return "\n".join(_aligned([shown, *([row[heading] for heading in shown] for row in map(cells, jobs))]))
+    shown, rows = headings(with_users), (cells(job, live.get(str(job.key))) for job in jobs)
+    return "\n".join(_aligned([shown, *([row[heading] for heading in shown] for row in rows)]))
 
 
 def users(found: Sequence[api.UserLoad]) -> str:
@@ -94,7 +94,9 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows]
 
 
-def details(job: Status, folder: Path | None, failed: Sequence[Status], past: JobHistory | None) -> str:
+def details(
+    job: Status, folder: Path | None, failed: Sequence[Status], past: JobHistory | None, now: api.JobUse | None
+) -> str:
     """Returns the text of ``status JOB``. For a sweep, ``failed`` are some of the tasks that failed."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
     has_retries = (job.attempt > 1 or job.retries_left) and not job.tasks
@@ -119,6 +121,7 @@ def details(job: Status, folder: Path | None, failed: Sequence[Status], past: Jo
         ("started", history.local_time(job.started)),
         ("ended", history.local_time(job.ended)),
         *(_request_and_use(job) if job.id and job.state is not State.REJECTED else ()),
+        ("now", now and job.state is State.RUNNING and use.in_full(now)),
         *(history.rows(past, job) if past else ()),
         ("folder", folder),
         *(("note", note) for note in job.notes),
@@ -144,7 +147,11 @@ def _request_and_use(job: Status) -> list[tuple[str, str]]:
             f"requested {format_size(request.mem)}" if request.mem else "no limit",
             usage.peak_mem and f"peak {format_size(usage.peak_mem)}",
         ),
-        "gpus": (request.gpus and f"requested {request.gpus}{each}", _given("card", allocation.gpus)),
+        "gpus": (
+            request.gpus and f"requested {request.gpus}{each}",
+            _given("card", allocation.gpus),
+            *use.of_cards(usage),
+        ),
         "time": (
             f"requested {format_duration(request.time)}" if request.time else "no limit",
             job.started and f"ran {_run_time(job)}",

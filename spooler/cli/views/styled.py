@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from spooler.cli.views import plain
-from spooler.model.states import FAILURES, State
+from spooler.model import api
+from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
 
 _COLOURS = {
@@ -34,10 +35,12 @@ def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
     return text.append("─" * (width - len(text)), "dim")
 
 
-def cells(job: Status) -> dict[str, Text]:
+def cells(job: Status, now: api.JobUse | None = None) -> dict[str, Text]:
     """Returns a job's row in the table, with its state in colour and a bar for a running sweep."""
-    found = {heading: Text(value) for heading, value in plain.cells(job).items()}
+    found = {heading: Text(value) for heading, value in plain.cells(job, now).items()}
     found["STATE"].stylize(_COLOURS.get(job.state, "dim"))
+    if job.state is State.RUNNING and job.reason_code == ReasonCode.GPU_IDLE:
+        found["REASON"].stylize("yellow")
     if job.tasks and job.started and not job.state.is_final:
         completed = job.tasks.get(State.COMPLETED, 0)
         parts = [(plain.ended_tasks(job) - completed, "red"), (completed, "green")]

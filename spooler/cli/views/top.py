@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -37,6 +37,7 @@ class _View:
 
     machine: Group
     jobs: list[Status]
+    live: Mapping[str, api.JobUse]
 
 
 def top(client: SpoolClient) -> None:
@@ -48,7 +49,7 @@ def top(client: SpoolClient) -> None:
     else:
         view = _read_view(client, psutil.cpu_percent(0.2))
         Console(width=200).print(view.machine)
-        print(plain.table(view.jobs, client.is_shared))
+        print(plain.table(view.jobs, client.is_shared, view.live))
 
 
 def _read_view(client: SpoolClient, cpu_percent: float) -> _View:
@@ -63,7 +64,8 @@ def _read_view(client: SpoolClient, cpu_percent: float) -> _View:
         notices = [line for line in client.notices() if line not in by_gauges]
     except SpoolError:
         load, notices = None, ["the daemon is not running; going by its files, which may be out of date"]
-    return _View(Group(_gauges(load, cpu_percent), *(Text(printable(n), "yellow") for n in notices)), jobs[:_MOST_JOBS])
+    machine = Group(_gauges(load, cpu_percent), *(Text(printable(notice), "yellow") for notice in notices))
+    return _View(machine, jobs[:_MOST_JOBS], client.live_use(jobs))
 
 
 def _gauges(load: api.MachineLoad | None, cpu_percent: float) -> Table:
@@ -166,7 +168,7 @@ class Top(App[None]):
         self._is_fetching = False
         if view:
             self.query_one("#machine", Static).update(view.machine)
-            self._fill(view.jobs)
+            self._fill(view.jobs, view.live)
         self.query_one("#title", Static).update(Text(title, no_wrap=True))
         if lines != self._lines:
             self._lines, log = lines, self.query_one(Log)
@@ -177,14 +179,14 @@ class Top(App[None]):
         if view and (chosen := self._chosen()) and not _same(logged, [chosen]):
             self._tick()
 
-    def _fill(self, jobs: list[Status]) -> None:
+    def _fill(self, jobs: list[Status], live: Mapping[str, api.JobUse]) -> None:
         """Replaces the rows of the table. The cursor stays with its job, wherever that has moved."""
         table: DataTable[Text] = self.query_one(DataTable)
         chosen, offset = _same(self._chosen(), jobs), table.scroll_y
         row, self._jobs = jobs.index(chosen) if chosen else table.cursor_row, jobs
         with table.prevent(DataTable.RowHighlighted):
             table.clear()
-            for cells in map(styled.cells, jobs):
+            for cells in (styled.cells(job, live.get(str(job.key))) for job in jobs):
                 cells["NAME"].truncate(_MOST_NAME, overflow="ellipsis")
                 table.add_row(*(cells[heading] for heading in plain.headings(self._client.is_shared)))
             table.scroll_to(y=offset, animate=False, immediate=True)

@@ -13,7 +13,7 @@ import tomli_w
 
 from spooler.client.boxes import inbox_for_drop
 from spooler.client.drops.dedup import SharedFile
-from spooler.model import durable, mpi, threads
+from spooler.model import durable, gpu_memory, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.interpreter import as_submitted, can_run
 from spooler.model.layout import JobFolder, Layout
@@ -82,11 +82,11 @@ def _inherited_from(*variables: tuple[str | bytes, str | bytes]) -> dict[str, st
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the environment without what belongs to the submitter's terminal, notebook, service or outer job."""
-    outer_jobs = f"{environment.get(mpi.MARK, '')} {environment.get(threads.MARK, '')}".split()
+    outer_jobs = " ".join(environment.get(each.MARK, "") for each in (gpu_memory, mpi, threads)).split()
     kept = {name: value for name, value in environment.items() if f"{name}={value}" not in outer_jobs}
     kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
-    if "SPOOL_JOB_ID" in environment:  # what the spool set for an outer script with #SBATCH lines
-        kept = {name: value for name, value in kept.items() if not name.startswith("SLURM_")}
+    if "SPOOL_JOB_ID" in environment:  # what the spool set for the outer job's cards, and for its #SBATCH lines
+        kept = {name: value for name, value in kept.items() if not name.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))}
     if "SPOOL_BASH_ENV" in environment and kept.get("BASH_ENV", "").endswith("/launch/shell/functions.sh"):
         del kept["BASH_ENV"]  # the spool put it in the place of the outer job's own
         kept |= {"BASH_ENV": own} if (own := environment["SPOOL_BASH_ENV"]) else {}

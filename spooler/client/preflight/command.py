@@ -28,11 +28,7 @@ class CommandCheck:
         self._job, self._options, self._spool = job, job.options, spool
 
     def warnings(self) -> Iterator[str]:
-        command, cards = self._options.command, self._options.env.get(_CARDS)
-        if cards not in (None, "", "-1"):
-            from spooler.model.script_body import NOTE_ON_CARDS_OPTION
-
-            yield NOTE_ON_CARDS_OPTION
+        command = self._options.command
         yield from about_containers(_as_shell_code(command or ""), "the command")
         if isinstance(command, str):
             yield from self._about_line(command)

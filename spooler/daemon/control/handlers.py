@@ -54,7 +54,7 @@ async def _stop(request: api.Stop, caller: CallerView, daemon: Services) -> api.
 async def _pause_or_resume(request: api.Pause | api.Resume, caller: CallerView, daemon: Services) -> api.Done:
     log.info("%s asks to %s", caller.name, request.ask)
     daemon.dispatcher.set_pause(request.reason[:1000] if isinstance(request, api.Pause) else None)
-    await asyncio.shield(daemon.tasks.create_task(daemon.poller.check_cards()))
+    await asyncio.shield(daemon.tasks.create_task(daemon.card_poller.check()))
     return api.Done()
 
 
@@ -89,12 +89,12 @@ async def _copy_ledger(request: api.CopyLedger, caller: CallerView, daemon: Serv
 
 
 async def _notices(request: api.Notices, caller: CallerView, daemon: Services) -> api.Lines:
-    await daemon.poller.refresh_cards()
+    await daemon.card_poller.refresh()
     return api.Lines(lines=health.notices(daemon))
 
 
 async def _doctor(request: api.Doctor, caller: CallerView, daemon: Services) -> api.Findings:
-    await daemon.poller.refresh_cards()
+    await daemon.card_poller.refresh()
     return health.findings(daemon)
 
 
@@ -103,8 +103,12 @@ async def _disk(request: api.Disk, caller: CallerView, daemon: Services) -> api.
 
 
 async def _load(request: api.Load, caller: CallerView, daemon: Services) -> api.MachineLoad:
-    await daemon.poller.refresh_cards()
+    await daemon.card_poller.refresh()
     return load.of_machine(daemon.context, daemon.dispatcher)
+
+
+async def _use(request: api.Use, caller: CallerView, daemon: Services) -> api.JobUses:
+    return api.JobUses(jobs=await daemon.live_use.of_all())
 
 
 async def _users(request: api.Users, caller: CallerView, daemon: Services) -> api.UserLoads:
@@ -224,6 +228,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Notices: Handler(_notices, Access.ANYONE),
     api.Doctor: Handler(_doctor, Access.ANYONE),
     api.Load: Handler(_load, Access.ANYONE),
+    api.Use: Handler(_use, Access.ANYONE, is_light=True),
     api.Users: Handler(_users, Access.ANYONE),
     api.Disk: Handler(_disk, Access.ANYONE),
     api.List: Handler(_list, Access.ANYONE),

@@ -6,12 +6,24 @@ from spooler.daemon.scheduling.scheduler import why_unavailable
 from spooler.daemon.spool_kinds import reread_settings
 from spooler.model import api
 from spooler.model.errors import SpoolError
+from spooler.model.states import ReasonCode
+from spooler.model.units import format_duration
 
 
 def notices(daemon: Services) -> list[str]:
     blocker = daemon.dispatcher.blocker()
-    cards = map(why_unavailable, daemon.context.resources.capacity().cards)
+    resources = daemon.context.resources
+    cards = *map(why_unavailable, resources.capacity().cards), resources.visible_devices_warning(), _idle_tasks(daemon)
     return list(filter(None, (*_faults(daemon), daemon.settings_fault(), blocker and blocker.reason, *cards)))
+
+
+def _idle_tasks(daemon: Services) -> str | None:
+    """A job's own row shows that its cards are idle, but a task has no row."""
+    tasks = (attempt.status for key, attempt in daemon.dispatcher.attempts.items() if key.is_task)
+    if not (idle := [str(task.key) for task in tasks if task.reason_code == ReasonCode.GPU_IDLE]):
+        return None
+    time = format_duration(daemon.context.resources.settings.gpus_idle_after)
+    return f"tasks whose GPUs have been idle for over {time}: {', '.join(idle)}"
 
 
 def findings(daemon: Services) -> api.Findings:

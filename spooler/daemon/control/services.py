@@ -8,8 +8,9 @@ from spooler.daemon.context import Context
 from spooler.daemon.control.clean import Cleaner
 from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.inbox.inboxes import Inboxes
+from spooler.daemon.running.card_poller import CardPoller
 from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.running.limit_poller import LimitPoller
+from spooler.daemon.running.live_use import LiveUse
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Services:
     admission: Admission
     inboxes: Inboxes
     dispatcher: Dispatcher
-    poller: LimitPoller
+    card_poller: CardPoller
+    live_use: LiveUse
     cleaner: Cleaner
     tasks: asyncio.TaskGroup
     """The task group for work that must go on even if its client hangs up."""

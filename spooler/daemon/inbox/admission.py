@@ -5,6 +5,7 @@ import time
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.launch.job_ulimits import notes_on_ulimits
+from spooler.daemon.resources import visible_devices
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.model.directory import unknown_in
 from spooler.model.errors import Refused, SpoolError
@@ -42,13 +43,19 @@ class Admission:
         if is_new_submit:
             self._count_submit(job.user)
         return job._replace(
-            notes=(*job.notes, *notes_on_ulimits(spec)),
+            notes=(*job.notes, *notes_on_ulimits(spec), *self._notes_on_cards(job, spec)),
             grace=grace,
             priority=options.priority or 0,
             after=self._bind(job.user, "after", options.after),
             after_any=self._bind(job.user, "after_any", options.after_any),
             retries_left=options.retries or 0,
         )
+
+    def _notes_on_cards(self, job: Status, spec: JobSpec) -> list[str]:
+        cards = self._resources.capacity().cards if job.booking == job.request else ()  # or it runs on another machine
+        warning = self._resources.visible_devices_warning() if job.booking.gpus else None
+        note = visible_devices.note_on_jobs(spec, job.request.gpus, () if warning else cards)
+        return [text for text in (warning, note) if text]
 
     def check_room_in_queue(self, user: str, more: int) -> None:
         most = self._resources.settings.limits_of(user).queued

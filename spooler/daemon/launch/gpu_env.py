@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from spooler.host.gpus import Card
+from spooler.model import gpu_memory
 
 
 class GivenCards(NamedTuple):
@@ -18,5 +19,7 @@ class GivenCards(NamedTuple):
         found = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, self.numbers))}  # empty means no card; unset would mean all
         if self.cards:
             found["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that CUDA numbers the cards as NVML does
-            found["SPOOL_GPU_UUIDS"] = ",".join(card.uuid for card in self.cards)
+            found["SPOOL_GPU_UUIDS"] = ",".join(card.uuid or str(card.index) for card in self.cards)
+        if self.cards and gpu_mem:
+            found |= gpu_memory.settings_for(env, gpu_mem, max(card.size for card in self.cards))
         return found

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import replace
 
+from spooler.daemon.resources import visible_devices
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.scheduling.scheduler import Capacity, Wait, over_cap, why_too_large
 from spooler.daemon.spool_kinds import kind_of
@@ -41,11 +42,16 @@ class Resources:
             self._detect()
         settings, found = self.settings, self._detected
         cards = self.cards.chosen(settings.capacity_gpus)
+        if settings.capacity_gpu_mem:
+            cards = tuple(card if card.mem else replace(card, size_setting=settings.capacity_gpu_mem) for card in cards)
         if self.paused_cards:
             cards = tuple(replace(card, pause=self.paused_cards.get(card.index)) for card in cards)
         cpus = settings.capacity_cpus or found.cpus
         gpu_weight = settings.shares_gpu_weight or max(_LEAST_GPU_WEIGHT, cpus / max(1, len(cards)))
         return Capacity(cpus, found.cores, settings.capacity_mem or found.mem, cards, gpu_weight)
+
+    def visible_devices_warning(self) -> str | None:
+        return visible_devices.warning_on_daemons(self.capacity().cards, self.settings, self._layout.settings)
 
     def resolve(self, options: Options, user: str) -> Request:
         """What a job with these options books."""
@@ -58,7 +64,7 @@ class Resources:
             each = self.settings.capacity_cpus_per_gpu
             each = max(1, capacity.cpus // len(capacity.cards) // 2) if each is None else each
             if options.gpu_mem:  # a part of a card comes with that part of its CPUs
-                each = math.ceil(each * options.gpu_mem / max(options.gpu_mem, *(c.mem or 0 for c in capacity.cards)))
+                each = math.ceil(each * options.gpu_mem / max(options.gpu_mem, *(c.size for c in capacity.cards)))
             cpus = min(gpus * each, capacity.cpus, limits.cpus or capacity.cpus)
         # A job with no memory limit of its own would escape the user's limits, so it gets the lowest of them.
         ceilings = [size for size in (limits.max_mem, limits.mem) if size]

@@ -5,20 +5,19 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from spooler.daemon.resources.card_users import CardUsers, GpuSample
 from spooler.daemon.scheduling.scheduler import why_unavailable
-from spooler.host import processes
-from spooler.host.gpus import Card, NoNvml, Nvml
-from spooler.model.states import ReasonCode
+from spooler.host.gpus import Card, NoDriver, NoNvml, Nvml
+from spooler.model.settings import Settings
 from spooler.model.status import Status
 from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
 
-BUSY_POLL, IDLE_POLL = 1.0, 60.0
 FRESH_FOR = 3.0
 _LASTING = ("index", "name", "uuid", "mem", "minor")
 """The fields of a card that are remembered through restarts."""
@@ -32,8 +31,6 @@ class GpuInventory:
 
     def __init__(self, known: Iterable[dict[str, Any]], remember: Callable[[list[dict[str, Any]]], None]) -> None:
         self.no_nvml: str | None = None
-        self.use: dict[Key, int] = {}
-        """For each job, the most memory that it has on any one of its cards."""
         self._remember = remember
         self._nvml = Nvml()
         self._asking = asyncio.Lock()
@@ -60,49 +57,53 @@ class GpuInventory:
         unseen = "NVML does not know it" if self._known or (self._checked > 0 and not self.no_nvml) else None
         return tuple(next((card for card in cards if card.index == i), Card(i, trouble=unseen)) for i in indices)
 
-    async def check(self, jobs_by_pid: JobsByPid) -> None:
+    async def check(
+        self, settings: Settings, with_cards: Sequence[Status], jobs_by_pid: JobsByPid
+    ) -> dict[Key, GpuSample]:
+        """Asks NVML anew, and returns what each of the running jobs ``with_cards`` is using of them."""
+        samples: dict[Key, list[GpuSample]] = {}
         async with self._asking:
-            try:
-                found, self.no_nvml = await self._nvml.cards(), None
-            except NoNvml as error:
-                found, self.no_nvml = [], str(error)
-            jobs = await jobs_by_pid() if any(card.processes for card in found) else {}
-            self.use = {}
-            self._found = [self._with_holder(self._completed(card), jobs) for card in found]
+            found = await self._ask_nvml()
+            jobs = await jobs_by_pid() if any(c.processes or c.graphics or c.mps_clients for c in found) else {}
+            self._found = []
+            for card in map(self._completed, found):
+                given = [job for job in with_cards if card.index in job.allocation.gpus]
+                users = CardUsers(card, given, jobs, settings)
+                self._found.append(replace(card, holder=users.holder, outside_mem=users.outside_mem))
+                for key, sample in users.samples().items():
+                    samples.setdefault(key, []).append(sample)
             self._checked = time.monotonic()
         self._update_known()
         reasons = {text: card for card in self.chosen(None) if (text := why_unavailable(card))}
         for text in sorted(reasons.keys() - self._logged_reasons):
             log.log(logging.WARNING if reasons[text].trouble else logging.INFO, "%s", text)
         self._logged_reasons = set(reasons)
+        return {
+            job.key: GpuSample.of_all(each)
+            for job in with_cards
+            if len(each := samples.get(job.key, [])) == len(job.allocation.gpus)
+        }
+
+    async def _ask_nvml(self) -> list[Card]:
+        try:
+            found, self.no_nvml = await self._nvml.cards(), None
+        except NoNvml as error:
+            if str(error) != self.no_nvml and not isinstance(error, NoDriver):
+                log.warning("cannot look at the GPUs: %s", error)
+            found, self.no_nvml = [], str(error)
+        return found
 
     async def close_nvml(self) -> None:
         """Ends the NVML helper process, so that the driver can be unloaded."""
         async with self._asking:
             await self._nvml.close()
-            self._found = [replace(card, holder=None) for card in self._found]
-            self._checked, self.use = -math.inf, {}
+            self._found = [replace(card, holder=None, outside_mem=0) for card in self._found]
+            self._checked = -math.inf
 
     def _completed(self, card: Card) -> Card:
         """Fills in a failed card's name and size from an earlier check, since the card cannot report them."""
         known = next((known for known in self._known if known.index == card.index), None)
         return replace(known, trouble=card.trouble) if known and card.trouble else card
-
-    def _with_holder(self, card: Card, jobs: Mapping[int, Status]) -> Card:
-        outsiders = []
-        used: dict[Key, int] = {}
-        for pid, size in card.processes:
-            job = jobs.get(pid)
-            if job and job.reason_code == ReasonCode.DISK:  # it has lent its cards, but has not let go of this one
-                outsiders.append(f"job {job.key}, which waits for room on the disk")
-            elif job and card.index in job.allocation.gpus:
-                used[job.key] = used.get(job.key, 0) + size
-            elif job:
-                outsiders.append(f"job {job.key}, which was not given it")
-            else:
-                outsiders.append(f"{processes.describe(pid)}, outside the queue")
-        self.use |= {key: max(size, self.use.get(key, 0)) for key, size in used.items()}
-        return replace(card, holder=outsiders[0] if outsiders else None)
 
     def _update_known(self) -> None:
         lasting = [{name: getattr(card, name) for name in _LASTING} for card in self._found]

@@ -10,7 +10,7 @@ import errno
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -84,10 +84,13 @@ class JobCgroups:
     def denies_devices(self) -> bool:
         return bool(self._isolates_users and self.cgroups and self.cgroups.parent.devices)
 
+    def _branch_name(self, account: Account) -> str:
+        return f"{self._prefix}-user-{account.uid}"
+
     def _branch(self, account: Account) -> Cgroups | None:
         if not self.cgroups or not self._isolates_users:
             return self.cgroups
-        branch = self.cgroups.branch(f"{self._prefix}-user-{account.uid}")
+        branch = self.cgroups.branch(self._branch_name(account))
         if branch.parent.version == 2:  # moving a process needs write access to the two groups' common ancestor
             os.chown(cgroup.join_files(branch.parent)[0], account.uid, -1)
         return branch
@@ -97,13 +100,35 @@ class JobCgroups:
 
         Returns None where no move is needed.
         """
+        return self._joiner(account, _LAUNCHERS, minors=())
+
+    def joiner_with_cards(self, account: Account, job: Status, cards: Sequence[Card]) -> Callable[[int], None] | None:
+        """Like ``joiner_for``, but the process can open an attempt's cards until ``take_cards_from_launcher``."""
+        if not self._hides_other_cards(cards):
+            return self.joiner_for(account)
+        return self._joiner(account, _launcher_group_of(job), [card.minor or 0 for card in cards])
+
+    def take_cards_from_launcher(self, account: Account, job: Status) -> None:
+        """Moves the launcher of an attempt that has ended to the user's other launchers, if it had the cards."""
+        if not (self.cgroups and self.denies_devices):
+            return
+        group = Cgroups(self.cgroups.named(self._branch_name(account))).named(_launcher_group_of(job))
+        if os.path.exists(group.pids) and (join := self.joiner_for(account)):
+            devices.deny(group, devices.cards_other_than(()))  # for whatever forks faster than it is moved
+            for _ in range(2):  # the launcher may be forking the next call's process just now
+                for pid in cgroup.members(group):
+                    with contextlib.suppress(ProcessLookupError):
+                        join(pid)
+            cgroup.remove(group)
+
+    def _joiner(self, account: Account, name: str, minors: Collection[int]) -> Callable[[int], None] | None:
         folders = (
             [str(folder) for folder in set(cgroups.own_folders(self._scope.anchor).values())] if self._scope else []
         )
         if self._isolates_users and (branch := self._branch(account)):
-            group = branch.ensure(_LAUNCHERS)
+            group = branch.ensure(name)
             kernel_files.write(group.pids, "pids.max", self._settings.limits_processes)
-            devices.deny(group, devices.cards_other_than(()))
+            devices.deny(group, devices.cards_other_than(minors))
             folders += cgroup.folders(group)
         return partial(_join_cgroups, folders) if folders else None
 
@@ -167,6 +192,10 @@ class JobCgroups:
                 branch = self.cgroups.named(name)
                 if not cgroup.members(branch):
                     cgroup.remove(branch)
+
+
+def _launcher_group_of(job: Status) -> str:
+    return f"launcher-{job.key}-{job.attempt}"
 
 
 def _join_cgroups(folders: list[str], pid: int) -> None:

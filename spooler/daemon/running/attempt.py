@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from spooler.daemon.backends import Backend
@@ -15,6 +16,7 @@ from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, prepare
+from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude
@@ -54,6 +56,10 @@ class Attempt:
         self.orphan: Orphan | None = None
         self.peak_mem = 0
         """The most memory that the poller has measured."""
+        self.gpu_use = GpuUse()
+        self.is_ending = False
+        """Whether it has been told to stop."""
+        self.is_measured_here = backend.is_measured_here
         self._context = context
         self._backend = backend
         self._store = context.store
@@ -79,6 +85,11 @@ class Attempt:
     def status(self) -> Status:
         return self._store.live[self.key]
 
+    @property
+    def age(self) -> float:
+        """For how long this daemon has known it."""
+        return time.monotonic() - self._began
+
     def create_record(self, started: Status) -> None:
         self.record.create(started)
         self._is_new = True
@@ -92,8 +103,9 @@ class Attempt:
         reason = f"stopping: TERM, then KILL after {format_duration(grace)}"
         self._store.apply(self.key, change._replace(reason=reason, time=now))
 
-    def _explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
-        self._store.apply(self.key, Change(Event.EXPLAIN, code, reason, fields=fields))
+    def explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
+        if fields or (code, reason) != (self.status.reason_code, self.status.reason):
+            self._store.apply(self.key, Change(Event.EXPLAIN, code, reason, fields=fields))
 
     def _add_notes(self, notes: tuple[str, ...]) -> None:
         """Gives the job, or a task's sweep, those of the notes that it does not have yet."""
@@ -121,13 +133,12 @@ class Attempt:
             reason = self._why_unkillable(record, stall.pid)
             if lasted > _DYING_TAKES and reason != status.reason:
                 log.warning("job %s (%s): %s", status.key, status.name, reason)
-                self._explain(ReasonCode.STOPPING if code == ReasonCode.STOPPING else ReasonCode.UNKILLABLE, reason)
-        elif cause and code in (ReasonCode.RUNNING, ReasonCode.DISK):
+                self.explain(ReasonCode.STOPPING if code == ReasonCode.STOPPING else ReasonCode.UNKILLABLE, reason)
+        elif cause and code in (ReasonCode.RUNNING, ReasonCode.GPU_IDLE, ReasonCode.DISK):
             purpose = "to start" if cause is Cause.NO_ROOM_TO_START else "for its result"
-            if (reason := f"waiting for room on the disk {purpose}") != status.reason:
-                self._explain(ReasonCode.DISK, reason)
+            self.explain(ReasonCode.DISK, f"waiting for room on the disk {purpose}")
         elif code in (ReasonCode.DISK, ReasonCode.UNKILLABLE):
-            self._explain(ReasonCode.RUNNING, "running")
+            self.explain(ReasonCode.RUNNING, "running")
 
     def _why_unkillable(self, record: Record, pid: int) -> str:
         if self.status.reason_code == ReasonCode.STOPPING:
@@ -192,6 +203,7 @@ class Attempt:
         if record.sent:
             self._kill_timer.set_deadline(kill_at)
         if record.stop:
+            self.is_ending = True
             self._kill_timer.expect_stop_by(time.monotonic() + record.stop.grace + self._backend.time_to_finish)
 
     async def run(self, committed: asyncio.Event | None) -> Change:
@@ -223,10 +235,10 @@ class Attempt:
 
     def _measured(self) -> Usage:
         """What the daemon has seen the job use."""
-        if not self._backend.is_measured_here:
+        if not self.is_measured_here:
             return Usage()
         seen = self.orphan.usage if self.orphan else Usage()
-        return seen._replace(peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None)
+        return self.gpu_use.added_to(seen._replace(peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None))
 
     async def _until_over(self, adopted: bool) -> tuple[Record, Refused | None]:
         """Launches the job unless it has begun, and waits for its launcher. Also returns why it could not start."""
@@ -251,7 +263,7 @@ class Attempt:
                 await self._empty(record)
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
-                self._explain(
+                self.explain(
                     ReasonCode.parse(self.status.reason_code, ReasonCode.RUNNING),
                     self.status.reason,
                     started=timestamp(),
@@ -277,7 +289,7 @@ class Attempt:
 
         def on_wait(reason: str) -> None:
             if self.status.reason_code != ReasonCode.STOPPING:
-                self._explain(ReasonCode.PATH, reason)
+                self.explain(ReasonCode.PATH, reason)
 
         try:
             async with asyncio.timeout(None) as self._setting_up:
@@ -293,7 +305,7 @@ class Attempt:
             self._setting_up = None
         if self.status.reason_code == ReasonCode.PATH:
             start = self._backend.start
-            self._explain(start.code or ReasonCode.RUNNING, start.reason or "running")
+            self.explain(start.code or ReasonCode.RUNNING, start.reason or "running")
         return setup, cleaned
 
     async def _prepare(self) -> tuple[LauncherKey, Launch] | None:
@@ -350,7 +362,7 @@ class Attempt:
         key, launch = prepared
         account, launchers = self._user.account, self._context.launchers
         idle = None if self._tries else launchers.take_idle(account, key)
-        launcher = idle or Launcher(account, key, self._context.job_cgroups.joiner_for(account))
+        launcher = idle or Launcher(account, key, self._joiner_for(launch))
         must_kill_launcher = self._kill_timer.kills_leftovers and not self.cgroup
         is_free = False
         try:
@@ -383,6 +395,13 @@ class Attempt:
             cause = words or f"it exited with code {code}"
             raise Refused(ReasonCode.BAD_INTERPRETER, f"{key.argv[0]} cannot run jobs: {cause}")
 
+    def _joiner_for(self, launch: Launch) -> Callable[[int], None] | None:
+        """A launcher that preloads has the attempt's cards while that lasts, since a library may look as it loads."""
+        job_cgroups, account = self._context.job_cgroups, self._user.account
+        if launch.preload and (cards := list(map(self._card, self.status.allocation.gpus))):
+            return job_cgroups.joiner_with_cards(account, self.status, cards)
+        return job_cgroups.joiner_for(account)
+
     async def _clean_up(self, record: Record) -> Record:
         """Does what a launcher that has finished or died left undone, and returns the final record."""
         if record.boot != boot_id():
@@ -391,12 +410,14 @@ class Attempt:
             status = self.status
             log.warning("the launcher of job %s (%s) died", status.key, status.name)
             if status.reason_code != ReasonCode.STOPPING:
-                self._explain(ReasonCode.LAUNCHER_DIED, "running, but its launcher died")
+                self.explain(ReasonCode.LAUNCHER_DIED, "running, but its launcher died")
             self.orphan = Orphan(
                 status, self.record, self._user.outbox, self._context.resources.settings.limits_output, self.deadline
             )
             record = await self.orphan.supervise(record.started, record.cgroup)
         await self._empty(record)
+        if self.status.allocation.gpus:
+            self._context.job_cgroups.take_cards_from_launcher(self._user.account, self.status)
         if record.ending and record.ending.interrupted:
             # The job's TERM may have come from a shutdown of the machine. If so, the daemon is stopped during this
             # wait, and the next one sees that the boot id has changed.

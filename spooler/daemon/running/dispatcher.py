@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from spooler.daemon import turns
 from spooler.daemon.backends import Backends
@@ -16,10 +16,11 @@ from spooler.daemon.faults import RETRY_AFTER, OngoingFault
 from spooler.daemon.launch.path_gate import PathGate
 from spooler.daemon.resources.gpu_inventory import FRESH_FOR
 from spooler.daemon.running.attempt import Attempt
+from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.pending import MAX_BACKOFF, PendingJobs
-from spooler.daemon.scheduling.scheduler import GroupLimit, Running, UserState, Wait, schedule
+from spooler.daemon.scheduling.scheduler import Decisions, GroupLimit, Running, UserState, Wait, schedule
 from spooler.daemon.store.jobs import log_end
 from spooler.daemon.store.spool_state import PAUSED_CARDS
 from spooler.daemon.turns import give_way
@@ -130,10 +131,19 @@ class Dispatcher:
         self.shares.advance(now, running, self._resources.capacity(), self._resources.settings.shares_half_life)
 
     def save_use(self) -> None:
-        """Saves the users' use. An idle spool writes nothing, since the decay follows from the last saving."""
+        """Saves the users' use, and the attempts' use of cards.
+
+        An idle spool writes nothing, since the decay follows from the last saving.
+        """
         if self.attempts or self._has_unsaved_use:
             self.charge()
-            self._store.ledger.set_spool_state("use", {"use": self.shares.use, "at": time.time(), "boot": boot_id()})
+            cards = {
+                _name_of(attempt): attempt.gpu_use.totals()
+                for attempt in self.attempts.values()
+                if attempt.status.allocation.gpus
+            }
+            saved = {"use": self.shares.use, "cards": cards, "at": time.time(), "boot": boot_id()}
+            self._store.ledger.set_spool_state("use", saved)
             self._has_unsaved_use = False
 
     def adopt_running(self) -> None:
@@ -143,7 +153,9 @@ class Dispatcher:
         for status in self._store.live.values():
             if status.state is State.RUNNING and not status.tasks:
                 log.info("job %s (%s) was running when the last daemon ended; adopting it", status.key, status.name)
-                self._track(Attempt(self._context, self._backends.of(status), status), committed=None)
+                attempt = Attempt(self._context, self._backends.of(status), status)
+                attempt.gpu_use = GpuUse(*self._saved_use.get("cards", {}).get(_name_of(attempt), ()))
+                self._track(attempt, committed=None)
         in_use = {path for attempt in self.attempts.values() for path in attempt.record.paths}
         for path in set(map(str, self._context.layout.records.iterdir())) - in_use:
             os.unlink(path)
@@ -237,6 +249,13 @@ class Dispatcher:
             passed_over |= hung
             asyncio.get_running_loop().call_later(turns.PAUSE, self.wake)
 
+    def try_schedule(self, now: float) -> Callable[[Sequence[Running]], Decisions]:
+        """Returns a function that tells what would start if the given jobs were the only running ones."""
+        self.update_queue(now)
+        self.wake()  # the pass that those changes called for
+        capacity = self._resources.capacity()
+        return lambda running: schedule(self.pending.lanes(), running, capacity, now, self._state_of)
+
     def _state_of(self, user: str) -> UserState:
         return UserState(
             use=self.shares.use.get(user, 0.0),
@@ -265,6 +284,8 @@ class Dispatcher:
         attempt = Attempt(self._context, backend, started)
         attempt.create_record(started)  # first, so that a committed start always has a record
         self._track(attempt, committed=self._store.apply(job.key, start))
+        if allocation.gpus:
+            self.wants_card_check.set()  # the poller may be in the middle of a long rest
 
     def _track(self, attempt: Attempt, committed: asyncio.Event | None) -> None:
         self.attempts[attempt.key] = attempt
@@ -302,3 +323,7 @@ class Dispatcher:
         if ended.task is not None and self._store.sweep_tasks(ended.id).rest.state == State.HELD:
             changes.append(Change(Event.HOLD))
         return changes
+
+
+def _name_of(attempt: Attempt) -> str:
+    return f"{attempt.key}-{attempt.status.attempt}"

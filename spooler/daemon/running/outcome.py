@@ -29,7 +29,9 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
         "exit_code": ending.exit_code,
         "signal": ending.signal,
         "ended": timestamp(min(max(ending.time, seconds_of(status.started or timestamp())), time.time())),
-        "usage": Usage(ending.cpu_seconds, ending.peak_mem) if ending.peak_mem else Usage(),
+        "usage": seen._replace(
+            cpu_seconds=ending.cpu_seconds if ending.peak_mem else None, peak_mem=ending.peak_mem or None
+        ),
     }
     notes = [
         ending.leftovers and not ending.stopped and f"ended {plural(ending.leftovers, 'process')} that it left running",
@@ -74,6 +76,9 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
         return Change(
             Event.RUN_OUT_OF_MEMORY, ReasonCode.GPU_MEM, f"{used}, and had booked {format_size(request.gpu_mem or 0)}"
         )
+    if why == protocol.GPU_IDLE:
+        reason = f"stopped because another job waited for a GPU that it had left idle for {format_duration(found)}"
+        return Change(Event.STOP, ReasonCode.GPU_IDLE, reason)
     if why == protocol.NO_ROOM:
         return Change(
             Event.FAIL, ReasonCode.CANNOT_START, "could not start: there was no room on the disk for its output"

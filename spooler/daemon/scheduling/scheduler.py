@@ -31,6 +31,8 @@ LOOK_AHEAD = 600.0
 """A running job counts as if it had run this much longer, so that users of equal use take turns within one pass."""
 LEAST_COST = 0.25
 """The CPUs that a job with ``cpus = 0`` is charged for. On a shared spool it is also throttled to that much."""
+_LITTLE = 1 / 16
+"""The part of a card that outsiders may use without keeping its whole size from a job that has it alone."""
 
 
 class Capacity(NamedTuple):
@@ -48,7 +50,7 @@ class Capacity(NamedTuple):
 
         Memory counts as the same share of the machine's CPUs, since it leaves those without any.
         """
-        card = request.gpu_mem and max((card.mem or 0 for card in self.cards), default=0)
+        card = request.gpu_mem and max((card.size for card in self.cards), default=0)
         cards = request.gpus * (min(1, request.gpu_mem / card) if request.gpu_mem and card else 1)
         return max(request.cpus, (request.mem or 0) / self.mem * self.cpus, LEAST_COST) + cards * self.gpu_weight
 
@@ -110,9 +112,17 @@ def why_too_large(request: Request, capacity: Capacity) -> str | None:
     """Why a request could not be met even on an idle machine with all its cards in service."""
     if request.gpus > len(capacity.cards):
         return f"asks for {plural(request.gpus, 'GPU')}, and the spool has {len(capacity.cards) or 'none'}"
-    if request.gpu_mem and sum((card.mem or 0) >= request.gpu_mem for card in capacity.cards) < request.gpus:
-        sizes = ", ".join(format_size(card.mem) if card.mem else "unknown" for card in capacity.cards)
-        return f"asks for {request.cards_in_words}, and the memory of the spool's cards is {sizes}"
+    if request.gpu_mem and sum(card.size >= request.gpu_mem for card in capacity.cards) < request.gpus:
+        sizes = [format_size(card.size) if card.size else "unknown" for card in capacity.cards]
+        asked = "a little over " * any(
+            card.size < request.gpu_mem and size == format_size(request.gpu_mem)
+            for card, size in zip(capacity.cards, sizes, strict=True)
+        )
+        advice = "" if all(card.size for card in capacity.cards) else "; the setting capacity.gpu_mem can give it"
+        return (
+            f"asks for {asked}{request.cards_in_words}, "
+            f"and the memory of the spool's cards is {', '.join(sizes)}{advice}"
+        )
     if request.cpus > capacity.cpus:
         return f"asks for {plural(request.cpus, 'CPU')}, and the spool has {capacity.cpus}"
     if request.mem and request.mem > capacity.mem:
@@ -128,7 +138,7 @@ class _Free(NamedTuple):
     room_without_cpus: int
     cards: Mapping[int, int | None]
     """The usable cards that no job has to itself: None if idle, else the bytes that are not booked."""
-    sizes: Mapping[int, int]
+    usable: Mapping[int, Card]
 
     def less(self, request: Request, cards: Iterable[int]) -> "_Free":
         left = dict(self.cards) if request.gpus else self.cards
@@ -139,10 +149,15 @@ class _Free(NamedTuple):
             else:
                 left.pop(index, None)
         room = self.room_without_cpus - (not request.cpus)
-        return _Free(self.cpus - request.cpus, self.mem - (request.mem or 0), room, left, self.sizes)
+        return _Free(self.cpus - request.cpus, self.mem - (request.mem or 0), room, left, self.usable)
 
     def _room_on(self, index: int, cards: Mapping[int, int | None]) -> int:
-        return self.sizes[index] if (room := cards[index]) is None else room
+        return self.usable[index].size - self.usable[index].outside_mem if (room := cards[index]) is None else room
+
+    def _fits_alone(self, index: int, gpu_mem: int) -> bool:
+        """Whether an idle card takes the request in spite of what little a desktop uses, which may never end."""
+        card = self.usable[index]
+        return self.cards[index] is None and gpu_mem <= card.size and card.outside_mem <= card.size * _LITTLE
 
     def pick_cards(self, request: Request) -> tuple[int, ...] | None:
         """Chooses the cards for a request, or returns None if too few are free.
@@ -153,7 +168,11 @@ class _Free(NamedTuple):
             return ()
         if request.gpu_mem:
             rooms = ((room is None, self._room_on(index, self.cards), index) for index, room in self.cards.items())
-            fitting = [index for _, room, index in sorted(rooms) if room >= request.gpu_mem]
+            fitting = [
+                index
+                for _, room, index in sorted(rooms)
+                if room >= request.gpu_mem or self._fits_alone(index, request.gpu_mem)
+            ]
         else:
             fitting = sorted(index for index, room in self.cards.items() if room is None)
         return tuple(sorted(fitting[: request.gpus])) if len(fitting) >= request.gpus else None
@@ -169,11 +188,15 @@ class _Free(NamedTuple):
 
 
 def _free(capacity: Capacity, running: Iterable[Running]) -> _Free:
-    usable = {card.index: card.mem or 0 for card in capacity.cards if not why_unavailable(card)}
+    usable = {card.index: card for card in capacity.cards if not why_unavailable(card)}
     free = _Free(capacity.cpus, capacity.mem, MAX_WITHOUT_CPUS, dict.fromkeys(usable), usable)
     for job in running:
         free = free.less(job.request, job.allocation.gpus)
     return free
+
+
+def lacks_cards(request: Request, capacity: Capacity, running: Iterable[Running]) -> bool:
+    return _free(capacity, running).pick_cards(request) is None
 
 
 class _Reservation:
@@ -398,12 +421,19 @@ def why_unavailable(card: Card) -> str | None:
     return card.holder and f"GPU {card.index} is held by {card.holder}"
 
 
+def _outside_use(card: Card) -> str | None:
+    """It is rounded up to a power of two, or the reason of every waiting job would be rewritten at each look."""
+    if not card.outside_mem:
+        return None
+    return (
+        f"up to {format_size(1 << (card.outside_mem - 1).bit_length())} of GPU {card.index} is used outside the queue"
+    )
+
+
 def _shortage(resource: ReasonCode, request: Request, capacity: Capacity) -> Wait:
     if resource == ReasonCode.GPUS:
-        return Wait(
-            resource,
-            "; ".join([f"waiting for {request.cards_in_words}", *filter(None, map(why_unavailable, capacity.cards))]),
-        )
+        causes = (why_unavailable(card) or (request.gpu_mem and _outside_use(card)) for card in capacity.cards)
+        return Wait(resource, "; ".join([f"waiting for {request.cards_in_words}", *map(str, filter(None, causes))]))
     if resource == ReasonCode.MEM:
         return Wait(resource, f"waiting for {format_size(request.mem or 0)} of memory")
     if resource == ReasonCode.CPUS:

@@ -58,6 +58,8 @@ _HISTORY = """
         cards TEXT,  -- a JSON list
         cpu_seconds REAL,
         peak_mem INTEGER,
+        gpu_busy REAL,
+        peak_gpu_mem INTEGER,
         PRIMARY KEY (job, task, number)
     ) WITHOUT ROWID;
     CREATE INDEX plans_by_environment ON plans (environment);
@@ -76,7 +78,7 @@ _HISTORY = """
         CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][2]') ELSE 0 END,
         CASE WHEN json_extract(s, '$[30]') IS NULL THEN json_extract(s, '$[12][3]') END,
         json_extract(s, '$[12][4]'), nullif(json_extract(s, '$[13][1]'), '[]'),
-        json_extract(s, '$[14][0]'), json_extract(s, '$[14][1]')
+        json_extract(s, '$[14][0]'), json_extract(s, '$[14][1]'), NULL, NULL
     FROM ended WHERE CASE WHEN json_valid(s) THEN
         json_extract(s, '$[10]') IS NOT NULL AND json_extract(s, '$[25]') IS NULL
     END

@@ -131,6 +131,14 @@ class Outbox:
                 durable.rename(path, earlier / path.name)
 
     @_as_owner
+    def tell(self, status: Status, message: str) -> None:
+        """Adds a line to a running job's stderr.log, if that can be done at once."""
+        with contextlib.suppress(OSError):
+            flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+            with open(os.open(self._enter(status).stderr, flags), "wb", buffering=0) as stderr:
+                stderr.write(f"spooler: {message}\n".encode())
+
+    @_as_owner
     def discard(self, status: Status) -> None:
         """Moves a job's folder to the trash, and removes its link.
 

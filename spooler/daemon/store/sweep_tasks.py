@@ -124,10 +124,7 @@ class SweepTasks:
             while (first := self.numbers_from(self.rest.first, 1)) and first[0] in self._touched:
                 self._touched.remove(first[0])
                 self.rest = self.rest._replace(first=first[0] + 1)
-        usage = sweep.usage
-        if used != Usage():
-            cpu_seconds = round((usage.cpu_seconds or 0) + (used.cpu_seconds or 0), 3)
-            usage = Usage(cpu_seconds, max(usage.peak_mem or 0, used.peak_mem or 0) or None)
+        usage = sweep.usage if used == Usage() else sweep.usage.plus(used)
         if before.state.is_final and self.rest.state == State.CANCELLED:  # a retry, so it is no longer being stopped
             sweep = sweep._replace(reason_code=ReasonCode.QUEUE)
         sweep = sweep._replace(usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)

@@ -97,9 +97,19 @@ def _reserve_cards(worker: Any, count: int) -> Iterator[list[str]]:
         _cards_in_use.difference_update(cards)
 
 
+def _uuid_of(card: str) -> str:
+    """Returns a card's UUID if the worker is itself a job, and otherwise the worker's own name for the card."""
+    names, uuids = (os.environ.get(name, "").split(",") for name in ("CUDA_VISIBLE_DEVICES", "SPOOL_GPU_UUIDS"))
+    return (dict(zip(names, uuids)).get(card) if len(names) == len(uuids) else None) or card
+
+
 def _run(slot: Slot, launch: Launch, cards: list[str]) -> bytes:
     """Runs the job under a new launcher, and returns the lines for the attempt's record."""
     env = {**os.environ, **launch.env, "CUDA_VISIBLE_DEVICES": ",".join(cards), "PWD": launch.cwd}
+    if cards:
+        env["SPOOL_GPU_UUIDS"] = ",".join(map(_uuid_of, cards))
+    else:
+        env.pop("SPOOL_GPU_UUIDS", None)
     if slot.python != sys.executable:
         env["PATH"] = os.pathsep.join([os.path.dirname(slot.python), *os.get_exec_path(env)])
     env[SPARE_CLOUDPICKLE_VARIABLE] = spare_cloudpickle()

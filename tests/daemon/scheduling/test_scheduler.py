@@ -17,7 +17,7 @@ from spooler.model.settings import UserLimits
 from spooler.model.status import Request
 from spooler.model.target import Key
 
-MACHINE = Capacity(4, (0, 1, 2, 3), 100, (Card(0, mem=10), Card(1, mem=10)))
+MACHINE = Capacity(4, (0, 1, 2, 3), 100, (Card(0, size_setting=10), Card(1, size_setting=10)))
 
 
 def starts(*jobs, capacity=MACHINE):
@@ -163,7 +163,9 @@ def test_nothing_is_booked_twice_or_beyond_capacity_and_all_that_fits_starts_onc
         assert len(cores) == len(set(cores) & set(MACHINE.cores))
         assert sum(job.request.mem or 0 for job in jobs) <= MACHINE.mem
         for card in MACHINE.cards:
-            assert sum(job.request.gpu_mem or card.mem for job in jobs if card.index in job.allocation.gpus) <= card.mem
+            assert (
+                sum(job.request.gpu_mem or card.size for job in jobs if card.index in job.allocation.gpus) <= card.size
+            )
     assert sorted(started) == [
         arrival.job.id for arrival in arrivals if not why_too_large(arrival.job.request, MACHINE)
     ]
