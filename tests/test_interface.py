@@ -110,12 +110,14 @@ def status_fields():
     least = Status(1, "name", "user", State.QUEUED, "reason", "code")
     always = set(keys(least.to_json()))
     most = filled(least)._replace(request=filled(Request()), pool=("name", 1))
-    return [key if key in always else f"{key} (where it is set)" for key in keys(most.to_json())]
+    on_cards = {"usage": least._replace(request=Request(gpus=1)).to_json()["usage"]}
+    return [key if key in always else f"{key} (where it is set)" for key in keys(most.to_json() | on_cards)]
 
 
 def attempt_fields():
     """What ``status JOB --json`` adds to a status."""
     job = Status(1, "name", "user", State.RUNNING, "reason", "code", started="2027-01-05T08:00:00.000Z")
+    job = job._replace(request=Request(gpus=1))
     shown = status_json(job, JobHistory([HistoryEntry.of_attempt(job)], []))
     (added,) = shown.keys() - job.to_json().keys()
     return [added, *(f"{added}[].{key}" for key in keys(shown[added][0]))]

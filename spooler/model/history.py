@@ -72,5 +72,7 @@ class HistoryEntry(NamedTuple):
     def attempt_json(self) -> dict[str, Any]:
         """An item of ``attempts`` in ``spoolctl status JOB --json``. Its keys mean what they do in a status."""
         keys = "attempt", "state", "reason", "reason_code", "exit_code", "signal", "started"
-        usage = Usage(self.cpu_seconds, self.peak_mem, self.gpu_busy, self.peak_gpu_mem).to_json()
+        usage = Usage(self.cpu_seconds, self.peak_mem, self.gpu_busy, self.peak_gpu_mem).to_json(
+            has_gpus=bool(self.gpus)
+        )
         return {key: getattr(self, key) for key in keys} | {"ended": self.time, "usage": usage}

@@ -82,13 +82,11 @@ class Usage(NamedTuple):
             total = total._replace(gpu_busy=sum(busy * span for busy, span in loads) / seconds, gpu_sampled=seconds)
         return total
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "cpu_seconds": self.cpu_seconds,
-            "peak_mem": self.peak_mem,
-            "gpu_busy": self.gpu_busy and round(self.gpu_busy, 3),
-            "peak_gpu_mem": self.peak_gpu_mem,
-        }
+    def to_json(self, has_gpus: bool) -> dict[str, Any]:
+        data = {"cpu_seconds": self.cpu_seconds, "peak_mem": self.peak_mem}
+        if has_gpus:
+            data |= {"gpu_busy": self.gpu_busy and round(self.gpu_busy, 3), "peak_gpu_mem": self.peak_gpu_mem}
+        return data
 
 
 class Status(NamedTuple):
@@ -228,7 +226,7 @@ class Status(NamedTuple):
         data["request"] = {"cpus": request.cpus, "mem": request.mem, "gpus": request.gpus, "time": request.time}
         data["request"] |= {"gpu_mem": request.gpu_mem} if request.gpu_mem else {}
         data["allocation"] = {"cpus": allocation.cpus, "gpus": allocation.gpus}
-        data["usage"] = self.usage.to_json()
+        data["usage"] = self.usage.to_json(has_gpus=bool(self.booking.gpus))
         data["pool"] = self.pool and {"name": self.pool[0], "at_once": self.pool[1]}
         for name in _ONLY_IF_SET:
             if data[name] is None:

@@ -37,7 +37,7 @@ def test_sweep_has_the_mean_load_of_all_its_tasks_time():
     total = (
         Usage().plus(Usage(1, 5, 1.0, 8, gpu_sampled=30)).plus(Usage(2, 3, 0.2, 9, gpu_sampled=10)).plus(Usage(1, 1))
     )
-    assert total.to_json() == {"cpu_seconds": 4, "peak_mem": 5, "gpu_busy": 0.8, "peak_gpu_mem": 9}
+    assert total.to_json(has_gpus=True) == {"cpu_seconds": 4, "peak_mem": 5, "gpu_busy": 0.8, "peak_gpu_mem": 9}
 
 
 def test_status_and_top_show_what_a_job_uses_now_and_the_end_keeps_it(driver, limited, gate):
@@ -69,7 +69,7 @@ def test_job_with_no_card_has_no_gpu_use_and_a_sweep_shows_its_tasks_together(sp
     assert uses["1"]["mem"] == uses["1.0"]["mem"] + uses["1.1"]["mem"]
     assert re.search(r"\nnow +[\d.]+ CPUs busy, [\d.]+[BKM] of memory\n", spool.ctl("status", 1).stdout)
     gate.open()
-    assert [spool.final(1)["usage"][key] for key in ("gpu_busy", "peak_gpu_mem")] == [None, None]
+    assert spool.final(1)["usage"].keys() == {"cpu_seconds", "peak_mem"}
 
 
 def test_use_of_cards_is_kept_through_a_restart_even_if_the_job_ends_meanwhile(driver, idle, gate):
