@@ -30,7 +30,7 @@ test-slow: $(READY)-dev
 test-conda: $(CONDA_PYTHON)/.ready
 	$(MAKE) PYTHON=$(CONDA_PYTHON)/bin/python VENV=$(CONDA_VENV) $(CONDA_VENV)/.ready-dev
 	$(CONDA_VENV)/bin/pytest -n 4 $(SLOW:%=--ignore %)
-	$(CONDA_VENV)/bin/pytest tests/shared/test_users.py
+	$(CONDA_VENV)/bin/pytest tests/shared/test_users.py tests/integrations/test_cluster.py
 
 test-old-client: $(READY)-dev $(CLIENT_PYTHON)/.ready
 	OLD_CLIENT_PYTHON="$(CURDIR)/$(CLIENT_PYTHON)/bin/python" $(BIN)/pytest tests/old_client

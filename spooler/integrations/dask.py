@@ -17,6 +17,7 @@ from typing import Any
 from spooler.client.spool_client import POLL, SpoolClient
 from spooler.client.subscriber import log
 from spooler.integrations.dask_job import WorkerJob
+from spooler.integrations.dask_tls import TolerantSecurity
 from spooler.model.errors import SpoolError
 from spooler.model.extras import needs
 from spooler.model.layout import find_spool
@@ -95,7 +96,7 @@ class SpoolCluster(JobQueueCluster):
                 walltime=setting("walltime", walltime),
                 client=SpoolClient(find_spool(os.fspath(spool or "")), partial(log.warning, "%s")),
                 lock_folder=lock_folder,
-                security=security or None,
+                security=TolerantSecurity.temporary() if security is True else security or None,  # type: ignore[no-untyped-call]
                 shared_temp_directory=setting("shared_temp_directory") or lock_folder,
                 interface=interface,
                 scheduler_cls=keywords.pop("scheduler_cls", _scheduler),
