@@ -96,7 +96,7 @@ class SpoolCluster(JobQueueCluster):
                 walltime=setting("walltime", walltime),
                 client=SpoolClient(find_spool(os.fspath(spool or "")), partial(log.warning, "%s")),
                 lock_folder=lock_folder,
-                security=TolerantSecurity.temporary() if security is True else security or None,  # type: ignore[no-untyped-call]
+                security=TolerantSecurity.temporary() if security is True else security or None,
                 shared_temp_directory=setting("shared_temp_directory") or lock_folder,
                 interface=interface,
                 scheduler_cls=keywords.pop("scheduler_cls", _scheduler),
