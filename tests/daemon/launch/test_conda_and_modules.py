@@ -209,7 +209,9 @@ def test_slow_activation_delays_no_other_job(spool, tmp_path, gate):
 
 def test_daemon_whose_python_lacks_memfd_create_activates_a_prefix(idle, tmp_path):
     """conda-forge's builds are such Pythons."""
-    main = "import os, runpy; del os.memfd_create; runpy.run_module('spooler.daemon', run_name='__main__')"
+    main = (
+        "import os, runpy; vars(os).pop('memfd_create', None); runpy.run_module('spooler.daemon', run_name='__main__')"
+    )
     spool, prefix = idle.start((sys.executable, "-c", main)), environment_at(tmp_path / "env")
     assert output_of(spool, spool.submit("--python", prefix, "printenv", "CONDA_PREFIX")) == str(prefix)
 
