@@ -44,7 +44,9 @@ def describe_means(job_cgroups: JobCgroups) -> str:
 def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, blocker: Wait | None) -> api.Findings:
     capacity, settings, cgroups = resources.capacity(), resources.settings, job_cgroups.cgroups
     means = f"cgroup v{cgroups.parent.version}" if cgroups else ""
-    has_cpuset = cgroups and cgroups.parent.cpuset
+    is_paused = bool(blocker and blocker.code is ReasonCode.PAUSED)
+    enforced = enforcement(resources, job_cgroups, is_paused)
+    has_cpuset = enforced.has_cpuset
     sharing = (
         f"; with only {plural(len(capacity.cores), 'core')}, jobs share them"
         if capacity.cpus > len(capacity.cores)
@@ -65,7 +67,7 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
             "leftovers",
             f"all ended, through {means}" if cgroups else "all ended by the launcher; best effort if that is killed",
         ),
-        *_cards(resources, job_cgroups, is_paused=bool(blocker and blocker.code is ReasonCode.PAUSED)),
+        *_cards(resources, enforced, is_paused),
         *container_rows(),
     ]
     if blocker:
@@ -80,7 +82,6 @@ def examine(layout: Layout, resources: Resources, job_cgroups: JobCgroups, block
     problems = [lack.reason] if (lack := resources.lack_of_disk()) else []
     problems += [why_unavailable(card) or "" for card in capacity.cards if card.trouble and card.pause is None]
     problems += filter(None, [resources.visible_devices_warning()])
-    enforced = enforcement(resources, job_cgroups, is_paused=bool(blocker and blocker.code is ReasonCode.PAUSED))
     return api.Findings(rows=rows + _last_rebuild(layout), problems=problems, enforcement=enforced)
 
 
@@ -91,11 +92,11 @@ def _last_rebuild(layout: Layout) -> list[tuple[str, str]]:
     return []
 
 
-def _cards(resources: Resources, job_cgroups: JobCgroups, is_paused: bool) -> list[tuple[str, str]]:
+def _cards(resources: Resources, enforced: api.Enforcement, is_paused: bool) -> list[tuple[str, str]]:
     cards, no_nvml = resources.capacity().cards, resources.cards.no_nvml
     if not cards:
         return [("gpus", f"none: {no_nvml}" if no_nvml else "none")]
-    is_enforced = job_cgroups.denies_devices and not no_nvml
+    is_enforced = enforced.denies_devices
     why_not_polled = "the spool is paused, so the cards below are as last seen" if is_paused else no_nvml
     rows = [
         ("gpus", "a job can open only its own" if is_enforced else "by CUDA_VISIBLE_DEVICES, which a job can override"),

@@ -173,7 +173,7 @@ class JobUses(Message):
 
 
 class Use(SocketRequest[JobUses], ask="use"):
-    """Asks what the running jobs use. The answer takes a quarter of a second, over which the CPUs are measured."""
+    """Asks what the running jobs use. The answer may take a quarter of a second, over which the CPUs are measured."""
 
 
 class UserLoad(Message):

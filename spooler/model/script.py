@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spooler.model import pasted, sbatch, sbatch_line, script_body
+from spooler.model.containers import container_warnings
 from spooler.model.errors import SpoolError, quote
 from spooler.model.flags import parse_flags
 from spooler.model.invocation import is_python
@@ -102,6 +103,7 @@ def _with_notes_on_code(script: Script, text: str, path: Path) -> Script:
     notes, in_python = list(script.notes), script.is_python or path.suffix.lower() == ".py"
     if number := script_body.line_that_sets_cards(text, in_python):
         notes.append(script_body.note_on_cards(f"line {number}"))
+    notes += () if in_python else container_warnings(text, "the script")
     expects_copy = script.is_for_slurm and "SLURM_SUBMIT_DIR" in text  # sbatch, too, runs a copy
     beside = None if expects_copy else script_body.line_that_looks_beside(text, in_python)
     if beside:

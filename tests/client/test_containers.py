@@ -111,3 +111,8 @@ def test_doctor_speaks_only_of_the_programs_that_are_installed(programs, idle):
     rows = idle.start().doctor()
     assert "escape every limit" in rows["docker"] and "--nv" in rows["apptainer"]
     assert "podman" not in rows
+
+
+def test_dropped_script_that_starts_docker_gets_a_note(spool):
+    (note,) = spool.run("a.sh", "#!/bin/sh\nexit\ndocker run image")["notes"]
+    assert note.startswith("the script starts a Docker container")

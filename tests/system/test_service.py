@@ -155,9 +155,11 @@ print(os.readlink("/proc/self/ns/mnt"), "NOTIFY_SOCKET" in os.environ)
 
 
 def test_job_gets_its_submitters_ulimits_up_to_the_units(guest, server):
-    line = "ulimit -Sn 5000; ulimit -Sl 32; job=$(spoolctl submit --command 'ulimit -Sn; ulimit -Sl; ulimit -Hn')"
+    line = (
+        "ulimit -Sn 5000; ulimit -Sl 32; job=$(spoolctl submit --command 'for f in Sn Sl Hn Hl; do ulimit -$f; done')"
+    )
     said = guest.run(f"{line}; spoolctl wait $job; spoolctl result $job", "alice").stdout
-    assert said.split() == ["5000", "32", "1048576"]
+    assert said.split() == ["5000", "32", "1048576", "unlimited"]
 
 
 def test_daemon_can_reach_a_directory_server(guest, server):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from spooler.client.preflight.surroundings import Surroundings
 from spooler.client.preflight.wording import submit_line
+from spooler.model.containers import container_warnings
 from spooler.model.invocation import Invocation, first_command, invocation_of, is_assignment, is_python, is_shell
 from spooler.model.options import Options
 from spooler.model.sweep import EACH
@@ -29,7 +30,7 @@ class CommandCheck:
 
     def warnings(self) -> Iterator[str]:
         command = self._options.command
-        yield from about_containers(_as_shell_code(command or ""), "the command")
+        yield from container_warnings(_as_shell_code(command or ""), "the command")
         if isinstance(command, str):
             yield from self._about_line(command)
         elif command and (mistake := self._mistaken_form(command)):
@@ -179,20 +180,12 @@ class CommandCheck:
                 yield warning
         is_installed = "/" not in words[index] and path != self._job.locate(words[index])  # not the user's to edit
         if not is_for_python and not is_installed:
-            yield from about_containers(data.decode(errors="replace"), words[index])
+            yield from container_warnings(data.decode(errors="replace"), words[index])
         if _CARDS.encode() in data and not is_installed:
             from spooler.model import script_body
 
             if number := script_body.line_that_sets_cards(decode(data), is_for_python):
                 yield script_body.note_on_cards(f"line {number} of {words[index]}")
-
-
-def about_containers(code: str, name: str) -> Iterator[str]:
-    if "docker" in code or "podman" in code:
-        from spooler.client.preflight.containers import container_warning
-
-        if warning := container_warning(code, name):
-            yield warning
 
 
 def _as_shell_code(command: str | Sequence[str]) -> str:

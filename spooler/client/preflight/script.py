@@ -3,14 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from spooler.client.preflight.command import about_containers
 from spooler.client.preflight.surroundings import Surroundings
 from spooler.client.preflight.wording import submit_line
 from spooler.model.options import Options
 from spooler.model.script import Script
-from spooler.model.text import read_start
-
-_MOST_READ = 256 << 10
 
 
 class CopiedScript(NamedTuple):
@@ -27,8 +23,6 @@ def script_warnings(job: Surroundings, given: Options, script: CopiedScript, spo
     header = script.header
     if problem := job.interpreter_problem(header.interpreter):
         yield f"the #! line of {script.path or 'the script'} will fail: {problem}"
-    if script.path and not header.is_python:
-        yield from about_containers(read_start(script.path, _MOST_READ).decode(errors="replace"), script.path)
     if header.looks_beside_itself and script.path:
         interpreter = [word for part in header.interpreter for word in part.split()] or [job.python_name()]
         command = [*interpreter, job.path_from_cwd(script.path), *script.arguments]

@@ -31,12 +31,17 @@ class IdleGpus:
         attempts = [
             attempt
             for attempt in self._dispatcher.attempts.values()
-            if attempt.status.allocation.gpus and attempt.status.reason_code in _PLAINLY_RUNNING
+            if attempt.status.allocation.gpus
+            and attempt.status.reason_code in _PLAINLY_RUNNING
+            and not attempt.is_ending
         ]
         idle = [attempt for attempt in attempts if attempt.gpu_use.idle_for(now) >= settings.gpus_idle_after]
         idle.sort(key=lambda attempt: -attempt.gpu_use.idle_for(now))
         notice = settings.gpus_stop_idle_after
-        waiters = self._waiters_for(idle, now) if notice and idle else {}
+        try:
+            waiters = self._waiters_for(idle, now) if notice and idle else {}
+        except OSError:  # the dispatcher meets the same fault, and reports it
+            return
         self._warned_at = {attempt: at for attempt, at in self._warned_at.items() if attempt.key in waiters}
         for attempt in attempts:
             cards = "its GPU has" if len(attempt.status.allocation.gpus) == 1 else "its GPUs have"
@@ -53,9 +58,8 @@ class IdleGpus:
         if self._dispatcher.blocker():
             return {}
         staying = {key: attempt.running for key, attempt in self._dispatcher.attempts.items() if not attempt.is_ending}
-        candidates = [attempt.key for attempt in idle if attempt.key in staying]
         capacity = self._context.resources.capacity()
-        return in_the_way(candidates, staying, capacity, self._dispatcher.try_schedule(now))
+        return in_the_way([attempt.key for attempt in idle], staying, capacity, self._dispatcher.try_schedule(now))
 
     def _warn_or_stop(self, attempt: Attempt, mark: str, waiter: Key, notice: float) -> None:
         now, status = time.monotonic(), attempt.status
@@ -69,3 +73,5 @@ class IdleGpus:
         elif now >= self._warned_at[attempt] + notice:
             log.warning("job %s (%s) is told to stop: %s and job %s waits", status.key, status.name, mark, waiter)
             attempt.stop_over_limit(protocol.GPU_IDLE, round(attempt.gpu_use.idle_for(now)), status.grace)
+            if attempt.is_ending:
+                attempt.explain(ReasonCode.GPU_IDLE, f"stopping, since {mark} and job {waiter} waits")

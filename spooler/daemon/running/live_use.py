@@ -52,12 +52,13 @@ class LiveUse:
         return [self._sum(key, attempts, now) for key, attempts in groups.items()]
 
     async def _measure(self) -> None:
-        age = time.monotonic() - self._read_at
-        await asyncio.sleep(max(0.0, _SHORTEST_SPAN - age))
-        await self._read()
-        if age > _LONGEST_SPAN or self._latest.keys() - self._before.keys():
-            await asyncio.sleep(_SHORTEST_SPAN)
+        if (age := time.monotonic() - self._read_at) < _SHORTEST_SPAN:
+            return
+        with contextlib.suppress(OSError):
             await self._read()
+            if age > _LONGEST_SPAN or self._latest.keys() - self._before.keys():
+                await asyncio.sleep(_SHORTEST_SPAN)
+                await self._read()
 
     async def _read(self) -> None:
         attempts = [attempt for attempt in self._attempts.values() if attempt.is_measured_here]
