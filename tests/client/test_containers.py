@@ -79,7 +79,7 @@ def test_other_commands_get_none(programs, line):
 
 def test_submitted_script_gets_the_warning_and_the_guides_scripts_do_not(programs, driver, idle):
     spool = idle.configure(cpus=8, capacity='mem = "64G"').start()
-    assert "job.sh starts a Docker container" in spool.ctl("submit", "--hold", "job.sh").stderr
+    assert "the script starts a Docker container" in spool.ctl("submit", "--hold", "job.sh").stderr
     assert len(SCRIPTS) == 3
     for script in SCRIPTS:
         write(spool.scratch / "guide.sh", script)
