@@ -131,7 +131,8 @@ class _CardChecks:
 
 
 def _given(job: Job) -> list[str]:
-    return [uuid for uuid in job.seen["given"].split(",") if uuid]
+    """The UUIDs of the job's cards. Without NVML the daemon has none, and gives their numbers instead."""
+    return [uuid for uuid in job.seen["given"].split(",") if uuid and not uuid.isdecimal()]
 
 
 def _listed(uuids: Sequence[str]) -> str:

@@ -75,6 +75,13 @@ def test_without_the_cuda_library_no_card_is_tried(driver, idle):
     assert checks.details["GPU 0"].startswith("a job cannot load the CUDA driver")
 
 
+def test_without_nvml_a_listed_card_has_no_uuid_to_compare(cards, idle):
+    cards.set(error=9)
+    checks = self_test(idle.configure(**SETTINGS, capacity="gpus = [0]").start())
+    assert checks.outcomes["GPU 0"] == "not tried"
+    assert checks.details["GPU 0"] == f"a job saw {UUIDS[0]}, but without NVML the daemon has no UUID to compare"
+
+
 def test_cards_that_are_taken_or_paused_are_left_alone(cards, idle):
     cards.set(cards=[(16 * G, 0, 0)] * 3)
     spool = idle.start()
