@@ -15,7 +15,7 @@ from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.widgets import DataTable, Footer, Log, Static
 
-from spooler.cli.views import plain, styled
+from spooler.cli.views import plain, styled, use
 from spooler.client import output
 from spooler.client.spool_client import SpoolClient
 from spooler.model import api
@@ -28,7 +28,7 @@ from spooler.model.units import format_size
 _EVERY = 1.0
 _MOST_JOBS, _TASKS_OF_A_SWEEP, _LOG_BYTES = 300, 8, 16 << 10
 _ORDER = {State.RUNNING: 0, State.QUEUED: 1, State.HELD: 2, State.INCOMPLETE: 3}
-_MOST_NAME = 20
+_MOST_NAME, _MOST_NAME_IF_NARROW, _NARROW = 20, 12, 80
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _gauges(load: api.MachineLoad | None, cpu_percent: float) -> Table:
 
     def add(label: str, used: float, total: float, words: Sequence[object]) -> None:
         text = Text(printable(", ".join(str(part) for part in words if part)))
-        if sys.stdout.isatty() and Console().width <= 80:
+        if sys.stdout.isatty() and Console().width <= _NARROW:
             text.truncate(52, overflow="ellipsis")
         table.add_row(Text(label, "bold"), styled.bar([(used, "cyan")], total, 20), text)
 
@@ -92,8 +92,8 @@ def _gauges(load: api.MachineLoad | None, cpu_percent: float) -> Table:
     return table
 
 
-def _log_of(client: SpoolClient, job: Status) -> tuple[str, list[str]]:
-    """Returns a title and the last lines of a job's logs.
+def _log_of(client: SpoolClient, job: Status, live: Mapping[str, api.JobUse]) -> tuple[str, list[str]]:
+    """Returns a title and the last lines of a job's logs. The title has the use, for which a row may lack the room.
 
     For a sweep they are those of one task: a running one, or else one that failed, or else any.
     """
@@ -107,7 +107,8 @@ def _log_of(client: SpoolClient, job: Status) -> tuple[str, list[str]]:
             lines.append(f"── {name} ──")
         # A progress bar redraws its line after a carriage return.
         lines += [printable(line.rstrip("\r").rpartition("\r")[2].expandtabs()) for line in text.split("\n")]
-    return plain.outcome(job), lines
+    now = live.get(str(job.key))
+    return plain.outcome(job) + (f"; {use.in_brief(now)}" if now else ""), lines
 
 
 class Top(App[None]):
@@ -158,7 +159,7 @@ class Top(App[None]):
         try:
             view = _read_view(self._client, psutil.cpu_percent())
             if chosen := _same(chosen, view.jobs) or next(iter(view.jobs), None):
-                title, lines = _log_of(self._client, chosen)
+                title, lines = _log_of(self._client, chosen, view.live)
         except (SpoolError, OSError) as error:
             title = printable(explain(error))
         with contextlib.suppress(RuntimeError):  # it has quit meanwhile
@@ -184,10 +185,11 @@ class Top(App[None]):
         table: DataTable[Text] = self.query_one(DataTable)
         chosen, offset = _same(self._chosen(), jobs), table.scroll_y
         row, self._jobs = jobs.index(chosen) if chosen else table.cursor_row, jobs
+        most_name = _MOST_NAME_IF_NARROW if self.size.width <= _NARROW else _MOST_NAME
         with table.prevent(DataTable.RowHighlighted):
             table.clear()
             for cells in (styled.cells(job, live.get(str(job.key))) for job in jobs):
-                cells["NAME"].truncate(_MOST_NAME, overflow="ellipsis")
+                cells["NAME"].truncate(most_name, overflow="ellipsis")
                 table.add_row(*(cells[heading] for heading in plain.headings(self._client.is_shared)))
             table.scroll_to(y=offset, animate=False, immediate=True)
             table.move_cursor(row=row, scroll=False)

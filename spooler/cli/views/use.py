@@ -6,12 +6,15 @@ from spooler.model.units import format_size
 
 
 def in_brief(now: api.JobUse) -> str:
-    """Returns the text for a job's row in ``top``. 100% is one whole CPU, as in other tools."""
+    """Returns the text for a job's row in ``top``. 100% is one whole CPU, as in other tools.
+
+    The GPU comes first, since a narrow terminal cuts off the end.
+    """
     card = [f"{now.gpu_busy:.0%}" if now.gpu_busy is not None else "", format_size(now.gpu_mem) if now.gpu_mem else ""]
     parts = (
+        any(card) and " ".join(filter(None, ["GPU", *card])),
         now.cpus is not None and f"CPU {now.cpus:.0%}",
         format_size(now.mem),
-        any(card) and " ".join(filter(None, ["GPU", *card])),
     )
     return ", ".join(str(part) for part in parts if part)
 

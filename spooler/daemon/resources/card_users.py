@@ -1,7 +1,7 @@
 """Works out from NVML's lists what each job uses of a card, and what is used from outside the queue."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from spooler.host import processes
@@ -13,6 +13,7 @@ from spooler.model.target import Key
 
 _NAME_LENGTH = 15  # the kernel cuts a program's name there
 _MPS_SERVER = "nvidia-cuda-mps-server"[:_NAME_LENGTH]
+_MOST_UNEXPLAINED = 50  # percent; much, since a card's load and its processes' are measured over different times
 
 
 class GpuSample(NamedTuple):
@@ -57,6 +58,8 @@ class CardUsers:
         computing = {pid for pid, _ in (*card.processes, *card.mps_clients)}
         self._computing_outside = {pid for pid in computing & self._outside.keys() if names[pid] not in ignored}
         self._mps_servers = {pid for pid in self._outside if names[pid] == _MPS_SERVER}
+        self._may_work_for_jobs = self._computing_outside | self._mps_servers
+        """The outsiders that may compute for a job: an MPS server does, and so does a container of Docker's."""
         for pid in self._mps_servers:
             self._outside[pid] = max(0, self._outside[pid] - self._explained_under_mps())
 
@@ -99,20 +102,32 @@ class CardUsers:
     def _mem(self, job: Status, sizes: Mapping[Key, int]) -> int | None:
         if job.key in sizes:
             return sizes[job.key] or None
-        return None if self._computing_outside else 0
+        is_hidden = self._may_work_for_jobs or (self._card.busy and not self._sizes)
+        return None if is_hidden else 0
 
     def _busy(self, job: Status) -> float | None:
-        """The job's own part of the card's load where that can be told, and never 0 for a job that may be working.
-
-        An outsider that computes may do so for the job: it could be an MPS server, or in a container of Docker's.
-        """
+        """The job's own part of the card's load where that can be told, and never 0 for a job that may be working."""
         card, own = self._card, {pid for pid, key in self._owners.items() if key == job.key}
+        own_load = min(1.0, self._load_of(own) / 100)
+        if card.busy == 0:  # that is of the last second at most, while the processes' loads go back to the last look
+            return own_load
         whole_card = None if card.busy is None else card.busy / 100
-        if not self._computing_outside:
-            if not own and (self._sizes or card.busy == 0):
+        if not self._may_work_for_jobs:
+            if self._owners and not own:
                 return 0.0
-            if own == self._sizes.keys():
+            if own and own == self._sizes.keys():
                 return whole_card
-            if card.loads is not None and not card.mps_clients:
-                return min(1.0, sum(load for pid, load in card.loads if pid in own) / 100)
-        return whole_card if len(self._given) == 1 or not whole_card else None
+            if not card.mps_clients and (own_load or self._is_load_explained()):
+                return own_load
+        return whole_card if len(self._given) == 1 else None
+
+    def _load_of(self, pids: Container[int]) -> float:
+        return sum(load for pid, load in self._card.loads or () if pid in pids)
+
+    def _is_load_explained(self) -> bool:
+        """Whether the listed processes account for the card's load, so that one with no sample has been idle.
+
+        A driver that has no samples says the same as one whose processes did nothing.
+        """
+        listed = self._load_of(self._sizes)
+        return listed > 0 and (self._card.busy or 0) - listed <= _MOST_UNEXPLAINED

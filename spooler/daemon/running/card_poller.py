@@ -13,6 +13,8 @@ from spooler.model.status import Status
 
 _OFTEN, _STEADILY, _SELDOM = 1.0, 5.0, 60.0
 _YOUNG = 60.0
+_STARTING = 1.0
+"""For this long, a job that has nothing on its cards is not sampled: their load is still that of the job before."""
 _PATIENCE = 2.0
 _GPU_GRACE = 5.0  # short, since the card's other jobs lack the memory that this one took
 
@@ -66,7 +68,8 @@ class CardPoller:
         samples = await self._cards.check(self._resources.settings, with_cards, self._jobs_by_pid)
         for key, sample in samples.items():
             if self._dispatcher.attempts.get(key) is (attempt := attempts[key]):
-                attempt.gpu_use.add(sample, time.monotonic())
+                if sample.mem or attempt.age >= _STARTING:
+                    attempt.gpu_use.add(sample, time.monotonic())
                 if sample.mem and sample.mem > (attempt.status.request.gpu_mem or sample.mem):
                     attempt.stop_over_limit(protocol.GPU_MEMORY, sample.mem, min(attempt.status.grace, _GPU_GRACE))
         self._idle_gpus.review()

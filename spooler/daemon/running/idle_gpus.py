@@ -25,6 +25,7 @@ class IdleGpus:
         self._context = context
         self._dispatcher = dispatcher
         self._warned_at: dict[Attempt, float] = {}
+        self._notice = context.resources.settings.gpus_stop_idle_after
 
     def review(self) -> None:
         now, settings = time.monotonic(), self._context.resources.settings
@@ -37,7 +38,8 @@ class IdleGpus:
         ]
         idle = [attempt for attempt in attempts if attempt.gpu_use.idle_for(now) >= settings.gpus_idle_after]
         idle.sort(key=lambda attempt: -attempt.gpu_use.idle_for(now))
-        notice = settings.gpus_stop_idle_after
+        if (notice := settings.gpus_stop_idle_after) != self._notice:  # the times in the warnings no longer hold
+            self._warned_at, self._notice = {}, notice
         try:
             waiters = self._waiters_for(idle, now) if notice and idle else {}
         except OSError:  # the dispatcher meets the same fault, and reports it

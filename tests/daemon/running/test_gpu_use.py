@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -10,7 +11,7 @@ from harness import until
 from nvml import G, M
 from spooler.daemon.resources.card_users import GpuSample
 from spooler.daemon.running.gpu_use import GpuUse
-from spooler.model.status import Usage
+from spooler.model.status import Usage, seconds_of
 from terminal import Terminal
 
 ONE_CARD = [(16 * G, 0, 0)]
@@ -33,6 +34,13 @@ def test_mean_load_is_weighted_by_time_and_leaves_out_what_was_not_seen():
     assert (use.idle_for(1003), use.idle_for(2000)) == (2, 0)
 
 
+def test_job_that_was_seen_only_while_it_did_nothing_has_no_figures():
+    use = GpuUse()
+    for now, busy, mem in ((0, 0, 0), (1, None, None), (2, None, None), (3, 0, 0)):
+        use.add(GpuSample(busy, mem), now)
+    assert use.added_to(Usage()) == GpuUse(*use.totals()).added_to(Usage()) == Usage()
+
+
 def test_sweep_has_the_mean_load_of_all_its_tasks_time():
     total = (
         Usage().plus(Usage(1, 5, 1.0, 8, gpu_sampled=30)).plus(Usage(2, 3, 0.2, 9, gpu_sampled=10)).plus(Usage(1, 1))
@@ -49,7 +57,7 @@ def test_status_and_top_show_what_a_job_uses_now_and_the_end_keeps_it(driver, li
     until_sampled(spool, 1, gpu_mem=7 * G)
     now = r"\nnow +(0\.[1-9]|1\.\d) CPUs busy, 2\d\d(\.\d)?M of memory, GPU 70% busy, 7G of GPU memory\n"
     until(lambda: re.search(now, spool.ctl("status", 1).stdout))
-    assert re.search(r"running .* CPU \d+%, 2\d\d(\.\d)?M, GPU 70% 7G\n", spool.ctl("top").stdout)
+    until(lambda: re.search(r"running .* GPU 70% 7G, CPU \d+%, 2\d\d(\.\d)?M\n", spool.ctl("top").stdout))
     with Terminal(spool, "top") as terminal:
         terminal.shows("GPU 70% 7G")
     driver.set(processes=[(0, pid, G)], busy=[(0, 90), (1, 50)])
@@ -67,7 +75,7 @@ def test_job_with_no_card_has_no_gpu_use_and_a_sweep_shows_its_tasks_together(sp
     spool.submit("--array", "0-1", "--command", gate.wait)
     uses = until(lambda: len(found := spool.ask("use")["jobs"]) == 3 and {use["job"]: use for use in found})
     assert uses["1"]["mem"] == uses["1.0"]["mem"] + uses["1.1"]["mem"]
-    assert re.search(r"\nnow +[\d.]+ CPUs busy, [\d.]+[BKM] of memory\n", spool.ctl("status", 1).stdout)
+    until(lambda: re.search(r"\nnow +[\d.]+ CPUs busy, [\d.]+[BKM] of memory\n", spool.ctl("status", 1).stdout))
     gate.open()
     assert spool.final(1)["usage"].keys() == {"cpu_seconds", "peak_mem"}
 
@@ -128,8 +136,62 @@ def test_load_of_an_outsider_counts_for_the_job_only_if_it_may_work_for_it(drive
         lists = {"processes": [(0, pid, G)], "graphics": []}
         lists[kind].append((0, other, 100 * M))
         driver.set(**lists, busy=[(0, 40)], load=[(0, other, 40)])
-        until_sampled(spool, 1, gpu_mem=G)
-        assert use_of(spool, 1)["gpu_busy"] == expected
+        until_sampled(spool, 1, gpu_mem=G, gpu_busy=expected)
+
+
+@pytest.mark.parametrize(
+    ("outsider", "busy", "own_load", "others_load", "expected"),
+    [
+        ("Xorg", 95, 0, 0, 0.95),
+        ("Xorg", 95, 0, 2, 0.95),
+        ("Xorg", 95, 80, 2, 0.8),
+        ("Xorg", 0, 7, 0, 0.07),
+        ("nvidia-cuda-mps-server", 95, 0, 95, 0.95),
+    ],
+    ids=["no samples", "only the desktop's samples", "its own samples", "burst between two looks", "ignored MPS"],
+)
+def test_working_job_never_has_no_load(driver, idle, outsider, busy, own_load, others_load, expected):
+    spool = idle.configure(rest=f'[gpus]\nignored_programs = ["{outsider}"]').start()
+    (pid,) = spool.pids(job(spool, "a", "--gpus 1"))
+    with outsiders(idle.scratch, outsider) as (other,):
+        loads = [(0, pid, own_load), (0, other, others_load)]
+        driver.set(processes=[(0, pid, G), (0, other, 30 * M)], busy=[(0, busy)], load=loads)
+        until_sampled(spool, 1, gpu_mem=G, gpu_busy=expected)
+
+
+def test_burst_between_two_looks_counts_for_a_job_that_is_alone(driver, idle):
+    spool = idle.start()
+    (pid,) = spool.pids(job(spool, "a", "--gpus 1"))
+    driver.set(processes=[(0, pid, G)], load=[(0, pid, 7)])
+    until_sampled(spool, 1, gpu_mem=G, gpu_busy=0.07)
+
+
+def test_job_whose_processes_the_driver_does_not_list_has_no_peak(driver, idle, gate):
+    spool = idle.start()
+    spool.pids(job(spool, "a", "--gpus 1", gate.wait))
+    until_sampled(spool, 1, gpu_mem=0)
+    driver.set(busy=[(0, 90)])
+    until_sampled(spool, 1, gpu_busy=0.9, gpu_mem=None)
+    gate.open()
+    assert spool.final(1)["usage"]["peak_gpu_mem"] is None
+
+
+def test_short_job_does_not_get_the_load_of_the_job_before_it(driver, idle):
+    driver.set(busy=[(0, 90)])
+    spool = idle.start()
+    status = spool.final(job(spool, "a", "--gpus 1", "sleep 0.2"))
+    if time.time() - seconds_of(status["started"]) >= 1:
+        pytest.skip("the machine was too slow for a short job")
+    assert (status["usage"]["gpu_busy"], status["usage"]["peak_gpu_mem"]) == (None, None)
+
+
+def test_narrow_top_shows_the_gpu_in_a_row_and_all_of_the_chosen_jobs_use(driver, idle):
+    spool = idle.start()
+    (pid,) = spool.pids(job(spool, "train-resnet50-lr3-seed1", "--gpu-mem 15.5G --mem 1.5G"))
+    driver.set(processes=[(0, pid, 14500 * M)], busy=[(0, 93)])
+    with Terminal(spool, "top", lines=24) as terminal:
+        until(lambda: re.search(r"1x15.5G .* GPU 93% 14.2G", terminal.text()))
+        until(lambda: re.search(r"is running; GPU 93% 14.2G, CPU \d+%, [\d.]+[BKM]\n", terminal.text()))
 
 
 def test_card_that_reports_no_load_is_never_idle(driver, idle):
@@ -171,3 +233,14 @@ def test_warning_lapses_when_nobody_waits_or_the_job_works_again(driver, idle):
     until(lambda: spool.stderr("a").count("will be stopped") == 2)
     driver.set(ONE_CARD, [(0, pid, G)], busy=[(0, 5)])
     spool.when("a", reason="running")
+
+
+def test_job_is_warned_anew_when_its_notice_is_cut_short(driver, idle):
+    driver.set(ONE_CARD)
+    spool = idle.configure(rest=f'{MARK}stop_idle_after = "1h"').start()
+    spool.pids(job(spool, "a", "--gpus 1"))
+    job(spool, "b", "--gpus 1")
+    until(lambda: "will be stopped" in spool.stderr("a"))
+    spool.configure(rest=f'{MARK}stop_idle_after = "0.5s"').reload()
+    assert spool.final("a")["reason_code"] == "gpu_idle"
+    assert spool.stderr("a").count("will be stopped") == 2
