@@ -20,6 +20,14 @@ def notices(spool):
     return spool.ask("notices")["lines"]
 
 
+def use_of(spool, key):
+    return next((use for use in spool.ask("use")["jobs"] if use["job"] == str(key)), {})
+
+
+def until_sampled(spool, key, **expected):
+    until(lambda: expected.items() <= use_of(spool, key).items())
+
+
 @contextlib.contextmanager
 def outsiders(folder, *names):
     """Yields the pids of processes with these names."""

@@ -109,7 +109,7 @@ def _programs(value: object) -> tuple[str, ...]:
         raise ValueError('is not a list of names; write ["Xorg", "gnome-shell"]')
     if any(character in name for name in value for character in "*?,"):
         raise ValueError("holds a pattern or a comma; give each program's name by itself, in quotes")
-    return tuple(os.path.basename(name.strip()) for name in value)  # nvidia-smi shows them with their folders
+    return tuple(os.path.basename(name.strip().rstrip("/")) for name in value)  # nvidia-smi shows their folders too
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {

@@ -52,25 +52,26 @@ class CardUsers:
         self._sizes = dict(card.graphics) | dict(card.mps_clients) | dict(card.processes)  # one may be in two lists
         keys = {job.key for job in given}
         self._owners = {pid: job.key for pid in self._sizes if (job := jobs_by_pid.get(pid)) and job.key in keys}
+        names = {pid: name_of(pid) for pid in self._sizes}
+        self._mps_servers = {pid for pid, name in names.items() if name == _MPS_SERVER}
+        for pid in self._mps_servers:
+            self._sizes[pid] = max(0, self._sizes[pid] - self._explained_under_mps(self._owners.get(pid)))
         self._outside = {pid: size for pid, size in self._sizes.items() if pid not in self._owners}
-        names = {pid: name_of(pid) for pid in self._outside}
         ignored = {name[:_NAME_LENGTH] for name in settings.gpus_ignored_programs}
         computing = {pid for pid, _ in (*card.processes, *card.mps_clients)}
         self._computing_outside = {pid for pid in computing & self._outside.keys() if names[pid] not in ignored}
-        self._mps_servers = {pid for pid in self._outside if names[pid] == _MPS_SERVER}
         self._may_work_for_jobs = self._computing_outside | self._mps_servers
-        """The outsiders that may compute for a job: an MPS server does, and so does a container of Docker's."""
-        for pid in self._mps_servers:
-            self._outside[pid] = max(0, self._outside[pid] - self._explained_under_mps())
+        """The processes that may compute for a job that they are not in, as an MPS server or a container does."""
 
-    def _explained_under_mps(self) -> int:
+    def _explained_under_mps(self, started_by: Key | None) -> int:
         """How much of an MPS server's memory may be that of its clients, which some drivers charge to the server.
 
         Where the driver does not list the clients, the jobs that have the card are taken to use what they booked.
+        The rest stays with the job that started the server, if one did.
         """
         if self._card.mps_clients:
             return sum(size for _, size in self._card.mps_clients)
-        return sum(job.booking.gpu_mem or self._card.size for job in self._given)
+        return sum(job.booking.gpu_mem or self._card.size for job in self._given if job.key != started_by)
 
     @property
     def outside_mem(self) -> int:

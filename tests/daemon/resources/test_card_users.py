@@ -1,10 +1,14 @@
 """Processes from outside the queue: desktops, small contexts and MPS servers."""
 
+import shutil
+
 import pytest
 
-from gpu_lab import cards_of, job, notices, outsiders
+from gpu_lab import cards_of, job, notices, outsiders, until_sampled, use_of
 from harness import until
 from nvml import G, M
+from spooler.host.processes import name_of
+from spooler.model.settings import read_settings
 
 ONE_CARD = [(24564 * M, 0, 0)]
 SERVER = "nvidia-cuda-mps-server"
@@ -84,3 +88,25 @@ def test_mps_server_that_hides_its_clients_holds_a_card_only_beyond_the_jobs_boo
         assert cards_of(spool, job(spool, "b", "--gpu-mem 12G")) == "0"
         spool.kill("a", "b")
         assert "GPU 0 is held by a client of" in until(lambda: notices(spool))[0]
+
+
+@pytest.mark.parametrize("lists_clients", [True, False])
+def test_job_that_starts_an_mps_server_is_not_charged_for_more_than_it_uses(driver, idle, tmp_path, lists_clients):
+    """The other job is a client of that server too, as all of one user's processes are."""
+    (tmp_path / SERVER).symlink_to(shutil.which("sleep"))
+    spool = idle.start()
+    a, server = spool.pids(job(spool, "a", "--gpu-mem 4G --cpus 1", f"{tmp_path / SERVER} 600 & echo $!; wait"), 2)
+    (b,) = spool.pids(job(spool, "b", "--gpu-mem 4G --cpus 1"))
+    until(lambda: name_of(server) == SERVER[:15])
+    driver.set(mps=[(0, a, 3 * G), (0, b, 4 * G)] * lists_clients)
+    until(lambda: not lists_clients or use_of(spool, 1).get("gpu_mem") == 3 * G)
+    driver.set(processes=[(0, server, 7 * G + M)], mps=[(0, a, 3 * G), (0, b, 4 * G)] * lists_clients, busy=[(0, 90)])
+    until_sampled(spool, 1, gpu_mem=3 * G + M)
+    until_sampled(spool, 2, gpu_busy=None)
+    assert spool.status("a")["state"] == "running"
+
+
+def test_ignored_program_never_has_an_empty_name(idle):
+    """That would match every process of another pid namespace."""
+    idle.configure(rest='[gpus]\nignored_programs = ["/opt/viewer/"]')
+    assert read_settings(idle.layout.settings).gpus_ignored_programs == ("viewer",)

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gpu_lab import cards_of, job, notices, outsiders
+from gpu_lab import cards_of, job, notices, outsiders, until_sampled
 from harness import until
 from nvml import G, M
 from spooler.daemon.resources.card_users import GpuSample
@@ -16,14 +16,6 @@ from terminal import Terminal
 
 ONE_CARD = [(16 * G, 0, 0)]
 MARK = '[gpus]\nidle_after = "0.5s"\n'
-
-
-def use_of(spool, key):
-    return next((use for use in spool.ask("use")["jobs"] if use["job"] == str(key)), {})
-
-
-def until_sampled(spool, key, **expected):
-    until(lambda: expected.items() <= use_of(spool, key).items())
 
 
 def test_mean_load_is_weighted_by_time_and_leaves_out_what_was_not_seen():
