@@ -1,10 +1,12 @@
 """The shared spool as an admin installs it and two users use it, under real systemd."""
 
+import base64
 import json
 import shlex
 
 import pytest
 
+from nvml import G
 from self_test_output import LIMITS, Checks
 
 INSTALL = "sudo /opt/spooler/bin/spoolctl install"
@@ -191,6 +193,36 @@ def test_each_limit_holds(guest, server):
     assert "was refused more" in str(server.final("bob", server.submit("bob", f'-- python3 -c "{forks}"'))["notes"])
     assert "rotated away" in str(server.final("bob", server.submit("bob", "-- seq 300000"))["notes"])
     server.configure()
+
+
+PRELOADS = """
+import os, spooler
+def report():
+    import probe
+    return probe.at_import == (os.getppid(), True), open(f"/proc/{os.getppid()}/cgroup").read()
+for gpus in (1, 1, 0):
+    had_card, group = spooler.Spool().options(gpus=gpus, preload=["probe"]).submit(report).result()
+    print(had_card, group.split("/")[-1].split("-")[0].strip())
+"""
+
+
+def test_launcher_has_its_jobs_card_while_it_preloads_and_not_afterwards(guest, server, nvml_library):
+    library = base64.b64encode((nvml_library / "libnvidia-ml.so.1").read_bytes()).decode()
+    probe = "import os; at_import = os.getpid(), not os.system('head -c1 /dev/nvidia0 >/dev/null 2>&1')"
+    guest.run(
+        f"mkdir -p /data/site-packages && cd /data && echo {library} | base64 -d > libnvidia-ml.so.1"
+        f" && echo card {16 * G} 0 0 > cards && echo {shlex.quote(probe)} > site-packages/probe.py"
+        " && systemctl set-environment LD_LIBRARY_PATH=/data NVML_STAND_IN=/data/cards"
+        " && rm -f /dev/nvidia0 && mknod -m 666 /dev/nvidia0 c 1 7"
+    )
+    try:
+        server.configure()
+        run = f"PYTHONPATH=/data/site-packages /opt/spooler/bin/python -c {shlex.quote(PRELOADS)}"
+        assert guest.run(run, "alice").stdout.splitlines() == ["True launcher", "True launchers", "False launchers"]
+        assert guest.run("find /sys/fs/cgroup -name 'launcher-*'").stdout == ""
+    finally:
+        guest.run("systemctl unset-environment LD_LIBRARY_PATH NVML_STAND_IN; rm -f /data/spool/state/facts/cards")
+        server.configure()
 
 
 def test_self_test_proves_each_limit_for_an_admin_and_leaves_nothing(guest, server):
