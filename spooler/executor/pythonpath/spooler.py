@@ -12,11 +12,23 @@ import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_FOLDER))
-_THIS = sys.modules.pop("spooler")  # Python 2 empties a module that nothing refers to
+_THIS = sys.modules.pop("spooler", None)  # Python 2 empties a module that nothing refers to
+
+
+def _leave_import_path():  # type: () -> None
+    sys.path[:] = [entry for entry in sys.path if not (isinstance(entry, str) and os.path.normpath(entry) == _FOLDER)]
+
+
+def _run_as_main():  # type: () -> None
+    """Does what ``python -m spooler`` would have done without this folder."""
+    import runpy
+
+    _leave_import_path()
+    runpy.run_module("spooler", run_name="__main__", alter_sys=True)
 
 
 def _import():  # type: () -> None
-    sys.path[:] = [entry for entry in sys.path if not (isinstance(entry, str) and os.path.abspath(entry) == _FOLDER)]
+    _leave_import_path()
     folders = []  # type: list[str]
     try:
         found = __import__("spooler")
@@ -70,4 +82,7 @@ def __getattr__(name):  # type: (str) -> object
     return getattr(__import__("spooler"), name)
 
 
-_import()
+if __name__ == "__main__":
+    _run_as_main()
+else:
+    _import()
