@@ -101,6 +101,8 @@ class Launch(NamedTuple):
     """The job's ``oom_score_adj``. When the machine runs out of memory, the kernel kills those with more first."""
     locked_memory: int | None = None
     """The soft limit on locked memory, in bytes. With None, the launcher's stays."""
+    adds_to_pythonpath: bool = True
+    """False for a command that must start without the folder that offers ``spooler.current``."""
 
 
 class Relay(NamedTuple):

@@ -3,6 +3,8 @@
 These tools are shell functions, which a job's shell does not inherit; ``daemon/launch/shell_functions.py`` supplies
 them. The search is by pattern, and passes over what a variable hides. ``notes_on`` follows the user's paths, so it runs
 in a process of the user's: the client for a submit, and a helper for a drop.
+
+The same search finds code that counts on ``PYTHONPATH`` being unset, for ``daemon/launch/pythonpath.py``.
 """
 
 import contextlib
@@ -15,6 +17,8 @@ from spooler.model.errors import SpoolError
 from spooler.model.text import decode, read_start
 
 SOURCE_ACTIVATE, MODULE = "source activate", "module"
+JOINS_PYTHONPATH, TESTS_PYTHONPATH = "joins PYTHONPATH", "tests PYTHONPATH"
+"""These stand in a ``ToolCall`` in the place of a tool."""
 POSIX_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 _SHELLS = (*POSIX_SHELLS, "csh", "tcsh", "fish")
 _MOST_TEXT, _MOST_CALLS, _MOST_SCRIPTS = 256 << 10, 8, 4
@@ -32,6 +36,12 @@ _SETS_UP = re.compile(
     re.MULTILINE,
 )
 _MAKES_ENVIRONMENT = re.compile(r"(conda|mamba)[ \t]+(env[ \t]+)?(create|update)|CONDA_ENVS_|MAMBA_ROOT_PREFIX")
+_ONLY_IF_PYTHONPATH_IS_SET = r"\$\{PYTHONPATH:?\+[^\s}]{0,200}\}"
+_VALUE_OF_PYTHONPATH = r"\$(?:PYTHONPATH\b|\{PYTHONPATH(?::?-)?\})"
+_USES_OF_PYTHONPATH = {
+    JOINS_PYTHONPATH: rf'PYTHONPATH=(?:"?{_VALUE_OF_PYTHONPATH}"?:|[^\n;=]{{0,500}}:"?{_VALUE_OF_PYTHONPATH})',
+    TESTS_PYTHONPATH: rf'\$\{{PYTHONPATH:?[-=][^}}]|[ \t]-[zn][ \t]"?{_VALUE_OF_PYTHONPATH}',
+}
 _SCRIPT_NAME = re.compile(r"(?<![\w./$}-])[\w./-]{1,200}\.sh\b")
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*|~?/[\w./+-]+")
 
@@ -72,6 +82,11 @@ class ToolCall(NamedTuple):
     is_set_up: bool
     """Whether the code before it may have defined the tool by itself."""
 
+    @property
+    def needs_function(self) -> bool:
+        """False for a use of ``PYTHONPATH``."""
+        return self.tool not in _USES_OF_PYTHONPATH
+
 
 def calls_from_json(values: Sequence[Sequence[object]]) -> tuple[ToolCall, ...]:
     return tuple(
@@ -110,6 +125,11 @@ def calls_in(words: Sequence[str], folder: str | None, script: str | None = None
 
 
 def _calls(code: str, shell: str, is_reached: bool) -> Iterator[ToolCall]:
+    if "PYTHONPATH" in code:
+        uses = re.sub(_ONLY_IF_PYTHONPATH_IS_SET, "", _COMMENT.sub("", code))
+        for use, pattern in _USES_OF_PYTHONPATH.items():
+            if re.search(pattern, uses):
+                yield ToolCall(use, "", "", is_reached=False, is_set_up=False)
     if "activate" not in code and "module" not in code and "ml " not in code:
         return
     code = _COMMENT.sub("", code)
@@ -145,7 +165,7 @@ def notes_from_json(calls: Sequence[Sequence[object]], environment: Mapping[str,
 
 
 def _trouble(call: ToolCall, environment: Mapping[str, str], is_remote: bool, must_exist: bool) -> str | None:
-    if call.is_set_up:
+    if call.is_set_up or not call.needs_function:
         return None
     own_set_up = "source its init script" if call.tool == MODULE else "source its etc/profile.d script"
     if is_remote:

@@ -102,6 +102,18 @@ def test_users_own_spooler_is_not_hidden(spool, bare, how):
     assert spool.result(call) == "theirs"
 
 
+def test_users_own_spooler_can_be_run_as_a_module(spool, bare):
+    main = "import sys; print(__name__, sys.argv[1:]); sys.exit(3)"
+    write(packages_of(bare) / "spooler", {"__init__.py": "", "__main__.py": main})
+    job = spool.final(spool.submit("--", bare, "-m", "spooler", "list"))
+    assert (job["exit_code"], spool.stdout(job)) == (3, "__main__ ['list']\n")
+
+
+def test_it_can_be_imported_in_a_directory_that_is_gone(spool, bare):
+    line = f"mkdir gone && cd gone && rmdir ../gone && {bare} -c 'import spooler.current; print(1)'"
+    assert printed(spool, "--command", line) == "1\n"
+
+
 def test_error_in_users_own_spooler_is_not_hidden(spool, bare):
     write(packages_of(bare) / "spooler.py", "import not_installed")
     job = spool.final(spool.submit("--", bare, "-c", "import spooler"))
@@ -123,6 +135,42 @@ def test_users_pythonpath_and_sitecustomize_still_work(spool, bare):
     assert printed(spool, "--", bare, "-c", code, env={"PYTHONPATH": str(own)}) == expected
     assert printed(spool, "--env", f"PYTHONPATH={own}", "--", bare, "-c", code) == expected
     assert {*os.listdir(PYTHONPATH_FOLDER)} <= {"spooler.py", "__pycache__"}
+
+
+FINDS = "from importlib.util import find_spec; print(*filter(find_spec, ['in_project', 'in_src', 'spooler']))"
+
+
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        ("export PYTHONPATH=$PYTHONPATH:src", "in_project in_src spooler"),
+        ('export PYTHONPATH="src:${PYTHONPATH}"', "in_project in_src spooler"),
+        ('export PYTHONPATH="${PYTHONPATH:-}":src', "in_project in_src spooler"),
+        ("export PYTHONPATH=src${PYTHONPATH:+:$PYTHONPATH}", "in_src spooler"),
+        ("export PYTHONPATH=${PYTHONPATH:+${PYTHONPATH}:}src", "in_src spooler"),
+        ("# export PYTHONPATH=$PYTHONPATH:src", "spooler"),
+        ('echo "PYTHONPATH:$PYTHONPATH" >&2', "spooler"),
+        ("export PYTHONPATH=${PYTHONPATH:-src}", "in_src"),
+        ('if [ -z "$PYTHONPATH" ]; then export PYTHONPATH=src; fi', "in_src"),
+    ],
+)
+def test_shell_code_that_builds_on_an_unset_pythonpath_finds_what_it_does_at_a_prompt(spool, bare, line, found):
+    code = f"{line}\n{bare} tools/finds.py\n"
+    files = {"in_project.py": "", "src": {"in_src.py": ""}, "tools": {"finds.py": FINDS}, "run.sh": code}
+    project = write(spool.scratch / "project", files)
+    spool.env.pop("PYTHONPATH", None)
+    at_prompt = subprocess.check_output(["bash", "run.sh"], cwd=project, env=spool.env, text=True)
+    assert at_prompt.split() == found.removesuffix("spooler").split()
+    for words in (["run.sh"], ["--", "bash", "run.sh"], ["--command", code]):
+        job = spool.final(spool.submit(*words, cwd=project))
+        assert (spool.stdout(job), job["notes"]) == (f"{found}\n", [])
+    job = spool.run("dropped.sh", f"cd {project}\n{code}")
+    assert (spool.stdout(job), job["notes"]) == (f"{found}\n", [])
+
+
+def test_shell_code_that_builds_on_the_users_pythonpath_gets_nothing_more(spool):
+    for line in ("echo ${PYTHONPATH:-src}", "PYTHONPATH=$PYTHONPATH:; echo ${PYTHONPATH%:}"):
+        assert printed(spool, "--command", line, env={"PYTHONPATH": "/own"}) == f"/own:{PYTHONPATH_FOLDER}\n"
 
 
 def test_job_submitted_from_a_job_has_only_the_folder_of_the_installation_that_runs_it(spool):

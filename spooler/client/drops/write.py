@@ -30,7 +30,7 @@ _SUBMITTERS_OWN = re.compile(
     r"|PYTEST_CURRENT_TEST"  # or each test would need a warm interpreter of its own
 )
 _RUNNERS = re.compile(r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|perl|node|torchrun|mpirun|uv|env|nice|time")
-_SIGNS_OF_TOOLS = ("activate", "module", "ml ", ".sh")
+_SIGNS_OF_TOOLS = ("activate", "module", "ml ", ".sh", "PYTHONPATH")
 _LONG = 8000  # keeps job.toml within its size
 _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 

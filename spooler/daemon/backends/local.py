@@ -3,6 +3,7 @@
 from spooler.daemon.context import Context
 from spooler.daemon.launch.launcher_pool import LauncherKey
 from spooler.daemon.launch.prepare import Prepared
+from spooler.daemon.launch.pythonpath import with_pythonpath_as_at_prompt
 from spooler.daemon.launch.shell_functions import with_shell_functions
 from spooler.executor.protocol import Launch
 from spooler.model.events import Change, Event
@@ -32,6 +33,7 @@ class Backend:
         is_lone = job.task is None and not self._context.store.waiting[job.user]
         launch = prepared.launch._replace(is_lone=True) if is_lone else prepared.launch
         if launch.argv:
+            launch = with_pythonpath_as_at_prompt(launch, prepared.shell_calls)
             return LauncherKey.for_commands(), with_shell_functions(launch, prepared.shell_calls)
         return LauncherKey.for_functions(prepared.python, prepared.env, options.preload), launch
 

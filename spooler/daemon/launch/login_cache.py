@@ -131,13 +131,14 @@ class LoginCache:
         """The owner's login, with the tools of their prompt if the job may use them, and notes on those it lacks."""
         cached = await self._valid(account, on_wait)
         login = await asyncio.shield(cached.login)
-        if job.kind == "function" or not (spec.shell_calls or login.mentions_tools):
+        calls_tools = any(call.needs_function for call in spec.shell_calls)
+        if job.kind == "function" or not (calls_tools or login.mentions_tools):
             return login
         if not cached.with_tools or _has_failed(cached.with_tools):
             arguments = login, account, self._job_cgroups.joiner_for(account)
             cached.with_tools = asyncio.create_task(with_tools_of_prompt(*arguments))
         login = await asyncio.shield(cached.with_tools)
-        if spec.shell_calls:
+        if calls_tools:
             with contextlib.suppress(SpoolError):  # the job may well run without the look
                 env, is_remote = given_environment(spec, login, account), bool(job.backend_group)
                 notes = await self._ask(account, job.id, shell_tools.notes_from_json, spec.shell_calls, env, is_remote)

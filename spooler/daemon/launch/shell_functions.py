@@ -20,7 +20,7 @@ _READ_FUNCTIONS = '. "$SPOOL_SHELL_FUNCTIONS"; '
 
 def with_shell_functions(launch: Launch, calls: Sequence[ToolCall]) -> Launch:
     """Returns the launch of a command with the functions, or as it is if its environment shows none of the tools."""
-    env = launch.env
+    env, calls = launch.env, [call for call in calls if call.needs_function]
     if not calls and not _lacks_functions(env):
         return launch
     env = env | {"BASH_ENV": _BASH_ENV, "SPOOL_BASH_ENV": env.get("BASH_ENV", ""), "SPOOL_SHELL_FUNCTIONS": _FUNCTIONS}

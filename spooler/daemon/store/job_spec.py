@@ -35,7 +35,7 @@ class JobSpec:
     cwd_pattern: str = ""
     """The end of the ``cwd`` option whose placeholders are filled in."""
     shell_calls: tuple[ToolCall, ...] = ()
-    """Where its shell code uses conda, mamba or modules."""
+    """Where its shell code uses conda, mamba, modules or ``PYTHONPATH``."""
     ulimits: Ulimits | None = None
     """The submitter's limits, as the drop claims them."""
 

@@ -155,7 +155,8 @@ class _Launcher:
         self._limits.set_for(launch)
         monitor.move_to_cores(launch.cores or self._cores)  # a short job is then over without a change of core
         stale_variables.mend(launch)
-        if launch.argv or "PYTHONPATH" in launch.env:  # otherwise a function has its launcher's
+        # A function with no PYTHONPATH here has its launcher's.
+        if launch.adds_to_pythonpath and (launch.argv or "PYTHONPATH" in launch.env):
             launch.env["PYTHONPATH"] = job_pythonpath(launch.env.get("PYTHONPATH", ""))
         if not launch.call:
             return None
