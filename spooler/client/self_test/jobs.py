@@ -23,7 +23,7 @@ from spooler.model.units import format_duration
 
 M = 1 << 20
 
-_TOTAL_TIME = 55.0
+_BASE_TIME, _TIME_PER_CARD = 55.0, 15.0
 _JOB_TIME = 30.0
 _GRACE = 0.5
 _FIRST_START_PATIENCE, _LATER_START_PATIENCE = 5.0, 2.0
@@ -86,14 +86,16 @@ class Runner:
     def __init__(self, client: SpoolClient, check_for_signal: Callable[[], None]) -> None:
         self.client = client
         self._check_for_signal = check_for_signal
-        self._deadline = time.monotonic() + _TOTAL_TIME
+        self._began = time.monotonic()
         self._start_patience = _FIRST_START_PATIENCE
         self._are_cpus_taken = False
         self.enforcement = self.current_enforcement()
         if not self.enforcement.processes:
             raise SpoolError("the daemon is of an earlier release; restart it, and run the self-test again")
         self.caps = self._read_caps()
-        self.most_mem = min(size for size in (self.caps.max_mem, self.caps.mem, self.load().mem[1]) if size)
+        load = self.load()
+        self._total_time = _BASE_TIME + _TIME_PER_CARD * len(load.cards)
+        self.most_mem = min(size for size in (self.caps.max_mem, self.caps.mem, load.mem[1]) if size)
         """The most memory that one job may book."""
 
     def current_enforcement(self) -> api.Enforcement:
@@ -202,8 +204,8 @@ class Runner:
 
     def _check_may_go_on(self) -> None:
         self._check_for_signal()
-        if time.monotonic() > self._deadline:
-            raise NotTried(f"the self-test has used up its {format_duration(_TOTAL_TIME)}")
+        if time.monotonic() > self._began + self._total_time:
+            raise NotTried(f"the self-test has used up its {format_duration(self._total_time)}")
 
     def _ask(self, request: api.Accept | api.Find | api.Kill | api.Wait) -> Status:
         return self.client.send(request, _DAEMON_PATIENCE).jobs[0]
