@@ -125,9 +125,9 @@ def test_top_shows_only_the_jobs_own_lines_or_says_that_they_are_gone(spool, log
     job, _ = (run(spool, log, f"echo {word}") for word in ("mine", "theirs"))
     client = SpoolClient(spool.layout, print)
     (status,) = client.find([str(job)])
-    assert _log_of(client, status)[1] == ["mine"]
+    assert _log_of(client, status, {})[1] == ["mine"]
     write(log, "something else\n")
-    (line,) = _log_of(client, status)[1]
+    (line,) = _log_of(client, status, {})[1]
     assert GONE in line
 
 
