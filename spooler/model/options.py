@@ -139,6 +139,15 @@ class Options(NamedTuple):
     retries: Annotated[
         int | None, Option(partial(parse_count, most=1000), "N", "more attempts if it fails, times out or is lost")
     ] = None
+    preemptible: Annotated[
+        bool | None,
+        Option(
+            parsers.parse_switch,
+            "",
+            "use what is idle, and be stopped and queued again when another job needs it",
+            elsewhere="preemptable preempt scavenger spot",
+        ),
+    ] = None
     array: Annotated[
         str | None,
         Option(parsers.parse_task_numbers, "RANGE", "a sweep of numbered tasks: 0-99, or 0-99%4 for 4 at once"),

@@ -139,6 +139,8 @@ class Status(NamedTuple):
     """The directory that it runs in. A job that an earlier release accepted has none."""
     locked_by: str | None = None
     """The admin who held or killed another user's job. Only an admin can then release or retry it."""
+    preemptible: bool | None = None
+    """True if it gives way to other jobs, and otherwise None."""
 
     @property
     def booking(self) -> Request:
@@ -252,7 +254,7 @@ class Status(NamedTuple):
 _PUBLIC_FIELDS = (
     *("id", "task", "user", "state", "attempt", "submitted", "started", "ended"),
     *("request", "allocation", "usage", "grace", "priority", "tasks", "at_once", "pool"),
-    *("after", "after_any", "retries_left", "retry_at"),
+    *("after", "after_any", "retries_left", "retry_at", "preemptible"),
 )
 """The fields of a job that other users may see."""
 _PUBLIC_REASONS = frozenset(

@@ -49,6 +49,7 @@ class Admission:
             after=self._bind(job.user, "after", options.after),
             after_any=self._bind(job.user, "after_any", options.after_any),
             retries_left=options.retries or 0,
+            preemptible=options.preemptible or None,
         )
 
     def _notes_on_cards(self, job: Status, spec: JobSpec) -> list[str]:
