@@ -62,6 +62,15 @@ class Wait(NamedTuple):
     reason: str
 
 
+class Window(NamedTuple):
+    """A time for maintenance, in which no job may run, and what the jobs that could run into it are told."""
+
+    start: float
+    end: float
+    """It is infinite if the window lasts until someone resumes the spool."""
+    wait: Wait
+
+
 class GroupLimit(NamedTuple):
     """How many jobs of one of ``Status.groups`` may run at once, and what the others are told."""
 
@@ -342,6 +351,7 @@ def schedule(
     capacity: Capacity,
     now: float,
     users: Callable[[str], UserState] = lambda _: UserState(),
+    window: Window | None = None,
 ) -> Decisions:
     """Makes one pass over the queue, and returns what to start and why the rest wait.
 
@@ -374,6 +384,9 @@ def schedule(
             request, turn.user.caps
         ):  # a limit was lowered after the job was accepted
             decisions.waits[key] = Wait(ReasonCode.TOO_LARGE, reason)
+            continue
+        if window and now < window.end and ends_by(job, now) > window.start:
+            decisions.waits[key] = window.wait
             continue
         if wait := turn.obstacle(request, free.pick_cards(request)):
             decisions.waits[key] = wait
