@@ -162,7 +162,7 @@ class Verdict(NamedTuple):
 
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
-GPU_IDLE = "gpu_idle"
+GPU_IDLE, PREEMPTED = "gpu_idle", "preempted"
 NO_ROOM = "no_room"
 """The job waited too long for room on the disk to start."""
 SPOOL_MEMORY, MACHINE_MEMORY = "spool_memory", "machine_memory"
@@ -176,6 +176,8 @@ class Stop(NamedTuple):
     why: str = CANCELLED
     found: int = 0
     """If polling found the job over a limit, the amount that it measured. For idle cards it is in seconds."""
+    for_job: str = ""
+    """The job that a pre-empted one gives way to."""
 
 
 class TimeLimit(NamedTuple):

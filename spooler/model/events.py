@@ -39,6 +39,7 @@ class Event(StrEnum):
     START = auto()
     DEPENDENCY_FAILS = auto()
     BACK_OFF = auto()  # the ``retries`` option queues it again
+    REQUEUE = auto()  # it is queued again at once, after a PREEMPT
     LAST_TASK_ENDS = auto()  # only for a sweep
     EXPLAIN = auto()  # only the reason changes; this is the one event that the history leaves out
 
@@ -49,6 +50,7 @@ class Event(StrEnum):
     RUN_OUT_OF_MEMORY = auto()
     STOP = auto()  # after a KILL
     LOSE = auto()
+    PREEMPT = auto()  # it has given way to another job; a REQUEUE always follows in the same step
 
     RESTORE = auto()  # see ``restored``
 
@@ -104,6 +106,8 @@ TRANSITIONS: dict[tuple[State, Event], Target] = {
     (State.RUNNING, Event.RUN_OUT_OF_MEMORY): Target(State.OUT_OF_MEMORY),
     (State.RUNNING, Event.STOP): CANCELLED,
     (State.RUNNING, Event.LOSE): Target(State.LOST),
+    (State.RUNNING, Event.PREEMPT): Target(State.CANCELLED, ReasonCode.PREEMPTED),
+    (State.CANCELLED, Event.REQUEUE): QUEUED,
     **{(state, Event.BACK_OFF): Target(State.QUEUED, ReasonCode.BACKOFF) for state in RETRIED},
     **{(state, Event.RETRY): QUEUED for state in (*FAILURES, State.COMPLETED, State.CANCELLED)},
 }

@@ -263,7 +263,7 @@ _PUBLIC_REASONS = frozenset(
         *(ReasonCode.USER_CAP, ReasonCode.ACCOUNT, ReasonCode.AT_ONCE, ReasonCode.RESERVED, ReasonCode.TOO_LARGE),
         *(ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.HELD, ReasonCode.REBUILT),
         *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED, ReasonCode.UNKILLABLE),
-        ReasonCode.GPU_IDLE,
+        *(ReasonCode.GPU_IDLE, ReasonCode.PREEMPTED),
     }
 )
 """The codes of a live job whose reason other users may read, since it quotes nothing of the job's own."""

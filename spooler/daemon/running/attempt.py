@@ -43,6 +43,7 @@ _LAUNCHERS_TO_TRY = 4
 _SHUTDOWN_TAKES = 5.0
 _MOST_NOTES = 50
 _DYING_TAKES = 1.0
+_TOLD_TO_STOP = ReasonCode.STOPPING, ReasonCode.PREEMPTED
 
 
 class Attempt:
@@ -57,7 +58,7 @@ class Attempt:
         self.peak_mem = 0
         """The most memory that the poller has measured."""
         self.gpu_use = GpuUse()
-        self.is_ending = False
+        self.is_ending = status.reason_code in _TOLD_TO_STOP
         """Whether it has been told to stop."""
         self.is_measured_here = backend.is_measured_here
         self._context = context
@@ -103,6 +104,31 @@ class Attempt:
         reason = f"stopping: TERM, then KILL after {format_duration(grace)}"
         self._store.apply(self.key, change._replace(reason=reason, time=now))
 
+    def preempt(self, for_job: Key) -> None:
+        """Stops a preemptible job, to be queued again, unless it is ending already. Either way it sets ``is_ending``.
+
+        It raises OSError, and changes nothing, if the order cannot be written.
+        """
+        status, record = self.status, self.record.read()
+        assert status.preemptible
+        if not (self.is_ending or record.stop or time.monotonic() >= self.deadline(record).term_at):
+            stop = Stop(status.grace, protocol.PREEMPTED, for_job=str(for_job))
+            self._order(stop)
+            log.info("job %s (%s) is pre-empted for job %s", status.key, status.name, for_job)
+            self._explain_preemption(stop)
+        self.is_ending = True
+
+    def _explain_preemption(self, stop: Stop | None) -> None:
+        if stop and stop.why == protocol.PREEMPTED and self.status.reason_code not in _TOLD_TO_STOP:
+            self.explain(ReasonCode.PREEMPTED, f"giving way to job {stop.for_job}; it will be queued again")
+
+    def adopt(self) -> None:
+        """Reads what the last daemon ordered, which it may have died before it could put into the status."""
+        with contextlib.suppress(OSError):  # ``run`` reads the record again, and reports the fault
+            if stop := self.record.read().stop:
+                self.is_ending = True
+                self._explain_preemption(stop)
+
     def explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
         if fields or (code, reason) != (self.status.reason_code, self.status.reason):
             self._store.apply(self.key, Change(Event.EXPLAIN, code, reason, fields=fields))
@@ -133,7 +159,7 @@ class Attempt:
             reason = self._why_unkillable(record, stall.pid)
             if lasted > _DYING_TAKES and reason != status.reason:
                 log.warning("job %s (%s): %s", status.key, status.name, reason)
-                self.explain(ReasonCode.STOPPING if code == ReasonCode.STOPPING else ReasonCode.UNKILLABLE, reason)
+                self.explain(ReasonCode(code) if code in _TOLD_TO_STOP else ReasonCode.UNKILLABLE, reason)
         elif cause and code in (ReasonCode.RUNNING, ReasonCode.GPU_IDLE, ReasonCode.DISK):
             purpose = "to start" if cause is Cause.NO_ROOM_TO_START else "for its result"
             self.explain(ReasonCode.DISK, f"waiting for room on the disk {purpose}")
@@ -141,7 +167,7 @@ class Attempt:
             self.explain(ReasonCode.RUNNING, "running")
 
     def _why_unkillable(self, record: Record, pid: int) -> str:
-        if self.status.reason_code == ReasonCode.STOPPING:
+        if self.status.reason_code in _TOLD_TO_STOP:
             although = "stopping, but "
         elif time.monotonic() > self.deadline(record).term_at:
             although = "past its time limit, but "
@@ -288,7 +314,7 @@ class Attempt:
         context, outbox, cleaned = self._context, self._user.outbox, None
 
         def on_wait(reason: str) -> None:
-            if self.status.reason_code != ReasonCode.STOPPING:
+            if self.status.reason_code not in _TOLD_TO_STOP:
                 self.explain(ReasonCode.PATH, reason)
 
         try:
@@ -409,7 +435,7 @@ class Attempt:
         if record.started and not record.ending:
             status = self.status
             log.warning("the launcher of job %s (%s) died", status.key, status.name)
-            if status.reason_code != ReasonCode.STOPPING:
+            if status.reason_code not in _TOLD_TO_STOP:
                 self.explain(ReasonCode.LAUNCHER_DIED, "running, but its launcher died")
             self.orphan = Orphan(
                 status, self.record, self._user.outbox, self._context.resources.settings.limits_output, self.deadline

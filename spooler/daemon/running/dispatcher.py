@@ -17,21 +17,20 @@ from spooler.daemon.launch.path_gate import PathGate
 from spooler.daemon.resources.gpu_inventory import FRESH_FOR
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.gpu_use import GpuUse
+from spooler.daemon.running.next_attempt import next_attempt
 from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.daemon.scheduling.fair_share import FairShare
-from spooler.daemon.scheduling.pending import MAX_BACKOFF, PendingJobs
+from spooler.daemon.scheduling.pending import PendingJobs
 from spooler.daemon.scheduling.scheduler import Decisions, GroupLimit, Running, UserState, Wait, schedule
-from spooler.daemon.store.jobs import log_end
 from spooler.daemon.store.spool_state import PAUSED_CARDS
 from spooler.daemon.turns import give_way
 from spooler.daemon.wakeup import Wakeup
 from spooler.host.machine import boot_id
-from spooler.model.events import Change, Event, transition
+from spooler.model.events import Change, Event
 from spooler.model.layout import PAUSE
-from spooler.model.states import RETRIED, ReasonCode, State
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Allocation, Request, Status, timestamp
 from spooler.model.target import Key
-from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
 
@@ -150,11 +149,12 @@ class Dispatcher:
         """Takes over the attempts that the last daemon left running, and removes every other record."""
         if self._saved_use["boot"] != boot_id():
             self.charge()  # before the attempts are adopted, since they did not run while the machine was down
-        for status in self._store.live.values():
+        for status in list(self._store.live.values()):
             if status.state is State.RUNNING and not status.tasks:
                 log.info("job %s (%s) was running when the last daemon ended; adopting it", status.key, status.name)
                 attempt = Attempt(self._context, self._backends.of(status), status)
                 attempt.gpu_use = GpuUse(*self._saved_use.get("cards", {}).get(_name_of(attempt), ()))
+                attempt.adopt()
                 self._track(attempt, committed=None)
         in_use = {path for attempt in self.attempts.values() for path in attempt.record.paths}
         for path in set(map(str, self._context.layout.records.iterdir())) - in_use:
@@ -301,28 +301,8 @@ class Dispatcher:
         del self.attempts[status.key]
         if not self.attempts:
             self.has_attempts.clear()
-        retry = []
-        if status.task is None or ending.event is not Event.COMPLETE:  # one sweep's completed tasks would flood the log
-            ended, _ = transition(status, ending)
-            log_end(ended)
-            if ended.state in RETRIED and ended.retries_left and status.reason_code != ReasonCode.STOPPING:
-                retry = self._automatic_retry(ended)
-        await self._store.apply(status.key, ending, *retry).wait()
+        await self._store.apply(status.key, ending, *next_attempt(self._context, status, ending)).wait()
         attempt.record.remove()
-
-    def _automatic_retry(self, ended: Status) -> list[Change]:
-        """Saves the status of an attempt that failed, and returns the changes that queue the next."""
-        self._context.users[ended.user].outbox.keep_status(ended)
-        failures = 0
-        with contextlib.suppress(OSError):  # a failed read only shortens the back-off
-            failures = (self._store.ledger.spec(ended.id).options.retries or 0) - ended.retries_left
-        pause = min(self._resources.settings.retry_backoff * 2 ** min(failures, 20), MAX_BACKOFF)
-        how = f"attempt {ended.attempt} {ended.state.predicate} ({ended.reason})"
-        fields = {"retries_left": ended.retries_left - 1, "retry_at": timestamp(time.time() + pause)}
-        changes = [Change(Event.BACK_OFF, reason=f"{how}; backing off for {format_duration(pause)}", fields=fields)]
-        if ended.task is not None and self._store.sweep_tasks(ended.id).rest.state == State.HELD:
-            changes.append(Change(Event.HOLD))
-        return changes
 
 
 def _name_of(attempt: Attempt) -> str:

@@ -67,6 +67,11 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
     request, found = status.request, stop.found if stop and stop.why == why else 0
     if status.reason_code == ReasonCode.STOPPING or why == protocol.CANCELLED:
         return Change(Event.STOP, ReasonCode.CANCELLED, "cancelled")
+    if why == protocol.PREEMPTED:
+        if not _is_preempted(status, stop):  # it was killed meanwhile, or its owner has forged the ending
+            return Change(Event.STOP, ReasonCode.CANCELLED, "cancelled")
+        for_job = f" for job {stop.for_job}" if stop and stop.for_job else ""
+        return Change(Event.PREEMPT, ReasonCode.PREEMPTED, f"pre-empted{for_job}")
     if why == protocol.TIME:
         return Change(
             Event.TIME_OUT, ReasonCode.TIME, f"ran past its time limit of {format_duration(request.time or 0)}"
@@ -98,7 +103,19 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
     )
 
 
+def _is_preempted(status: Status, stop: Stop | None) -> bool:
+    """Whether the daemon has pre-empted the job, and nobody has killed it since.
+
+    The order is written before the status, so a crash may leave only the order, and a power cut only the status.
+    """
+    if stop and stop.why in (protocol.PREEMPTED, protocol.CANCELLED):
+        return stop.why == protocol.PREEMPTED
+    return status.reason_code == ReasonCode.PREEMPTED
+
+
 def _without_ending(status: Status, record: Record, rebooted: bool, seen: Usage) -> Change:
+    if _is_preempted(status, record.stop):
+        return _stopped(status, protocol.PREEMPTED, record.stop, 0)
     if record.stop and record.stop.why != protocol.CANCELLED and not rebooted:
         return _stopped(status, record.stop.why, record.stop, seen.peak_mem or 0)
     if record.verdict and not rebooted:

@@ -271,4 +271,5 @@ def _will_change_soon(status: Status) -> bool:
 
 def log_end(job: Status) -> None:
     level = logging.WARNING if job.state is State.LOST else logging.INFO
-    log.log(level, "job %s (%s) %s: %s", job.key, job.name, job.state.predicate, job.reason)
+    what = "has given way" if job.reason_code == ReasonCode.PREEMPTED else job.state.predicate
+    log.log(level, "job %s (%s) %s: %s", job.key, job.name, what, job.reason)
