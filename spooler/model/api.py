@@ -58,8 +58,34 @@ class Pause(SocketRequest[Done], ask="pause"):
     reason: str
 
 
-class Resume(SocketRequest[Done], ask="resume"):
-    """Ends a pause."""
+class WindowSet(Message):
+    """The new maintenance window in words, the one that it replaced, and the running jobs that may run into it."""
+
+    window: str
+    replaced: str | None
+    is_paused: bool
+    """Whether there is a plain pause as well, which goes on."""
+    jobs: list[Status]
+
+
+class PauseAt(SocketRequest[WindowSet], ask="pause_at"):
+    """Sets the maintenance window. It is no field of ``Pause``, which an earlier daemon would carry out at once."""
+
+    start: str
+    """A moment, as for the option ``begin``."""
+    seconds: float | None
+    """How long it lasts, or None for until ``Resume``."""
+    reason: str
+
+
+class Resumed(Message):
+    """The maintenance window that was called off, in words."""
+
+    window: str | None = None
+
+
+class Resume(SocketRequest[Resumed], ask="resume"):
+    """Ends a pause, and calls off the maintenance window."""
 
 
 class PauseCard(SocketRequest[Jobs], ask="pause_card"):
@@ -82,7 +108,7 @@ class Lines(Message):
 
 
 class Notices(SocketRequest[Lines], ask="notices"):
-    """Asks what holds up the spool as a whole: a pause, a full disk, or cards that are out of use."""
+    """Asks what holds up the spool as a whole: a pause, maintenance, a full disk, or cards that are out of use."""
 
 
 class Reload(SocketRequest[Lines], ask="reload"):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from spooler.model import option_parsers as parsers
 from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.moment import parse_moment
 from spooler.model.sweep import MAX_TASKS
 from spooler.model.text import normal_key
 from spooler.model.units import parse_count, parse_duration, parse_time_limit
@@ -135,6 +136,15 @@ class Options(NamedTuple):
     after_any: Annotated[
         tuple[str, ...], Option(parsers.parse_jobs, "JOB", "start once JOB has ended, however", repeats=True)
     ] = ()
+    begin: Annotated[
+        str | None,
+        Option(
+            parse_moment,
+            "TIME",
+            "start no sooner than 22:00, 2027-01-05T08:00 or +2h",
+            elsewhere="at delay not_before start start_time",
+        ),
+    ] = None
     hold: Annotated[bool | None, Option(parsers.parse_switch, "", "accept it as held, until spoolctl release")] = None
     retries: Annotated[
         int | None, Option(partial(parse_count, most=1000), "N", "more attempts if it fails, times out or is lost")

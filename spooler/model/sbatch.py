@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from spooler.model.errors import SpoolError, nearest, quote
 from spooler.model.layout import own_name
 from spooler.model.options import Options, parse_options
+from spooler.model.sbatch_begin import translate_begin
 from spooler.model.sbatch_line import KNOWN
 from spooler.model.units import parse_count, parse_size, parse_time_limit
 
@@ -46,6 +47,10 @@ def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tu
         values["time"] = f"{seconds}s"
     if array := unread.pop("array", ""):
         values["array"] = re.sub(r"[][]|%0$", "", array)
+    if begin := unread.pop("begin", ""):
+        values["begin"] = chosen.begin or translate_begin(begin)
+    if unread.pop("hold", None) is not None:
+        values["hold"] = True
     values |= _dependencies(unread.pop("dependency", ""), notes)
     values |= {key: text for key, name in (("name", "job-name"), ("cwd", "chdir")) if (text := unread.pop(name, ""))}
     name = chosen.name or str(values.get("name", script_name))

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from spooler.model.errors import SpoolError, quote
 
 READ = frozenset(
-    """array chdir cpus-per-gpu cpus-per-task dependency error export gpus gpus-per-node gpus-per-socket gpus-per-task
-    gres job-name mem mem-per-cpu mem-per-gpu mincpus nodelist nodes ntasks ntasks-per-gpu ntasks-per-node open-mode
-    output time""".split()  # noqa: SIM905
+    """array begin chdir cpus-per-gpu cpus-per-task dependency error export gpus gpus-per-node gpus-per-socket
+    gpus-per-task gres job-name mem mem-per-cpu mem-per-gpu mincpus nodelist nodes ntasks ntasks-per-gpu ntasks-per-node
+    open-mode output time""".split()  # noqa: SIM905
 )
 """The sbatch options whose values matter here."""
 KNOWN = READ | frozenset(
-    """account acctg-freq batch bb bbf begin cluster-constraint clusters comment constraint container contiguous
+    """account acctg-freq batch bb bbf cluster-constraint clusters comment constraint container contiguous
     core-spec cores-per-socket cpu-freq deadline delay-boot distribution exclude exclusive export-file extra-node-info
     get-user-env gid gpu-bind gpu-freq gres-flags hint hold ignore-pbs input kill-on-invalid-dep licenses mail-type
     mail-user mcs-label mem-bind network nice no-kill no-requeue nodefile ntasks-per-core ntasks-per-socket overcommit

@@ -32,7 +32,7 @@ _PIECE = re.compile(
     r"""\s+|\\(?P<escaped>.)|"(?P<double>[^"\\]*(?:\\.[^"\\]*)*)"|'(?P<single>[^']*)'|(?P<bare>[^\s\\"']+)"""
 )
 _QUOTED_OR_COMMENT = r"""'[^']*'|"[^"]*"|(?<=\s)#.*"""
-_TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace)(=|$)")
+_TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace|begin)(=|$)")
 
 
 class Script(NamedTuple):

@@ -141,6 +141,8 @@ class Status(NamedTuple):
     """The admin who held or killed another user's job. Only an admin can then release or retry it."""
     preemptible: bool | None = None
     """True if it gives way to other jobs, and otherwise None."""
+    begin: str | None = None
+    """The time before which it does not start."""
 
     @property
     def booking(self) -> Request:
@@ -255,12 +257,14 @@ _PUBLIC_FIELDS = (
     *("id", "task", "user", "state", "attempt", "submitted", "started", "ended"),
     *("request", "allocation", "usage", "grace", "priority", "tasks", "at_once", "pool"),
     *("after", "after_any", "retries_left", "retry_at", "preemptible"),
+    "begin",
 )
 """The fields of a job that other users may see."""
 _PUBLIC_REASONS = frozenset(
     {
         *(ReasonCode.QUEUE, ReasonCode.CPUS, ReasonCode.MEM, ReasonCode.GPUS, ReasonCode.JOB_LIMIT),
         *(ReasonCode.USER_CAP, ReasonCode.ACCOUNT, ReasonCode.AT_ONCE, ReasonCode.RESERVED, ReasonCode.TOO_LARGE),
+        *(ReasonCode.BEGIN, ReasonCode.MAINTENANCE),
         *(ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.HELD, ReasonCode.REBUILT),
         *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED, ReasonCode.UNKILLABLE),
         *(ReasonCode.GPU_IDLE, ReasonCode.PREEMPTED),

@@ -8,15 +8,16 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli.app import client_of, command
+from spooler.cli.app import client_of, command, duration
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.admin import daemon_control
 from spooler.client.admin import install as installation
 from spooler.client.connection import DaemonDown, send
 from spooler.client.spool_client import SpoolClient
-from spooler.model import api
-from spooler.model.errors import SpoolError
+from spooler.model import api, moment
+from spooler.model.errors import SpoolError, quote
+from spooler.model.status import seconds_of
 from spooler.model.text import printable
 from spooler.model.units import format_size
 
@@ -60,16 +61,30 @@ def reload(context: typer.Context) -> None:
     print("reloaded")
 
 
-@command('spoolctl pause --reason "new disks at 14:00"', 'spoolctl pause --gpu 2 --reason "its fan has failed"')
+@command(
+    'spoolctl pause --reason "driver upgrade"',
+    'spoolctl pause --at 14:00 --for 2h --reason "new disks"',
+    'spoolctl pause --gpu 2 --reason "its fan has failed"',
+)
 def pause(
     context: typer.Context,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those whose jobs wait.")] = "",
     gpu: Gpu = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="From then on: 22:00, 2027-01-05T08:00 or +2h.")
+    ] = None,
+    length: Annotated[str | None, typer.Option("--for", metavar="TIME", help="Resume after this long.")] = None,
 ) -> None:
     """Start no more jobs, or none on one GPU, until resume. Running jobs go on.
 
-    The pause lasts through a restart of the daemon or a reboot.
+    With --at it sets a maintenance window, and until then starts only the jobs whose time limit ends before it. A
+    pause or a window lasts through a restart of the daemon or a reboot.
     """
+    if at is not None or length is not None:
+        if gpu is not None:
+            raise SpoolError("--at and --for are for the whole spool, and do not go with --gpu")
+        _set_window(client_of(context), "now" if at is None else at, length, reason)
+        return
     if gpu is None:
         client_of(context).send(api.Pause(reason=reason))
         print("paused; running jobs go on")
@@ -81,11 +96,35 @@ def pause(
     )
 
 
+def _set_window(client: SpoolClient, at: str, length: str | None, reason: str) -> None:
+    try:
+        start = moment.fixed(moment.parse_moment(at))
+    except ValueError as error:
+        raise SpoolError(f"--at {quote(at)} {error}") from None
+    if (seconds := None if length is None else duration("--for", length, needs_unit=True)) == 0:
+        raise SpoolError("--for leaves no time; leave it out to pause until spoolctl resume")
+    answer = client.send(api.PauseAt(start=start, seconds=seconds, reason=reason))
+    print(printable(answer.window))
+    if answer.replaced:
+        print(printable(f"this replaces the {answer.replaced}"))
+    if answer.is_paused:
+        warn("the spool is also paused, and stays so until spoolctl resume, which calls off the window too")
+    print("these jobs may run into it, and are not stopped:" if answer.jobs else "no running job can run into it")
+    for job in answer.jobs:
+        limit = job.started and job.request.time and moment.format_moment(seconds_of(job.started) + job.request.time)
+        ends = f"reaches its time limit at {limit}" if limit else "has no time limit"
+        print(f"  {plain.label(job)}{printable(f' of {job.user}') if client.is_shared else ''} {ends}")
+
+
 @command("spoolctl resume", "spoolctl resume --gpu 2")
 def resume(context: typer.Context, gpu: Gpu = None) -> None:
-    """Start jobs again after a pause. A paused GPU stays so until it is named."""
-    client_of(context).send(api.Resume() if gpu is None else api.ResumeCard(index=gpu))
-    print("resumed" if gpu is None else f"GPU {gpu} is resumed")
+    """Start jobs again after a pause, and call off a maintenance window. A paused GPU stays so until it is named."""
+    if gpu is None:
+        window = client_of(context).send(api.Resume()).window
+        print(printable(f"resumed, and called off the {window}") if window else "resumed")
+        return
+    client_of(context).send(api.ResumeCard(index=gpu))
+    print(f"GPU {gpu} is resumed")
 
 
 @command(

@@ -118,6 +118,7 @@ def details(
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),
         ("submitted", history.local_time(job.submitted)),
+        ("begin", history.local_time(job.begin)),
         ("started", history.local_time(job.started)),
         ("ended", history.local_time(job.ended)),
         *(_request_and_use(job) if job.id and job.state is not State.REJECTED else ()),

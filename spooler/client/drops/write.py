@@ -13,7 +13,7 @@ import tomli_w
 
 from spooler.client.boxes import inbox_for_drop
 from spooler.client.drops.dedup import SharedFile
-from spooler.model import durable, gpu_memory, mpi, threads
+from spooler.model import durable, gpu_memory, moment, mpi, threads
 from spooler.model.errors import SpoolError, explain
 from spooler.model.interpreter import as_submitted, can_run
 from spooler.model.layout import JobFolder, Layout
@@ -155,7 +155,7 @@ def commit_drop(
         durable.create(folder.each, _read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
     options, python = _prepare_for_backend(options, python)
-    given = options._replace(env={}).spelled()
+    given = options._replace(env={}, begin=options.begin and moment.fixed(options.begin)).spelled()
     unfit = {key: value for key, value in given.items() if not _fits_toml(json.dumps(value, ensure_ascii=False))}
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
     durable.create(folder.manifest, manifest.encode(), synced=False)

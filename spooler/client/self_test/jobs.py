@@ -31,7 +31,7 @@ _CPU_PATIENCE = 1.0
 _DAEMON_PATIENCE = 15.0
 _POLL = 0.05
 _PRIORITY = 1_000_000  # this orders only the owner's own jobs
-_WAITS_FOR_ADMIN = (ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.ACCOUNT)
+_WAITS_FOR_ADMIN = (ReasonCode.PAUSED, ReasonCode.MAINTENANCE, ReasonCode.DISK, ReasonCode.ACCOUNT)
 _MAY_WAIT_FOR_CPU = (ReasonCode.CPUS, ReasonCode.RESERVED, ReasonCode.USER_CAP)
 
 

@@ -20,10 +20,12 @@ from spooler.daemon.control.clean import has_ended_before
 from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
+from spooler.daemon.scheduling.maintenance import Maintenance
 from spooler.daemon.turns import in_turns
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.messages import Message, SocketRequest
+from spooler.model.moment import format_moment, seconds_at
 from spooler.model.options import parse_options
 from spooler.model.status import Status
 from spooler.model.target import Key
@@ -51,11 +53,40 @@ async def _stop(request: api.Stop, caller: CallerView, daemon: Services) -> api.
     return api.Done()
 
 
-async def _pause_or_resume(request: api.Pause | api.Resume, caller: CallerView, daemon: Services) -> api.Done:
-    log.info("%s asks to %s", caller.name, request.ask)
-    daemon.dispatcher.set_pause(request.reason[:1000] if isinstance(request, api.Pause) else None)
-    await asyncio.shield(daemon.tasks.create_task(daemon.card_poller.check()))
+async def _pause(request: api.Pause, caller: CallerView, daemon: Services) -> api.Done:
+    log.info("%s asks to pause", caller.name)
+    await _set_pause(daemon, request.reason[:1000])
     return api.Done()
+
+
+async def _pause_at(request: api.PauseAt, caller: CallerView, daemon: Services) -> api.WindowSet:
+    dispatcher, start = daemon.dispatcher, seconds_at(request.start, time.time())
+    end = None if request.seconds is None else start + parse_duration(request.seconds)
+    maintenance, replaced = Maintenance(start, end, request.reason[:1000]), dispatcher.maintenance
+    if end is not None and maintenance.is_over:
+        raise SpoolError(f"that window is already over: it ended at {format_moment(end)}")
+    dispatcher.set_maintenance(maintenance)
+    log.info("%s sets %s", caller.name, maintenance)
+    begins = maintenance.window(time.monotonic()).start
+    return api.WindowSet(
+        window=maintenance.notice,
+        replaced=replaced and str(replaced),
+        is_paused=dispatcher.pause is not None,
+        jobs=[attempt.status for attempt in dispatcher.attempts.values() if attempt.running.ends_by > begins],
+    )
+
+
+async def _resume(request: api.Resume, caller: CallerView, daemon: Services) -> api.Resumed:
+    log.info("%s asks to resume", caller.name)
+    if maintenance := daemon.dispatcher.maintenance:
+        daemon.dispatcher.set_maintenance(None)
+    await _set_pause(daemon, None)
+    return api.Resumed(window=maintenance and str(maintenance))
+
+
+async def _set_pause(daemon: Services, reason: str | None) -> None:
+    daemon.dispatcher.set_pause(reason)
+    await asyncio.shield(daemon.tasks.create_task(daemon.card_poller.check()))
 
 
 async def _pause_card(request: api.PauseCard, caller: CallerView, daemon: Services) -> api.Jobs:
@@ -246,8 +277,9 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Cleanable: Handler(_cleanable, Access.OWNER),
     api.Clean: Handler(_clean, Access.OWNER),
     api.Read: Handler(_read, Access.ADMIN, action="read another user's files"),
-    api.Pause: Handler(_pause_or_resume, Access.ADMIN, action="pause the spool"),
-    api.Resume: Handler(_pause_or_resume, Access.ADMIN, action="resume the spool"),
+    api.Pause: Handler(_pause, Access.ADMIN, action="pause the spool"),
+    api.PauseAt: Handler(_pause_at, Access.ADMIN, action="pause the spool"),
+    api.Resume: Handler(_resume, Access.ADMIN, action="resume the spool"),
     api.PauseCard: Handler(_pause_card, Access.ADMIN, action="pause a GPU"),
     api.ResumeCard: Handler(_resume_card, Access.ADMIN, action="resume a GPU"),
     api.Reload: Handler(_reload, Access.ADMIN, action="reload the settings"),

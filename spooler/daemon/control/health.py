@@ -11,10 +11,11 @@ from spooler.model.units import format_duration
 
 
 def notices(daemon: Services) -> list[str]:
-    blocker = daemon.dispatcher.blocker()
+    blocker, maintenance = daemon.dispatcher.blocker(), daemon.dispatcher.maintenance
     resources = daemon.context.resources
     cards = *map(why_unavailable, resources.capacity().cards), resources.visible_devices_warning(), _idle_tasks(daemon)
-    return list(filter(None, (*_faults(daemon), daemon.settings_fault(), blocker and blocker.reason, *cards)))
+    pauses = blocker and blocker.reason, maintenance and maintenance.notice
+    return list(filter(None, (*_faults(daemon), daemon.settings_fault(), *pauses, *cards)))
 
 
 def _idle_tasks(daemon: Services) -> str | None:

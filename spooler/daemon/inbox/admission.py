@@ -9,13 +9,16 @@ from spooler.daemon.resources import visible_devices
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.model.directory import unknown_in
 from spooler.model.errors import Refused, SpoolError
+from spooler.model.moment import format_moment, seconds_at
 from spooler.model.options import DEFAULT_GRACE
 from spooler.model.placeholders import fill_command
 from spooler.model.states import ReasonCode, State
-from spooler.model.status import Status
+from spooler.model.status import Status, seconds_of, timestamp
 from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
 from spooler.model.target import no_such_job, parse_target
 from spooler.model.units import format_duration, plural
+
+_LONG_PAST = 3600.0
 
 
 class Admission:
@@ -38,6 +41,7 @@ class Admission:
         job = self._backends.of(options).with_request(_with_cwd_note(_with_tasks(job, spec), spec), options)
         if reason := self._resources.why_too_large(job.booking, job.user):
             raise Refused(ReasonCode.TOO_LARGE, reason)
+        job = _with_begin(job, options.begin)
         grace = self._grace(job.user, options.grace)
         self.check_room_in_queue(job.user, ahead + 1)
         if is_new_submit:
@@ -97,6 +101,16 @@ class Admission:
                 raise SpoolError(f"{option}: job {found.id} is another user's")
             ids.append(found.key.plain())
         return tuple(dict.fromkeys(ids))
+
+
+def _with_begin(status: Status, begin: str | None) -> Status:
+    """Fixes the ``begin`` option as of the submit, unless a client has. A date long past may be a slip of the year."""
+    if not begin:
+        return status
+    submitted = seconds_of(status.submitted or timestamp())
+    at = seconds_at(begin, submitted)
+    notes = [f"its begin time, {format_moment(at)}, had already passed"] if at < submitted - _LONG_PAST else []
+    return status._replace(begin=timestamp(at), notes=(*status.notes, *notes))
 
 
 def _with_cwd_note(status: Status, spec: JobSpec) -> Status:

@@ -137,7 +137,7 @@ def _checked(status: Status) -> Status:
         and len(os.fsencode(status.name + status.drop)) < 8000
     ):
         raise ValueError
-    times = ("submitted", "started", "ended", "retry_at")
+    times = ("submitted", "started", "ended", "retry_at", "begin")
     stamps: dict[str, Any] = {
         name: timestamp(seconds_of(at)) if (at := getattr(status, name)) else None for name in times
     }

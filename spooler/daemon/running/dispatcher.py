@@ -20,9 +20,10 @@ from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.next_attempt import next_attempt
 from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.daemon.scheduling.fair_share import FairShare
+from spooler.daemon.scheduling.maintenance import Maintenance
 from spooler.daemon.scheduling.pending import PendingJobs
-from spooler.daemon.scheduling.scheduler import Decisions, GroupLimit, Running, UserState, Wait, schedule
-from spooler.daemon.store.spool_state import PAUSED_CARDS
+from spooler.daemon.scheduling.scheduler import Decisions, GroupLimit, Running, UserState, Wait, Window, schedule
+from spooler.daemon.store.spool_state import MAINTENANCE, PAUSED_CARDS
 from spooler.daemon.turns import give_way
 from spooler.daemon.wakeup import Wakeup
 from spooler.host.machine import boot_id
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 _CHARGE_STEP = 0.001
 _UNBLOCKED_AT_ONCE = 50
-_OUTSIDE_LANES = ReasonCode.DEPENDENCY, ReasonCode.BACKOFF, ReasonCode.PATH
+_OUTSIDE_LANES = ReasonCode.DEPENDENCY, ReasonCode.BEGIN, ReasonCode.BACKOFF, ReasonCode.PATH
 
 
 class Dispatcher:
@@ -60,6 +61,7 @@ class Dispatcher:
         self._store = store
         self._resources = context.resources
         self._resources.paused_cards = dict(store.ledger.spool_state(PAUSED_CARDS) or ())
+        self._maintenance = Maintenance(*saved) if (saved := store.ledger.spool_state(MAINTENANCE)) else None
         self._tasks = tasks
         self._backends = backends
         self._gate = PathGate(store, context.users, context.paths, on_change=self.wake)
@@ -104,6 +106,20 @@ class Dispatcher:
         self.pause = reason
         log.info("%s", "resumed" if reason is None else f"paused: {reason or 'no reason given'}")
         self.wake()
+
+    @property
+    def maintenance(self) -> Maintenance | None:
+        """The maintenance window, unless it is over."""
+        return None if not self._maintenance or self._maintenance.is_over else self._maintenance
+
+    def set_maintenance(self, maintenance: Maintenance | None) -> None:
+        self._store.ledger.set_spool_state(MAINTENANCE, maintenance)
+        self._maintenance = maintenance
+        self.wake()
+
+    def window(self, now: float) -> Window | None:
+        """The maintenance window as the scheduler takes it. ``now`` is the present on the monotonic clock."""
+        return maintenance.window(now) if (maintenance := self.maintenance) else None
 
     def set_card_pause(self, index: int, reason: str | None) -> None:
         """Gives a card to no more jobs, or with None gives it out again. The jobs that have it go on."""
@@ -173,7 +189,9 @@ class Dispatcher:
                 return
             for key in sorted(keys):
                 job = self._queued(key)
-                obstacle = job and (self.dependencies.obstacle(job) or self._gate.obstacle(job))
+                obstacle = job and (
+                    self.dependencies.obstacle(job) or self.pending.begins.obstacle(job) or self._gate.obstacle(job)
+                )
                 if obstacle and obstacle.event is Event.DEPENDENCY_FAILS:
                     self._store.apply(key, obstacle)  # it comes by again, as a changed job
                 else:
@@ -189,6 +207,7 @@ class Dispatcher:
         """Puts a job into its lane, or takes it out if it is no longer queued or has an obstacle."""
         if not job:
             self.dependencies.forget(key)
+            self.pending.begins.forget(key)
             self._gate.forget(key)
             self.pending.remove(key)
         elif awaited:
@@ -221,11 +240,12 @@ class Dispatcher:
         self._group_limits = self._backends.group_limits(self.pending.firsts())
         if not self.pending.has_lanes():
             return self.pending.next_backoff_end
-        blocker = self.blocker()
-        for job, wait in self.pending.set_waits(blocker or self._start_what_fits(now)):
+        blocker, maintenance = self.blocker(), self.maintenance
+        due = maintenance.next_look(now) if maintenance else math.inf
+        for job, wait in self.pending.set_waits(blocker or self._start_what_fits(now), maintenance):
             self._explain(job, Change(Event.EXPLAIN, *wait))
         is_short_of_disk = blocker and self.pause is None  # nothing announces that there is room again
-        return min(self.pending.next_backoff_end, now + RETRY_AFTER if is_short_of_disk else math.inf)
+        return min(self.pending.next_backoff_end, due, now + RETRY_AFTER if is_short_of_disk else math.inf)
 
     def _start_what_fits(self, now: float) -> dict[Key, Wait]:
         """Starts the jobs that the scheduler chooses, and returns why the first job left in each lane waits."""
@@ -233,7 +253,8 @@ class Dispatcher:
         passed_over: set[str] = set()
         while True:
             running, capacity = self._running(), self._resources.capacity()
-            decisions = schedule(self.pending.lanes(passed_over), running, capacity, now, self._state_of)
+            lanes = self.pending.lanes(passed_over)
+            decisions = schedule(lanes, running, capacity, now, self._state_of, self.window(now))
             waits |= decisions.waits
             # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
             are_cards_known, hung = self._resources.cards.age <= FRESH_FOR, set()
@@ -254,7 +275,7 @@ class Dispatcher:
         self.update_queue(now)
         self.wake()  # the pass that those changes called for
         capacity = self._resources.capacity()
-        return lambda running: schedule(self.pending.lanes(), running, capacity, now, self._state_of)
+        return lambda running: schedule(self.pending.lanes(), running, capacity, now, self._state_of, self.window(now))
 
     def _state_of(self, user: str) -> UserState:
         return UserState(

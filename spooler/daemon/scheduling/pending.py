@@ -9,6 +9,8 @@ import math
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping
 
+from spooler.daemon.scheduling.begin_times import BeginTimes, why_not_yet
+from spooler.daemon.scheduling.maintenance import Maintenance
 from spooler.daemon.scheduling.scheduler import Wait
 from spooler.daemon.store.jobs import JobStore
 from spooler.model.states import ReasonCode, State
@@ -33,6 +35,7 @@ class PendingJobs:
         self._store = store
         self.withheld: set[Key] = set()
         """Queued jobs that are kept out of their lanes for a moment."""
+        self.begins = BeginTimes()
         self._lanes: dict[_Lane, list[Key]] = {}
         self._lane_of: dict[Key, _Lane] = {}
         self._waits: dict[_Lane, Wait] = {}
@@ -50,15 +53,15 @@ class PendingJobs:
         self._move(key, None)
 
     def take_backed_off(self, now: float) -> list[Key]:
-        """The jobs whose back-off has ended since the last call."""
-        keys = []
-        while self.next_backoff_end <= now:
+        """The jobs whose back-off has ended since the last call, or whose ``begin`` has come."""
+        keys = self.begins.take_due()
+        while self._backoff_ends and self._backoff_ends[0][0] <= now:
             keys.append(heapq.heappop(self._backoff_ends)[1])
         return keys
 
     @property
     def next_backoff_end(self) -> float:
-        return self._backoff_ends[0][0] if self._backoff_ends else math.inf
+        return min(self._backoff_ends[0][0] if self._backoff_ends else math.inf, self.begins.next_look)
 
     def has_lanes(self) -> bool:
         return bool(self._lanes)
@@ -74,7 +77,7 @@ class PendingJobs:
         """The first job of each lane."""
         return (job for keys in self._lanes.values() if (job := self._store.live.get(keys[0])))
 
-    def set_waits(self, waits: Mapping[Key, Wait] | Wait) -> list[tuple[Status, Wait]]:
+    def set_waits(self, waits: Mapping[Key, Wait] | Wait, maintenance: Maintenance | None) -> list[tuple[Status, Wait]]:
         """Stores why each lane waits, given by its first job or as one reason for all.
 
         Returns the jobs whose status should get that reason.
@@ -84,6 +87,9 @@ class PendingJobs:
         else:
             self._waits = {lane: wait for key, wait in waits.items() if (lane := self._lane_for(key))}
         live = self._store.live
+        if maintenance:
+            for lane, wait in self._waits.items():
+                self._waits[lane] = maintenance.explained(live[self._lanes[lane][0]], wait)
         return [(live[key], wait) for lane, wait in self._waits.items() for key in self._lanes[lane][:_EXPLAINED]]
 
     def explained(self, status: Status) -> Status:
@@ -95,6 +101,8 @@ class PendingJobs:
         sweep = status.key not in self._store.live and self._store.live.get(Key(status.id))
         if sweep and sweep.reason_code in (ReasonCode.DEPENDENCY, ReasonCode.PATH):
             return status._replace(reason_code=sweep.reason_code, reason=sweep.reason)
+        if sweep and (reason := why_not_yet(status)):
+            return status._replace(reason_code=ReasonCode.BEGIN, reason=reason)
         return status
 
     def _lane_for(self, key: Key) -> _Lane | None:

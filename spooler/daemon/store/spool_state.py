@@ -1,4 +1,4 @@
-"""Stores the spool's own state, which outlasts a daemon: the pause, the users' use, and the GPUs that were seen.
+"""Stores the spool's own state, which outlasts a daemon: its pauses, the users' use, and the GPUs that were seen.
 
 A rebuild could not learn these from the job folders, so each is kept in a file of its own outside the ledger.
 """
@@ -13,9 +13,12 @@ from spooler.model.layout import PAUSE
 
 log = logging.getLogger(__name__)
 
-LAST_REBUILD, PAUSED_CARDS = "rebuild", "paused-cards"
+LAST_REBUILD, PAUSED_CARDS, MAINTENANCE = "rebuild", "paused-cards", "maintenance"
 
-_IF_DAMAGED = {PAUSE: "the file that says whether it is paused was damaged"}
+_IF_DAMAGED = {
+    PAUSE: "the file that says whether it is paused was damaged",
+    MAINTENANCE: [0, None, "the file that has its times was damaged"],
+}
 
 
 def write_spool_state(folder: Path, name: str, value: object) -> None:
