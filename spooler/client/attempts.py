@@ -21,7 +21,7 @@ class JobHistory(NamedTuple):
     attempts: list[HistoryEntry]
     """The attempts in order, including a running one. A sweep has none, since its attempts belong to its tasks."""
     actions: list[HistoryEntry]
-    """The events that someone asked for after the submit: holds, releases, kills and retries."""
+    """The events that someone asked for after the submit: holds, releases, updates, kills and retries."""
 
 
 def history_of(client: SpoolClient, job: Status) -> JobHistory | None:

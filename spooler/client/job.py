@@ -1,6 +1,7 @@
 """Defines ``Job``, the future of a job. Users' pickles name the class, so it must not be moved or renamed."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -17,8 +18,9 @@ from spooler.client.subscriber import Listener, Subscriber
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
-from spooler.model.states import State
+from spooler.model.states import WAITING, State
 from spooler.model.status import Status
+from spooler.model.update import parse_update
 
 _T = TypeVar("_T")
 
@@ -82,7 +84,12 @@ class Job(Future[_T]):
     @property
     def dir(self) -> Path:
         """The job's folder in the outbox, with its logs and its result. This waits until the job is accepted."""
-        return self._client.folder(self._accepted(None)).path
+        return self._client.folder(self._with_present_name(self._accepted(None))).path
+
+    def _with_present_name(self, status: Status) -> Status:
+        """Returns a waiting job's status anew if its folder is not there, since it may have been renamed."""
+        folder = self._client.folder(status._replace(task=None)).where
+        return self._client.refresh(status) if status.state in WAITING and not os.path.isdir(folder) else status
 
     def status(self) -> dict[str, Any]:
         """Returns the job's current status as a dict, with the keys of its status.json."""
@@ -94,6 +101,18 @@ class Job(Future[_T]):
         This returns at once. The future is done when all of the job's processes are gone.
         """
         self._client.send(api.Kill(jobs=[str(self.id)], grace=None))
+
+    def update(self, **options: Any) -> None:
+        """Changes options of the job while it waits, or its ``time`` while it runs, as ``spoolctl update`` does.
+
+        ``time="+2h"`` adds to the limit, and None takes an option away. It raises a SpoolError if the job, or one of a
+        sweep's tasks, cannot be changed.
+        """
+        answer = self._client.send(api.Update(jobs=[str(self.id)], options=parse_update(options).spelled()), None)
+        for note in answer.notes:
+            self._client.warn(note)
+        if answer.left_out:
+            raise SpoolError("; ".join(answer.left_out[:10]))
 
     def running(self) -> bool:
         """Returns whether the job has started and not yet ended."""

@@ -34,7 +34,8 @@ class Task(Job[Any]):
 
         With ``chunksize`` it is a list with a dict for each call, just as the result is a list with a value for each.
         """
-        ((_, given, is_chunk),) = _with_inputs(self._client, self._status._replace(task=None), [self._status])
+        task = self._with_present_name(self._status)
+        ((_, given, is_chunk),) = _with_inputs(self._client, task._replace(task=None), [task])
         return given if is_chunk else given[0]
 
 

@@ -14,10 +14,12 @@ class Deadline(NamedTuple):
     since: float
     limit: float | None
     grace: float
+    not_before: float = 0.0
+    """When the limit was last changed. One that was cut to less than the job had run still leaves it its grace."""
 
     @property
     def term_at(self) -> float:
-        return self.since + (self.limit or math.inf)
+        return max(self.since + (self.limit or math.inf), self.not_before)
 
     @property
     def kill_at(self) -> float:

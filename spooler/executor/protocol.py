@@ -184,6 +184,9 @@ class TimeLimit(NamedTuple):
     """How long the attempt may run before it gets SIGTERM. The launcher and the daemon both take it from the record."""
 
     seconds: float
+    """It is 0 if an update has taken the limit away."""
+    changed: float = 0.0
+    """When an update set it, by the monotonic clock."""
 
 
 class Ending(NamedTuple):
@@ -215,6 +218,8 @@ class Record(NamedTuple):
     spawned: Process | None = None
     """The process that the daemon started, which may be a wrapper of the launcher."""
     launcher: Process | None = None
+    follows_limit: bool | None = None
+    """The launcher says so along with its pid. One of 0.1.0 does not, and keeps the limit that it was sent."""
     sent: float | None = None
     """When the launcher was given the attempt, by the monotonic clock."""
     started: Process | None = None

@@ -369,6 +369,25 @@ class Release(SocketRequest[Jobs], ask="release"):
     are_selected: bool = False
 
 
+class Updated(Message):
+    """The jobs that an update changed, with a sentence on what it changed of each."""
+
+    jobs: list[Status]
+    changes: list[str]
+    left_out: list[str]
+    """Why each of the other jobs, or a task of one of these, could not be changed."""
+    notes: list[str]
+
+
+class Update(SocketRequest[Updated], ask="update"):
+    """Changes options of waiting jobs, or the time limit of running ones."""
+
+    jobs: list[str]
+    options: dict[str, Any]
+    """The new values, as ``update.parse_update`` reads them."""
+    are_selected: bool = False
+
+
 class Retried(Message):
     """The jobs that are queued again, and those that could not be, each with the cause as its reason."""
 

@@ -32,6 +32,7 @@ class Event(StrEnum):
     RELEASE = auto()
     KILL = auto()
     CANCEL = auto()  # as KILL, but only for what has not started
+    UPDATE = auto()  # its state and its reason stay, and the reason in the history says what was changed
     RETRY = auto()
     RETRY_FAILED_TASKS = auto()  # only for a sweep, whose tasks then get a RETRY each
 
@@ -98,6 +99,7 @@ TRANSITIONS: dict[tuple[State, Event], Target] = {
     (State.HELD, Event.HOLD): HELD,  # an admin takes over the owner's hold
     (State.HELD, Event.RELEASE): QUEUED,
     **{(state, event): CANCELLED for state in WAITING for event in (Event.KILL, Event.CANCEL)},
+    **{(target.state, Event.UPDATE): target for target in (QUEUED, HELD, RUNNING)},
     (State.RUNNING, Event.EXPLAIN): RUNNING,
     (State.RUNNING, Event.KILL): STOPPING,
     (State.RUNNING, Event.COMPLETE): Target(State.COMPLETED),
@@ -132,6 +134,9 @@ def transition(job: Status, change: Change) -> tuple[Status, HistoryEntry | None
     event = change.event
     if not (target := TRANSITIONS.get((job.state, event))):
         raise AssertionError(f"the event {event} cannot happen to job {job.key}, which is {job.state}")
+    if event is Event.UPDATE:
+        changed = job._replace(**change.fields)
+        return changed, update_entry(changed, change, timestamp())
     code, reason = change.code or target.code, target.reason if change.reason is None else change.reason
     assert code and reason is not None
     fields = {"state": target.state, "reason_code": code, "reason": reason, **change.fields}
@@ -148,6 +153,10 @@ def transition(job: Status, change: Change) -> tuple[Status, HistoryEntry | None
     if job.state is State.RUNNING and target.state is not State.RUNNING:
         return changed, HistoryEntry.of_attempt(changed, event)
     return changed, HistoryEntry.of(changed, event, now, change.by)
+
+
+def update_entry(job: Status, change: Change, time: str) -> HistoryEntry:
+    return HistoryEntry.of(job, change.event, time, change.by)._replace(reason=change.reason or "")
 
 
 def restored(job: Status, state: State, code: str, reason: str, **fields: Any) -> Status:

@@ -15,7 +15,10 @@ class HistoryEntry(NamedTuple):
     """The account that asked for it, or None if the daemon did it by itself."""
     attempt: int
     state: str
-    """The job's state after the event. The reason and its code are also those after it."""
+    """The job's state after the event. The reason and its code are also those after it.
+
+    For an update, the reason says what was changed instead.
+    """
     reason_code: str
     reason: str
     started: str | None = None

@@ -143,6 +143,10 @@ class Status(NamedTuple):
     """True if it gives way to other jobs, and otherwise None."""
     begin: str | None = None
     """The time before which it does not start."""
+    updated: Mapping[str, str] | None = None
+    """For each option that ``spoolctl update`` has set, when it last did."""
+    renamed_from: str | None = None
+    """The name that it had before the last change. Its folder has that name until just after the commit."""
 
     @property
     def booking(self) -> Request:

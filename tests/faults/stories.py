@@ -108,3 +108,39 @@ def kill_retry_clean(trial):
         assert trial.is_struck and trial.fault.words in passed_over[0], passed_over
     assert not trial.rig.folder(status).exists()
     return status["state"]
+
+
+def updated_while_waiting(trial):
+    name = trial.promises.script(trial.name, then="pwd", options="--begin +1d --time 1h")
+    trial.wait(lambda: trial.status()["id"])
+    for new in (f"{name}-new", name):  # the promises know it by its first name
+        job = str(trial.wait(lambda: trial.rig.status(name))["id"])
+        trial.insist("update", jobs=[job], options={"name": new, "time": "2h"})
+        assert trial.wait(lambda: trial.rig.status(name))["name"] == new
+    trial.insist("update", unless=lambda: "begin" not in trial.status(), jobs=[name], options={"begin": None})
+    status = trial.final()
+    assert status["request"]["time"] == 7200
+    assert status["state"] != "completed" or trial.rig.stdout(status) == f"{trial.rig.folder(status)}\n"
+    return status["state"]
+
+
+def updated_while_running(trial):
+    name = trial.promises.script(trial.name, then="exec sleep 600", options="--time 1h --grace 0")
+    trial.wait(lambda: trial.status()["ended"] or trial.witness.has_run(name))
+    for limit, seconds in (("2h", 7200), ("1ms", 0.001)):
+
+        def is_moot(seconds=seconds):
+            return (status := trial.status())["ended"] or status["request"]["time"] == seconds
+
+        trial.insist("update", unless=is_moot, jobs=[name], options={"time": limit})
+    status = trial.final()
+    assert status["state"] != "timeout" or status["request"]["time"] == 0.001
+    return status["state"]
+
+
+def job_that_waits_for_maintenance(trial):
+    trial.insist("pause_at", start="+1h", seconds=None, reason="")
+    trial.promises.script(trial.name)
+    assert trial.wait(lambda: (status := trial.status())["reason_code"] == "maintenance" or status["started"]) is True
+    trial.insist("resume")
+    return trial.final()["state"]

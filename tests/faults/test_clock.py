@@ -103,3 +103,15 @@ def test_client_that_waits_for_a_drop_is_not_misled_by_a_step(rig, promises, ste
         rig.configure(settle=0).start()
         assert client.wait() == 0, client.stderr.read()
     promises.check()
+
+
+def test_begin_and_a_maintenance_window_follow_the_wall_clock(rig, promises, interposer):
+    rig.interpose(interposer).start().ask("pause_at", start="+1h", seconds=3600, reason="")
+    rig.when(promises.script("later", options="--begin +1d --time 1m"), reason_code="begin")
+    rig.when(promises.script("endless"), reason_code="maintenance")
+    rig.skip(3 * 86400)  # which only the daemon's monotonic clock does
+    assert rig.final(promises.script("short", options="--time 1m"))["state"] == "completed"
+    assert [rig.status(name)["state"] for name in ("later", "endless")] == ["queued"] * 2
+    rig.board.step_clock(YEAR, beside=rig.scratch / "tick")
+    rig.skip(60)
+    assert [job["state"] for job in promises.check()] == ["completed"] * 3

@@ -15,11 +15,12 @@ STORIES = {
     Role.daemon: [
         *(stories.command, stories.copied_script, stories.retried_function, stories.sweep),
         *(stories.bad_drop, stories.withdrawn_drop, stories.kill_retry_clean),
+        *(stories.updated_while_waiting, stories.updated_while_running, stories.job_that_waits_for_maintenance),
     ],
     Role.launcher: [stories.copied_script, stories.script_with_an_output_file, stories.retried_function, stories.sweep],
     Role.job: [stories.function, stories.script_with_an_output_file, stories.retried_function],
 }
-ENDS = {stories.bad_drop: "rejected", stories.withdrawn_drop: "cancelled"}
+ENDS = {stories.bad_drop: "rejected", stories.withdrawn_drop: "cancelled", stories.updated_while_running: "timeout"}
 RECOVERY_STEPS = 25
 
 

@@ -165,3 +165,27 @@ def test_client_of_a_release_talks_to_todays_daemon(release, spool, gate):
     load, overview, enrolled = json.loads(subprocess.check_output([old.python, "-c", load], env=spool.env, cwd="/"))
     assert (load["cpus"], overview["more"], list(enrolled)) == ([0, 2], 0, ["user"])
     assert "has stopped" in spool.ctl("stop").stdout
+
+
+def test_job_under_an_earlier_launcher_keeps_its_limit_and_an_earlier_daemon_refuses_what_is_new(
+    release, new_wheel, idle, gate
+):
+    installed = Installation(idle.scratch / "venv", release[1])
+    idle.spoolctl = installed.spoolctl
+    idle.configure().ctl("start")
+    idle.pids(old := idle.submit("--time", "1h", "--command", f"echo $$; {gate.wait}"))
+    installed.install(new_wheel)
+    idle.pids(between := idle.submit("--time", "1h", "--command", f"echo $$; {gate.wait}"))
+    waiting = idle.submit("--", "echo", "ran")
+    for words in (["update", old, "--time", "2h"], ["pause", "--at", "+1h"]):
+        assert "after an upgrade, restart it" in idle.ctl(*words, code=1).stderr
+    assert 'unknown option "begin"' in idle.ctl("submit", "--begin", "+1h", "--", "true", code=1).stderr
+    assert idle.ctl("resume").stdout == "resumed\n"
+    idle.ctl("stop")
+    idle.ctl("start")
+    assert f"was started by Spooler {release[0]}" in idle.ctl("update", old, "--time", "2h", code=1).stderr
+    idle.ctl("update", waiting, "--name", "renamed")
+    idle.ctl("update", between, "--time", "1ms")
+    assert [idle.final(job)["state"] for job in (between, waiting)] == ["timeout", "completed"]
+    idle.spoolctl = Installation(idle.scratch / "old", release[1]).spoolctl
+    assert idle.ctl("logs", "renamed").stdout == "ran\n"

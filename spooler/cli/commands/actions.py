@@ -1,16 +1,18 @@
-"""The commands that change jobs: kill, hold, release, retry and clean."""
+"""The commands that change jobs: kill, hold, release, update, retry and clean."""
 
 import contextlib
+import itertools
 import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from spooler.cli.app import SomeJobs, client_of, command, duration
+from spooler.cli.app import Command, SomeJobs, client_of, command, duration
 from spooler.cli.selection import ENDED, LIVE, check_states, name_of, need_jobs, select, with_selectors
+from spooler.cli.submit import FLAGS
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
@@ -24,7 +26,8 @@ from spooler.model.selector import Selector
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
 from spooler.model.text import printable
-from spooler.model.units import format_size, plural
+from spooler.model.units import format_duration, format_size, plural
+from spooler.model.update import Update, parse_update, updatable
 
 _KILL_REPORT_AFTER = 2.0
 _MOST_SHOWN = 20
@@ -130,6 +133,99 @@ def _change_selected(
     found = [job for job in select(client, jobs, where, LIVE) if states.intersection(job.tasks or [job.state])]
     batches = in_batches([name_of(job) for job in found])
     return [job for batch in batches for job in client.send(request(jobs=batch, are_selected=True), None).jobs]
+
+
+class _UpdateCommand(Command):
+    """The update command, which says why an option of submit is not among its own."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> Any:
+        for word in itertools.takewhile(lambda word: word != "--", args):
+            if (flag := word.partition("=")[0]) in FLAGS:
+                updatable(flag[2:])
+        return super().parse_args(ctx, args)
+
+
+def _new_value(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+@command(
+    "spoolctl update 7 --time +2h   # also while it runs",
+    "spoolctl update 7 --cpus 4 --mem 16G --name fit",
+    "spoolctl update grid --array %8   # 8 tasks at once",
+    "spoolctl update --name 'lr-*' --priority 5",
+    cls=_UpdateCommand,
+)
+@with_selectors
+def update(
+    context: typer.Context,
+    where: Selector,
+    jobs: SomeJobs = None,
+    cpus: Annotated[str | None, _new_value("N", "Cores of its own.")] = None,
+    mem: Annotated[str | None, _new_value("SIZE", "Memory for all its processes.")] = None,
+    gpus: Annotated[str | None, _new_value("N", "GPUs of its own.")] = None,
+    gpu_mem: Annotated[str | None, _new_value("SIZE", "Share GPUs, using this much of each.")] = None,
+    time: Annotated[str | None, _new_value("TIME", "Its whole limit; +2h adds to it, and -30m takes off.")] = None,
+    priority: Annotated[str | None, _new_value("N", "Higher goes first.")] = None,
+    array: Annotated[str | None, _new_value("%N", "How many of a sweep's tasks may run at once.")] = None,
+    begin: Annotated[str | None, _new_value("TIME", "Start no sooner than 22:00, +2h or now.")] = None,
+    yes: Yes = False,
+) -> None:
+    """Change waiting jobs, or a running job's time limit.
+
+    A job keeps its id and its place in the queue. With a JOB, --name is its new name; without one, it selects jobs.
+    The value none takes an option away. At a terminal it asks before it sets a limit that a job has already passed.
+    """
+    need_jobs(jobs, where, "update")
+    resources = {"cpus": cpus, "mem": mem, "gpus": gpus, "gpu_mem": gpu_mem, "time": time}
+    flags = resources | {"priority": priority, "array": array, "begin": begin}
+    given = {key: value for key, value in flags.items() if value is not None}
+    if jobs and where.name:
+        if set(where.name) & set("*?["):
+            raise SpoolError("with a JOB, --name is its new name, and not a pattern; leave out the JOB to select by it")
+        given["name"], where = where.name, where.but(name=None)
+    elif where.name and not given:
+        raise SpoolError("without a JOB, --name selects jobs; to rename one, write spoolctl update JOB --name NAME")
+    client, change = client_of(context), parse_update(given)
+    batches = [jobs or []]
+    if where:
+        check_states(where.states, LIVE)
+        found = select(client, jobs, where, LIVE)
+        found = [job for job in found if jobs or where.states or _is_for(change, job)]
+        batches = list(in_batches([name_of(job) for job in found]))
+    if "time" in change.values and not yes and sys.stdin.isatty():
+        _confirm_stops([job for batch in batches for job in client.find(batch)], change)
+    requests = (api.Update(jobs=batch, options=change.spelled(), are_selected=bool(where)) for batch in batches)
+    answers = [client.send(request, patience=None) for request in requests]
+    for answer in answers:
+        for job, changed in zip(answer.jobs, answer.changes, strict=True):
+            print(f"{plain.label(job)}: {printable(changed)}")
+        for line in (*answer.notes, *(f"not updated: {reason}" for reason in answer.left_out)):
+            warn(line)
+    if not answers:
+        warn("no job matches that can be changed in this way")
+    raise typer.Exit(int(any(answer.left_out for answer in answers)))
+
+
+def _is_for(change: Update, job: Status) -> bool:
+    """Whether a selector with no --state takes this job, which it does only if the job's kind can get the change."""
+    if job.tasks or not job.id:
+        return bool(job.tasks)
+    return "array" not in change.values and (job.state is not State.RUNNING or change.values.keys() == {"time"})
+
+
+def _confirm_stops(jobs: Sequence[Status], change: Update) -> None:
+    """Asks before it gives running jobs less time than they have had, as happens when the + is forgotten."""
+    stopped = []
+    for job in jobs:
+        limit = change.values["time"]
+        limit = job.request.time and job.request.time + limit if change.adds_time else limit
+        if job.state is State.RUNNING and limit and 0 < limit <= plain.seconds_run(job):
+            stopped.append(job)
+            effect = "may stop its running tasks" if job.tasks else "stops it"
+            print(f"{plain.label(job)} has run for {format_duration(plain.seconds_run(job))}, so that limit {effect}")
+    if stopped and not _confirm("Set it all the same?"):
+        raise SpoolError("nothing was changed; to give a job more time, write --time +2h")
 
 
 @command(

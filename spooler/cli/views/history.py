@@ -16,6 +16,7 @@ _MOST_SHOWN = 10
 _VERBS: dict[str, str] = {
     Event.HOLD: "held",
     Event.RELEASE: "released",
+    Event.UPDATE: "updated",
     Event.KILL: "killed",
     Event.WITHDRAW: "killed",
     Event.CANCEL: "cancelled",
@@ -39,7 +40,8 @@ def rows(history: JobHistory, job: Status) -> Iterator[tuple[str, str]]:
         known = f"{len(attempts)} of " if len(attempts) < made else ""
         yield "total", f"{known}{plural(made, 'attempt')}; {_use(attempts)}"
     for action in history.actions[-_MOST_SHOWN:]:
-        yield _VERBS.get(action.event, action.event), f"by {action.by} at {local_time(action.time)}"
+        what = f": {action.reason}" if action.event == Event.UPDATE else ""
+        yield _VERBS.get(action.event, action.event), f"by {action.by} at {local_time(action.time)}{what}"
 
 
 def _outcome(attempt: HistoryEntry) -> str:

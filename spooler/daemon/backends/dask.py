@@ -34,6 +34,7 @@ class DaskBackend(Backend):
     start = Change(Event.START, ReasonCode.DASK, "on its way to Dask")
     is_measured_here = False
     time_to_finish = protocol.FETCH_TIMEOUT
+    why_limit_is_fixed = "runs on Dask, where a job keeps the time limit that it started with"
 
     def __init__(self, context: Context, tasks: asyncio.TaskGroup, on_change: Callable[[], None]) -> None:
         super().__init__(context)

@@ -20,6 +20,8 @@ class Backend:
     """Whether the memory and CPU time of the attempt's processes on this machine are the job's own."""
     time_to_finish = 0.0
     """How many seconds the process here may need after the job has been killed."""
+    why_limit_is_fixed: str | None = None
+    """Why a running job's time limit cannot be changed, in words that follow the job's name."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

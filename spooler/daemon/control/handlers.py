@@ -20,6 +20,7 @@ from spooler.daemon.control.clean import has_ended_before
 from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
+from spooler.daemon.control.update import Updater
 from spooler.daemon.scheduling.maintenance import Maintenance
 from spooler.daemon.turns import in_turns
 from spooler.model import api
@@ -30,6 +31,7 @@ from spooler.model.options import parse_options
 from spooler.model.status import Status
 from spooler.model.target import Key
 from spooler.model.units import parse_count, parse_duration
+from spooler.model.update import parse_update
 
 log = logging.getLogger(__name__)
 
@@ -206,6 +208,11 @@ async def _hold_or_release(request: api.Hold | api.Release, caller: CallerView, 
     return api.Jobs(jobs=await caller.committed(job.key for job in jobs))
 
 
+async def _update(request: api.Update, caller: CallerView, daemon: Services) -> api.Updated:
+    updater = Updater(daemon, caller, parse_update(request.options))
+    return await updater.carry_out(await caller.to_change(request.jobs), were_named=not request.are_selected)
+
+
 async def _retry(request: api.Retry, caller: CallerView, daemon: Services) -> api.Retried:
     jobs = await (caller.failures if request.failed else caller.to_change)(request.jobs)
     were_named = bool(request.jobs) and not request.are_selected
@@ -273,6 +280,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Cancel: Handler(_cancel, Access.OWNER),
     api.Hold: Handler(_hold_or_release, Access.OWNER),
     api.Release: Handler(_hold_or_release, Access.OWNER),
+    api.Update: Handler(_update, Access.OWNER),
     api.Retry: Handler(_retry, Access.OWNER),
     api.Cleanable: Handler(_cleanable, Access.OWNER),
     api.Clean: Handler(_clean, Access.OWNER),

@@ -10,7 +10,7 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.model.directory import unknown_in
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.moment import format_moment, seconds_at
-from spooler.model.options import DEFAULT_GRACE
+from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.placeholders import fill_command
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, seconds_of, timestamp
@@ -38,9 +38,7 @@ class Admission:
         ``ahead`` is the number of its owner's jobs that are being queued just before it.
         """
         options = spec.options
-        job = self._backends.of(options).with_request(_with_cwd_note(_with_tasks(job, spec), spec), options)
-        if reason := self._resources.why_too_large(job.booking, job.user):
-            raise Refused(ReasonCode.TOO_LARGE, reason)
+        job = self._with_request(_with_cwd_note(_with_tasks(job, spec), spec), options)
         job = _with_begin(job, options.begin)
         grace = self._grace(job.user, options.grace)
         self.check_room_in_queue(job.user, ahead + 1)
@@ -55,6 +53,18 @@ class Admission:
             retries_left=options.retries or 0,
             preemptible=options.preemptible or None,
         )
+
+    def with_new_request(self, job: Status, spec: JobSpec, options: Options) -> Status:
+        """A waiting job with the resources that these options ask for, under the checks of a submit."""
+        changed = self._with_request(job, options)
+        old, new = self._notes_on_cards(job, spec), self._notes_on_cards(changed, spec)
+        return changed if old == new else changed._replace(notes=(*(n for n in job.notes if n not in old), *new))
+
+    def _with_request(self, job: Status, options: Options) -> Status:
+        job = self._backends.of(options).with_request(job, options)
+        if reason := self._resources.why_too_large(job.booking, job.user):
+            raise Refused(ReasonCode.TOO_LARGE, reason)
+        return job
 
     def _notes_on_cards(self, job: Status, spec: JobSpec) -> list[str]:
         cards = self._resources.capacity().cards if job.booking == job.request else ()  # or it runs on another machine

@@ -104,6 +104,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         SPARE_CLOUDPICKLE_VARIABLE: spare_cloudpickle(),
         **{variable_of(name): value for name, value in values.items()},
         **(slurm_env.variables(status, cwd, context.shape) if spec.is_for_slurm else {}),
+        **(slurm_env.cpus_per_task(status, options.env) if spec.is_for_slurm and status.updated else {}),
     }
     cards = context.cards.variables(status.booking.gpu_mem, env)
     own |= cards

@@ -1,6 +1,7 @@
 """The environment that a script with #SBATCH lines expects."""
 
 import os
+from collections.abc import Mapping
 
 from spooler.model.sbatch import TASKS
 from spooler.model.status import Status
@@ -76,3 +77,11 @@ def variables(status: Status, cwd: str, shape: Shape | None) -> dict[str, str]:
         }
     given = {f"SLURM_{name}": str(value) for name, value in found.items() if value is not None}
     return given | {"SLURMD_NODENAME": host, "BASH_FUNC_srun%%": _SRUN}
+
+
+def cpus_per_task(status: Status, env: Mapping[str, str]) -> dict[str, str]:
+    """Returns SLURM_CPUS_PER_TASK anew if an update has set the job's CPUs, since ``env`` has that of the submit."""
+    if "cpus" not in (status.updated or ()):
+        return {}
+    tasks = env.get(TASKS, "1")
+    return {"SLURM_CPUS_PER_TASK": str(max(1, status.request.cpus // max(1, int(tasks) if tasks.isdecimal() else 1)))}

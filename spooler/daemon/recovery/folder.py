@@ -28,6 +28,7 @@ from spooler.model.submission import Submission
 from spooler.model.sweep import MAX_TASKS
 from spooler.model.target import Key
 from spooler.model.text import read_start
+from spooler.model.update import UPDATABLE
 
 _MOST_STATUS = 16 << 20
 
@@ -116,7 +117,8 @@ def _checked(status: Status) -> Status:
     command = status.command or ()
     texts = [status.name, status.drop, status.reason, status.reason_code, status.kind or "", *status.notes]
     texts += [*([command] if isinstance(command, str) else command), *dict(status.inputs or {}).values()]
-    texts += [text for text in (status.cwd, status.locked_by) if text is not None]
+    texts += [text for text in (status.cwd, status.locked_by, status.renamed_from) if text is not None]
+    texts += dict(status.updated or {}).values()
     whole = [status.id, status.attempt, status.retries_left, status.request.cpus, status.request.gpus]
     whole += [*status.allocation.cpus, *status.allocation.gpus, *dict(status.tasks or {}).values()]
     unless_none = status.exit_code, status.signal, status.task, status.request.mem, status.request.gpu_mem
@@ -128,13 +130,14 @@ def _checked(status: Status) -> Status:
         and all(type(number) is int for number in whole)
         and all(type(number) in (int, float) and 0 <= number < 2**62 for number in (*whole, *real))
         and all(type(part) is tuple for part in (status.notes, status.after, status.after_any))
-        and all(type(part) in (dict, type(None)) for part in (status.tasks, status.inputs))
+        and all(type(part) in (dict, type(None)) for part in (status.tasks, status.inputs, status.updated))
+        and all(key in UPDATABLE for key in status.updated or ())
         and all(Key.of(job).plain() == job for job in (*status.after, *status.after_any))
         and all(map(State, status.tasks or ()))
         and status.state is not State.INCOMPLETE
         and (status.ended or not status.state.is_final)
         and status.attempt
-        and len(os.fsencode(status.name + status.drop)) < 8000
+        and len(os.fsencode(status.name + status.drop + (status.renamed_from or ""))) < 12000
     ):
         raise ValueError
     times = ("submitted", "started", "ended", "retry_at", "begin")

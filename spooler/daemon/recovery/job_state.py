@@ -73,6 +73,7 @@ def _with_saved(fresh: Status, saved: Status) -> Status:
     """Takes from status.json only what cannot get a job more of the machine, since its owner can write that file."""
     taken = "exit_code", "signal", "attempt", "started", "ended", "allocation", "usage", "notes", "locked_by"
     fields = {name: getattr(saved, name) for name in taken}
+    fields["updated"] = saved.updated
     fields["retries_left"] = min(saved.retries_left, fresh.retries_left)
     if saved.started and saved.cwd:  # its job.toml may have changed since
         fields["cwd"] = saved.cwd

@@ -29,6 +29,7 @@ from spooler.model.states import WAITING, ReasonCode, State
 from spooler.model.status import Request, Status, timestamp
 from spooler.model.target import Key
 from spooler.model.units import plural
+from spooler.model.update import Update, parse_update, value_in
 
 log = logging.getLogger(__name__)
 
@@ -160,11 +161,13 @@ class Rebuild:
         unfit = status._replace(request=saved.request) if saved else status  # it is shown, but gets no further attempt
         if spec.obstacle:
             return unfit, AdmissionResult(Refused(ReasonCode.REBUILT, f"when the ledger was rebuilt: {spec.obstacle}"))
-        # A retry may have raised mem and time, and its owner could as well have asked for them from the start.
-        raised = _with_limits(options, saved.request) if saved else options
+        # An update or a retry may have changed the options, and their owner could as well have submitted those.
+        updated = _with_updates(options, saved) if saved and saved.updated else options
+        raised = _with_limits(updated, saved.request) if saved else options
         is_waiting = saved and any(state in WAITING for state in (saved.state, *(saved.tasks or ())))
         ahead = self._waiting[status.user] if is_waiting else -1  # the cap on the queue does not concern the others
-        for tried in (raised, options):
+        lowered = raised._replace(time=options.time)  # only an admin can have given it more than max_time
+        for tried in (raised, lowered, lowered._replace(mem=options.mem)):
             try:
                 admitted = self._admission.admit(status, replace(spec, options=tried), ahead, is_new_submit=False)
                 return admitted._replace(notes=status.notes), AdmissionResult(doubt=doubt)
@@ -182,7 +185,20 @@ def _described(entry: FoundJob) -> Status:
         status = status._replace(
             drop=saved.drop, kind=saved.kind, command=saved.command, notes=saved.notes, cwd=saved.cwd
         )
+        status = status._replace(updated=saved.updated, renamed_from=saved.renamed_from)
     return status._replace(submitted=(saved and saved.submitted) or timestamp())
+
+
+def _with_updates(options: Options, saved: Status) -> Options:
+    """The options with the values that a saved status has for those that were updated, unless any is not valid."""
+    with contextlib.suppress(SpoolError, ValueError, TypeError):
+        spelled = Update({key: value_in(saved, key) for key in saved.updated or ()}).spelled()
+        values = dict(parse_update(spelled).values)
+        if "array" in values:
+            numbers = (options.array or "").partition("%")[0]
+            values["array"] = (numbers + (spelled["array"] or "") or None) if options.is_sweep else None
+        return options._replace(**values)
+    return options
 
 
 def _with_limits(options: Options, request: Request) -> Options:

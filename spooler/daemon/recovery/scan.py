@@ -114,7 +114,7 @@ class OutboxScan:
         """Returns the folders with this id that are taken as jobs, at most one for each user."""
         believed: dict[str, FoundJob] = {}
         found = [self._read(job_id, *folder, records) for folder in self._folders.pop(job_id, ())]
-        for entry in sorted(filter(None, found), key=_doubtfulness):
+        for entry in sorted(map(_with_folders_name, filter(None, found)), key=_doubtfulness):
             user, saved = entry.outbox.account.name, entry.evidence.saved
             may_be_far = not self._has_list or (saved and not self._distrusts_names)
             if saved and (saved.id, disk_name(saved.name), saved.task) != (job_id, entry.name, None):
@@ -168,6 +168,15 @@ class OutboxScan:
         if self._owners.get(entry.id) != entry.outbox.account.name:
             self.unlisted.append((entry.id, entry.id, entry.outbox.account.name))
         return entry
+
+
+def _with_folders_name(entry: FoundJob) -> FoundJob:
+    """Takes back a rename that a crash stopped after the job's status.json had the new name, and before its folder."""
+    saved = entry.evidence.saved
+    if not saved or not saved.renamed_from or disk_name(saved.name) == entry.name:
+        return entry
+    saved = saved._replace(name=saved.renamed_from, renamed_from=None)
+    return entry._replace(evidence=entry.evidence._replace(saved=saved))
 
 
 def _doubtfulness(entry: FoundJob) -> tuple[bool, bool]:

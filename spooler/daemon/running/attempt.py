@@ -61,6 +61,7 @@ class Attempt:
         self.is_ending = status.reason_code in _TOLD_TO_STOP
         """Whether it has been told to stop."""
         self.is_measured_here = backend.is_measured_here
+        self.why_limit_is_fixed = backend.why_limit_is_fixed
         self._context = context
         self._backend = backend
         self._store = context.store
@@ -205,20 +206,36 @@ class Attempt:
         if record.boot != boot_id():
             return
         with contextlib.suppress(ProcessLookupError):
-            launcher = record.launcher
-            if launcher and procfs.is_alive(launcher) and owner_of(launcher.pid) == self._user.account.uid:
-                os.kill(launcher.pid, protocol.ORDER_SIGNAL)
-            elif not record.started and spawned and procfs.is_alive(spawned):
+            if not self._wake_launcher(record) and not record.started and spawned and procfs.is_alive(spawned):
                 # Ends an interpreter that hangs at its start. A launcher that has not yet written its line will find
                 # the order first, so no job's process can be in its group.
                 os.killpg(spawned.pid, protocol.ORDER_SIGNAL)
+
+    def _wake_launcher(self, record: Record) -> bool:
+        """Has the launcher read the record again. False if there is none, or none yet."""
+        launcher = record.launcher
+        if not (launcher and procfs.is_alive(launcher) and owner_of(launcher.pid) == self._user.account.uid):
+            return False
+        os.kill(launcher.pid, protocol.ORDER_SIGNAL)
+        return True
+
+    def follow_record(self) -> None:
+        """Has the launcher, the kill timer and the scheduler take a new time limit from the record."""
+        self._apply_record(record := self.record.read())
+        with contextlib.suppress(ProcessLookupError):
+            self._wake_launcher(record)
+
+    def follow_status(self) -> None:
+        """Brings the scheduler's view in step with an update of the job's time limit, or of its sweep's width."""
+        request = self.running.request._replace(time=self.status.booking.time)
+        self.running = self.running._replace(request=request, groups=self.status.groups)
 
     def deadline(self, record: Record) -> Deadline:
         """The deadline that the record sets. A second launcher does not restart the clock."""
         self._first_sent = self._first_sent or record.sent
         status = self.status
-        limit = record.time_limit.seconds if record.time_limit else status.booking.time  # 0.1.0 wrote no such line
-        return Deadline(self._first_sent or self._began, limit, status.grace)
+        limit, changed = record.time_limit or (status.booking.time, 0.0)  # 0.1.0 wrote no such line
+        return Deadline(self._first_sent or self._began, limit, status.grace, changed)
 
     def _apply_record(self, record: Record) -> None:
         """Brings the scheduler's view and the kill timer in step with the record."""
@@ -339,6 +356,8 @@ class Attempt:
         if context.job_cgroups.renew_scope():
             context.launchers.dismiss_idle()
         spec = self._store.ledger.spec(self.key.id)
+        if (whole := self._store.live[Key(self.key.id)]).renamed_from:
+            user.outbox.follow_rename(whole)
         if not (found := await self._set_up(spec)):
             return None
         setup, cleaned = found

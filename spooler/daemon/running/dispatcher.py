@@ -18,6 +18,7 @@ from spooler.daemon.resources.gpu_inventory import FRESH_FOR
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.next_attempt import next_attempt
+from spooler.daemon.running.time_limit import commit_missed_limit
 from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.maintenance import Maintenance
@@ -171,6 +172,7 @@ class Dispatcher:
                 attempt = Attempt(self._context, self._backends.of(status), status)
                 attempt.gpu_use = GpuUse(*self._saved_use.get("cards", {}).get(_name_of(attempt), ()))
                 attempt.adopt()
+                commit_missed_limit(self._store, attempt)
                 self._track(attempt, committed=None)
         in_use = {path for attempt in self.attempts.values() for path in attempt.record.paths}
         for path in set(map(str, self._context.layout.records.iterdir())) - in_use:

@@ -79,12 +79,19 @@ class AttemptRecord:
         return _read(self.trusted_copy or self.path).spawned
 
     def granted(self) -> Granted | None:
+        """What the attempt was given, with its time limit as it is now."""
         with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
             with open(self.trusted_copy or self.path, "rb") as file:
                 header = file.read(protocol.MAX_RECORD).split(b"\n")[1]
             user, started, request, allocation, *rest = json.loads(header)["booked"]
-            return Granted(user, started, Request(*request), Allocation(*map(tuple, allocation)), *rest)
+            request, limit = Request(*request), _read(self.trusted_copy or self.path).time_limit
+            request = request._replace(time=limit.seconds or None) if limit else request
+            return Granted(user, started, request, Allocation(*map(tuple, allocation)), *rest)
         return None
+
+    def has_room_for_a_limit(self) -> bool:
+        """Only the start of a record is read, and changes of the limit must not push an order or the ending out."""
+        return os.path.getsize(self.trusted_copy or self.path) < protocol.MAX_RECORD // 2
 
     def append(self, **fields: Any) -> None:
         line = protocol.line(**fields)

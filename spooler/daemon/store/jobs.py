@@ -26,6 +26,7 @@ from spooler.model.history import HistoryEntry
 from spooler.model.states import WAITING, ReasonCode, State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.target import Key
+from spooler.model.update import with_sweeps_updates
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +170,9 @@ class JobStore:
             if status.tasks and change.event is not Event.EXPLAIN:
                 status = self._apply_to_sweep(status, change)
                 continue
-            status, entry = transition(status, change)
+            earlier, (status, entry) = status, transition(status, change)
+            if key.is_task and earlier.state.is_final and not status.state.is_final:
+                status = with_sweeps_updates(status, earlier, self._known(Key(key.id)))
             if entry:
                 self._uncommitted_history.append((key, entry))
                 used = status.usage if entry.is_attempt else used
@@ -185,7 +188,8 @@ class JobStore:
         tasks = self.sweep_tasks(sweep.id)
         state_before = tasks.rest.state
         changed = tasks.apply(sweep, change)
-        rest = tasks.rest if tasks.left and tasks.rest.state != state_before else None
+        is_news = tasks.rest.state != state_before or change.event is Event.UPDATE
+        rest = tasks.rest if tasks.left and is_news else None
         self._sweep_actions.append(SweepAction(change, timestamp(), sweep, rest))
         return changed
 

@@ -48,6 +48,7 @@ _ALL_LIVE = f"shelf = {_LIVE}", f"shelf = {_UNSYNCED} AND {_IS_LIVE}"
 _ALL_ENDED = f"shelf = {_ENDED}", f"shelf = {_UNSYNCED} AND NOT {_IS_LIVE}"
 _ALL_KEPT = tuple(f"shelf = {sync_state}" for sync_state in (_ENDED, _LIVE, _UNSYNCED))
 _SET_JOB = "UPDATE jobs SET state = ?, status = ?, rest = coalesce(?, rest), changes = changes + 1"
+_RENAME = "UPDATE jobs SET name = ?1 WHERE id = ?2 AND name != ?1"
 _SET_TASK = "UPDATE tasks SET state = ?, status = ?"
 
 _NEXT_NUMBER = "SELECT coalesce(max(number), 0) + 1 FROM events WHERE job = ?1 AND task = ?2"
@@ -304,6 +305,8 @@ class Ledger:
                     if not execute(f"{_SET_TASK} WHERE id = ? AND shelf = {_UNSYNCED}", row).rowcount:
                         execute(f"INSERT OR REPLACE INTO tasks VALUES (?3, {_UNSYNCED}, ?1, ?2)", row)
                     continue
+                if status.renamed_from:
+                    execute(_RENAME, (os.fsencode(status.name), status.id))
                 sweep_tasks, self._changed = sweeps.get(status.id), status.id
                 job = status.state, status.pack(), sweep_tasks and json.dumps(sweep_tasks.rest), status.id
                 if not execute(f"{_SET_JOB} WHERE id = ? AND shelf = {_UNSYNCED}", job).rowcount:

@@ -71,6 +71,8 @@ class Outbox:
     @_as_owner
     def write_status(self, status: Status) -> None:
         """Writes a job's status.json. It is not synced, since the ledger has the status; see ``sync_status``."""
+        if status.renamed_from:
+            self.follow_rename(status)
         folder = self._enter(status)
         try:
             make_writable(folder.where)
@@ -84,6 +86,41 @@ class Outbox:
             with contextlib.suppress(OSError):  # this is tried again at the next start, which needs it to succeed
                 self.put_away_last_attempt(status)
         durable.replace(folder.at(JobFolder.status), _encode(status), synced=False)
+
+    @_as_owner
+    def why_not_renamed(self, job: Status, renamed: Status) -> str | None:
+        """Why the job's folder could not follow it to a new name."""
+        try:
+            self.follow_rename(job)
+        except OSError as error:
+            return explain(error)
+        old, new = self.folder(job).where, self.folder(renamed).where
+        if not os.path.lexists(old):
+            return f"its folder is gone: {old}"
+        if not os.access(self.boxes.outbox, os.W_OK, effective_ids=True):
+            return f"{self.boxes.outbox} cannot be written to"
+        return f"{new} is in the way" if old != new and os.path.lexists(new) else None
+
+    @_as_owner
+    def follow_rename(self, job: Status) -> None:
+        """Gives the folder and the link of a renamed job its new name, unless they have it. It is safe to repeat.
+
+        The new status goes first. It has both names, so a rebuild takes it for the folder's own under either.
+        """
+        if not job.renamed_from:
+            return
+        old, new = self.boxes.folder(job.renamed_from, job.id), self.folder(job)
+        if os.path.lexists(new.where) or not os.path.lexists(old.where):
+            return
+        with following.Following(old.where):
+            make_writable(old.where)
+        durable.replace(old.status, _encode(job))
+        durable.sync(old.path)
+        if self._linked_id(job.renamed_from) == job.id:
+            os.unlink(self.boxes.link(job.renamed_from))
+        self.link(job)
+        durable.rename(old.where, new.where)
+        durable.sync(self.boxes.outbox)
 
     def _make_task_folder(self, task: Status) -> bool:
         """Makes a task's folder, but only if its sweep's folder is still there. False if the name was taken."""

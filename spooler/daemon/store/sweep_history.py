@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from spooler.daemon.store.sweep_tasks import UntouchedTasks
-from spooler.model.events import Change, Event
+from spooler.model.events import Change, Event, update_entry
 from spooler.model.history import HistoryEntry
 from spooler.model.status import Status
 from spooler.model.target import Key
@@ -26,19 +26,22 @@ class SweepAction(NamedTuple):
     time: str
     before: Status
     rest: UntouchedTasks | None
-    """The new state of the untouched tasks, if the change moved them."""
+    """The new state of the untouched tasks, if the change moved or updated them."""
 
 
 def sweep_entries(actions: list[SweepAction], statuses: Mapping[Key, Status]) -> Iterator[tuple[Key, HistoryEntry]]:
     """The entries for a commit of these statuses: one for each action that had an effect, and for each sweep's end."""
     for change, time, before, rest in actions:
         sweep = statuses[before.key]
+        update = update_entry(sweep, change, time) if change.event is Event.UPDATE else None
         if rest:
-            shared = HistoryEntry(time, change.event, change.by, 1, rest.state, rest.code, rest.reason)
-            yield untouched_key(sweep.id), shared
-        if rest or sweep.tasks != before.tasks or sweep.reason_code != before.reason_code:
+            reason = update.reason if update else rest.reason
+            yield untouched_key(sweep.id), HistoryEntry(time, change.event, change.by, 1, rest.state, rest.code, reason)
+        if update:
+            yield sweep.key, update
+        elif rest or sweep.tasks != before.tasks or sweep.reason_code != before.reason_code:
             yield sweep.key, HistoryEntry.of(sweep, change.event, time, change.by)
-    acted_on = {action.before.key for action in actions}
+    acted_on = {action.before.key for action in actions if action.change.event is not Event.UPDATE}
     for key, sweep in statuses.items():
         if sweep.tasks and sweep.ended and key not in acted_on:
             yield key, HistoryEntry.of(sweep, Event.LAST_TASK_ENDS, sweep.ended, None)

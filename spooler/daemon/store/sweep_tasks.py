@@ -113,6 +113,7 @@ class SweepTasks:
             inputs=inputs or None,
             task_directory=None,
             cwd=cwd,
+            renamed_from=None,
             locked_by=None,  # the sweep's lock holds for its tasks
         )
 
@@ -133,6 +134,8 @@ class SweepTasks:
     def apply(self, sweep: Status, change: Change) -> Status:
         """The sweep's status after a change to its untouched tasks, which stay as they are if it is not for them."""
         sweep = sweep._replace(**change.fields)
+        if change.event is Event.UPDATE:
+            return sweep
         if target := UNTOUCHED_TRANSITIONS.get((State(self.rest.state), change.event)):
             code, reason = change.code or target.code, change.reason or target.reason
             assert code and reason

@@ -76,7 +76,7 @@ class _Launcher:
         identity = procfs.identify(os.getpid())
         self._packages = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
         self._installation = _change_times(self._packages)
-        self._launcher_line = protocol.line(launcher=identity)
+        self._launcher_line = protocol.line(launcher=identity, follows_limit=True)
         self._channel = _socket.socket(fileno=0)
         self._limits = InheritedLimits()
         self._cores = list(os.sched_getaffinity(0))

@@ -13,6 +13,7 @@ from spooler.client.spool_client import SpoolClient
 from spooler.client.sweep import Sweep, Task
 from spooler.executor.injob import job_folder
 from spooler.executor.serialization.exceptions import summary
+from spooler.model.errors import SpoolError
 from spooler.model.layout import own_name
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -40,6 +41,9 @@ class EndedJob(Job[Any]):
 
     def kill(self) -> None:
         """Does nothing, since the step has ended."""
+
+    def update(self, **options: Any) -> None:
+        raise SpoolError(f"step {self.id} ran inline and has ended, so it cannot be updated")
 
     def _await_outcome(self, timeout: float | None) -> Outcome:
         return self._ending

@@ -84,6 +84,9 @@ def test_worker_killed_in_mid_sweep_loses_its_task_which_runs_again_only_on_requ
     next(worker for worker in cluster.workers if worker.pid == psutil.Process(pid).parent().ppid()).kill()
     assert isinstance(sweep.tasks[number].exception(), spooler.JobLost)
     until(lambda: not is_alive(pid))
+    running = until(lambda: [task["task"] for task in spool.tasks(sweep.id) if task["state"] == "running"])[0]
+    with pytest.raises(spooler.SpoolError, match="runs on Dask, where a job keeps the time limit"):
+        sweep.tasks[running].update(time="1h")
     cluster.gate.open()
     assert spool.final(sweep.id)["tasks"] == {"completed": 3, "lost": 1}
     assert sorted(runs.read_text()) == list("0123")
