@@ -14,6 +14,8 @@ import threading
 from types import FrameType
 from typing import Any
 
+from . import term_mark
+
 _IMPORTS = ("IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1")  # the last is `import *` from 3.12 on
 
 _has_come = False
@@ -75,6 +77,7 @@ def _install_handler() -> None:
         _register_fork_hooks()
         with contextlib.suppress(ValueError):  # only the main thread may set a handler
             signal.signal(signal.SIGTERM, _Handler(earlier))
+            term_mark.mark()
 
 
 @functools.cache
@@ -98,5 +101,6 @@ def _restore_handler_in_child() -> None:
     """Gives a forked child the earlier handler back, because ``Pool.terminate`` waits for workers to die of SIGTERM."""
     if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
         signal.signal(signal.SIGTERM, handler.earlier)
+    term_mark.unmark()
     _unblock_term()
     _forking_threads.clear()

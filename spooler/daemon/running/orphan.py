@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from spooler.executor import protocol
 from spooler.executor.protocol import Cgroup, Process, Record, Stop
 from spooler.executor.system import cgroup, log_rotation, output_peers, output_span, procfs
 from spooler.executor.system.oom import OomWatch
+from spooler.executor.system.termination import Termination
 from spooler.host.processes import OrphanFinder
 from spooler.model.errors import SpoolError
 from spooler.model.status import Status, Usage
@@ -59,26 +59,34 @@ class Orphan:
         finder = OrphanFinder(first, self._account.uid, self._folder.path)
         memory = cgroup.PeakMemory(group) if group else None
         search_at, termed_at = 0.0, math.inf
+        termination: Termination | None = None
+
+        def find_processes() -> list[int]:
+            return cgroup.members(group) if group else finder.find()
+
         while True:
             await asyncio.to_thread(self._rotate_logs)
             oom_cause = oom.cause() if oom else ""
             stop = self._due_stop(first, oom_cause)
             must_end = stop or not procfs.is_alive(first)
             if must_end or time.monotonic() >= search_at:
-                self.pids = cgroup.members(group) if group else await asyncio.to_thread(finder.find)
+                self.pids = await asyncio.to_thread(find_processes)
                 if group and memory:
                     self.usage = Usage(round(cgroup.cpu_seconds(group), 3), memory.final(oom_cause == protocol.MEMORY))
                 if not self.pids:
                     return
                 search_at = time.monotonic() + _SEARCH_EVERY
-                if must_end and termed_at == math.inf:
-                    procfs.send(self.pids, signal.SIGTERM, signal.SIGCONT)
-                    termed_at = time.monotonic()
-                elif time.monotonic() >= termed_at + (stop.grace if stop else self._status.grace):
-                    if group:
-                        cgroup.kill(group)
-                    else:
-                        procfs.send(self.pids, signal.SIGKILL)
+                if must_end and not termination:
+                    termination, termed_at = Termination(find_processes), time.monotonic()
+            kill_at = termed_at + (stop.grace if stop else self._status.grace)
+            if time.monotonic() >= kill_at:
+                if group:
+                    cgroup.kill(group)
+                else:
+                    procfs.send(self.pids, signal.SIGKILL)
+            elif termination:
+                await asyncio.to_thread(_advance_for_one_poll, termination, kill_at)
+                continue
             await asyncio.sleep(POLL)
 
     def _mark_output_unwatched(self, cleanup: contextlib.ExitStack) -> None:
@@ -103,8 +111,7 @@ class Orphan:
         record = self._record.read()
         if record.stop:
             return record.stop
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - first.start / os.sysconf("SC_CLK_TCK")
-        deadline = self._deadline_in(record)._replace(since=time.monotonic() - age)  # from when the launcher counted
+        deadline = self._deadline_in(record)._replace(since=procfs.started_at(first))  # from when the launcher counted
         if oom_cause:
             stop = Stop(0, oom_cause)
         elif time.monotonic() > deadline.term_at and procfs.is_alive(first):
@@ -128,3 +135,10 @@ class Orphan:
                 with self._account.acting():
                     self._folder.verdict.unlink()
         return record
+
+
+def _advance_for_one_poll(termination: Termination, kill_at: float) -> None:
+    until = time.monotonic() + POLL
+    while termination.due < until:
+        time.sleep(max(0, termination.due - time.monotonic()))
+        termination.advance(kill_at)

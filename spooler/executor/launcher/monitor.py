@@ -12,6 +12,7 @@ from .. import protocol
 from ..protocol import Launch
 from ..system import cgroup, log_rotation, procfs
 from ..system.oom import OomWatch
+from ..system.termination import Termination
 
 SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
 
@@ -32,6 +33,10 @@ def is_daemon_connected() -> bool:
 def move_to_cores(cores: list[int]) -> None:
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, cores)
+
+
+def _processes() -> list[int]:
+    return procfs.descendants(os.getpid())
 
 
 class Monitor:
@@ -55,7 +60,8 @@ class Monitor:
         self._poll_at = time.monotonic() + self._poll_every
         self._log_sizes = 0
         self._rotated: set[str] = set()
-        self._has_sent_term = self._met_memory_limit = False
+        self._termination: Termination | None = None
+        self._has_sent_kill = self._met_memory_limit = False
         self._may_fetch = bool(launch.relay)
         self._order: protocol.Stop | None = None
         self._stopped = ""
@@ -89,13 +95,22 @@ class Monitor:
             cpu_seconds=round(max(self._cpu_seconds, cgroup.cpu_seconds(group) if group else 0), 3),
             peak_mem=(self._memory.final(self._met_memory_limit, self._largest_process) if self._memory else 0)
             or self._largest_process,
-            stopped=self._stopped,
+            stopped="" if self._has_finished_despite_preemption() else self._stopped,
             interrupted=time.monotonic() - self._interrupted_at < _SHUTDOWN_WINDOW,
             leftovers=self._leftovers,
             last_words="",
             forks_refused=bool(group and not self._stopped and cgroup.refused_forks(group)),
             output_dropped=sum(map(log_rotation.dropped, self._rotated)),
         )
+
+    def _has_finished_despite_preemption(self) -> bool:
+        """Tells whether a pre-empted job has done all its work, which is certain only if it never noticed the order.
+
+        Any other may have saved its work and exited 0, or returned what it had so far.
+        """
+        was_noticed = self._has_sent_kill or (self._termination and self._termination.was_noticed)
+        is_only_preempted = self._order and self._order.why == self._stopped == protocol.PREEMPTED
+        return bool(is_only_preempted and not was_noticed)
 
     def _reap(self) -> bool:
         """Reaps the children that have ended, and returns whether any are left."""
@@ -129,11 +144,13 @@ class Monitor:
         if self._wait_status is None:
             self._stopped = self._stopped or why
         self._kill_at = min(self._kill_at, time.monotonic() + grace)  # a second order may shorten the grace
-        self._schedule_signals(0, grace)
+        has_returned = self._launch.call and why == protocol.PREEMPTED and os.path.exists(self._launch.verdict)
+        if not has_returned:  # or it has only its exit handlers left to run
+            self._schedule_signals(0, grace)
 
     def _schedule_signals(self, delay: float, grace: float) -> None:
-        """Schedules SIGTERM for all of the job's processes after ``delay``, and SIGKILL ``grace`` seconds later."""
-        if not self._has_sent_term:
+        """Schedules SIGTERM for the job's processes after ``delay``, and SIGKILL ``grace`` seconds later."""
+        if not self._termination:
             self._term_at = min(self._term_at, time.monotonic() + delay)
             self._kill_at = min(self._kill_at, self._term_at + grace)
 
@@ -144,18 +161,21 @@ class Monitor:
                 self._stop(protocol.TIME, self._launch.grace)
         now = time.monotonic()
         if now >= self._term_at:
-            pids = procfs.descendants(os.getpid())
+            if not self._termination:
+                self._leftovers = 0 if self._wait_status is None else len(_processes())
+                self._termination = Termination(_processes)
+            self._term_at = math.inf
             if now < self._kill_at:
-                procfs.send(pids, signal.SIGTERM, signal.SIGCONT)  # a suspended process cannot act on TERM
-            self._leftovers = 0 if self._wait_status is None else len(pids)
-            self._term_at, self._has_sent_term = math.inf, True
+                self._termination.advance(self._kill_at)
+                self._term_at = self._termination.due
         if now >= self._kill_at and self._may_fetch and self._wait_status is None:
             procfs.send([self._pid], protocol.KILL_REMOTE_SIGNAL)
             self._may_fetch, self._kill_at = False, now + protocol.FETCH_TIMEOUT
         if now >= self._kill_at:
             if self._group:
                 cgroup.kill(self._group)
-            procfs.send(procfs.descendants(os.getpid()), signal.SIGKILL)
+            procfs.send(_processes(), signal.SIGKILL)
+            self._has_sent_kill, self._term_at = True, math.inf
             self._kill_at = now + 0.1  # again, for those that were forked meanwhile
         if now >= self._poll_at:
             move_to_cores(self._own_cores)  # out of the way of a job that may keep its cores busy

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ..protocol import Process
 
-_PF_EXITING = 4
+_PF_EXITING, _PF_FORKNOEXEC = 4, 0x40
 _WHOLE = (b"RssAnon", b"RssShmem", b"VmSwap")
 _PROPORTIONAL = (b"Pss_Anon", b"Pss_Shmem", b"SwapPss")
 
@@ -35,6 +37,44 @@ def identify(pid: int) -> Process | None:
 
 def is_alive(process: Process) -> bool:
     return identify(process.pid) == process
+
+
+def started_at(process: Process) -> float:
+    """Returns when a process started, by the monotonic clock."""
+    return time.monotonic() - (time.clock_gettime(time.CLOCK_BOOTTIME) - process.start / os.sysconf("SC_CLK_TCK"))
+
+
+class Facts(NamedTuple):
+    """Where a process stands among the others."""
+
+    process: Process
+    parent: int
+    group: int
+    is_fork: bool
+    """True if it still runs the program of the process that forked it."""
+
+
+def facts_of(pid: int) -> Facts | None:
+    if not (fields := _stat(pid)):
+        return None
+    return Facts(Process(pid, int(fields[19])), int(fields[1]), int(fields[2]), bool(int(fields[6]) & _PF_FORKNOEXEC))
+
+
+def is_exiting(process: Process) -> bool:
+    """Tells whether a process has ended or is about to. Its parent hears of that only once its memory is freed."""
+    fields = _stat(process.pid)
+    return not fields or int(fields[19]) != process.start or bool(int(fields[6]) & _PF_EXITING)
+
+
+def child_waited_for(pid: int) -> int | None:
+    """Returns the pid for which a process is blocked in ``waitpid``, if it is and the kernel tells."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        with open(f"/proc/{pid}/wchan") as file:
+            if not file.read().startswith("do_wait"):
+                return None
+        with open(f"/proc/{pid}/syscall") as file:
+            return int(file.read().split()[1], 16)
+    return None
 
 
 def is_stuck_dying(pid: int) -> bool:

@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 
-import preempting_daemon
 import psutil
 import pytest
 
+import preempting_daemon
 import spooler
 from harness import Gate, is_alive, text_of, until
 from spooler.executor import protocol
@@ -157,3 +157,27 @@ def test_a_preempted_task_runs_again_and_its_sweep_completes(spool, gate):
     spool.when(Key(job, 1), state="running", attempt=2)
     gate.open()
     assert spool.final(job).items() >= {"state": "completed", "tasks": {"completed": 2}}.items()
+
+
+def test_a_job_that_ignores_the_order_and_finishes_is_completed(spool, gate):
+    job = spool.submit("--preemptible", "--command", f"trap '' TERM; echo $$; {gate.wait}")
+    spool.pids(job)
+    preempt(spool, job)
+    gate.open()
+    assert spool.final(job).items() >= {"state": "completed", "attempt": 1}.items()
+
+
+def test_a_function_that_had_returned_runs_its_exit_handlers_and_is_completed(spool, gate):
+    wait = gate.function
+
+    def finish():
+        import atexit
+
+        atexit.register(lambda: print(os.getpid(), flush=True) or wait())
+        return "whole"
+
+    job = spooler.Spool(spool.root, snapshot=False).options(preemptible=True).submit(finish)
+    spool.pids(job.id)
+    preempt(spool, job.id)
+    gate.open()
+    assert (job.result(40), job.status()["attempt"]) == ("whole", 1)
