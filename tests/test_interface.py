@@ -109,7 +109,7 @@ def status_fields():
 
     least = Status(1, "name", "user", State.QUEUED, "reason", "code")
     always = set(keys(least.to_json()))
-    most = filled(least)._replace(request=filled(Request()), pool=("name", 1))
+    most = filled(least)._replace(request=filled(Request()), pool=("name", 1), earlier_attempts=[{}])
     on_cards = {"usage": least._replace(request=Request(gpus=1)).to_json()["usage"]}
     return [key if key in always else f"{key} (where it is set)" for key in keys(most.to_json() | on_cards)]
 

@@ -20,7 +20,7 @@ from spooler.model.options import OPTIONS, Options, parse_options
 from spooler.model.units import plural
 
 FLAGS = {flag_of(key): one for key, one in OPTIONS.items() if one.for_commands and one.is_for_submit}
-_LIMITS = ("--cpus", "--mem", "--gpus", "--gpu-mem", "--time", "--after", "--retries", "--array")
+_LIMITS = ("--cpus", "--mem", "--gpus", "--gpu-mem", "--time", "--after", "--retries", "--requeue", "--array")
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
        spoolctl submit [OPTIONS] SCRIPT [ARGUMENT]...

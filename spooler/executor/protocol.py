@@ -103,6 +103,8 @@ class Launch(NamedTuple):
     """The soft limit on locked memory, in bytes. With None, the launcher's stays."""
     adds_to_pythonpath: bool = True
     """False for a command that must start without the folder that offers ``spooler.current``."""
+    early_signal: tuple[int, float] | None = None
+    """The fields of ``EarlySignal``, for a job with the ``signal`` option."""
 
 
 class Relay(NamedTuple):
@@ -189,6 +191,13 @@ class TimeLimit(NamedTuple):
     """When an update set it, by the monotonic clock."""
 
 
+class Signalled(NamedTuple):
+    """The signal of the ``signal`` option, and how many seconds the attempt had run when it was last sent."""
+
+    number: int
+    after: float
+
+
 class Ending(NamedTuple):
     """How an attempt ended and what it used, as the launcher saw it once all of its processes were gone."""
 
@@ -230,6 +239,7 @@ class Record(NamedTuple):
     ending: Ending | None = None
     output_doubt: str | None = None
     """The value of an ``output_span.Doubt``, if the job's share of its ``output`` file is in doubt."""
+    signalled: Signalled | None = None
 
 
 _PARTS: dict[str, Any] = {
@@ -238,6 +248,7 @@ _PARTS: dict[str, Any] = {
     "launcher": Process,
     "started": Process,
     "time_limit": TimeLimit,
+    "signalled": Signalled,
     "stop": Stop,
     "verdict": Verdict,
     "ending": Ending,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from spooler.model.backports import StrEnum
 from spooler.model.history import HistoryEntry
-from spooler.model.states import FAILURES, RETRIED, WAITING, ReasonCode, State
-from spooler.model.status import Allocation, Status, Usage, timestamp
+from spooler.model.states import FAILURES, REQUEUED, RETRIED, WAITING, ReasonCode, State
+from spooler.model.status import EARLIER_ATTEMPTS, Allocation, Status, Usage, timestamp
 
 IN_LINE = "waiting for its turn"
 ON_HOLD = "held until spoolctl release"
@@ -40,7 +40,7 @@ class Event(StrEnum):
     START = auto()
     DEPENDENCY_FAILS = auto()
     BACK_OFF = auto()  # the ``retries`` option queues it again
-    REQUEUE = auto()  # it is queued again at once, after a PREEMPT
+    REQUEUE = auto()  # it is queued again at once, after a PREEMPT or by the ``requeue`` option
     LAST_TASK_ENDS = auto()  # only for a sweep
     EXPLAIN = auto()  # only the reason changes; this is the one event that the history leaves out
 
@@ -109,7 +109,7 @@ TRANSITIONS: dict[tuple[State, Event], Target] = {
     (State.RUNNING, Event.STOP): CANCELLED,
     (State.RUNNING, Event.LOSE): Target(State.LOST),
     (State.RUNNING, Event.PREEMPT): Target(State.CANCELLED, ReasonCode.PREEMPTED),
-    (State.CANCELLED, Event.REQUEUE): QUEUED,
+    **{(state, Event.REQUEUE): QUEUED for state in (*REQUEUED, State.CANCELLED)},
     **{(state, Event.BACK_OFF): Target(State.QUEUED, ReasonCode.BACKOFF) for state in RETRIED},
     **{(state, Event.RETRY): QUEUED for state in (*FAILURES, State.COMPLETED, State.CANCELLED)},
 }
@@ -147,6 +147,7 @@ def transition(job: Status, change: Change) -> tuple[Status, HistoryEntry | None
         fields["ended"] = now
     elif job.state.is_final:  # an attempt that never started does not use up a number
         fields = {**_NO_ATTEMPT, "attempt": job.attempt + bool(job.started), "retry_at": None, **fields}
+        fields["earlier_attempts"] = job.attempts_json()[-EARLIER_ATTEMPTS:] or None
     else:
         fields["retry_at"] = None
     changed = job._replace(**fields)

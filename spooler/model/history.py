@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from spooler.model.status import Status, Usage
+from spooler.model.status import ATTEMPT_KEYS, Status, Usage
 
 
 class HistoryEntry(NamedTuple):
@@ -74,8 +74,7 @@ class HistoryEntry(NamedTuple):
 
     def attempt_json(self) -> dict[str, Any]:
         """An item of ``attempts`` in ``spoolctl status JOB --json``. Its keys mean what they do in a status."""
-        keys = "attempt", "state", "reason", "reason_code", "exit_code", "signal", "started"
         usage = Usage(self.cpu_seconds, self.peak_mem, self.gpu_busy, self.peak_gpu_mem).to_json(
             has_gpus=bool(self.gpus)
         )
-        return {key: getattr(self, key) for key in keys} | {"ended": self.time, "usage": usage}
+        return {key: getattr(self, key) for key in ATTEMPT_KEYS} | {"ended": self.time, "usage": usage}

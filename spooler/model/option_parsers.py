@@ -90,6 +90,13 @@ def parse_env(value: object) -> dict[str, str]:
 parse_memory = partial(parse_size, least=1 << 20)
 
 
+def parse_requeues(value: object) -> int:
+    try:
+        return parse_count(value, most=1000)
+    except ValueError as error:  # Slurm's is a switch, so people leave the number out
+        raise ValueError(f"{error}; it is the number of further attempts, such as 3") from None
+
+
 def parse_jobs(value: object) -> tuple[str, ...]:
     """A list of jobs. Commas separate only ids and tickets, since a name may hold a comma."""
     jobs: list[str] = []

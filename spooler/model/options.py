@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from spooler.model import option_parsers as parsers
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.moment import parse_moment
+from spooler.model.signal_option import parse_signal
 from spooler.model.sweep import MAX_TASKS
 from spooler.model.text import normal_key
 from spooler.model.units import parse_count, parse_duration, parse_time_limit
@@ -120,6 +121,9 @@ class Options(NamedTuple):
         float | None, Option(parse_time_limit, "TIME", "how long it may run, such as 1h30m", unit="{:.3f}s")
     ] = None
     grace: Annotated[float | None, Option(parse_duration, "TIME", "time from TERM to KILL (default: 30s)")] = None
+    signal: Annotated[
+        str | None, Option(parse_signal, "SIG@TIME", "send it a signal this long before its time limit: USR1@90s")
+    ] = None
     priority: Annotated[
         int | None, Option(partial(parse_count, least=-1_000_000), "N", "higher goes first (default: 0)")
     ] = None
@@ -148,6 +152,9 @@ class Options(NamedTuple):
     hold: Annotated[bool | None, Option(parsers.parse_switch, "", "accept it as held, until spoolctl release")] = None
     retries: Annotated[
         int | None, Option(partial(parse_count, most=1000), "N", "more attempts if it fails, times out or is lost")
+    ] = None
+    requeue: Annotated[
+        int | None, Option(parsers.parse_requeues, "N", "more attempts, at once, if it times out or is lost")
     ] = None
     preemptible: Annotated[
         bool | None,

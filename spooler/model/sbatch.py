@@ -11,6 +11,7 @@ from spooler.model.layout import own_name
 from spooler.model.options import Options, parse_options
 from spooler.model.sbatch_begin import translate_begin
 from spooler.model.sbatch_line import KNOWN
+from spooler.model.signal_option import parse_signal
 from spooler.model.units import parse_count, parse_size, parse_time_limit
 
 TASKS = "SPOOL_SLURM_TASKS"
@@ -45,6 +46,8 @@ def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tu
     tasks, values = _resources(unread, chosen, notes)
     if seconds := _seconds(unread.pop("time", "0")):
         values["time"] = f"{seconds}s"
+    if "signal" in unread:
+        values |= _signal(unread.pop("signal"), notes)
     if array := unread.pop("array", ""):
         values["array"] = re.sub(r"[][]|%0$", "", array)
     if begin := unread.pop("begin", ""):
@@ -171,6 +174,16 @@ def _seconds(text: str) -> float:
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _signal(text: str, notes: list[str]) -> dict[str, str]:
+    """Translates ``--signal=[{R|B}:]SIGNAL[@SECONDS]``. Whichever process catches it gets it, so B changes nothing."""
+    name, at, seconds = re.sub(r"(?i)^[RB]{1,2}:", "", text).partition("@")
+    try:
+        return {"signal": parse_signal(f"{name}@{seconds if at else 60}")}
+    except ValueError as error:  # Slurm takes some of these, such as KILL
+        notes.append(f"#SBATCH --signal has no effect here: {quote(text)} {error}")
+        return {}
 
 
 def _dependencies(text: str, notes: list[str]) -> dict[str, list[str]]:

@@ -8,7 +8,7 @@ from spooler.model.errors import SpoolError, quote
 READ = frozenset(
     """array begin chdir cpus-per-gpu cpus-per-task dependency error export gpus gpus-per-node gpus-per-socket
     gpus-per-task gres job-name mem mem-per-cpu mem-per-gpu mincpus nodelist nodes ntasks ntasks-per-gpu ntasks-per-node
-    open-mode output time""".split()  # noqa: SIM905
+    open-mode output signal time""".split()  # noqa: SIM905
 )
 """The sbatch options whose values matter here."""
 KNOWN = READ | frozenset(
@@ -16,7 +16,7 @@ KNOWN = READ | frozenset(
     core-spec cores-per-socket cpu-freq deadline delay-boot distribution exclude exclusive export-file extra-node-info
     get-user-env gid gpu-bind gpu-freq gres-flags hint hold ignore-pbs input kill-on-invalid-dep licenses mail-type
     mail-user mcs-label mem-bind network nice no-kill no-requeue nodefile ntasks-per-core ntasks-per-socket overcommit
-    oversubscribe parsable partition power prefer priority profile propagate qos quiet reboot requeue reservation signal
+    oversubscribe parsable partition power prefer priority profile propagate qos quiet reboot requeue reservation
     sockets-per-node spread-job switches test-only thread-spec threads-per-core time-min tmp uid use-min-nodes verbose
     wait wait-all-nodes wckey wrap""".split()  # noqa: SIM905
 )

@@ -46,6 +46,8 @@ _PREDICATES = {
 WAITING = frozenset({State.QUEUED, State.HELD})
 RETRIED = frozenset({State.FAILED, State.TIMEOUT, State.LOST})
 """The endings after which the ``retries`` option runs a job again. More of the same memory would not help."""
+REQUEUED = frozenset({State.TIMEOUT, State.LOST})
+"""The endings after which the ``requeue`` option runs a job again. They say nothing against its code."""
 FAILURES = RETRIED | {State.OUT_OF_MEMORY}
 
 

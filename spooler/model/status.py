@@ -14,6 +14,9 @@ from spooler.model.target import Key
 from spooler.model.units import format_duration, format_size, plural
 
 FORMAT = 1
+ATTEMPT_KEYS = "attempt", "state", "reason", "reason_code", "exit_code", "signal", "started"
+EARLIER_ATTEMPTS = 20
+"""How many a status keeps, since it is written at every change. The job's history has them all."""
 
 
 class Request(NamedTuple):
@@ -147,6 +150,10 @@ class Status(NamedTuple):
     """For each option that ``spoolctl update`` has set, when it last did."""
     renamed_from: str | None = None
     """The name that it had before the last change. Its folder has that name until just after the commit."""
+    requeues_left: int | None = None
+    """How many more attempts the ``requeue`` option allows, if the job has it."""
+    earlier_attempts: Sequence[dict[str, object]] | None = None
+    """The latest of them, from ``attempt_json``. JSON has them as ``attempts``, followed by the present one."""
 
     @property
     def booking(self) -> Request:
@@ -239,7 +246,18 @@ class Status(NamedTuple):
         for name in _ONLY_IF_SET:
             if data[name] is None:
                 del data[name]
+        if data.pop("earlier_attempts", None):
+            data["attempts"] = self.attempts_json()
         return data
+
+    def attempts_json(self) -> list[dict[str, Any]]:
+        """The earlier attempts that it keeps, and the present one if that has started."""
+        return [*(self.earlier_attempts or ()), *([self.attempt_json()] if self.started else ())]
+
+    def attempt_json(self) -> dict[str, Any]:
+        """The present attempt, as an item of ``attempts``."""
+        usage = self.usage.to_json(has_gpus=bool(self.booking.gpus))
+        return {key: getattr(self, key) for key in ATTEMPT_KEYS} | {"ended": self.ended, "usage": usage}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Status":
@@ -254,6 +272,8 @@ class Status(NamedTuple):
         known["allocation"] = allocation["cpus"], allocation["gpus"]
         known["usage"] = [usage["cpu_seconds"], usage["peak_mem"], usage.get("gpu_busy"), usage.get("peak_gpu_mem")]
         known["pool"] = (pool := known["pool"]) and (pool["name"], pool["at_once"])
+        earlier = [each for each in data.get("attempts") or () if each["attempt"] < data["attempt"]]
+        known["earlier_attempts"] = earlier or None
         return cls.unpack(list(_in_order(known)))
 
 

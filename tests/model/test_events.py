@@ -39,7 +39,7 @@ def test_attempts_end_records_what_it_booked_and_used_and_a_retry_forgets_it():
     assert (entry.exit_code, entry.cpu_seconds, entry.peak_mem) == (7, 1.5, 90)
     again, entry = transition(failed, Change(Event.RETRY, by="ann"))
     assert again == job(State.QUEUED, request=running.request, attempt=2)._replace(
-        reason="waiting for its turn", reason_code="queue"
+        reason="waiting for its turn", reason_code="queue", earlier_attempts=[failed.attempt_json()]
     )
     assert (entry.by, entry.attempt, entry.is_attempt) == ("ann", 2, False)
 

@@ -44,6 +44,17 @@ def rows(history: JobHistory, job: Status) -> Iterator[tuple[str, str]]:
         yield _VERBS.get(action.event, action.event), f"by {action.by} at {local_time(action.time)}{what}"
 
 
+def attempt_number(job: Status) -> str | None:
+    """Returns the present attempt's number with how many more are allowed, unless it is the first and only one."""
+    allowed = [
+        *([f"{job.retries_left} more allowed"] if job.retries_left else ()),
+        *([f"{plural(job.requeues_left, 'requeue')} left"] if job.requeues_left else ()),
+    ]
+    if job.tasks or not (job.attempt > 1 or allowed):
+        return None
+    return f"{job.attempt}, with {' and '.join(allowed)}" if allowed else str(job.attempt)
+
+
 def _outcome(attempt: HistoryEntry) -> str:
     """Returns how an attempt ended or what it is doing, with the reason in brackets unless that repeats the state."""
     state = State(attempt.state)

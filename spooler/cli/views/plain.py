@@ -99,8 +99,6 @@ def details(
 ) -> str:
     """Returns the text of ``status JOB``. For a sweep, ``failed`` are some of the tasks that failed."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
-    has_retries = (job.attempt > 1 or job.retries_left) and not job.tasks
-    retries = f", with {job.retries_left} more allowed" if job.retries_left else ""
     rows = [
         ("id", job.id and job.key),
         ("name", job.name),
@@ -112,7 +110,7 @@ def details(
         ("command", command),
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
         ("directory", job.cwd),
-        ("attempt", has_retries and f"{job.attempt}{retries}"),
+        ("attempt", history.attempt_number(job)),
         ("locked", job.locked_by and f"by {job.locked_by}; only an admin can release or retry it"),
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),

@@ -9,6 +9,7 @@ from typing import TypeVar
 from spooler.daemon.control.actions import UNLOCKED, label, why_locked
 from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.services import Services
+from spooler.daemon.inbox.admission import check_signal
 from spooler.daemon.turns import COST_OF_A_CHANGE, in_turns
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event
@@ -112,6 +113,11 @@ class Retry:
             return f"the folder of {label(job)} is gone; submit it anew"
         if reason := self._resources.why_too_large(job._replace(request=request).booking, job.user):
             return f"{label(job)} {reason}"
+        if request.time != job.request.time:
+            try:
+                check_signal(self._store.ledger.spec(job.id), request.time)
+            except SpoolError as error:
+                return f"{label(job)}: {error}"
         whole = self._store.get(Key(job.id)) or job
         for other in filter(None, (self._store.get(Key.of(plain)) for plain in whole.after)):
             is_along = other.key in together or Key(other.id) in together
@@ -123,9 +129,10 @@ class Retry:
     def _queue(self, job: Status, request: Request) -> None:
         """Queues a job again, unless someone else has changed or cleaned it since it was read."""
         if self._store.get(job.key) == job and not self._store.ledger.is_cleaned(job.id):
-            retries = self._store.ledger.spec(job.id).options.retries or 0
+            options = self._store.ledger.spec(job.id).options
             self._users[job.user].outbox.keep_status(job)
-            fields = {"request": request, "retries_left": retries, **UNLOCKED}
+            fields = {"request": request, **UNLOCKED}
+            fields |= {"retries_left": options.retries or 0, "requeues_left": options.requeue or None}
             self._store.apply(job.key, Change(Event.RETRY, by=self._caller.name, fields=fields))
 
     async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:

@@ -12,6 +12,7 @@ from spooler.model.errors import Refused, SpoolError
 from spooler.model.moment import format_moment, seconds_at
 from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.placeholders import fill_command
+from spooler.model.signal_option import why_never_sent
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, seconds_of, timestamp
 from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
@@ -40,25 +41,29 @@ class Admission:
         options = spec.options
         job = self._with_request(_with_cwd_note(_with_tasks(job, spec), spec), options)
         job = _with_begin(job, options.begin)
+        signal_notes = check_signal(spec, job.request.time)
         grace = self._grace(job.user, options.grace)
         self.check_room_in_queue(job.user, ahead + 1)
         if is_new_submit:
             self._count_submit(job.user)
         return job._replace(
-            notes=(*job.notes, *notes_on_ulimits(spec), *self._notes_on_cards(job, spec)),
+            notes=(*job.notes, *notes_on_ulimits(spec), *self._notes_on_cards(job, spec), *signal_notes),
             grace=grace,
             priority=options.priority or 0,
             after=self._bind(job.user, "after", options.after),
             after_any=self._bind(job.user, "after_any", options.after_any),
             retries_left=options.retries or 0,
+            requeues_left=options.requeue or None,
             preemptible=options.preemptible or None,
         )
 
     def with_new_request(self, job: Status, spec: JobSpec, options: Options) -> Status:
         """A waiting job with the resources that these options ask for, under the checks of a submit."""
         changed = self._with_request(job, options)
-        old, new = self._notes_on_cards(job, spec), self._notes_on_cards(changed, spec)
-        return changed if old == new else changed._replace(notes=(*(n for n in job.notes if n not in old), *new))
+        old = [*self._notes_on_cards(job, spec), why_never_sent(spec.options.signal, job.request.time)]
+        new = [*self._notes_on_cards(changed, spec), *check_signal(spec, changed.request.time)]
+        is_as_before = list(filter(None, old)) == new
+        return changed if is_as_before else changed._replace(notes=(*(n for n in job.notes if n not in old), *new))
 
     def _with_request(self, job: Status, options: Options) -> Status:
         job = self._backends.of(options).with_request(job, options)
@@ -121,6 +126,17 @@ def _with_begin(status: Status, begin: str | None) -> Status:
     at = seconds_at(begin, submitted)
     notes = [f"its begin time, {format_moment(at)}, had already passed"] if at < submitted - _LONG_PAST else []
     return status._replace(begin=timestamp(at), notes=(*status.notes, *notes))
+
+
+def check_signal(spec: JobSpec, limit: float | None) -> list[str]:
+    """Returns a note if the job will not get its ``signal``, and raises if the two options contradict each other.
+
+    Slurm accepts that, so a script for Slurm gets only the note.
+    """
+    problem = why_never_sent(spec.options.signal, limit)
+    if problem and limit and not spec.is_for_slurm:
+        raise SpoolError(problem)
+    return [problem] if problem else []
 
 
 def _with_cwd_note(status: Status, spec: JobSpec) -> Status:

@@ -19,6 +19,7 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.paths import SPARE_CLOUDPICKLE_VARIABLE, spare_cloudpickle
 from spooler.executor.protocol import CallFiles, Launch
+from spooler.executor.system.early_signal import EarlySignal
 from spooler.host.account import Account
 from spooler.host.login import Login
 from spooler.model import directory, durable, following, mpi, threads
@@ -28,6 +29,7 @@ from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
 from spooler.model.shell_tools import ToolCall
+from spooler.model.signal_option import number_and_seconds
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.sweep import Shape, variable_of
@@ -139,8 +141,13 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         grace=status.grace,
         makes_cwd=directory.is_in(spec.cwd_pattern, "id"),
         given_names=list(options.env),
+        early_signal=early_signal_of(spec),
     )
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
+
+
+def early_signal_of(spec: JobSpec) -> EarlySignal | None:
+    return EarlySignal(*number_and_seconds(spec.options.signal)) if spec.options.signal else None
 
 
 def mpi_home(status: Status, spec: JobSpec, inherited: Mapping[str, str], outbox: Outbox) -> str | None:

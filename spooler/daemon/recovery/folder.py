@@ -123,7 +123,11 @@ def _checked(status: Status) -> Status:
     whole += [*status.allocation.cpus, *status.allocation.gpus, *dict(status.tasks or {}).values()]
     unless_none = status.exit_code, status.signal, status.task, status.request.mem, status.request.gpu_mem
     usage = status.usage
-    whole += [number for number in (*unless_none, usage.peak_mem, usage.peak_gpu_mem) if number is not None]
+    whole += [
+        number
+        for number in (*unless_none, status.requeues_left, usage.peak_mem, usage.peak_gpu_mem)
+        if number is not None
+    ]
     real = [number for number in (status.request.time, usage.cpu_seconds, usage.gpu_busy) if number is not None]
     if not (
         all(type(text) is str for text in texts)

@@ -75,6 +75,7 @@ def _with_saved(fresh: Status, saved: Status) -> Status:
     fields = {name: getattr(saved, name) for name in taken}
     fields["updated"] = saved.updated
     fields["retries_left"] = min(saved.retries_left, fresh.retries_left)
+    fields["requeues_left"] = fresh.requeues_left and min(saved.requeues_left or 0, fresh.requeues_left)
     if saved.started and saved.cwd:  # its job.toml may have changed since
         fields["cwd"] = saved.cwd
     return restored(fresh, saved.state, saved.reason_code, saved.reason, **fields)
@@ -83,6 +84,7 @@ def _with_saved(fresh: Status, saved: Status) -> Status:
 def _running(status: Status, record: RecordEvidence) -> Status:
     is_stopping = status.reason_code == ReasonCode.STOPPING and status.attempt == record.attempt
     code = ReasonCode.STOPPING if is_stopping else ReasonCode.RUNNING
+    unrecorded = max(0, record.attempt - status.attempt)
     running = restored(
         status,
         State.RUNNING,
@@ -90,7 +92,8 @@ def _running(status: Status, record: RecordEvidence) -> Status:
         code.value,
         started=status.started or timestamp(),
         attempt=record.attempt,
-        retries_left=max(0, status.retries_left - max(0, record.attempt - status.attempt)),
+        retries_left=max(0, status.retries_left - unrecorded),
+        requeues_left=status.requeues_left and max(0, status.requeues_left - unrecorded),
     )
     # A record with no first line was emptied by a power cut, so its attempt is over.
     return record.granted.put_into(running) if record.granted else running

@@ -15,7 +15,7 @@ from spooler.daemon.deadline import Deadline
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
-from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, prepare
+from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, early_signal_of, prepare
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
@@ -456,9 +456,9 @@ class Attempt:
             log.warning("the launcher of job %s (%s) died", status.key, status.name)
             if status.reason_code not in _TOLD_TO_STOP:
                 self.explain(ReasonCode.LAUNCHER_DIED, "running, but its launcher died")
-            self.orphan = Orphan(
-                status, self.record, self._user.outbox, self._context.resources.settings.limits_output, self.deadline
-            )
+            early_signal = early_signal_of(self._store.ledger.spec(status.id)) if self.is_measured_here else None
+            max_output = self._context.resources.settings.limits_output
+            self.orphan = Orphan(status, self.record, self._user.outbox, max_output, self.deadline, early_signal)
             record = await self.orphan.supervise(record.started, record.cgroup)
         await self._empty(record)
         if self.status.allocation.gpus:

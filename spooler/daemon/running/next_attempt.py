@@ -10,7 +10,7 @@ from spooler.daemon.context import Context
 from spooler.daemon.scheduling.pending import MAX_BACKOFF
 from spooler.daemon.store.jobs import log_end
 from spooler.model.events import Change, Event, transition
-from spooler.model.states import RETRIED, ReasonCode, State
+from spooler.model.states import REQUEUED, RETRIED, ReasonCode, State
 from spooler.model.status import Status, timestamp
 from spooler.model.units import format_duration
 
@@ -35,6 +35,8 @@ def _queue_again(context: Context, ended: Status) -> Change | None:
     if ended.reason_code == ReasonCode.PREEMPTED:
         return Change(Event.REQUEUE)
     how = f"attempt {ended.attempt} {ended.state.predicate} ({ended.reason})"
+    if ended.state in REQUEUED and ended.requeues_left:
+        return Change(Event.REQUEUE, fields={"requeues_left": ended.requeues_left - 1})
     if ended.state in RETRIED and ended.retries_left:
         pause = _back_off(context, ended)
         fields = {"retries_left": ended.retries_left - 1, "retry_at": timestamp(time.time() + pause)}

@@ -11,8 +11,9 @@ from spooler.daemon.deadline import Deadline
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor import protocol
-from spooler.executor.protocol import Cgroup, Process, Record, Stop
+from spooler.executor.protocol import Cgroup, Process, Record, Signalled, Stop
 from spooler.executor.system import cgroup, log_rotation, output_peers, output_span, procfs
+from spooler.executor.system.early_signal import EarlySignal
 from spooler.executor.system.oom import OomWatch
 from spooler.executor.system.termination import Termination
 from spooler.host.processes import OrphanFinder
@@ -36,7 +37,9 @@ class Orphan:
         outbox: Outbox,
         max_output: int,
         deadline_in: Callable[[Record], Deadline],
+        early_signal: EarlySignal | None,
     ) -> None:
+        self._early_signal = early_signal
         self._deadline_in = deadline_in
         self.pids: list[int] = []
         self.usage = Usage()
@@ -67,6 +70,8 @@ class Orphan:
         while True:
             await asyncio.to_thread(self._rotate_logs)
             oom_cause = oom.cause() if oom else ""
+            if self._early_signal:
+                await self._signal_if_due(self._early_signal, first, find_processes)
             stop = self._due_stop(first, oom_cause)
             must_end = stop or not procfs.is_alive(first)
             if must_end or time.monotonic() >= search_at:
@@ -106,6 +111,18 @@ class Orphan:
             for log in map(str, (self._folder.stdout, self._folder.stderr)):
                 if log_rotation.size(log) > self._max_output:
                     log_rotation.rotate(log, self._max_output)
+
+    async def _signal_if_due(self, early: EarlySignal, first: Process, find: Callable[[], list[int]]) -> None:
+        record = self._record.read()
+        deadline, age = self._deadline_in(record), time.monotonic() - procfs.started_at(first)
+        due = early.due_after(deadline.limit, bool(record.time_limit and record.time_limit.changed), record.signalled)
+        time_left = (deadline.limit or math.inf) - age
+        if age < due or time_left <= 0 or record.stop or not procfs.is_alive(first):
+            return
+        stop = early.as_stop(time_left, deadline.grace)
+        self._record.append(signalled=Signalled(early.number, age), **{"stop": stop} if stop else {})
+        if not stop:
+            await asyncio.to_thread(lambda: early.send(find(), first.pid))
 
     def _due_stop(self, first: Process, oom_cause: str) -> Stop | None:
         record = self._record.read()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from spooler.executor import protocol
-from spooler.executor.protocol import Ending, Record, Stop, Verdict
+from spooler.executor.protocol import Ending, Record, Signalled, Stop, Verdict
 from spooler.executor.system.output_span import Doubt
 from spooler.model.events import Change, Event
 from spooler.model.states import ReasonCode
@@ -38,10 +38,14 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
         ending.forks_refused and "it reached the limit on processes and threads, and was refused more",
         ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
         _output_note(record),
+        _signal_note(status, ending, record.signalled),
     ]
     fields["notes"] = _with_notes(status, notes)
     if ending.stopped:
         change = _stopped(status, ending.stopped, record.stop, ending.peak_mem)
+        if change.event is Event.TIME_OUT and record.signalled and record.signalled.number == signal.SIGTERM:
+            limit = format_duration(status.request.time or 0)
+            change = change._replace(reason=f"stopped by its signal option ahead of its time limit of {limit}")
         if change.event is not Event.RUN_OUT_OF_MEMORY:
             change = change._replace(reason=f"{change.reason}; {_how(ending)}")
     elif ending.interrupted and rebooted:  # even an exit code of 0 may only mean that it heeded the TERM
@@ -53,7 +57,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
 
 def _with_notes(status: Status, notes: Sequence[object]) -> tuple[str, ...]:
     """The job's notes, followed by those of this attempt that are not empty."""
-    prefix = f"attempt {status.attempt}: " if status.attempt > 1 or status.retries_left else ""
+    prefix = f"attempt {status.attempt}: " if status.attempt > 1 or status.retries_left or status.requeues_left else ""
     return (*status.notes, *(f"{prefix}{note}" for note in notes if note))
 
 
@@ -61,6 +65,16 @@ def _output_note(record: Record) -> str:
     """What is in doubt about the job's ``output`` file. A job that was sent to /dev/null needs no note."""
     doubt = next((doubt for doubt in Doubt if doubt.value == record.output_doubt), None)
     return doubt.in_words("the output file") if doubt and doubt is not Doubt.NOT_KEPT else ""
+
+
+def _signal_note(status: Status, ending: Ending, sent: Signalled | None) -> str:
+    """What a job's owner may not expect of the ``signal`` option."""
+    if not sent or ending.stopped:
+        return ""
+    name = _signal_name(sent.number)
+    if sent.number in (ending.signal, (ending.exit_code or 0) - 128):
+        return f"it had no handler for {name}, which its signal option sent"
+    return f"it ended by itself after {name}, and requeue applies only at the time limit" * bool(status.requeues_left)
 
 
 def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:

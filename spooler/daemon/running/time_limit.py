@@ -5,6 +5,7 @@ later daemon all go by the record.
 """
 
 import contextlib
+import signal
 import time
 from typing import Any
 
@@ -28,6 +29,8 @@ def why_fixed(attempt: Attempt) -> str | None:
         return attempt.why_limit_is_fixed
     if attempt.is_ending or record.stop or record.ending or record.boot != boot_id():
         return "is already ending"
+    if record.signalled and record.signalled.number == signal.SIGTERM:
+        return "is being stopped by its signal option"
     if record.sent and time.monotonic() > attempt.deadline(record).term_at - _ORDER_TAKES:
         return "has already reached its time limit"
     if record.launcher and not record.follows_limit and procfs.is_alive(record.launcher):

@@ -11,6 +11,7 @@ import time
 from .. import protocol
 from ..protocol import Launch
 from ..system import cgroup, log_rotation, procfs
+from ..system.early_signal import EarlySignal
 from ..system.oom import OomWatch
 from ..system.termination import Termination
 
@@ -55,6 +56,10 @@ class Monitor:
         self._began = time.monotonic()
         self._deadline = math.inf
         self._is_past_deadline = False
+        # A relay leaves the signal to the launcher on the worker.
+        self._signal = EarlySignal(*launch.early_signal) if launch.early_signal and not launch.relay else None
+        self._signal_at = math.inf
+        self._signalled: protocol.Signalled | None = None
         self._term_at = self._kill_at = math.inf
         self._poll_every = _SHORTEST_POLL
         self._poll_at = time.monotonic() + self._poll_every
@@ -76,7 +81,7 @@ class Monitor:
         while self._reap():
             self._read_orders()
             self._run_due_timers()
-            pause = min(self._deadline, self._term_at, self._kill_at, self._poll_at) - time.monotonic()
+            pause = min(self._deadline, self._signal_at, self._term_at, self._kill_at, self._poll_at) - time.monotonic()
             received = signal.sigtimedwait(SIGNALS, max(pause, 0.0))
             if received and received.si_signo == signal.SIGTERM:
                 self._interrupted_at = time.monotonic()
@@ -136,9 +141,25 @@ class Monitor:
         if not self._is_past_deadline:
             limit = orders.time_limit.seconds if orders.time_limit else self._launch.time
             self._deadline = self._began + (limit or math.inf)
+            if self._signal:
+                was_updated = bool(orders.time_limit and orders.time_limit.changed)
+                self._signal_at = self._began + self._signal.due_after(limit, was_updated, self._signalled)
         if (stop := orders.stop) and stop != self._order:
             self._order = stop
             self._stop(stop.why, stop.grace)
+
+    def _send_early_signal(self, early: EarlySignal) -> None:
+        self._signal_at = math.inf
+        if self._stopped or self._wait_status is not None:
+            self._signal = None
+            return
+        self._signalled = protocol.Signalled(early.number, time.monotonic() - self._began)
+        with contextlib.suppress(OSError):  # a full disk must not cost the job its signal
+            protocol.append(self._record, signalled=self._signalled)
+        if stop := early.as_stop(self._deadline - time.monotonic(), self._launch.grace):
+            self._stop(stop.why, stop.grace)
+        else:
+            early.send(_processes(), self._pid)
 
     def _stop(self, why: str, grace: float) -> None:
         if self._wait_status is None:
@@ -159,6 +180,8 @@ class Monitor:
             self._deadline, self._is_past_deadline = math.inf, True
             if not self._stopped:
                 self._stop(protocol.TIME, self._launch.grace)
+        if self._signal and time.monotonic() >= self._signal_at:
+            self._send_early_signal(self._signal)
         now = time.monotonic()
         if now >= self._term_at:
             if not self._termination:
