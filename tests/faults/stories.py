@@ -119,6 +119,7 @@ def updated_while_waiting(trial):
         assert trial.wait(lambda: trial.rig.status(name))["name"] == new
     trial.insist("update", unless=lambda: "begin" not in trial.status(), jobs=[name], options={"begin": None})
     status = trial.final()
+    trial.promises.acknowledged.discard(f"{name}-new")
     assert status["request"]["time"] == 7200
     assert status["state"] != "completed" or trial.rig.stdout(status) == f"{trial.rig.folder(status)}\n"
     return status["state"]

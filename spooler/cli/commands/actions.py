@@ -12,7 +12,6 @@ import typer
 
 from spooler.cli.app import Command, SomeJobs, client_of, command, duration
 from spooler.cli.selection import ENDED, LIVE, check_states, name_of, need_jobs, select, with_selectors
-from spooler.cli.submit import FLAGS
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
@@ -20,12 +19,13 @@ from spooler.client.drops import dedup
 from spooler.client.spool_client import SpoolClient, in_batches
 from spooler.model import api
 from spooler.model.errors import SpoolError
+from spooler.model.flags import flag_of
 from spooler.model.layout import STORE
-from spooler.model.options import parse_options
+from spooler.model.options import OPTIONS, parse_options
 from spooler.model.selector import Selector
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
-from spooler.model.text import printable
+from spooler.model.text import normal_key, printable
 from spooler.model.units import format_duration, format_size, plural
 from spooler.model.update import Update, parse_update, updatable
 
@@ -136,12 +136,18 @@ def _change_selected(
 
 
 class _UpdateCommand(Command):
-    """The update command, which says why an option of submit is not among its own."""
+    """The update command. It takes any spelling of an option that submit does, and says why it lacks some of those."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        name: Any = next(each for each in self.params if each.name == "name")
+        name.help = "With a JOB, its new name. Without, only jobs with such a name, as in 'lr-*'."
 
     def parse_args(self, ctx: Any, args: list[str]) -> Any:
-        for word in itertools.takewhile(lambda word: word != "--", args):
-            if (flag := word.partition("=")[0]) in FLAGS:
-                updatable(flag[2:])
+        for index, word in enumerate(itertools.takewhile(lambda word: word != "--", args)):
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--") and normal_key(flag[2:]) in OPTIONS:
+                args[index] = f"{flag_of(updatable(flag[2:]))}{equals}{value}"
         return super().parse_args(ctx, args)
 
 
@@ -173,8 +179,8 @@ def update(
 ) -> None:
     """Change waiting jobs, or a running job's time limit.
 
-    A job keeps its id and its place in the queue. With a JOB, --name is its new name; without one, it selects jobs.
-    The value none takes an option away. At a terminal it asks before it sets a limit that a job has already passed.
+    A job keeps its id and its place in the queue. The value none takes an option away. At a terminal it asks before
+    it sets a limit that a job has already passed.
     """
     need_jobs(jobs, where, "update")
     resources = {"cpus": cpus, "mem": mem, "gpus": gpus, "gpu_mem": gpu_mem, "time": time}

@@ -59,6 +59,8 @@ class Updater:
                 self._changes[job.key] = changed
                 if job.tasks:
                     await self._update_tasks(job)
+        if were_named and self._left_out and not self._changes:
+            raise SpoolError(self._left_out[0])
         after = await self._caller.committed(self._changes)
         return api.Updated(jobs=after, changes=[*self._changes.values()], left_out=self._left_out, notes=self._notes)
 
@@ -85,7 +87,7 @@ class Updater:
         try:
             fields = self._plan(job, update, is_with_sweep)
             if attempt and "time" in update.values:
-                time_limit.set_limit(attempt, fields["request"].time)
+                time_limit.set_limit(self._store, attempt, fields["request"].time)
                 self._note_effects(attempt)
         except (SpoolError, OSError) as error:
             cause = explain(error)

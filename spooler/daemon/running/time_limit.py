@@ -40,22 +40,19 @@ def why_fixed(attempt: Attempt) -> str | None:
     return None
 
 
-def set_limit(attempt: Attempt, seconds: float | None) -> None:
-    """Gives the attempt a new limit, or none. It raises OSError, and keeps the old one, if that cannot be written."""
-    record = attempt.record
-    earlier = record.read().time_limit or TimeLimit(attempt.status.booking.time or 0)
+def set_limit(store: JobStore, attempt: Attempt, seconds: float | None) -> None:
+    """Gives the attempt a new limit, or none. It raises OSError if that cannot be written."""
     try:
-        record.append(time_limit=TimeLimit(seconds or 0, time.monotonic()))
+        attempt.record.append_or_undo(time_limit=TimeLimit(seconds or 0, time.monotonic()))
     except OSError:
-        with contextlib.suppress(OSError):
-            if record.read().time_limit != earlier:  # the trusted copy has the line, and the launcher's does not
-                record.append(time_limit=earlier)
+        commit_missed_limit(store, attempt)  # a broken disk may have kept the line, which the daemon then goes by
         raise
-    attempt.follow_record()
+    finally:
+        attempt.follow_record()
 
 
 def commit_missed_limit(store: JobStore, attempt: Attempt) -> None:
-    """Gives an adopted job the limit that the last daemon put into its record, and died before it could commit."""
+    """Gives the status a limit that only the record has, as when the last daemon died between the two."""
     job = attempt.status
     with contextlib.suppress(OSError):  # the attempt reads the record again, and reports the fault
         if (limit := attempt.record.read().time_limit) and (limit.seconds or None) != job.booking.time:

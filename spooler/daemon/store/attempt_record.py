@@ -102,6 +102,16 @@ class AttemptRecord:
             finally:
                 os.close(descriptor)
 
+    def append_or_undo(self, **fields: Any) -> None:
+        """Appends a line that is of no use unless the launcher has it too. Taking it back needs no room on the disk."""
+        size = os.path.getsize(self.paths[0])
+        try:
+            self.append(**fields)
+        except OSError:
+            if self.trusted_copy:
+                os.truncate(self.trusted_copy, size)
+            raise
+
     def lock(self) -> int:
         """Locks the record, and returns a descriptor for a launcher. The lock lasts until all its copies are closed."""
         descriptor = os.open(self.path, _MODE)

@@ -94,7 +94,7 @@ def test_default_cpus_follow_the_cards_and_chosen_ones_do_not(idle, driver):
 
     assert after("--gpus", 2) == [(4, 2, None), (1, 2, None)]
     assert after("--gpus", 1, "--gpu-mem", "100M") == [(1, 1, 100 * M)] * 2
-    assert after("--gpu-mem", "none") == [(2, 1, None), (1, 1, None)]
+    assert after("--GPU_mem=none") == [(2, 1, None), (1, 1, None)]
     assert after("--gpu-mem", "100M", "--cpus", 3) == [(3, 1, 100 * M)] * 2
     assert after("--gpus", 0) == [(3, 0, None)] * 2
 
