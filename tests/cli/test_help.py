@@ -75,13 +75,13 @@ def test_examples_run(idle, request, name):
     examples = examples_in(help_of() if name == "spoolctl" else help_of(name))
     for file, text in FILES.items():
         (spool.scratch / file).write_text(f"{text}\n")
-    if must_wait := name in ("kill", "hold", "release"):
+    if must_wait := name in ("kill", "hold", "release", "update"):
         spool.ask("pause", reason="")
     if re.search(r"\b(7|grid|train)\b", " ".join(examples)):
         for _ in range(5):
             executor.options(command="true").submit()
         executor.options(name="grid", command="true", array="0-1").submit()
-        executor.options(name="train", command=[sys.executable, str(spool.scratch / "train.py")]).submit()
+        executor.options(name="train", time="1h", command=[sys.executable, str(spool.scratch / "train.py")]).submit()
         if name == "release":
             spool.ctl("hold", 7)
         if not must_wait:

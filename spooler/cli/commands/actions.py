@@ -157,7 +157,7 @@ def _new_value(metavar: str, help: str) -> Any:
 
 @command(
     "spoolctl update 7 --time +2h   # also while it runs",
-    "spoolctl update 7 --cpus 4 --mem 16G --name fit",
+    "spoolctl update 7 --cpus 2 --mem 1G --name fit",
     "spoolctl update grid --array %8   # 8 tasks at once",
     "spoolctl update --name 'lr-*' --priority 5",
     cls=_UpdateCommand,

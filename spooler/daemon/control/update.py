@@ -143,7 +143,9 @@ class Updater:
         try:
             return self._admission.with_new_request(job, spec, spec.options._replace(**kept | asked))
         except SpoolError as error:
-            raise SpoolError(f"cannot have that: {'it ' * str(error).startswith('asks')}{error}") from None
+            is_too_long = (asked.get("time") or 0) > (self._settings.limits_of(job.user).max_time or math.inf)
+            way_out = "; an admin can give more to a job or a task once it runs" if is_too_long else ""
+            raise SpoolError(f"cannot be updated: {error}{way_out}") from None
 
     def _renamed(self, job: Status, name: str) -> Status:
         """The job with a new name. Its folder follows once that is committed; see ``Outbox.follow_rename``."""

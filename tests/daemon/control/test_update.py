@@ -108,11 +108,11 @@ def test_slurm_script_is_told_its_new_resources(paused):
 
 
 REFUSALS = {
-    "1 --cpus 3": "job 1 cannot have that: it asks for 3 CPUs, and the spool has 2",
-    "1 --gpus 9": "it asks for 9 GPUs",
-    "1 --mem 2G": "it asks for 2G of memory, and a job may have 1G",
-    "1 --time 3h": "it asks for 3h, and a job may have 2h",
-    "1 --time +1m": "it asks for 2h1m, and a job may have 2h",
+    "1 --cpus 3": "job 1 cannot be updated: asks for 3 CPUs, and the spool has 2",
+    "1 --gpus 9": "asks for 9 GPUs",
+    "1 --mem 2G": "asks for 2G of memory, and a job may have 1G",
+    "1 --time 3h": "asks for 3h, and a job may have 2h; an admin can give more to a job or a task once it runs",
+    "1 --time +1m": "asks for 2h1m, and a job may have 2h",
     "1 --time -2h": "job 1 has a time limit of 2h, which cannot be changed by that much",
     "1 --time +90": 'time = "+90" is not a change of the limit',
     "1 --mem 8": 'mem = "8" has no unit',
