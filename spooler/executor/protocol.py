@@ -218,6 +218,12 @@ class Ending(NamedTuple):
     output_dropped: int = 0
 
 
+class Gone(NamedTuple):
+    """When the daemon found an attempt over that has no ``Ending``. A later daemon then gives it the same end."""
+
+    time: float
+
+
 class Record(NamedTuple):
     """The contents of an attempt's record. A field is None until a line has set it."""
 
@@ -240,6 +246,7 @@ class Record(NamedTuple):
     output_doubt: str | None = None
     """The value of an ``output_span.Doubt``, if the job's share of its ``output`` file is in doubt."""
     signalled: Signalled | None = None
+    gone: Gone | None = None
 
 
 _PARTS: dict[str, Any] = {
@@ -252,6 +259,7 @@ _PARTS: dict[str, Any] = {
     "stop": Stop,
     "verdict": Verdict,
     "ending": Ending,
+    "gone": Gone,
 }
 _TYPES: dict[str, tuple[type, ...]] = {
     "int": (int,),

@@ -145,3 +145,30 @@ def job_that_waits_for_maintenance(trial):
     assert trial.wait(lambda: (status := trial.status())["reason_code"] == "maintenance" or status["started"]) is True
     trial.insist("resume")
     return trial.final()["state"]
+
+
+def requeued_after_a_timeout(trial):
+    trial.promises.script(trial.name, then="exec sleep 600", options="--time 50ms --grace 0 --requeue 1")
+    status = trial.final()
+    assert status["state"] == "failed" or (status["attempt"], status["requeues_left"]) == (2, 0)
+    return status["state"]
+
+
+def requeued_after_its_launcher_died(trial):
+    trial.promises.script(trial.name, then='[ "$SPOOL_ATTEMPT" = 2 ] || kill -9 $PPID', options="--requeue 1")
+    status = trial.final()
+    assert status["state"] != "completed" or (status["attempt"], status["requeues_left"]) == (2, 0)
+    return status["state"]
+
+
+def preempted(trial):
+    """It exits 0 when it is told to stop, and no final state is shown for that attempt."""
+    listen = f"trap 'exit 0' TERM; {trial.witness.command(trial.name)}"
+    header = "#!/bin/sh\n#SPOOL --preemptible --cpus 2 --grace 1h"
+    trial.promises.drop(trial.name, f'{header}\n{listen}\n[ "$SPOOL_ATTEMPT" != 1 ] || {{ sleep 600 & wait; }}')
+    trial.wait(lambda: trial.status()["ended"] or trial.witness.has_run(trial.name))
+    other = trial.promises.script(f"{trial.name}-other")
+    status = trial.final()
+    trial.wait(lambda: trial.rig.status(other)["ended"])
+    assert status["state"] != "completed" or status["attempts"][0]["reason_code"] == "preempted"
+    return status["state"]

@@ -23,7 +23,7 @@ from spooler.model.following import Following
 from spooler.model.layout import Boxes, JobFolder, disk_name
 from spooler.model.options import Options
 from spooler.model.states import ReasonCode, State
-from spooler.model.status import Status, seconds_of, timestamp
+from spooler.model.status import ATTEMPT_KEYS, EARLIER_ATTEMPTS, Status, seconds_of, timestamp
 from spooler.model.submission import Submission
 from spooler.model.sweep import MAX_TASKS
 from spooler.model.target import Key
@@ -123,11 +123,8 @@ def _checked(status: Status) -> Status:
     whole += [*status.allocation.cpus, *status.allocation.gpus, *dict(status.tasks or {}).values()]
     unless_none = status.exit_code, status.signal, status.task, status.request.mem, status.request.gpu_mem
     usage = status.usage
-    whole += [
-        number
-        for number in (*unless_none, status.requeues_left, usage.peak_mem, usage.peak_gpu_mem)
-        if number is not None
-    ]
+    whole += [number for number in (*unless_none, usage.peak_mem, usage.peak_gpu_mem) if number is not None]
+    whole.append(status.requeues_left or 0)
     real = [number for number in (status.request.time, usage.cpu_seconds, usage.gpu_busy) if number is not None]
     if not (
         all(type(text) is str for text in texts)
@@ -148,7 +145,21 @@ def _checked(status: Status) -> Status:
     stamps: dict[str, Any] = {
         name: timestamp(seconds_of(at)) if (at := getattr(status, name)) else None for name in times
     }
-    return status._replace(**stamps)
+    attempts = list(filter(_is_plain, (status.earlier_attempts or ())[-EARLIER_ATTEMPTS:]))
+    return status._replace(**stamps, earlier_attempts=attempts or None)
+
+
+def _is_plain(attempt: dict[str, Any]) -> bool:
+    """Whether a saved item of ``attempts`` holds only short, plain values. The daemon just passes these on."""
+    usage = attempt.get("usage")
+    if type(usage) is not dict or attempt.keys() != {*ATTEMPT_KEYS, "ended", "usage"} or len(usage) > 10:
+        return False
+    values = [*(value for value in attempt.values() if value is not usage), *usage, *usage.values()]
+    return all(
+        value is None
+        or (len(value) < 4000 if type(value) is str else type(value) in (int, float) and 0 <= value < 2**62)
+        for value in values
+    )
 
 
 def read_anew(folder: JobFolder, job: Status, account: Account, environments: Environments) -> Drop:

@@ -74,6 +74,7 @@ def _with_saved(fresh: Status, saved: Status) -> Status:
     taken = "exit_code", "signal", "attempt", "started", "ended", "allocation", "usage", "notes", "locked_by"
     fields = {name: getattr(saved, name) for name in taken}
     fields["updated"] = saved.updated
+    fields["earlier_attempts"] = saved.earlier_attempts
     fields["retries_left"] = min(saved.retries_left, fresh.retries_left)
     fields["requeues_left"] = fresh.requeues_left and min(saved.requeues_left or 0, fresh.requeues_left)
     if saved.started and saved.cwd:  # its job.toml may have changed since

@@ -25,7 +25,7 @@ from spooler.daemon.scheduling.scheduler import Running, ends_by
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor import protocol
-from spooler.executor.protocol import Cgroup, Launch, Record, Stop
+from spooler.executor.protocol import Cgroup, Gone, Launch, Record, Stop
 from spooler.executor.system import cgroup, procfs
 from spooler.host.gpus import Card
 from spooler.host.machine import boot_id, move_to_cores
@@ -271,6 +271,10 @@ class Attempt:
             record = record._replace(ending=record.ending._replace(stopped=self._kill_timer.forced))
         if failure:
             return Change(Event.FAIL, failure.code, str(failure), fields={"ended": timestamp()})
+        if not (record.ending or record.gone):
+            record = record._replace(gone=Gone(time.time()))
+            with contextlib.suppress(OSError):
+                self.record.append(gone=record.gone)
         final = conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=self._measured())
         if final.code is ReasonCode.NO_RESULT and not self._user.outbox.has_folder(self.status):
             return final._replace(reason="its folder is gone, so it had nowhere to write its result")

@@ -90,7 +90,7 @@ class Orphan:
                 else:
                     procfs.send(self.pids, signal.SIGKILL)
             elif termination:
-                await asyncio.to_thread(_advance_for_one_poll, termination, kill_at)
+                await _advance_for_one_poll(termination, kill_at)
                 continue
             await asyncio.sleep(POLL)
 
@@ -154,8 +154,8 @@ class Orphan:
         return record
 
 
-def _advance_for_one_poll(termination: Termination, kill_at: float) -> None:
+async def _advance_for_one_poll(termination: Termination, kill_at: float) -> None:
     until = time.monotonic() + POLL
     while termination.due < until:
-        time.sleep(max(0, termination.due - time.monotonic()))
-        termination.advance(kill_at)
+        await asyncio.sleep(termination.due - time.monotonic())
+        await asyncio.to_thread(termination.advance, kill_at)

@@ -22,7 +22,8 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
     """The change that ends the attempt. ``seen`` is what the daemon itself measured of the job."""
     ending = record.ending
     if not ending:
-        known = {"usage": seen, "ended": timestamp(), "notes": _with_notes(status, [_output_note(record)])}
+        ended = timestamp(min(record.gone.time, time.time()) if record.gone else None)
+        known = {"usage": seen, "ended": ended, "notes": _with_notes(status, [_output_note(record)])}
         return _without_ending(status, record, rebooted, seen)._replace(fields=known)
     ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     fields: dict[str, Any] = {

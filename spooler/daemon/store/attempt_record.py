@@ -15,7 +15,7 @@ from spooler.model.status import Allocation, Request, Status
 POLL = 0.25
 """How often to look at an attempt whose launcher is not connected to this daemon."""
 
-_DAEMONS_FIELDS = ("format", "boot", "cgroup", "sent", "stop", "time_limit")
+_DAEMONS_FIELDS = ("format", "boot", "cgroup", "sent", "stop", "time_limit", "gone")
 _MODE = os.O_RDWR | os.O_APPEND
 
 

@@ -86,6 +86,15 @@ def test_a_rebuild_keeps_the_requeues_that_are_left(spool, gate):
     assert spool.start().status(job).items() >= {"state": "running", "attempt": 2, "requeues_left": 1}.items()
 
 
+def test_a_rebuild_keeps_the_earlier_attempts_but_not_one_that_was_tampered_with(spool):
+    status = spool.run("a.toml", 'command = "sleep 600"\ntime = "50ms"\nrequeue = 2')
+    spool.end()
+    spool.layout.ledger.unlink()
+    status["attempts"][0]["usage"]["cpu_seconds"] = float("nan")
+    (spool.folder(status) / "status.json").write_text(json.dumps(status))
+    assert spool.start().status(1)["attempts"] == status["attempts"][1:]
+
+
 def test_a_status_keeps_only_its_latest_attempts_and_shows_other_users_none():
     job = Status(1, "name", "ada", State.QUEUED, "", "", drop="name")
     for _ in range(EARLIER_ATTEMPTS + 5):

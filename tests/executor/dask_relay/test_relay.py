@@ -56,6 +56,10 @@ def test_jobs_wait_for_their_cluster_and_then_run_there_as_they_would_here(spool
         assert (spool.final(job)["state"], spool.stdout(job).split()[1:]) == ("cancelled", said.split())
         assert not is_alive(pid)
 
+    options = "--dask", "lab", "--time", "1h", "--signal", "USR1@59m58s"
+    warned = spool.final(spool.submit(*options, "--command", "trap 'echo warned; exit 0' USR1; sleep 60 & wait"))
+    assert (warned["state"], spool.stdout(warned)) == ("completed", "warned\n")
+
     (snippet,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/guides/dask.md").read_text(), re.DOTALL)
     printed = spool.python("-c", snippet, env=spool.env | {"MY_SCHEDULER": cluster.address}).stdout
     assert printed == snippet.partition("# → ")[2]
