@@ -5,7 +5,7 @@ import random
 import statistics
 
 from simulation import Arrival, backfill, first_come_first_served, queued, simulate
-from spooler.daemon.scheduling.scheduler import Capacity
+from spooler.daemon.scheduling.bookings import Capacity
 from spooler.host.gpus import Card
 from spooler.model.status import Request
 from spooler.model.units import format_duration

@@ -1,19 +1,21 @@
-"""A machine that exists only as a clock, on which a scheduling policy can be tried."""
+"""Runs jobs whose true run times are known through the product's scheduler, fair share and predictor."""
 
-import heapq
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from spooler.daemon.scheduling.scheduler import Capacity, Running, ends_by, schedule
+from spooler.daemon.scheduling.bookings import Capacity
+from spooler.daemon.scheduling.predictor import Predictor
+from spooler.daemon.scheduling.simulation import Simulation, Situation
+from spooler.daemon.scheduling.turn import UserState
+from spooler.model.settings import Settings
 from spooler.model.states import State
-from spooler.model.status import Allocation, Request, Status
-
-Policy = Callable[[Sequence[deque[Status]], list[Running], Capacity, float], list[tuple[Status, Allocation]]]
+from spooler.model.status import Request, Status
 
 
 @dataclass(frozen=True)
 class Arrival:
+    """A job, when it is submitted, and how long it will run."""
+
     at: float
     job: Status
     runs_for: float
@@ -23,44 +25,25 @@ def queued(job_id: int, request: Request, priority: int = 0, grace: float = 0.0)
     return Status(job_id, "job", "user", State.QUEUED, "", "", request=request, priority=priority, grace=grace)
 
 
-def backfill(lanes, running, capacity, now):
-    return schedule(lanes, running, capacity, now).starts
+class Replay:
+    """A simulation in which the predictor learns of each job only when it has ended."""
 
+    def __init__(self, arrivals: Iterable[Arrival], capacity: Capacity, settings: Settings | None = None) -> None:
+        self.arrivals = {arrival.job.id: arrival for arrival in arrivals}
+        self.predictor = Predictor()
+        settings = settings or Settings()
+        self.simulation = Simulation(
+            Situation(
+                capacity,
+                settings=settings,
+                users=lambda user: UserState(caps=settings.limits_of(user)),
+                run_time=self.predictor.run_time,
+            ),
+            lambda job: job.started + self.arrivals[job.job.id].runs_for,
+            arrivals=[(arrival.at, arrival.job) for arrival in self.arrivals.values()],
+            on_end=lambda job, now: self.predictor.learn(job.job, now - job.started),
+        )
 
-def first_come_first_served(lanes, running, capacity, now):
-    """The same placement, but no job passes one that waits."""
-    starts, running = [], list(running)
-    for job in heapq.merge(*lanes, key=lambda job: job.id):
-        if not (start := schedule([[job]], running, capacity, now).starts):
-            break
-        starts += start
-        running.append(Running(job.request, start[0][1], ends_by(job, now)))
-    return starts
-
-
-def simulate(
-    arrivals: Iterable[Arrival], capacity: Capacity, policy: Policy = backfill
-) -> Iterator[tuple[float, Arrival, dict[int, Running]]]:
-    """Yields each start: its time, its job, and all that runs then."""
-    coming = deque(sorted(arrivals, key=lambda arrival: (arrival.at, arrival.job.id)))
-    waiting: dict[int, Arrival] = {}
-    lanes: dict[tuple, deque[Status]] = {}
-    running: dict[int, Running] = {}
-    ends: list[tuple[float, int]] = []
-    while coming or ends:
-        now = min(([coming[0].at] if coming else []) + [end for end, _ in ends[:1]])
-        while ends and ends[0][0] <= now:
-            del running[heapq.heappop(ends)[1]]
-        while coming and coming[0].at <= now:
-            job = coming[0].job
-            waiting[job.id] = coming.popleft()
-            lanes.setdefault((job.priority, job.request, job.grace), deque()).append(job)
-        for job, allocation in policy(list(lanes.values()), list(running.values()), capacity, now):
-            lane = job.priority, job.request, job.grace
-            lanes[lane].popleft()
-            if not lanes[lane]:
-                del lanes[lane]
-            arrival = waiting.pop(job.id)
-            running[job.id] = Running(job.request, allocation, ends_by(job, now))
-            heapq.heappush(ends, (now + arrival.runs_for, job.id))
-            yield now, arrival, running
+    def starts(self) -> dict[int, float]:
+        """Runs it to its end, and returns when each job last started."""
+        return {job.job.id: step.now for step in self.simulation.steps() for job in step.started}

@@ -17,6 +17,9 @@ from spooler.model.errors import SpoolError
 from spooler.model.flags import flag_of, parse_flags
 from spooler.model.layout import Layout, find_spool
 from spooler.model.options import OPTIONS, Options, parse_options
+from spooler.model.states import State
+from spooler.model.status import Status
+from spooler.model.text import printable
 from spooler.model.units import plural
 
 FLAGS = {flag_of(key): one for key, one in OPTIONS.items() if one.for_commands and one.is_for_submit}
@@ -46,14 +49,25 @@ def submit(spool: str | None, words: list[str]) -> int:
         return 0
     layout = find_spool(spool)
     ticket, warnings = _drop(layout, *_read_flags(words), spool)
-    status = SpoolClient(layout, warn).submitted(ticket)
+    client = SpoolClient(layout, warn)
+    status = client.submitted(ticket)
     for warning in warnings:
         warn(warning)
     if status.id and sys.stderr.isatty():
         tasks = f"has {plural(sum(status.tasks.values()), 'task')}, and each " if status.tasks else ""
         warn(f"job {status.id} {tasks}asks for {status.request}")
+        _tell_forecast(client, status)
     print(status.id or status.drop)
     return 0
+
+
+def _tell_forecast(client: SpoolClient, job: Status) -> None:
+    """Says when the job is likely to start, unless that is at once."""
+    from spooler.cli import forecast
+
+    ahead = client.forecasts([job]).get(str(job.key))
+    if ahead and (job := client.refresh(job)).state is State.QUEUED and not forecast.starts_at_once(ahead):
+        warn(printable(f"{job.reason}; {forecast.of_start(ahead)}"))
 
 
 def _help() -> str:

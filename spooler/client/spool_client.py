@@ -19,6 +19,7 @@ from spooler.model.selector import Selector
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, incomplete, timestamp
 
+_MOST_FORECASTS = 2000
 POLL = 0.1
 _PAGE = 500
 _POLL_WHILE_DOWN = 0.5
@@ -184,6 +185,15 @@ class SpoolClient:
         if not self._is_down and any(job.state is State.RUNNING for job in jobs):
             with contextlib.suppress(SpoolError):  # the daemon is down, or older than this client
                 return {use.job: use for use in send(self.layout, api.Use()).jobs}
+        return {}
+
+    def forecasts(self, jobs: Iterable[Status]) -> dict[str, api.JobForecast]:
+        """Returns the forecast of each queued or running job, by its key as text. Only a daemon can give one."""
+        live = [str(job.key) for job in jobs if job.id and job.state in (State.QUEUED, State.RUNNING)]
+        if live and not self._is_down:
+            with contextlib.suppress(SpoolError):  # the daemon is down, or older than this client
+                reply = send(self.layout, api.Forecast(jobs=live[:_MOST_FORECASTS]))
+                return {forecast.job: forecast for forecast in reply.forecasts}
         return {}
 
     def send(self, request: SocketRequest[_Reply], patience: float | None = PATIENCE) -> _Reply:

@@ -14,7 +14,8 @@ from spooler.daemon.resources.containers import container_rows
 from spooler.daemon.resources.enforcement import enforcement
 from spooler.daemon.resources.gpu_inventory import GpuInventory
 from spooler.daemon.resources.job_cgroups import JobCgroups
-from spooler.daemon.scheduling.scheduler import Wait, why_unavailable
+from spooler.daemon.scheduling.bookings import why_unavailable
+from spooler.daemon.scheduling.waits import Wait
 from spooler.daemon.spool_kinds import kind_of
 from spooler.daemon.store.spool_state import LAST_REBUILD, read_spool_state
 from spooler.model import api

@@ -37,6 +37,7 @@ from spooler.daemon.running.card_poller import CardPoller
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import LimitPoller
 from spooler.daemon.running.live_use import LiveUse
+from spooler.daemon.running.run_times import learn_from_ledger
 from spooler.daemon.spool_kinds import kind_of, reread_settings
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
@@ -194,6 +195,10 @@ class Service:
         for user in self._context.users if self._kind.logs_in_early else ():
             self._context.logins.log_in_early(user.account)
 
+    async def _learn_run_times(self) -> None:
+        await learn_from_ledger(self._dispatcher.predictor, self._context.store.ledger)
+        self._dispatcher.wake()
+
     async def _serve(self, on_ready: Callable[[], None]) -> None:
         context, loop = self._context, asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, lambda: self._stop.is_set() or self._tasks.create_task(self._reload()))
@@ -202,6 +207,7 @@ class Service:
         for stage in (
             self._inboxes.run(self._tasks),
             self._dispatcher.run(),
+            self._learn_run_times(),
             context.store.status_files.keep_retrying(),
             context.store.status_files.keep_syncing(),
             self._card_poller.run(),

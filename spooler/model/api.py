@@ -202,6 +202,30 @@ class Use(SocketRequest[JobUses], ask="use"):
     """Asks what the running jobs use. The answer may take a quarter of a second, over which the CPUs are measured."""
 
 
+class JobForecast(Message):
+    """When a queued job is likely to start, within what range, and when it or a running one is likely to end."""
+
+    job: str
+    start: str | None
+    earliest: str | None
+    latest: str | None
+    end: str | None
+    why_none: str | None
+    """Why none of the times is known."""
+
+
+class Forecasts(Message):
+    """The forecasts of those jobs that are queued or running."""
+
+    forecasts: list[JobForecast]
+
+
+class Forecast(SocketRequest[Forecasts], ask="forecast"):
+    """Asks when these jobs will start and end. They are given by id. The answer may take half a second."""
+
+    jobs: list[str]
+
+
 class UserLoad(Message):
     """One user's jobs, what the running ones have booked, and the user's fair-share use in CPU-seconds."""
 

@@ -67,6 +67,7 @@ class Settings:
     limits_min_free_disk: int = 200 << 20
     logs_max_size: int = 10 << 20
     logs_keep: int = 5
+    scheduling_predict: bool = True
     shares_half_life: float = 3 * 86400
     shares_gpu_weight: int | None = None
     users: UserLimits = UserLimits()
@@ -134,6 +135,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "limits.min_free_disk": parse_size,
     "logs.max_size": partial(parse_size, least=1 << 10),
     "logs.keep": partial(parse_count, least=1, most=1000),
+    "scheduling.predict": _boolean,
     "shares.half_life": parse_time_limit,
     "shares.gpu_weight": partial(parse_count, least=1),
 }

@@ -76,6 +76,7 @@ class ReasonCode(StrEnum):
     ACCOUNT = auto()
     AT_ONCE = auto()
     RESERVED = auto()
+    PREEMPTING = auto()
     DEPENDENCY = auto()
     BEGIN = auto()
     BACKOFF = auto()

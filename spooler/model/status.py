@@ -288,7 +288,7 @@ _PUBLIC_REASONS = frozenset(
     {
         *(ReasonCode.QUEUE, ReasonCode.CPUS, ReasonCode.MEM, ReasonCode.GPUS, ReasonCode.JOB_LIMIT),
         *(ReasonCode.USER_CAP, ReasonCode.ACCOUNT, ReasonCode.AT_ONCE, ReasonCode.RESERVED, ReasonCode.TOO_LARGE),
-        *(ReasonCode.BEGIN, ReasonCode.MAINTENANCE),
+        *(ReasonCode.BEGIN, ReasonCode.MAINTENANCE, ReasonCode.PREEMPTING),
         *(ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.HELD, ReasonCode.REBUILT),
         *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED, ReasonCode.UNKILLABLE),
         *(ReasonCode.GPU_IDLE, ReasonCode.PREEMPTED),

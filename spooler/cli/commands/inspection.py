@@ -67,10 +67,14 @@ def status(
         found, more = client.overview()
     if as_json:
         shown = [status_json(job, history_of(client, job) if jobs and not job.tasks else None) for job in found]
+        forecasts = client.forecasts(found)
+        for job, fields in zip(found, shown, strict=True):
+            if ahead := forecasts.get(str(job.key)):
+                fields["forecast"] = {name: getattr(ahead, name) for name in ("start", "earliest", "latest", "end")}
         print(json.dumps(shown, indent=2))
     elif jobs:
-        live = client.live_use(found)
-        print("\n\n".join(_details(client, job, live.get(str(job.key))) for job in found))
+        live, forecasts = client.live_use(found), client.forecasts(found)
+        print("\n\n".join(_details(client, job, live.get(str(job.key)), forecasts.get(str(job.key))) for job in found))
     else:
         _print_queue(client, found, more, is_whole=everything)
 
@@ -80,7 +84,7 @@ def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: 
     if sys.stdout.isatty():
         from spooler.cli.views.styled import print_table
 
-        print_table(found, client.is_shared)
+        print_table(found, client.is_shared, client.forecasts(found))
     else:
         print(plain.table(found, client.is_shared))
     if more:
@@ -96,11 +100,11 @@ def status_json(job: Status, history: JobHistory | None) -> dict[str, Any]:
     return job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
 
 
-def _details(client: SpoolClient, job: Status, now: api.JobUse | None) -> str:
+def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: api.JobForecast | None) -> str:
     folder = client.folder(job).path
     has_failures = FAILURES.intersection(job.tasks or ()) and not client.is_anothers(job)
     failed = client.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job), now)
+    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job), now, ahead)
 
 
 @command("spoolctl logs 7", "spoolctl logs -f train   # by name, and until the job ends")

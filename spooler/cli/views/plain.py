@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from spooler.cli import forecast
 from spooler.cli.views import history, use
 from spooler.client.attempts import JobHistory
 from spooler.client.output import state_in_words
@@ -95,7 +96,12 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def details(
-    job: Status, folder: Path | None, failed: Sequence[Status], past: JobHistory | None, now: api.JobUse | None
+    job: Status,
+    folder: Path | None,
+    failed: Sequence[Status],
+    past: JobHistory | None,
+    now: api.JobUse | None,
+    ahead: api.JobForecast | None,
 ) -> str:
     """Returns the text of ``status JOB``. For a sweep, ``failed`` are some of the tasks that failed."""
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
@@ -105,6 +111,7 @@ def details(
         ("user", job.user),
         ("state", job.state),
         ("reason", job.reason),
+        ("forecast", forecast.in_full(job, ahead)),
         ("tasks", job.tasks and progress(job) + (f"; at most {job.at_once} at once" if job.at_once else "")),
         *((str(task.key), state_in_words(task)) for task in failed),
         ("command", command),

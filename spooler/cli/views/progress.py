@@ -8,14 +8,17 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from spooler.cli import forecast
 from spooler.cli.views import plain, styled
 from spooler.client.spool_client import SpoolClient
+from spooler.model import api
 from spooler.model.states import State
 from spooler.model.status import Status, seconds_of
 from spooler.model.text import printable
 from spooler.model.units import format_duration
 
 _EVERY = 0.25
+_FORECAST_EVERY = 10.0
 _MOST_ASKED = 200  # jobs looked at in one round
 _SAMPLES_KEPT = 200  # the time left is estimated from this many of the latest changes in the count
 
@@ -25,19 +28,32 @@ def wait_with_progress(client: SpoolClient, jobs: Sequence[Status]) -> list[Stat
     jobs, console = list(jobs), Console(stderr=True, highlight=False)
     first = min((seconds_of(job.started) for job in jobs if job.started and job.attempt == 1), default=None)
     samples: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _SAMPLES_KEPT)
+    ahead, asked_about, asked_at = None, None, 0.0
     with Live(console=console, transient=True, auto_refresh=False) as live:
         while pending := [index for index, job in enumerate(jobs) if not job.state.is_final]:
             done = sum(plain.ended_tasks(job) if job.tasks else job.state.is_final for job in jobs)
             if any(job.started for job in jobs) and (not samples or samples[-1][1] != done):
                 samples.append((time.time(), done))
-            live.update(_line(jobs, jobs[pending[0]], done, samples, console.width), refresh=True)
+            shown = jobs[pending[0]]
+            if (shown.key, shown.state) != asked_about or time.monotonic() > asked_at + _FORECAST_EVERY:
+                is_of_use = shown.state is State.QUEUED or (len(jobs) == 1 and not shown.tasks)
+                ahead = client.forecasts([shown]).get(str(shown.key)) if is_of_use else None
+                asked_about, asked_at = (shown.key, shown.state), time.monotonic()
+            live.update(_line(jobs, shown, ahead, done, samples, console.width), refresh=True)
             client.wait(jobs[pending[0]], _EVERY)
             for index in pending[:_MOST_ASKED]:
                 jobs[index] = client.refresh(jobs[index])
     return jobs
 
 
-def _line(jobs: Sequence[Status], first: Status, done: int, samples: Sequence[tuple[float, int]], width: int) -> Text:
+def _line(
+    jobs: Sequence[Status],
+    first: Status,
+    ahead: api.JobForecast | None,
+    done: int,
+    samples: Sequence[tuple[float, int]],
+    width: int,
+) -> Text:
     """Returns the progress line. ``samples`` are (time, number done) pairs, from which it estimates the time left."""
     total = sum(sum(job.tasks.values()) if job.tasks else 1 for job in jobs)
     completed = sum(job.tasks.get(State.COMPLETED, 0) if job.tasks else job.state is State.COMPLETED for job in jobs)
@@ -45,17 +61,23 @@ def _line(jobs: Sequence[Status], first: Status, done: int, samples: Sequence[tu
     words = [f"{done}/{total}"]
     if done > completed:
         words.append(f"{done - completed} did not complete")
-    if total == 1:  # the progress of a single job can be measured only against its time limit
+    if total == 1:  # the bar of a single job shows how much of its time limit it has used
         ran, limit = plain.seconds_run(first), first.request.time
         parts, whole = [(ran if limit else 0, "cyan")], limit or 1
         words = [f"ran {format_duration(round(ran))}"] if first.started else []
+        if first.started and ahead and ahead.end:
+            words.append(f"likely {forecast.in_brief(ahead)}")
         if limit and first.started:
             words.append(f"at most {format_duration(round(max(0, limit - ran)))} left")
     elif len(samples) > 1 and (gained := samples[-1][1] - samples[0][1]) > 0:
         left = (total - done) * (samples[-1][0] - samples[0][0]) / gained - (time.time() - samples[-1][0])
         words.append(_estimate(left))
     if not any(job.state is State.RUNNING for job in jobs):
+        if ahead and ahead.start:
+            words.append(forecast.of_start(ahead))
         words.append(printable(first.reason))
+        if ahead and not ahead.start and first.state is State.QUEUED:
+            words.append(forecast.of_start(ahead))
     label = Text(plain.label(first) if len(jobs) == 1 else f"{len(jobs)} jobs")
     label.truncate(width // 3, overflow="ellipsis")
     line = Text.assemble(label, " ", styled.bar(parts, whole, width // 5), " ", ", ".join(words))

@@ -3,13 +3,14 @@
 Users' text is always wrapped in ``Text``, so that rich reads no markup in it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from spooler.cli import forecast
 from spooler.cli.views import plain
 from spooler.model import api
 from spooler.model.states import FAILURES, ReasonCode, State
@@ -48,16 +49,19 @@ def cells(job: Status, now: api.JobUse | None = None) -> dict[str, Text]:
     return found
 
 
-def print_table(jobs: Sequence[Status], with_users: bool) -> None:
+def print_table(jobs: Sequence[Status], with_users: bool, forecasts: Mapping[str, api.JobForecast]) -> None:
     """Prints a line for each job, fitted to the terminal's width.
 
     To make room for the reasons, it cuts long names and leaves out the columns in which every job has the default.
     """
     console, rows = Console(highlight=False), list(map(cells, jobs))
-    idle = {"MEM": "-", "GPUS": "-", "CPUS": "1"}
+    for job, row in zip(jobs, rows, strict=True):
+        row["LIKELY"] = Text(forecast.in_brief(forecasts.get(str(job.key))))
+    idle = {"MEM": "-", "GPUS": "-", "CPUS": "1", "LIKELY": "-"}
+    *first, last = plain.headings(with_users)
     headings = [
         heading
-        for heading in plain.headings(with_users)
+        for heading in (*first, "LIKELY", last)
         if heading not in idle or any(row[heading].plain not in (idle[heading], "-") for row in rows)
     ]
     widths = {h: max(map(cell_len, (h, *(row[h].plain for row in rows)))) for h in headings}

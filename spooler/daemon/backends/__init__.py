@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from spooler.daemon.backends.dask import DaskBackend
 from spooler.daemon.backends.local import Backend
 from spooler.daemon.context import Context
-from spooler.daemon.scheduling.scheduler import GroupLimit
+from spooler.daemon.scheduling.waits import GroupLimit
 from spooler.model.options import Options
 from spooler.model.status import Status
 

@@ -12,7 +12,7 @@ from spooler.daemon.backends.local import Backend
 from spooler.daemon.context import Context
 from spooler.daemon.launch.launcher_pool import LauncherKey
 from spooler.daemon.launch.prepare import Prepared
-from spooler.daemon.scheduling.scheduler import GroupLimit, Wait
+from spooler.daemon.scheduling.waits import GroupLimit, Wait
 from spooler.daemon.store.attempt_record import POLL
 from spooler.executor import protocol
 from spooler.executor.protocol import Launch, Relay, RelayProgress

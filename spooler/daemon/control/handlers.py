@@ -17,6 +17,7 @@ from spooler.daemon.control import health, load, retention
 from spooler.daemon.control.actions import Actions
 from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.clean import has_ended_before
+from spooler.daemon.control.forecasts import forecasts
 from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
@@ -144,6 +145,10 @@ async def _use(request: api.Use, caller: CallerView, daemon: Services) -> api.Jo
     return api.JobUses(jobs=await daemon.live_use.of_all())
 
 
+async def _forecast(request: api.Forecast, caller: CallerView, daemon: Services) -> api.Forecasts:
+    return api.Forecasts(forecasts=await forecasts(daemon, request.jobs))
+
+
 async def _users(request: api.Users, caller: CallerView, daemon: Services) -> api.UserLoads:
     return api.UserLoads(users=load.of_users(daemon.context, daemon.dispatcher))
 
@@ -267,6 +272,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Doctor: Handler(_doctor, Access.ANYONE),
     api.Load: Handler(_load, Access.ANYONE),
     api.Use: Handler(_use, Access.ANYONE, is_light=True),
+    api.Forecast: Handler(_forecast, Access.ANYONE),
     api.Users: Handler(_users, Access.ANYONE),
     api.Disk: Handler(_disk, Access.ANYONE),
     api.List: Handler(_list, Access.ANYONE),

@@ -2,7 +2,7 @@
 
 from spooler.daemon import doctor
 from spooler.daemon.control.services import Services
-from spooler.daemon.scheduling.scheduler import why_unavailable
+from spooler.daemon.scheduling.bookings import why_unavailable
 from spooler.daemon.spool_kinds import reread_settings
 from spooler.model import api
 from spooler.model.errors import SpoolError

@@ -2,7 +2,7 @@
 
 from spooler.daemon.context import Context
 from spooler.daemon.running.dispatcher import Dispatcher
-from spooler.daemon.scheduling.scheduler import why_unavailable
+from spooler.daemon.scheduling.bookings import why_unavailable
 from spooler.model import api
 
 

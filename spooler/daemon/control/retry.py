@@ -111,7 +111,7 @@ class Retry:
             return f"{label(job)} was cancelled before it was accepted; submit it anew"
         if not self._has_folder(job):
             return f"the folder of {label(job)} is gone; submit it anew"
-        if reason := self._resources.why_too_large(job._replace(request=request).booking, job.user):
+        if reason := self._resources.why_too_large(job._replace(request=request)):
             return f"{label(job)} {reason}"
         if request.time != job.request.time:
             try:

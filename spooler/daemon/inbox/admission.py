@@ -67,7 +67,7 @@ class Admission:
 
     def _with_request(self, job: Status, options: Options) -> Status:
         job = self._backends.of(options).with_request(job, options)
-        if reason := self._resources.why_too_large(job.booking, job.user):
+        if reason := self._resources.why_too_large(job):
             raise Refused(ReasonCode.TOO_LARGE, reason)
         return job
 

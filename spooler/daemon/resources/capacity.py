@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from spooler.daemon.resources import visible_devices
 from spooler.daemon.resources.gpu_inventory import GpuInventory
-from spooler.daemon.scheduling.scheduler import Capacity, Wait, over_cap, why_too_large
+from spooler.daemon.scheduling.bookings import Capacity, why_too_large
+from spooler.daemon.scheduling.turn import over_cap
+from spooler.daemon.scheduling.waits import Wait
 from spooler.daemon.spool_kinds import kind_of
 from spooler.host import machine
 from spooler.model.errors import SpoolError
@@ -14,7 +16,7 @@ from spooler.model.layout import Layout
 from spooler.model.options import Options
 from spooler.model.settings import Settings
 from spooler.model.states import ReasonCode
-from spooler.model.status import Request
+from spooler.model.status import Request, Status
 from spooler.model.units import format_duration, format_size
 
 _DETECT_EVERY = 2.0
@@ -71,8 +73,8 @@ class Resources:
         mem = options.mem or limits.default_mem or (min(*ceilings, capacity.mem) if ceilings else None)
         return Request(cpus, mem, gpus, options.time or limits.default_time or limits.max_time, options.gpu_mem)
 
-    def why_too_large(self, request: Request, user: str) -> str | None:
-        capacity, limits = self.capacity(), self.settings.limits_of(user)
+    def why_too_large(self, job: Status) -> str | None:
+        request, capacity, limits = job.booking, self.capacity(), self.settings.limits_of(job.user)
         if reason := why_too_large(request, capacity):
             no_nvml = self.cards.no_nvml
             return f"{reason} ({no_nvml})" if request.gpus and no_nvml and not capacity.cards else reason
@@ -80,7 +82,7 @@ class Resources:
             return f"asks for {format_size(request.mem)} of memory, and a job may have {format_size(limits.max_mem)}"
         if request.time and limits.max_time and request.time > limits.max_time:
             return f"asks for {format_duration(request.time)}, and a job may have {format_duration(limits.max_time)}"
-        return over_cap(request, limits)
+        return over_cap(job, limits)
 
     def oom_score(self, booked: int | None) -> int:
         """The ``oom_score_adj`` of a job, which decides who is killed when the machine runs out of memory.

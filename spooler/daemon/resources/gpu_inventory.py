@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from spooler.daemon.resources.card_users import CardUsers, GpuSample
-from spooler.daemon.scheduling.scheduler import why_unavailable
+from spooler.daemon.scheduling.bookings import why_unavailable
 from spooler.host.gpus import Card, NoDriver, NoNvml, Nvml
 from spooler.model.settings import Settings
 from spooler.model.status import Status

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Container, Sequence
 from functools import partial
 from pathlib import Path
 
-from spooler.daemon.scheduling.scheduler import LEAST_COST
+from spooler.daemon.scheduling.bookings import LEAST_COST
 from spooler.daemon.spool_kinds import kind_of
 from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.executor.protocol import Cgroup

@@ -21,7 +21,7 @@ from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude
 from spooler.daemon.running.stalls import Cause, Stall
-from spooler.daemon.scheduling.scheduler import Running, ends_by
+from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor import protocol
@@ -33,7 +33,7 @@ from spooler.host.processes import owner_of
 from spooler.model.errors import Refused
 from spooler.model.events import Change, Event
 from spooler.model.states import ReasonCode
-from spooler.model.status import Allocation, Request, Status, Usage, timestamp
+from spooler.model.status import Allocation, Request, Status, Usage, seconds_of, timestamp
 from spooler.model.target import Key
 from spooler.model.units import format_duration
 
@@ -78,9 +78,7 @@ class Attempt:
         self._kill_timer = (
             KillTimer(self.record, user.account.uid, user.outbox.folder(status)) if is_guarded else NoKillTimer()
         )
-        self.running = Running(
-            status.booking, status.allocation, ends_by(status, self._began), status.user, status.groups
-        )
+        self.running = Running.of(status, status.allocation, self._began)
         """The attempt as the scheduler sees it. ``_apply_record`` keeps its end in step with the record."""
 
     @property
@@ -125,9 +123,12 @@ class Attempt:
 
     def adopt(self) -> None:
         """Reads what the last daemon ordered, which it may have died before it could put into the status."""
+        ran = max(0.0, time.time() - seconds_of(self.status.started or timestamp()))
+        self.running = self.running._replace(started=self._began - ran)
         with contextlib.suppress(OSError):  # ``run`` reads the record again, and reports the fault
             if stop := self.record.read().stop:
                 self.is_ending = True
+                self.running = self.running._replace(stops_by=self._began + stop.grace + self._backend.time_to_finish)
                 self._explain_preemption(stop)
 
     def explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
@@ -228,7 +229,7 @@ class Attempt:
     def follow_status(self) -> None:
         """Brings the scheduler's view in step with an update of the job's time limit, or of its sweep's width."""
         request = self.running.request._replace(time=self.status.booking.time)
-        self.running = self.running._replace(request=request, groups=self.status.groups)
+        self.running = self.running._replace(job=self.status, request=request)
 
     def deadline(self, record: Record) -> Deadline:
         """The deadline that the record sets. A second launcher does not restart the clock."""
@@ -247,7 +248,9 @@ class Attempt:
             self._kill_timer.set_deadline(kill_at)
         if record.stop:
             self.is_ending = True
-            self._kill_timer.expect_stop_by(time.monotonic() + record.stop.grace + self._backend.time_to_finish)
+            stops_by = time.monotonic() + record.stop.grace + self._backend.time_to_finish
+            self.running = self.running._replace(stops_by=min(stops_by, self.running.stops_by))
+            self._kill_timer.expect_stop_by(stops_by)
 
     async def run(self, committed: asyncio.Event | None) -> Change:
         """Returns the change that ends the attempt, once none of its processes is left.

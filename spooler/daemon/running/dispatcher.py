@@ -7,7 +7,8 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 from spooler.daemon import turns
 from spooler.daemon.backends import Backends
@@ -18,20 +19,27 @@ from spooler.daemon.resources.gpu_inventory import FRESH_FOR
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.next_attempt import next_attempt
+from spooler.daemon.running.run_times import learn_from
 from spooler.daemon.running.time_limit import commit_missed_limit
+from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.scheduling.dependencies import Dependencies
 from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.maintenance import Maintenance
+from spooler.daemon.scheduling.outlook import outlook_of
 from spooler.daemon.scheduling.pending import PendingJobs
-from spooler.daemon.scheduling.scheduler import Decisions, GroupLimit, Running, UserState, Wait, Window, schedule
+from spooler.daemon.scheduling.predictor import Predictor
+from spooler.daemon.scheduling.scheduler import Decisions, schedule
+from spooler.daemon.scheduling.simulation import Situation
+from spooler.daemon.scheduling.turn import UserState
+from spooler.daemon.scheduling.waits import GroupLimit, Wait, Window
 from spooler.daemon.store.spool_state import MAINTENANCE, PAUSED_CARDS
 from spooler.daemon.turns import give_way
 from spooler.daemon.wakeup import Wakeup
 from spooler.host.machine import boot_id
-from spooler.model.events import Change, Event
+from spooler.model.events import Change, Event, transition
 from spooler.model.layout import PAUSE
 from spooler.model.states import ReasonCode, State
-from spooler.model.status import Allocation, Request, Status, timestamp
+from spooler.model.status import Allocation, Status, timestamp
 from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
@@ -49,6 +57,7 @@ class Dispatcher:
         self.attempts: dict[Key, Attempt] = {}
         self.dependencies = Dependencies(store)
         self.pending = PendingJobs(store)
+        self.predictor = Predictor()
         self.pause: str | None = store.ledger.spool_state(PAUSE)
         """The reason given for the pause, which may be empty. None while jobs may start."""
         self.fault = OngoingFault("start jobs")
@@ -68,6 +77,7 @@ class Dispatcher:
         self._gate = PathGate(store, context.users, context.paths, on_change=self.wake)
         self._group_limits: dict[str, dict[int | str, GroupLimit]] = {}
         self._was_woken = True
+        self._plan_holds_until = math.inf
         self._has_unsaved_use = False
         self._saved_use = store.ledger.spool_state("use") or {"use": {}, "at": time.time(), "boot": None}
         since_saved = max(0, time.time() - self._saved_use["at"])
@@ -141,10 +151,7 @@ class Dispatcher:
         """Brings the users' fair-share use up to now."""
         if (now := time.monotonic()) < self.shares.at + _CHARGE_STEP:
             return
-        running: dict[str, list[Request]] = {}
-        for job in self._running():
-            running.setdefault(job.user, []).append(job.request)
-        self.shares.advance(now, running, self._resources.capacity(), self._resources.settings.shares_half_life)
+        self.shares.advance(now, self._running(), self._resources.capacity(), self._resources.settings.shares_half_life)
 
     def save_use(self) -> None:
         """Saves the users' use, and the attempts' use of cards.
@@ -239,6 +246,8 @@ class Dispatcher:
         now = time.monotonic()
         self.charge()
         self.update_queue(now)
+        self.pending.note_loaded()
+        self._plan_holds_until = math.inf
         self._group_limits = self._backends.group_limits(self.pending.firsts())
         if not self.pending.has_lanes():
             return self.pending.next_backoff_end
@@ -247,22 +256,28 @@ class Dispatcher:
         for job, wait in self.pending.set_waits(blocker or self._start_what_fits(now), maintenance):
             self._explain(job, Change(Event.EXPLAIN, *wait))
         is_short_of_disk = blocker and self.pause is None  # nothing announces that there is room again
-        return min(self.pending.next_backoff_end, due, now + RETRY_AFTER if is_short_of_disk else math.inf)
+        due = min(due, self._plan_holds_until, now + RETRY_AFTER if is_short_of_disk else math.inf)
+        return min(self.pending.next_backoff_end, due)
 
     def _start_what_fits(self, now: float) -> dict[Key, Wait]:
         """Starts the jobs that the scheduler chooses, and returns why the first job left in each lane waits."""
         waits: dict[Key, Wait] = {}
         passed_over: set[str] = set()
         while True:
-            running, capacity = self._running(), self._resources.capacity()
-            lanes = self.pending.lanes(passed_over)
-            decisions = schedule(lanes, running, capacity, now, self._state_of, self.window(now))
+            decisions = self._schedule(self.pending.lanes(passed_over), self._running(), now)
             waits |= decisions.waits
+            self._plan_holds_until = decisions.valid_until
             # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
             are_cards_known, hung = self._resources.cards.age <= FRESH_FOR, set()
             for job, allocation in decisions.starts:
                 if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
                     self._start(job, allocation)
+                elif self._gate.is_hung(job):
+                    hung.add(job.user)
+            for job, allocation, victims in (claim for claim in decisions.claims if claim.victims):
+                if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
+                    for victim in victims:
+                        self.attempts[victim].preempt(job.key)
                 elif self._gate.is_hung(job):
                     hung.add(job.user)
             self.update_queue(now)
@@ -276,12 +291,32 @@ class Dispatcher:
         """Returns a function that tells what would start if the given jobs were the only running ones."""
         self.update_queue(now)
         self.wake()  # the pass that those changes called for
+        return lambda running: self._schedule(self.pending.lanes(), running, now)
+
+    def _schedule(self, lanes: Iterable[Iterable[Status]], running: Sequence[Running], now: float) -> Decisions:
         capacity = self._resources.capacity()
-        return lambda running: schedule(self.pending.lanes(), running, capacity, now, self._state_of, self.window(now))
+        outlook = outlook_of(self._resources.settings, capacity, self.predictor.run_time, self.pending.queued_at)
+        return schedule(lanes, running, capacity, now, self._state_of, self.window(now), outlook)
+
+    def situation(self) -> Situation:
+        """The present, for a simulation to start from. The lanes are brought up to date for it."""
+        self.charge()
+        now = time.monotonic()
+        if self._store.has_changed_jobs:
+            self.update_queue(now)
+            self.wake()  # the pass that those changes called for
+        return Situation(
+            *(self._resources.capacity(), now, self._running(), self._resources.settings, self.shares),
+            users=cache(self._state_of),
+            window=self.window(now),
+            run_time=self.predictor.run_time,
+            queued_at=self.pending.queued_at,
+        )
 
     def _state_of(self, user: str) -> UserState:
         return UserState(
             use=self.shares.use.get(user, 0.0),
+            served_at=self.shares.served_at.get(user, -math.inf),
             caps=self._resources.settings.limits_of(user),
             barred=self._context.users[user].barred,
             most_without_cpus=self._context.kind.most_jobs_without_cpus,
@@ -312,6 +347,7 @@ class Dispatcher:
 
     def _track(self, attempt: Attempt, committed: asyncio.Event | None) -> None:
         self.attempts[attempt.key] = attempt
+        attempt.running = attempt.running._replace(run_time=self.predictor.run_time(attempt.running.job))
         self.has_attempts.set()
         self.has_started.set()
         self._tasks.create_task(self._supervise(attempt, committed))
@@ -322,6 +358,8 @@ class Dispatcher:
         self.charge()
         self._has_unsaved_use = True
         del self.attempts[status.key]
+        self.shares.note_end(status, time.monotonic())
+        learn_from(self.predictor, transition(status, ending)[0])
         if not self.attempts:
             self.has_attempts.clear()
         await self._store.apply(status.key, ending, *next_attempt(self._context, status, ending)).wait()

@@ -5,9 +5,16 @@ It asks the scheduler itself, so caps, reservations and other shortages count as
 
 from collections.abc import Callable, Mapping, Sequence
 
-from spooler.daemon.scheduling.scheduler import Capacity, Decisions, Running, lacks_cards
-from spooler.model.status import Allocation
+from spooler.daemon.scheduling.bookings import Capacity, Running, lacks_cards
+from spooler.daemon.scheduling.scheduler import Decisions
+from spooler.model.status import Allocation, Status
 from spooler.model.target import Key
+
+
+def _placed(decisions: Decisions) -> list[tuple[Status, Allocation]]:
+    """The ordinary jobs that start, now or once preemptible ones have gone. No job is stopped for a preemptible one."""
+    starts = [start for start in decisions.starts if not start[0].preemptible]
+    return starts + [(claim.job, claim.allocation) for claim in decisions.claims]
 
 
 def in_the_way(
@@ -20,12 +27,12 @@ def in_the_way(
 
     Earlier candidates are chosen before later ones. A task is never in the way of its own sweep.
     """
-    now = schedule(list(running.values()))
-    starting = {job.key for job, _ in now.starts}
-    booked = [*running.values(), *(Running(job.booking, allocation, 0) for job, allocation in now.starts)]
+    now = _placed(schedule(list(running.values())))
+    starting = {job.key for job, _ in now}
+    booked = [*running.values(), *(Running.of(job, allocation, 0) for job, allocation in now)]
 
     def helped_without(ended: Sequence[Key]) -> dict[Key, Allocation]:
-        starts = schedule([job for key, job in running.items() if key not in ended]).starts
+        starts = _placed(schedule([job for key, job in running.items() if key not in ended]))
         return {
             job.key: allocation
             for job, allocation in starts

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from spooler.daemon.scheduling.begin_times import LOOK_AT_CLOCK_EVERY
-from spooler.daemon.scheduling.scheduler import Wait, Window
+from spooler.daemon.scheduling.waits import Wait, Window
 from spooler.model.moment import format_moment
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status

@@ -11,18 +11,20 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 
 from spooler.daemon.scheduling.begin_times import BeginTimes, why_not_yet
 from spooler.daemon.scheduling.maintenance import Maintenance
-from spooler.daemon.scheduling.scheduler import Wait
+from spooler.daemon.scheduling.scheduler import lane_of
+from spooler.daemon.scheduling.waits import Wait
 from spooler.daemon.store.jobs import JobStore
 from spooler.model.states import ReasonCode, State
-from spooler.model.status import Request, Status, seconds_of
+from spooler.model.status import Status, seconds_of
 from spooler.model.target import Key
 
 MAX_BACKOFF = 600.0
 
+_LATE = 60.0
 _EXPLAINED = 20
 """How many jobs of each lane get the lane's reason in their status.json. ``spoolctl status`` shows it for all."""
 
-_Lane = tuple[str, int, Request, float, tuple[int | str, ...]]
+_Lane = tuple[object, ...]
 
 
 class PendingJobs:
@@ -39,18 +41,37 @@ class PendingJobs:
         self._lanes: dict[_Lane, list[Key]] = {}
         self._lane_of: dict[Key, _Lane] = {}
         self._waits: dict[_Lane, Wait] = {}
+        self._joined_late: dict[Key, float] = {}
+        self._is_loaded = False
         self._backing_off: dict[Key, float] = {}
         self._backoff_ends: list[tuple[float, Key]] = []
 
     def add(self, job: Status, now: float) -> bool:
         """Puts a queued job in its lane. False if it has to back off first, or is withheld."""
         is_free = self._has_backed_off(job, now) and job.key not in self.withheld
-        self._move(job.key, (job.user, job.priority, job.request, job.grace, job.groups) if is_free else None)
+        if is_free and self._is_loaded and job.key not in self._lane_of and self.queued_at(job) < now - _LATE:
+            self._joined_late[job.key] = now
+        self._move(job.key, lane_of(job) if is_free else None)
         return is_free
 
     def remove(self, key: Key) -> None:
         self._backing_off.pop(key, None)
+        self._joined_late.pop(key, None)
         self._move(key, None)
+
+    def note_loaded(self) -> None:
+        """Says that the jobs which the last daemon left have been added. They count as waiting since their submit."""
+        self._is_loaded = True
+
+    def queued_at(self, job: Status) -> float:
+        """Since when a job has been free to start, on the monotonic clock. It does not age while held or dependent."""
+        if self._joined_late and (joined := self._joined_late.get(job.key) or self._joined_late.get(Key(job.id))):
+            return joined
+        since = max(job.submitted or "", job.begin or "", job.retry_at or "")
+        return time.monotonic() - (time.time() - seconds_of(since) if since else 0)
+
+    def has(self, key: Key) -> bool:
+        return key in self._lane_of
 
     def take_backed_off(self, now: float) -> list[Key]:
         """The jobs whose back-off has ended since the last call, or whose ``begin`` has come."""
@@ -68,6 +89,13 @@ class PendingJobs:
 
     def lanes(self, except_of: Container[str] = ()) -> Iterator[Iterable[Status]]:
         return (self._in_line(keys) for lane, keys in self._lanes.items() if lane[0] not in except_of)
+
+    def copy_of_lanes(self) -> list[Iterable[Status]]:
+        """Lanes that may be read in later turns of the loop. They lack the jobs that have left them by then."""
+        return [self._in_line(self._still_in(lane, list(keys))) for lane, keys in self._lanes.items()]
+
+    def _still_in(self, lane: _Lane, keys: list[Key]) -> Iterator[Key]:
+        return (key for key in keys if (job := self._store.live.get(key)) and lane_of(job) == lane)
 
     def _in_line(self, keys: Iterable[Key]) -> Iterator[Status]:
         for job in map(self._store.live.__getitem__, keys):

@@ -5,9 +5,9 @@ from harness import Spool
 
 def test_jobs_take_their_cpus_in_order(idle, gate):
     spool = idle.configure(cpus=3).start()
-    for name, cpus in (("a.sh", 2), ("b.sh", 2), ("c.sh", 1)):
+    for name, cpus in (("a.sh", 2), ("b.sh", 3), ("c.sh", 1)):
         spool.drop(name, f"#SPOOL --cpus {cpus}\n{gate.wait}")
-    spool.when("b.sh", state="queued", reason="waiting for 2 CPUs")
+    spool.when("b.sh", state="queued", reason="waiting for 3 CPUs")
     spool.when("c.sh", reason="waiting behind job 2, which it might delay: it has no time limit")
     gate.open()
     a, b, c = map(spool.final, (1, 2, 3))

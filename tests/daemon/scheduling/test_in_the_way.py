@@ -1,12 +1,12 @@
 """Which idle jobs must end for a waiting one to start."""
 
-import math
-
 import pytest
 
 from simulation import queued
+from spooler.daemon.scheduling.bookings import Capacity, Running
 from spooler.daemon.scheduling.in_the_way import in_the_way
-from spooler.daemon.scheduling.scheduler import Capacity, Running, UserState, schedule
+from spooler.daemon.scheduling.scheduler import schedule
+from spooler.daemon.scheduling.turn import UserState
 from spooler.host.gpus import Card
 from spooler.model.settings import UserLimits
 from spooler.model.status import Allocation, Request
@@ -20,7 +20,9 @@ SHARED = {1: (0, 3), 2: (0, 3), 3: (0, 3), 4: (1, None)}
 def chosen(running, idle, waiting, caps=UserLimits(), machine=MACHINE):  # noqa: B008
     """``running`` gives each job's card and gpu_mem, and ``waiting`` each job's request."""
     jobs = {
-        Key.of(job): Running(Request(gpus=1, gpu_mem=size), Allocation(gpus=(card,)), math.inf, "other")
+        Key.of(job): Running.of(
+            queued(1, Request(gpus=1, gpu_mem=size))._replace(user="other"), Allocation(gpus=(card,)), 0
+        )
         for job, (card, size) in running.items()
     }
     lanes = [[queued(number, Request(**asks))] for number, asks in waiting.items()]

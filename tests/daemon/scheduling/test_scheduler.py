@@ -9,15 +9,29 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simulation import Arrival, queued, simulate
+from simulation import Arrival, Replay, queued
+from spooler.daemon.scheduling.bookings import MAX_WITHOUT_CPUS, Capacity, Running, why_too_large
 from spooler.daemon.scheduling.fair_share import FairShare
-from spooler.daemon.scheduling.scheduler import MAX_WITHOUT_CPUS, Capacity, UserState, schedule, why_too_large
+from spooler.daemon.scheduling.scheduler import schedule
+from spooler.daemon.scheduling.turn import UserState
 from spooler.host.gpus import Card
-from spooler.model.settings import UserLimits
-from spooler.model.status import Request
+from spooler.model.settings import Settings, UserLimits
+from spooler.model.status import Allocation, Request
 from spooler.model.target import Key
 
 MACHINE = Capacity(4, (0, 1, 2, 3), 100, (Card(0, size_setting=10), Card(1, size_setting=10)))
+
+
+BY_LIMITS = Settings(scheduling_predict=False)
+EITHER_RULE = st.sampled_from([BY_LIMITS, Settings()])
+
+
+def simulate(arrivals, capacity, settings=BY_LIMITS):
+    """Yields each start: its time, its job, and all that runs then."""
+    replay = Replay(arrivals, capacity, settings)
+    for step in replay.simulation.steps():
+        for job in step.started:
+            yield step.now, replay.arrivals[job.job.id], replay.simulation.running
 
 
 def starts(*jobs, capacity=MACHINE):
@@ -115,7 +129,11 @@ def test_cap_on_gpus_counts_a_shared_card_once():
 
 
 def test_use_fades_by_half_and_does_not_depend_on_how_often_it_is_charged():
-    once, often, running = FairShare({"old": 80}, 0), FairShare({}, 0), {"a": [Request(cpus=2)]}
+    once, often, running = (
+        FairShare({"old": 80}, 0),
+        FairShare({}, 0),
+        [Running.of(*lane("a", [1], cpus=2), Allocation(), 0)],
+    )
     once.advance(300, running, MACHINE, half_life=100)
     for now in range(1, 301):
         often.advance(now, running, MACHINE, half_life=100)
@@ -149,10 +167,10 @@ def workloads(draw, exact=False):
     return arrivals
 
 
-@given(workloads())
-def test_nothing_is_booked_twice_or_beyond_capacity_and_all_that_fits_starts_once(arrivals):
+@given(workloads(), EITHER_RULE)
+def test_nothing_is_booked_twice_or_beyond_capacity_and_all_that_fits_starts_once(arrivals, settings):
     started = []
-    for now, arrival, running in simulate(arrivals, MACHINE):
+    for now, arrival, running in simulate(arrivals, MACHINE, settings):
         started.append(arrival.job.id)
         assert now >= arrival.at
         jobs = running.values()

@@ -1,0 +1,48 @@
+"""Reads workload traces: the Standard Workload Format, and the Helios excerpt of mini-compute-simulator."""
+
+import csv
+from pathlib import Path
+
+from simulation import Arrival, queued
+from spooler.model.status import Request
+
+
+def read_swf(path: Path, with_limits: bool) -> list[Arrival]:
+    """A job that was never run or has no size is left out, and one that ran past its limit ends there."""
+    jobs = []
+    for number, line in enumerate(path.read_text(errors="replace").splitlines(), 1):
+        if (fields := line.split()) and not line.lstrip().startswith(";"):
+            try:
+                at, runs_for, given, asked, limit = (float(fields[index]) for index in (1, 3, 4, 7, 8))
+                user = fields[11]
+            except (ValueError, IndexError):
+                raise ValueError(f"line {number} is not a job in the Standard Workload Format") from None
+            if runs_for >= 0 and (cpus := int(asked if asked > 0 else given)) > 0:
+                request = Request(cpus, time=limit if with_limits and limit > 0 else None)
+                jobs.append((at, user, request, min(runs_for, request.time or runs_for)))
+    return _numbered(jobs)
+
+
+def read_helios(path: Path, pool: str | None) -> list[Arrival]:
+    """The jobs of one pool, or else of the busiest. The file's limits only copy the run times, so none is taken."""
+    lines = (line for line in path.read_text(errors="replace").splitlines() if not line.startswith("#"))
+    pools: dict[str, list] = {}
+    try:
+        for row in csv.DictReader(lines):
+            request = Request(cpus=0, gpus=int(row["num_chips"]))
+            job = float(row["submit_time"]) / 1e6, row["user"], request, float(row["duration_s"])
+            pools.setdefault(row["tenant"], []).append(job)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"this is not a Helios trace ({error})") from None
+    if pool and pool not in pools:
+        raise ValueError(f"it has no pool {pool}, only {', '.join(pools)}")
+    return _numbered(pools[pool] if pool else max(pools.values(), key=len, default=[]))
+
+
+def _numbered(jobs: list[tuple[float, str, Request, float]]) -> list[Arrival]:
+    """The traces have no names, so all of a user's jobs are like-named."""
+    jobs = sorted(jobs, key=lambda job: job[0])
+    return [
+        Arrival(at, queued(number, request)._replace(user=user), runs_for)
+        for number, (at, user, request, runs_for) in enumerate(jobs, 1)
+    ]
