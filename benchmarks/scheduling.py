@@ -1,12 +1,13 @@
-"""10,000 mixed jobs on a simulated server, under backfill and under FCFS: python benchmarks/scheduling.py"""
+"""10,000 mixed jobs on a simulated server, with and without predictions: python benchmarks/scheduling.py"""
 
 import math
 import random
 import statistics
 
-from simulation import Arrival, backfill, first_come_first_served, queued, simulate
+from simulation import Arrival, Replay, queued
 from spooler.daemon.scheduling.bookings import Capacity
 from spooler.host.gpus import Card
+from spooler.model.settings import Settings
 from spooler.model.status import Request
 from spooler.model.units import format_duration
 
@@ -36,16 +37,17 @@ def workload(load: float, with_limit: float) -> tuple[list[Arrival], dict[int, s
         runs_for = min(chance.lognormvariate(math.log(median), 1), 24 * HOUR)
         guess = runs_for * chance.uniform(1, 3)
         limit = next(limit for limit in LIMITS if limit >= guess) if chance.random() < with_limit else None
-        jobs.append((queued(job_id, Request(**chance.choice(requests), time=limit), grace=30), runs_for))
+        job = queued(job_id, Request(**chance.choice(requests), time=limit), grace=30)
+        jobs.append((job._replace(name=kind), runs_for))
     gap = sum(job.request.cpus * runs_for for job, runs_for in jobs) / (load * MACHINE.cpus * JOBS)
     now = 0.0
     return [Arrival(now := now + chance.expovariate(1 / gap), *job) for job in jobs], kinds
 
 
-def row(load: float, with_limit: float, name: str, policy) -> str:
+def row(load: float, with_limit: float, predict: bool) -> str:
     arrivals, kinds = workload(load, with_limit)
-    starts = [(now, arrival) for now, arrival, _ in simulate(arrivals, MACHINE, policy)]
-    assert len(starts) == JOBS
+    times = Replay(arrivals, MACHINE, Settings(scheduling_predict=predict)).starts()
+    starts = [(times[arrival.job.id], arrival) for arrival in arrivals]
     span = max(now + arrival.runs_for for now, arrival in starts)
     requests = [(arrival.job.request, arrival.runs_for) for arrival in arrivals]
     cpus = sum(request.cpus * seconds for request, seconds in requests) / span / MACHINE.cpus
@@ -55,6 +57,7 @@ def row(load: float, with_limit: float, name: str, policy) -> str:
     waits = [now - arrival.at for now, arrival in starts]
     wide = [now - arrival.at for now, arrival in starts if kinds[arrival.job.id] in ("wide", "4-8 GPUs")]
     times = (statistics.median(waits), statistics.mean(waits), statistics.mean(wide), max(waits))
+    name = "predictions" if predict else "limits alone"
     cells = (f"{load:.0%}", f"{with_limit:.0%}", name, f"{cpus:.0%}", f"{cards:.0%}", *map(format_duration, times))
     return f"| {' | '.join(cells)} |"
 
@@ -63,5 +66,5 @@ if __name__ == "__main__":
     print("| Load | With `time` | Policy | CPUs busy | GPUs busy | Median wait | Mean | Mean if wide | Longest |")
     print("|---" * 9 + "|")
     for load, with_limit in ((0.6, 0.8), (0.8, 1.0), (0.8, 0.8), (0.8, 0.0)):
-        for name, policy in (("Spooler", backfill), ("FCFS", first_come_first_served)):
-            print(row(load, with_limit, name, policy), flush=True)
+        for predict in (True, False):
+            print(row(load, with_limit, predict), flush=True)

@@ -18,7 +18,7 @@ from spooler.cli.commands.workflow import Scheduler
 from spooler.cli.submit import FLAGS
 from spooler.client.attempts import JobHistory
 from spooler.client.sweep import Task
-from spooler.model import settings
+from spooler.model import api, settings
 from spooler.model.history import HistoryEntry
 from spooler.model.options import OPTIONS
 from spooler.model.states import State
@@ -118,9 +118,10 @@ def attempt_fields():
     """What ``status JOB --json`` adds to a status."""
     job = Status(1, "name", "user", State.RUNNING, "reason", "code", started="2027-01-05T08:00:00.000Z")
     job = job._replace(request=Request(gpus=1))
-    shown = status_json(job, JobHistory([HistoryEntry.of_attempt(job)], []))
-    (added,) = shown.keys() - job.to_json().keys()
-    return [added, *(f"{added}[].{key}" for key in keys(shown[added][0]))]
+    ahead = api.JobForecast(job="1", start=None, earliest=None, latest=None, end=None, why_none=None)
+    shown = status_json(job, JobHistory([HistoryEntry.of_attempt(job)], []), ahead)
+    added = {key: shown[key] for key in shown.keys() - job.to_json().keys()}
+    return ["attempts", *(f"attempts[].{key}" for key in keys(added.pop("attempts")[0])), *keys(added)]
 
 
 SECTIONS = {

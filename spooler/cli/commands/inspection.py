@@ -66,11 +66,9 @@ def status(
     else:
         found, more = client.overview()
     if as_json:
-        shown = [status_json(job, history_of(client, job) if jobs and not job.tasks else None) for job in found]
         forecasts = client.forecasts(found)
-        for job, fields in zip(found, shown, strict=True):
-            if ahead := forecasts.get(str(job.key)):
-                fields["forecast"] = {name: getattr(ahead, name) for name in ("start", "earliest", "latest", "end")}
+        pasts = (history_of(client, job) if jobs and not job.tasks else None for job in found)
+        shown = [status_json(job, past, forecasts.get(str(job.key))) for job, past in zip(found, pasts, strict=True)]
         print(json.dumps(shown, indent=2))
     elif jobs:
         live, forecasts = client.live_use(found), client.forecasts(found)
@@ -95,9 +93,12 @@ def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: 
         print(printable(line))
 
 
-def status_json(job: Status, history: JobHistory | None) -> dict[str, Any]:
-    """Returns a job as ``status --json`` prints it, with its attempts if there is a history."""
-    return job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
+def status_json(job: Status, history: JobHistory | None, ahead: api.JobForecast | None) -> dict[str, Any]:
+    """Returns a job as ``status --json`` prints it, with its attempts if there is a history, and any forecast."""
+    shown = job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
+    if ahead:
+        shown["forecast"] = {name: getattr(ahead, name) for name in ("start", "earliest", "latest", "end")}
+    return shown
 
 
 def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: api.JobForecast | None) -> str:

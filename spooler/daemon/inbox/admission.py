@@ -39,6 +39,7 @@ class Admission:
         ``ahead`` is the number of its owner's jobs that are being queued just before it.
         """
         options = spec.options
+        job = job._replace(preemptible=options.preemptible or None)
         job = self._with_request(_with_cwd_note(_with_tasks(job, spec), spec), options)
         job = _with_begin(job, options.begin)
         signal_notes = check_signal(spec, job.request.time)
@@ -54,7 +55,6 @@ class Admission:
             after_any=self._bind(job.user, "after_any", options.after_any),
             retries_left=options.retries or 0,
             requeues_left=options.requeue or None,
-            preemptible=options.preemptible or None,
         )
 
     def with_new_request(self, job: Status, spec: JobSpec, options: Options) -> Status:

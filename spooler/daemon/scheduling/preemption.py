@@ -70,9 +70,18 @@ class Preemption:
         return self._planned.less_all((job for place, job in enumerate(self._staying) if place not in gone))
 
     def _fewest_and_youngest(self, request: Request) -> list[int]:
-        """The exact answer is a covering problem, so this takes the largest first and then improves on that."""
-        victims = self._victims_for_cards(request)
-        victims += self._victims_for_the_rest(request, victims)
+        """Tries to do with jobs younger than the oldest victim, for as long as that takes no more of them."""
+        victims = self._few_among(len(self._staying), request)
+        while victims and not self._without(range(victims[-1])).lacks(request):
+            if len(younger := self._few_among(victims[-1], request)) > len(victims):
+                break
+            victims = younger
+        return victims
+
+    def _few_among(self, youngest: int, request: Request) -> list[int]:
+        """Victims among that many of the youngest. It is a covering problem, so this starts from the largest."""
+        victims = self._victims_for_cards(request, youngest)
+        victims += self._victims_for_the_rest(request, youngest, victims)
         # From the oldest victim on: spare it if that is possible, or else take a younger job in its place.
         for place in sorted(victims, reverse=True):
             others = [other for other in victims if other != place]
@@ -83,22 +92,22 @@ class Preemption:
                     break
         return sorted(victims)
 
-    def _victims_for_cards(self, request: Request) -> list[int]:
+    def _victims_for_cards(self, request: Request, youngest: int) -> list[int]:
         victims: list[int] = []
         while (missing := request.gpus - self._fitting_cards(request, victims)) > 0:
             choices = []
             for card in self._planned.cards:
-                if more := self._victims_on(card, request, victims):
+                if more := self._victims_on(card, request, youngest, victims):
                     gain = self._fitting_cards(request, victims + more) - request.gpus + missing
                     choices.append((len(more) / min(gain, missing), max(more), more))
             victims += min(choices)[-1]
         return victims
 
-    def _victims_on(self, card: int, request: Request, victims: list[int]) -> list[int]:
+    def _victims_on(self, card: int, request: Request, youngest: int, victims: list[int]) -> list[int]:
         """The further victims that make one more card fit, or none if this card fits already or never will."""
         on_card = [n for n, job in enumerate(self._staying) if card in job.allocation.gpus and n not in victims]
-        on_card.sort(key=lambda place: -(self._staying[place].request.gpu_mem or 0))
-        for count in range(len(on_card) + 1):
+        on_card.sort(key=lambda place: (place >= youngest, -(self._staying[place].request.gpu_mem or 0)))
+        for count in range(sum(place < youngest for place in on_card) + 1):
             if _fits(self._planned.less_all(self._staying[place] for place in on_card[count:]), card, request):
                 return on_card[:count]
         return []
@@ -107,10 +116,10 @@ class Preemption:
         free = self._without(victims)
         return sum(_fits(free, card, request) for card in free.cards)
 
-    def _victims_for_the_rest(self, request: Request, chosen: list[int]) -> list[int]:
+    def _victims_for_the_rest(self, request: Request, youngest: int, chosen: list[int]) -> list[int]:
         free, victims = self._without(chosen), []
         short = [asked and asked - left for asked, left in zip(_amounts(request), _left(free), strict=True)]
-        others = [place for place in range(len(self._staying)) if place not in chosen]
+        others = [place for place in range(youngest) if place not in chosen]
 
         def gain(place: int) -> float:
             held = _amounts(self._staying[place].request)
