@@ -32,7 +32,7 @@ class Cleaner:
         self._store = context.store
         self._users = context.users
         self._mounts = context.paths.mounts
-        self._in_use = FoldersInUse(context)
+        self.in_use = FoldersInUse(context)
 
     def _outbox(self, job: Status) -> Outbox:
         return self._users[job.user].outbox
@@ -43,10 +43,10 @@ class Cleaner:
         if live := [job for job in jobs if not job.state.is_final]:
             raise SpoolError(f"{live[0].name} {live[0].state.predicate}; only a job that has ended can be cleaned")
         jobs = [job async for job in in_turns(jobs) if matches(job) and self._can_go(job)]
-        await self._in_use.look({job.user for job in jobs})
+        await self.in_use.look({job.user for job in jobs})
         chosen, spared = list[Status](), list[Status]()
         async for job in in_turns(jobs):
-            (spared if self._in_use.is_needed(job) else chosen).append(job)
+            (spared if self.in_use.is_needed(job) else chosen).append(job)
         return api.Candidates(jobs=chosen, sizes=await self.sizes(chosen), spared=spared)
 
     async def sizes(self, jobs: Sequence[Status]) -> list[int]:
@@ -63,7 +63,7 @@ class Cleaner:
     async def clean(self, jobs: list[Status]) -> api.Cleaned:
         users, removed, passed_over = {job.user for job in jobs}, list[Status](), list[str]()
         for start in range(0, len(jobs), _JOBS_TO_A_COMMIT):
-            await self._in_use.look(users)
+            await self.in_use.look(users)
             batch = jobs[start : start + _JOBS_TO_A_COMMIT]
             try:
                 removed += self._discard(batch, passed_over)
@@ -103,7 +103,7 @@ class Cleaner:
         """Moves the jobs' folders to the trash, except for those that have become needed, and commits that."""
         removed = []
         for job in jobs:
-            if self._can_go(job) and not self._in_use.is_needed(job):
+            if self._can_go(job) and not self.in_use.is_needed(job):
                 if point := self._mounts.beneath(self._outbox(job).folder(job).where):
                     passed_over.append(f"cannot delete the folder of job {job.id}: unmount {point} first")
                     continue

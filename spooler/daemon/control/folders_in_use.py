@@ -1,4 +1,4 @@
-"""Finds the finished jobs whose folders a live job still needs, so that ``clean`` spares them."""
+"""Finds the jobs whose folders a live job still needs, so that ``clean`` spares them and no rename moves them."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from spooler.daemon.context import Context
@@ -39,14 +39,21 @@ class FoldersInUse:
         """For a user and an entry of their outbox, the jobs that name it."""
 
     def is_needed(self, job: Status) -> bool:
-        outbox, live = self._users[job.user].outbox, self._store.live
-
-        def is_named(entry: str) -> bool:
-            return any(key in live for key in self._named_by.get((job.user, entry), ()))
-
-        if is_named(outbox.folder(job).path.name) or (is_named(disk_name(job.name)) and outbox.is_linked(job)):
+        if any(self.named_by(job)):
             return True
-        return any(Key(other) in live for other in self._store.ledger.dependents(job.id))
+        return any(Key(other) in self._store.live for other in self._store.ledger.dependents(job.id))
+
+    def named_by(self, job: Status) -> Iterator[Key]:
+        """The other live jobs that name this job's folder, or the link to it."""
+        outbox = self._users[job.user].outbox
+
+        def naming(entry: str) -> Iterator[Key]:
+            keys = self._named_by.get((job.user, entry), ())
+            return (key for key in keys if key in self._store.live and key != job.key)
+
+        yield from naming(outbox.folder(job).path.name)
+        if any(naming(disk_name(job.name))) and outbox.is_linked(job):
+            yield from naming(disk_name(job.name))
 
     async def look(self, users: Set[str]) -> None:
         """Reads these users' live jobs that it has not read yet. It has read them all when it returns."""

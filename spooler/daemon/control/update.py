@@ -1,5 +1,6 @@
 """Carries out ``spoolctl update``. The callers have checked that the jobs may be changed by whoever asked."""
 
+import contextlib
 import logging
 import math
 import time
@@ -40,6 +41,8 @@ class Updater:
         self._settings = daemon.context.resources.settings
         self._admission = daemon.admission
         self._dispatcher = daemon.dispatcher
+        self._inboxes = daemon.inboxes
+        self._folders_in_use = daemon.cleaner.in_use
         self._caller = caller
         self._update = update
         self._time = timestamp()
@@ -50,10 +53,15 @@ class Updater:
     async def carry_out(self, jobs: Sequence[Status], were_named: bool) -> api.Updated:
         sweeps = {job.id for job in jobs if job.tasks}
         jobs = [job for job in jobs if job.task is None or job.id not in sweeps]
+        is_rename = "name" in self._update.values
+        if is_rename:
+            await self._folders_in_use.look({job.user for job in jobs})
         async for job in in_turns(jobs if were_named else ()):
             self._plan(self._store.get(job.key) or job, self._update)
-        cost = _COST_OF_A_RENAME if "name" in self._update.values else COST_OF_A_CHANGE
-        async for job in in_turns(jobs, cost):
+        had_links: set[Key] = set()
+        async for job in in_turns(jobs, _COST_OF_A_RENAME if is_rename else COST_OF_A_CHANGE):
+            if is_rename and job.id and self._users[job.user].outbox.is_linked(job):
+                had_links.add(job.key)
             if changed := self._apply(self._store.get(job.key) or job, self._update):
                 log.info("job %s (%s) is updated by %s: %s", job.key, job.name, self._caller.name, changed)
                 self._changes[job.key] = changed
@@ -62,7 +70,17 @@ class Updater:
         if were_named and self._left_out and not self._changes:
             raise SpoolError(self._left_out[0])
         after = await self._caller.committed(self._changes)
+        async for job in in_turns((job for job in after if job.key in had_links), _COST_OF_A_RENAME):
+            self._pass_on_link(job)
         return api.Updated(jobs=after, changes=[*self._changes.values()], left_out=self._left_out, notes=self._notes)
+
+    def _pass_on_link(self, renamed: Status) -> None:
+        """Gives the link of a job's old name to the newest job that still has that name."""
+        if renamed.renamed_from:
+            user = self._users[renamed.user]
+            with contextlib.suppress(OSError), user.account.acting():
+                user.outbox.follow_rename(renamed)
+                self._inboxes.of(user).intake.relink(renamed.renamed_from)
 
     async def _update_tasks(self, sweep: Status) -> None:
         """Updates the live tasks that have a status of their own. The untouched ones have changed with their sweep."""
@@ -155,6 +173,8 @@ class Updater:
             raise SpoolError("can no longer be renamed, since one of its tasks has started or was changed by itself")
         if (recorded := self._store.ledger.get(job.key)) and recorded.name != job.name:
             raise SpoolError("has a new name that is not on the disk yet; try again later")
+        if other := min(self._folders_in_use.named_by(job), default=None):
+            raise SpoolError(f"cannot be renamed, since job {other} has the path of its folder or its link")
         renamed, outbox = job._replace(name=name, renamed_from=job.name), self._users[job.user].outbox
         if obstacle := outbox.why_not_renamed(job, renamed):
             raise SpoolError(f"cannot be renamed: {obstacle}")

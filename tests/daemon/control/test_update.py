@@ -178,6 +178,21 @@ def test_rename_is_refused_where_the_folder_cannot_follow(paused):
     assert "can no longer be renamed" in paused.ctl("update", sweep, "--name", "new", code=1).stderr
 
 
+def test_link_of_the_old_name_goes_back_to_the_newest_job_that_has_it(paused):
+    jobs = [paused.submit("--name", "fit", "--", "true") for _ in range(3)]
+    paused.ctl("update", jobs[2], "--name", "other")
+    assert os.readlink(paused.outbox / "fit") == "fit@2"
+
+
+@pytest.mark.parametrize("entry", ["fit", "fit@1"])
+def test_job_is_not_renamed_while_another_has_the_path_of_its_folder(paused, entry):
+    job = paused.submit("--name", "fit", "--", "true")
+    reader = paused.submit("--after", job, "--", "cat", paused.outbox / entry / "stdout.log")
+    assert "since job 2 has the path of its folder" in paused.ctl("update", job, "--name", "new", code=1).stderr
+    paused.kill(reader)
+    paused.ctl("update", job, "--name", "new")
+
+
 @pytest.mark.parametrize("loses_ledger", [False, True])
 def test_crash_in_the_middle_of_a_rename_loses_no_job(paused, loses_ledger):
     job = paused.submit("--name", "old", "--", "echo", "ran")
