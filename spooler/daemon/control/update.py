@@ -187,6 +187,11 @@ class Updater:
             raise SpoolError(obstacle)
         limits = self._settings.limits_of(job.user)
         limit = asked or limits.default_time or limits.max_time
+        if limit and not asked and limit < (job.request.time or math.inf):  # whoever says "none" does not mean less
+            raise SpoolError(
+                f"would be cut to the default limit of {format_duration(limit)} by a time of none; "
+                "give the time that it should have"
+            )
         if self._caller.is_admin or (limit or math.inf) <= (job.request.time or math.inf):
             return limit
         if limit and limits.max_time and limit > limits.max_time:

@@ -74,6 +74,14 @@ def test_limit_can_be_lifted_and_the_jobs_status_file_follows(spool):
     assert spool.on_disk(spool.when(lifted, state="running"))["request"]["time"] is None
 
 
+@pytest.mark.parametrize("setting", ["default_time", "max_time"])
+def test_taking_the_limit_away_never_shortens_a_running_job(idle, setting):
+    idle.configure(rest=f'[users]\n{setting} = "1h"').start().pids(job := idle.submit("--command", SLEEP))
+    update(idle, job, "10h")
+    assert "would be cut to the default limit of 1h" in idle.ctl("update", job, "--time", "none", code=1).stderr
+    assert idle.status(job)["request"]["time"] == 10 * 3600
+
+
 def test_limit_below_the_time_run_stops_the_job_with_its_grace_and_says_so(spool, gate):
     job = spool.submit(
         "--grace", "5m", "--command", f"trap 'echo saving; {gate.wait}; exit' TERM; echo $$; {gate.wait}"
