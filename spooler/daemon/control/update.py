@@ -107,6 +107,8 @@ class Updater:
             if attempt and "time" in update.values:
                 time_limit.set_limit(self._store, attempt, fields["request"].time)
                 self._note_effects(attempt)
+                if not is_with_sweep:
+                    self._note_further_attempts(job, fields["request"].time)
         except (SpoolError, OSError) as error:
             cause = explain(error)
             self._left_out.append(cause if isinstance(error, SpoolError) else f"{label(job)}: {cause}")
@@ -215,6 +217,14 @@ class Updater:
             self._notes.append(f"{job} has already run for longer than that, so it is being stopped")
         elif self._meets_window(deadline.kill_at):
             self._notes.append(f"{job} may run into the {self._dispatcher.maintenance}")
+
+    def _note_further_attempts(self, job: Status, limit: float | None) -> None:
+        """A limit that was cut only to end this attempt early would use up the job's requeues in short runs."""
+        if limit and limit < (job.request.time or math.inf) and (job.requeues_left or job.retries_left):
+            self._notes.append(
+                f"{label(job)} keeps the limit of {format_duration(limit)} in its further attempts; "
+                "update it again once it is queued to give those more"
+            )
 
 
 def _check_state(job: Status, update: Update) -> None:

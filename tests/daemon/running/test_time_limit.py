@@ -94,6 +94,12 @@ def test_limit_below_the_time_run_stops_the_job_with_its_grace_and_says_so(spool
     assert spool.final(job)["state"] == "timeout"
 
 
+def test_shortening_a_job_that_will_run_again_says_that_it_keeps_the_limit(spool):
+    spool.pids(job := spool.submit("--time", "4h", "--requeue", 1, "--command", SLEEP))
+    assert "keeps the limit of 1h in its further attempts" in spool.ctl("update", job, "--time", "1h").stderr
+    assert not spool.ctl("update", job, "--time", "2h").stderr
+
+
 def test_at_a_terminal_it_asks_before_such_a_limit_stops_a_job(spool):
     spool.pids(job := spool.submit("--command", SLEEP))
     ours, theirs = os.openpty()
