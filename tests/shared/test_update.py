@@ -50,6 +50,19 @@ def test_only_an_admin_extends_a_job_past_max_time_and_that_outlasts_the_ledger(
     assert shared.start().when(job, state="running")["request"]["time"] == 9 * 3600
 
 
+def test_job_that_an_admin_extended_can_be_updated_when_it_waits_again_but_not_to_more_time(shared):
+    shared.configure(top='retry_backoff = "9m"', rest='[users]\nmax_time = "2h"').start()
+    alice, carol = map(shared.user, ("alice", "carol"))
+    job, pid = running(alice, "--retries", 1)
+    carol.ctl("update", job, "--time", "10h")
+    os.kill(pid, signal.SIGKILL)
+    alice.when(job, reason_code="backoff")
+    assert alice.ctl("update", job, "--mem", "200M").stdout.endswith(": mem from none to 200M\n")
+    alice.ctl("update", job, "--time", "-1h")
+    assert "a job may have 2h" in alice.ctl("update", job, "--time", "+1m", code=1).stderr
+    assert alice.status(job)["request"]["time"] == 9 * 3600
+
+
 def test_only_an_admin_sets_a_window_or_extends_a_job_into_it(shared):
     alice, carol = map(shared.start().user, ("alice", "carol"))
     job, _ = running(alice, "--time", "10m")

@@ -163,7 +163,8 @@ class Updater:
         try:
             return self._admission.with_new_request(job, spec, spec.options._replace(**kept | asked))
         except SpoolError as error:
-            is_too_long = (asked.get("time") or 0) > (self._settings.limits_of(job.user).max_time or math.inf)
+            most = max(self._settings.limits_of(job.user).max_time or math.inf, request.time or 0)
+            is_too_long = (asked.get("time") or 0) > most
             way_out = "; an admin can give more to a job or a task once it runs" if is_too_long else ""
             raise SpoolError(f"cannot be updated: {error}{way_out}") from None
 

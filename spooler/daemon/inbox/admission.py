@@ -58,16 +58,21 @@ class Admission:
         )
 
     def with_new_request(self, job: Status, spec: JobSpec, options: Options) -> Status:
-        """A waiting job with the resources that these options ask for, under the checks of a submit."""
-        changed = self._with_request(job, options)
+        """A waiting job with the resources that these options ask for, under the checks of a submit.
+
+        It may keep or lower a limit above ``max_time``, which an admin gave it in an earlier attempt.
+        """
+        changed = self._with_request(job, options, granted_time=job.request.time or 0)
         old = [*self._notes_on_cards(job, spec), why_never_sent(spec.options.signal, job.request.time)]
         new = [*self._notes_on_cards(changed, spec), *check_signal(spec, changed.request.time)]
         is_as_before = list(filter(None, old)) == new
         return changed if is_as_before else changed._replace(notes=(*(n for n in job.notes if n not in old), *new))
 
-    def _with_request(self, job: Status, options: Options) -> Status:
+    def _with_request(self, job: Status, options: Options, granted_time: float = 0) -> Status:
         job = self._backends.of(options).with_request(job, options)
-        if reason := self._resources.why_too_large(job):
+        is_granted = (job.request.time or 0) <= granted_time
+        checked = job._replace(request=job.request._replace(time=None)) if is_granted else job
+        if reason := self._resources.why_too_large(checked):
             raise Refused(ReasonCode.TOO_LARGE, reason)
         return job
 
