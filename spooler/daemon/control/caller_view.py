@@ -90,8 +90,8 @@ class CallerView:
         named = {(status.key, status.drop): status for status in await self.find_all(jobs)}
         return [self._store.get(status.key) or status async for status in in_turns(named.values())]
 
-    async def to_kill(self, jobs: list[str]) -> list[Status]:
-        """As ``to_change``, but refuses a name that several live jobs have."""
+    async def unambiguous(self, jobs: list[str], verb: str) -> list[Status]:
+        """As ``to_change``, but refuses a name that several live jobs have. ``verb`` is the command that asks."""
         async for job in in_turns(jobs):
             if isinstance(name := parse_target(job), str):
                 live = [str(other.id) for other in itertools.islice(self._named(name, live=True), _MOST_COUNTED)][::-1]
@@ -100,7 +100,7 @@ class CallerView:
                     count = f"{len(live)}{' or more' * (len(live) >= _MOST_COUNTED)}"
                     shown = ", ".join(live if len(live) <= 10 else [*live[:10], "..."])
                     raise SpoolError(
-                        f"{count} live jobs are named {quote(name)} ({shown}); kill them by id, or all with --name"
+                        f"{count} live jobs are named {quote(name)} ({shown}); {verb} them by id, or all with --name"
                     )
         return await self.to_change(jobs)
 

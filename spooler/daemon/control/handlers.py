@@ -189,7 +189,7 @@ async def _accept(request: api.Accept, caller: CallerView, daemon: Services) -> 
 
 async def _kill(request: api.Kill, caller: CallerView, daemon: Services) -> api.Jobs:
     grace = None if request.grace is None else parse_duration(request.grace)
-    jobs = await caller.to_kill(request.jobs)
+    jobs = await caller.unambiguous(request.jobs, "kill")
     async for drop in in_turns(job for job in jobs if not job.id):
         caller.pickup.withdraw(drop.drop)
     await Actions(caller, daemon).kill((job for job in jobs if job.id), grace)
@@ -215,7 +215,8 @@ async def _hold_or_release(request: api.Hold | api.Release, caller: CallerView, 
 
 async def _update(request: api.Update, caller: CallerView, daemon: Services) -> api.Updated:
     updater = Updater(daemon, caller, parse_update(request.options))
-    return await updater.carry_out(await caller.to_change(request.jobs), were_named=not request.are_selected)
+    jobs = await caller.unambiguous(request.jobs, "update")
+    return await updater.carry_out(jobs, were_named=not request.are_selected)
 
 
 async def _retry(request: api.Retry, caller: CallerView, daemon: Services) -> api.Retried:

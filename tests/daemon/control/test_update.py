@@ -145,6 +145,12 @@ def test_what_cannot_be_changed_is_refused_with_the_cause_and_nothing_changes(id
     assert "name a JOB" in idle.ctl("update", "--cpus", 1, code=2).stderr
 
 
+def test_name_that_several_live_jobs_have_is_refused(paused):
+    jobs = [paused.submit("--name", "fit", "--time", "1h", "--", "true") for _ in range(2)]
+    assert '2 live jobs are named "fit" (1, 2); update' in paused.ctl("update", "fit", "--time", "+1h", code=1).stderr
+    assert not any(updates(paused, job) for job in jobs)
+
+
 def test_selectors_take_the_jobs_that_the_change_is_for(spool, gate):
     spool.when(spool.submit("--name", "lr-0", "--time", "1h", "--command", gate.wait), state="running")
     for name in ("lr-1", "other"):
