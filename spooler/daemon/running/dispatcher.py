@@ -78,6 +78,7 @@ class Dispatcher:
         self._group_limits: dict[str, dict[int | str, GroupLimit]] = {}
         self._was_woken = True
         self._plan_holds_until = math.inf
+        self._claimed: dict[Key, Allocation] = {}
         self._has_unsaved_use = False
         self._saved_use = store.ledger.spool_state("use") or {"use": {}, "at": time.time(), "boot": None}
         since_saved = max(0, time.time() - self._saved_use["at"])
@@ -267,11 +268,14 @@ class Dispatcher:
             decisions = self._schedule(self.pending.lanes(passed_over), self._running(), now)
             waits |= decisions.waits
             self._plan_holds_until = decisions.valid_until
+            due = {job.key: allocation for job, allocation in decisions.starts if job.key in self._claimed}
+            self._claimed = due | decisions.claimed  # a start may be put off below
             # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
             are_cards_known, hung = self._resources.cards.age <= FRESH_FOR, set()
             for job, allocation in decisions.starts:
                 if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
                     self._start(job, allocation)
+                    self._claimed.pop(job.key, None)
                 elif self._gate.is_hung(job):
                     hung.add(job.user)
             for job, allocation, victims in (claim for claim in decisions.claims if claim.victims):
@@ -296,7 +300,7 @@ class Dispatcher:
     def _schedule(self, lanes: Iterable[Iterable[Status]], running: Sequence[Running], now: float) -> Decisions:
         capacity = self._resources.capacity()
         outlook = outlook_of(self._resources.settings, capacity, self.predictor.run_time, self.pending.queued_at)
-        return schedule(lanes, running, capacity, now, self._state_of, self.window(now), outlook)
+        return schedule(lanes, running, capacity, now, self._state_of, self.window(now), outlook, self._claimed)
 
     def situation(self) -> Situation:
         """The present, for a simulation to start from. The lanes are brought up to date for it."""
@@ -311,6 +315,7 @@ class Dispatcher:
             window=self.window(now),
             run_time=self.predictor.run_time,
             queued_at=self.pending.queued_at,
+            claimed=self._claimed,
         )
 
     def _state_of(self, user: str) -> UserState:

@@ -1,7 +1,7 @@
 """What the spool has, what the running jobs have booked of it, and what is left. It is pure, like the scheduler."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from spooler.daemon.deadline import Deadline
@@ -63,6 +63,10 @@ class Running(NamedTuple):
     @property
     def user(self) -> str:
         return self.job.user
+
+    def is_stopping(self, now: float) -> bool:
+        """Whether it has been told to stop, or has reached its time limit."""
+        return self.stops_by < math.inf or now >= self.ends_by - self.job.grace
 
     def cost(self, capacity: Capacity) -> float:
         return capacity.cost(self.request) * (PREEMPTIBLE_COST if self.job.preemptible else 1)
@@ -146,6 +150,14 @@ class Free(NamedTuple):
         }
         room = min(self.room_without_cpus, other.room_without_cpus)
         return Free(min(self.cpus, other.cpus), min(self.mem, other.mem), room, cards, self.usable)
+
+    def among(self, cards: Collection[int]) -> "Free":
+        """The same with no other cards than these."""
+        return self._replace(cards={index: room for index, room in self.cards.items() if index in cards})
+
+    def room_on(self, index: int) -> int:
+        """The bytes that may still be booked on a card that no job has to itself."""
+        return self._room_on(index, self.cards)
 
     def _room_on(self, index: int, cards: Mapping[int, int | None]) -> int:
         return self.usable[index].size - self.usable[index].outside_mem if (room := cards[index]) is None else room

@@ -3,14 +3,23 @@
 The scheduler plans ordinary jobs as if no preemptible one were running, and asks here what that takes in fact.
 """
 
+import bisect
+import heapq
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from spooler.daemon.scheduling.bookings import Free, Running
 from spooler.model.status import Request
 
 _DYING_TAKES = 5.0
+_WHOLE_CARD = 1 << 62
+"""What a job holds of a card that it does not share, which is more bytes than any card has."""
+
+_Amounts = tuple[int, ...]
+"""CPUs, memory and jobs without CPUs, followed by the bytes on each of some cards."""
+_FIRST_CARD = 3
 
 
 def gives_way_until(job: Running) -> float:
@@ -30,12 +39,12 @@ class Room(NamedTuple):
 class Preemption:
     """Keeps track, during one pass, of what is free now and of what will be once the victims have gone."""
 
-    def __init__(self, planned: Free, giving_way: Sequence[Running]) -> None:
+    def __init__(self, planned: Free, giving_way: Sequence[Running], now: float) -> None:
         """``planned`` is what would be free without the jobs that give way."""
         self._planned = planned
         self._now = planned.less_all(giving_way)
         self._staying = sorted(
-            (job for job in giving_way if job.stops_by == math.inf),
+            (job for job in giving_way if not job.is_stopping(now)),
             key=lambda job: (job.started, job.job.key),
             reverse=True,
         )
@@ -47,106 +56,148 @@ class Preemption:
         """What nobody holds, and no ordinary job is about to take."""
         return self._now.within(self._later)
 
-    def room_for(self, request: Request) -> Room:
-        """The room for a request that fits what is planned."""
-        if not (idle := self.idle).lacks(request):
+    def room_for(self, request: Request, among: Collection[int]) -> Room:
+        """The room, among these cards, for a request that fits what is planned."""
+        if not (idle := self.idle.among(among)).lacks(request):
             return Room(idle.pick_cards(request) or ())
-        victims = self._fewest_and_youngest(request)
-        return Room(self._without(victims).pick_cards(request) or (), False, tuple(self._staying[n] for n in victims))
+        if not (later := self._later.among(among)).lacks(request):
+            return Room(later.pick_cards(request) or (), False)
+        planned = self._planned.among(among)
+        chosen = _Shortage(request, planned, later, self._staying).fewest_and_youngest()
+        victims = tuple(self._staying[place] for place in chosen)
+        cards = planned.less_all(self._all_but(victims)).pick_cards(request) if request.gpus else ()
+        return Room(cards or (), False, victims)
 
     def take(self, request: Request, room: Room) -> None:
         self._planned = self._planned.less(request, room.cards)
         if room.is_free_now:
             self._now = self._now.less(request, room.cards)
         if room.victims:
-            self._staying = [job for job in self._staying if not any(job is victim for victim in room.victims)]
+            self._staying = self._all_but(room.victims)
             self._later = self._planned.less_all(self._staying)
         else:
             self._later = self._later.less(request, room.cards)
 
-    def _without(self, victims: Iterable[int]) -> Free:
-        """What is free once these have gone. A victim is given by its place in ``_staying``."""
-        gone = set(victims)
-        return self._planned.less_all((job for place, job in enumerate(self._staying) if place not in gone))
+    def _all_but(self, victims: Iterable[Running]) -> list[Running]:
+        gone = set(map(id, victims))
+        return [job for job in self._staying if id(job) not in gone]
 
-    def _fewest_and_youngest(self, request: Request) -> list[int]:
-        """Tries to do with jobs younger than the oldest victim, for as long as that takes no more of them."""
-        victims = self._few_among(len(self._staying), request)
-        while victims and not self._without(range(victims[-1])).lacks(request):
-            if len(younger := self._few_among(victims[-1], request)) > len(victims):
-                break
-            victims = younger
-        return victims
 
-    def _few_among(self, youngest: int, request: Request) -> list[int]:
-        """Victims among that many of the youngest. It is a covering problem, so this starts from the largest."""
-        victims = self._victims_for_cards(request, youngest)
-        victims += self._victims_for_the_rest(request, youngest, victims)
-        # From the oldest victim on: spare it if that is possible, or else take a younger job in its place.
+class _Shortage:
+    """What a request lacks while the preemptible jobs stay, and what each of them holds of that.
+
+    A job is given by its place among them, the youngest first. Finding the fewest is a covering problem, so this takes
+    the largest first, which is exact if only one resource is short.
+    """
+
+    def __init__(self, request: Request, planned: Free, later: Free, staying: Sequence[Running]) -> None:
+        self._gpus, self._staying = request.gpus, staying
+        self._cards = [card for card in planned.cards if self._gpus and _fits(planned, card, request)]
+        left = later.cpus, later.mem, later.room_without_cpus
+        short = [asked and asked - free for asked, free in zip(_amounts(request), left, strict=True)]
+        for card in self._cards:
+            may_stay = max(0, planned.room_on(card) - request.gpu_mem) if request.gpu_mem else 0
+            short.append(sum(_held_on(card, job) for job in staying) - may_stay)
+        self._short = tuple(short)
+        self._held: list[_Amounts] = []
+
+    def fewest_and_youngest(self) -> list[int]:
+        for place, job in enumerate(self._staying):
+            self._held.append((*_amounts(job.request), *(_held_on(card, job) for card in self._cards)))
+            if self._is_met(self._short_without([place])):
+                return [place]
+        victims = self._few_among(len(self._held))
+
+        def is_as_good(youngest: int) -> bool:
+            return self._is_met(self._short_without(range(youngest))) and len(self._few_among(youngest)) <= len(victims)
+
+        if (youngest := bisect.bisect_left(range(victims[-1] + 1), True, key=is_as_good)) <= victims[-1]:
+            victims = self._few_among(youngest)
+        return self._made_younger(victims)
+
+    def _short_without(self, victims: Iterable[int], short: _Amounts | None = None) -> _Amounts:
+        short = short or self._short
+        for place in victims:
+            short = tuple(map(operator.sub, short, self._held[place]))
+        return short
+
+    def _with(self, place: int, short: _Amounts) -> _Amounts:
+        return tuple(map(operator.add, short, self._held[place]))
+
+    def _missing_cards(self, short: _Amounts) -> int:
+        return self._gpus and self._gpus - sum(needed <= 0 for needed in short[_FIRST_CARD:])
+
+    def _is_met(self, short: _Amounts) -> bool:
+        return max(short[:_FIRST_CARD]) <= 0 and self._missing_cards(short) <= 0
+
+    def _few_among(self, youngest: int) -> list[int]:
+        """Victims among that many of the youngest, none of which could be spared."""
+        victims = self._victims_for_cards(youngest)
+        victims += self._victims_for_the_rest(youngest, victims)
+        short = self._short_without(victims)
         for place in sorted(victims, reverse=True):
-            others = [other for other in victims if other != place]
-            younger = _first_of_each_size(self._staying, (other for other in range(place) if other not in victims))
-            for instead in ([], *([other] for other in younger)):
-                if not self._without(others + instead).lacks(request):
-                    victims = others + instead
-                    break
+            if self._is_met(spared := self._with(place, short)):
+                victims.remove(place)
+                short = spared
         return sorted(victims)
 
-    def _victims_for_cards(self, request: Request, youngest: int) -> list[int]:
+    def _made_younger(self, victims: list[int]) -> list[int]:
+        """From the oldest victim on, spares it if that is possible, or else takes a younger job in its place."""
+        chosen, short = set(victims), self._short_without(victims)
+        for place in reversed(victims):
+            spared = self._with(place, short)
+            for instead in ([], *([other] for other in range(place) if other not in chosen)):
+                if self._is_met(after := self._short_without(instead, spared)):
+                    chosen, short = chosen.difference([place]).union(instead), after
+                    break
+        return sorted(chosen)
+
+    def _victims_for_cards(self, youngest: int) -> list[int]:
         victims: list[int] = []
-        while (missing := request.gpus - self._fitting_cards(request, victims)) > 0:
-            choices = []
-            for card in self._planned.cards:
-                if more := self._victims_on(card, request, youngest, victims):
-                    gain = self._fitting_cards(request, victims + more) - request.gpus + missing
+        while (missing := self._missing_cards(short := self._short_without(victims))) > 0:
+            choices, others = [], sorted(set(range(youngest)).difference(victims))
+            for column in range(_FIRST_CARD, len(short)):
+                if more := self._victims_on(column, short[column], others):
+                    gain = missing - self._missing_cards(self._short_without(more, short))
                     choices.append((len(more) / min(gain, missing), max(more), more))
             victims += min(choices)[-1]
         return victims
 
-    def _victims_on(self, card: int, request: Request, youngest: int, victims: list[int]) -> list[int]:
+    def _victims_on(self, column: int, needed: int, others: list[int]) -> list[int]:
         """The further victims that make one more card fit, or none if this card fits already or never will."""
-        on_card = [n for n, job in enumerate(self._staying) if card in job.allocation.gpus and n not in victims]
-        on_card.sort(key=lambda place: (place >= youngest, -(self._staying[place].request.gpu_mem or 0)))
-        for count in range(sum(place < youngest for place in on_card) + 1):
-            if _fits(self._planned.less_all(self._staying[place] for place in on_card[count:]), card, request):
-                return on_card[:count]
-        return []
+        on_card = sorted((-self._held[place][column], place) for place in others if self._held[place][column])
+        victims = []
+        for minus_held, place in on_card:
+            if needed > 0:
+                victims.append(place)
+                needed += minus_held
+        return victims if needed <= 0 else []
 
-    def _fitting_cards(self, request: Request, victims: list[int]) -> int:
-        free = self._without(victims)
-        return sum(_fits(free, card, request) for card in free.cards)
+    def _victims_for_the_rest(self, youngest: int, chosen: list[int]) -> list[int]:
+        at_first = short = self._short_without(chosen)[:_FIRST_CARD]
 
-    def _victims_for_the_rest(self, request: Request, youngest: int, chosen: list[int]) -> list[int]:
-        free, victims = self._without(chosen), []
-        short = [asked and asked - left for asked, left in zip(_amounts(request), _left(free), strict=True)]
-        others = [place for place in range(youngest) if place not in chosen]
+        def entry(place: int) -> tuple[float, int]:
+            parts = zip(self._held[place], short, at_first, strict=False)
+            return -sum(min(held, needed) / whole for held, needed, whole in parts if needed > 0), place
 
-        def gain(place: int) -> float:
-            held = _amounts(self._staying[place].request)
-            return sum(min(has, needed) / needed for has, needed in zip(held, short, strict=True) if needed > 0)
-
+        # A job's worth only falls as others are chosen, so only the best needs to be worked out again.
+        victims, best_first = [], sorted(map(entry, set(range(youngest)).difference(chosen)))
         while max(short) > 0:
-            victims.append(best := max(_first_of_each_size(self._staying, others), key=gain))
-            others.remove(best)
-            short = [needed - has for needed, has in zip(short, _amounts(self._staying[best].request), strict=True)]
+            if (present := entry(place := best_first[0][1])) == best_first[0]:
+                victims.append(heapq.heappop(best_first)[1])
+                short = self._short_without([place], short)
+            else:
+                heapq.heapreplace(best_first, present)
         return victims
 
 
 def _fits(free: Free, card: int, request: Request) -> bool:
-    alone = free._replace(cards={card: free.cards[card]} if card in free.cards else {})
-    return alone.pick_cards(request._replace(gpus=1)) is not None
+    return free.among([card]).pick_cards(request._replace(gpus=1)) is not None
+
+
+def _held_on(card: int, job: Running) -> int:
+    return (job.request.gpu_mem or _WHOLE_CARD) if card in job.allocation.gpus else 0
 
 
 def _amounts(request: Request) -> tuple[int, int, int]:
     return request.cpus, request.mem or 0, int(not request.cpus)
-
-
-def _left(free: Free) -> tuple[int, int, int]:
-    return free.cpus, free.mem, free.room_without_cpus
-
-
-def _first_of_each_size(jobs: Sequence[Running], places: Iterable[int]) -> list[int]:
-    firsts: dict[tuple[Request, tuple[int, ...]], int] = {}
-    for place in places:
-        firsts.setdefault((jobs[place].request._replace(time=None), jobs[place].allocation.gpus), place)
-    return list(firsts.values())

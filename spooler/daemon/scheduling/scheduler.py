@@ -12,9 +12,10 @@ jobs and long CPU jobs could take turns to keep it out for ever.
 All of that is planned as if no preemptible job existed. Those get what is left, and give it back when it is needed.
 """
 
+import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -50,6 +51,10 @@ class Decisions:
     valid_until: float = math.inf
     """When another pass could decide otherwise, though no job has come or gone."""
 
+    @property
+    def claimed(self) -> dict[Key, Allocation]:
+        return {claim.job.key: claim.allocation for claim in self.claims}
+
 
 def schedule(
     lanes: Iterable[Iterable[Status]],
@@ -59,14 +64,17 @@ def schedule(
     users: Callable[[str], UserState] = lambda _: UserState(),
     window: Window | None = None,
     outlook: Outlook | None = None,
+    claimed: Mapping[Key, Allocation] = {},
 ) -> Decisions:
     """Makes one pass over the queue, and returns what to start and why the rest wait.
 
     A lane is jobs of one user with the same ``lane_of``, in order of arrival.
 
     What stops a lane's first job stops the rest, so the cost is by lanes and starts, however long the queue.
+
+    ``claimed`` is the last pass's claims. They stand, or jobs would be pre-empted for one that then loses its turn.
     """
-    return _Pass(running, capacity, now, users, window, outlook).run(lanes)
+    return _Pass(running, capacity, now, users, window, outlook).run(lanes, claimed)
 
 
 def lane_of(job: Status) -> tuple[object, ...]:
@@ -92,13 +100,16 @@ class _Pass:
         self._giving_way = [job for job in running if job.job.preemptible and now < gives_way_until(job)]
         self._planned = [job for job in running if not job.job.preemptible or now >= gives_way_until(job)]
         self._free = free_of(capacity, self._planned)
-        self._preemption = Preemption(self._free, self._giving_way) if self._giving_way else None
+        self._preemption = Preemption(self._free, self._giving_way, now) if self._giving_way else None
         self._reservations: dict[tuple[ReasonCode, bool], Reservation] = {}
         self._turns: dict[str, Turn] = {}
         self._run_times: dict[Key, float | None] = {}
+        self._decided: set[Key] = set()
+        self._by_length: list[tuple[float, Key, Turn, Head]] | None = None
+        """The lanes' first jobs, shortest first, less those that were found unable to start in this pass."""
         self._order: Order
 
-    def run(self, lanes: Iterable[Iterable[Status]]) -> Decisions:
+    def run(self, lanes: Iterable[Iterable[Status]], claimed: Mapping[Key, Allocation]) -> Decisions:
         held_by = defaultdict(list)
         for job in self._all_running:
             held_by[job.job.user].append(job)
@@ -111,6 +122,8 @@ class _Pass:
                     preemptible.append((first, lane))
                 else:
                     self._turns[first.user].line_up(first, lane)
+        if claimed:
+            self._renew(claimed)
         self._serve(self._outlook)
         if preemptible:
             if self._preemption:
@@ -121,6 +134,22 @@ class _Pass:
             self._serve(None)
         return self._decisions
 
+    def _renew(self, claimed: Mapping[Key, Allocation]) -> None:
+        """Takes the jobs that have claimed room ahead of all others, as long as they still fit and may start."""
+        heads = {head.key: head for turn in self._turns.values() for head in turn.heads}
+        unclaimed = set(self._free.cards).difference(*(allocation.gpus for allocation in claimed.values()))
+        for key, allocation in claimed.items():
+            if not (head := heads.get(key)):
+                continue
+            job, turn, free = head.job, self._turns[head.job.user], self._free.among(allocation.gpus)
+            room = Room(free.pick_cards(job.booking) or ())
+            if free.lacks(job.booking) or self._obstacle(turn, job, room, is_its_turn=False):
+                continue
+            if not (found := self._real_room(turn, job, room, unclaimed.union(room.cards))).is_free_now:
+                found = self._real_room(turn, job, room, room.cards)
+            if next_head := self._take(turn, head, found):
+                heads[next_head.key] = next_head
+
     def _serve(self, outlook: Outlook | None) -> None:
         """Takes the lanes that are lined up until each is empty or waits."""
         self._order = order = Order(self._turns.values(), self._capacity, self._now, outlook)
@@ -129,11 +158,11 @@ class _Pass:
             turn = min(ranks, key=ranks.__getitem__)
             head = turn.heads[0]
             if isinstance(found := self._consider(turn, head.job), Wait):
-                turn.remove(head)
+                self._remove(turn, head)
                 self._decisions.waits[head.key] = found
             else:
                 turn, head, found = self._shorter_than(turn, found) or (turn, head, found)
-                self._take(turn, head, found)
+                self._take(turn, head, self._real_room(turn, head.job, found, self._free.cards))
             if turn.heads:
                 ranks[turn] = order.rank(turn)
             else:
@@ -143,7 +172,7 @@ class _Pass:
         """Where the job whose turn it is can start, or why it waits. If it lacks something, it may reserve that."""
         request = job.booking
         lacking = self._free.lacks(request)
-        room = Room(self._free.pick_cards(request) or ()) if lacking else self._room_for(job)
+        room = self._planned_room(job)
         if wait := self._obstacle(turn, job, room, is_its_turn=True):
             return wait
         # A job whose cards are kept for another is waiting for those, whatever else it lacks.
@@ -165,10 +194,19 @@ class _Pass:
         has_rivals = sum(len(turn.heads) for turn in self._turns.values()) > 1
         return has_rivals and not free_of(self._capacity, ()).lacks(job.booking)
 
-    def _room_for(self, job: Status) -> Room:
-        if self._preemption:
-            return self._preemption.room_for(job.booking)
+    def _planned_room(self, job: Status) -> Room:
         return Room(self._free.pick_cards(job.booking) or ())
+
+    def _real_room(self, turn: Turn, job: Status, planned: Room, among: Collection[int]) -> Room:
+        """The job takes other cards than those planned if that spares preemptible jobs, and it is allowed them."""
+        if not self._preemption:
+            return planned
+        room = self._preemption.room_for(job.booking, among)
+        if room.cards != planned.cards and (
+            turn.obstacle(job, room.cards, is_its_turn=False) or self._delayed_by(job, room)
+        ):
+            return self._preemption.room_for(job.booking, planned.cards)
+        return room
 
     def _obstacle(self, turn: Turn, job: Status, room: Room, is_its_turn: bool) -> Wait | None:
         """What would keep the job from starting even on an idle machine."""
@@ -218,23 +256,31 @@ class _Pass:
         length = self._length(job)
         if not self._fills_a_gap(job, room) or self._now - self._outlook.queued_at(job) > length:
             return None
-        shorter = [
-            (self._length(head.job), head.key, other, head)
-            for other in self._turns.values()
-            for head in other.heads
-            if head.minus_priority == other.heads[0].minus_priority
-            and self._length(head.job) < length
-            and not self._free.lacks(head.job.booking)
-        ]
-        for _, _, other, head in sorted(shorter):
-            room, first = self._room_for(head.job), other.heads[0].job
-            if not (
-                self._obstacle(other, head.job, room, is_its_turn=False)
-                or other.obstacle(first, self._free.pick_cards(first.booking), is_its_turn=False)
-                or self._delayed_by(head.job, room)
-            ) and self._fills_a_gap(head.job, room):
+        if self._by_length is None:
+            heads = ((other, head) for other in self._turns.values() for head in other.heads)
+            self._by_length = sorted((self._length(head.job), head.key, other, head) for other, head in heads)
+        place = 0
+        while place < len(self._by_length) and self._by_length[place][0] < length:
+            _, key, other, head = self._by_length[place]
+            first = other.heads[0] if key not in self._decided else None
+            if not first or not self._could_start(other, head.job):
+                del self._by_length[place]
+            elif (
+                head.minus_priority == first.minus_priority
+                and self._fills_a_gap(head.job, room := self._planned_room(head.job))
+                and not other.obstacle(first.job, self._free.pick_cards(first.job.booking), is_its_turn=False)
+            ):
                 return other, head, room
+            else:
+                place += 1
         return None
+
+    def _could_start(self, turn: Turn, job: Status) -> bool:
+        """Whether the job could start out of its turn."""
+        if self._free.lacks(job.booking):
+            return False
+        room = self._planned_room(job)
+        return not (self._obstacle(turn, job, room, is_its_turn=False) or self._delayed_by(job, room))
 
     def _length(self, job: Status) -> float:
         return self._run_time(job) or job.booking.time or math.inf
@@ -243,8 +289,8 @@ class _Pass:
         started = self._as_running(job, room)
         return any(held.needs_what_it_takes(started) for held in self._reservations.values())
 
-    def _take(self, turn: Turn, head: Head, room: Room) -> None:
-        """Starts a job, or keeps its room for it while preemptible jobs stop."""
+    def _take(self, turn: Turn, head: Head, room: Room) -> Head | None:
+        """Starts a job, or keeps its room for it while preemptible jobs stop. Returns the next job of its lane."""
         job, started = head.job, self._as_running(head.job, room)
         if room.is_free_now:
             self._decisions.starts.append((job, Allocation(self._take_cores(job.booking.cpus), room.cards)))
@@ -261,9 +307,17 @@ class _Pass:
         for reservation in self._reservations.values():
             reservation.count_start(started)
         turn.count_start(started)
+        self._remove(turn, head)
+        if not (next_job := next(head.lane, None)):
+            return None
+        head = turn.line_up(next_job, head.lane)
+        if self._by_length is not None and self._reservations:
+            bisect.insort(self._by_length, (self._length(next_job), head.key, turn, head))
+        return head
+
+    def _remove(self, turn: Turn, head: Head) -> None:
         turn.remove(head)
-        if next_job := next(head.lane, None):
-            turn.line_up(next_job, head.lane)
+        self._decided.add(head.key)
 
     def _take_cores(self, count: int) -> tuple[int, ...]:
         """The cores that the fewest jobs are pinned to."""

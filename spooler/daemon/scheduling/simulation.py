@@ -4,7 +4,7 @@ import bisect
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from spooler.daemon.scheduling.scheduler import lane_of, schedule
 from spooler.daemon.scheduling.turn import UserState
 from spooler.daemon.scheduling.waits import Window
 from spooler.model.settings import Settings
-from spooler.model.status import Status
+from spooler.model.status import Allocation, Status
 from spooler.model.target import Key
 
 
@@ -34,6 +34,7 @@ class Situation:
     run_time: Callable[[Status], float | None] = lambda job: None
     queued_at: Callable[[Status], float] | None = None
     """Since when the jobs that wait at this moment have done so."""
+    claimed: Mapping[Key, Allocation] = field(default_factory=dict)
 
 
 class Step(NamedTuple):
@@ -99,6 +100,7 @@ class Simulation:
         self.running: dict[Key, Running] = {}
         self.is_over = False
         self._at_first = situation
+        self._claimed = situation.claimed
         self._ends_at, self._on_end = ends_at, on_end
         self._shares = FairShare(situation.shares.use, situation.shares.at, situation.shares.served_at)
         self._arrivals = deque(sorted(arrivals, key=_order_of))
@@ -118,8 +120,8 @@ class Simulation:
     @property
     def situation(self) -> Situation:
         """The present moment, from which another simulation can begin."""
-        running = list(self.running.values())
-        return replace(self._at_first, now=self.now, running=running, shares=self._shares, queued_at=self._queued_at)
+        present = replace(self._at_first, now=self.now, running=list(self.running.values()), claimed=self._claimed)
+        return replace(present, shares=self._shares, queued_at=self._queued_at)
 
     def submit(self, job: Status, at: float) -> None:
         bisect.insort(self._arrivals, (at, job), key=_order_of)
@@ -175,7 +177,10 @@ class Simulation:
         outlook = outlook_of(first.settings, first.capacity, first.run_time, self._queued_at)
         while True:
             running = list(self.running.values())
-            decisions = schedule(self.lanes, running, first.capacity, now, self._state_of, first.window, outlook)
+            decisions = schedule(
+                self.lanes, running, first.capacity, now, self._state_of, first.window, outlook, self._claimed
+            )
+            self._claimed = decisions.claimed
             for job, allocation in decisions.starts:
                 lane = self._lanes[name := lane_of(job)]
                 lane.read.remove(job)

@@ -54,7 +54,7 @@ class Turn:
         self.served_at = user.served_at
         self.runs_ordinary_jobs = False
         self._capacity = capacity
-        self._cpus = self._mem = self._without_cpus = 0
+        self._cpus = self._mem = self._without_cpus = self._preemptible_without_cpus = 0
         self._running_in: defaultdict[int | str, int] = defaultdict(int)
         self._cards: set[int] = set()
         self._at_cap: set[str] = set()
@@ -62,8 +62,9 @@ class Turn:
         for job in running:
             self.count_start(job)
 
-    def line_up(self, job: Status, lane: Iterator[Status]) -> None:
-        heapq.heappush(self.heads, Head(-job.priority, job.key, job, lane))
+    def line_up(self, job: Status, lane: Iterator[Status]) -> Head:
+        heapq.heappush(self.heads, head := Head(-job.priority, job.key, job, lane))
+        return head
 
     def remove(self, head: Head) -> None:
         if head is self.heads[0]:
@@ -79,6 +80,7 @@ class Turn:
         request, allocation = job.booked or (job.request, job.allocation)
         self._lends = self._lends or bool(job.booked)
         if job.job.preemptible and not job.booked:
+            self._preemptible_without_cpus += not request.cpus
             return
         self.runs_ordinary_jobs = True
         self.served_at = max(self.served_at, job.started)
@@ -110,7 +112,9 @@ class Turn:
         ):  # or one job after another would end up waiting, each with its result in memory
             return Wait(ReasonCode.DISK, "waiting behind its owner's jobs that have no room for their results")
         if job.preemptible:
-            return None
+            # A job that books no CPU uses some all the same, and would not give way to one that needs them.
+            most, running = self.user.most_without_cpus, self._without_cpus + self._preemptible_without_cpus
+            return _at_cap_of(most, "CPU-less job") if most and running >= most and not request.cpus else None
         held = len(self._cards.union(cards)) if cards else len(self._cards) + request.gpus
         for name, asked, total, cap in (
             ("GPU", request.gpus, held, caps.gpus),
@@ -121,8 +125,12 @@ class Turn:
             if asked and cap is not None and (total > cap or name in self._at_cap):
                 if is_its_turn:
                     self._at_cap.add(name)
-                return Wait(ReasonCode.USER_CAP, f"waiting at its owner's cap of {_amount(cap, name)}")
+                return _at_cap_of(cap, name)
         return None
+
+
+def _at_cap_of(cap: int, resource: str) -> Wait:
+    return Wait(ReasonCode.USER_CAP, f"waiting at its owner's cap of {_amount(cap, resource)}")
 
 
 def _amount(count: int, resource: str) -> str:

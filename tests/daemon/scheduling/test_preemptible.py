@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import Gate
+from harness import Gate, until
 from simulation import Arrival, Replay, queued
 from spooler.daemon.scheduling.bookings import Capacity, Running, free_of
 from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.scheduler import schedule
+from spooler.daemon.scheduling.turn import UserState
 from spooler.host.gpus import Card
 from spooler.model.settings import Settings, UserLimits
 from spooler.model.status import Allocation, Request
@@ -70,6 +71,49 @@ def test_nobody_else_is_stopped_while_a_victim_saves_unless_it_does_not_die():
 def test_what_is_idle_is_kept_for_the_job_that_waits_for_a_victim():
     lanes = [[queued(9, Request(cpus=8))], [queued(10, Request())._replace(preemptible=True)]]
     assert schedule(lanes, [holding(1, cpus=4)._replace(stops_by=60)], MACHINE, 50).starts == []
+
+
+def test_job_that_is_past_its_limit_is_waited_for_and_no_other_is_stopped():
+    assert victims([holding(1, cpus=4, time=40), holding(2, cpus=4)], {"cpus": 4}) == []
+
+
+def test_job_that_another_was_stopped_for_keeps_its_turn():
+    first, later = queued(100, Request(cpus=4)), queued(101, Request(cpus=8), priority=9)
+    claimed = schedule([[first]], [holding(1, cpus=4), holding(2, cpus=4)], MACHINE, 50).claimed
+    decisions = schedule([[first], [later]], [holding(1, cpus=4)], MACHINE, 51, claimed=claimed)
+    assert ([job for job, _ in decisions.starts], decisions.claims) == ([first], [])
+
+
+def test_job_that_waits_for_a_victims_card_takes_one_that_falls_idle():
+    job, saving = queued(100, Request(gpus=1)), holding(1, (0,))._replace(stops_by=60)
+    ((_, allocation),) = schedule([[job]], [saving], MACHINE, 50, claimed={job.key: Allocation(gpus=(0,))}).starts
+    assert allocation.gpus == (1,)
+
+
+def test_owner_at_their_cap_of_cards_gets_the_rest_of_their_own_card_back():
+    running = [holding(1, (0,), None, gpu_mem=4), holding(2, (0,), gpu_mem=6)]
+    lanes, capped = [[queued(100, Request(gpus=1, gpu_mem=4))]], UserState(caps=UserLimits(gpus=1))
+    (claim,) = schedule(lanes, running, MACHINE, 50, lambda _: capped).claims
+    assert (claim.allocation.gpus, claim.victims) == ((0,), (running[1].job.key,))
+
+
+def test_preemptible_jobs_do_not_get_around_the_cap_on_jobs_that_book_no_cpu():
+    lane = [queued(number, Request(cpus=0))._replace(preemptible=True) for number in range(10, 20)]
+    user, running = UserState(most_without_cpus=3), [holding(number, cpus=0) for number in range(3)]
+    assert len(schedule([lane], running[:1], MACHINE, 50, lambda _: user).starts) == 2
+    assert schedule([[queued(9, Request(cpus=0))]], running, MACHINE, 50, lambda _: user).starts
+
+
+def test_fewest_are_chosen_among_hundreds_of_different_sizes():
+    running = [holding(number, cpus=0, mem=number) for number in range(1, 251)]
+    machine = MACHINE._replace(mem=sum(range(251)))
+    (claim,) = schedule([[queued(999, Request(mem=sum(range(101, 251))))]], running, machine, 300).claims
+    assert sorted(key.id for key in claim.victims) == list(range(101, 251))
+
+
+def test_job_on_dask_cannot_be_preemptible(spool):
+    refused = spool.run("job", "#!/bin/sh\n#SPOOL --preemptible --dask tcp://127.0.0.1:1\n")
+    assert "preemptible does not work with dask" in refused["reason"]
 
 
 def test_preemptible_job_costs_a_tenth():
@@ -162,3 +206,19 @@ def test_preemptible_job_gives_up_its_card(idle, driver, gate):
     spool.pids(victim)
     assert spool.final(spool.submit("--gpus", 1, "--cpus", 1, "--", "true"))["state"] == "completed"
     spool.when(victim, state="running", attempt=2)
+
+
+def test_later_job_does_not_take_the_room_that_a_task_was_stopped_to_make(spool, gate, tmp_path):
+    saving = Gate(tmp_path / "saved")
+    script = f'trap "{saving.wait}; exit 0" TERM; echo $$; {gate.wait}'
+    sweep = spool.submit("--preemptible", "--array", "1-2", "--", "bash", "-c", script)
+    until(lambda: all(spool.stdout(task) for task in spool.tasks(sweep)))
+    first = spool.submit("--command", gate.wait)
+    spool.when(first, reason_code="preempting")
+    wide = spool.submit("--cpus", 2, "--priority", 9, "--", "true")
+    spool.when(wide, reason_code="cpus")
+    saving.open()
+    spool.when(first, state="running")
+    gate.open()
+    assert spool.final(sweep)["state"] == "completed"
+    assert spool.final(wide)["started"] > spool.final(first)["started"]
