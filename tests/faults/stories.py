@@ -164,7 +164,7 @@ def requeued_after_its_launcher_died(trial):
 def preempted(trial):
     """It exits 0 when it is told to stop, and no final state is shown for that attempt."""
     listen = f"trap 'exit 0' TERM; {trial.witness.command(trial.name)}"
-    header = "#!/bin/sh\n#SPOOL --preemptible --cpus 2 --grace 1h"
+    header = "#!/bin/sh\n#SPOOL --preemptible --cpus 2 --grace 10m"
     trial.promises.drop(trial.name, f'{header}\n{listen}\n[ "$SPOOL_ATTEMPT" != 1 ] || {{ sleep 600 & wait; }}')
     trial.wait(lambda: trial.status()["ended"] or trial.witness.has_run(trial.name))
     other = trial.promises.script(f"{trial.name}-other")

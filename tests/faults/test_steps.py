@@ -16,7 +16,7 @@ STORIES = {
         *(stories.command, stories.copied_script, stories.retried_function, stories.sweep),
         *(stories.bad_drop, stories.withdrawn_drop, stories.kill_retry_clean),
         *(stories.updated_while_waiting, stories.updated_while_running, stories.job_that_waits_for_maintenance),
-        *(stories.requeued_after_a_timeout, stories.requeued_after_its_launcher_died),
+        *(stories.requeued_after_a_timeout, stories.requeued_after_its_launcher_died, stories.preempted),
     ],
     Role.launcher: [
         *(stories.copied_script, stories.script_with_an_output_file, stories.retried_function, stories.sweep),

@@ -47,6 +47,13 @@ input()
 current.log_metrics(loss=0.5)
 print((current.dir / "metrics.csv").read_text().count("0.5"))
 """
+WAITER = """
+import spooler
+job = spooler.Spool().job(1)
+print("waiting", flush=True)
+job.result()
+print(job.status()["attempt"])
+"""
 CALLS = """
 import spooler
 spool = spooler.Spool()
@@ -189,3 +196,23 @@ def test_job_under_an_earlier_launcher_keeps_its_limit_and_an_earlier_daemon_ref
     assert [idle.final(job)["state"] for job in (between, waiting)] == ["timeout", "completed"]
     idle.spoolctl = Installation(idle.scratch / "old", release[1]).spoolctl
     assert idle.ctl("logs", "renamed").stdout == "ran\n"
+
+
+def test_client_of_a_release_waits_through_a_preemption_and_a_requeue(release, spool, gate):
+    old = Installation(spool.scratch / "venv", release[1])
+    line = f"trap 'exit 0' TERM; echo $$; {gate.wait}"
+    spool.pids(job := spool.submit("--preemptible", "--cpus", 2, "--requeue", 1, "--time", "1h", "--command", line))
+    with talking(spool, old, WAITER) as client:
+        assert client.stdout.readline() == "waiting\n"
+        spool.final(spool.submit("--", "true"))
+        spool.when(job, state="running", attempt=2)
+        spool.ctl("pause")
+        spool.ctl("update", job, "--time", "1ms")
+        spool.when(job, state="queued", attempt=3)
+        spool.ctl("update", job, "--time", "1h")
+        spool.spoolctl = old.spoolctl
+        assert json.loads(spool.ctl("status", "--json", job).stdout)[0]["state"] == "queued"
+        gate.open()
+        spool.ctl("resume")
+        spool.ctl("wait", job)
+        assert client.communicate()[0] == "3\n"

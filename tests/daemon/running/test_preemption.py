@@ -106,7 +106,7 @@ def test_a_job_that_is_being_killed_is_not_preempted(spool, gate, saving):
 def test_a_job_whose_first_process_had_ended_is_completed(spool, gate):
     script = f"(trap '' TERM; {gate.wait}) & echo $$"
     job = spool.submit("--preemptible", "--", "bash", "-c", f"trap '' TERM; {script}")
-    (first,) = spool.pids(job)
+    first = int(until(lambda: spool.stdout(job)))
     until(lambda: not psutil.pid_exists(first))
     preempt(spool, job)
     gate.open()
