@@ -94,7 +94,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--vary", type=int, metavar="SEED", help="change each run time by up to 1%%, to see the noise")
     parser.add_argument("--json", action="store_true")
-    return parser.parse_args()
+    given = parser.parse_args()
+    if (given.cpus or given.gpus or 0) < 1:
+        parser.error("the machine's size must be at least 1")
+    return given
 
 
 def main() -> None:

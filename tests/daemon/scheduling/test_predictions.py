@@ -1,5 +1,6 @@
 """Planning with predicted run times, and ageing, on a simulated clock."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -155,7 +156,7 @@ def test_jobs_with_the_same_request_and_priority_keep_their_order(pattern):
 
 
 def replay(tmp_path, text, *words):
-    (trace := tmp_path / "trace").write_text(text)
+    (trace := tmp_path / "trace").write_bytes(text.encode() if isinstance(text, str) else text)
     script = simulation.__file__.replace("simulation.py", "replay.py")
     return subprocess.run([sys.executable, script, trace, *words, "--json"], capture_output=True, text=True)
 
@@ -180,3 +181,16 @@ def test_replay_reads_the_busiest_pool_of_a_helios_file(tmp_path):
     text = "# a comment\nuser,tenant,submit_time,num_chips,duration_s\nu,a,0,2,100\nu,b,0,2,9\nv,a,10000000,1,5\n"
     figures = json.loads(replay(tmp_path, text, "--gpus", "2").stdout)
     assert (figures["jobs"], figures["longest_wait"]) == (2, 90)
+
+
+def test_replay_takes_odd_swf_files_and_refuses_senseless_ones(tmp_path):
+    def line(at=0, ran=10, status=1):
+        return f"1 {at} 0 {ran} 1 -1 -1 -1 -1 -1 {status} -1 -1 -1 -1 -1 -1 -1 ; a remark\r\n"
+
+    text = "\ufeff; a comment\r\n" + line(5) + line(-1) + line(status=2) + line(ran=0) + line()
+    for content in (text.encode(), gzip.compress(text.encode())):
+        figures = json.loads(replay(tmp_path, content, "--cpus", "1").stdout)
+        assert (figures["jobs"], figures["longest_wait"]) == (3, 5)
+    for content in (line(ran="inf"), line("nan"), gzip.compress(text.encode())[:-9]):
+        assert replay(tmp_path, content, "--cpus", "1").stderr.startswith("cannot read")
+    assert "at least 1" in replay(tmp_path, text, "--gpus", "0").stderr
