@@ -19,7 +19,6 @@ from spooler.model.selector import Selector
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, incomplete, timestamp
 
-_MOST_FORECASTS = 2000
 POLL = 0.1
 _PAGE = 500
 _POLL_WHILE_DOWN = 0.5
@@ -192,7 +191,7 @@ class SpoolClient:
         live = [str(job.key) for job in jobs if job.id and job.state in (State.QUEUED, State.RUNNING)]
         if live and not self._is_down:
             with contextlib.suppress(SpoolError):  # the daemon is down, or older than this client
-                reply = send(self.layout, api.Forecast(jobs=live[:_MOST_FORECASTS]))
+                reply = send(self.layout, api.Forecast(jobs=live[: api.MAX_FORECASTS]))
                 return {forecast.job: forecast for forecast in reply.forecasts}
         return {}
 

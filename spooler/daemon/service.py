@@ -196,7 +196,7 @@ class Service:
             self._context.logins.log_in_early(user.account)
 
     async def _learn_run_times(self) -> None:
-        await learn_from_ledger(self._dispatcher.predictor, self._context.store.ledger)
+        await learn_from_ledger(self._dispatcher.predictor, self._context.store)
         self._dispatcher.wake()
 
     async def _serve(self, on_ready: Callable[[], None]) -> None:

@@ -11,6 +11,7 @@ from spooler.model.messages import Message, SocketRequest
 from spooler.model.selector import Selector
 from spooler.model.status import Status
 
+MAX_FORECASTS = 2000
 MAX_NAMED = 10_000
 """How many jobs one request may name."""
 

@@ -1,12 +1,15 @@
 """Answers a request for forecasts from the daemon's present state. The work is done in turns, and is cut short."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from functools import cache
+from itertools import chain, islice
 
 from spooler.daemon.control.services import Services
-from spooler.daemon.scheduling.forecast import MOST_PASSES, Forecasting, Later
-from spooler.daemon.scheduling.pending import PendingJobs
+from spooler.daemon.running.dispatcher import Dispatcher
+from spooler.daemon.scheduling.bookings import lacks_cards
+from spooler.daemon.scheduling.forecast import Forecasting, Later, Unknown
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.turns import in_turns
 from spooler.model import api
@@ -16,71 +19,149 @@ from spooler.model.target import Key, parse_target
 
 _PATIENCE = 0.4
 """For how many seconds the scheduler is run forward. A job that it has not reached by then gets no forecast."""
-_MOST_AWAITED = 500
-_NO_FORECAST = {
-    ReasonCode.ACCOUNT: "it waits for an admin",
-    ReasonCode.TOO_LARGE: "it does not fit the spool",
-    ReasonCode.PATH: "it waits for a path to answer",
+_MOST_OUTSIDE = 1000
+"""How many of the jobs that wait outside the lanes take part."""
+_MOST_DEPENDENCIES = 20_000
+_HOPELESS = {
+    ReasonCode.ACCOUNT: "waits for an admin",
+    ReasonCode.TOO_LARGE: "does not fit the spool",
+    ReasonCode.PATH: "waits for a path to answer",
 }
-_NO_KNOWN_END = "nothing to go on; what it waits for has no time limit, and nothing like that has ended yet"
+_NO_START = {
+    Unknown.TOO_FAR: "too many jobs are ahead of it",
+    Unknown.NO_HISTORY: "nothing to go on; what it waits for has no time limit, and nothing like that has ended yet",
+    Unknown.NO_END: "what it waits for has no known end",
+}
+_NO_END = {
+    Unknown.TOO_FAR: "its last task is too far ahead",
+    Unknown.NO_END: "what some of its tasks wait for has no known end",
+}
 
 
 async def forecasts(daemon: Services, named: Sequence[str]) -> list[api.JobForecast]:
     """The forecast of each of these that is queued or running. Anyone may have it, since it tells only times."""
-    dispatcher, store = daemon.dispatcher, daemon.context.store
-    found = [store.get(key) async for job in in_turns(named) if isinstance(key := parse_target(job), Key)]
-    jobs = [dispatcher.pending.explained(job) for job in found if job and job.state in (State.QUEUED, State.RUNNING)]
-    situation, blocker = dispatcher.situation(), dispatcher.blocker()
-    offset, ends = time.time() - situation.now, situation.now + _PATIENCE
-    hopeful = [job for job in jobs if job.state is State.RUNNING or not (blocker or job.reason_code in _NO_FORECAST)]
-    awaited = _with_awaited(store, hopeful)
-    forecasting = Forecasting(
-        hopeful,
-        situation,
-        () if blocker else dispatcher.pending.copy_of_lanes(),
-        dispatcher.predictor.predict,
-        [] if blocker else list(_later(store, dispatcher.pending, awaited, offset)),
-        [job for job in awaited if job.tasks],
-    )
-    async for _ in in_turns(forecasting.steps()):
+    store, keys = daemon.context.store, map(parse_target, named[: api.MAX_FORECASTS])
+    found = [store.get(key) async for key in in_turns(keys) if isinstance(key, Key)]
+    jobs = [store.live.get(job.key, job) for job in found if job and job.state in (State.QUEUED, State.RUNNING)]
+    request = _Request(daemon.dispatcher, store, jobs)
+    ends = time.monotonic() + _PATIENCE
+    async for _ in in_turns(request.forecasting.steps()):
         if time.monotonic() > ends:
             break
+    return [request.answer(job) async for job in in_turns(jobs)]
 
-    def why_none(job: Status) -> str:
-        if job.state is State.RUNNING:
-            is_known = dispatcher.predictor.predict(job)
-            return "its last task is too far ahead" if is_known else "nothing like it has ended yet"
-        if blocker:
-            return "no job starts at present"
-        far = _NO_KNOWN_END if forecasting.has_run_out else "too many jobs are ahead of it"
-        return _NO_FORECAST.get(ReasonCode.parse(job.reason_code, ReasonCode.QUEUE), far)
 
-    def answer(job: Status) -> api.JobForecast:
-        start, earliest, latest, end = (None if at is None else timestamp(at + offset) for at in forecasting.of(job))
-        why = None if start or end else why_none(job)
+class _Request:
+    """What one request's forecasts are made from, and the words for those that cannot be given."""
+
+    def __init__(self, dispatcher: Dispatcher, store: JobStore, jobs: Sequence[Status]) -> None:
+        self._dispatcher, self._store = dispatcher, store
+        self._situation = situation = dispatcher.situation()
+        self._offset = time.time() - situation.now
+        self._is_blocked = bool(dispatcher.blocker())
+        self._victims = {
+            key for key, attempt in dispatcher.attempts.items() if attempt.status.reason_code == ReasonCode.PREEMPTED
+        }
+        self._awaited: dict[Key, frozenset[Key]] = {}
+        """The jobs outside the lanes that take part, each with the jobs that it still waits for."""
+        self._is_whole = self._find_awaited(jobs)
+        self._stuck_behind = cache(self._find_stuck)
+        hopeful = [job for job in jobs if job.state is State.RUNNING or not (self._is_blocked or self._hopeless(job))]
+        awaited = map(store.live.get, set().union(*self._awaited.values()))
+        self.forecasting = Forecasting(
+            hopeful,
+            situation,
+            () if self._is_blocked else dispatcher.pending.copy_of_lanes(),
+            dispatcher.predictor.predict,
+            [] if self._is_blocked else list(self._later()),
+            [job for job in awaited if job and job.tasks],
+            self._victims,
+        )
+
+    def _stands_for(self, key: Key) -> Key:
+        """The key of an untouched task's sweep, and otherwise the same."""
+        return key if key in self._store.live else Key(key.id)
+
+    def _find_awaited(self, jobs: Sequence[Status]) -> bool:
+        """Takes these jobs and what they come after, and then others that may go ahead. False if some had no room."""
+        outside, room = self._dispatcher.pending.outside, _MOST_DEPENDENCIES
+        for first in chain((job.key for job in jobs), islice(outside, _MOST_OUTSIDE + 1)):
+            keys = [first]
+            while keys:
+                if (key := self._stands_for(keys.pop())) in outside and key not in self._awaited:
+                    if len(self._awaited) >= _MOST_OUTSIDE or room < 0:
+                        return False
+                    self._awaited[key] = frozenset(self._dispatcher.dependencies.awaited_by(key))
+                    room -= len(self._awaited[key])
+                    keys += self._awaited[key]
+        return True
+
+    def _later(self) -> Iterator[Later]:
+        for key, after in self._awaited.items():
+            if (job := self._store.live[key]).reason_code != ReasonCode.PATH:
+                at = max(seconds_of(stamp) if stamp else 0 for stamp in (job.begin, job.retry_at))
+                parts = self._store.sweep_tasks(job.id).in_line(job) if job.tasks else [job]
+                yield Later(parts, at - self._offset, after)
+
+    def _hopeless(self, job: Status) -> str | None:
+        return _HOPELESS.get(ReasonCode.parse(self._dispatcher.pending.explained(job).reason_code, ReasonCode.QUEUE))
+
+    def answer(self, job: Status) -> api.JobForecast:
+        times = self.forecasting.of(job)
+        start, earliest, latest, end = (None if at is None else timestamp(at + self._offset) for at in times)
+        why = None if start or end else self._why_no_start(job) if job.state is State.QUEUED else self._why_no_end(job)
         return api.JobForecast(job=str(job.key), start=start, earliest=earliest, latest=latest, end=end, why_none=why)
 
-    return [answer(job) async for job in in_turns(jobs)]
+    def _why_no_end(self, job: Status) -> str:
+        if job.key in self._victims:
+            return "it is giving way, and will be queued again"
+        if not self._dispatcher.predictor.predict(job):
+            return "nothing like it has ended yet"
+        if not job.tasks:
+            return "it is held up"
+        if job.tasks.get(State.HELD):
+            return "some of its tasks are held"
+        return "no job starts at present" if self._is_blocked else _NO_END[self.forecasting.why_unknown(job)]
 
+    def _why_no_start(self, job: Status) -> str:
+        if self._is_blocked:
+            return "no job starts at present"
+        if obstacle := self._obstacle(job):
+            return f"it {obstacle}"
+        if behind := self._stuck_behind().get(key := self._stands_for(job.key)):
+            return f"it comes after {behind}"
+        unknown, window = self.forecasting.why_unknown(job), self._situation.window
+        was_left_out = key in self._dispatcher.pending.outside and not self._is_whole
+        if unknown is Unknown.TOO_FAR or (unknown is Unknown.NO_END and was_left_out):
+            return _NO_START[Unknown.TOO_FAR]
+        if window and window.end == math.inf:
+            return "it may have to wait out maintenance that has no set end"
+        return "it waits for its Dask cluster" if job.dask and not self._awaited.get(key) else _NO_START[unknown]
 
-def _with_awaited(store: JobStore, jobs: Sequence[Status]) -> list[Status]:
-    """These jobs, or for an untouched task its sweep, and the live jobs that they come after, however indirectly."""
-    found: dict[Key, Status] = {}
-    keys = [job.key if job.key in store.live else Key(job.id) for job in jobs[:_MOST_AWAITED]]
-    while keys and len(found) < _MOST_AWAITED:
-        if (key := keys.pop()) not in found and (job := store.live.get(key)):
-            found[key] = job
-            keys += job.dependencies
-    return list(found.values())
+    def _obstacle(self, job: Status) -> str | None:
+        """What keeps the job from running, however soon the other jobs end."""
+        if job.state is State.HELD:
+            return "is held"
+        if job.state is not State.QUEUED:
+            return "has tasks that are held" if job.tasks and job.tasks.get(State.HELD) else None
+        if hopeless := self._hopeless(job):
+            return hopeless
+        if job.booking.gpus and lacks_cards(job.booking, self._situation.capacity, ()):
+            return "needs cards that are out of service, or in use outside the queue"
+        return None
 
+    def _find_stuck(self) -> dict[Key, str]:
+        """For each job that comes after one with an obstacle, however indirectly, that job and its obstacle."""
 
-def _later(store: JobStore, pending: PendingJobs, jobs: Sequence[Status], offset: float) -> Iterator[Later]:
-    """Those of the jobs that wait outside the lanes for a time, or for other jobs."""
-    room = MOST_PASSES
-    for job in jobs:
-        if job.state is State.QUEUED and not pending.has(job.key):
-            parts = list(islice(store.sweep_tasks(job.id).in_line(job), room + 1)) if job.tasks else [job]
-            room = max(0, room - len(parts))
-            at = max(seconds_of(stamp) if stamp else 0 for stamp in (job.begin, job.retry_at))
-            after = (key for key in job.dependencies if (other := store.get(key)) and not other.state.is_final)
-            yield Later(parts, at - offset, frozenset(after))
+        @cache
+        def in_words(key: Key) -> str | None:
+            job = self._store.live.get(self._stands_for(key))
+            obstacle = job and self._obstacle(job)
+            return f"job {job.key}, which {obstacle}" if job and obstacle else None
+
+        stuck: dict[Key, str] = {}
+        for key in sorted(self._awaited):  # a job can come only after earlier ones
+            causes = (in_words(other) or stuck.get(self._stands_for(other)) for other in sorted(self._awaited[key]))
+            if cause := next(filter(None, causes), None):
+                stuck[key] = cause
+        return stuck

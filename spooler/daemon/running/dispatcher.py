@@ -221,7 +221,7 @@ class Dispatcher:
             self._gate.forget(key)
             self.pending.remove(key)
         elif awaited:
-            self.pending.remove(key)
+            self.pending.remove(key, is_still_queued=True)
             self._explain(job, awaited)
         elif self.pending.add(job, now) and job.reason_code in _OUTSIDE_LANES:
             self._explain(job, Change(Event.EXPLAIN))

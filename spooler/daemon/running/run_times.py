@@ -1,10 +1,13 @@
 """Teaches the predictor: from each attempt as it ends, and after a restart from the jobs in the ledger."""
 
 import logging
+from collections.abc import Iterator
+from itertools import chain
 
 from spooler.daemon.scheduling.predictor import Predictor
+from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
-from spooler.daemon.turns import give_way
+from spooler.daemon.turns import in_turns
 from spooler.model.states import State
 from spooler.model.status import Status, seconds_of
 
@@ -25,17 +28,18 @@ def learn_from(predictor: Predictor, ended: Status) -> None:
         predictor.learn(ended, seconds)
 
 
-async def learn_from_ledger(predictor: Predictor, ledger: Ledger) -> None:
-    """Reads the newest jobs that have not been cleaned, in turns, so that a restart does not wait for it."""
+async def learn_from_ledger(predictor: Predictor, store: JobStore) -> None:
+    """Reads the newest jobs that have ended and the live sweeps, in turns, so that a restart does not wait for it."""
     try:
-        after = max(0, ledger.last_id() - _JOBS_READ)
-        while page := ledger.page(after, _PAGE, live=True, finished=True):
-            for job in page:
-                for ended in ledger.tasks_in(job.id, [State.COMPLETED], 0, _TASKS_READ) if job.tasks else [job]:
-                    learn_from(predictor, ended)
-                if job.tasks:
-                    await give_way()
-            after = page[-1].id
-            await give_way()
+        async for job in in_turns(chain(_newest_finished(store.ledger), list(store.live.values()))):
+            for ended in store.ledger.tasks_in(job.id, State, 0, _TASKS_READ) if job.tasks else [job]:
+                learn_from(predictor, ended)
     except OSError as error:
         log.warning("cannot read earlier run times, so they are learnt anew: %s", error)
+
+
+def _newest_finished(ledger: Ledger) -> Iterator[Status]:
+    after = ledger.id_before_newest_finished(_JOBS_READ)
+    while page := ledger.page(after, _PAGE, live=False, finished=True):
+        yield from page
+        after = page[-1].id

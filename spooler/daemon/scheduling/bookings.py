@@ -18,6 +18,7 @@ PREEMPTIBLE_COST = 0.1
 """The part of its booking that a preemptible job is charged for."""
 _LITTLE = 1 / 16
 """The part of a card that outsiders may use without keeping its whole size from a job that has it alone."""
+_DYING_TAKES = 5.0
 
 
 class Capacity(NamedTuple):
@@ -63,6 +64,11 @@ class Running(NamedTuple):
     @property
     def user(self) -> str:
         return self.job.user
+
+    @property
+    def gone_by(self) -> float:
+        """If it is still there after this time, it could not be killed."""
+        return min(self.stops_by, self.ends_by) + _DYING_TAKES
 
     def is_stopping(self, now: float) -> bool:
         """Whether it has been told to stop, or has reached its time limit."""

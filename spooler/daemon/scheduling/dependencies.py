@@ -1,7 +1,7 @@
 """Which queued jobs still wait for the jobs named in their ``after`` and ``after_any`` options."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from spooler.daemon.store.jobs import JobStore
 from spooler.model.events import Change, Event
@@ -48,6 +48,10 @@ class Dependencies:
         more = f", and for {plural(len(awaited) - 1, 'other')}" if len(awaited) > 1 else ""
         reason = f"waiting for job {first} to {'complete' if must_complete else 'end'}{more}"
         return Change(Event.EXPLAIN, ReasonCode.DEPENDENCY, reason)
+
+    def awaited_by(self, key: Key) -> Collection[Key]:
+        """The jobs that a queued job still waits for."""
+        return self._awaited.get(key, {}).keys()
 
     def forget(self, key: Key) -> None:
         """Drops what is known of a job's dependencies. They are looked up again if it is queued again."""

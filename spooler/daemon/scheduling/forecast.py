@@ -6,8 +6,9 @@ ends in the last two, so whatever has to wait for it gets no forecast.
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from spooler.daemon.scheduling.bookings import Running
@@ -21,6 +22,8 @@ MOST_PASSES = 2000
 """How far each simulation looks ahead."""
 _MARGIN = 1.5
 """How much shorter or longer than its like jobs a job may run, and how much longer later arrivals may make a wait."""
+_FURTHEST = 1000 * 365 * 86400.0
+"""Limits of many years could add up to more than a date can hold."""
 
 Predict = Callable[[Status], Prediction | None]
 
@@ -34,10 +37,21 @@ class Times(NamedTuple):
     end: float | None = None
 
 
+class Unknown(Enum):
+    """Why a job has no forecast."""
+
+    TOO_FAR = auto()
+    """The simulations were cut short before they reached it."""
+    NO_HISTORY = auto()
+    """It depends on a job that has neither a limit nor a prediction."""
+    NO_END = auto()
+    """It would not be reached however short the jobs were."""
+
+
 class Later(NamedTuple):
     """A job, or a sweep's tasks, that will join the queue at a time, and once other jobs have ended."""
 
-    jobs: Sequence[Status]
+    jobs: Iterable[Status]
     at: float
     after: frozenset[Key] = frozenset()
 
@@ -60,22 +74,24 @@ class _Trial:
     """One of the three simulations, which runs until it has seen what is asked of it."""
 
     def __init__(
-        self,
-        situation: Situation,
-        lanes: Iterable[Iterable[Status]],
-        later: Sequence[Later],
-        ends_at: Callable[[Running], float],
-        sweeps: Iterable[Status],
+        self, simulation: Simulation, later: Iterable[Later], sweeps: Iterable[Status], victims: Iterable[Key]
     ) -> None:
         self.starts: dict[Key, float] = {}
         """A sweep is here too, with the start of its first task."""
         self.ends: dict[Key, float] = {}
         self.has_run_out = False
         """Whether nothing more can happen in it."""
-        arrivals = [(one.at, job) for one in later if not one.after for job in one.jobs]
-        self._simulation = Simulation(situation, ends_at, lanes, arrivals)
-        self._dependent = [one for one in later if one.after]
+        self._simulation = simulation
+        self._victims = set(victims)
         self._tasks_left = Counter({sweep.id: _live_tasks(sweep) for sweep in sweeps})
+        self._dependents: defaultdict[Key, list[tuple[Later, set[Key]]]] = defaultdict(list)
+        """For each job, those that come after it, each with the jobs that it still waits for."""
+        for one in later:
+            dependent = one, set(one.after)
+            for key in one.after:
+                self._dependents[key].append(dependent)
+            if not one.after:
+                simulation.submit(one.jobs, one.at)
 
     def steps(self, starting: Collection[Key], ending: Collection[Key]) -> Iterator[None]:
         to_start, to_end = set(starting), set(ending)
@@ -86,24 +102,28 @@ class _Trial:
                 for key in (job.key, Key(job.id)):
                     self.starts.setdefault(key, step.now)
                     to_start.discard(key)
+            self._victims.difference_update(job.job.key for job in step.started)
             for job in (job.job for job in step.ended):
-                self._note_end(job, step.now)
+                if job.key in self._victims:
+                    self._simulation.submit([job], step.now)
+                else:
+                    self._note_end(job.key, step.now)
             to_end.difference_update([key for key in to_end if key in self.ends])
             if not to_start and not to_end:
                 return
             yield
         self.has_run_out = self._simulation.is_over
 
-    def _note_end(self, job: Status, now: float) -> None:
-        self.ends[job.key] = now
-        if job.task is not None and job.id in self._tasks_left:
-            self._tasks_left[job.id] -= 1
-            if not self._tasks_left[job.id]:
-                self.ends[Key(job.id)] = now
-        for one in [one for one in self._dependent if one.after <= self.ends.keys()]:
-            self._dependent.remove(one)
-            for dependent in one.jobs:
-                self._simulation.submit(dependent, max(now, one.at))
+    def _note_end(self, key: Key, now: float) -> None:
+        self.ends[key] = now
+        for one, awaited in self._dependents.pop(key, ()):
+            awaited.remove(key)
+            if not awaited:
+                self._simulation.submit(one.jobs, max(now, one.at))
+        if key.is_task and key.id in self._tasks_left:
+            self._tasks_left[key.id] -= 1
+            if not self._tasks_left[key.id]:
+                self._note_end(Key(key.id), now)
 
 
 def _likeness(job: Status) -> Hashable:
@@ -117,7 +137,8 @@ def _live_tasks(sweep: Status) -> int:
 class Forecasting:
     """The forecasts for some queued or running jobs. Go through ``steps``, as far as there is time, before ``of``.
 
-    ``sweeps`` are the live sweeps that something in ``later`` comes after.
+    ``sweeps`` are the live sweeps that something in ``later`` comes after. ``victims`` are the running jobs that
+    have been pre-empted, and so will be queued again.
     """
 
     def __init__(
@@ -128,29 +149,31 @@ class Forecasting:
         predict: Predict,
         later: Sequence[Later] = (),
         sweeps: Sequence[Status] = (),
+        victims: Collection[Key] = (),
     ) -> None:
         self._jobs, self._now, self._from_history = jobs, situation.now, predict
         self._running_for: dict[Hashable, float] = {}
         for job in sorted(situation.running, key=lambda job: -job.started):
             self._running_for[_likeness(job.job)] = situation.now - job.started
         self._running = {job.job.key: job for job in situation.running}
-        copies = [itertools.tee(lane, 3) for lane in lanes]
-        sweeps = [*sweeps, *(job for job in jobs if job.tasks)]
-        self._trials = [
-            _Trial(situation, [lane[number] for lane in copies], later, self._ends_at(length), sweeps)
-            for number, length in enumerate((_likely, _short, _long))
-        ]
+        self._situation, self._lanes, self._later, self._victims = situation, lanes, later, victims
+        self._sweeps = [*sweeps, *(job for job in jobs if job.tasks)]
+        self._trials: list[_Trial] = []
 
     def _predict(self, job: Status) -> Prediction | None:
         """Short runs end first, so the history alone is too hopeful while a like job has outlived it."""
         prediction = self._from_history(job)
         if prediction and job.key not in self._running:
-            likely = min(_likely(prediction, self._running_for.get(_likeness(job), 0)), job.booking.time or math.inf)
+            likely = min(_likely(prediction, self._running_for.get(_likeness(job), 0)), job.request.time or math.inf)
             return prediction._replace(likely=likely)
         return prediction
 
     def _ends_at(self, length: Callable[[Prediction | None, float], float]) -> Callable[[Running], float]:
         def ends_at(job: Running) -> float:
+            if job.booked or self._now > job.gone_by:  # it waits for room on the disk, or cannot be killed
+                return math.inf
+            if length is _short and job.is_stopping(self._now):
+                return self._now
             end = job.started + length(self._predict(job.job), self._now - job.started)
             limit = job.ends_by if length is _long else job.ends_by - job.job.grace
             return max(self._now, job.started, min(end, limit, job.stops_by))
@@ -161,27 +184,52 @@ class Forecasting:
         """Does the work, and yields after each scheduling pass."""
         starting = [job.key for job in self._jobs if job.state is State.QUEUED]
         ending = [job.key for job in self._jobs if job.tasks and _live_tasks(job) < MOST_PASSES and self._predict(job)]
-        likely, *others = self._trials
-        for _ in itertools.zip_longest(likely.steps(starting, ending), *(one.steps(starting, ()) for one in others)):
+        if not starting and not ending:
+            return
+        lanes = [itertools.tee(lane, 3) for lane in self._lanes]
+        later = [(one, itertools.tee(one.jobs, 3)) for one in self._later]
+        under_way = []
+        for number, length in enumerate((_likely, _short, _long)):
+            simulation = Simulation(self._situation, self._ends_at(length), (copies[number] for copies in lanes))
+            its_later = (one._replace(jobs=copies[number]) for one, copies in later)
+            self._trials.append(trial := _Trial(simulation, its_later, self._sweeps, self._victims))
+            under_way.append(trial.steps(starting, ending if length is _likely else ()))
             yield
-
-    @property
-    def has_run_out(self) -> bool:
-        """Whether a job with no forecast waits for something that has no known end, rather than being too far ahead."""
-        return any(trial.has_run_out for trial in self._trials)
+        while under_way:
+            for steps in list(under_way):
+                if next(steps, steps) is steps:
+                    under_way.remove(steps)
+                yield
 
     def of(self, job: Status) -> Times:
-        likely, prediction = self._trials[0], self._predict(job)
-        end = likely.ends.get(job.key) if job.tasks and prediction else None
-        if job.state is not State.QUEUED:
-            if prediction and (running := self._running.get(job.key)):
-                end = self._ends_at(_likely)(running)
-            return Times(end=end)
+        times = self._of_queued(job) if job.state is State.QUEUED else Times(end=self._likely_end(job))
+        return Times() if any(at and at > self._now + _FURTHEST for at in times) else times
+
+    def _likely_end(self, job: Status) -> float | None:
+        """That of a job that is running, or of a sweep."""
+        if not self._predict(job) or job.key in self._victims:
+            return None
+        if job.tasks:
+            return self._trials[0].ends.get(job.key) if self._trials else None
+        return self._ends_at(_likely)(running) if (running := self._running.get(job.key)) else None
+
+    def _of_queued(self, job: Status) -> Times:
         starts = [trial.starts[job.key] for trial in self._trials if job.key in trial.starts]
-        if len(starts) < len(self._trials):
+        if len(starts) < 3:
             return Times()
-        if prediction and not job.tasks:
+        end = self._likely_end(job)
+        if not job.tasks and (prediction := self._predict(job)):
             end = starts[0] + prediction.likely
         # Jobs that are yet to be submitted may go ahead, for as long as the job waits for others.
         earliest, latest = min(starts), max(starts)
         return Times(starts[0], earliest, latest + (latest - earliest) * (_MARGIN - 1), end)
+
+    def why_unknown(self, job: Status) -> Unknown:
+        """Why a queued job has no start, or a running sweep that has a prediction no end."""
+        if job.state is not State.QUEUED:
+            is_stuck = self._trials and self._trials[0].has_run_out and _live_tasks(job) < MOST_PASSES
+            return Unknown.NO_END if is_stuck else Unknown.TOO_FAR
+        never = [trial.has_run_out and job.key not in trial.starts for trial in self._trials]
+        if not any(never):
+            return Unknown.TOO_FAR
+        return Unknown.NO_END if never[1] else Unknown.NO_HISTORY

@@ -38,6 +38,8 @@ class PendingJobs:
         self.withheld: set[Key] = set()
         """Queued jobs that are kept out of their lanes for a moment."""
         self.begins = BeginTimes()
+        self.outside: dict[Key, None] = {}
+        """The queued jobs that wait outside the lanes: for other jobs, a time or a path. The oldest comes first."""
         self._lanes: dict[_Lane, list[Key]] = {}
         self._lane_of: dict[Key, _Lane] = {}
         self._waits: dict[_Lane, Wait] = {}
@@ -52,9 +54,17 @@ class PendingJobs:
         if is_free and self._is_loaded and job.key not in self._lane_of and self.queued_at(job) < now - _LATE:
             self._joined_late[job.key] = now
         self._move(job.key, lane_of(job) if is_free else None)
+        if is_free:
+            self.outside.pop(job.key, None)
+        else:
+            self.outside[job.key] = None
         return is_free
 
-    def remove(self, key: Key) -> None:
+    def remove(self, key: Key, is_still_queued: bool = False) -> None:
+        if is_still_queued:
+            self.outside[key] = None
+        else:
+            self.outside.pop(key, None)
         self._backing_off.pop(key, None)
         self._joined_late.pop(key, None)
         self._move(key, None)

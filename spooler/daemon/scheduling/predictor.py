@@ -54,7 +54,7 @@ class Predictor:
         if not known or not (runs := next(filter(None, map(known.get, _kinds(job))), None)):
             return None
         likely = sum(runs[-2:]) / len(runs[-2:])
-        return Prediction(*(min(figure, job.booking.time or figure) for figure in (likely, min(runs), max(runs))))
+        return Prediction(*(min(figure, job.request.time or figure) for figure in (likely, min(runs), max(runs))))
 
     def run_time(self, job: Status) -> float | None:
         return prediction.likely if (prediction := self.predict(job)) else None

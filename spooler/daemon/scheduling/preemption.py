@@ -13,7 +13,6 @@ from typing import NamedTuple
 from spooler.daemon.scheduling.bookings import Free, Running
 from spooler.model.status import Request
 
-_DYING_TAKES = 5.0
 _WHOLE_CARD = 1 << 62
 """What a job holds of a card that it does not share, which is more bytes than any card has."""
 
@@ -24,7 +23,7 @@ _FIRST_CARD = 3
 
 def gives_way_until(job: Running) -> float:
     """Until when a running job can be counted on to give way. After that it has not died when it should have."""
-    return min(job.stops_by, job.ends_by) + _DYING_TAKES if job.job.preemptible and not job.booked else -math.inf
+    return job.gone_by if job.job.preemptible and not job.booked else -math.inf
 
 
 class Room(NamedTuple):

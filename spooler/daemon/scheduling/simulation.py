@@ -1,6 +1,5 @@
 """Runs the scheduler forward on a machine that exists only as a clock. Forecasts and trace replays are made of this."""
 
-import bisect
 import heapq
 import math
 from collections import deque
@@ -17,6 +16,8 @@ from spooler.daemon.scheduling.waits import Window
 from spooler.model.settings import Settings
 from spooler.model.status import Allocation, Status
 from spooler.model.target import Key
+
+_NO_MORE: Iterator[Status] = iter(())
 
 
 @dataclass(frozen=True)
@@ -50,35 +51,37 @@ class Step(NamedTuple):
 class _Lane:
     """A lane that reads no more of a long queue than the scheduler asks for."""
 
-    def __init__(self, unread: Iterator[Status] | None = None) -> None:
+    def __init__(self) -> None:
         self.read: deque[Status] = deque()
-        self._unread = unread
+        self._unread: list[tuple[Key, Status, Iterator[Status]]] = []
+        """A heap with the next job of each series that has been added, and the rest of that series."""
 
     def __iter__(self) -> Iterator[Status]:
         yield from self.read
-        for job in self._unread or ():
+        while self._unread:
+            _, job, rest = heapq.heappop(self._unread)
             self.read.append(job)
+            if following := next(rest, None):
+                heapq.heappush(self._unread, (following.key, following, rest))
             yield job
-        self._unread = None
 
     def __bool__(self) -> bool:
-        return next(iter(self), None) is not None
+        return bool(self.read or self._unread)
 
-    def add(self, job: Status) -> None:
-        if self.read and job.key < self.read[-1].key:
-            bisect.insort(self.read, job, key=_key_of)
-        elif self._unread:
-            self._unread = heapq.merge(self._unread, [job], key=_key_of)
-        else:
-            self.read.append(job)
+    def add(self, job: Status, rest: Iterator[Status]) -> None:
+        while self.read and job.key < self.read[-1].key:
+            later = self.read.pop()
+            heapq.heappush(self._unread, (later.key, later, _NO_MORE))
+        heapq.heappush(self._unread, (job.key, job, rest))
 
 
-def _key_of(job: Status) -> Key:
-    return job.key
+class _Arrival(NamedTuple):
+    """A job that joins the queue at a time, and for a sweep's task the tasks that come with it."""
 
-
-def _order_of(arrival: tuple[float, Status]) -> tuple[float, Key]:
-    return arrival[0], arrival[1].key
+    at: float
+    key: Key
+    job: Status
+    rest: Iterator[Status]
 
 
 class Simulation:
@@ -103,13 +106,14 @@ class Simulation:
         self._claimed = situation.claimed
         self._ends_at, self._on_end = ends_at, on_end
         self._shares = FairShare(situation.shares.use, situation.shares.at, situation.shares.served_at)
-        self._arrivals = deque(sorted(arrivals, key=_order_of))
+        self._arrivals = sorted(_Arrival(at, job.key, job, _NO_MORE) for at, job in arrivals)
+        """A heap."""
         self._arrived_at: dict[Key, float] = {}
         self._ends: list[tuple[float, Key]] = []
         self._lanes: dict[tuple[object, ...], _Lane] = {}
-        for lane in map(_Lane, map(iter, lanes)):
-            if lane:
-                self._lanes[lane_of(lane.read[0])] = lane
+        for lane in map(iter, lanes):
+            if first := next(lane, None):
+                self._line_up(first, lane)
         for job in situation.running:
             self._run(job)
 
@@ -123,8 +127,10 @@ class Simulation:
         present = replace(self._at_first, now=self.now, running=list(self.running.values()), claimed=self._claimed)
         return replace(present, shares=self._shares, queued_at=self._queued_at)
 
-    def submit(self, job: Status, at: float) -> None:
-        bisect.insort(self._arrivals, (at, job), key=_order_of)
+    def submit(self, jobs: Iterable[Status], at: float) -> None:
+        """Queues a job at that time, or the tasks of one sweep."""
+        if first := next(rest := iter(jobs), None):
+            heapq.heappush(self._arrivals, _Arrival(at, first.key, first, rest))
 
     def steps(self) -> Iterator[Step]:
         """Yields after each pass, until nothing more can happen."""
@@ -153,18 +159,19 @@ class Simulation:
     def _let_jobs_arrive(self) -> list[Status]:
         arrived = []
         while self._arrivals and self._arrivals[0][0] <= self.now:
-            arrived.append(self._arrivals.popleft()[1])
-            self._queue(arrived[-1])
+            _, key, job, rest = heapq.heappop(self._arrivals)
+            arrived.append(job)
+            self._arrived_at[key if job.started else Key(job.id)] = self.now  # new tasks arrive with their sweep
+            self._line_up(job, rest)
         return arrived
 
-    def _queue(self, job: Status) -> None:
-        self._arrived_at[job.key] = self.now
+    def _line_up(self, job: Status, rest: Iterator[Status]) -> None:
         if (name := lane_of(job)) not in self._lanes:
             self._lanes[name] = _Lane()
-        self._lanes[name].add(job)
+        self._lanes[name].add(job, rest)
 
     def _queued_at(self, job: Status) -> float:
-        if (arrived_at := self._arrived_at.get(job.key)) is not None:
+        if (arrived_at := self._arrived_at.get(job.key, self._arrived_at.get(Key(job.id)))) is not None:
             return arrived_at
         return self._at_first.queued_at(job) if self._at_first.queued_at else self._at_first.now
 
@@ -192,7 +199,8 @@ class Simulation:
                 return decisions.valid_until
             for key in victims:
                 step.preempted.append(self.running.pop(key))
-                self._queue(step.preempted[-1].job)
+                self._arrived_at[key] = now
+                self._line_up(step.preempted[-1].job, _NO_MORE)
             self._ends = sorted(end for end in self._ends if end[1] not in victims)
 
     def _run(self, job: Running) -> None:

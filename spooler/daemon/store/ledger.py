@@ -462,6 +462,11 @@ class Ledger:
     def newest_finished(self, most: int) -> Iterator[Status]:
         return self._by_sync_state("jobs", _ALL_ENDED, most=most, order="DESC")
 
+    def id_before_newest_finished(self, count: int) -> int:
+        """The id above which about so many jobs have ended and not been cleaned."""
+        query = f"SELECT id FROM jobs INDEXED BY jobs_by_shelf WHERE shelf = {_ENDED} ORDER BY id DESC LIMIT 1 OFFSET ?"
+        return max((job_id for (job_id,) in self._rows(query, count)), default=0)
+
     def page(self, after: int, most: int, *, live: bool, finished: bool) -> list[Status]:
         """Up to ``most`` jobs with ids above ``after``. Reading in pages lets the daemon do other work in between."""
         conditions = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED

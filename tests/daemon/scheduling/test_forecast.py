@@ -1,6 +1,7 @@
 """Forecasts: first on a simulated clock, then as users see them."""
 
 import json
+import sys
 import time
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from harness import Gate, until
 from simulation import queued
 from spooler.daemon.scheduling.bookings import Capacity, Running
-from spooler.daemon.scheduling.forecast import Forecasting, Later, Times
+from spooler.daemon.scheduling.forecast import Forecasting, Later, Times, Unknown
 from spooler.daemon.scheduling.predictor import Prediction
 from spooler.daemon.scheduling.simulation import Situation
 from spooler.model.states import State
@@ -58,6 +59,30 @@ def test_only_so_much_of_an_endless_queue_is_read():
     assert forecast(queued(10**9, Request()), [FIRST], [endless], ABOUT_100) == Times()
 
 
+def test_large_sweep_that_is_yet_to_begin_joins_a_lane_whole():
+    tasks, last = (SECOND._replace(task=number) for number in range(6400)), queued(4, Request())
+    situation = Situation(Capacity(64, (), 1))
+    lane = [queued(number, Request()) for number in range(5, 200)]
+    forecasting = Forecasting([last], situation, [lane], lambda _: ABOUT_100, [Later(tasks, 1), Later([last], 1)])
+    list(forecasting.steps())
+    assert forecasting.of(last).start == 100 + 100 * 100
+
+
+def test_limits_that_add_up_to_more_than_a_date_holds_give_no_forecast():
+    jobs = [queued(number, Request(time=3e9)) for number in range(1, 200)]
+    assert forecast(jobs[-1], [], [jobs]) == Times()
+
+
+@pytest.mark.parametrize("held_up", [{"stops_by": 10}, {"booked": (Request(), Allocation())}])
+def test_job_that_cannot_be_killed_or_has_no_room_to_end_is_not_about_to_end(held_up):
+    running = FIRST._replace(state=State.RUNNING)
+    situation = Situation(Capacity(1, (0,), 1), 50, [Running.of(running, Allocation(), 0)._replace(**held_up)])
+    forecasting = Forecasting([running, SECOND], situation, [[SECOND]], lambda _: ABOUT_100)
+    list(forecasting.steps())
+    assert forecasting.of(running) == forecasting.of(SECOND) == Times()
+    assert forecasting.why_unknown(SECOND) is Unknown.NO_END
+
+
 def forecast_of(spool, job):
     return json.loads(spool.ctl("status", job, "--json").stdout)[0].get("forecast")
 
@@ -103,6 +128,58 @@ def test_chain_of_dependent_jobs_and_a_sweep_get_forecasts(spool, gate):
     assert from_now(forecast_of(spool, f"{sweep}.4")["start"]) == pytest.approx(2 * HOUR, abs=300)
     assert from_now(forecast_of(spool, last)["start"]) == pytest.approx(3 * HOUR, abs=300)
     assert from_now(forecast_of(spool, spool.submit("--begin", "+9h", "--", "true"))["start"]) > 8 * HOUR
+
+
+def test_jobs_that_will_join_the_queue_ahead_count_though_they_are_not_named(spool, gate):
+    first = spool.submit("--cpus", 2, "--time", "1h", "--command", gate.wait)
+    spool.submit("--cpus", 2, "--time", "3h", "--begin", "+30m", "--", "true")
+    sweep = spool.submit("--cpus", 2, "--time", "1h", "--array", "1-2", "--begin", "+9h", "--", "true")
+    spool.when(first, state="running")
+    behind = spool.submit("--time", "1m", "--", "true")
+    assert from_now(forecast_of(spool, behind)["start"]) == pytest.approx(4 * HOUR, abs=300)
+    after_a_task = spool.submit("--after", f"{sweep}.1", "--", "true")
+    assert from_now(forecast_of(spool, after_a_task)["start"]) == pytest.approx(11 * HOUR, abs=300)
+
+
+def why_none(spool, job):
+    return spool.ask("forecast", jobs=[str(job)])["forecasts"][0]["why_none"]
+
+
+def test_it_names_the_true_cause_of_having_no_forecast(idle, driver, gate):
+    spool = idle.start()
+    held = spool.submit("--hold", "--time", "1h", "--", "true")
+    last = spool.submit("--after", spool.submit("--after", held, "--", "true"), "--", "true")
+    assert why_none(spool, last) == f"it comes after job {held}, which is held"
+    spool.ctl("pause", "--gpu", 0)
+    on_cards = spool.submit("--gpus", len(spool.ask("load")["cards"]), "--cpus", 1, "--", "true")
+    assert why_none(spool, on_cards).startswith("it needs cards that are out of service")
+    sweep = spool.submit("--array", "1-3%1", "--command", f'[ "$SPOOL_TASK_ID" = 1 ] || {gate.wait}')
+    until(lambda: spool.tasks(sweep)[1]["state"] == "running")
+    spool.ctl("hold", f"{sweep}.3")
+    assert why_none(spool, sweep) == "some of its tasks are held"
+    spool.ctl("pause", "--at", "+1h")
+    assert "maintenance that has no set end" in why_none(spool, spool.submit("--time", "2h", "--", "true"))
+
+
+def test_victim_is_not_said_to_end_when_it_gives_way(spool, gate, tmp_path):
+    script = f'trap "{Gate(tmp_path / "saved").wait}" TERM; echo $$; {gate.wait}'
+    victim = spool.submit("--preemptible", "--cpus", 2, "--time", "2h", "--grace", "9m", "--", "bash", "-c", script)
+    spool.pids(victim)
+    dependent, urgent = spool.submit("--after", victim, "--", "true"), spool.submit("--time", "1h", "--", "true")
+    spool.when(victim, reason_code="preempted")
+    assert why_none(spool, victim) == "it is giving way, and will be queued again"
+    assert from_now(forecast_of(spool, urgent)["earliest"]) < 1
+    assert from_now(forecast_of(spool, dependent)["start"]) > 3 * HOUR
+
+
+def test_run_times_are_learnt_at_a_start_however_many_jobs_were_queued_since(idle):
+    few = "from spooler.daemon.running import run_times; run_times._JOBS_READ = 2"
+    spool = idle.start()
+    spool.final(spool.submit("--name", "known", "--", "true"))
+    later = [spool.submit("--name", "known", "--begin", "+1h", "--", "true") for _ in range(3)]
+    spool.end()
+    spool.start([sys.executable, "-c", f"{few}; import runpy; runpy.run_module('spooler.daemon', run_name='__main__')"])
+    until(lambda: forecast_of(spool, later[0])["end"])
 
 
 @pytest.mark.parametrize("predict", [True, False])
