@@ -136,7 +136,9 @@ class _Request:
             return _NO_START[Unknown.TOO_FAR]
         if window and window.end == math.inf:
             return "it may have to wait out maintenance that has no set end"
-        return "it waits for its Dask cluster" if job.dask and not self._awaited.get(key) else _NO_START[unknown]
+        if job.backend_group and not self._awaited.get(key):
+            return "it waits for its Dask cluster"
+        return _NO_START[unknown]
 
     def _obstacle(self, job: Status) -> str | None:
         """What keeps the job from running, however soon the other jobs end."""
