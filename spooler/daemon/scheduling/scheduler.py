@@ -157,12 +157,16 @@ class _Pass:
         while ranks:
             turn = min(ranks, key=ranks.__getitem__)
             head = turn.heads[0]
-            if isinstance(found := self._consider(turn, head.job), Wait):
+            if isinstance(found := self._consider(turn, head.job), Room):
+                turn, head, found = self._shorter_than(turn, found) or (turn, head, found)
+                found = self._real_room(turn, head.job, found, self._free.cards)
+                graces = [victim.job.grace for victim in found.victims]
+                found = self._kept_out_by_window(head.job, self._now + max(graces, default=0)) or found
+            if isinstance(found, Wait):
                 self._remove(turn, head)
                 self._decisions.waits[head.key] = found
             else:
-                turn, head, found = self._shorter_than(turn, found) or (turn, head, found)
-                self._take(turn, head, self._real_room(turn, head.job, found, self._free.cards))
+                self._take(turn, head, found)
             if turn.heads:
                 ranks[turn] = order.rank(turn)
             else:
@@ -214,9 +218,11 @@ class _Pass:
             return wait
         if reason := why_too_large(job.booking, self._capacity) or over_cap(job, turn.user.caps):
             return Wait(ReasonCode.TOO_LARGE, reason)  # a limit was lowered after the job was accepted
-        if (window := self._window) and self._now < window.end and ends_by(job, self._now) > window.start:
-            return window.wait
-        return turn.obstacle(job, room.cards, is_its_turn)
+        return self._kept_out_by_window(job, self._now) or turn.obstacle(job, room.cards, is_its_turn)
+
+    def _kept_out_by_window(self, job: Status, start: float) -> Wait | None:
+        window = self._window
+        return window.wait if window and self._now < window.end and ends_by(job, start) > window.start else None
 
     def _run_time(self, job: Status) -> float | None:
         if job.key not in self._run_times:

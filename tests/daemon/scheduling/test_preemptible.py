@@ -13,6 +13,7 @@ from spooler.daemon.scheduling.bookings import Capacity, Running, free_of
 from spooler.daemon.scheduling.fair_share import FairShare
 from spooler.daemon.scheduling.scheduler import schedule
 from spooler.daemon.scheduling.turn import UserState
+from spooler.daemon.scheduling.waits import Wait, Window
 from spooler.host.gpus import Card
 from spooler.model.settings import Settings, UserLimits
 from spooler.model.status import Allocation, Request
@@ -114,6 +115,13 @@ def test_fewest_are_chosen_among_hundreds_of_different_sizes():
 def test_job_on_dask_cannot_be_preemptible(spool):
     refused = spool.run("job", "#!/bin/sh\n#SPOOL --preemptible --dask tcp://127.0.0.1:1\n")
     assert "preemptible does not work with dask" in refused["reason"]
+
+
+@pytest.mark.parametrize(("limit", "claims"), [(70, 1), (71, 0)])
+def test_nobody_is_stopped_for_a_job_that_the_grace_could_push_into_a_maintenance_window(limit, claims):
+    window = Window(150, 200, Wait("maintenance", "it waits"))
+    decisions = schedule([[queued(9, Request(time=limit))]], [holding(1, cpus=8)], MACHINE, 50, window=window)
+    assert len(decisions.claims) == claims
 
 
 def test_preemptible_job_costs_a_tenth():
