@@ -23,7 +23,7 @@ _COLOURS = {
     State.HELD: "magenta",
     **dict.fromkeys((*FAILURES, State.REJECTED), "red"),
 }
-_LEAST_NAME, _ROOM_FOR_REASON, _MOST_USER = 12, 34, 10
+_LEAST_NAME, _LEAST_REASON, _ROOM_FOR_REASON, _MOST_USER = 12, 26, 34, 10
 
 
 def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
@@ -53,6 +53,7 @@ def print_table(jobs: Sequence[Status], with_users: bool, forecasts: Mapping[str
     """Prints a line for each job, fitted to the terminal's width.
 
     To make room for the reasons, it cuts long names and leaves out the columns in which every job has the default.
+    If that is not enough, it leaves out the forecasts.
     """
     console, rows = Console(highlight=False), list(map(cells, jobs))
     for job, row in zip(jobs, rows, strict=True):
@@ -68,6 +69,9 @@ def print_table(jobs: Sequence[Status], with_users: bool, forecasts: Mapping[str
     if with_users:
         widths["USER"] = min(widths["USER"], _MOST_USER)
     room = console.width - sum(width + 2 for heading, width in widths.items() if heading not in ("NAME", "REASON")) - 2
+    if "LIKELY" in widths and room < min(widths["NAME"], _LEAST_NAME) + min(widths["REASON"], _LEAST_REASON):
+        headings.remove("LIKELY")
+        room += widths["LIKELY"] + 2
     widths["NAME"] = min(widths["NAME"], max(_LEAST_NAME, room - min(widths["REASON"], _ROOM_FOR_REASON)))
     widths["REASON"] = min(widths["REASON"], max(len("REASON"), room - widths["NAME"]))
     table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, header_style="bold")

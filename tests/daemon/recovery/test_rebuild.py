@@ -6,6 +6,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -365,14 +366,35 @@ def test_counts_in_one_users_folders_cannot_swell_the_ledger_without_end(spool):
     assert [job["tasks"] for job in spool.start().jobs()] == [{"queued": 19_999, "lost": 10_001}, {"lost": 30_000}]
 
 
+WITHOUT_HISTORY = """
+import sys
+from spooler.daemon.__main__ import main
+from spooler.daemon.running import run_times
+run_times._newest_finished = lambda ledger: ()  # as if the job were too old to be learnt from
+sys.exit(main(sys.argv[1], detach=False))
+"""
+
+
+def damage_ended_jobs(spool):
+    spool.end()
+    with contextlib.closing(sqlite3.connect(spool.layout.ledger)) as ledger, ledger:
+        ledger.execute("UPDATE jobs SET shelf = 0, status = CAST(zeroblob(length(status)) AS TEXT)")
+
+
+def test_daemon_that_meets_damage_as_it_learns_run_times_rebuilds_and_loses_no_drop(spool):
+    old = spool.run("old.sh", "true")
+    damage_ended_jobs(spool)
+    spool.start().drop("new.sh", "echo ran")
+    until(lambda: "the ledger was rebuilt" in spool.log() and spool.pid() == spool.daemon.pid)
+    assert (spool.status(1), spool.stdout(spool.final("new.sh"))) == (old, "ran\n")
+
+
 @pytest.mark.parametrize("how", ["deleted", "unread row"])
 def test_daemon_that_meets_damage_while_it_serves_rebuilds_and_goes_on(spool, gate, how):
     old = spool.run("old.sh", "true")
     if how == "unread row":
-        spool.end()
-        with contextlib.closing(sqlite3.connect(spool.layout.ledger)) as ledger, ledger:
-            ledger.execute("UPDATE jobs SET shelf = 0, status = CAST(zeroblob(length(status)) AS TEXT)")
-        spool.start()
+        damage_ended_jobs(spool)
+        spool.start((sys.executable, "-c", WITHOUT_HISTORY))
     accepted(spool, "long.sh", f"#SPOOL --cpus 2\necho $$; {gate.wait}; exit 3")
     accepted(spool, "next.sh", "true")
     (pid,) = spool.pids(2)
