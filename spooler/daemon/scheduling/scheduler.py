@@ -230,7 +230,8 @@ class _Pass:
         return self._run_times[job.key]
 
     def _as_running(self, job: Status, room: Room) -> Running:
-        return Running.of(job, Allocation(gpus=room.cards), self._now, self._run_time(job))
+        run_time = self._run_time(job) if self._reservations else None  # a later reservation predicts it for itself
+        return Running.of(job, Allocation(gpus=room.cards), self._now, run_time)
 
     def _delayed_by(self, job: Status, room: Room, only_cards: bool = False) -> Reservation | None:
         if not self._reservations:
