@@ -19,7 +19,7 @@ from spooler.model.units import parse_duration
 
 COMMAND_GROUPS = {
     "Run jobs": ("app", "workflow"),
-    "Look at jobs": ("inspection",),
+    "Look at jobs": ("inspection", "watching"),
     "Change jobs": ("actions",),
     "Run the spool": ("admin",),
 }

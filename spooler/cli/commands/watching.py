@@ -1,0 +1,87 @@
+"""The commands that follow jobs as they run: logs, wait and top.
+
+Each imports its drawing library only when it draws, since importing rich alone takes longer than a whole ``status``.
+"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from spooler.cli.app import Job, SomeJobs, client_of, command
+from spooler.cli.selection import LIVE, need_jobs, select, with_selectors
+from spooler.cli.terminal import is_in_foreground, warn
+from spooler.cli.views import plain
+from spooler.cli.views.job_output import OutputWriter
+from spooler.client import output
+from spooler.client.spool_client import POLL
+from spooler.model.errors import SpoolError
+from spooler.model.selector import Selector
+from spooler.model.states import State
+
+
+@command("spoolctl logs 7", "spoolctl logs -f train   # by name, and until the job ends")
+def logs(
+    context: typer.Context,
+    job: Job,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")] = False,
+) -> None:
+    """Print a job's output.
+
+    Its stdout goes to stdout, and its stderr to stderr. For a sweep, each task's output is printed in turn.
+    """
+    client = client_of(context)
+    (found,) = client.find([job])
+    last_attempt = None
+    if not found.started and (found.state.is_final or not follow):
+        last_attempt = found.attempt - 1 if found.attempt > 1 and not found.tasks else None
+        warn(
+            f"{f'these are the logs of attempt {last_attempt}' if last_attempt else 'no logs'}: {plain.outcome(found)}"
+        )
+    while follow and not found.id and not found.state.is_final:  # it may turn out to be a sweep
+        found = client.wait(found, POLL)
+    writers = {output.STDOUT: OutputWriter(sys.stdout, found), output.STDERR: OutputWriter(sys.stderr, found)}
+    for part in client.tasks(found) if found.tasks else [found]:
+        part, has_title = client.refresh(part) if follow else part, not found.tasks
+        for stream, piece in output.read_logs(client, part, follow, last_attempt):
+            if not has_title:
+                print(f"==> {part.key} <==", file=sys.stderr, flush=True)
+                has_title = True
+            writers[stream].write(piece)
+
+
+@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid", "spoolctl wait --name 'tr*'")
+@with_selectors
+def wait(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None:
+    """Wait for jobs to end. Exit 0 only if all completed.
+
+    A selector takes the jobs that match now. With --name, --state or --since, that includes those that have ended.
+    """
+    from spooler.cli.views.advice import retry_advice
+
+    need_jobs(jobs, where, "wait for")
+    client, is_narrow = client_of(context), where.name or where.since
+    found, unsuccessful = select(client, jobs, where, list(State) if is_narrow else LIVE), False
+    if not found and (jobs or is_narrow):
+        raise SpoolError("no job matches")
+    if is_in_foreground(sys.stderr):
+        from spooler.cli.views.progress import wait_with_progress
+
+        found = wait_with_progress(client, found)
+    for job in found:
+        if (ended := client.wait(job)).state is not State.COMPLETED:
+            warn(plain.outcome(ended) + retry_advice(client, ended))
+            unsuccessful = True
+    raise typer.Exit(int(unsuccessful))
+
+
+@command("spoolctl top   # the arrow keys choose a job, and q quits")
+def top(context: typer.Context) -> None:
+    """Watch the machine, the queue and one job's log.
+
+    It shows how much of the CPUs, the memory and each GPU is used and booked, and what each running job uses.
+    Piped, it prints the view once.
+    """
+    from spooler.cli.views.top import top
+
+    top(client_of(context))
