@@ -135,6 +135,7 @@ if __name__ == "__main__":
     tsp = subprocess.run(["tsp", "-V"], capture_output=True, text=True).stdout.split(" - ")[0]
     peers = ", ".join(f"{name} {version(name)}" for name in ("distributed", "hyperqueue", "numpy"))
     print(f"Python {platform.python_version()}, Linux {platform.release()}, {peers}, {tsp}\n")
+    os.environ["XDG_CONFIG_HOME"] = "/nonexistent"  # so that the jobs get nothing from the user's defaults.toml
     with tempfile.TemporaryDirectory(prefix="spooler-bench-") as os.environ["TMPDIR"]:
         for table in sys.argv[1:] or ("speed", "cost", "size", "delay"):
             before = psutil.cpu_times()

@@ -30,6 +30,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("soak")]
 
 
+def pytest_configure():
+    """Keeps the developer's own defaults.toml from this process, and from all that it starts."""
+    os.environ["XDG_CONFIG_HOME"] = "/nonexistent"
+
+
 @pytest.fixture(autouse=True)
 def nothing_is_left_running():
     """Whatever a test starts stays a descendant of this process, however it detaches."""

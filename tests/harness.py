@@ -127,6 +127,7 @@ class Spool:
         self.home = scratch / "home"
         self.home.mkdir(exist_ok=True)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SPOOL_", "PYTHON"))}
+        inherited.pop("XDG_CONFIG_HOME", None)
         self.env = inherited | {"SPOOL_DIR": str(root), "HOME": str(self.home)}
         self.daemon = None
         self.spoolctl = SPOOLCTL

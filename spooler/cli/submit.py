@@ -6,24 +6,21 @@ People call it in loops, so it does not load typer. It reads its flags with the 
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
+from spooler.cli.new_job import read_job
 from spooler.cli.terminal import warn
-from spooler.client.boxes import own_boxes
-from spooler.client.drops.write import drop_command, drop_script
-from spooler.client.preflight import warnings_for
+from spooler.client.defaults import naming_in_refusal, origin_in_words
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError
 from spooler.model.flags import flag_of, parse_flags
-from spooler.model.layout import Layout, find_spool
-from spooler.model.options import OPTIONS, Options, parse_options
+from spooler.model.layout import find_spool
+from spooler.model.options import OPTIONS, Options
 from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.text import printable
 from spooler.model.units import plural
 
 FLAGS = {flag_of(key): one for key, one in OPTIONS.items() if one.for_commands and one.is_for_submit}
-_LIMITS = ("--cpus", "--mem", "--gpus", "--gpu-mem", "--time", "--after", "--retries", "--requeue", "--array")
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
        spoolctl submit [OPTIONS] SCRIPT [ARGUMENT]...
@@ -31,7 +28,8 @@ Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
 
   Queue a job, and print its id once it is safe on the disk. It runs in this
   directory, with this environment. A SCRIPT is copied, and its #SPOOL and
-  #SBATCH lines are read. With -, the script comes from stdin.
+  #SBATCH lines are read. With -, the script comes from stdin. Your own
+  defaults for the options go in ~/.config/spooler/defaults.toml.
 
 Options:"""
 EXAMPLES = (
@@ -47,15 +45,21 @@ def submit(spool: str | None, words: list[str]) -> int:
     if words[:1] in (["--help"], ["-h"]):
         print(_help())
         return 0
-    layout = find_spool(spool)
-    ticket, warnings = _drop(layout, *_read_flags(words), spool)
-    client = SpoolClient(layout, warn)
-    status = client.submitted(ticket)
+    client = SpoolClient(find_spool(spool), warn)
+    job = read_job(client, *_read_flags(words))
+    warnings = job.warnings(spool)  # before the job can start and change its files
+    ticket = job.drop(client.layout)
+    with naming_in_refusal(job.defaults):
+        status = client.submitted(ticket)
     for warning in warnings:
         warn(warning)
     if status.id and sys.stderr.isatty():
         tasks = f"has {plural(sum(status.tasks.values()), 'task')}, and each " if status.tasks else ""
-        warn(f"job {status.id} {tasks}asks for {status.request}")
+        warn(
+            "; ".join(
+                filter(None, [f"job {status.id} {tasks}asks for {status.request}", origin_in_words(job.defaults)])
+            )
+        )
         _tell_forecast(client, status)
     print(status.id or status.drop)
     return 0
@@ -79,66 +83,6 @@ def _help() -> str:
         for flag, one in FLAGS.items()
     ]
     return "\n".join([_USAGE, *options, "", "Examples:", *(f"  {example}" for example in EXAMPLES)])
-
-
-def _drop(layout: Layout, options: Options, rest: list[str], spool: str | None) -> tuple[str, list[str]]:
-    """Writes the drop for a script or a command, and returns its ticket and the warnings about it."""
-    command = rest[1:] if rest[:1] == ["--"] else rest
-    if bool(command) == bool(options.command):
-        if command:
-            raise SpoolError(
-                "give --command or a command after --, not both; write spoolctl submit [OPTIONS] -- COMMAND"
-            )
-        raise SpoolError("nothing to run; write spoolctl submit [OPTIONS] -- COMMAND, or - for a script on stdin")
-    if command and rest[0] != "--":
-        name, *arguments = command
-        if late := next((flag for word in arguments if (flag := word.partition("=")[0]) in _LIMITS), None):
-            receiver = "the script" if name == "-" else Path(name)
-            warn(f"{late} is passed to {receiver}; the job's options come before it, and -- ends them")
-        if name == "-":
-            return _drop_from_stdin(layout, options, arguments, spool)
-        if _is_script(layout, name):
-            from spooler.client.preflight.script import CopiedScript
-            from spooler.model.script import read_script
-
-            warnings = warnings_for(options, CopiedScript(read_script(Path(name), options), name, arguments), spool)
-            return drop_script(layout, options, Path(name), arguments), warnings
-    options = options._replace(command=options.command or parse_options({"command": command}).command)
-    warnings = warnings_for(options, spool=spool)  # before the job can start and change its files
-    return drop_command(layout, options), warnings
-
-
-def _drop_from_stdin(
-    layout: Layout, options: Options, arguments: list[str], spool: str | None
-) -> tuple[str, list[str]]:
-    from spooler.client.drops.stdin import check_stdin_is_free, drop_stdin
-    from spooler.client.preflight.script import CopiedScript
-
-    check_stdin_is_free(options)
-    if sys.stdin.isatty():
-        warn("reading the script from the terminal; end it with Ctrl-D")
-    ticket, header = drop_stdin(layout, options, arguments)
-    return ticket, warnings_for(options, CopiedScript(header, None, arguments), spool)
-
-
-def _is_script(layout: Layout, name: str) -> bool:
-    """Tells whether the first word is a script or a program. It raises for what can be neither."""
-    import shlex
-    import shutil
-
-    from spooler.model.script import is_script
-
-    first = Path(name)
-    if os.path.isfile(first) and is_script(first):
-        return True
-    is_named_like_a_file = first.suffix.lower() in (".toml", ".sh", ".py", ".sbatch", ".slurm")
-    if is_named_like_a_file and " " in name and not os.path.exists(first):
-        raise SpoolError(f"{name}: no such script; for a shell line, write --command {shlex.quote(name)}")
-    if (os.path.isdir(first) and not shutil.which(name)) or first.suffix.lower() == ".toml":
-        raise SpoolError(f"{first} is not a script; to run a bundle, copy it into {own_boxes(layout).inbox}")
-    if is_named_like_a_file and not os.path.exists(first):
-        raise SpoolError(f"{first}: no such script; for a command on PATH, put -- before it")
-    return False
 
 
 def _read_flags(words: list[str]) -> tuple[Options, list[str]]:

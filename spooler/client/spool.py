@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from spooler.client.batching import SubmitBatcher
+from spooler.client.defaults import completed, defaults_for, naming_in_refusal
 from spooler.client.drops.function import Call, drop_call
 from spooler.client.drops.snapshot import DEFAULT_CAP
 from spooler.client.drops.write import drop_command
@@ -113,6 +114,7 @@ class Spool(futures.Executor):
 
         The options are those of ``spoolctl submit``, such as ``name``, ``cpus``, ``mem``, ``gpus``, ``time`` and
         ``retries``. ``after`` and ``after_any`` also take Job objects. A value of None removes an option.
+        What they leave open is taken from your defaults.toml, apart from what ``no_default`` names.
         """
         for key in options.keys() & {"after", "after_any"}:
             jobs = options[key] if isinstance(options[key], list | tuple | set) else [options[key]]
@@ -137,7 +139,8 @@ class Spool(futures.Executor):
         the option ``command`` and pass no arguments.
         """
         if fn is None and not args and not kwargs and self._options.command:
-            return self._submit_drop(self._drop_command, self._options)
+            defaults = defaults_for(self._options, self._client)
+            return self._submit_drop(partial(self._drop_command, defaults), self._options, defaults)
         if self._options.chunksize:
             raise SpoolError("chunksize is for map and sweep; submit makes a single call")
         return self._call(self._options, Call(self._checked(fn), args, kwargs))
@@ -178,7 +181,8 @@ class Spool(futures.Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         if chunksize is not None and chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
-        options = self._options._replace(chunksize=chunksize or self._options.chunksize)
+        chunksize = chunksize or self._options.chunksize or defaults_for(self._options, self._client, True).chunksize
+        options = self._options._replace(chunksize=chunksize)
         columns = (
             [_listed(iterables[0])] if len(iterables) == 1 else list(zip(*zip(*iterables, strict=False), strict=True))
         )
@@ -241,23 +245,26 @@ class Spool(futures.Executor):
             raise SpoolError(f"the option {name} is for commands; give submit() no function, or use sweep()")
         return fn
 
-    def _drop_command(self) -> str:
+    def _drop_command(self, defaults: Options) -> str:
         """Writes the drop for the option ``command``, and gives each of ``spoolctl submit``'s warnings once."""
         found: list[str] = []
         options, when = self._last_check
         if options is not self._options or time.monotonic() - when > _RECHECK_AFTER:
             self._last_check = self._options, time.monotonic()
-            found = warnings_for(self._options, spool=self._given_path)  # before the job can start and change its files
-        ticket = drop_command(self._client.layout, self._options, self._pool)
+            # Before the job can start and change its files.
+            found = warnings_for(self._options, spool=self._given_path, defaults=defaults)
+        ticket = drop_command(self._client.layout, completed(self._options, defaults), self._pool)
         for warning in found:
             if warning not in self._warned:
                 self._warned.add(warning)
                 log.warning("%s", warning)
         return ticket
 
-    def _call(self, options: Options, call: Call) -> Job[Any]:
+    def _call(self, own: Options, call: Call) -> Job[Any]:
+        defaults = defaults_for(own, self._client, is_function=True, passed_over=() if call.axes else ["chunksize"])
+        options = completed(own, defaults)
         return self._submit_drop(
-            lambda: drop_call(self._client.layout, options, call, self._snapshot_cap, self._pool), options, call
+            lambda: drop_call(self._client.layout, options, call, self._snapshot_cap, self._pool), own, defaults, call
         )
 
     @contextlib.contextmanager
@@ -276,13 +283,18 @@ class Spool(futures.Executor):
                     scope.submitting -= 1
                 self._changed.notify_all()
 
-    def _submit_drop(self, drop: Callable[[], str], options: Options, call: Call | None = None) -> Job[Any]:
+    def _submit_drop(
+        self, drop: Callable[[], str], own: Options, defaults: Options, call: Call | None = None
+    ) -> Job[Any]:
         """Submits a job through the hook and keeps its future for ``shutdown``. ``drop`` writes the drop."""
+        options = completed(own, defaults)
 
         def submit_to_spool() -> Job[Any]:
-            if options.is_sweep or (call and call.axes):
-                return self._future(self._client.submitted(drop()), is_sweep=True)
-            status, is_deferred = self._batcher.submitted(drop(), options)
+            ticket = drop()
+            with naming_in_refusal(defaults):
+                if options.is_sweep or (call and call.axes):
+                    return self._future(self._client.submitted(ticket), is_sweep=True)
+                status, is_deferred = self._batcher.submitted(ticket, options)
             return Job(self._client, status, is_deferred)
 
         with self._submitting():

@@ -14,7 +14,7 @@ from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.killing import kill_all
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.extras import needs
-from spooler.model.options import OPTIONS
+from spooler.model.options import ALL_DEFAULTS, OPTIONS
 
 with needs("parsl"):
     from parsl.app.errors import AppException
@@ -59,7 +59,8 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
         self.path, self.label, self.options = path, label, dict(options or {})
         self.max_workers, self.snapshot = max_workers, snapshot
         self.storage_access, self.working_dir = storage_access, working_dir
-        spool = Spool(path, max_workers=max_workers, snapshot=snapshot).options(**self.options)
+        spool = Spool(path, max_workers=max_workers, snapshot=snapshot).options(no_default=ALL_DEFAULTS)
+        spool = spool.options(**self.options)
         if wrong := [key for key in _NOT_ONE_CALL if getattr(spool._options, key)]:
             raise SpoolError(f"the option {wrong[0]} does not apply to an app, which is one call; leave it out")
         # Every app imports Parsl, which takes a second.

@@ -27,6 +27,10 @@ def parse_text(value: object) -> str:
     return text
 
 
+def parse_texts(value: object) -> tuple[str, ...]:
+    return tuple(map(parse_text, _listed(value)))
+
+
 def _argument(value: object) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     # A float is refused because 1e-3 or 3.10 would reach the job spelled another way.

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from spooler.model import option_parsers as parsers
-from spooler.model.errors import SpoolError, quote, suggest
+from spooler.model.errors import SpoolError, nearest, quote, suggest
 from spooler.model.moment import parse_moment
 from spooler.model.signal_option import parse_signal
 from spooler.model.sweep import MAX_TASKS
@@ -13,6 +13,7 @@ from spooler.model.text import normal_key
 from spooler.model.units import parse_count, parse_duration, parse_time_limit
 
 DEFAULT_GRACE = 30.0
+ALL_DEFAULTS = "all"
 _NONE: Mapping[str, Any] = {}
 
 
@@ -32,8 +33,18 @@ class Option(NamedTuple):
     for_functions: bool = True
     is_for_submit: bool = True
     """False if it makes sense only in a folder that is copied into the inbox."""
+    may_be_default: bool = True
+    """False if it belongs to one job, and so has no place in a user's defaults.toml."""
     elsewhere: str = ""
     """What other queues call it, with spaces between. Someone who types one of those is pointed to this option."""
+
+
+def _parse_default_names(value: object) -> tuple[str, ...]:
+    names = tuple(normal_key(name) for text in parsers.parse_texts(value) for name in text.split(","))
+    if wrong := [name for name in names if name not in (*OPTIONS, ALL_DEFAULTS)]:
+        meant = nearest(wrong[0], OPTIONS)
+        raise ValueError("names no option; " + (f"did you mean {meant}?" if meant else "write one such as mem, or all"))
+    return names
 
 
 class Options(NamedTuple):
@@ -50,6 +61,7 @@ class Options(NamedTuple):
             "TEXT",
             "a command line for bash",
             for_functions=False,
+            may_be_default=False,
             elsewhere="cmd run script exec",
         ),
     ] = None
@@ -65,7 +77,12 @@ class Options(NamedTuple):
     files: Annotated[
         tuple[str, ...],
         Option(
-            parsers.parse_files, "PATH", "a file that the drop must hold to be whole", repeats=True, is_for_submit=False
+            parsers.parse_files,
+            "PATH",
+            "a file that the drop must hold to be whole",
+            repeats=True,
+            is_for_submit=False,
+            may_be_default=False,
         ),
     ] = ()
     cwd: Annotated[
@@ -134,11 +151,13 @@ class Options(NamedTuple):
             "JOB",
             "start once JOB has completed; may be repeated",
             repeats=True,
+            may_be_default=False,
             elsewhere="dependency depends depends_on",
         ),
     ] = ()
     after_any: Annotated[
-        tuple[str, ...], Option(parsers.parse_jobs, "JOB", "start once JOB has ended, however", repeats=True)
+        tuple[str, ...],
+        Option(parsers.parse_jobs, "JOB", "start once JOB has ended, however", repeats=True, may_be_default=False),
     ] = ()
     begin: Annotated[
         str | None,
@@ -167,7 +186,12 @@ class Options(NamedTuple):
     ] = None
     array: Annotated[
         str | None,
-        Option(parsers.parse_task_numbers, "RANGE", "a sweep of numbered tasks: 0-99, or 0-99%4 for 4 at once"),
+        Option(
+            parsers.parse_task_numbers,
+            "RANGE",
+            "a sweep of numbered tasks: 0-99, or 0-99%4 for 4 at once",
+            may_be_default=False,
+        ),
     ] = None
     param: Annotated[
         Mapping[str, tuple[str, ...]],
@@ -177,11 +201,18 @@ class Options(NamedTuple):
             "a task for each value, put in for {NAME}; repeat for a grid",
             repeats=True,
             for_functions=False,
+            may_be_default=False,
         ),
     ] = _NONE
     each: Annotated[
         str | None,
-        Option(parsers.parse_text, "FILE", "a task for each line, put in for {}; - is stdin", for_functions=False),
+        Option(
+            parsers.parse_text,
+            "FILE",
+            "a task for each line, put in for {}; - is stdin",
+            for_functions=False,
+            may_be_default=False,
+        ),
     ] = None
     chunksize: Annotated[
         int | None,
@@ -196,6 +227,17 @@ class Options(NamedTuple):
     dask: Annotated[
         str | None, Option(parsers.parse_cluster, "CLUSTER", "run it on Dask: an address, a scheduler file or a name")
     ] = None
+    no_default: Annotated[
+        tuple[str, ...],
+        Option(
+            _parse_default_names,
+            "NAME",
+            "go without this option of your defaults.toml, or all",
+            repeats=True,
+            may_be_default=False,
+            elsewhere="no_defaults",
+        ),
+    ] = ()
 
     @property
     def is_sweep(self) -> bool:
@@ -221,6 +263,7 @@ class Options(NamedTuple):
 
     def overridden_by(self, other: "Options") -> "Options":
         tables: dict[str, Any] = {"env": {**self.env, **other.env}, "param": {**self.param, **other.param}}
+        tables["no_default"] = tuple(dict.fromkeys(self.no_default + other.no_default))
         return self._replace(**other.given() | tables)
 
 

@@ -26,6 +26,8 @@ VARIABLES = frozenset(
 _INSTEAD = {"JOBID": "JOB_ID", "NODELIST": "JOB_NODELIST", "NTASKS": "CPUS_ON_NODE", "NPROCS": "CPUS_ON_NODE"}
 MOST_NOTES = 30
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
+_MAY_BE_ZERO = {"time": {"time"}, "mem": {"mem"}, "gpus": {"gres", *_GPU_COUNTS}}
+"""The flags whose 0 leaves our option unset, and must still win over a user's default."""
 _MEGABYTE = 1 << 20
 
 
@@ -46,6 +48,8 @@ def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tu
     tasks, values = _resources(unread, chosen, notes)
     if seconds := _seconds(unread.pop("time", "0")):
         values["time"] = f"{seconds}s"
+    if zeros := [key for key, names in _MAY_BE_ZERO.items() if key not in values and flags.keys() & names]:
+        values["no_default"] = zeros
     if "signal" in unread:
         values |= _signal(unread.pop("signal"), notes)
     if array := unread.pop("array", ""):

@@ -64,7 +64,11 @@ def has_options(path: Path) -> bool:
 
 
 def read_script(path: Path, overrides: Options | None = None) -> Script:
-    data = read_start(path, MAX_HEADER + 1)
+    return parse_script(read_start(path, MAX_HEADER + 1), path, overrides)
+
+
+def parse_script(data: bytes, path: Path, overrides: Options | None = None) -> Script:
+    """Reads the header from the start of a script's text. Of ``path`` it uses only the name."""
     text = decode(data[:MAX_HEADER])
     if not text.strip():
         raise SpoolError(f"{path.name} is empty")

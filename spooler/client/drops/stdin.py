@@ -10,10 +10,10 @@ from spooler.model import durable
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.options import Options
-from spooler.model.script import MAX_HEADER, MAX_TEXT, Script, read_script
+from spooler.model.script import MAX_HEADER, MAX_TEXT, read_script
 from spooler.model.text import decode
 
-_NAME = "stdin"
+NAME = "stdin"
 _PYTHON_CODE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*(?:import \w|from [\w.]+ import |def \w+\(|print\(|\"\"\")")
 
 
@@ -22,20 +22,19 @@ def check_stdin_is_free(options: Options) -> None:
         raise SpoolError("the script and the list for --each cannot both come from stdin; put one of them in a file")
 
 
-def drop_stdin(layout: Layout, options: Options, arguments: Sequence[str]) -> tuple[str, Script]:
-    """Reads a script to the end of standard input and writes its drop. Returns the ticket, and the script's header."""
-    data = _read()
+def drop_stdin(layout: Layout, options: Options, data: bytes, arguments: Sequence[str]) -> str:
+    """Writes the drop for the script that ``read_stdin`` gave, and returns its ticket."""
     with new_drop(layout) as folder:
-        durable.create(folder.path / _NAME, data, 0o666, synced=False)
-        script = read_script(folder.path / _NAME, options)
-        check_stdin_is_free(script.options)
+        durable.create(folder.path / NAME, data, 0o666, synced=False)
+        script = read_script(folder.path / NAME, options)
         options, environment = with_absolute_paths(script.options), own_environment()
         if script.is_python:  # as under "python -", it finds the modules in the directory where it runs
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [options.cwd, environment.get("PYTHONPATH")]))
-        return commit_drop(folder, options, environment, script=(_NAME, *arguments)), script
+        return commit_drop(folder, options, environment, script=(NAME, *arguments))
 
 
-def _read() -> bytes:
+def read_stdin() -> bytes:
+    """Reads a script to the end of standard input, and raises if that cannot be one."""
     data = sys.stdin.buffer.read(MAX_TEXT + 1)
     if len(data) > MAX_TEXT:
         raise SpoolError(f"the script on stdin is larger than {MAX_TEXT >> 20}M; save it in a file, and submit that")

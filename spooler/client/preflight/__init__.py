@@ -18,14 +18,17 @@ if TYPE_CHECKING:
     from spooler.client.preflight.script import CopiedScript
 
 
-def warnings_for(options: Options, script: "CopiedScript | None" = None, spool: str | None = None) -> list[str]:
+def warnings_for(
+    options: Options, script: "CopiedScript | None" = None, spool: str | None = None, defaults: Options | None = None
+) -> list[str]:
     """Returns the warnings for a job that runs ``script``, or else ``options.command``.
 
-    ``options`` are as the user gave them. ``spool`` is what a suggested command line needs after ``--spool``.
+    ``options`` are as the user gave them, without the ``defaults`` that the job gets as well.
+    ``spool`` is what a suggested command line needs after ``--spool``.
     """
     found: list[str] = []
     with contextlib.suppress(OSError, SpoolError):  # a file that cannot be examined must not stop the submit
-        job = Surroundings(script.header.options if script else options)
+        job = Surroundings(script.header.options if script else options, defaults)
         found += job.warnings()
         if script:
             from spooler.client.preflight.script import script_warnings

@@ -26,7 +26,7 @@ class CommandCheck:
     """Finds the warnings for the ``command`` option of one job."""
 
     def __init__(self, job: Surroundings, spool: str | None) -> None:
-        self._job, self._options, self._spool = job, job.options, spool
+        self._job, self._options, self._spool = job, job.own, spool
 
     def warnings(self) -> Iterator[str]:
         command = self._options.command
@@ -81,7 +81,7 @@ class CommandCheck:
             del words[0]
         if not words or is_assignment(words[0]) or words[0].startswith("-") or words[0] in _KNOWN_TO_BASH.split():
             return
-        environment = {**os.environ, **self._options.env}
+        environment = {**os.environ, **self._job.options.env}
         may_be_function = "BASH_ENV" in environment or f"BASH_FUNC_{words[0]}%%" in environment
         if not may_be_function or self._job.find_program(words[0]):
             yield from self._about_words(words, is_whole)

@@ -18,7 +18,7 @@ def header_warning(job: Surroundings, path: str, words: Sequence[str], index: in
 
     ``words[index]`` names the script in the command.
     """
-    given, name = job.options, words[index]
+    given, name = job.own, words[index]
     if not has_options(Path(path)):
         return None
     try:
@@ -50,6 +50,7 @@ def _missed(asked: Options, given: Options) -> list[str]:
     missed = {key: value for key, value in without_slurm(asked).given().items() if value != getattr(given, key)}
     if all(name in given.env for name in missed.get("env", ())):
         missed.pop("env", None)
+    missed.pop("no_default", None)
     if missed.get("cpus") == 1 and not asked.gpus:  # the default
         del missed["cpus"]
     return list(missed)

@@ -19,8 +19,10 @@ _UNLESS = "the job will fail unless it is there by its start"
 class Surroundings:
     """The directory and the PATH that a job will have, as far as they are known at submit."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, own: Options, defaults: Options | None = None) -> None:
+        self.own = own
+        """The options without the user's defaults, which a suggested command line need not repeat."""
+        self.options = options = defaults.overridden_by(own) if defaults else own
         self.has_its_files = not (options.after or options.after_any or options.dask)
         """False if an earlier job may make the files, or they are on another machine."""
         cwd = os.path.abspath(os.path.expanduser(options.cwd or "."))
