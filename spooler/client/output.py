@@ -21,15 +21,23 @@ from spooler.model.units import format_duration, format_size
 STDOUT, STDERR = 1, 2
 EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
 """How much of the end of a log is quoted in an error."""
+_FIRST_BLOCK, _PIECE, _PAST_THE_END = 1 << 16, 1 << 20, 1 << 60
 
 
 def read_logs(
-    client: SpoolClient, status: Status, follow: bool, first: int | None = None
+    client: SpoolClient,
+    status: Status,
+    follow: bool,
+    first: int | None = None,
+    *,
+    only_first: bool = False,
+    tail: int | None = None,
 ) -> Iterator[tuple[int, bytes]]:
     """Yields (stream, bytes) for the job's stdout and stderr, from the attempt ``first`` or else the current one.
 
     With ``follow`` it yields new output as it comes, through retries, until the job has ended. If the job's share of an
-    ``output`` file is in doubt, or gone, it warns once.
+    ``output`` file is in doubt, or gone, it warns once. With ``only_first`` it ends when that attempt does. With
+    ``tail``, each stream begins that many lines before its present end.
     """
     attempt, positions = first or status.attempt, {STDOUT: 0, STDERR: 0}
     rewrites, warned = 0, set[tuple[int, Doubt]]()
@@ -39,19 +47,35 @@ def read_logs(
             if (span := _span(client, status, attempt)) and span.rewrites != rewrites:
                 rewrites, positions[STDOUT] = span.rewrites, 0
             for stream, path in ((STDOUT, folder.stdout), (STDERR, folder.stderr)):
-                for position, piece in _pieces(client, status, path.name, attempt, positions[stream]):
+                end = math.inf
+                if tail is not None:
+                    positions[stream], end = _last_lines(client, status, path.name, attempt, tail)
+                for position, piece in _pieces(client, status, path.name, attempt, positions[stream], end):
                     positions[stream] = position
                     yield stream, piece
             if span and (span := _span(client, status, attempt)) and span.doubt and (attempt, span.doubt) not in warned:
                 warned.add((attempt, span.doubt))
                 client.warn(_doubt_in_words(status, span))
+        tail = None
         if attempt < status.attempt:
+            if only_first:
+                return
             attempt, positions, rewrites = attempt + 1, {STDOUT: 0, STDERR: 0}, 0
             continue
         if status.state.is_final or not follow:
             return
         time.sleep(POLL)
         status = client.refresh(status)
+
+
+def check_attempt(client: SpoolClient, status: Status, attempt: int) -> None:
+    """Raises a SpoolError if the job has had no such attempt, or if that has left no logs."""
+    if not 1 <= attempt <= status.attempt:
+        raise SpoolError(f"job {status.key} has no attempt {attempt}; its latest is attempt {status.attempt}")
+    if attempt < status.attempt and not client.is_anothers(status):
+        folder = folder_of(client, status).attempt(attempt)
+        if not any(map(os.path.lexists, (folder.stdout, folder.stderr))):
+            raise SpoolError(f"attempt {attempt} of job {status.key} has no logs: it never started, or they are gone")
 
 
 def check_is_own(client: SpoolClient, status: Status) -> None:
@@ -108,14 +132,42 @@ def _doubt_in_words(status: Status, span: Span) -> str:
     return printable(f"job {status.key}: {output_span.words_for(span)}")
 
 
-def _pieces(client: SpoolClient, status: Status, file: str, attempt: int, position: int) -> Iterator[tuple[int, bytes]]:
-    """Yields a file from ``position`` in pieces, each with the position after it.
+def _last_lines(client: SpoolClient, status: Status, file: str, attempt: int, count: int) -> tuple[int, int]:
+    """Returns the positions at which the last ``count`` lines of a log start and end. It reads backwards.
+
+    If some of those lines were rotated away, they start at 0, so that whoever reads them is told of the loss.
+    """
+    stop, end, size = _piece(client, status, file, attempt, _PAST_THE_END)[2], 0, _FIRST_BLOCK
+    while stop > 0:
+        start, block = max(0, stop - size), b""
+        stop_before, size = start, min(2 * size, _PIECE)
+        while start + len(block) < stop:  # a piece ends where the log's older part does
+            at, piece, _ = _piece(client, status, file, attempt, start + len(block))
+            start, block = (start, block + piece) if at == start + len(block) else (at, piece)
+            if not piece:
+                break
+        block = block[: max(0, stop - start)]
+        if block and not end:  # a rotated log with holes holds less than its size says
+            end, block = start + len(block), block.removesuffix(b"\n")
+        if end and not count:
+            return end, end
+        if (breaks := block.count(b"\n")) >= count > 0:
+            return start + len(block.rsplit(b"\n", count)[0]) + 1, end
+        count, stop = count - breaks, stop_before if start == stop_before else 0
+    return 0, end
+
+
+def _pieces(
+    client: SpoolClient, status: Status, file: str, attempt: int, position: int, stop: float = math.inf
+) -> Iterator[tuple[int, bytes]]:
+    """Yields a file from ``position`` to ``stop`` in pieces, each with the position after it.
 
     It stops where the file ended when it was first read, so that a fast writer cannot keep it going for ever.
     """
-    end = math.inf
+    end = stop
     while position < end:
         start, piece, end_now = _piece(client, status, file, attempt, position)
+        piece = piece if start + len(piece) <= stop else piece[: max(0, int(stop) - start)]
         if start > position:
             client.warn(f"{format_size(start - position)} of {file} were rotated away here")
         position, end = start + len(piece), min(end, end_now)
@@ -136,7 +188,7 @@ def _piece(client: SpoolClient, status: Status, file: str, attempt: int, positio
             raise SpoolError(f"job {status.key} belongs to {status.user}: {error}") from None
         return piece.start, piece.data, piece.end
     path, is_over = _locate(client, status, file, attempt)
-    return output_span.piece(path, position, 1 << 20, is_over)
+    return output_span.piece(path, position, _PIECE, is_over)
 
 
 def _locate(client: SpoolClient, status: Status, file: str, attempt: int) -> tuple[str, bool]:
@@ -161,7 +213,7 @@ def tails(client: SpoolClient, status: Status, most: int) -> Iterator[tuple[str,
 
 def _tail(client: SpoolClient, status: Status, file: str, most: int) -> str:
     """Returns the last ``most`` bytes of a log as text. A doubt about an ``output`` file follows as a last line."""
-    end = _piece(client, status, file, status.attempt, 1 << 60)[2]
+    end = _piece(client, status, file, status.attempt, _PAST_THE_END)[2]
     data = b"".join(piece for _, piece in _pieces(client, status, file, status.attempt, max(0, end - most)))
     text = data.decode(errors="replace")
     if file == JobFolder.stdout.name and (span := _span(client, status, status.attempt)) and span.doubt:

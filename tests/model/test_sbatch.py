@@ -82,7 +82,7 @@ MEANINGS = {
 @pytest.mark.parametrize("flags", MEANINGS)
 def test_flags_mean_what_they_mean_to_slurm(read, flags):
     script = read(flags)
-    assert (script.options._replace(env={}), script.notes) == (MEANINGS[flags], ())
+    assert (script.options._replace(env={}, no_default=()), script.notes) == (MEANINGS[flags], ())
 
 
 @pytest.mark.parametrize(

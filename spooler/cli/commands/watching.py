@@ -20,11 +20,19 @@ from spooler.model.selector import Selector
 from spooler.model.states import State
 
 
-@command("spoolctl logs 7", "spoolctl logs -f train   # by name, and until the job ends")
+@command(
+    "spoolctl logs 7",
+    "spoolctl logs -f --tail 20 train   # by name, and until the job ends",
+    "spoolctl logs --attempt 1 7   # before it was retried",
+)
 def logs(
     context: typer.Context,
     job: Job,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Keep printing until the job ends.")] = False,
+    tail: Annotated[
+        int | None, typer.Option("-n", "--tail", metavar="N", min=0, help="Start at the last N lines of each log.")
+    ] = None,
+    attempt: Annotated[int | None, typer.Option(metavar="N", min=1, help="That attempt, and not the latest.")] = None,
 ) -> None:
     """Print a job's output.
 
@@ -32,22 +40,32 @@ def logs(
     """
     client = client_of(context)
     (found,) = client.find([job])
-    last_attempt = None
-    if not found.started and (found.state.is_final or not follow):
-        last_attempt = found.attempt - 1 if found.attempt > 1 and not found.tasks else None
-        warn(
-            f"{f'these are the logs of attempt {last_attempt}' if last_attempt else 'no logs'}: {plain.outcome(found)}"
-        )
+    first = attempt
+    if attempt and not found.tasks:
+        output.check_attempt(client, found, attempt)
+    is_of_earlier = attempt and (found.tasks or attempt < found.attempt)
+    if not found.started and (found.state.is_final or not follow) and not is_of_earlier:
+        first = attempt or (found.attempt - 1 if found.attempt > 1 and not found.tasks else None)
+        which = f"these are the logs of attempt {first}" if first != attempt else "no logs"
+        warn(f"{which}: {plain.outcome(found)}")
+    is_new = follow and not found.id  # so that all it writes is still to come
     while follow and not found.id and not found.state.is_final:  # it may turn out to be a sweep
         found = client.wait(found, POLL)
     writers = {output.STDOUT: OutputWriter(sys.stdout, found), output.STDERR: OutputWriter(sys.stderr, found)}
+    has_attempt = False
     for part in client.tasks(found) if found.tasks else [found]:
+        lines = None if is_new or (follow and not part.started and not first) else tail
         part, has_title = client.refresh(part) if follow else part, not found.tasks
-        for stream, piece in output.read_logs(client, part, follow, last_attempt):
+        if attempt and attempt > part.attempt:
+            continue
+        has_attempt = True
+        for stream, piece in output.read_logs(client, part, follow, first, only_first=bool(attempt), tail=lines):
             if not has_title:
                 print(f"==> {part.key} <==", file=sys.stderr, flush=True)
                 has_title = True
             writers[stream].write(piece)
+    if attempt and not has_attempt:
+        raise SpoolError(f"no task of {plain.label(found)} has an attempt {attempt}")
 
 
 @command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid", "spoolctl wait --name 'tr*'")
