@@ -1,20 +1,16 @@
-"""The selectors ``--user``, ``--mine``, ``--name``, ``--state`` and ``--since``, which several commands share."""
+"""The selectors ``--user``, ``--mine``, ``--name``, ``--state``, ``--since`` and ``--until``, as commands' flags."""
 
 import functools
 import inspect
-import os
-import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from spooler.client.spool_client import SpoolClient
-from spooler.model.errors import SpoolError, quote, suggest
-from spooler.model.selector import Selector
+from spooler.model.selector import Selector, parse_selector
 from spooler.model.states import State
-from spooler.model.status import Status, seconds_of, timestamp
-from spooler.model.units import parse_duration
+from spooler.model.status import Status
 
 LIVE = [state for state in State if not state.is_final]
 ENDED = [state for state in State if state.is_final]
@@ -26,30 +22,13 @@ def _parse(
     name: Annotated[str | None, typer.Option(metavar="GLOB", help="Only jobs with such a name, as in 'lr-*'.")] = None,
     state: Annotated[list[str] | None, typer.Option(metavar="STATE", help="Only this state; may be repeated.")] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Only jobs submitted since then: 2h, or 2027-01-05T08:00.")
+        str | None, typer.Option(metavar="TIME", help="Only jobs submitted since then: 2h, tuesday or 2027-01-05.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only jobs submitted by then; a day counts to its end.")
     ] = None,
 ) -> Selector:
-    if "" in (user, name, since):  # an unset shell variable must not widen a kill
-        raise SpoolError("--user, --name and --since cannot be empty")
-    states = [word.strip().lower() for words in state or () for word in words.split(",")]
-    check_states(states, list(State))
-    return Selector(user=user, mine=mine, name=name, states=states, since=since and _moment(since))
-
-
-def check_states(states: Sequence[str], known: Sequence[str]) -> None:
-    if unknown := [word for word in states if word not in known]:
-        raise SpoolError(f"--state cannot be {quote(unknown[0])}; {suggest(unknown[0], known)}")
-
-
-def _moment(text: str) -> str:
-    """Parses a time ago, or a date and time that is local unless it has an offset, into a timestamp."""
-    try:
-        return timestamp(max(0, time.time() - parse_duration(text, needs_unit=True)))
-    except ValueError:
-        try:
-            return timestamp(seconds_of(text.strip()))
-        except (ValueError, OverflowError):
-            raise SpoolError(f"--since {quote(text)} is not a time; write 2h, 3d or 2027-01-05T08:00") from None
+    return parse_selector(user, mine, name, state or (), since, until, dashes="--")
 
 
 def with_selectors(command: Callable[..., None]) -> Callable[..., None]:
@@ -74,21 +53,12 @@ class _NoJobs(typer.TyperException):
 
 def need_jobs(jobs: Sequence[str] | None, where: Selector, verb: str) -> None:
     if not jobs and not where:
-        raise _NoJobs(f"name a JOB to {verb}, or choose jobs with --mine, --user, --name, --state or --since")
+        raise _NoJobs(f"name a JOB to {verb}, or choose jobs with --mine, --user, --name, --state, --since or --until")
 
 
 def select(client: SpoolClient, jobs: Sequence[str] | None, where: Selector, states: Collection[State]) -> list[Status]:
-    """Returns the jobs for a command to act on: those that match, of the named ones or else of the caller's own.
-
-    ``--user`` reaches another user's, and root on a shared spool has everyone's. With neither names nor ``--state``,
-    only jobs in ``states`` are taken.
-    """
-    if jobs:
-        return client.matching(client.find(jobs), where)
-    is_root = client.is_shared and not os.geteuid()
-    where = where.but(mine=where.mine or not (where.user or is_root), states=where.states or list(states))
-    found = client.listing(any(State(state).is_final for state in where.states), where)
-    return [job for job in found if job.id or not client.is_anothers(job)]  # only its owner can name a drop
+    """Returns the jobs for a command to act on: the named ones that match, or else as ``SpoolClient.select`` does."""
+    return client.matching(client.find(jobs), where) if jobs else client.select(where, states)
 
 
 def name_of(job: Status) -> str:

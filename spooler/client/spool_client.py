@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -115,6 +116,16 @@ class SpoolClient:
             self._warn_daemon_is_down(down)
             found = offline.listing(own_boxes(self.layout), everything)
         return self.matching(found, where)
+
+    def select(self, where: Selector, states: Collection[State]) -> list[Status]:
+        """Returns those of the caller's jobs that match. If ``where`` has no states, they must be in ``states``.
+
+        A selector with a user reaches that user's jobs, and root on a shared spool has everyone's.
+        """
+        is_root = self.is_shared and not os.geteuid()
+        where = where.but(mine=where.mine or not (where.user or is_root), states=where.states or list(states))
+        found = self.listing(any(State(state).is_final for state in where.states), where)
+        return [job for job in found if job.id or not self.is_anothers(job)]  # only its owner can name a drop
 
     def matching(self, jobs: Iterable[Status], where: Selector) -> list[Status]:
         return [job for job in jobs if where.matches(job, lambda job: not self.is_anothers(job))]

@@ -1,14 +1,21 @@
-"""The selectors ``--user``, ``--mine``, ``--name``, ``--state`` and ``--since``, as the socket carries them."""
+"""The selectors ``--user``, ``--mine``, ``--name``, ``--state``, ``--since`` and ``--until``, parsed and matched."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.messages import Message
-from spooler.model.status import Status
+from spooler.model.states import State
+from spooler.model.status import Status, timestamp
 
 
 class Selector(Message):
-    """The conditions that a job must all meet. With none, every job matches."""
+    """The conditions that a job must all meet. With none, every job matches.
+
+    An earlier daemon passes over the conditions that it does not know. So a client checks the jobs that it gets back,
+    and asks for a change only by their ids.
+    """
 
     user: str | None = None
     mine: bool = False
@@ -17,9 +24,11 @@ class Selector(Message):
     states: list[str] = []  # noqa: RUF012
     since: str | None = None
     """The earliest time of submission, as a timestamp."""
+    until: str | None = None
+    """The latest."""
 
     def __bool__(self) -> bool:
-        return bool(self.user or self.mine or self.name or self.states or self.since)
+        return bool(self.user or self.mine or self.name or self.states or self.since or self.until)
 
     def but(self, **changes: object) -> "Selector":
         return Selector(**vars(self) | changes)  # type: ignore[arg-type]
@@ -30,6 +39,47 @@ class Selector(Message):
             (not self.states or job.state in self.states)
             and (not self.user or job.user == self.user)
             and (not self.since or not job.submitted or job.submitted >= self.since)
+            and (not self.until or (job.submitted or timestamp()) <= self.until)
             and (not self.name or (not job.is_redacted and fnmatchcase(job.name, self.name)))
             and (not self.mine or is_own(job))
         )
+
+
+def parse_selector(
+    user: str | None, mine: bool, name: str | None, state: Iterable[str], since: object, until: object, dashes: str = ""
+) -> Selector:
+    """Checks the selectors as a user gave them. An error puts ``dashes`` before a selector's name."""
+    for key, value in {"user": user, "name": name, "since": since, "until": until}.items():
+        if value == "":  # an unset shell variable must not widen a kill
+            raise SpoolError(f"{dashes}{key} cannot be empty")
+    states = [word.strip().lower() for words in state for word in words.split(",")]
+    check_states(states, list(State), dashes)
+    first, last = _period(since, until, dashes)
+    return Selector(user=user, mine=mine, name=name, states=states, since=first, until=last)
+
+
+def check_states(states: Sequence[str], known: Sequence[str], dashes: str = "--") -> None:
+    if unknown := [word for word in states if word not in known]:
+        raise SpoolError(f"{dashes}state cannot be {quote(unknown[0])}; {suggest(unknown[0], known)}")
+
+
+def _period(since: object, until: object, dashes: str) -> tuple[str | None, str | None]:
+    """Returns the timestamps of a period's ends. A day counts whole at either end."""
+    from spooler.model.moment import format_moment  # a plain submit does not pay for these
+    from spooler.model.period import span_of
+
+    def span(key: str, value: object) -> tuple[float, float]:
+        try:
+            return span_of(value, now)
+        except ValueError as error:
+            raise SpoolError(f"{dashes}{key} {quote(value)} {error}") from None
+
+    now = time.time()
+    first = None if since is None else span("since", since)[0]
+    last = None if until is None else span("until", until)[1]
+    if first is not None and last is not None and last < first:
+        raise SpoolError(
+            f"{dashes}until {quote(until)} means {format_moment(last)}, "
+            f"which is before {dashes}since {quote(since)}, {format_moment(first)}"
+        )
+    return None if first is None else timestamp(first), None if last is None else timestamp(last)

@@ -1,6 +1,7 @@
 """The selectors mean the same on every command. What they do across users is in tests/shared/test_admin.py."""
 
 import json
+import sys
 
 import pytest
 
@@ -31,6 +32,40 @@ def test_status_lists_the_jobs_that_meet_every_condition(queue):
     assert listed("--state", "queued", 2, 3) == [3]
 
 
+def test_a_period_takes_whole_days_and_is_the_same_while_the_daemon_is_down(queue):
+    def listed(*words):
+        return [job["id"] for job in json.loads(queue.ctl("status", "--json", *words).stdout)]
+
+    second, fourth = (queue.status(job)["submitted"] for job in (2, 4))
+    for _ in ("up", "down"):
+        assert listed("--since", second, "--until", fourth) == [2, 3, 4]
+        assert listed("--since", "yesterday", "--until", "today") == [1, 2, 3, 4, 5]
+        assert listed("--until", "2d") == []
+        queue.end()
+    queue.drop("late.sh", "true")
+    assert listed("--until", fourth) == [1, 2, 3, 4]
+
+
+WITHOUT_UNTIL = """
+import runpy
+from spooler.model.selector import Selector
+
+del Selector.__annotations__["until"]
+runpy.run_module("spooler.daemon", run_name="__main__")
+"""
+
+
+def test_a_daemon_that_does_not_know_until_changes_no_later_job(queue):
+    queue.end()
+    queue.start((sys.executable, "-c", WITHOUT_UNTIL))
+    first, third = (queue.status(job)["submitted"] for job in (1, 3))
+    assert len(queue.ask("list", all=True, where={"until": first})["jobs"]) == 5
+    queue.ctl("retry", "--until", first)
+    queue.ctl("kill", "--yes", "--until", third)
+    queue.ctl("clean", "--yes", "--until", first)
+    assert states(queue) == ["failed", "cancelled", "queued", "queued"]
+
+
 def test_kill_shows_what_it_would_take_and_takes_nothing_unasked(queue):
     asked = queue.ctl("kill", "--name", "lr-*", input="", code=1)
     assert "lr-c" in asked.stdout and "other" not in asked.stdout and "Kill 2 jobs (2 queued)? [y/N]" in asked.stdout
@@ -55,7 +90,9 @@ def test_selector_that_is_mistyped_or_empty_takes_nothing(queue):
     for words, cause in {
         ("kill", "--yes", "--name", ""): "cannot be empty",
         ("kill", "--yes", "--state", "qeued"): "did you mean queued?",
-        ("kill", "--yes", "--since", "monday"): "is not a time",
+        ("kill", "--yes", "--since", "someday"): "is not a time",
+        ("kill", "--yes", "--until", ""): "--until cannot be empty",
+        ("kill", "--yes", "--since", "today", "--until", "yesterday"): "which is before --since",
         ("wait", "--name", "rl-*"): "no job matches",
     }.items():
         assert cause in queue.ctl(*words, code=1).stderr

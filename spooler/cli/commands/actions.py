@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from spooler.cli.app import Command, SomeJobs, client_of, command, duration
-from spooler.cli.selection import ENDED, LIVE, check_states, name_of, need_jobs, select, with_selectors
+from spooler.cli.selection import ENDED, LIVE, name_of, need_jobs, select, with_selectors
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
@@ -22,7 +22,7 @@ from spooler.model.errors import SpoolError
 from spooler.model.flags import flag_of
 from spooler.model.layout import STORE
 from spooler.model.options import OPTIONS, parse_options
-from spooler.model.selector import Selector
+from spooler.model.selector import Selector, check_states
 from spooler.model.states import FAILURES, State
 from spooler.model.status import Status
 from spooler.model.text import normal_key, printable
@@ -300,7 +300,7 @@ def clean(
     age = 0 if older_than is None else duration("--older-than", older_than, needs_unit=True)
     found = client.send(api.Cleanable(jobs=jobs or [], states=where.states, older_than=age, where=where), patience=None)
     chosen = client.matching(found.jobs, where)
-    for job in found.spared:
+    for job in client.matching(found.spared, where):
         warn(f"{plain.label(job)} stays, since a live job needs it")
     sizes = {job.id: size for job, size in zip(found.jobs, found.sizes, strict=True)}
     if not chosen:

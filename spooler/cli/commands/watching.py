@@ -73,12 +73,12 @@ def logs(
 def wait(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None:
     """Wait for jobs to end. Exit 0 only if all completed.
 
-    A selector takes the jobs that match now. With --name, --state or --since, that includes those that have ended.
+    A selector takes the jobs that match now. With any but --user and --mine, that includes those that have ended.
     """
     from spooler.cli.views.advice import retry_advice
 
     need_jobs(jobs, where, "wait for")
-    client, is_narrow = client_of(context), where.name or where.since
+    client, is_narrow = client_of(context), where.name or where.since or where.until
     found, unsuccessful = select(client, jobs, where, list(State) if is_narrow else LIVE), False
     if not found and (jobs or is_narrow):
         raise SpoolError("no job matches")
