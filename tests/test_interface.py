@@ -19,6 +19,7 @@ from spooler.cli.submit import FLAGS
 from spooler.client.attempts import JobHistory
 from spooler.client.sweep import Task
 from spooler.model import api, settings
+from spooler.model.checkout import Git
 from spooler.model.history import HistoryEntry
 from spooler.model.options import OPTIONS
 from spooler.model.states import State
@@ -110,6 +111,7 @@ def status_fields():
     least = Status(1, "name", "user", State.QUEUED, "reason", "code")
     always = set(keys(least.to_json()))
     most = filled(least)._replace(request=filled(Request()), pool=("name", 1), earlier_attempts=[{}])
+    most = most._replace(git=Git())
     on_cards = {"usage": least._replace(request=Request(gpus=1)).to_json()["usage"]}
     return [key if key in always else f"{key} (where it is set)" for key in keys(most.to_json() | on_cards)]
 

@@ -23,9 +23,15 @@ def main() -> int:
             warn(f"the shared spool hides your personal one; reach that with --spool {hidden}, or move it away")
         if words[:1] == ["submit"]:  # people call it in loops, and loading typer takes longer than all the rest
             gc.disable()
+            from spooler.client import git
+
+            git.ask_early()
             from spooler.cli.submit import submit
 
-            code = submit(spool, words[1:])
+            try:
+                code = submit(spool, words[1:])
+            finally:
+                git.drop_early_question()
             sys.stdout.flush()
             os._exit(code)  # all is on the disk, and Python's teardown would add a tenth
         else:

@@ -53,6 +53,17 @@ def parse_switch(value: object) -> bool:
     return word == "true"
 
 
+def parse_snapshot(value: object) -> bool | str:
+    """A switch, or the size that the snapshot may have."""
+    try:
+        return parse_switch(value)
+    except ValueError:
+        if not isinstance(value, str) or not value[:1].isdigit():
+            raise ValueError("is neither true, false nor a size such as 500M") from None
+    parse_size(value, least=1)
+    return value
+
+
 def parse_name(value: object) -> str:
     if len(name := parse_text(value)) > 1000:
         raise ValueError("is longer than 1000 characters")

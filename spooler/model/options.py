@@ -94,6 +94,16 @@ class Options(NamedTuple):
             elsewhere="chdir dir directory workdir working_directory",
         ),
     ] = None
+    snapshot: Annotated[
+        bool | str | None,
+        Option(
+            parsers.parse_snapshot,
+            "",
+            "run in a copy of the git checkout as it is now; --snapshot=500M allows a larger one",
+            for_functions=False,
+            elsewhere="freeze",
+        ),
+    ] = None
     env: Annotated[
         Mapping[str, str],
         Option(

@@ -7,6 +7,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from spooler.model.checkout import Git
 from spooler.model.errors import SpoolError
 from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.states import ReasonCode, State
@@ -154,6 +155,10 @@ class Status(NamedTuple):
     """How many more attempts the ``requeue`` option allows, if the job has it."""
     earlier_attempts: Sequence[dict[str, object]] | None = None
     """The latest of them, from ``attempt_json``. JSON has them as ``attempts``, followed by the present one."""
+    git: Git | None = None
+    """The checkout that it was submitted from, as that was then."""
+    snapshot: str | None = None
+    """The top folder of the project, if the job runs in a copy of it."""
 
     @property
     def booking(self) -> Request:
@@ -232,6 +237,8 @@ class Status(NamedTuple):
                 values[index] = tuple(values[index])
         if len(values) > _CWD:
             values[_CWD] = shared_text(values[_CWD])
+        if len(values) > _GIT and values[_GIT]:
+            values[_GIT] = Git.checked(*values[_GIT])
         return tuple.__new__(cls, values) if len(values) == len(cls._fields) else cls(*values)
 
     def to_json(self) -> dict[str, Any]:
@@ -243,6 +250,7 @@ class Status(NamedTuple):
         data["allocation"] = {"cpus": allocation.cpus, "gpus": allocation.gpus}
         data["usage"] = self.usage.to_json(has_gpus=bool(self.booking.gpus))
         data["pool"] = self.pool and {"name": self.pool[0], "at_once": self.pool[1]}
+        data["git"] = self.git and self.git._asdict()
         for name in _ONLY_IF_SET:
             if data[name] is None:
                 del data[name]
@@ -272,6 +280,7 @@ class Status(NamedTuple):
         known["allocation"] = allocation["cpus"], allocation["gpus"]
         known["usage"] = [usage["cpu_seconds"], usage["peak_mem"], usage.get("gpu_busy"), usage.get("peak_gpu_mem")]
         known["pool"] = (pool := known["pool"]) and (pool["name"], pool["at_once"])
+        known["git"] = (git := known["git"]) and (git["commit"], git["branch"], git["dirty"])
         earlier = [each for each in data.get("attempts") or () if each["attempt"] < data["attempt"]]
         known["earlier_attempts"] = earlier or None
         return cls.unpack(list(_in_order(known)))
@@ -298,7 +307,7 @@ _PUBLIC_REASONS = frozenset(
 
 _index = Status._fields.index
 _ONLY_IF_SET = tuple(name for name in Status._fields[_index("tasks") :] if name != "task_directory")
-_CWD = _index("cwd")
+_CWD, _GIT = _index("cwd"), _index("git")
 _USER_TO_CODE = slice(_index("user"), _index("reason_code") + 1)
 _REQUEST, _ALLOCATION, _USAGE, _KIND, _GRACE = map(_index, ("request", "allocation", "usage", "kind", "grace"))
 _TUPLES = tuple(map(_index, ("command", "notes", "after", "after_any", "pool")))

@@ -15,6 +15,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from spooler.model.checkout import Git
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options, parse_options
 from spooler.model.text import read_start
@@ -24,6 +25,7 @@ from spooler.model.units import parse_count
 FORMAT = 1
 MAX_BYTES = 8 << 20
 _MOST_LISTED = 8
+_LONGEST_PATH = 4096
 
 
 @contextmanager
@@ -92,6 +94,9 @@ class Submission(NamedTuple):
     """The file that the script was copied from. Only clients use it, to tell at a retry whether that has changed."""
     ulimits: Ulimits | None = None
     """The submitter's soft limits. A client of 0.1.0 sends none."""
+    checkout: str = ""
+    """The top folder of the git checkout that the job was submitted from."""
+    git: Git | None = None
 
     def encode(self) -> bytes:
         return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
@@ -119,4 +124,6 @@ class Submission(NamedTuple):
             tuple(str(note)[:1000] for note in data.get("notes", ())[:_MOST_LISTED]),
             str(data.get("original", "")),
             Ulimits.from_json(limits) if (limits := data.get("ulimits")) else None,
+            str(data.get("checkout", ""))[:_LONGEST_PATH],
+            Git.checked(*git) if (git := data.get("git")) else None,
         )

@@ -117,6 +117,7 @@ def details(
         ("command", command),
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
         ("directory", job.cwd),
+        ("git", job.git),
         ("attempt", history.attempt_number(job)),
         ("locked", job.locked_by and f"by {job.locked_by}; only an admin can release or retry it"),
         ("priority", job.priority),

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import tomli_w
 
+from spooler.client import git
 from spooler.client.boxes import inbox_for_drop
 from spooler.client.drops.dedup import SharedFile
 from spooler.model import durable, gpu_memory, moment, mpi, threads
+from spooler.model.checkout import root_of
 from spooler.model.errors import SpoolError, explain
 from spooler.model.interpreter import as_submitted, can_run
 from spooler.model.layout import JobFolder, Layout
@@ -166,6 +168,8 @@ def commit_drop(
         original=original,
         ulimits=Ulimits.soft(),
     )
+    if root := checkout_of(options, original):
+        sent = sent._replace(checkout=root, git=git.state_of(root))
     if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
         sent = _with_shell_calls(sent, words, options, {**environment, **options.env})
     if is_one_of_many:
@@ -185,6 +189,11 @@ def commit_drop(
         if _hide_again(inbox / ticket, folder.path):
             raise
     return ticket
+
+
+def checkout_of(options: Options, script: str = "") -> str | None:
+    """Returns the top folder of the git checkout in which the job runs, or else of its script's or the submitter's."""
+    return next(filter(None, map(root_of, filter(None, (options.cwd, script, ".")))), None)
 
 
 def _hide_again(drop: Path, hidden: Path) -> bool:

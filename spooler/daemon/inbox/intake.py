@@ -278,6 +278,8 @@ class Intake:
             command=command,
             notes=(*drop.notes, *moved),
             pool=drop.pool,
+            git=drop.git,
+            snapshot=(options.snapshot and drop.spec.checkout) or None,
             request=Request.as_written(options),
         )
 

@@ -15,6 +15,7 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor.system import disk
 from spooler.host.account import Account
 from spooler.model import following
+from spooler.model.checkout import Git
 from spooler.model.directory import pattern_in
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
@@ -51,6 +52,7 @@ class Drop:
     spec: JobSpec = field(default_factory=JobSpec)
     notes: tuple[str, ...] = ()
     pool: tuple[str, int] | None = None
+    git: Git | None = None
 
 
 def is_own_folder(entry: Path | str, uid: int) -> bool:
@@ -166,7 +168,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
     parts = _parts_of(folder, uid)
     manifest = _manifest_of(folder, parts, uid)
     spec = JobSpec(_read_options(manifest) if manifest else Options())
-    pool = None
+    pool = git = None
     notes: tuple[str, ...] = ()
     if (path := folder.at(JobFolder.submission)) in parts:
         sent = Submission.read(path)
@@ -186,9 +188,12 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
             cwd_pattern=pattern,
             shell_calls=calls,
             ulimits=sent.ulimits,
+            checkout=sent.checkout,
         )
+        git = sent.git if environment or options.snapshot else None  # or it tells of an earlier submit
         if sent.script:
-            return _read_script(folder.path / find(PurePath(sent.script[0]).name), sent.script[1:], spec, notes)
+            script = folder.path / find(PurePath(sent.script[0]).name)
+            return replace(_read_script(script, sent.script[1:], spec, notes), git=git)
     pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
     if spec.options.command and parts.keys() >= set(pickles):
         raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")
@@ -209,7 +214,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
         raise Incomplete(f"{each}, which each names, is missing", spec.options)
     if spec.options.chunksize and not spec.options.command and not following.stat(folder.inputs):
         raise SpoolError("chunksize needs calls to put in chunks; use spool.map or spool.sweep")
-    return Drop("command" if spec.options.command else "function", _with_shell_calls(spec, folder), notes, pool)
+    return Drop("command" if spec.options.command else "function", _with_shell_calls(spec, folder), notes, pool, git)
 
 
 def with_cwd_pattern(entry: Path, spec: JobSpec, account: Account) -> JobSpec:

@@ -165,6 +165,8 @@ def _paths_of(job: Status, spec: JobSpec, outbox: Outbox) -> list[str]:
         paths += [python, f"{python}/bin/python"]
     if options.output:
         paths.append(os.path.join(cwd, account.expand(options.output)))
+    if spec.checkout:
+        paths.append(spec.checkout)
     if spec.script:
         paths.append(f"{folder}/{spec.script[0]}")
     program = spec.script_interpreter or options.command

@@ -117,7 +117,7 @@ def _checked(status: Status) -> Status:
     command = status.command or ()
     texts = [status.name, status.drop, status.reason, status.reason_code, status.kind or "", *status.notes]
     texts += [*([command] if isinstance(command, str) else command), *dict(status.inputs or {}).values()]
-    texts += [text for text in (status.cwd, status.locked_by, status.renamed_from) if text is not None]
+    texts += [text for text in (status.cwd, status.locked_by, status.renamed_from, status.snapshot) if text is not None]
     texts += dict(status.updated or {}).values()
     whole = [status.id, status.attempt, status.retries_left, status.request.cpus, status.request.gpus]
     whole += [*status.allocation.cpus, *status.allocation.gpus, *dict(status.tasks or {}).values()]

@@ -13,6 +13,7 @@ from spooler.daemon.backends import Backend
 from spooler.daemon.context import Context
 from spooler.daemon.deadline import Deadline
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
+from spooler.daemon.launch.commit_note import notes_on_commit
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, early_signal_of, prepare
@@ -347,6 +348,7 @@ class Attempt:
                 if spec.script:
                     script = f"{outbox.boxes.folder(self.status.name, self.key.id).where}/{spec.script[0]}"
                     cleaned = await context.paths.call(outbox.account, on_wait, clean_script, script)
+                notes = await notes_on_commit(self.status, spec, context.paths, outbox.account, on_wait)
         except TimeoutError:
             if self._setting_up and self._setting_up.expired():
                 return None
@@ -356,6 +358,7 @@ class Attempt:
         if self.status.reason_code == ReasonCode.PATH:
             start = self._backend.start
             self.explain(start.code or ReasonCode.RUNNING, start.reason or "running")
+        self._add_notes((*setup.login.notes, *notes))
         return setup, cleaned
 
     async def _prepare(self) -> tuple[LauncherKey, Launch] | None:
@@ -368,8 +371,6 @@ class Attempt:
         if not (found := await self._set_up(spec)):
             return None
         setup, cleaned = found
-        if setup.login.notes:
-            self._add_notes(setup.login.notes)
         status = self.status
         cards = list(map(self._card, status.allocation.gpus))
         given = GivenCards(cards, context.job_cgroups.cards_as_seen(cards))

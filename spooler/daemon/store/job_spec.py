@@ -38,6 +38,8 @@ class JobSpec:
     """Where its shell code uses conda, mamba, modules or ``PYTHONPATH``."""
     ulimits: Ulimits | None = None
     """The submitter's limits, as the drop claims them."""
+    checkout: str = ""
+    """The top folder of the git checkout that it was submitted from."""
 
     def uses(self, words: Sequence[str], name: str) -> bool:
         """Whether the input ``name`` has a placeholder in these words of the command, in ``env`` or in ``cwd``."""
@@ -66,4 +68,5 @@ class JobSpec:
             cwd_pattern=data.get("cwd_pattern", ""),  # 0.1.0 filled nothing in
             shell_calls=calls_from_json(data.get("shell_calls", ())),
             ulimits=Ulimits(*limits) if (limits := data.get("ulimits")) else None,
+            checkout=data.get("checkout", ""),
         )

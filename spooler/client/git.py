@@ -1,0 +1,166 @@
+"""Asks git about the submitter's checkout, without letting it hold up the submit.
+
+Git runs beside the submit's own work, and takes no lock. If it has not answered in time, the commit and the branch are
+read from the checkout's files, and whether it is dirty stays unknown.
+"""
+
+import contextlib
+import os
+import select
+import time
+from typing import NamedTuple
+
+from spooler.model.checkout import Git, git_folders, head_of, is_commit, root_of
+
+PATIENCE = 0.5
+"""Seconds from its start. Git needs a hundredth of that, unless the machine is very busy."""
+_PATIENCE_IF_LARGE = 0.05
+_LARGE_INDEX = 1 << 20  # about 10,000 files
+_WATCHED_INDEX = 200 << 10  # beyond about 2,000 files, a stat of each would take longer than a submit
+_ASK_EVERY = 2.0
+_TIMESTAMP_RESOLUTION = 50_000_000  # nanoseconds within which a second edit might leave a file's times as they are
+_STATUS = "status", "--porcelain=v2", "--branch", "--untracked-files=no", "--no-ahead-behind", "--no-renames"
+_OF_ANOTHER_CHECKOUT = b"GIT_DIR", b"GIT_WORK_TREE", b"GIT_INDEX_FILE", b"GIT_COMMON_DIR"  # git sets them for its hooks
+
+
+class GitFailed(Exception):
+    """Git is not installed, has failed, or has not answered in time."""
+
+
+class GitCommand:
+    """A git command that is running in a checkout. ``subprocess`` would take longer to import than git takes to run."""
+
+    def __init__(self, root: str, *words: str) -> None:
+        self._began, self._pid, self._problem = time.monotonic(), 0, ""
+        env = {name: value for name, value in os.environb.items() if name not in _OF_ANOTHER_CHECKOUT}
+        (self._stdout, stdout), (self._stderr, stderr) = os.pipe(), os.pipe()
+        try:
+            self._pid = os.posix_spawnp(
+                "git",
+                ["git", "--no-optional-locks", "-c", "core.fsmonitor=", "-C", root, *words],
+                env,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, stdout, 1),
+                    (os.POSIX_SPAWN_DUP2, stderr, 2),
+                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                ],
+                setpgroup=0,
+            )
+        except OSError as error:
+            self._problem = f"git cannot be run: {error.strerror}"
+        finally:
+            os.close(stdout)
+            os.close(stderr)
+
+    def output(self, patience: float) -> bytes:
+        """Returns all that it printed, if it succeeds within so many seconds of its start."""
+        parts: dict[int, list[bytes]] = {self._stdout: [], self._stderr: []}
+        pipes, still_open = select.poll(), len(parts)
+        for pipe in parts:
+            pipes.register(pipe)
+        try:
+            while still_open and (ready := pipes.poll(max(0, self._began + patience - time.monotonic()) * 1000)):
+                for pipe, _ in ready:
+                    parts[pipe].append(data := os.read(pipe, 1 << 16))
+                    if not data:
+                        pipes.unregister(pipe)
+                        still_open -= 1
+        finally:
+            has_succeeded = self.close(has_ended=not still_open)
+        if not has_succeeded:
+            said = os.fsdecode(b"".join(parts[self._stderr])).partition("\n")[0]
+            raise GitFailed(self._problem or (f"git gave no answer in {patience:g}s" if still_open else f"git: {said}"))
+        return b"".join(parts[self._stdout])
+
+    def close(self, has_ended: bool = False) -> bool:
+        """Kills it unless it has ended, and returns whether it succeeded."""
+        os.close(self._stdout)
+        os.close(self._stderr)
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):  # the program may reap its children itself
+            if self._pid and has_ended:
+                return os.waitpid(self._pid, 0)[1] == 0
+            if self._pid:
+                import _thread
+
+                os.killpg(self._pid, 9)
+                _thread.start_new_thread(_reap, (self._pid,))  # on a hung filesystem, even that may not end it
+        return False
+
+
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
+class _Answer(NamedTuple):
+    """What git last said of a checkout in this process."""
+
+    git: Git
+    at: float
+    tracked: list[bytes]
+    """The paths of the index and of the tracked files. It is empty if they are not watched."""
+    stamps: list[int] | None
+    """Their change times from before git was asked."""
+
+
+_answers: dict[str, _Answer] = {}
+_asked_early: dict[str, GitCommand] = {}
+
+
+def ask_early() -> None:
+    """Starts git on the current directory's checkout, so that it runs while ``spoolctl submit`` is being imported."""
+    with contextlib.suppress(OSError):
+        if root := root_of("."):
+            _asked_early[root] = GitCommand(root, *_STATUS)
+
+
+def drop_early_question() -> None:
+    """Ends the git of ``ask_early``, if the submit has not used it."""
+    while _asked_early:
+        _asked_early.popitem()[1].close()
+
+
+def state_of(root: str, patience: float | None = None) -> Git:
+    """Returns the present state of a checkout. With ``patience``, git always gets so many seconds.
+
+    A loop of submits does not run git each time. In a small checkout the last answer holds while no tracked file has
+    been touched. In any other, git is asked only now and then, and the jobs in between do not know if it is dirty.
+    """
+    head, last, index = head_of(root), _answers.get(root), f"{git_folders(root)[0]}/index"
+    if last and last.stamps and last.git[:2] == head[:2] and last.stamps == _stamps(last.tracked):
+        return last.git
+    size = os.stat(index).st_size if os.path.exists(index) else 0
+    is_slow = last and (size > _WATCHED_INDEX or last.git.dirty is None)
+    if last and is_slow and not patience and time.monotonic() < last.at + _ASK_EVERY:
+        return head
+    patience = patience or (_PATIENCE_IF_LARGE if size > _LARGE_INDEX else PATIENCE)
+    tracked, stamps, git = [], None, head
+    with contextlib.suppress(GitFailed):
+        if last and not is_slow:
+            names = GitCommand(root, "ls-files", "-z", "--recurse-submodules").output(patience).split(b"\0")[:-1]
+            tracked = [os.fsencode(index), *(b"%s/%s" % (os.fsencode(root), name) for name in names)]
+            if max(stamps := _stamps(tracked)) > time.time_ns() - _TIMESTAMP_RESOLUTION:
+                stamps = None
+        git = _parse_status((_asked_early.pop(root, None) or GitCommand(root, *_STATUS)).output(patience))
+    _answers[root] = _Answer(git, time.monotonic(), tracked, None if git.dirty is None else stamps)
+    return git
+
+
+def _stamps(paths: list[bytes]) -> list[int]:
+    stamps = []
+    for path in paths:
+        try:
+            stamps.append(os.lstat(path).st_ctime_ns)
+        except OSError:
+            stamps.append(0)
+    return stamps
+
+
+def _parse_status(output: bytes) -> Git:
+    lines = os.fsdecode(output).split("\n")[:-1]
+    headers = dict(line[2:].partition(" ")[::2] for line in lines if line.startswith("# "))
+    commit, branch = headers.get("branch.oid"), headers.get("branch.head")
+    if not commit:
+        raise GitFailed("git status named no commit")
+    is_dirty = not all(line.startswith("# ") for line in lines)
+    return Git(commit if is_commit(commit) else None, None if branch == "(detached)" else branch, is_dirty)
