@@ -15,7 +15,7 @@ import spooler
 from spooler.cli.commands import app
 from spooler.cli.commands.inspection import status_json
 from spooler.cli.commands.workflow import Scheduler
-from spooler.cli.submit import FLAGS
+from spooler.cli.submit import FLAGS, SWITCHES
 from spooler.client.attempts import JobHistory
 from spooler.client.sweep import Task
 from spooler.model import api, settings
@@ -91,6 +91,7 @@ def spoolctl():
     for name, command in group.commands.items():
         yield from usages(f"spoolctl {name}", command)
     yield from (f"spoolctl workflow --scheduler {choice}" for choice in Scheduler)
+    yield from (f"spoolctl submit {flag}" for flag in SWITCHES)
     for flag, option in FLAGS.items():
         yield f"spoolctl submit {flag} {option.metavar}{' (repeats)' if option.repeats else ''}".strip()
 

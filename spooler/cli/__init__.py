@@ -7,6 +7,7 @@ import sys
 
 from spooler.cli.terminal import warn
 from spooler.model.errors import SpoolError, explain
+from spooler.model.flags import takes_next_word
 from spooler.model.layout import hidden_spool
 
 
@@ -68,6 +69,6 @@ def _take_spool(words: list[str]) -> tuple[str | None, list[str]]:
         if kept[0] == "submit" and len(kept) > 1:
             if word == "-" or not word.startswith("-"):
                 break
-            if not equals and words and not words[0].startswith("--"):
+            if takes_next_word(word) and words and not words[0].startswith("--"):
                 kept.append(words.pop(0))
     return spool, kept + words

@@ -10,7 +10,7 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 from spooler import __version__
 from spooler.cli import completion
-from spooler.cli.submit import EXAMPLES, FLAGS
+from spooler.cli.submit import EXAMPLES, FLAGS, SWITCHES
 from spooler.cli.terminal import warn
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote
@@ -98,7 +98,10 @@ app = typer.Typer(
 )
 
 Job = Annotated[
-    str, typer.Argument(metavar="JOB", help="An id, ID.TASK, a name or a ticket.", autocompletion=completion.jobs)
+    str,
+    typer.Argument(
+        metavar="JOB", help="An id, a name or a ticket; add .TASK for a task.", autocompletion=completion.jobs
+    ),
 ]
 Jobs = Annotated[
     list[str], typer.Argument(metavar="JOB...", help="Ids, names or tickets.", autocompletion=completion.jobs)
@@ -153,6 +156,6 @@ def submit(**_: object) -> None:
 submit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]  # so that the shell can complete its flags
     [
         inspect.Parameter(flag[2:].replace("-", "_"), inspect.Parameter.KEYWORD_ONLY, default="", annotation=str)
-        for flag in (FLAGS if "_SPOOLCTL_COMPLETE" in os.environ else ())
+        for flag in ((*SWITCHES, *FLAGS) if "_SPOOLCTL_COMPLETE" in os.environ else ())
     ]
 )

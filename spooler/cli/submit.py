@@ -3,6 +3,7 @@
 People call it in loops, so it does not load typer. It reads its flags with the parser of script headers.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from spooler.cli.terminal import warn
 from spooler.client.defaults import naming_in_refusal, origin_in_words
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError
-from spooler.model.flags import flag_of, parse_flags
+from spooler.model.flags import flag_of, parse_flags, take_switches, takes_next_word
 from spooler.model.layout import find_spool
 from spooler.model.options import OPTIONS, Options
 from spooler.model.states import State
@@ -21,6 +22,10 @@ from spooler.model.text import printable
 from spooler.model.units import plural
 
 FLAGS = {flag_of(key): one for key, one in OPTIONS.items() if one.for_commands and one.is_for_submit}
+SWITCHES = {
+    "--wait": "then wait for the job, and exit with its exit code",
+    "--dry-run": "show what would be queued, and queue nothing",
+}
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
        spoolctl submit [OPTIONS] SCRIPT [ARGUMENT]...
@@ -37,6 +42,7 @@ EXAMPLES = (
     "spoolctl submit job.sh   # a copy, with the options in its header",
     "spoolctl submit --time 1h - < job.sh",
     "spoolctl submit --after 7 --command 'sort data.txt | uniq -c'",
+    "spoolctl submit --dry-run job.sh   # which options would it get?",
     "spoolctl submit --param lr=0.1,0.01 -- python train.py --lr {lr}",
 )
 
@@ -46,7 +52,13 @@ def submit(spool: str | None, words: list[str]) -> int:
         print(_help())
         return 0
     client = SpoolClient(find_spool(spool), warn)
+    switches, words = take_switches(words, SWITCHES)
     job = read_job(client, *_read_flags(words))
+    if "--dry-run" in switches:
+        from spooler.cli.dry_run import dry_run
+
+        dry_run(client, job, spool)
+        return 0
     warnings = job.warnings(spool)  # before the job can start and change its files
     ticket = job.drop(client.layout)
     with naming_in_refusal(job.defaults):
@@ -61,8 +73,24 @@ def submit(spool: str | None, words: list[str]) -> int:
             )
         )
         _tell_forecast(client, status)
+    if "--wait" in switches:
+        return _print_id_and_wait(client, status)
     print(status.id or status.drop)
     return 0
+
+
+def _print_id_and_wait(client: SpoolClient, job: Status) -> int:
+    """Waits for the job and returns its exit code. Ctrl-C ends only the waiting."""
+    name = job.id or job.drop
+    try:
+        print(name, flush=True)
+        from spooler.cli.views.waiting import exit_code_of, wait_and_report
+
+        gc.enable()  # main() has it off, for a submit's few milliseconds
+        return exit_code_of(*wait_and_report(client, [job]))
+    except KeyboardInterrupt:
+        warn(f"job {name} goes on; wait for it with `spoolctl wait {name}`, or end it with `spoolctl kill {name}`")
+        raise
 
 
 def _tell_forecast(client: SpoolClient, job: Status) -> None:
@@ -78,9 +106,10 @@ def _help() -> str:
     """Returns the text of ``submit --help``, laid out like that of the other commands."""
     import textwrap  # a submit does not pay for the import
 
+    helps = SWITCHES | {f"{flag} {one.metavar}": one.help for flag, one in FLAGS.items()}
     options = [
-        textwrap.fill(one.help, 79, initial_indent=f"  {f'{flag} {one.metavar}':<18} ", subsequent_indent=" " * 21)
-        for flag, one in FLAGS.items()
+        textwrap.fill(text, 79, initial_indent=f"  {usage:<18} ", subsequent_indent=" " * 21)
+        for usage, text in helps.items()
     ]
     return "\n".join([_USAGE, *options, "", "Examples:", *(f"  {example}" for example in EXAMPLES)])
 
@@ -113,5 +142,5 @@ def _flags_as_typed(words: list[str]) -> Iterator[tuple[str, str]]:
     """Yields each leading flag with its value, whether or not they are valid."""
     rest = iter(words)
     while (word := next(rest, "")).startswith("-") and word not in ("-", "--"):
-        flag, equals, value = word.partition("=")
-        yield flag, value if equals else next(rest, "")
+        flag, _, value = word.partition("=")
+        yield flag, next(rest, "") if takes_next_word(word) else value

@@ -4,9 +4,11 @@ The files may be out of date: a job shown as running may have ended since.
 """
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from spooler.model.errors import SpoolError
@@ -14,7 +16,7 @@ from spooler.model.layout import Boxes, JobFolder, id_in, is_drop
 from spooler.model.options import Options, parse_options
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, incomplete
-from spooler.model.target import RECENT, no_such_job, parse_target
+from spooler.model.target import RECENT, Key, find_target
 from spooler.model.text import read_start, read_toml
 
 _DOWN_CODE, _DOWN_REASON = ReasonCode.DAEMON_DOWN, "waiting for the daemon to start"
@@ -29,20 +31,19 @@ def listing(boxes: Boxes, everything: bool) -> list[Status]:
 
 def find(boxes: Boxes, job: str) -> Status:
     """Returns the job, task or drop that a JOB argument names."""
-    target = parse_target(job)
-    for drop in reversed(_drops(boxes)):
-        if target in (drop.name, drop.drop):
-            return drop
+    return find_target(job, partial(_by_key, boxes), partial(_by_name, boxes))
+
+
+def _by_name(boxes: Boxes, name: str) -> Status | None:
+    jobs = filter(None, (read_status(folder) for _, folder in reversed(_folders(boxes))))
+    return next((job for job in itertools.chain(reversed(_drops(boxes)), jobs) if name in (job.name, job.drop)), None)
+
+
+def _by_key(boxes: Boxes, key: Key) -> Status | None:
     for job_id, folder in reversed(_folders(boxes)):
-        if isinstance(target, str):
-            if (status := read_status(folder)) and target in (status.name, status.drop):
-                return status
-        elif job_id == target.id and (status := read_status(folder)):
-            if not target.is_task:
-                return status
-            if task := _task(status, JobFolder(folder), target.task):
-                return task
-    raise no_such_job(job)
+        if job_id == key.id and (status := read_status(folder)):
+            return _task(status, JobFolder(folder), key.task) if key.is_task else status
+    return None
 
 
 def tasks(boxes: Boxes, sweep: Status) -> Iterator[Status]:

@@ -413,6 +413,16 @@ class Update(SocketRequest[Updated], ask="update"):
     are_selected: bool = False
 
 
+class DryRun(SocketRequest[Jobs], ask="dry_run"):
+    """Asks how a job with these options would be accepted, and queues nothing. A refusal comes as an error."""
+
+    options: dict[str, Any]
+    inherited: dict[str, Any]
+    """Those of the submitter's variables that can get a job a note."""
+    is_for_slurm: bool
+    ulimits: list[int]
+
+
 class Retried(Message):
     """The jobs that are queued again, and those that could not be, each with the cause as its reason."""
 
@@ -426,7 +436,7 @@ class Retry(SocketRequest[Retried], ask="retry"):
     jobs: list[str]
     failed: bool
     limits: dict[str, Any]
-    """New values of the options ``mem`` and ``time``."""
+    """New values of the options ``mem``, ``gpu_mem`` and ``time``."""
     are_selected: bool = False
 
 

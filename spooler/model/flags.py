@@ -1,10 +1,11 @@
 """Parses and spells job options as flags, for a command line or a script's header."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from spooler.model.errors import SpoolError
 from spooler.model.options import OPTIONS, Options, find_option, parse_options
+from spooler.model.text import normal_key
 from spooler.model.units import format_duration, format_size
 
 
@@ -29,6 +30,23 @@ def parse_flags(words: Sequence[str]) -> tuple[Options, list[str]]:
         else:
             values[key] = value
     return parse_options(values), rest[::-1]
+
+
+def takes_next_word(word: str) -> bool:
+    """Whether a flag's value is the word after it. It is not for ``--key=value``, a switch, or what is no option."""
+    option = OPTIONS.get(normal_key(word.lstrip("-")))
+    return bool(option and option.metavar)
+
+
+def take_switches(words: Sequence[str], switches: Collection[str]) -> tuple[set[str], list[str]]:
+    """Takes a command's own switches, which are no options of a job, out of its leading flags."""
+    found, kept, rest = set(), list[str](), list(reversed(words))
+    while rest and rest[-1].startswith("-") and rest[-1] not in ("-", "--"):
+        if (word := rest.pop()) in switches:
+            found.add(word)
+        else:
+            kept += [word, rest.pop()] if takes_next_word(word) and rest else [word]
+    return found, kept + rest[::-1]
 
 
 def flag_of(key: str) -> str:

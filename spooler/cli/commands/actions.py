@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from spooler.cli.app import Command, SomeJobs, client_of, command, duration
+from spooler.cli.app import Command, SomeJobs, app, client_of, command, duration
 from spooler.cli.selection import ENDED, LIVE, name_of, need_jobs, select, with_selectors
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
@@ -68,6 +68,9 @@ def kill(
             warn(f"{plain.label(job)} had already ended: it {job.state.predicate}")
         else:
             print(plain.outcome(client.wait(client.refresh(job), deadline - time.monotonic())))
+
+
+app.command("cancel", cls=Command, help="Another name for kill.", epilog="spoolctl cancel 7")(kill)
 
 
 def _kill_selected(client: SpoolClient, found: list[Status], grace: float | None, yes: bool) -> None:
@@ -248,6 +251,9 @@ def retry(
         bool, typer.Option("--failed", help="Only jobs and tasks that failed; with no JOB, all.")
     ] = False,
     mem: Annotated[str | None, typer.Option(metavar="SIZE", help="A new memory limit.")] = None,
+    gpu_mem: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="A new share of each GPU, for jobs that share them.")
+    ] = None,
     time: Annotated[str | None, typer.Option(metavar="TIME", help="A new time limit.")] = None,
     current_sources: Annotated[
         bool, typer.Option("--current-sources", help="Run your code as it is now, not as it was submitted.")
@@ -262,7 +268,8 @@ def retry(
 
     if not jobs and not failed and not where:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
-    limits = parse_options({key: value for key, value in (("mem", mem), ("time", time)) if value is not None})
+    flags = {"mem": mem, "gpu_mem": gpu_mem, "time": time}
+    limits = parse_options({key: value for key, value in flags.items() if value is not None})
     client, batches, has_found = client_of(context), [jobs or []], False
     if where:
         check_states(where.states, ENDED)

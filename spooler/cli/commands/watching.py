@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from spooler.cli.app import Job, SomeJobs, client_of, command
+from spooler.cli.app import Job, SomeJobs, client_of, command, duration
 from spooler.cli.selection import LIVE, need_jobs, select, with_selectors
-from spooler.cli.terminal import is_in_foreground, warn
+from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.cli.views.job_output import OutputWriter
 from spooler.client import output
@@ -18,6 +18,9 @@ from spooler.client.spool_client import POLL
 from spooler.model.errors import SpoolError
 from spooler.model.selector import Selector
 from spooler.model.states import State
+from spooler.model.units import format_duration, plural
+
+_TIMED_OUT = 124  # as timeout(1) has it
 
 
 @command(
@@ -68,29 +71,33 @@ def logs(
         raise SpoolError(f"no task of {plain.label(found)} has an attempt {attempt}")
 
 
-@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait train grid", "spoolctl wait --name 'tr*'")
+@command("spoolctl wait 7 && spoolctl result 7", "spoolctl wait --timeout 10m train grid", "spoolctl wait --name 'tr*'")
 @with_selectors
-def wait(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None:
+def wait(
+    context: typer.Context,
+    where: Selector,
+    jobs: SomeJobs = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Give up after this long, and exit 124. The jobs go on.")
+    ] = None,
+) -> None:
     """Wait for jobs to end. Exit 0 only if all completed.
 
-    A selector takes the jobs that match now. With any but --user and --mine, that includes those that have ended.
+    A selector takes the jobs that match now. With --name, --state or --since, that includes those that have ended.
     """
-    from spooler.cli.views.advice import retry_advice
+    from spooler.cli.views.waiting import wait_and_report
 
     need_jobs(jobs, where, "wait for")
-    client, is_narrow = client_of(context), where.name or where.since or where.until
-    found, unsuccessful = select(client, jobs, where, list(State) if is_narrow else LIVE), False
+    seconds = None if timeout is None else duration("--timeout", timeout)
+    client, is_narrow = client_of(context), where.name or where.since
+    found = select(client, jobs, where, list(State) if is_narrow else LIVE)
     if not found and (jobs or is_narrow):
         raise SpoolError("no job matches")
-    if is_in_foreground(sys.stderr):
-        from spooler.cli.views.progress import wait_with_progress
-
-        found = wait_with_progress(client, found)
-    for job in found:
-        if (ended := client.wait(job)).state is not State.COMPLETED:
-            warn(plain.outcome(ended) + retry_advice(client, ended))
-            unsuccessful = True
-    raise typer.Exit(int(unsuccessful))
+    found = wait_and_report(client, found, seconds)
+    if live := sum(not job.state.is_final for job in found):
+        warn(f"gave up after {format_duration(seconds or 0)}; {plural(live, 'job')} {'goes' if live == 1 else 'go'} on")
+        raise typer.Exit(_TIMED_OUT)
+    raise typer.Exit(int(any(job.state is not State.COMPLETED for job in found)))
 
 
 @command("spoolctl top   # the arrow keys choose a job, and q quits")

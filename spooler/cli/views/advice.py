@@ -29,17 +29,28 @@ def retry_advice(client: SpoolClient, job: Status) -> str:
             return "; the spool allows no longer limit"
         return f"; continue {subject} with `{retry} --time {format_duration(time)}`"
     failed = next(iter(client.some_tasks(job, failures, 1)), job) if job.tasks else job
-    if failed.reason_code == ReasonCode.GPU_MEM:  # retry cannot change this limit
-        return "; submit it again with a larger --gpu-mem"
+    if failed.reason_code == ReasonCode.GPU_MEM and request.gpu_mem:
+        size = _doubled(request.gpu_mem, _card_size(client, request.gpus))
+        return f"; run {subject} again with `{retry} --gpu-mem {size}`" if size else "; no GPU here has more memory"
     if failed.reason_code == ReasonCode.MACHINE_MEM or not request.mem:
         return f"; run {subject} again with `{retry}` when more memory is free"
-    mem = min([2 * request.mem, *_ceilings(client, job)[1]])
-    if mem <= request.mem:
-        return "; the spool allows no more memory"
-    size = format_size(mem)
-    if parse_size(size) > mem:  # rounding up could exceed what the spool allows
-        size = f"{mem >> 20}M"
-    return f"; run {subject} again with `{retry} --mem {size}`"
+    size = _doubled(request.mem, _ceilings(client, job)[1])
+    return f"; run {subject} again with `{retry} --mem {size}`" if size else "; the spool allows no more memory"
+
+
+def _doubled(size: int, ceilings: list[int]) -> str | None:
+    """Returns twice the size as text, or as much as the ceilings allow, or None if they allow no more."""
+    if (more := min([2 * size, *ceilings])) <= size:
+        return None
+    text = format_size(more)
+    return f"{more >> 20}M" if parse_size(text) > more else text  # rounding up could exceed a ceiling
+
+
+def _card_size(client: SpoolClient, cards: int) -> list[int]:
+    """Returns the most memory that so many cards each have, in a list that is empty if that is not known."""
+    with contextlib.suppress(SpoolError):
+        return sorted((card.mem for card in client.send(api.Load()).cards if card.mem), reverse=True)[cards - 1 : cards]
+    return []
 
 
 def _ceilings(client: SpoolClient, job: Status) -> tuple[list[float], list[int]]:

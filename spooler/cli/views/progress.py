@@ -23,14 +23,16 @@ _MOST_ASKED = 200  # jobs looked at in one round
 _SAMPLES_KEPT = 200  # the time left is estimated from this many of the latest changes in the count
 
 
-def wait_with_progress(client: SpoolClient, jobs: Sequence[Status]) -> list[Status]:
-    """Waits for the jobs to end while it draws their progress, and returns their final statuses."""
+def wait_with_progress(client: SpoolClient, jobs: Sequence[Status], deadline: float | None) -> list[Status]:
+    """Draws the jobs' progress until they have ended or the monotonic ``deadline`` has come, and returns them."""
     jobs, console = list(jobs), Console(stderr=True, highlight=False)
     first = min((seconds_of(job.started) for job in jobs if job.started and job.attempt == 1), default=None)
     samples: deque[tuple[float, int]] = deque([(first, 0)] if first else [], _SAMPLES_KEPT)
     ahead, asked_about, asked_at = None, None, 0.0
     with Live(console=console, transient=True, auto_refresh=False) as live:
         while pending := [index for index, job in enumerate(jobs) if not job.state.is_final]:
+            if deadline is not None and time.monotonic() >= deadline:
+                break
             done = sum(plain.ended_tasks(job) if job.tasks else job.state.is_final for job in jobs)
             if any(job.started for job in jobs) and (not samples or samples[-1][1] != done):
                 samples.append((time.time(), done))

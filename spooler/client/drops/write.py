@@ -39,9 +39,8 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 
 def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None) -> str:
     """Writes the drop for a command, and returns its ticket once it is safe on the disk."""
-    assert options.command
-    words = ["bash", "-c", options.command] if isinstance(options.command, str) else options.command
-    options = with_absolute_paths(options._replace(name=options.name or _name_of(options.command)))
+    words = words_of(options)
+    options = with_absolute_paths(options._replace(name=options.name or name_of(options)))
     with new_drop(layout) as folder:
         return commit_drop(folder, options, own_environment(), pool=pool, words=words)
 
@@ -53,9 +52,7 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
     """
     from spooler.model.script import read_script  # a plain submit does not pay for it
 
-    names = JobFolder(Path())
-    if script.name in (names.manifest.name, names.submission.name, names.environment.name, names.each.name):
-        raise SpoolError(f"a script cannot be called {script.name}, since the spool uses that name; rename it")
+    check_script_name(script.name)
     header = read_script(script, options)
     options, environment = with_absolute_paths(header.options), own_environment()
     if not header.interpreter or "python" in header.interpreter[0]:  # the copy must still find the modules beside it
@@ -69,6 +66,17 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
         return commit_drop(
             folder, options, environment, script=(script.name, *arguments), words=words, original=str(script.absolute())
         )
+
+
+def check_script_name(name: str) -> None:
+    names = JobFolder(Path())
+    if name in (names.manifest.name, names.submission.name, names.environment.name, names.each.name):
+        raise SpoolError(f"a script cannot be called {name}, since the spool uses that name; rename it")
+
+
+def words_of(options: Options) -> Sequence[str]:
+    assert options.command
+    return ["bash", "-c", options.command] if isinstance(options.command, str) else options.command
 
 
 def own_environment() -> dict[str, str]:
@@ -113,8 +121,9 @@ def with_absolute_paths(options: Options) -> Options:
     return options._replace(cwd=cwd, python=options.python and as_submitted(options.python))
 
 
-def _name_of(command: tuple[str, ...] | str) -> str:
-    """Returns the default name for a job that runs this command. For ``python -u train.py`` it is train.py."""
+def name_of(options: Options) -> str:
+    """Returns the default name for a job that runs a command. For ``python -u train.py`` it is train.py."""
+    command = options.command or ()
     words = [os.path.basename(word.rstrip("/")) for word in (command.split() if isinstance(command, str) else command)]
     scripts = [word for word in words if word.endswith(_SCRIPT_SUFFIXES) and " " not in word]
     return (scripts[0] if scripts and _RUNNERS.fullmatch(words[0]) else words[0].strip() or "job")[:200]
@@ -154,7 +163,7 @@ def commit_drop(
     ``words`` are the command that the job runs, to look through for calls of conda and modules.
     """
     if options.each:
-        durable.create(folder.each, _read_list(options.each), synced=False)
+        durable.create(folder.each, read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
     options, python = _prepare_for_backend(options, python)
     given = options._replace(env={}, begin=options.begin and moment.fixed(options.begin)).spelled()
@@ -162,7 +171,7 @@ def commit_drop(
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
     durable.create(folder.manifest, manifest.encode(), synced=False)
     private = Environment.of(environment, options.env)
-    interpreter, pattern = python or _python_on_path(), _cwd_pattern(options.cwd)
+    interpreter, pattern = python or _python_on_path(), cwd_pattern(options.cwd)
     sent = Submission(
         *(private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern),
         original=original,
@@ -171,7 +180,8 @@ def commit_drop(
     if root := checkout_of(options, original):
         sent = sent._replace(checkout=root, git=git.state_of(root))
     if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
-        sent = _with_shell_calls(sent, words, options, {**environment, **options.env})
+        calls, notes = shell_calls(words, options, {**environment, **options.env})
+        sent = sent._replace(shell_calls=calls, notes=notes)
     if is_one_of_many:
         SharedFile(private.data, private.digest).put(folder.environment, 0o400)
         SharedFile.of(sent.encode()).put(folder.submission, 0o444)
@@ -210,18 +220,20 @@ def _hide_again(drop: Path, hidden: Path) -> bool:
     return True
 
 
-def _with_shell_calls(sent: Submission, words: Sequence[str], options: Options, env: Mapping[str, str]) -> Submission:
-    """Adds the job's calls of conda and modules, and a note on each that is going to fail."""
+def shell_calls(
+    words: Sequence[str], options: Options, env: Mapping[str, str]
+) -> tuple[tuple[tuple[object, ...], ...], tuple[str, ...]]:
+    """Returns the job's calls of conda and modules, and a note on each that is going to fail."""
     from spooler.model.shell_tools import ShellCommand, calls_in, notes_on  # a plain submit does not pay for it
 
     shell = ShellCommand.of(words)
     script = words[shell.operand] if shell and not shell.is_line and words[shell.operand].startswith("/") else None
     calls = calls_in(words, options.cwd, script)
     must_exist = not (options.after or options.after_any)
-    return sent._replace(shell_calls=calls, notes=tuple(notes_on(calls, env, bool(options.dask), must_exist)))
+    return calls, tuple(notes_on(calls, env, bool(options.dask), must_exist))
 
 
-def _cwd_pattern(cwd: str | None) -> str:
+def cwd_pattern(cwd: str | None) -> str:
     if not cwd or "{" not in cwd:
         return ""
     from spooler.model.directory import pattern_in  # a plain submit does not pay for it
@@ -253,7 +265,7 @@ def _python_on_path() -> str:
     return next((path for path in on_path if can_run(path)), sys.executable)
 
 
-def _read_list(name: str) -> bytes:
+def read_list(name: str) -> bytes:
     """Reads and checks the list for ``each``. It is read only once, since it may be a pipe."""
     try:
         with open(0 if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:

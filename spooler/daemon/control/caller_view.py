@@ -15,7 +15,7 @@ from spooler.model.history import HistoryEntry
 from spooler.model.selector import Selector
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
-from spooler.model.target import RECENT, Key, no_such_job, parse_target
+from spooler.model.target import RECENT, Key, find_target, named_task, parse_target
 
 PAGE = 1000
 _MOST_COUNTED = 1000
@@ -59,19 +59,16 @@ class CallerView:
 
     def find(self, job: str) -> Status:
         """The job as the ledger has it. A name is looked for only among the caller's own jobs and drops."""
-        target = parse_target(job)
-        if isinstance(target, Key):
-            status = self._ledger.get(target)
-        else:
-            status = self._waiting_drop(target) or next(self._named(target), None)
-        if not status:
-            raise no_such_job(job)
+        status = find_target(job, self._ledger.get, self._newest)
         if self._only_own and not self._caller.may_see(status.user):
             raise SpoolError(f"job {status.id} belongs to {status.user}")
         return self._explained(status)
 
     def _explained(self, recorded: Status) -> Status:
         return self._store.with_unrecorded_ending(self._pending.explained(recorded))
+
+    def _newest(self, name: str) -> Status | None:
+        return self._waiting_drop(name) or next(self._named(name), None)
 
     def _waiting_drop(self, name: str) -> Status | None:
         return self.pickup.waiting(name) if self._caller.user else None
@@ -94,6 +91,7 @@ class CallerView:
         """As ``to_change``, but refuses a name that several live jobs have. ``verb`` is the command that asks."""
         async for job in in_turns(jobs):
             if isinstance(name := parse_target(job), str):
+                name = task[0] if (task := named_task(job)) and not self._newest(name) else name
                 live = [str(other.id) for other in itertools.islice(self._named(name, live=True), _MOST_COUNTED)][::-1]
                 live += ["a drop in the inbox"] if self._waiting_drop(name) else []
                 if len(live) > 1:

@@ -17,6 +17,7 @@ from spooler.daemon.control import health, load, retention
 from spooler.daemon.control.actions import Actions
 from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.clean import has_ended_before
+from spooler.daemon.control.dry_run import dry_run
 from spooler.daemon.control.forecasts import forecasts
 from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.retry import Retry
@@ -281,6 +282,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Find: Handler(_find, Access.ANYONE),
     api.Wait: Handler(_wait, Access.ANYONE, is_light=True),
     api.Accept: Handler(_accept, Access.OWNER, is_light=True),
+    api.DryRun: Handler(dry_run, Access.OWNER),
     api.Tasks: Handler(_tasks, Access.OWNER),
     api.History: Handler(_history, Access.OWNER),
     api.Kill: Handler(_kill, Access.OWNER),

@@ -94,7 +94,11 @@ class Retry:
         def chosen(old: _N | None, new: _N | None) -> _N | None:
             return old if not new or (not self._were_named and (not old or old > new)) else new
 
-        return old._replace(mem=chosen(old.mem, self._limits.mem), time=chosen(old.time, self._limits.time))
+        return old._replace(
+            mem=chosen(old.mem, self._limits.mem),
+            time=chosen(old.time, self._limits.time),
+            gpu_mem=old.gpu_mem and chosen(old.gpu_mem, self._limits.gpu_mem),
+        )
 
     def _has_folder(self, job: Status) -> bool:
         whole = job._replace(task=None)
@@ -111,6 +115,8 @@ class Retry:
             return f"{label(job)} was cancelled before it was accepted; submit it anew"
         if not self._has_folder(job):
             return f"the folder of {label(job)} is gone; submit it anew"
+        if self._were_named and self._limits.gpu_mem and not job.request.gpu_mem:
+            return f"{label(job)} shares no GPU, so it has no gpu_mem to change; submit it anew with --gpu-mem"
         if reason := self._resources.why_too_large(job._replace(request=request)):
             return f"{label(job)} {reason}"
         if request.time != job.request.time:

@@ -1,22 +1,20 @@
 """Decides whether a job may be queued, and settles what it books and which jobs it depends on."""
 
 import time
+from functools import partial
 
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
 from spooler.daemon.launch.job_ulimits import notes_on_ulimits
 from spooler.daemon.resources import visible_devices
 from spooler.daemon.store.job_spec import JobSpec
-from spooler.model.directory import unknown_in
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.moment import format_moment, seconds_at
 from spooler.model.options import DEFAULT_GRACE, Options
-from spooler.model.placeholders import fill_command
 from spooler.model.signal_option import why_never_sent
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, seconds_of, timestamp
-from spooler.model.sweep import BUILT_IN, EACH, Shape, variable_of
-from spooler.model.target import no_such_job, parse_target
+from spooler.model.target import find_target
 from spooler.model.units import format_duration, plural
 
 _LONG_PAST = 3600.0
@@ -40,7 +38,7 @@ class Admission:
         """
         options = spec.options
         job = job._replace(preemptible=options.preemptible or None)
-        job = self._with_request(_with_cwd_note(_with_tasks(job, spec), spec), options)
+        job = self._with_request(_with_tasks(job, spec), options)
         job = _with_begin(job, options.begin)
         signal_notes = check_signal(spec, job.request.time)
         grace = self._grace(job.user, options.grace)
@@ -56,6 +54,14 @@ class Admission:
             retries_left=options.retries or 0,
             requeues_left=options.requeue or None,
         )
+
+    def tried(self, job: Status, spec: JobSpec) -> Status:
+        """As ``admit``, for a job that is not going to be queued, and so uses none of its owner's submits."""
+        job = self.admit(job, spec, ahead=0, is_new_submit=False)
+        before = self._submits.get(job.user)
+        self._count_submit(job.user)
+        self._submits[job.user] = before or (0.0, time.monotonic())
+        return job
 
     def with_new_request(self, job: Status, spec: JobSpec, options: Options) -> Status:
         """A waiting job with the resources that these options ask for, under the checks of a submit.
@@ -115,8 +121,10 @@ class Admission:
         """Turns the names of dependencies into ids, so that a later job of the same name does not take their place."""
         ids = []
         for job in jobs:
-            if not (found := self._store.ledger.find(user, parse_target(job))):
-                raise SpoolError(f"{option}: {no_such_job(job)}")
+            try:
+                found = find_target(job, self._store.ledger.get, partial(self._store.ledger.find, user))
+            except SpoolError as error:
+                raise SpoolError(f"{option}: {error}") from None
             if found.user != user:
                 raise SpoolError(f"{option}: job {found.id} is another user's")
             ids.append(found.key.plain())
@@ -144,33 +152,8 @@ def check_signal(spec: JobSpec, limit: float | None) -> list[str]:
     return [problem] if problem else []
 
 
-def _with_cwd_note(status: Status, spec: JobSpec) -> Status:
-    if not spec.cwd_pattern:
-        return status
-    options = spec.options
-    names = (*BUILT_IN, *options.param, *[EACH] * bool(options.each)) if options.is_sweep else ("id",)
-    if not (unknown := unknown_in(spec.cwd_pattern, names)):
-        return status
-    known = ", ".join("{}" if name == EACH else f"{{{name}}}" for name in names[:10])
-    return status._replace(notes=(*status.notes, f"{unknown[0]} in cwd is not filled in; this job has {known}"))
-
-
 def _with_tasks(status: Status, spec: JobSpec) -> Status:
-    options, is_function = spec.options, status.kind == "function"
-    if name := options.inapplicable(is_function):
-        way_out = "commands and scripts; use spool.sweep" if is_function else "Python functions, not commands"
-        raise SpoolError(f"{name} is for {way_out}")
-    if not options.is_sweep:
-        return status
-    shape = Shape.of(options.array, options.param, len(spec.lines))
-    words = spec.words()
-    if options.each and not spec.uses(words, EACH):
-        raise SpoolError("a task's line cannot be added to the end of this command; write {} where it goes")
-    notes = [
-        f"{{{name}}} is not in the command; a task has it as ${variable_of(name)}"
-        for name in options.param
-        if not spec.uses(words, name) and not spec.script
-    ]
-    fill_command(words, dict.fromkeys((*BUILT_IN, *options.param, *[EACH] * bool(spec.lines)), ""))  # may refuse it
-    tasks = {State.QUEUED.value: len(shape.numbers)}
-    return status._replace(tasks=tasks, at_once=shape.at_once, notes=(*status.notes, *notes))
+    shape, notes = spec.command.checked_shape(len(spec.lines), is_function=status.kind == "function")
+    if shape:
+        status = status._replace(tasks={State.QUEUED.value: len(shape.numbers)}, at_once=shape.at_once)
+    return status._replace(notes=(*status.notes, *notes))

@@ -24,7 +24,7 @@ from spooler.model.layout import is_drop
 from spooler.model.options import Options
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status, incomplete
-from spooler.model.target import parse_target
+from spooler.model.target import named_task, parse_target
 from spooler.model.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -300,7 +300,8 @@ class Pickup:
 
         Accepting this one first would bind it to an older job of that name, or to none.
         """
-        names = {parse_target(job) for job in (*options.after, *options.after_any)}
+        jobs = (*options.after, *options.after_any)
+        names = {*map(parse_target, jobs), *(task[0] for task in map(named_task, jobs) if task)}
         is_earlier = True
         for other, arrival in self._arrivals.items() if any(isinstance(job, str) for job in names) else ():
             is_earlier = is_earlier and other != name

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from spooler.model import directory
+from spooler.model.job_command import JobCommand
 from spooler.model.options import Options, parse_options
-from spooler.model.placeholders import uses
 from spooler.model.shell_tools import ToolCall, calls_from_json
 from spooler.model.submission import Environment
-from spooler.model.sweep import EACH
 from spooler.model.ulimits import Ulimits
 
 
@@ -41,17 +39,13 @@ class JobSpec:
     checkout: str = ""
     """The top folder of the git checkout that it was submitted from."""
 
-    def uses(self, words: Sequence[str], name: str) -> bool:
-        """Whether the input ``name`` has a placeholder in these words of the command, in ``env`` or in ``cwd``."""
-        return uses([*words, *self.options.env.values()], name) or directory.is_in(self.cwd_pattern, name)
+    @property
+    def command(self) -> JobCommand:
+        return JobCommand(self.options, self.script, self.cwd_pattern)
 
     def words(self) -> list[str]:
         """The command as it is run, or a script's arguments. A task's placeholders are not filled in yet."""
-        command = self.script[1:] if self.script else self.options.command or ()
-        words = ["bash", "-c", command] if isinstance(command, str) else list(command)
-        if self.options.each and not self.uses(words, EACH):  # as xargs does
-            return [*words[:-1], f"{command.rstrip()} {{}}"] if isinstance(command, str) else [*words, "{}"]
-        return words
+        return self.command.words()
 
     def to_json(self) -> dict[str, Any]:
         """The spec as the ledger stores it, without the environment and the lines, which are stored apart."""

@@ -60,7 +60,7 @@ class InlineRun(Run):
         for step in reversed(self.steps):
             parts: list[Job[Any]] = [step, *step.tasks] if isinstance(step, EndedSweep) else [step]
             for each in parts:
-                if job in (each.id, each._status.name):
+                if job in (each.id, each._status.name, str(each.id).replace(str(step.id), step._status.name, 1)):
                     return each
         return None
 
