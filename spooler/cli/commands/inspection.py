@@ -33,6 +33,7 @@ _FAILURES_SHOWN = 10
     "spoolctl status 7                # one job in full",
     "spoolctl status --state failed   # every job that failed",
     "spoolctl status --mine --since 1d",
+    "spoolctl status --since tue --until tue",
 )
 @with_selectors
 def status(

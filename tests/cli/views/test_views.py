@@ -1,9 +1,11 @@
 import csv
 import json
 import subprocess
+from datetime import datetime, timedelta
 
 from harness import until
 from spooler import current
+from spooler.model.status import timestamp
 from spooler.model.target import Key
 from terminal import Terminal
 
@@ -51,12 +53,32 @@ def test_status_fits_80_columns_at_a_terminal_and_is_plain_when_piped(spool, gat
     spool.when(job, tasks={"queued": 5, "running": 2, "failed": 3})
     spool.when(spool.submit("--cpus", 2, "--", "true"), reason_code="cpus")
     with Terminal(spool, "status") as terminal:
-        heading, sweep, waiting = terminal.ended().split("\n")
+        heading, waiting, sweep = terminal.ended().split("\n")
     assert heading.split() == ["ID", "NAME", "STATE", "CPUS", "MEM", "TIME", "REASON"]
     assert "[red]漢" in sweep and "━" in sweep and "0/10 done, 3 failed" in sweep
     assert waiting.endswith("waiting for 2 CPUs")
     piped = spool.ctl("status").stdout
     assert "\x1b" not in piped and "long" * 20 in piped and "0/10 done, 3 failed, 2 running" in piped
+
+
+def test_status_at_a_terminal_has_dates_and_ends_with_the_live_jobs(spool, gate):
+    spool.when(spool.submit("--name", "runs", "--command", gate.wait), state="running")
+    spool.submit("--name", "waits", "--hold", "--", "true")
+    ended = [spool.final(spool.submit("--name", "long" * 20, "--mem", "1G", "--", "false")) for _ in range(3)]
+    spool.end()
+    days = [datetime(2020, 2, 3, 4, 5), datetime.now() - timedelta(days=2), datetime.now()]
+    for job, day in zip(ended, days, strict=True):
+        (spool.folder(job) / "status.json").write_text(json.dumps(job | {"submitted": timestamp(day.timestamp())}))
+    with Terminal(spool, "status") as terminal:
+        lines = terminal.ended().split("\n")[-8:]
+    assert [line[:2].strip() for line in lines] == ["ID", "3", "4", "5", "", "ID", "2", "1"]
+    assert " 2020-02-03 " in lines[1] and f" {days[1]:%a %H:%M} " in lines[2] and lines[2].endswith("exit code 1")
+    with Terminal(spool, "status", columns=200) as terminal:
+        assert " 2020-02-03 04:05 " in terminal.ended() and f" {days[2]:%a %b %d %H:%M} " in terminal.text()
+    heading, *rows = spool.ctl("status").stdout.splitlines()
+    assert heading.split() == ["ID", "NAME", "STATE", "CPUS", "MEM", "GPUS", "TIME", "REASON"]
+    assert [row[0] for row in rows] == list("12345")
+    spool.start()
 
 
 def test_wait_shows_progress_and_the_time_left(spool, gate):
