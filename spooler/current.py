@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import operator
 import sys
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
 from .executor import term as _term
 
 # The names are private, so that current.metrics and current.checkpoints do not look like part of the interface.
+from .executor.injob import best_checkpoint as _best
 from .executor.injob import checkpoints as _checkpoints
 from .executor.injob import job_folder as _job_folder
 from .executor.injob import metrics as _metrics
@@ -30,21 +31,31 @@ stopping: bool
 """True once SIGTERM has arrived. After the main thread has first read it, SIGTERM no longer ends the process."""
 
 
-def save_checkpoint(obj: object, step: SupportsIndex | None = None) -> Path:
-    """Pickle ``obj`` into ``checkpoints/``, whole or not at all, and return the file. The newest three are kept."""
-    folder = _job_folder.folder()
+def save_checkpoint(
+    obj: object,
+    step: SupportsIndex | None = None,
+    *,
+    minimize: SupportsFloat | None = None,
+    maximize: SupportsFloat | None = None,
+) -> Path:
+    """Pickle ``obj`` into ``checkpoints/``, whole or not at all, and return the file. The newest three are kept.
+
+    Give a score, as ``minimize=loss`` or ``maximize=accuracy``, to also keep the best of all attempts as ``best.pkl``.
+    """
+    folder, score = _job_folder.folder(), _best.score_of(minimize, maximize)
     # A job that resumes from this checkpoint after a power cut will not log the earlier rows again.
     _metrics.sync(folder)
-    return _checkpoints.save(folder, obj, _step_number(step))
+    return _checkpoints.save(folder, obj, _step_number(step), score)
 
 
-def load_checkpoint(step: SupportsIndex | None = None) -> Any:
+def load_checkpoint(step: SupportsIndex | None = None, *, best: bool = False) -> Any:
     """Return what was saved last, or None if nothing was.
 
-    With ``step``, return that step's checkpoint, or raise FileNotFoundError.
+    With ``step``, return that step's checkpoint, and with ``best`` the one with the best score. If there is no such
+    checkpoint, raise FileNotFoundError.
     """
     _term.catch_if_mentioned(sys._getframe().f_back)
-    return _checkpoints.load(_job_folder.folder(), _step_number(step))
+    return _checkpoints.load(_job_folder.folder(), _step_number(step), best)
 
 
 def log_metrics(step: SupportsIndex | None = None, **values: object) -> None:

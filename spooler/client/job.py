@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from spooler.client import endings
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
+from spooler.client.output import check_is_own, folder_of
 from spooler.client.spool_client import SpoolClient
 from spooler.client.subscriber import Listener, Subscriber
 from spooler.model import api
@@ -94,6 +95,16 @@ class Job(Future[_T]):
     def status(self) -> dict[str, Any]:
         """Returns the job's current status as a dict, with the keys of its status.json."""
         return as_plain(self._client.find([str(self.id)])[0])
+
+    def load_checkpoint(self, step: int | None = None, *, best: bool = False) -> Any:
+        """Returns what ``spooler.current.load_checkpoint`` would inside the job, which may still be running."""
+        from spooler.executor import results
+        from spooler.executor.injob import checkpoints
+
+        check_is_own(self._client, status := self._with_present_name(self._accepted(None)))
+        if status.tasks:
+            raise SpoolError(f"job {status.id} is a sweep, whose checkpoints are its tasks'; ask one of its tasks")
+        return checkpoints.load(folder_of(self._client, status).path, step, best, results.open_own)
 
     def kill(self) -> None:
         """Cancels the job, even if it is running.

@@ -2,7 +2,7 @@
 
 They are named ``SERIAL.pkl`` or ``SERIAL-step-STEP.pkl``, and the highest serial is the latest. The folder's lock is
 held only for moments. A save in progress writes to a draft, which it keeps locked. An unlocked draft is therefore left
-from a save that was killed.
+from a save that was killed. ``best_checkpoint.py`` keeps the best one beside them.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ import fcntl
 import os
 import pickle
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from ..paths import SPARE_CLOUDPICKLE_VARIABLE
 from ..serialization import pickles
 from ..system import disk
-from . import locks
+from . import best_checkpoint, locks
 
 _KEPT = 3
 
@@ -34,7 +35,7 @@ class _Checkpoint(NamedTuple):
     path: Path
 
 
-def save(job: Path, value: object, step: int | None) -> Path:
+def save(job: Path, value: object, step: int | None, score: best_checkpoint.Score | None = None) -> Path:
     folder = job / _FOLDER
     if not folder.is_dir():
         folder.mkdir(exist_ok=True)
@@ -44,17 +45,31 @@ def save(job: Path, value: object, step: int | None) -> Path:
         stack.callback(draft.unlink, missing_ok=True)
         with locks.held(folder / _LOCK):
             _remove_abandoned_drafts(folder)
+            if score:
+                best_checkpoint.check_same_goal(folder, score)
             file = stack.enter_context(open(draft, "xb"))
             fcntl.flock(file, fcntl.LOCK_EX)
         _dump(value, file)
+        file.write(score.encode() if score else b"")
         file.flush()
         os.fsync(file.fileno())
         with locks.held(folder / _LOCK):
+            if score:  # first, or an attempt that resumed from this checkpoint could have lost it as the best
+                best_checkpoint.keep_if_better(draft, score)
             return _publish(draft, step)
 
 
-def load(job: Path, step: int | None) -> Any:
+def _open(path: str) -> BinaryIO:
+    return open(path, "rb")
+
+
+def load(job: Path, step: int | None, best: bool = False, opener: Callable[[str], BinaryIO] = _open) -> Any:
     folder = job / _FOLDER
+    if best:
+        if step is not None:
+            raise TypeError("give a step or best=True, not both")
+        with best_checkpoint.open_in(folder, opener) as kept_best:
+            return _load(kept_best)
     found: list[_Checkpoint] = []
     with contextlib.ExitStack() as stack:
         file = None
@@ -62,7 +77,7 @@ def load(job: Path, step: int | None) -> Any:
             with locks.held(folder / _LOCK):  # until the file is open, a save could remove it
                 found = _newest_first(folder)
                 if path := next((saved.path for saved in found if step in (None, saved.step)), None):
-                    file = stack.enter_context(open(path, "rb"))
+                    file = stack.enter_context(opener(str(path)))
         if file:
             return _load(file)
     if step is None:
