@@ -192,6 +192,11 @@ class Status(NamedTuple):
         return dict.fromkeys(map(Key.of, self.after_any), False) | dict.fromkeys(map(Key.of, self.after), True)
 
     @property
+    def has_held(self) -> bool:
+        """Whether it is held, or is a sweep with a held task."""
+        return State.HELD in (self.tasks or [self.state])
+
+    @property
     def was_withdrawn(self) -> bool:
         """Whether it was killed while still in the inbox. The intake then stamps it submitted and ended at once."""
         return self.reason_code == ReasonCode.CANCELLED and self.ended == self.submitted and not self.started

@@ -100,10 +100,10 @@ def hold(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> None
     client = client_of(context)
     if where:
         after = _change_selected(client, jobs, where, api.Hold)
-        print(f"{plural(count := sum(map(_has_held, after)), 'job')} {'is' if count == 1 else 'are'} held")
+        print(f"{plural(count := sum(job.has_held for job in after), 'job')} {'is' if count == 1 else 'are'} held")
         return
     for job in client.send(api.Hold(jobs=jobs or [])).jobs:
-        print(f"{plain.label(job)} is held" if job.tasks or _has_held(job) else plain.outcome(job))
+        print(f"{plain.label(job)} is held" if job.tasks or job.has_held else plain.outcome(job))
 
 
 @command("spoolctl release 7", "spoolctl release --name 'lr-*'")
@@ -114,17 +114,13 @@ def release(context: typer.Context, where: Selector, jobs: SomeJobs = None) -> N
     client = client_of(context)
     if where:
         after = _change_selected(client, jobs, where, api.Release)
-        print(f"released {plural(sum(not _has_held(job) for job in after), 'job')}")
+        print(f"released {plural(sum(not job.has_held for job in after), 'job')}")
     else:
         after = client.send(api.Release(jobs=jobs or [])).jobs
         sys.stdout.writelines(f"{plain.label(job)} was released\n" for job in after)
-    if locked := [job for job in after if _has_held(job)]:
+    if locked := [job for job in after if job.has_held]:
         which = plain.label(locked[0]) + (f" and {len(locked) - 1} more" if locked[1:] else "")
         raise SpoolError(f"only an admin can release what an admin has held of {which}")
-
-
-def _has_held(job: Status) -> bool:
-    return State.HELD in (job.tasks or [job.state])
 
 
 def _change_selected(

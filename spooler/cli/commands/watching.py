@@ -105,7 +105,7 @@ def top(context: typer.Context) -> None:
     """Watch the machine, the queue and one job's log.
 
     It shows how much of the CPUs, the memory and each GPU is used and booked, and what each running job uses.
-    Piped, it prints the view once.
+    k kills the chosen job, h holds or releases it, and r retries it. Piped, it prints the view once.
     """
     from spooler.cli.views.top import top
 
