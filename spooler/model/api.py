@@ -423,6 +423,19 @@ class DryRun(SocketRequest[Jobs], ask="dry_run"):
     ulimits: list[int]
 
 
+class Advice(Message):
+    """How little a job used of each resource that it asked far too much of, and the flags to give next time."""
+
+    used: list[str]
+    flags: list[str]
+
+
+class Advise(SocketRequest[Advice], ask="advise"):
+    """Asks what a job like this one should ask for. Most jobs get empty lists."""
+
+    job: str
+
+
 class Retried(Message):
     """The jobs that are queued again, and those that could not be, each with the cause as its reason."""
 

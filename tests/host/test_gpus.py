@@ -62,6 +62,11 @@ def test_jobs_share_a_card_by_booked_memory_and_one_that_overruns_is_stopped(dri
     assert (status["state"], status["reason"]) == ("out_of_memory", "used 8G of a GPU's memory, and had booked 7G")
     assert cards_of(spool, "c") == "0"
     assert [spool.status(name)["state"] for name in ("a", "whole")] == ["running"] * 2
+    assert "`spoolctl retry 2 --gpu-mem 14G`" in spool.ctl("wait", "b", code=1).stderr
+    assert "14G on 1 GPU" in spool.ctl("retry", "b", "--gpu-mem", "14G").stdout
+    spool.kill("whole", grace=0)
+    assert spool.when("b", state="running")["allocation"]["gpus"] == [1]
+    assert "shares no GPU" in spool.ctl("retry", "whole", "--gpu-mem", "1G", code=1).stderr
 
 
 @pytest.mark.parametrize(

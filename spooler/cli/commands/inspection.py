@@ -13,6 +13,7 @@ import typer
 from spooler.cli.app import Job, Jobs, SomeJobs, client_of, command
 from spooler.cli.selection import with_selectors
 from spooler.cli.views import plain
+from spooler.cli.views.advice import retry_advice, use_advice
 from spooler.cli.views.job_output import OutputWriter
 from spooler.client import output
 from spooler.client.attempts import JobHistory, history_of
@@ -105,7 +106,8 @@ def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: ap
     folder = client.folder(job).path
     has_failures = FAILURES.intersection(job.tasks or ()) and not client.is_anothers(job)
     failed = client.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    return plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job), now, ahead)
+    text = plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job), now, ahead)
+    return f"{text}\n{plain.columns([('advice', advice)])}" if (advice := use_advice(client, job)) else text
 
 
 @command("spoolctl result 7", "spoolctl result grid --csv > results.csv")
@@ -121,7 +123,6 @@ def result(
     The exit code is 0 only if the job completed.
     """
     from spooler.cli.views import export
-    from spooler.cli.views.advice import retry_advice
     from spooler.client.result_rows import rows_of
 
     if as_csv + as_json + raw > 1:

@@ -1,13 +1,46 @@
-"""Tells the user how to go on with a job that ran out of time or memory."""
+"""Tells the user how to go on with a job that ran out of time or memory, or that used far less than it booked."""
 
 import contextlib
+import os
+import re
 
 from spooler.client.spool_client import SpoolClient
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
+from spooler.model.text import decode, read_start
 from spooler.model.units import format_duration, format_size, parse_size
+
+_MOST_READ, _MOST_SCRIPTS = 1 << 20, 3
+
+
+def use_advice(client: SpoolClient, job: Status) -> str:
+    """Returns what to ask for next time, in words that follow the job's name, or "" if the job asked for about right.
+
+    Only the daemon can tell.
+    """
+    if job.state is not State.COMPLETED or client.is_anothers(job):
+        return ""
+    try:
+        advice = client.send(api.Advise(job=str(job.key)))
+    except SpoolError:  # the daemon is down, or older than this client
+        return ""
+    if not advice.flags or _may_use_container(client, job):
+        return ""
+    used = f"{'at most ' if job.tasks else ''}{', '.join(advice.used)}{' in any task' if job.tasks else ''}"
+    return f"used {used}; next time ask for `{' '.join(advice.flags)}`"
+
+
+def _may_use_container(client: SpoolClient, job: Status) -> bool:
+    """Whether the command, or a shell script that it names, mentions a container that is measured apart from it."""
+    words = job.command.split() if isinstance(job.command, str) else list(job.command or ())
+    scripts = [str(client.folder(job._replace(task=None)).path / words[0])] if job.kind == "script" and words else []
+    scripts += [os.path.join(job.cwd or "/", word) for word in words if word.endswith(".sh")]
+    for script in scripts[:_MOST_SCRIPTS]:
+        with contextlib.suppress(SpoolError, OSError):
+            words.append(decode(read_start(script, _MOST_READ)))
+    return bool(re.search(r"\b(docker|podman)\b(?!:)", " ".join(words)))
 
 
 def retry_advice(client: SpoolClient, job: Status) -> str:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from spooler.cli.terminal import is_in_foreground, warn
 from spooler.cli.views import plain
-from spooler.cli.views.advice import retry_advice
+from spooler.cli.views.advice import retry_advice, use_advice
 from spooler.client.spool_client import SpoolClient
 from spooler.model.states import State
 from spooler.model.status import Status
+
+_MOST_ADVISED = 3  # the longest of the jobs
 
 
 def wait_and_report(client: SpoolClient, jobs: Sequence[Status], timeout: float | None = None) -> list[Status]:
@@ -28,6 +30,9 @@ def wait_and_report(client: SpoolClient, jobs: Sequence[Status], timeout: float 
         if job.state is not State.COMPLETED:
             warn(plain.outcome(job) + retry_advice(client, job))
         after.append(job)
+    for job in sorted(after, key=plain.seconds_run, reverse=True)[:_MOST_ADVISED]:
+        if advice := use_advice(client, job):
+            warn(f"{plain.label(job)} {advice}")
     return after
 
 

@@ -23,6 +23,7 @@ from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
 from spooler.daemon.control.update import Updater
+from spooler.daemon.control.use_advice import advice_for
 from spooler.daemon.scheduling.maintenance import Maintenance
 from spooler.daemon.turns import in_turns
 from spooler.model import api
@@ -131,6 +132,10 @@ async def _notices(request: api.Notices, caller: CallerView, daemon: Services) -
 async def _doctor(request: api.Doctor, caller: CallerView, daemon: Services) -> api.Findings:
     await daemon.card_poller.refresh()
     return health.findings(daemon)
+
+
+async def _advise(request: api.Advise, caller: CallerView, daemon: Services) -> api.Advice:
+    return await advice_for(caller.find(request.job), daemon)
 
 
 async def _disk(request: api.Disk, caller: CallerView, daemon: Services) -> api.DiskUse:
@@ -285,6 +290,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.DryRun: Handler(dry_run, Access.OWNER),
     api.Tasks: Handler(_tasks, Access.OWNER),
     api.History: Handler(_history, Access.OWNER),
+    api.Advise: Handler(_advise, Access.OWNER),
     api.Kill: Handler(_kill, Access.OWNER),
     api.Cancel: Handler(_cancel, Access.OWNER),
     api.Hold: Handler(_hold_or_release, Access.OWNER),
