@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from spooler.model.errors import SpoolError
+from spooler.model.notify import is_url
 from spooler.model.options import OPTIONS, Options, find_option, parse_options
 from spooler.model.text import normal_key
 from spooler.model.units import format_duration, format_size
@@ -25,6 +26,8 @@ def parse_flags(words: Sequence[str]) -> tuple[Options, list[str]]:
             if not rest or rest[-1].startswith("--"):
                 raise SpoolError(f"{flag} needs a value: {flag} {OPTIONS[key].metavar}")
             value = rest.pop()
+        if key == "notify" and rest and is_url(rest[-1]):  # as a command, it would be shown in the status
+            raise SpoolError(f"{flag} takes one URL; repeat the flag for each")
         if OPTIONS[key].repeats:
             values.setdefault(key, []).append(value)
         else:
@@ -54,8 +57,11 @@ def flag_of(key: str) -> str:
 
 
 def flags_of(options: Options) -> Iterator[str]:
-    """Yields the words that ``parse_flags`` reads back as these options. A command must be a shell line."""
-    for key, spelled in options.spelled().items():
+    """Yields the words that ``parse_flags`` reads back as these options. A command must be a shell line.
+
+    The URLs of ``notify`` are left out, since these words are for showing.
+    """
+    for key, spelled in options._replace(notify=()).spelled().items():
         if key == "env":
             values = [f"{name}={value}" for name, value in spelled.items()]
         elif key == "param":
@@ -63,6 +69,10 @@ def flags_of(options: Options) -> Iterator[str]:
                 f"{name}=" + ",".join(choice.replace(",", "\\,") for choice in choices)
                 for name, choices in spelled.items()
             ]
+        elif key == "on_end" and not isinstance(spelled, str):
+            import shlex  # a plain submit does not pay for it
+
+            values = [shlex.join(spelled)]
         elif key in ("mem", "gpu_mem", "time", "grace"):
             values = [_rounded(key, getattr(options, key)) or str(spelled)]
         else:

@@ -15,7 +15,7 @@ from spooler.model.target import TICKET_PREFIX
 from spooler.model.units import parse_count, parse_size
 
 
-def _listed(value: object) -> Sequence[object]:
+def listed(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple | range) else [value]
 
 
@@ -28,7 +28,7 @@ def parse_text(value: object) -> str:
 
 
 def parse_texts(value: object) -> tuple[str, ...]:
-    return tuple(map(parse_text, _listed(value)))
+    return tuple(map(parse_text, listed(value)))
 
 
 def _argument(value: object) -> str:
@@ -79,7 +79,7 @@ def parse_command(value: object) -> tuple[str, ...] | str:
 
 
 def parse_files(value: object) -> tuple[str, ...]:
-    names = tuple(map(parse_text, _listed(value)))
+    names = tuple(map(parse_text, listed(value)))
     if any(path.is_absolute() or ".." in path.parts for path in map(PurePosixPath, names)):
         raise ValueError("names a file outside the drop; list paths within its folder")
     return names
@@ -89,7 +89,7 @@ def _pairs(value: object, form: str) -> list[tuple[str, object]]:
     """Names with their values, from a TOML table or from ``NAME=VALUE`` flags."""
     if isinstance(value, Mapping):
         return list(value.items())
-    parts = [parse_text(item).partition("=") for item in _listed(value)]
+    parts = [parse_text(item).partition("=") for item in listed(value)]
     if not all(equals for _, equals, _ in parts):
         raise ValueError(f"needs {form}")
     return [(name, text) for name, _, text in parts]
@@ -115,7 +115,7 @@ def parse_requeues(value: object) -> int:
 def parse_jobs(value: object) -> tuple[str, ...]:
     """A list of jobs. Commas separate only ids and tickets, since a name may hold a comma."""
     jobs: list[str] = []
-    for text in map(parse_text, _listed(value)):
+    for text in map(parse_text, listed(value)):
         parts = [part.strip() for part in text.split(",")]
         jobs += parts if all(re.fullmatch(rf"\d+(\.\d+)?|{TICKET_PREFIX}.*", part) for part in parts) else [text]
     return tuple(jobs)
@@ -148,7 +148,7 @@ def parse_param(value: object) -> dict[str, tuple[str, ...]]:
             choices = [part.strip().replace("\\,", ",") for part in re.split(r"(?<!\\),", choices)]
             if "" in choices:
                 raise ValueError(f"has an empty value for {name}")
-        if not (values := tuple(map(_choice, _listed(choices)))):
+        if not (values := tuple(map(_choice, listed(choices)))):
             raise ValueError(f"has no value for {name}")
         grid[name] = values
     return grid
@@ -168,7 +168,7 @@ def is_scheduler_file(cluster: str) -> bool:
 
 
 def parse_modules(value: object) -> tuple[str, ...]:
-    names = [name.strip() for text in map(parse_text, _listed(value)) for name in text.split(",")]
+    names = [name.strip() for text in map(parse_text, listed(value)) for name in text.split(",")]
     if wrong := [name for name in names if not all(part.isidentifier() for part in name.split("."))]:
         raise ValueError(f"holds {quote(wrong[0])}, which is not the name of a module")
     return tuple(dict.fromkeys(names))

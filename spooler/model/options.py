@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from spooler.model import option_parsers as parsers
 from spooler.model.errors import SpoolError, nearest, quote, suggest
 from spooler.model.moment import parse_moment
+from spooler.model.notify import parse_occasions, parse_urls
 from spooler.model.signal_option import parse_signal
 from spooler.model.sweep import MAX_TASKS
 from spooler.model.text import normal_key
@@ -37,6 +38,8 @@ class Option(NamedTuple):
     """False if it belongs to one job, and so has no place in a user's defaults.toml."""
     elsewhere: str = ""
     """What other queues call it, with spaces between. Someone who types one of those is pointed to this option."""
+    is_secret: bool = False
+    """Whether its value must never be shown. A client sends it with the environment, and not in job.toml."""
 
 
 def _parse_default_names(value: object) -> tuple[str, ...]:
@@ -112,6 +115,7 @@ class Options(NamedTuple):
             "set a variable; may be repeated",
             repeats=True,
             elsewhere="environment export",
+            is_secret=True,
         ),
     ] = _NONE
     python: Annotated[
@@ -194,6 +198,31 @@ class Options(NamedTuple):
             elsewhere="preemptable preempt scavenger spot",
         ),
     ] = None
+    notify: Annotated[
+        tuple[str, ...],
+        Option(
+            parse_urls,
+            "URL",
+            "send a message here when it ends; may be repeated",
+            repeats=True,
+            elsewhere="email mail mail_user webhook",
+            is_secret=True,
+        ),
+    ] = ()
+    notify_on: Annotated[
+        tuple[str, ...],
+        Option(
+            parse_occasions,
+            "WHEN",
+            "start, end (the default), fail, limit, idle or none",
+            repeats=True,
+            elsewhere="mail_type",
+        ),
+    ] = ()
+    on_end: Annotated[
+        tuple[str, ...] | str | None,
+        Option(parsers.parse_command, "TEXT", "run this when it ends, with its status as JSON on stdin"),
+    ] = None
     array: Annotated[
         str | None,
         Option(
@@ -254,7 +283,7 @@ class Options(NamedTuple):
         return bool(self.array or self.param or self.each)
 
     def __repr__(self) -> str:
-        return f"Options({', '.join(self.given())})"  # env may hold secrets
+        return f"Options({', '.join(self.given())})"  # some values are secrets
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value not in (None, (), {})}
@@ -299,6 +328,6 @@ def parse_options(values: Mapping[str, object]) -> Options:
         try:
             parsed[key] = OPTIONS[key].parse(value)
         except ValueError as error:
-            # An environment may hold secrets, so its values stay out of messages.
-            raise SpoolError(f"env {error}" if key == "env" else f"{key} = {quote(value)} {error}") from None
+            is_hidden = OPTIONS[key].is_secret or key == "notify_on"  # which is easily given the URL by mistake
+            raise SpoolError(f"{key} {error}" if is_hidden else f"{key} = {quote(value)} {error}") from None
     return Options(**parsed)

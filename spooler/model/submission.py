@@ -43,21 +43,27 @@ def _encode(fields: dict[str, object], subject: str) -> bytes:
 
 
 class Environment(NamedTuple):
-    """The submitter's environment variables, with their encoded form and its digest. Its ``repr`` hides them."""
+    """The submitter's environment variables and other secrets, with their encoded form and its digest.
+
+    Its ``repr`` hides them.
+    """
 
     inherited: Mapping[str, str]
     given: Mapping[str, str]
     """The variables of the ``env`` option."""
     data: bytes
     digest: str
+    notify: tuple[str, ...] = ()
+    """The URLs of the ``notify`` option."""
 
     def __repr__(self) -> str:
         return "Environment(...)"
 
     @classmethod
-    def of(cls, inherited: Mapping[str, str], given: Mapping[str, str]) -> "Environment":
-        data = _encode({"inherited": inherited, "given": given}, "environment is")
-        return cls(inherited, given, data, hashlib.sha256(data).hexdigest())
+    def of(cls, inherited: Mapping[str, str], given: Mapping[str, str], notify: tuple[str, ...] = ()) -> "Environment":
+        urls = {"notify": notify} if notify else {}
+        data = _encode({"inherited": inherited, "given": given, **urls}, "environment is")
+        return cls(inherited, given, data, hashlib.sha256(data).hexdigest(), notify)
 
     @classmethod
     def read(cls, path: Path | str) -> "Environment":
@@ -69,7 +75,8 @@ class Environment(NamedTuple):
         with _reading("the submitter's environment"):
             both = json.loads(data)
             inherited, given = (parse_options({"env": dict(both[part])}).env for part in ("inherited", "given"))
-            return Environment(inherited, given, data, hashlib.sha256(data).hexdigest())
+            urls = parse_options({"notify": both["notify"]}).notify if "notify" in both else ()
+            return Environment(inherited, given, data, hashlib.sha256(data).hexdigest(), urls)
 
 
 class Submission(NamedTuple):

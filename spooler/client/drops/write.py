@@ -166,11 +166,13 @@ def commit_drop(
         durable.create(folder.each, read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
     options, python = _prepare_for_backend(options, python)
-    given = options._replace(env={}, begin=options.begin and moment.fixed(options.begin)).spelled()
+    if options.notify and not options.notify_on:  # so that an older daemon, which would send nothing, rejects the job
+        options = options._replace(notify_on=("end",))
+    given = options._replace(env={}, notify=(), begin=options.begin and moment.fixed(options.begin)).spelled()
     unfit = {key: value for key, value in given.items() if not _fits_toml(json.dumps(value, ensure_ascii=False))}
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
     durable.create(folder.manifest, manifest.encode(), synced=False)
-    private = Environment.of(environment, options.env)
+    private = Environment.of(environment, options.env, options.notify)
     interpreter, pattern = python or _python_on_path(), cwd_pattern(options.cwd)
     sent = Submission(
         *(private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern),

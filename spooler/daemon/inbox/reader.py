@@ -174,7 +174,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
         sent = Submission.read(path)
         # A copy of a job's folder has no environment file, so it runs in its owner's login environment.
         environment = Environment.read(path) if (path := folder.at(JobFolder.environment)) in parts else None
-        added = sent.options._replace(env=environment.given) if environment else sent.options
+        added = sent.options._replace(env=environment.given, notify=environment.notify) if environment else sent.options
         options, pool = spec.options if added == Options() else spec.options.overridden_by(added), sent.pool
         # The job.toml of a copied folder may have been given another cwd.
         pattern = sent.cwd_pattern if (options.cwd or "").endswith(sent.cwd_pattern) else ""

@@ -179,9 +179,8 @@ def read_anew(folder: JobFolder, job: Status, account: Account, environments: En
     if digest and not environments.is_login(account.name, job.id, job.drop):
         if not (environment := environments.read(account.name, digest)):
             return replace(drop, spec=replace(spec, obstacle=GONE))
-        spec = replace(
-            spec, options=spec.options.overridden_by(Options(env=environment.given)), environment=environment
-        )
+        secrets = Options(env=environment.given, notify=environment.notify)
+        spec = replace(spec, options=spec.options.overridden_by(secrets), environment=environment)
     return replace(drop, spec=spec)
 
 

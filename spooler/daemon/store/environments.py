@@ -1,6 +1,7 @@
 """Stores the submitters' environments, in files named ``USER/DIGEST`` that only the daemon's user can read.
 
-They are kept outside the ledger. No job's folder has them, so a rebuild could not find them if they were lost with it.
+The URLs of ``notify`` are in the same files. They are kept outside the ledger. No job's folder has them, so a rebuild
+could not find them if they were lost with it.
 """
 
 import contextlib
@@ -29,16 +30,17 @@ class Environments:
     def name_for(job: Status, spec: JobSpec) -> str | None:
         """The name of the file that a job's environment is stored in, or None if it needs no file.
 
-        A copy of a client's job runs in the login environment. It gets an empty file, so that a rebuild can tell that
-        case from an environment that was lost.
+        A copy of a client's job runs in the login environment. It gets a file with no variables, so that a rebuild can
+        tell that case from an environment that was lost. So does any other drop that has URLs to keep.
         """
         if spec.environment:
             return f"{job.user}/{spec.environment.digest}"
-        return _login(job.user, job.id, job.drop) if spec.python else None
+        return _login(job.user, job.id, job.drop) if spec.python or spec.options.notify else None
 
-    def keep(self, name: str, environment: Environment | None) -> None:
-        """Stores an environment unless it is there already. It is on the disk when this returns."""
-        path, data = f"{self._folder}/{name}", environment.data if environment else b""
+    def keep(self, name: str, spec: JobSpec) -> None:
+        """Stores a job's environment unless it is there already. It is on the disk when this returns."""
+        path = f"{self._folder}/{name}"
+        data = spec.environment.data if spec.environment else "\n".join(spec.options.notify).encode()
         with acting_as(None):
             with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
                 if file.read() == data:
@@ -64,6 +66,12 @@ class Environments:
             return found if found.digest == digest else None
         return None
 
+    def urls_of_login(self, name: str) -> tuple[str, ...]:
+        """Returns the URLs of a job that runs in the login environment, or none if their file is gone."""
+        with contextlib.suppress(FileNotFoundError), acting_as(None):
+            return tuple((self._folder / name).read_bytes().decode(errors="replace").splitlines())
+        return ()
+
     def is_login(self, user: str, job_id: int, drop: str) -> bool:
         with acting_as(None):
             return (self._folder / _login(user, job_id, drop)).exists()
@@ -77,7 +85,7 @@ class Environments:
 
 
 def _login(user: str, job_id: int, drop: str) -> str:
-    """The name of the empty file that marks a job as running in the login environment.
+    """The name of the file that marks a job as running in the login environment.
 
     It includes a hash of the drop's name, because an id whose commit failed may go to another drop.
     """

@@ -48,12 +48,15 @@ class JobSpec:
         return self.command.words()
 
     def to_json(self) -> dict[str, Any]:
-        """The spec as the ledger stores it, without the environment and the lines, which are stored apart."""
-        return vars(self) | {"options": self.options.spelled(), "environment": bool(self.environment), "lines": None}
+        """The spec as the ledger stores it, without the environment, the URLs and the lines, which are stored apart."""
+        options = self.options._replace(notify=()).spelled()
+        return vars(self) | {"options": options, "environment": bool(self.environment), "lines": None}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any], environment: Environment | None) -> "JobSpec":
-        options = parse_options(data["options"])
+    def from_json(
+        cls, data: Mapping[str, Any], environment: Environment | None, urls: tuple[str, ...] = ()
+    ) -> "JobSpec":
+        options = parse_options(data["options"])._replace(notify=urls)
         script, interpreter = tuple(data["script"]), tuple(data["script_interpreter"])
         python, umask, is_for_slurm = data["python"], data["umask"], data["is_for_slurm"]
         return cls(

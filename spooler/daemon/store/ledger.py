@@ -175,7 +175,7 @@ class Ledger:
                 try:
                     self.owners.assign(status.id, status.user)
                     if (name := self.environments.name_for(status, spec)) and name not in kept:
-                        self.environments.keep(name, spec.environment)
+                        self.environments.keep(name, spec)
                         kept.add(name)
                 except OSError as error:
                     raise OSError(f"cannot write the ledger: {explain(error)}") from None
@@ -387,9 +387,9 @@ class Ledger:
             ((name, text),) = rows
             fields = json.loads(text)
         if not name or not fields["environment"]:
-            return JobSpec.from_json(fields, None)
+            return JobSpec.from_json(fields, None, self.environments.urls_of_login(name) if name else ())
         if environment := self._environment(*name.split("/")):
-            return JobSpec.from_json(fields, environment)
+            return JobSpec.from_json(fields, environment, environment.notify)
         return replace(JobSpec.from_json(fields, None), obstacle=GONE)
 
     def sweep_tasks(self, job_id: int, to_change: bool = True) -> SweepTasks | None:
