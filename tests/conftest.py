@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 import lab
+import receivers
 import spooler
 from harness import Gate, Spool, is_alive, skip_without_cgroups, until
 from nvml import Driver, build_library
@@ -91,6 +92,12 @@ def gate(tmp_path):
     gate = Gate(tmp_path / "gate")
     yield gate
     gate.open()
+
+
+@pytest.fixture
+def hook():
+    with receivers.webhook() as server:
+        yield server
 
 
 @pytest.fixture

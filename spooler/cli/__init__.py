@@ -18,6 +18,10 @@ def main() -> int:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the shell
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+    if any(word.lower().startswith("--notify") for word in sys.argv):
+        from spooler.cli.hidden_arguments import hide_urls
+
+        hide_urls()
     try:
         spool, words = _take_spool(sys.argv[1:])
         if hidden := hidden_spool(spool):

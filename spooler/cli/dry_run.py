@@ -10,7 +10,7 @@ from spooler.client.drops.preview import Preview, preview
 from spooler.client.drops.stdin import NAME
 from spooler.client.preflight.wording import without_slurm
 from spooler.client.spool_client import SpoolClient
-from spooler.model.flags import flags_of
+from spooler.model.flags import flag_of, flags_of
 from spooler.model.options import OPTIONS, Options
 from spooler.model.placeholders import fill
 from spooler.model.script import Script, parse_script, read_script
@@ -88,9 +88,9 @@ def _given_by_spool(found: Preview) -> Iterator[tuple[str, object]]:
 
 
 def _as_flags(key: str, value: object) -> str:
-    words = list(flags_of(Options(**{key: value})))  # type: ignore[arg-type]
     if key in ("notify", "on_end"):
-        return f"{words[0].partition('=')[0]} {_HIDDEN}"
+        return f"{flag_of(key)} {_HIDDEN}"
+    words = list(flags_of(Options(**{key: value})))  # type: ignore[arg-type]
     return words[0].lower().removesuffix("=true") if not OPTIONS[key].metavar else shlex.join(words)
 
 

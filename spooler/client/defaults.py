@@ -14,6 +14,7 @@ from pathlib import Path
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import own_name
+from spooler.model.notify import ON_END_VARIABLE
 from spooler.model.options import ALL_DEFAULTS, OPTIONS, Options, find_option
 from spooler.model.signal_option import why_never_sent
 from spooler.model.text import normal_key, read_toml
@@ -81,6 +82,10 @@ def _unfit(own: Options, defaults: Options, is_function: bool) -> Iterator[str]:
     yield from (key for key, one in OPTIONS.items() if not (one.for_functions if is_function else one.for_commands))
     if is_function:
         yield "python"  # a function is pickled for the submitter's Python
+    if ON_END_VARIABLE in os.environ:
+        yield "on_end"  # or a default that submits a job would do so without end
+    if not own.notify and (not defaults.notify or "notify" in own.no_default):
+        yield "notify_on"
     if own.gpus is not None or own.gpu_mem or "gpus" in own.no_default:
         yield from ("gpus", "gpu_mem")  # either alone changes what the other means
     if any(getattr(own, key) for key in _NOT_WITH_DASK):

@@ -29,6 +29,8 @@ from spooler.daemon.launch.login_cache import LoginCache
 from spooler.daemon.launch.user_paths import UserPaths
 from spooler.daemon.lock import DaemonLock
 from spooler.daemon.logs import Logs
+from spooler.daemon.notifying.dispatch import Notifications
+from spooler.daemon.notifying.limit_warnings import LimitWarnings
 from spooler.daemon.recovery.rebuild import Rebuild
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.gpu_inventory import GpuInventory
@@ -216,6 +218,8 @@ class Service:
             self._keep_checking_state(),
             self._keep_housekeeping(),
             self._retention.run(),
+            Notifications(context, self._tasks).run(),
+            LimitWarnings(context.store, self._dispatcher).run(),
         ):
             self._tasks.create_task(stage)
         control = ControlServer(

@@ -14,7 +14,7 @@ from spooler.executor.serialization.exceptions import summary
 from spooler.integrations.killing import kill_all
 from spooler.model.errors import SpoolError, quote, suggest
 from spooler.model.extras import needs
-from spooler.model.options import ALL_DEFAULTS, OPTIONS
+from spooler.model.options import ALL_DEFAULTS, OPTIONS, find_option
 
 with needs("parsl"):
     from parsl.app.errors import AppException
@@ -33,6 +33,13 @@ _RESOURCES = {  # Parsl's key: the option, and the unit that Parsl implies
     "running_time_min": ("time", "m"),
 }
 _NOT_ONE_CALL = ("command", "files", "array", "param", "each", "chunksize")
+
+
+class _Options(dict[str, Any]):
+    """An executor's options. Parsl writes their ``repr`` into its log, so that leaves out the secret values."""
+
+    def __repr__(self) -> str:
+        return repr({key: "..." if OPTIONS[find_option(key)].is_secret else value for key, value in self.items()})
 
 
 class SpoolExecutor(ParslExecutor, RepresentationMixin):
@@ -56,7 +63,7 @@ class SpoolExecutor(ParslExecutor, RepresentationMixin):
         working_dir: str | None = None,
     ) -> None:
         super().__init__()
-        self.path, self.label, self.options = path, label, dict(options or {})
+        self.path, self.label, self.options = path, label, _Options(options or {})
         self.max_workers, self.snapshot = max_workers, snapshot
         self.storage_access, self.working_dir = storage_access, working_dir
         spool = Spool(path, max_workers=max_workers, snapshot=snapshot).options(no_default=ALL_DEFAULTS)

@@ -174,6 +174,8 @@ class MachineLoad(Message):
     cpus: tuple[int, int]
     mem: tuple[int, int]
     cards: list[CardLoad]
+    notifications: int = 0
+    """How many messages and runs of ``on_end`` are owed or under way."""
 
 
 class Load(SocketRequest[MachineLoad], ask="load"):
@@ -475,6 +477,8 @@ class Cleaned(Message):
 
     jobs: list[Status]
     passed_over: list[str] = []  # noqa: RUF012
+    notifying: list[int] = []  # noqa: RUF012
+    """The jobs that stay for now, since they have a message to send or their ``on_end`` to run."""
 
 
 class Clean(SocketRequest[Cleaned], ask="clean"):

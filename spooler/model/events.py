@@ -42,6 +42,7 @@ class Event(StrEnum):
     BACK_OFF = auto()  # the ``retries`` option queues it again
     REQUEUE = auto()  # it is queued again at once, after a PREEMPT or by the ``requeue`` option
     LAST_TASK_ENDS = auto()  # only for a sweep
+    NOTIFICATION_FAILS = auto()  # only its notes change, and the reason in the history says what failed
     EXPLAIN = auto()  # only the reason changes; this is the one event that the history leaves out
 
     # An attempt ends.
@@ -112,6 +113,7 @@ TRANSITIONS: dict[tuple[State, Event], Target] = {
     **{(state, Event.REQUEUE): QUEUED for state in (*REQUEUED, State.CANCELLED)},
     **{(state, Event.BACK_OFF): Target(State.QUEUED, ReasonCode.BACKOFF) for state in RETRIED},
     **{(state, Event.RETRY): QUEUED for state in (*FAILURES, State.COMPLETED, State.CANCELLED)},
+    **{(state, Event.NOTIFICATION_FAILS): Target(state) for state in State if state is not State.INCOMPLETE},
 }
 
 UNTOUCHED_TRANSITIONS = TRANSITIONS | {
@@ -122,6 +124,7 @@ UNTOUCHED_TRANSITIONS = TRANSITIONS | {
 """For the state that a sweep's untouched tasks share. That state outlasts the last of them, since it also says whether
 the sweep as a whole is held or killed, and so it meets a few events that no single job does."""
 
+_ONLY_FIELDS = Event.UPDATE, Event.NOTIFICATION_FAILS
 _NO_ATTEMPT: dict[str, Any] = {
     **dict.fromkeys(("exit_code", "signal", "started", "ended")),
     "allocation": Allocation(),
@@ -134,7 +137,7 @@ def transition(job: Status, change: Change) -> tuple[Status, HistoryEntry | None
     event = change.event
     if not (target := TRANSITIONS.get((job.state, event))):
         raise AssertionError(f"the event {event} cannot happen to job {job.key}, which is {job.state}")
-    if event is Event.UPDATE:
+    if event in _ONLY_FIELDS:
         changed = job._replace(**change.fields)
         return changed, update_entry(changed, change, timestamp())
     code, reason = change.code or target.code, target.reason if change.reason is None else change.reason

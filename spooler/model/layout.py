@@ -106,6 +106,7 @@ class JobFolder:
     result = _Entry("result")
     stdout = _Entry("stdout.log")
     stderr = _Entry("stderr.log")
+    on_end_log = _Entry("on_end.log")
     span = _Entry(".stdout.log.span")
     """With ``output``, this says which bytes of that file are the attempt's own."""
 
@@ -199,6 +200,7 @@ class Layout:
         self.service = self.state / "service"
         """If systemd starts the daemon, this file says which instance of it does: --system or --user."""
         self.records = self.state / "attempts"
+        self.notifier_records = self.state / "notifiers"
 
     def boxes_of(self, user: str) -> Boxes:
         return Boxes(self.users / user / "inbox", self.users / user / "outbox")

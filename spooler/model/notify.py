@@ -10,6 +10,9 @@ from spooler.model.backports import StrEnum
 from spooler.model.errors import quote, suggest
 from spooler.model.option_parsers import listed, parse_text
 
+ON_END_VARIABLE = "SPOOL_ON_END"
+"""It is set for an ``on_end`` command, so that a job which that submits does not get the same command by default."""
+
 _MOST_URLS, _LONGEST_URL = 10, 4000
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,30}://"
 _NEVER = "none"

@@ -216,7 +216,8 @@ def _checked(words: list[str]) -> list[str]:
     """Returns the words of a ``#SPOOL`` line unchanged, or raises if they are not valid options for a script."""
     line, rest = parse_flags(words)
     if rest:
-        raise SpoolError(f"{quote(rest[0])} is not an option; write them as in #SPOOL --cpus 2")
+        word = re.sub("://.*", "://...", rest[0])  # the rest of a URL may be a secret
+        raise SpoolError(f"{quote(word)} is not an option; write them as in #SPOOL --cpus 2")
     if line.command:
         raise SpoolError("a script cannot have a command")
     return words

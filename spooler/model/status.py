@@ -159,6 +159,9 @@ class Status(NamedTuple):
     """The checkout that it was submitted from, as that was then."""
     snapshot: str | None = None
     """The top folder of the project, if the job runs in a copy of it."""
+    notify_on: Sequence[str] | None = None
+    """When a message is sent, if the job has ``notify``. The URLs are secrets, and are never in a status."""
+    on_end: str | None = None
 
     @property
     def booking(self) -> Request:

@@ -171,6 +171,7 @@ class Promises:
         found = {
             "drops": [name for user in rig.users for name in drops_of(user)],
             "records": os.listdir(rig.layout.records),
+            "notifications": load["notifications"],
             "bookings": load["cpus"][0] or load["mem"][0],
             "processes": self._leftover_processes(),
             "cgroups": rig.attempts_cgroups(),

@@ -5,7 +5,8 @@ import pickle
 import cloudpickle
 import pytest
 
-from harness import bundle, write
+from faults.interposer import Fault
+from harness import bundle, text_of, write
 from spooler.executor.system import output_span
 from spooler.model.errors import SpoolError
 
@@ -57,6 +58,17 @@ def script_with_an_output_file(trial):
 def script_that_leaves_a_process(trial):
     trial.promises.script(trial.name, then="setsid sleep 600 &")
     return trial.final()["state"]
+
+
+def script_with_on_end(trial):
+    """The command runs exactly once, unless the status says why it did not."""
+    marks = trial.owner.home / f"{trial.name}.ends"
+    trial.promises.script(trial.name, options=f"--on-end 'echo ran >> {marks}'")
+    trial.final()
+    trial.wait(lambda: not trial.rig.ask("load")["notifications"])
+    status = trial.final()
+    assert text_of(marks) == "ran\n" or (trial.fault is Fault.broken and "on_end was not run" in status["notes"][-1])
+    return status["state"]
 
 
 def function(trial):

@@ -15,6 +15,7 @@ from spooler.cli.selection import ENDED, LIVE, name_of, need_jobs, select, with_
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.client.boxes import own_boxes
+from spooler.client.cleaning import clean_jobs
 from spooler.client.drops import dedup
 from spooler.client.spool_client import SpoolClient, in_batches
 from spooler.model import api
@@ -315,14 +316,11 @@ def clean(
     size = format_size(sum(sizes[job.id] for job in chosen))
     if not yes and not _confirm(f"Delete {plural(len(chosen), 'job folder')} and free {size}?"):
         raise SpoolError("nothing was deleted; --yes deletes without asking")
-    batches = in_batches([(job.id, job.ended) for job in chosen])
-    answers = [client.send(api.Clean(jobs=batch), patience=None) for batch in batches]
-    removed = [job for answer in answers for job in answer.jobs]
+    removed, passed_over = clean_jobs(client, chosen)
     with contextlib.suppress(OSError):  # the environments of jobs from Python, which may hold secrets
         dedup.tidy(own_boxes(client.layout).inbox / STORE)
     freed = sum(sizes[job.id] for job in removed)
     print(f"deleted {plural(len(removed), 'job folder')} and freed {format_size(freed)}")
-    passed_over = dict.fromkeys(line for answer in answers for line in answer.passed_over)
     for line in passed_over:
         warn(line)
     raise typer.Exit(int(bool(passed_over)))

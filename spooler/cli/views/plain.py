@@ -123,6 +123,8 @@ def details(
         ("priority", job.priority),
         ("after", ", ".join(map(str, job.after))),
         ("after any", ", ".join(map(str, job.after_any))),
+        ("notify", job.notify_on and f"on {', '.join(job.notify_on)}"),
+        ("on end", job.on_end),
         ("submitted", history.local_time(job.submitted)),
         ("begin", history.local_time(job.begin)),
         ("started", history.local_time(job.started)),

@@ -166,6 +166,8 @@ def commit_drop(
         durable.create(folder.each, read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
     options, python = _prepare_for_backend(options, python)
+    if options.notify and script:  # its header may hold the URLs
+        (copy := folder.path / script[0]).chmod(copy.stat().st_mode & 0o700)
     if options.notify and not options.notify_on:  # so that an older daemon, which would send nothing, rejects the job
         options = options._replace(notify_on=("end",))
     given = options._replace(env={}, notify=(), begin=options.begin and moment.fixed(options.begin)).spelled()

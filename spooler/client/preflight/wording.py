@@ -15,7 +15,8 @@ def submit_line(options: Options, rest: Sequence[str], spool: str | None, privat
 
     env = {name: value for name, value in without_slurm(options).env.items() if name not in private}
     words = ["spoolctl", *(["--spool", spool] if spool else []), "submit", *flags_of(options._replace(env=env)), *rest]
-    return f"`{shlex.join(words)}`" + (", with your --env flags" if private else "")
+    left_out = " and ".join(flag for flag, is_given in (("--env", private), ("--notify", options.notify)) if is_given)
+    return f"`{shlex.join(words)}`" + (left_out and f", with your {left_out} flags")
 
 
 def without_slurm(options: Options) -> Options:

@@ -62,6 +62,7 @@ class Cleaner:
 
     async def clean(self, jobs: list[Status]) -> api.Cleaned:
         users, removed, passed_over = {job.user for job in jobs}, list[Status](), list[str]()
+        notifying = [job.id async for job in in_turns(jobs) if self._is_notifying(job)]
         for start in range(0, len(jobs), _JOBS_TO_A_COMMIT):
             await self.in_use.look(users)
             batch = jobs[start : start + _JOBS_TO_A_COMMIT]
@@ -80,7 +81,8 @@ class Cleaner:
         self._store.ledger.environments.remove_all_but(in_use)
         passed_over += [f"cannot delete all of {path}: {cause}" for path, cause in left.items()]
         stuck = {trash.id_in(path) for path in left}
-        return api.Cleaned(jobs=[job for job in removed if job.id not in stuck], passed_over=passed_over)
+        gone = [job for job in removed if job.id not in stuck]
+        return api.Cleaned(jobs=gone, passed_over=passed_over, notifying=notifying)
 
     async def _empty_trash(self, users: set[str]) -> dict[str, str]:
         """Returns the folders that are left, each with the cause."""
@@ -99,11 +101,15 @@ class Cleaner:
         is_unchanged = (now := self._store.get(job.key)) and now.ended and now.ended == job.ended
         return bool(is_unchanged) and not self._store.ledger.is_cleaned(job.id)
 
+    def _is_notifying(self, job: Status) -> bool:
+        """Whether a message or ``on_end`` still needs the job's folder and its spec."""
+        return bool(job.notify_on or job.on_end) and self._store.ledger.owes_notifications(job.id)
+
     def _discard(self, jobs: list[Status], passed_over: list[str]) -> list[Status]:
         """Moves the jobs' folders to the trash, except for those that have become needed, and commits that."""
         removed = []
         for job in jobs:
-            if self._can_go(job) and not self.in_use.is_needed(job):
+            if self._can_go(job) and not self.in_use.is_needed(job) and not self._is_notifying(job):
                 if point := self._mounts.beneath(self._outbox(job).folder(job).where):
                     passed_over.append(f"cannot delete the folder of job {job.id}: unmount {point} first")
                     continue

@@ -22,5 +22,6 @@ async def dry_run(request: api.DryRun, caller: CallerView, daemon: Services) -> 
         is_for_slurm=request.is_for_slurm,
         ulimits=Ulimits.from_json(request.ulimits),
     )
+    await daemon.admission.url_checks.check(caller.user.account, spec.options.notify)
     job = incomplete("dry run", caller.user.account.name, ReasonCode.ARRIVING, "")._replace(submitted=timestamp())
     return api.Jobs(jobs=[daemon.admission.tried(job, spec)])

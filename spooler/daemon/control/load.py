@@ -25,6 +25,7 @@ def of_machine(context: Context, dispatcher: Dispatcher) -> api.MachineLoad:
         cpus=(sum(job.request.cpus for job in running.values()), capacity.cpus),
         mem=(sum(job.request.mem or 0 for job in running.values()), capacity.mem),
         cards=cards,
+        notifications=context.store.ledger.count_notifications(),
     )
 
 

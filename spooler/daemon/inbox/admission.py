@@ -5,11 +5,14 @@ from functools import partial
 
 from spooler.daemon.backends import Backends
 from spooler.daemon.context import Context
+from spooler.daemon.inbox.url_checks import UrlChecks
 from spooler.daemon.launch.job_ulimits import notes_on_ulimits
 from spooler.daemon.resources import visible_devices
 from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.owed import with_notifications
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.moment import format_moment, seconds_at
+from spooler.model.notify import occasions_in
 from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.signal_option import why_never_sent
 from spooler.model.states import ReasonCode, State
@@ -24,6 +27,7 @@ class Admission:
     """The checks that a new job must pass. Each raises a SpoolError that says why it does not."""
 
     def __init__(self, context: Context, backends: Backends) -> None:
+        self.url_checks = UrlChecks(context.job_cgroups)
         self._backends = backends
         self._kind = context.kind
         self._store = context.store
@@ -39,7 +43,7 @@ class Admission:
         options = spec.options
         job = job._replace(preemptible=options.preemptible or None)
         job = self._with_request(_with_tasks(job, spec), options)
-        job = _with_begin(job, options.begin)
+        job = self._with_notifications(_with_begin(job, options.begin), options)
         signal_notes = check_signal(spec, job.request.time)
         grace = self._grace(job.user, options.grace)
         self.check_room_in_queue(job.user, ahead + 1)
@@ -62,6 +66,13 @@ class Admission:
         self._count_submit(job.user)
         self._submits[job.user] = before or (0.0, time.monotonic())
         return job
+
+    def _with_notifications(self, job: Status, options: Options) -> Status:
+        if options.notify and (problem := self.url_checks.problem_with(job.user, options.notify)):
+            raise SpoolError(f"notify: {problem}")
+        if options.notify_on and not options.notify and occasions_in(options.notify_on):
+            job = job._replace(notes=(*job.notes, "notify_on has no effect, since the job has no URL in notify"))
+        return with_notifications(job, options)
 
     def with_new_request(self, job: Status, spec: JobSpec, options: Options) -> Status:
         """A waiting job with the resources that these options ask for, under the checks of a submit.

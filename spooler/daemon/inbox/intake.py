@@ -23,17 +23,19 @@ from pathlib import Path
 from spooler.daemon.faults import OngoingFault, is_transient
 from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.inbox.fetched import Fetched, Fetcher
-from spooler.daemon.inbox.reader import Drop, is_own_folder, read_drop, read_each, with_cwd_pattern
+from spooler.daemon.inbox.reader import Drop, Incomplete, is_own_folder, read_drop, read_each, with_cwd_pattern
 from spooler.daemon.launch.directory import with_directory
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.outbox import Outbox, make_writable
+from spooler.daemon.store.owed import with_notifications
 from spooler.executor.system import disk
 from spooler.host.account import Account
 from spooler.model import durable
 from spooler.model.errors import Refused, SpoolError, explain
 from spooler.model.events import Change, Event
 from spooler.model.layout import JobFolder
+from spooler.model.options import Options
 from spooler.model.states import ReasonCode
 from spooler.model.status import Request, Status, incomplete, timestamp
 from spooler.model.target import TICKET_PREFIX, Key
@@ -42,6 +44,8 @@ from spooler.model.text import read_start
 log = logging.getLogger(__name__)
 
 _MOST_REFUSAL = 4096
+_OVER_A_CAP = ReasonCode.TOO_MANY, ReasonCode.TOO_FAST
+"""A drop that is rejected for one of these must not get a command run by way of ``on_end``."""
 
 
 def _reserved_in(folder: Path | str) -> list[str]:
@@ -67,6 +71,7 @@ class Intake:
 
     def __init__(self, store: JobStore, outbox: Outbox, admission: Admission, fetcher: Fetcher) -> None:
         self.fetcher = fetcher
+        self.url_checks = admission.url_checks
         self.unfinished: dict[int, str] = {}
         """The names of the drops that are between steps 1 and 3."""
         self.fault = OngoingFault(f"accept the jobs of {outbox.account.name}")
@@ -237,27 +242,42 @@ class Intake:
         entry = Path(f"{self._boxes.stage(job_id)}/{name}")
         status = incomplete(name, self._account.name, ReasonCode.ARRIVING, "")._replace(id=job_id, submitted=now)
         refusal, fetched = self._saved_refusal(job_id), self._fetched.get(job_id) or Fetched(self.fetcher)
+        spec, is_whole = JobSpec(), not refusal
         try:
             with fetched.reading(), _unless_missing(fetched):
-                drop = read_drop(entry, self._account.uid)
+                spec = (drop := read_drop(entry, self._account.uid)).spec
                 status, where = self._described(status, drop, entry), (entry, drop.spec.options, self._account)
                 lines = read_each(*where) if (stored := fetched.long_list(*where)) is None else stored
                 spec = with_cwd_pattern(entry, replace(drop.spec, lines=lines) if lines else drop.spec, self._account)
             status = with_directory(self._admission.admit(status, spec, self._admitted), spec, self._outbox)
             self._admitted += not refusal
         except SpoolError as error:
+            spec = JobSpec(error.options) if isinstance(error, Incomplete) else spec
+            is_whole = is_whole and not isinstance(error, Incomplete)
             refusal = refusal or Refused.of(error, ReasonCode.BAD_DROP)
         except Exception as error:  # one bad drop must not stop the daemon at each start
             log.exception("job %d: cannot read the drop %s", job_id, name)
             refusal = refusal or Refused(ReasonCode.BAD_DROP, f"cannot read the drop: {explain(error)}")
         if refusal:
             fields = {"ended": now, "tasks": None}  # Status.was_withdrawn relies on this time
+            spec = self._for_notifications(spec, may_run=is_whole and refusal.code not in _OVER_A_CAP)
+            status = with_notifications(status._replace(notify_on=None, on_end=None), spec.options)
             if refusal.code is ReasonCode.CANCELLED:
-                return status, Change(Event.WITHDRAW, by=status.user, fields=fields), JobSpec()
-            return status, Change(Event.REJECT, refusal.code, str(refusal), fields=fields), JobSpec()
+                return status, Change(Event.WITHDRAW, by=status.user, fields=fields), spec
+            return status, Change(Event.REJECT, refusal.code, str(refusal), fields=fields), spec
         if spec.script and spec.script[0] in JobFolder.RESERVED:
             spec = replace(spec, script=(JobFolder.aside(spec.script[0]), *spec.script[1:]))
         return status, Change(Event.ACCEPT_HELD if spec.options.hold else Event.ACCEPT, by=status.user), spec
+
+    def _for_notifications(self, spec: JobSpec, may_run: bool) -> JobSpec:
+        """What the ledger keeps of a refused drop's spec: only what is needed to tell its owner, if they asked."""
+        asked = spec.options
+        urls = () if self.url_checks.problem_with(self._account.name, asked.notify) else asked.notify
+        on_end = asked.on_end if may_run else None
+        if not (urls or on_end):
+            return JobSpec()
+        options = Options(cwd=asked.cwd, env=asked.env, notify=urls, notify_on=asked.notify_on, on_end=on_end)
+        return JobSpec(options, umask=spec.umask, environment=spec.environment)
 
     def _saved_refusal(self, job_id: int) -> Refused | None:
         try:

@@ -60,6 +60,7 @@ class _Arrival:
     fetched: Fetched | None = None
     is_hung: bool = False
     """Whether a path that it needs does not answer."""
+    awaits_url_check: bool = False
 
 
 class Pickup:
@@ -260,6 +261,12 @@ class Pickup:
         arrival.looked = now
         dependency = self._waiting_dependency(name, seen.options, ahead) if seen.synced else None
         if seen.synced and not dependency:
+            if (urls := seen.options.notify) and not self._intake.url_checks.is_checked(
+                self._account, urls, self._recheck
+            ):
+                arrival.reason, arrival.due = "checking the URLs of notify", now + SCAN_EVERY
+                arrival.awaits_url_check = True
+                return False
             arrival.reason = ""
             return True
         missing = f"it depends on {dependency}, which is not accepted yet" if dependency else seen.missing
@@ -273,6 +280,13 @@ class Pickup:
         pause = min(SCAN_EVERY, max(0.1, still_for / 4)) if missing else min(SCAN_EVERY, settings.settle - still_for)
         arrival.due = now + pause
         return False
+
+    def _recheck(self) -> None:
+        """Has the drops looked at again that waited for a check of URLs."""
+        for arrival in self._arrivals.values():
+            if arrival.awaits_url_check and arrival.due < math.inf:
+                arrival.awaits_url_check, arrival.due = False, 0.0
+        self._wake.set()
 
     def _fetch(self, name: str, arrival: _Arrival, fetched: Fetched) -> None:
         """Has the drop's missing files fetched. It is still checked now and then, in case its owner changes it."""

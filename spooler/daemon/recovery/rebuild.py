@@ -20,6 +20,7 @@ from spooler.daemon.recovery.job_state import AdmissionResult, infer_status
 from spooler.daemon.recovery.scan import FoundJob, OutboxScan
 from spooler.daemon.recovery.sweep_state import CHANGED, SweepEvidence, infer_sweep
 from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.owed import owed_for
 from spooler.daemon.store.spool_state import LAST_REBUILD
 from spooler.daemon.store.sweep_tasks import UntouchedTasks
 from spooler.model.errors import Refused, SpoolError
@@ -100,6 +101,8 @@ class Rebuild:
         self._states[status.state] += 1
         self._waiting[status.user] += status.state in WAITING
         saved = entry.evidence.saved
+        if saved:  # its status.json may lag behind an end whose on_end has run, so only a message is owed
+            self._ledger.add_notifications(owed_for(saved, status._replace(on_end=None)))
         if status.state not in (State.RUNNING, State.QUEUED, saved and saved.state):
             log.warning("job %d (%s) %s: %s", status.id, status.name, status.state.predicate, status.reason)
 

@@ -108,6 +108,30 @@ class JobCgroups:
             return self.joiner_for(account)
         return self._joiner(account, _launcher_group_of(job), [card.minor or 0 for card in cards])
 
+    def of_notifier(self, account: Account, label: str) -> Cgroup | None:
+        """The cgroup of a notifier, whether or not it exists."""
+        if not self.cgroups:
+            return None
+        if self._isolates_users:
+            return Cgroups(self.cgroups.named(self._branch_name(account))).named(f"notifier-{label}")
+        return self.cgroups.named(f"{self._prefix}-notifier-{label}")._replace(devices=None, quota=None)
+
+    def joiner_for_notifier(self, account: Account, label: str, mem: int, cpus: float) -> Callable[[int], None] | None:
+        """Like ``joiner_for``, but into a new cgroup with these limits, since nothing is booked for a notifier."""
+        if not (group := self.of_notifier(account, label)):
+            return self.joiner_for(account)
+        try:
+            branch = self._branch(account)
+            assert branch
+            branch.create(group, (), mem, self._settings.limits_processes)
+            branch.throttle(group, cpus)
+            devices.deny(group, devices.cards_other_than(()))
+        except OSError:
+            if self._isolates_users:
+                raise
+            return self.joiner_for(account)
+        return partial(_join_cgroups, [*self._scope_folders(), *cgroup.folders(group)])
+
     def take_cards_from_launcher(self, account: Account, job: Status) -> None:
         """Moves the launcher of an attempt that has ended to the user's other launchers, if it had the cards."""
         if not (self.cgroups and self.denies_devices):
@@ -121,10 +145,11 @@ class JobCgroups:
                         join(pid)
             cgroup.remove(group)
 
+    def _scope_folders(self) -> list[str]:
+        return [str(folder) for folder in set(cgroups.own_folders(self._scope.anchor).values())] if self._scope else []
+
     def _joiner(self, account: Account, name: str, minors: Collection[int]) -> Callable[[int], None] | None:
-        folders = (
-            [str(folder) for folder in set(cgroups.own_folders(self._scope.anchor).values())] if self._scope else []
-        )
+        folders = self._scope_folders()
         if self._isolates_users and (branch := self._branch(account)):
             group = branch.ensure(name)
             kernel_files.write(group.pids, "pids.max", self._settings.limits_processes)

@@ -8,6 +8,7 @@ from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.scheduling.in_the_way import in_the_way
 from spooler.executor import protocol
+from spooler.model.notify import Occasion
 from spooler.model.states import ReasonCode
 from spooler.model.status import timestamp
 from spooler.model.target import Key
@@ -51,7 +52,10 @@ class IdleGpus:
             if notice and attempt.key in waiters:
                 self._warn_or_stop(attempt, mark, waiters[attempt.key], notice)
             elif attempt in idle:
+                is_news = attempt.status.reason_code != ReasonCode.GPU_IDLE
                 attempt.explain(ReasonCode.GPU_IDLE, mark)
+                if is_news:
+                    self._context.store.owe(Occasion.IDLE, attempt.status, mark=Occasion.IDLE)
             elif attempt.status.reason_code == ReasonCode.GPU_IDLE:
                 attempt.explain(ReasonCode.RUNNING, "running")
 
@@ -71,6 +75,8 @@ class IdleGpus:
             warning = f"{mark} and job {waiter} waits; unless that changes, it will be stopped at {at} UTC"
             log.warning("job %s (%s): %s", status.key, status.name, warning)
             attempt.explain(ReasonCode.GPU_IDLE, warning)
+            # Each such warning names a new time, so only a sweep's are limited to one.
+            self._context.store.owe(Occasion.IDLE, attempt.status, mark=None if status.task is None else "idle warning")
             self._context.users[status.user].outbox.tell(status, f"job {status.key}: {warning}")
         elif now >= self._warned_at[attempt] + notice:
             log.warning("job %s (%s) is told to stop: %s and job %s waits", status.key, status.name, mark, waiter)

@@ -15,6 +15,7 @@ from spooler.daemon.faults import OngoingFault
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
+from spooler.daemon.store.owed import NewNotification, owed_for
 from spooler.daemon.store.status_writer import StatusWriter
 from spooler.daemon.store.sweep_history import SweepAction, sweep_entries
 from spooler.daemon.store.sweep_tasks import SweepTasks
@@ -23,6 +24,7 @@ from spooler.daemon.wakeup import Broadcast, Wakeup
 from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event, transition
 from spooler.model.history import HistoryEntry
+from spooler.model.notify import Occasion
 from spooler.model.states import WAITING, ReasonCode, State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.target import Key
@@ -32,6 +34,9 @@ log = logging.getLogger(__name__)
 
 _COMMIT_PATIENCE = 0.05
 _PAGE = 1000
+_MOST_NOTES = 60
+_REMARKS = Event.EXPLAIN, Event.NOTIFICATION_FAILS
+"""The events that mean nothing to the scheduler, and change a sweep without its tasks."""
 
 
 class JobStore:
@@ -50,6 +55,8 @@ class JobStore:
         """An event that is set when there is something to commit, or something for ``take_changed``."""
         self.commits = Broadcast[Status]()
         """Publishes each new status, once it is in the ledger."""
+        self.has_owed = Wakeup()
+        """An event that is set when a commit may have added to the ledger's notifications."""
         self.fault = OngoingFault("record changes")
         self._last_id = ledger.last_id()
         self._sweeps: dict[int, SweepTasks] = {}
@@ -58,6 +65,9 @@ class JobStore:
         self._uncommitted: dict[Key, Status] = {}
         self._uncommitted_history: list[tuple[Key, HistoryEntry]] = []
         self._sweep_actions: list[SweepAction] = []
+        self._uncommitted_owed: list[NewNotification] = []
+        self._ended_earlier: set[Key] = set()
+        """The uncommitted jobs whose end is in the ledger already, and which have only got a note."""
         self._committed = asyncio.Event()
         self._requeued: set[Key] = set()
         """The ended jobs that were queued again since the last commit."""
@@ -139,14 +149,14 @@ class JobStore:
         """
         added: list[Status] = []
 
-        def rows() -> Iterator[tuple[Status, HistoryEntry, JobSpec]]:
+        def rows() -> Iterator[tuple[Status, HistoryEntry, JobSpec, Iterable[NewNotification]]]:
             for drop, change, spec in drops:
                 status, entry = transition(drop, change)
                 assert entry
                 if status.tasks:
                     status = status._replace(tasks={status.state.value: sum(status.tasks.values())})
                 added.append(status)
-                yield status, entry, spec
+                yield status, entry, spec, owed_for(drop, status)
 
         self.ledger.add(rows())
         return added
@@ -157,6 +167,8 @@ class JobStore:
         self.status_files.write(status, link=True)
         self.commits.publish(status)
         self.changed.set()
+        if status.state.is_final:
+            self.has_owed.set()
 
     def apply(self, key: Key, *changes: Change) -> asyncio.Event:
         """Changes a job, and adds to its history. The returned event is set once both are in the ledger.
@@ -167,7 +179,7 @@ class JobStore:
         before = status = self._known(key)
         used = Usage()
         for change in changes:
-            if status.tasks and change.event is not Event.EXPLAIN:
+            if status.tasks and change.event not in _REMARKS:
                 status = self._apply_to_sweep(status, change)
                 continue
             earlier, (status, entry) = status, transition(status, change)
@@ -176,13 +188,27 @@ class JobStore:
             if entry:
                 self._uncommitted_history.append((key, entry))
                 used = status.usage if entry.is_attempt else used
-        is_for_scheduler = any(change.event is not Event.EXPLAIN for change in changes)
+        is_for_scheduler = any(change.event not in _REMARKS for change in changes)
         self._stage(status, is_for_scheduler)
         if key.is_task:
             sweep = self.sweep_tasks(key.id).count(self._known(Key(key.id)), before, status, used)
             self._stage(sweep, is_for_scheduler)
         self.changed.set()
         return self._committed
+
+    def owe(self, occasion: Occasion, job: Status, mark: str | None) -> None:
+        """Adds a message about a running job or task to the next commit, if its owner wants one on this occasion."""
+        if occasion in (job.notify_on or ()):
+            self._uncommitted_owed.append(NewNotification(occasion, job, mark))
+            self.changed.set()
+
+    def note_failed_notification(self, job_id: int, problem: str) -> asyncio.Event:
+        """Adds a problem to a job's notes and its history, in whatever state it is, and changes nothing else."""
+        job = self._known(key := Key(job_id))
+        if job.state.is_final and key not in self._uncommitted:
+            self._ended_earlier.add(key)
+        notes = job.notes if problem in job.notes or len(job.notes) >= _MOST_NOTES else (*job.notes, problem)
+        return self.apply(key, Change(Event.NOTIFICATION_FAILS, reason=problem, fields={"notes": notes}))
 
     def _apply_to_sweep(self, sweep: Status, change: Change) -> Status:
         tasks = self.sweep_tasks(sweep.id)
@@ -194,6 +220,8 @@ class JobStore:
         return changed
 
     def _stage(self, status: Status, is_for_scheduler: bool) -> None:
+        if (status.notify_on or status.on_end) and (before := self.live.get(status.key)):
+            self._uncommitted_owed += owed_for(before, status)
         if status.state is State.QUEUED and status.key not in self.live:
             self._requeued.add(status.key)
         self._uncommitted.pop(status.key, None)  # so that a sweep's status.json is written after its tasks'
@@ -228,23 +256,29 @@ class JobStore:
 
     def commit(self) -> bool:
         """Writes the applied changes to the ledger, and then publishes them. False if that must be tried again."""
-        if not self._uncommitted:
+        if not self._uncommitted and not self._uncommitted_owed:
             return True
-        history = itertools.chain(self._uncommitted_history, sweep_entries(self._sweep_actions, self._uncommitted))
+        ended_earlier = self._ended_earlier
+        of_sweeps = sweep_entries(self._sweep_actions, self._uncommitted, ended_earlier)
+        history = itertools.chain(self._uncommitted_history, of_sweeps)
         try:
-            self.ledger.update(self._uncommitted.values(), history, self._sweeps)
+            self.ledger.update(self._uncommitted.values(), history, self._sweeps, self._uncommitted_owed)
         except OSError as error:
             self.fault.report(error)
             return False
         self.fault.clear()
         statuses, requeued = self._uncommitted.values(), self._requeued
         self._uncommitted, self._uncommitted_history, self._sweep_actions, self._requeued = {}, [], [], set()
+        if self._uncommitted_owed:
+            self.has_owed.set()
+        self._uncommitted_owed, self._ended_earlier = [], set()
         self._committed.set()
         self._committed = asyncio.Event()
         for status in statuses:
             if status.tasks and status.state.is_final:
                 self._sweeps.pop(status.id, None)
-                log_end(status)
+                if status.key not in ended_earlier:
+                    log_end(status)
             # a requeued job's file still says that it has ended
             if _will_change_soon(status) and status.key not in requeued:
                 self.status_files.write_soon(status)

@@ -21,6 +21,7 @@ from spooler.daemon.store.id_owners import IdOwners
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger_file import Damaged, LedgerFile
 from spooler.daemon.store.migrations import MIGRATIONS
+from spooler.daemon.store.owed import NewNotification, Owed
 from spooler.daemon.store.spool_state import read_spool_state, write_spool_state
 from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
@@ -30,6 +31,8 @@ from spooler.model.errors import SpoolError, explain
 from spooler.model.events import ACCEPTS
 from spooler.model.history import HistoryEntry
 from spooler.model.layout import Layout
+from spooler.model.notification import is_failure
+from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.sweep import Shape
 from spooler.model.target import Key
@@ -120,6 +123,7 @@ class Ledger:
                 copy.execute("PRAGMA journal_mode = OFF")
                 for table in ("jobs", "tasks"):
                     copy.execute(f"UPDATE {table} SET shelf = {_UNSYNCED} WHERE shelf = {_LIVE}")
+                copy.execute("DELETE FROM notifications")  # they will have been carried out before it is restored
                 return max(last or 0 for (last,) in copy.execute(_LAST_ID))
 
         try:
@@ -168,10 +172,10 @@ class Ledger:
         self._owners = self._owners or IdOwners(self._layout.owners, self.last_id())
         return self._owners
 
-    def add(self, jobs: Iterable[tuple[Status, HistoryEntry, JobSpec]]) -> None:
+    def add(self, jobs: Iterable[tuple[Status, HistoryEntry, JobSpec, Iterable[NewNotification]]]) -> None:
         kept = set()
         with self._commit():
-            for status, entry, spec in jobs:
+            for status, entry, spec, owed in jobs:
                 try:
                     self.owners.assign(status.id, status.user)
                     if (name := self.environments.name_for(status, spec)) and name not in kept:
@@ -182,6 +186,7 @@ class Ledger:
                 rest = UntouchedTasks(status.state, status.reason_code, status.reason) if status.tasks else None
                 self.insert(status, spec, rest)
                 self.add_history([(status.key, entry), *[(untouched_key(status.id), entry)] * bool(rest)])
+                self.add_notifications(owed)
 
     def insert(self, status: Status, spec: JobSpec, rest: UntouchedTasks | None, is_synced: bool = False) -> None:
         """Inserts the rows of a new job. Must be called within a commit."""
@@ -289,16 +294,52 @@ class Ledger:
                 entries.append(HistoryEntry(*row))
         return entries
 
+    def add_notifications(self, owed: Iterable[NewNotification]) -> None:
+        """Inserts those that have no mark, or one that is new in their job's run. Must be called within a commit."""
+        for kind, job, mark in owed:
+            if not mark or self._db.execute("INSERT OR IGNORE INTO marks VALUES (?, ?)", (job.id, mark)).rowcount:
+                row = job.id, job.user, kind, job.state, is_failure(job), job.pack()
+                self._db.execute("INSERT INTO notifications VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+
+    def notifications(self, after: int, most: int) -> list[Owed]:
+        """The notifications that are still owed, from the first whose number is above ``after``."""
+        query = f"SELECT {', '.join(Owed._fields)} FROM notifications WHERE number > ? ORDER BY number LIMIT ?"
+        with self._reading():
+            rows = self._rows(query, after, most)
+            return [
+                Owed(number, job, user, kind, State(state), bool(bad)) for number, job, user, kind, state, bad in rows
+            ]
+
+    def notification_status(self, number: int) -> Status:
+        with self._reading():
+            (status,) = self._select("notifications WHERE number = ?", number)
+        return status
+
+    def owes_notifications(self, job_id: int) -> bool:
+        return bool(self._rows("SELECT 1 FROM notifications WHERE job = ? LIMIT 1", job_id))
+
+    def count_notifications(self) -> int:
+        return int(self._rows("SELECT count(*) FROM notifications")[0][0])
+
+    def delete_notifications(self, numbers: Sequence[int]) -> None:
+        with self._commit():
+            self._db.executemany("DELETE FROM notifications WHERE number = ?", zip(numbers))
+
     def update(
-        self, statuses: Iterable[Status], history: Iterable[tuple[Key, HistoryEntry]], sweeps: Mapping[int, SweepTasks]
+        self,
+        statuses: Iterable[Status],
+        history: Iterable[tuple[Key, HistoryEntry]],
+        sweeps: Mapping[int, SweepTasks],
+        owed: Iterable[NewNotification] = (),
     ) -> None:
-        """Commits changed statuses together with the events that changed them.
+        """Commits changed statuses together with the events that changed them, and the notifications for those.
 
         Setting a column rewrites its index's page even if the value stays, so ``shelf`` is set only where it changes.
         """
         execute = self._db.execute
         with self._commit():
             self.add_history(history)
+            self.add_notifications(owed)
             for status in statuses:
                 if status.task is not None:
                     row = status.state, status.pack(), _task_id(status.id, status.task)
@@ -307,6 +348,8 @@ class Ledger:
                     continue
                 if status.renamed_from:
                     execute(_RENAME, (os.fsencode(status.name), status.id))
+                if status.notify_on and status.state.is_final:
+                    execute("DELETE FROM marks WHERE job = ?", (status.id,))
                 sweep_tasks, self._changed = sweeps.get(status.id), status.id
                 job = status.state, status.pack(), sweep_tasks and json.dumps(sweep_tasks.rest), status.id
                 if not execute(f"{_SET_JOB} WHERE id = ? AND shelf = {_UNSYNCED}", job).rowcount:

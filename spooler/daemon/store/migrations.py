@@ -84,4 +84,19 @@ _HISTORY = """
     END
 """
 
-MIGRATIONS = (_JOBS, _HISTORY)
+# See owed.py. A row of ``notifications`` is deleted once it has been carried out, and a mark when its job ends.
+_NOTIFICATIONS = """
+    CREATE TABLE notifications (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,  -- never used again, since a notifier's record is named after it
+        job INTEGER NOT NULL,
+        user TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        state TEXT NOT NULL,
+        is_failure INTEGER NOT NULL,
+        status TEXT NOT NULL
+    );
+    CREATE INDEX notifications_by_job ON notifications (job);
+    CREATE TABLE marks (job INTEGER, mark TEXT, PRIMARY KEY (job, mark)) WITHOUT ROWID
+"""
+
+MIGRATIONS = (_JOBS, f"{_HISTORY}; {_NOTIFICATIONS}")

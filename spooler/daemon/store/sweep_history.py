@@ -4,7 +4,7 @@ An action on a sweep changes its untouched tasks, and then each of the others. W
 that, so its entries are made at the commit.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from spooler.daemon.store.sweep_tasks import UntouchedTasks
@@ -29,7 +29,9 @@ class SweepAction(NamedTuple):
     """The new state of the untouched tasks, if the change moved or updated them."""
 
 
-def sweep_entries(actions: list[SweepAction], statuses: Mapping[Key, Status]) -> Iterator[tuple[Key, HistoryEntry]]:
+def sweep_entries(
+    actions: list[SweepAction], statuses: Mapping[Key, Status], ended_earlier: Container[Key]
+) -> Iterator[tuple[Key, HistoryEntry]]:
     """The entries for a commit of these statuses: one for each action that had an effect, and for each sweep's end."""
     for change, time, before, rest in actions:
         sweep = statuses[before.key]
@@ -43,5 +45,5 @@ def sweep_entries(actions: list[SweepAction], statuses: Mapping[Key, Status]) ->
             yield sweep.key, HistoryEntry.of(sweep, change.event, time, change.by)
     acted_on = {action.before.key for action in actions if action.change.event is not Event.UPDATE}
     for key, sweep in statuses.items():
-        if sweep.tasks and sweep.ended and key not in acted_on:
+        if sweep.tasks and sweep.ended and key not in acted_on and key not in ended_earlier:
             yield key, HistoryEntry.of(sweep, Event.LAST_TASK_ENDS, sweep.ended, None)

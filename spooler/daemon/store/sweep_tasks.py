@@ -114,6 +114,7 @@ class SweepTasks:
             task_directory=None,
             cwd=cwd,
             renamed_from=None,
+            on_end=None,
             locked_by=None,  # the sweep's lock holds for its tasks
         )
 

@@ -77,7 +77,7 @@ def layout(tmp_path):
 def fill(ledger, count):
     for number in range(1, count + 1):
         job = Status(number, f"job-{number}", "ann", State.QUEUED, "", "queue")
-        ledger.add([(job, restore_entry(job), JobSpec())])
+        ledger.add([(job, restore_entry(job), JobSpec(), ())])
 
 
 def copy_as_a_crash_leaves_it(layout, root):

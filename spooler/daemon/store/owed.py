@@ -1,0 +1,63 @@
+"""Decides which notifications a change to a job calls for. They go into the ledger in the same commit as the change.
+
+A job's **run** lasts from its submit, or a ``spoolctl retry``, to its end. The attempts within a run are no news, and
+neither are a sweep's single tasks, so a message that could come again has a **mark**, and comes once in a run.
+"""
+
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from spooler.model.notification import ON_END, is_failure
+from spooler.model.notify import Occasion, occasions_in
+from spooler.model.options import Options
+from spooler.model.states import ReasonCode, State
+from spooler.model.status import Status
+
+_LIMIT_CODES = ReasonCode.TIME, ReasonCode.MEM, ReasonCode.GPU_MEM, ReasonCode.PROCESSES
+
+
+class NewNotification(NamedTuple):
+    """A notification on its way into the ledger."""
+
+    kind: str
+    status: Status
+    """The job or the task as it was at that moment."""
+    mark: str | None = None
+
+
+class Owed(NamedTuple):
+    """A notification that is in the ledger, without its status. A backlog of them is held in memory."""
+
+    number: int
+    job: int
+    user: str
+    kind: str
+    state: State
+    is_failure: bool
+
+
+def with_notifications(job: Status, options: Options) -> Status:
+    """The status with the fields that say what its owner wants, so that no change has to read the job's spec."""
+    occasions, command = occasions_in(options.notify_on) if options.notify else (), options.on_end
+    on_end = shlex.join(command) if isinstance(command, tuple) else command
+    return job._replace(notify_on=list(occasions) or None, on_end=on_end) if occasions or command else job
+
+
+def owed_for(before: Status, after: Status) -> Iterator[NewNotification]:
+    """The notifications that one step of a job, a sweep or a task calls for."""
+    if before.state.is_final or before.state is after.state:
+        return
+    wanted = after.notify_on or ()
+    met_limit = Occasion.LIMIT in wanted and after.state.is_final and after.reason_code in _LIMIT_CODES
+    if after.task is not None:
+        if met_limit:
+            yield NewNotification(Occasion.LIMIT, after, mark=Occasion.LIMIT)
+    elif after.state is State.RUNNING and Occasion.START in wanted:
+        yield NewNotification(Occasion.START, after, mark=Occasion.START)
+    elif after.state.is_final:
+        was_idle = Occasion.IDLE in wanted and after.reason_code == ReasonCode.GPU_IDLE
+        if Occasion.END in wanted or (Occasion.FAIL in wanted and is_failure(after)) or met_limit or was_idle:
+            yield NewNotification(Occasion.END, after)
+        if after.on_end:
+            yield NewNotification(ON_END, after)
