@@ -8,16 +8,16 @@ import time
 from concurrent import futures
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from spooler.client import endings
+from spooler.client import endings, output
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.output import check_is_own, folder_of
 from spooler.client.spool_client import SpoolClient
 from spooler.client.subscriber import Listener, Subscriber
 from spooler.model import api
-from spooler.model.errors import SpoolError
+from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import Layout
 from spooler.model.states import WAITING, State
 from spooler.model.status import Status
@@ -106,6 +106,26 @@ class Job(Future[_T]):
             raise SpoolError(f"job {status.id} is a sweep, whose checkpoints are its tasks'; ask one of its tasks")
         return checkpoints.load(folder_of(self._client, status).path, step, best, results.open_own)
 
+    def logs(
+        self, stream: Literal["stdout", "stderr"] | None = None, *, tail: int | None = None, attempt: int | None = None
+    ) -> str:
+        """Returns what the job has written so far: its stdout and then its stderr, or only one ``stream``.
+
+        ``tail`` keeps that many last lines of each, and ``attempt`` chooses an earlier attempt. For a sweep, each
+        task's output follows a line with its id. This does not wait for the job.
+        """
+        if stream not in (None, "stdout", "stderr"):
+            raise ValueError(f'stream = {quote(stream)} is neither "stdout" nor "stderr"')
+        if tail is not None and tail < 0:
+            raise ValueError("tail cannot be negative")
+        (job,) = self._client.find([str(self.id)])
+        if not job.tasks:
+            return output.text_of_logs(self._client, job, stream, tail, attempt)
+        if attempt is not None:
+            raise SpoolError(f"job {job.id} is a sweep, whose tasks have attempts of their own; ask one of its tasks")
+        logs = ((task, output.text_of_logs(self._client, task, stream, tail, None)) for task in self._client.tasks(job))
+        return "".join(f"==> {task.key} <==\n" + text.removesuffix("\n") + "\n" for task, text in logs if text)
+
     def kill(self) -> None:
         """Cancels the job, even if it is running.
 
@@ -171,6 +191,11 @@ class Job(Future[_T]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._known_id()} {self._status.name!r} {self._status.state}>"
 
+    def _repr_html_(self) -> str:
+        from spooler.client import notebook
+
+        return notebook.of_jobs([self._status])
+
     def _reference_in(self, layout: Layout) -> str:
         """Returns the text by which another job in the given spool can depend on this one."""
         if layout.root != self._client.layout.root:
@@ -234,6 +259,25 @@ class Job(Future[_T]):
         if not self._status.id:
             raise self._await_outcome(None)[1]
         return self._status
+
+
+_Job = TypeVar("_Job", bound=Job[Any])
+
+
+class JobList(list[_Job]):
+    """A list of jobs that a notebook shows as a table, as it does a slice of it. It pickles as a plain list."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return JobList(found) if isinstance(index, slice) else found
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return list, (list(self),)
+
+    def _repr_html_(self) -> str | None:
+        from spooler.client import notebook
+
+        return notebook.of_jobs([job._status for job in self]) if all(isinstance(job, Job) for job in self) else None
 
 
 def time_left(deadline: float | None) -> float | None:

@@ -68,6 +68,21 @@ def read_logs(
         status = client.refresh(status)
 
 
+def text_of_logs(client: SpoolClient, status: Status, stream: str | None, tail: int | None, attempt: int | None) -> str:
+    """Returns an attempt's stdout and then its stderr, or one of them. Between attempts it takes the last that ran."""
+    if attempt is not None:
+        check_attempt(client, status, attempt)
+    elif not status.started and status.attempt > 1:
+        attempt = status.attempt - 1
+    logs = {STDOUT: bytearray(), STDERR: bytearray()}
+    for which, piece in read_logs(client, status, False, attempt, only_first=True, tail=tail):
+        logs[which] += piece
+    out, err = (log.decode(errors="replace") for log in logs.values())
+    if stream:
+        return out if stream == "stdout" else err
+    return out + "\n" * bool(out and err and not out.endswith("\n")) + err
+
+
 def check_attempt(client: SpoolClient, status: Status, attempt: int) -> None:
     """Raises a SpoolError if the job has had no such attempt, or if that has left no logs."""
     if not 1 <= attempt <= status.attempt:
@@ -92,12 +107,15 @@ def folder_of(client: SpoolClient, status: Status) -> JobFolder:
     return folder
 
 
-def pieces(client: SpoolClient, status: Status, file: str, attempt: int) -> Iterator[tuple[int, bytes]]:
-    """Yields the contents of one of the job's files in pieces, each with the position after it.
+def pieces(
+    client: SpoolClient, status: Status, file: str, attempt: int, last: int | None = None
+) -> Iterator[tuple[int, bytes]]:
+    """Yields one of the job's files, or its ``last`` bytes, in pieces, each with the position after it.
 
     Of an ``output`` file it yields the job's own share. It warns if that is in doubt, and raises if it is gone.
     """
-    yield from _pieces(client, status, file, attempt, 0)
+    start = 0 if last is None else max(0, _piece(client, status, file, attempt, _PAST_THE_END)[2] - last)
+    yield from _pieces(client, status, file, attempt, start)
     if file == JobFolder.stdout.name and (span := _span(client, status, attempt)) and span.doubt:
         if span.doubt is Doubt.GONE:
             raise SpoolError(_doubt_in_words(status, span))

@@ -22,7 +22,9 @@ from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
 
-Form = Literal["data", "text", "none"]
+Form = Literal["data", "brief", "text", "none"]
+
+_BRIEF_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -44,31 +46,37 @@ def rows_of(
 ) -> Iterator[Row]:
     """Yields the rows of a job, or for a sweep those of all its tasks or of the given ones.
 
-    ``form`` chooses how a result comes: as JSON data, as text, or not at all.
+    ``form`` chooses how a result comes: as JSON data, as text, or not at all. "brief" is as "data", but of a command's
+    stdout it reads only the last line that is not blank.
     """
     if tasks is None:
         tasks = client.tasks(job) if job.tasks else [job]
     if job.kind != "function":
         yield from (_of_command(client, part, form) for part in tasks)
         return
-    with _result_loader(client, job, form) as calls_of:
+    with _result_loader(client, job, "data" if form == "brief" else form) as calls_of:
         yield from (_of_call(part, call) for part in tasks for call in calls_of(part))
 
 
 def _of_call(job: Status, call: dict[str, Any]) -> Row:
     """Makes a row from an entry of ``executor/call/result_json.py``, which has the fields that it knows."""
     row = Row(job, job.state, **call)
-    return replace(row, state=State.COMPLETED) if "result" in call else replace(row, error=row.error or job.reason)
+    if "result" in call:
+        return replace(row, state=State.COMPLETED)
+    return row if job.state is State.COMPLETED else replace(row, error=row.error or job.reason)
 
 
 def _of_command(client: SpoolClient, job: Status, form: Form) -> Row:
     row = Row(job, job.state, inputs=dict(job.inputs or {}), error=None if job.state is State.COMPLETED else job.reason)
     if form == "none" or not job.started or not job.state.is_final:
         return row
+    last = _BRIEF_BYTES if form == "brief" else None
     try:
-        stdout = b"".join(piece for _, piece in pieces(client, job, client.folder(job).stdout.name, job.attempt))
+        stdout = b"".join(piece for _, piece in pieces(client, job, client.folder(job).stdout.name, job.attempt, last))
     except SpoolError as error:
         return replace(row, error=str(error))
+    if last:
+        stdout = b"".join(stdout.rstrip().splitlines()[-1:]).strip()
     return replace(row, result=stdout.decode(errors="replace").removesuffix("\n"))
 
 

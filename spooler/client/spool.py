@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Set, ValuesView
 from concurrent import futures
+from datetime import date, timedelta
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -22,7 +23,7 @@ from spooler.client.defaults import completed, defaults_for, naming_in_refusal
 from spooler.client.drops.function import Call, drop_call
 from spooler.client.drops.snapshot import DEFAULT_CAP
 from spooler.client.drops.write import drop_command
-from spooler.client.job import Job
+from spooler.client.job import Job, JobList
 from spooler.client.preflight import warnings_for
 from spooler.client.spool_client import SpoolClient
 from spooler.client.subscriber import log
@@ -31,6 +32,8 @@ from spooler.model.backports import Self
 from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import find_spool
 from spooler.model.options import Options, find_option, parse_options
+from spooler.model.selector import parse_selector
+from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.units import parse_size
 
@@ -206,6 +209,25 @@ class Spool(futures.Executor):
         self._batcher.catch_up()
         (status,) = self._client.find([str(job)])
         return self._future(status, bool(status.tasks))
+
+    def jobs(
+        self,
+        *,
+        name: str | None = None,
+        state: str | Iterable[str] = (),
+        since: str | date | timedelta | None = None,
+        until: str | date | timedelta | None = None,
+        user: str | None = None,
+        mine: bool = False,
+    ) -> list[Job[Any]]:
+        """Returns the futures of your jobs that match, however old, in order of id.
+
+        The keywords are the selectors of ``spoolctl``, as in ``jobs(name="lr-*", state="failed", since="tuesday")``.
+        ``user`` reaches another user's jobs. Root on a shared spool gets everyone's.
+        """
+        where = parse_selector(user, mine, name, [state] if isinstance(state, str) else state, since, until)
+        self._batcher.catch_up()
+        return JobList(self._future(job, bool(job.tasks)) for job in self._client.select(where, list(State)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuses further submits, and with ``wait`` waits for the jobs to end.

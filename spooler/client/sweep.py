@@ -3,22 +3,28 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spooler.client import endings
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome
-from spooler.client.job import Job, time_left
+from spooler.client.job import Job, JobList, time_left
 from spooler.client.output import folder_of
+from spooler.client.result_rows import Form, Row, rows_of
 from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
 from spooler.model.errors import SpoolError
 from spooler.model.states import State
 from spooler.model.status import Status
+
+if TYPE_CHECKING:
+    import pandas
+
+    from spooler.client.comparison.table import Table
 
 _AHEAD = 32  # map subscribes to at least this many tasks, and adds as many at a time
 
@@ -67,7 +73,45 @@ class Sweep(Job[list[Pair]]):
     @cached_property
     def tasks(self) -> list[Task]:
         """A future for each task, in order. Pass them to ``as_completed`` to take results as they come."""
-        return [Task(self._client, task) for task in self._client.tasks(self._accepted(None))]
+        return JobList(Task(self._client, task) for task in self._client.tasks(self._accepted(None)))
+
+    def to_dataframe(
+        self, *, metric: str | Sequence[str] = (), sort: str | Sequence[str] = (), mean: str | Sequence[str] = ()
+    ) -> "pandas.DataFrame":
+        """Returns the table of ``spoolctl result``: each task's inputs, state, result, and final and best metrics.
+
+        It is the table as it is now, and does not wait for the tasks. ``metric`` keeps only the named columns, ``sort``
+        sorts by columns, and ``mean`` averages over inputs, as in ``mean="seed"``. It needs pandas.
+        """
+        from spooler.client.comparison import compare
+        from spooler.model.extras import needs
+
+        with needs("pandas"):
+            import pandas
+
+        choices = ([each] if isinstance(each, str) else list(each) for each in (metric, sort, mean))
+        table = compare(self._client, self._rows("brief")[1], *choices)
+        return pandas.DataFrame({each.name: [row.get(each.name) for row in table.rows] for each in table.columns})
+
+    def _rows(self, form: Form, most: int | None = None) -> tuple[Status, list[Row]]:
+        """Returns the sweep's status as it is now, and the rows of its tasks or of the first ``most``."""
+        (sweep,) = self._client.find([str(self.id)])
+        if not sweep.tasks:
+            raise SpoolError(f"job {self.id} has no tasks: {sweep.reason}")
+        return sweep, list(rows_of(self._client, sweep, form, itertools.islice(self._client.tasks(sweep), most)))
+
+    def _repr_html_(self) -> str:
+        from spooler.client import notebook
+        from spooler.client.comparison import compare
+
+        def steps() -> Iterator[tuple[Status, "Table"]]:
+            """Loading the results may import the whole project, so a table without them comes first."""
+            forms: tuple[Form, ...] = ("none", "brief") if self._status.kind == "function" else ("brief",)
+            for form in forms:
+                sweep, rows = self._rows(form, notebook.MOST_ROWS)
+                yield sweep, compare(self._client, rows)
+
+        return notebook.of_sweep(self._status, steps)
 
     def _cancel_what_waits(self) -> None:
         if not self.cancel():

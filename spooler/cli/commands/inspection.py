@@ -110,31 +110,62 @@ def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: ap
     return f"{text}\n{plain.columns([('advice', advice)])}" if (advice := use_advice(client, job)) else text
 
 
-@command("spoolctl result 7", "spoolctl result grid --csv > results.csv")
+@command(
+    "spoolctl result 7",
+    "spoolctl result grid --sort val_loss.min",
+    "spoolctl result grid --mean seed --metric acc",
+    "spoolctl result grid --csv > results.csv",
+)
 def result(
     context: typer.Context,
     job: Job,
     as_csv: Annotated[bool, typer.Option("--csv", help="A row for each task or call, with its inputs.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="The same rows, as a list of objects.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Write a function's result file, without unpickling it.")] = False,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this metric, as loss or loss.min; may be repeated.")
+    ] = None,
+    sort: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Best first, or as COLUMN:asc or COLUMN:desc says; may be repeated."),
+    ] = None,
+    mean: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT", help="Average over this input, such as seed; may be repeated.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every row and column of the table of metrics.")] = False,
 ) -> None:
     """Print a function's value, a command's stdout or a sweep's table.
 
-    The exit code is 0 only if the job completed.
+    At a terminal the table has each task's inputs, its result, and its final and best metrics. Piped, it is CSV, which
+    has the metrics only with --all, --metric, --sort or --mean. The exit code is 0 only if the job completed.
     """
     from spooler.cli.views import export
     from spooler.client.result_rows import rows_of
 
     if as_csv + as_json + raw > 1:
         raise SpoolError("give only one of --csv, --json and --raw")
-    client = client_of(context)
+    wants_metrics = bool(metric or sort or mean or everything)
+    if raw and wants_metrics:
+        raise SpoolError("--raw takes none of --metric, --sort, --mean and --all")
+    client, is_drawn = client_of(context), sys.stdout.isatty() and not (as_csv or as_json)
     (found,) = client.find([job])
     rows = []
-    if not found.state.is_final and not found.tasks:
+    if not found.state.is_final and not found.tasks and not (wants_metrics and found.started):
         raise SpoolError(f"no result yet: {plain.outcome(found)}")
     if found.tasks and raw:
         raise SpoolError(f"{plain.label(found)} is a sweep; --raw takes one task, such as {found.id}.0")
-    if as_csv or as_json or found.tasks:
+    if wants_metrics or (found.tasks and is_drawn):
+        from spooler.client.comparison import compare
+
+        rows = list(rows_of(client, found, "brief"))
+        table = compare(client, rows, metric or (), sort or (), mean or ())
+        if is_drawn:
+            from spooler.cli.views.sweep_table import print_sweep_table
+
+            print_sweep_table(table, everything)
+        else:
+            (export.print_table_json if as_json else export.print_table_csv)(table)
+    elif as_csv or as_json or found.tasks:
         rows = list(rows_of(client, found))
         (export.print_json if as_json else export.print_csv)(rows)
     elif found.kind != "function" or raw:
@@ -166,7 +197,8 @@ def plot(
 ) -> None:
     """Draw the metrics that jobs have logged.
 
-    A sweep gets a curve for each task. A job logs metrics with spooler.current.log_metrics.
+    A sweep gets a curve for each task. A job logs metrics with spooler.current.log_metrics, or with Lightning's
+    CSVLogger.
     """
     from spooler.cli.views.plot import plot
 

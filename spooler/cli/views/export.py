@@ -2,10 +2,12 @@
 
 import csv
 import json
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from spooler.client.comparison.table import Table
 from spooler.client.result_rows import Row
 from spooler.executor.injob.csv_cells import cell
 
@@ -34,6 +36,23 @@ def print_csv(rows: Sequence[Row]) -> None:
     for row in rows:
         results = map((row.result or {}).get, keys) if keys else [row.result]
         writer.writerow(map(_cell, [row.job.task, *map(row.inputs.get, inputs), row.state.value, *results, row.error]))
+
+
+def print_table_json(table: Table) -> None:
+    """Prints an object for each row. As in a result, a number that is not finite is text."""
+
+    def plain(value: object) -> object:
+        return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    objects = ({column.name: plain(row.get(column.name)) for column in table.columns} for row in table.rows)
+    print("[" + ",\n ".join(map(json.dumps, objects)) + "]")
+
+
+def print_table_csv(table: Table) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(cell(column.name) for column in table.columns)
+    for row in table.rows:
+        writer.writerow(_cell(column.as_written(row.get(column.name))) for column in table.columns)
 
 
 def _cell(value: object) -> str:

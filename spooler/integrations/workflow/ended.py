@@ -8,6 +8,7 @@ from typing import Any
 
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.job import Job
+from spooler.client.result_rows import Form, Row
 from spooler.client.spool import pickle_by_id
 from spooler.client.spool_client import SpoolClient
 from spooler.client.sweep import Sweep, Task
@@ -38,6 +39,10 @@ class EndedJob(Job[Any]):
 
     def status(self) -> dict[str, Any]:
         return as_plain(self._status)
+
+    def logs(self, stream: str | None = None, *, tail: int | None = None, attempt: int | None = None) -> str:
+        """Returns no text, since the step wrote to this process's own stdout and stderr."""
+        return ""
 
     def kill(self) -> None:
         """Does nothing, since the step has ended."""
@@ -74,6 +79,13 @@ class EndedSweep(EndedJob, Sweep):
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
         return ((task.inputs, task._ending) for task in self._tasks)
+
+    def _rows(self, form: Form, most: int | None = None) -> tuple[Status, list[Row]]:
+        rows = []
+        for number, task in enumerate(self._tasks[:most]):
+            job, (returned, value) = task._status._replace(task=number, kind="function"), task._ending
+            rows.append(Row(job, job.state, None, task.inputs, *((value, None) if returned else (None, job.reason))))
+        return self._status, rows
 
     def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
         return (task.result() for task in self._tasks)

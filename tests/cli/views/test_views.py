@@ -140,3 +140,17 @@ def test_table_counts_the_middle_of_a_long_queue_and_json_has_every_job(spool):
     table = spool.ctl("status").stdout
     assert table.count(" queued ") == 100 and "\n1005 " in table and "and 905 more that wait" in table
     assert [job["id"] for job in json.loads(spool.ctl("status", "--json").stdout)] == list(range(1, 1006))
+
+
+def test_plot_marks_only_whole_steps(spool, executor):
+    def train(steps):
+        for step in steps:
+            current.log_metrics(step=step, loss=step)
+
+    for steps, marks in (
+        ([0, 1, 3], "0 1 2 3"),
+        ([7], "7"),
+        ([49, 2_500_049], "1000000 2000000"),
+    ):
+        (job := executor.submit(train, steps)).result()
+        assert spool.ctl("plot", job.id).stdout.splitlines()[-2].split() == marks.split()

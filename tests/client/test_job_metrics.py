@@ -1,0 +1,73 @@
+"""Which of Lightning's files count as a job's. tests/integrations/test_lightning.py runs Lightning itself."""
+
+import json
+import os
+import sys
+import time
+
+from harness import until, write
+
+AS_LIGHTNING = r"""
+import os, pathlib, sys, time
+from spooler import current
+from spooler.executor.injob import lightning_claims
+
+folder, loss, *how = sys.argv[1:]
+folder = pathlib.Path(os.path.expandvars(folder))
+folder.mkdir(parents=True, exist_ok=True)
+if "claim" in how:
+    lightning_claims.claim(current.dir, str(folder))
+start = 10 * int(os.environ["SPOOL_ATTEMPT"])
+rows = "".join(f"0,{step},{loss},\r\n0,{step},,{step}\r\n" for step in (start, start + 10))
+(folder / "metrics.csv").write_text("epoch,step,train_loss,val_acc\r\n" + rows)
+while "stay" in how and not os.path.exists("gate"):
+    time.sleep(0.02)
+"""
+
+
+def submit(spool, *words, options=()):
+    return spool.submit(*options, "--", sys.executable, write(spool.scratch / "fit.py", AS_LIGHTNING), *words)
+
+
+def losses(spool, job):
+    done = spool.ctl("result", spool.final(job)["id"], "--all", "--json")
+    return [row.get("train_loss") for row in json.loads(done.stdout)], done.stderr
+
+
+def test_versions_in_the_jobs_folder_are_joined_over_its_attempts(spool):
+    spool.final(job := submit(spool, "$SPOOL_JOB_DIR/logs/fit/version_$SPOOL_ATTEMPT", "$", options=("--name", "fit")))
+    spool.ctl("retry", job)
+    spool.when(job, attempt=2, state="completed")
+    (row,) = json.loads(spool.ctl("result", job, "--metric", "val_acc.min", "--metric", "val_acc", "--json").stdout)
+    assert (row["val_acc.min"], row["val_acc"]) == (10, 30)
+    assert "30 at step 30" in spool.ctl("plot", job).stdout
+
+
+def test_tasks_that_share_a_directory_get_only_the_versions_that_they_claimed(spool):
+    job = submit(spool, "lightning_logs/version_{v}", "{v}", "claim", options=("--param", "v=2,0,1"))
+    assert losses(spool, job) == ([2, 0, 1], "")
+    found, said = losses(spool, submit(spool, "lightning_logs/version_3", "3"))
+    assert found == [None] and "logger=CSVLogger(spooler.current.dir)" in said
+
+
+def test_a_version_that_another_run_wrote_is_left_out(spool, gate):
+    spool.final(first := submit(spool, "logs/version_0", "1", "claim"))
+    assert losses(spool, submit(spool, "logs/version_0", "2", "claim")) == ([2], "")
+    found, said = losses(spool, first)
+    assert found == [None] and "another run wrote it" in said
+    os.utime(spool.scratch / "logs/version_0/metrics.csv", (time.time() + 60,) * 2)  # as a later run at the prompt
+    assert losses(spool, 2)[0] == [None]
+
+    staying = submit(spool, "logs/version_1", "3", "claim", "stay")
+    until((spool.scratch / "logs/version_1/metrics.csv").exists)
+    assert losses(spool, submit(spool, "logs/version_1", "4", "claim"))[0] == [None]
+    gate.open()
+    assert losses(spool, staying)[0] == [None]
+
+
+def test_logs_that_were_linked_or_dropped_into_the_jobs_folder_are_not_its_own(spool):
+    old = write(spool.scratch / "old", {"version_0": {"metrics.csv": "step,train_loss\n0,1\n"}})
+    job = f'command = "cp -a {old} copied; touch {old}/version_0/metrics.csv; ln -s {old} linked"'
+    os.utime(old / "version_0/metrics.csv", (1e9, 1e9))
+    status = spool.run("bundle", {"job.toml": job})
+    assert (spool.folder(status) / "linked").is_dir() and losses(spool, status["id"])[0] == [None]

@@ -1,0 +1,58 @@
+"""Real Lightning, where it is installed: a script that knows nothing of Spooler gets its table and its plot."""
+
+import importlib.util
+import json
+import sys
+
+import pytest
+
+from harness import write
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs lightning")
+
+FIT = """
+import glob, importlib, sys, time, torch
+
+lightning, level = importlib.import_module(sys.argv[1]), float(sys.argv[2])
+
+def meet(place):
+    open(f"{place}-{level}", "w").close()
+    while len(glob.glob(f"{place}-*")) < 2:
+        time.sleep(0.02)
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        self.log("train_loss", level + self.global_step)
+        meet("claimed")
+        return self.layer(batch).sum()
+
+    def validation_step(self, batch):
+        self.log("val_acc", level - self.current_epoch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+data = torch.utils.data.DataLoader(torch.ones(4, 1))
+logger = lightning.loggers.CSVLogger(".")
+print(logger.version)
+meet("chose")  # so both have version_0, as tasks that start together may
+lightning.Trainer(max_epochs=2, log_every_n_steps=1, logger=logger, accelerator="cpu").fit(Model(), data, data)
+"""
+
+
+@pytest.mark.timeout(300)
+def test_jobs_that_pick_the_same_version_each_get_their_own_metrics(spool):
+    script = write(spool.scratch / "fit.py", FIT)
+    for package, level in (("lightning.pytorch", 10), ("pytorch_lightning", 20)):
+        spool.submit("--", sys.executable, script, package, level)
+    spool.ctl("wait", 1, 2)
+    for job, level in ((1, 10), (2, 20)):
+        (row,) = json.loads(spool.ctl("result", job, "--all", "--json").stdout)
+        found = [row[name] for name in ("step", "epoch", "train_loss", "train_loss.min", "val_acc", "val_acc.max")]
+        assert found == [7, 1, level + 7, level, level - 1, level]
+    assert [spool.stdout(job)[:2] for job in (1, 2)] == ["0\n", "0\n"]
+    assert spool.ctl("plot", 1, 2).stdout.startswith("train_loss\n")
