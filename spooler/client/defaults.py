@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from spooler.client.spool_client import SpoolClient
+from spooler.model.checkout import checkout_of
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import own_name
 from spooler.model.notify import ON_END_VARIABLE
@@ -20,7 +21,7 @@ from spooler.model.signal_option import why_never_sent
 from spooler.model.text import normal_key, read_toml
 
 _SECRET_VARIABLE = "(?i)KEY|TOKEN|SECRET|PASSW|CREDENTIAL"
-_NOT_WITH_DASK = ("gpu_mem", "preemptible")
+_NOT_WITH_DASK = ("gpu_mem", "preemptible", "snapshot")
 _NONE = Options()
 
 _already_warned: set[str] = set()
@@ -88,6 +89,8 @@ def _unfit(own: Options, defaults: Options, is_function: bool) -> Iterator[str]:
         yield "notify_on"
     if own.gpus is not None or own.gpu_mem or "gpus" in own.no_default:
         yield from ("gpus", "gpu_mem")  # either alone changes what the other means
+    if defaults.snapshot and not is_function and not checkout_of(os.path.expanduser(own.cwd or defaults.cwd or ".")):
+        yield "snapshot"
     if any(getattr(own, key) for key in _NOT_WITH_DASK):
         yield "dask"
     elif own.dask or (defaults.dask and "dask" not in own.no_default):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spooler.client.connection import NoAnswerYet
-from spooler.client.drops.saved_code import SavedScript, SavedSources
+from spooler.client.drops.saved_code import SavedProject, SavedScript, SavedSources
 from spooler.client.spool_client import SpoolClient
 from spooler.model import api, durable
 from spooler.model.errors import SpoolError
@@ -17,7 +17,7 @@ from spooler.model.status import Status
 
 _MOST_NAMED = 3
 
-SavedCode = SavedSources | SavedScript
+SavedCode = SavedSources | SavedScript | SavedProject
 
 
 class _Swap(NamedTuple):
@@ -70,9 +70,11 @@ class Retrier:
 
     def _saved_code(self, job: Status) -> SavedCode | None:
         """None if the job saved no code that the caller can read. If the file is damaged, the job will say so."""
-        if job.kind in ("function", "script") and not self._client.is_anothers(job):
+        if (job.snapshot or job.kind in ("function", "script")) and not self._client.is_anothers(job):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError, SpoolError):
                 folder = self._folder(job)
+                if job.snapshot:
+                    return SavedProject(folder)
                 if job.kind == "script":
                     return SavedScript(folder)
                 if (inode := folder.sources.stat().st_ino) not in self._read:

@@ -21,7 +21,7 @@ from typing import Any, ClassVar, TypeVar
 from spooler.client.batching import SubmitBatcher
 from spooler.client.defaults import completed, defaults_for, naming_in_refusal
 from spooler.client.drops.function import Call, drop_call
-from spooler.client.drops.snapshot import DEFAULT_CAP
+from spooler.client.drops.own_sources import DEFAULT_CAP
 from spooler.client.drops.write import drop_command
 from spooler.client.job import Job, JobList
 from spooler.client.preflight import warnings_for
@@ -264,6 +264,8 @@ class Spool(futures.Executor):
         if not callable(fn):
             raise TypeError(f"the first argument must be a function, not {type(fn).__name__}")
         if name := self._options.inapplicable(is_function=True):
+            if name == "snapshot":
+                raise SpoolError("the option snapshot is for commands; a function's modules are saved without it")
             raise SpoolError(f"the option {name} is for commands; give submit() no function, or use sweep()")
         return fn
 

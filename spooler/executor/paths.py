@@ -12,6 +12,8 @@ BOOT = os.path.join(EXECUTOR_FOLDER, "boot.py")
 PYTHONPATH_SUFFIX = "/spooler/executor/pythonpath"
 PYTHONPATH_FOLDER = os.path.join(EXECUTOR_FOLDER, "pythonpath")
 """The folder that lets any Python in a job import ``spooler.current``; see the one file in it."""
+SNAPSHOT_STARTUP_FOLDER = os.path.join(EXECUTOR_FOLDER, "snapshot", "startup")
+"""The folder that makes any Python in a job with a snapshot import from the copy; see the one file in it."""
 SPARE_CLOUDPICKLE_VARIABLE = "SPOOL_SPARE_CLOUDPICKLE"
 """Gives ``spare_cloudpickle`` to a job, for the checkpoints that ``pickle`` cannot write."""
 

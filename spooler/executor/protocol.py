@@ -105,6 +105,33 @@ class Launch(NamedTuple):
     """False for a command that must start without the folder that offers ``spooler.current``."""
     early_signal: tuple[int, float] | None = None
     """The fields of ``EarlySignal``, for a job with the ``signal`` option."""
+    snapshot: tuple[Any, ...] | None = None
+    """The fields of ``SnapshotLaunch``, for a job that runs in a copy of its project."""
+
+
+class SnapshotLaunch(NamedTuple):
+    """What a launcher needs, besides the ``Launch``, to run an attempt in a copy of its project."""
+
+    folder: str
+    """The job's folder, which has the snapshot. For a task it is its sweep's."""
+    base: str
+    """The folder to make the copy in."""
+    cwd: str
+    """The job's directory, by its real path."""
+    makes_cwd: bool
+    kept: str
+    """The folder for the attempt's files that cannot go to the project."""
+    dependencies: list[str]
+    """The folders of the jobs that it comes after."""
+    task: int | None
+    attempt: int
+
+
+class Delivery(NamedTuple):
+    """What became of the files that an attempt wrote in its copy of the project. Each is a short list, for people."""
+
+    moved: str
+    kept: str
 
 
 class Relay(NamedTuple):
@@ -247,9 +274,12 @@ class Record(NamedTuple):
     """The value of an ``output_span.Doubt``, if the job's share of its ``output`` file is in doubt."""
     signalled: Signalled | None = None
     gone: Gone | None = None
+    delivery: Delivery | None = None
+    """It follows the ending of a job with a snapshot, unless some of its files are still in the copy."""
 
 
 _PARTS: dict[str, Any] = {
+    "delivery": Delivery,
     "cgroup": Cgroup,
     "spawned": Process,
     "launcher": Process,

@@ -461,6 +461,8 @@ class Candidates(Message):
     jobs: list[Status]
     sizes: list[int]
     spared: list[Status]
+    undelivered: list[tuple[int, str]] = []  # noqa: RUF012
+    """The jobs with files that are not in their project, each with where those are. Only named ones are in ``jobs``."""
 
 
 class Cleanable(SocketRequest[Candidates], ask="cleanable"):

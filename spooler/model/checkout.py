@@ -57,6 +57,11 @@ def root_of(path: str) -> str | None:
     return folder
 
 
+def checkout_of(cwd: str | None, script: str = "") -> str | None:
+    """Returns the top folder of the checkout in which a job runs, or else of its script's or the submitter's."""
+    return next(filter(None, map(root_of, filter(None, (cwd, script, ".")))), None)
+
+
 def git_folders(root: str) -> tuple[str, str]:
     """Returns the folder with a checkout's HEAD and index, and the one with its refs and objects.
 

@@ -96,6 +96,10 @@ class JobFolder:
     """The client's copy of the ``each`` list."""
     inputs = _Entry(".inputs")
     sources = _Entry(".sources")
+    snapshot = _Entry(".snapshot")
+    """The index of the copy of the project. Its packs are beside it."""
+    kept = _Entry("kept-files")
+    """This has the files that a job wrote in its copy of the project, and that could not go to the real one."""
     cleaned_script = _Entry(".spool-script")
     verdict = _Entry(".spool-verdict")
     relay_progress = _Entry(".spool-note")
@@ -128,6 +132,9 @@ class JobFolder:
         """Returns the folder that keeps an earlier attempt's logs, result and status."""
         return JobFolder(self.attempts / str(number))
 
+    def kept_by(self, task: int | None, attempt: int) -> str:
+        return f"{self.kept}/{'' if task is None else f'task-{task}-'}attempt-{attempt}"
+
     def metrics(self, call: int | None) -> Path:
         return self.path / ("metrics.csv" if call is None else f"calls/{call}/metrics.csv")
 
@@ -155,6 +162,15 @@ class Boxes(NamedTuple):
     def trash(self) -> Path:
         """The folder that holds the job folders which ``clean`` is about to delete."""
         return self.outbox / ".trash"
+
+    @property
+    def copies(self) -> Path:
+        """The folder that holds the copies of projects in which jobs with a snapshot run."""
+        return self.outbox / ".copies"
+
+    def copy_base(self, job: Key) -> str:
+        """Returns the folder beneath which a job's or a task's copy has the project's own absolute path."""
+        return f"{self.copies}/{job}"
 
     def stage(self, job_id: int) -> str:
         return f"{self.outbox}/{_INTAKE}/{job_id}"

@@ -109,7 +109,7 @@ def _with_notes_on_code(script: Script, text: str, path: Path) -> Script:
         notes.append(script_body.note_on_cards(f"line {number}"))
     notes += () if in_python else container_warnings(text, "the script")
     expects_copy = script.is_for_slurm and "SLURM_SUBMIT_DIR" in text  # sbatch, too, runs a copy
-    beside = None if expects_copy else script_body.line_that_looks_beside(text, in_python)
+    beside = None if expects_copy or script.options.snapshot else script_body.line_that_looks_beside(text, in_python)
     if beside:
         notes.append(f"line {beside} looks for files beside the script, but the job runs a copy in a folder of its own")
     return script._replace(notes=tuple(notes), looks_beside_itself=bool(beside))

@@ -104,6 +104,8 @@ class Submission(NamedTuple):
     checkout: str = ""
     """The top folder of the git checkout that the job was submitted from."""
     git: Git | None = None
+    script_in_project: str = ""
+    """The real path of the script, if the job is to run the one in its snapshot."""
 
     def encode(self) -> bytes:
         return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
@@ -133,4 +135,5 @@ class Submission(NamedTuple):
             Ulimits.from_json(limits) if (limits := data.get("ulimits")) else None,
             str(data.get("checkout", ""))[:_LONGEST_PATH],
             Git.checked(*git) if (git := data.get("git")) else None,
+            str(data.get("script_in_project", ""))[:_LONGEST_PATH],
         )

@@ -1,6 +1,5 @@
 """The commands that change jobs: kill, hold, release, update, retry and clean."""
 
-import contextlib
 import itertools
 import sys
 import time
@@ -14,14 +13,11 @@ from spooler.cli.app import Command, SomeJobs, app, client_of, command, duration
 from spooler.cli.selection import ENDED, LIVE, name_of, need_jobs, select, with_selectors
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
-from spooler.client.boxes import own_boxes
 from spooler.client.cleaning import clean_jobs
-from spooler.client.drops import dedup
 from spooler.client.spool_client import SpoolClient, in_batches
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.flags import flag_of
-from spooler.model.layout import STORE
 from spooler.model.options import OPTIONS, parse_options
 from spooler.model.selector import Selector, check_states
 from spooler.model.states import FAILURES, State
@@ -307,6 +303,9 @@ def clean(
     for job in client.matching(found.spared, where):
         warn(f"{plain.label(job)} stays, since a live job needs it")
     sizes = {job.id: size for job, size in zip(found.jobs, found.sizes, strict=True)}
+    for number, folder in found.undelivered:
+        what = "they go too" if number in sizes else f"it stays until you move them, or run `spoolctl clean {number}`"
+        warn(printable(f"job {number} wrote files that are not in its project, but in {folder}; {what}"))
     if not chosen:
         print("nothing to clean")
         return
@@ -317,8 +316,6 @@ def clean(
     if not yes and not _confirm(f"Delete {plural(len(chosen), 'job folder')} and free {size}?"):
         raise SpoolError("nothing was deleted; --yes deletes without asking")
     removed, passed_over = clean_jobs(client, chosen)
-    with contextlib.suppress(OSError):  # the environments of jobs from Python, which may hold secrets
-        dedup.tidy(own_boxes(client.layout).inbox / STORE)
     freed = sum(sizes[job.id] for job in removed)
     print(f"deleted {plural(len(removed), 'job folder')} and freed {format_size(freed)}")
     for line in passed_over:

@@ -9,6 +9,7 @@ from spooler.cli.views import history, use
 from spooler.client.attempts import JobHistory
 from spooler.client.output import state_in_words
 from spooler.model import api
+from spooler.model.layout import Boxes
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.text import printable
@@ -118,6 +119,7 @@ def details(
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),
         ("directory", job.cwd),
         ("git", job.git),
+        ("snapshot", _snapshot(job, folder)),
         ("attempt", history.attempt_number(job)),
         ("locked", job.locked_by and f"by {job.locked_by}; only an admin can release or retry it"),
         ("priority", job.priority),
@@ -136,6 +138,18 @@ def details(
         *(("note", note) for note in job.notes),
     ]
     return columns((key, value) for key, value in rows if value)
+
+
+def _snapshot(job: Status, folder: Path | None) -> str | None:
+    """Says of which project the job has a copy, and where its new files are."""
+    if not job.snapshot or not folder:
+        return job.snapshot and f"of {job.snapshot}"
+    if job.state.is_final:
+        return f"of {job.snapshot}"
+    outbox = (folder if job.task is None else folder.parents[2]).parent
+    copy = Boxes(outbox, outbox).copy_base(job.key) + (".TASK" if job.tasks else "") + job.snapshot
+    until = f"; until then they are in {copy}" if job.state is State.RUNNING else ""
+    return f"of {job.snapshot}, where new files go at the end{until}"
 
 
 def columns(rows: Iterable[Sequence[object]]) -> str:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from spooler.client.drops import definitions, process_state
 from spooler.client.drops.code_survey import CodeSurvey
 from spooler.client.drops.module_changes import ModuleChanges
-from spooler.client.drops.snapshot import Project
+from spooler.client.drops.own_sources import Project
 from spooler.client.drops.write import commit_drop, new_drop, own_environment, with_absolute_paths
 from spooler.client.job import Job
 from spooler.client.subscriber import log
@@ -118,7 +118,7 @@ def drop_call(
             function_file.write(call_context.encode(_context_for(pickler.survey)))
         _project.snapshot(pickler.survey.names, pickler.survey.origins, snapshot_cap).put(folder.sources, 0o400)
         options = options._replace(after=(*options.after, *pickler.jobs))
-        return commit_drop(folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
+        return commit_drop(layout, folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
 
 
 def _open_private(path: str, flags: int) -> int:

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from spooler.client.connection import DaemonDown, send
 from spooler.client.drops import write
+from spooler.client.drops.outer_copy import OuterCopy
+from spooler.client.drops.snapshot_job import survey_for
 from spooler.client.spool_client import SpoolClient
 from spooler.model import api, moment
+from spooler.model.checkout import checkout_of
 from spooler.model.errors import SpoolError
 from spooler.model.job_command import JobCommand
 from spooler.model.options import Options
@@ -45,6 +48,7 @@ def preview(client: SpoolClient, options: Options, header: Script | None = None,
 
     For a script, ``options`` are those of its ``header``, and ``script`` is its path and its arguments.
     """
+    original = os.path.abspath(script[0]) if script else ""
     words = [*header.interpreter, os.path.abspath(script[0])] if header else write.words_of(options)
     if script:
         write.check_script_name(name := Path(script[0]).name)
@@ -52,6 +56,9 @@ def preview(client: SpoolClient, options: Options, header: Script | None = None,
     name = options.name or (script[0] if script else write.name_of(options))
     options = write.with_absolute_paths(options._replace(name=name))
     options = options._replace(begin=options.begin and moment.fixed(options.begin))
+    if options.snapshot:
+        root, outer = checkout_of(options.cwd, original), OuterCopy.of_this_process()
+        survey_for(options, outer.real(root) if outer and root else root, client.layout.root, original)
     inherited = Environment.of(write.own_environment(), options.env).inherited  # which refuses one that is too large
     lines = lines_in(write.read_list(options.each), options.each) if options.each else []
     command = JobCommand(options, tuple(script), write.cwd_pattern(options.cwd))
@@ -60,7 +67,7 @@ def preview(client: SpoolClient, options: Options, header: Script | None = None,
     notes += write.shell_calls(words, options, {**inherited, **options.env})[1]
     is_for_slurm = bool(header and header.is_for_slurm)
     # The daemon needs neither the command nor the sweep, and of the environment only the choice of cards.
-    asked = options._replace(command=None, array=None, param={}, each=None)
+    asked = options._replace(command=None, array=None, param={}, each=None, snapshot=None)
     request = api.DryRun(
         options=asked._replace(env={CARDS: options.env[CARDS]} if CARDS in options.env else {}).spelled(),
         inherited={CARDS: inherited[CARDS]} if CARDS in inherited else {},

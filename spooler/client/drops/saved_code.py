@@ -8,8 +8,9 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from spooler.client.drops.snapshot import Project
+from spooler.client.drops.own_sources import Project
 from spooler.executor.serialization import sources
+from spooler.executor.snapshot import index
 from spooler.model.errors import SpoolError
 from spooler.model.layout import JobFolder
 from spooler.model.script import read_script
@@ -19,7 +20,7 @@ from spooler.model.text import read_start
 
 
 class SavedSources:
-    """A function job's snapshot. Jobs that share its file can share one of these."""
+    """A function job's saved sources. Jobs that share its file can share one of these."""
 
     why_frozen = "the functions of {} were copied out of it; only a new submit runs the new ones"
 
@@ -58,6 +59,20 @@ class SavedScript:
     @property
     def current(self) -> bytes:
         return self._original.read_bytes()
+
+
+class SavedProject:
+    """The copy of a checkout that a job with the ``snapshot`` option runs in. It is never replaced."""
+
+    why_frozen = "the snapshot of {} stays as it was; only a new submit runs the new code"
+
+    def __init__(self, folder: JobFolder) -> None:
+        self.name, self.current = folder.snapshot.name, b""
+        self.replaceable: list[str] = []
+        saved = index.read(folder.where)
+        with index.Packs(folder.where) as packs:
+            files = ((f"{saved.root}/{name}", file) for name, file in saved.files.items())
+            self.frozen = [path for path, file in files if os.path.exists(path) and not packs.is_same(file, path)]
 
 
 def _is_newer(one: Path, other: Path) -> bool:

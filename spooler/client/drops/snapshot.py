@@ -1,210 +1,166 @@
-"""Takes the snapshot: a copy of the submitter's own Python sources, and of nothing that is installed.
+"""Saves a copy of a git checkout in a drop, for the ``snapshot`` option. ``executor/snapshot`` has the format.
 
-The import path may hold a home folder, or a project with a million data files. So a subfolder is entered only if it is
-a package, or if some import statement names it.
+Git says which files belong to the project: the tracked ones, and the others that it does not ignore.
 """
 
-import linecache
 import os
-import re
-import site
-import sys
-import threading
-import time
+import stat
+import zlib
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple
 
-from spooler.client.drops.dedup import SharedFile
-from spooler.executor.paths import PYTHONPATH_SUFFIX
-from spooler.executor.serialization import sources
+from spooler.client.git import GitCommand, GitFailed
+from spooler.executor.snapshot import index
+from spooler.executor.snapshot.index import File, Index
+from spooler.model.checkout import Git, git_folders
 from spooler.model.errors import SpoolError
-from spooler.model.units import format_size
+from spooler.model.layout import JobFolder
+from spooler.model.shared_files import SharedFile
+from spooler.model.units import format_size, parse_size
 
-DEFAULT_CAP = 20 << 20
-
-_IMPORT = re.compile(rb"\b(?:from|import|import_module)\b[^\n]*")
-_TIMESTAMP_RESOLUTION = 50_000_000  # nanoseconds within which a second edit might leave a file's times as they are
-
-_T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class _Source:
-    """A source file's bytes, and the words in its import statements."""
-
-    text: bytes
-    imported: frozenset[str]
+DEFAULT_CAP = 100 << 20
+GIT_TAKES = 20.0
+_BLOCK = 4096
+"""The least that a file takes in each copy."""
+_PACK, _MOST_PACKS = 256 << 10, 16
+_MOST_NAMED = 5
+_PLACEHOLDERS = (".gitkeep", ".keep", ".gitignore", ".placeholder", "README", "README.md", "README.txt")
+"""A folder with only these to copy is there for data or results, and stays in place as a whole."""
 
 
-class Project:
-    """The submitter's own sources. It caches what it has read, so a later snapshot costs one ``stat`` for each file."""
+class Found(NamedTuple):
+    """A file or a link that is to be copied."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._read: dict[str, tuple[object, Any]] = {}
-        self._modules: tuple[object, dict[str, str]] = None, {}
-        self._origins: dict[str, str | None] = {}
-        self._last: tuple[object, SharedFile] | None = None
-
-    def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> SharedFile:
-        """Returns the snapshot as the contents of a drop's sources file.
-
-        ``names`` are the names that the pickled code uses, and ``origins`` the files that it comes from. ``cap`` is the
-        most bytes allowed; with None, only the import path is recorded.
-        """
-        with self._lock:
-            before, after = _import_path()
-            roots = [entry for entry in (*before, *after) if not sources.is_installed(entry)]
-            loaded = self._loaded(roots) if cap else {}
-            texts, loaded = self._texts(roots, loaded, names, cap) if cap else ({}, {})
-            named = {name: file for name, file in loaded.items() if not _is_found(name, file, roots, loaded)}
-            cells = {name: "".join(linecache.getlines(name)) for name in sorted(origins) if cap and name not in texts}
-            texts |= {name: text.encode(errors="replace") for name, text in cells.items() if text}
-            content = sources.Snapshot(sys.executable, before, after, texts, named, sorted(texts.keys() & origins))
-            if not self._last or self._last[0] != content:
-                self._last = content, SharedFile.of(sources.encode(content))
-            return self._last[1]
-
-    def retake(self, saved: sources.Snapshot) -> bytes:
-        """Returns an earlier snapshot, perhaps another process's, with its modules as they are now and any new ones.
-
-        A file that is gone keeps its text, and so does a script whose functions were pickled whole.
-        """
-        roots = [entry for entry in (*saved.before, *saved.after) if not sources.is_installed(entry)]
-        folders = {part for path in saved.texts for part in os.path.dirname(path).split("/")}
-        cap = max(DEFAULT_CAP, 2 * sum(map(len, saved.texts.values())))
-        texts, _ = self._texts(roots, dict(saved.named), folders, cap)
-        texts = {**saved.texts, **texts, **{path: saved.texts[path] for path in saved.shown}}
-        return sources.encode(saved._replace(texts=texts))
-
-    def _loaded(self, roots: list[str]) -> dict[str, str]:
-        """Returns the file of each of the project's modules that has been imported, by the module's name."""
-        if self._modules[0] != (state := (len(sys.modules), next(reversed(sys.modules)), roots)):
-            specs = {name: _spec_of(module) for name, module in list(sys.modules.items())}
-            files = {name: str(spec.origin) for name, spec in specs.items() if getattr(spec, "name", None) == name}
-            own = {name: os.path.abspath(file) for name, file in files.items() if file.endswith(".py")}
-            self._modules = state, {name: file for name, file in own.items() if not sources.is_installed(file)}
-        return self._modules[1]
-
-    def _texts(
-        self, roots: list[str], loaded: dict[str, str], names: Collection[str], cap: int
-    ) -> tuple[dict[str, bytes], dict[str, str]]:
-        """Reads the sources to copy, and returns them by path, with the file of each known module by name.
-
-        The known modules are those in ``loaded``, and those that an editable install would supply.
-        """
-        wanted = {*names, *(part for name in loaded for part in name.split("."))}
-        packages = (os.path.dirname(file) for file in loaded.values() if file.endswith("/__init__.py"))
-        files, folders, seen = list(loaded.values()), [*roots, *packages], set()
-        passed_over: set[str] = set()
-        texts: dict[str, bytes] = {}
-        size = 0
-        while files or folders:
-            for file in files:
-                if file not in texts and (source := self._cached(file, lambda path: _source(path, cap))):
-                    texts[file] = source.text
-                    wanted |= source.imported
-                    if (size := size + len(source.text)) > cap:
-                        raise _too_large(texts, roots, cap)
-            editable = (
-                {name: top for name in wanted - loaded.keys() if (top := self._editable(name))} if _finders() else {}
-            )
-            loaded, files = loaded | editable, list(editable.values())
-            folders += [os.path.dirname(file) for file in files if file.endswith("/__init__.py")]
-            for folder in folders:
-                if (real := os.path.realpath(folder) if os.path.islink(folder) else folder) not in seen:
-                    seen.add(real)
-                    found, inner = self._cached(folder, _listing) or ((), ())
-                    files += found
-                    passed_over.update(inner)
-            folders = [f for f in passed_over if os.path.basename(f) in wanted or os.path.isfile(f"{f}/__init__.py")]
-            passed_over.difference_update(folders)
-        return dict(sorted(texts.items())), loaded
-
-    def _editable(self, name: str) -> str | None:
-        """Returns the source file that an editable install supplies for a top-level name, or None."""
-        if name not in self._origins:
-            specs = (finder.find_spec(name, None) for finder in _finders() if name.isidentifier())
-            origin = next((str(spec.origin) for spec in specs if spec), "")
-            self._origins[name] = origin if origin.endswith(".py") and not sources.is_installed(origin) else None
-        return self._origins[name]
-
-    def _cached(self, path: str, read: Callable[[str], _T]) -> _T | None:
-        """Returns ``read(path)``, reading again only if the file has changed. Returns None if it is unreadable."""
-        try:
-            found, now = os.stat(path), time.time_ns()
-            stamp = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-            if self._read.get(path, (None,))[0] != stamp:
-                self._read[path] = stamp if now - found.st_ctime_ns > _TIMESTAMP_RESOLUTION else None, read(path)
-        except OSError:
-            return None  # a file that cannot be read could not be imported either
-        value: _T = self._read[path][1]
-        return value
+    stat: os.stat_result
+    is_tracked: bool
 
 
-def _finders() -> list[Any]:
-    """Returns the import finders of editable installs. Asking any other finder might have side effects."""
-    return [finder for finder in sys.meta_path if "editable" in getattr(finder, "__module__", "")]
+class Project(NamedTuple):
+    """The files that a snapshot is to have."""
+
+    root: str
+    source: str
+    """Where they are read: ``root``, or the copy of it in which the submitter runs."""
+    found: dict[str, Found]
 
 
-def _spec_of(module: object) -> Any:
-    """Returns a module's ``__spec__``, without triggering a lazy module that loads itself when it is touched."""
-    try:
-        return object.__getattribute__(module, "__spec__")
-    except AttributeError:
-        return None
+def survey(root: str, source: str, option: bool | str, spool: Path, script: str | None) -> Project:
+    """Finds a checkout's files without reading them, and raises if they are over the cap.
 
-
-def _import_path() -> tuple[list[str], list[str]]:
-    """Returns the entries that the submitter added to ``sys.path``, before and after the standard library."""
-    entries = list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)))
-    standard = os.path.dirname(os.__file__)
-    split = entries.index(standard) if standard in entries else 0
-    usual = (standard, f"{standard}/lib-dynload", site.getusersitepackages(), *site.getsitepackages())
-    added = {e for e in entries if e not in usual and not re.search(r"/python\d+t?\.zip$|\.__path_hook__$", e)}
-    added = {e for e in added if not e.endswith(PYTHONPATH_SUFFIX)}  # the job's own launcher adds that again
-    return [e for e in entries[:split] if e in added], [e for e in entries[split:] if e in added]
-
-
-def _is_found(name: str, file: str, roots: list[str], loaded: dict[str, str]) -> bool:
-    """Returns whether a plain import would find the module in this file.
-
-    It would not for a module that was loaded by its path, or by the finder of an editable install.
+    ``script`` is the name of one that is copied even if git ignores it, provided that its folder is.
     """
-    stem = file.removesuffix(".py").removesuffix("/__init__")
-    parent, _, last = name.rpartition(".")
-    beside = loaded.get(parent, "").removesuffix("__init__.py") + last
-    return stem == beside or any(stem == os.path.join(root, *name.split(".")) for root in roots)
+    cap = parse_size(option) if isinstance(option, str) else DEFAULT_CAP
+    try:
+        names = dict(_names_in(source, ""))
+    except GitFailed as error:
+        raise SpoolError(f"cannot take a snapshot of {root}: {error}") from None
+    in_spool = f"{spool}/".removeprefix(f"{root}/")
+    names = {name: is_tracked for name, is_tracked in names.items() if not name.startswith(in_spool)}
+    if len(names) * _BLOCK > 2 * cap:  # too many even to measure quickly
+        raise SpoolError(_too_large(root, cap, dict.fromkeys(names, 0)))
+    found = dict(_existing(root, source, names))
+    needed = index.folders_of(name for name in found if os.path.basename(name) not in _PLACEHOLDERS)
+    found = {name: each for name, each in found.items() if os.path.dirname(name) in needed}
+    if script and script not in found and os.path.dirname(script) in needed:
+        found |= _existing(root, source, {script: False})
+    sizes = {name: each.stat.st_size for name, each in found.items()}
+    if sum(max(size, _BLOCK) for size in sizes.values()) > cap:
+        raise SpoolError(_too_large(root, cap, sizes))
+    return Project(root, source, found)
 
 
-def _listing(folder: str) -> tuple[list[str], list[str]]:
-    """Returns the Python files in a folder, and the subfolders that could be imported."""
-    with os.scandir(folder) as found:
-        entries = [e for e in found if e.name.isidentifier() or (e.name.endswith(".py") and e.name[0] != ".")]
-    folders = [e.path for e in entries if e.is_dir() and e.name != "__pycache__" and not sources.is_installed(e.path)]
-    return [entry.path for entry in entries if entry.name.endswith(".py") and entry.is_file()], folders
+def _names_in(source: str, folder: str) -> Iterator[tuple[str, bool]]:
+    """Yields the names that git lists, each with whether it is tracked. Submodules and other clones are entered."""
+    words = "ls-files", "-z", "-t", "--stage", "--cached", "--others", "--exclude-standard"
+    for line in os.fsdecode(GitCommand(f"{source}/{folder}", *words).output(GIT_TAKES)).split("\0")[:-1]:
+        is_tracked = not line.startswith("?")
+        name = folder + (line.partition("\t")[2] if is_tracked else line[2:])
+        if not (name.endswith("/") or (is_tracked and line[2:].startswith("160000"))):
+            if "__pycache__/" not in name:
+                yield name, is_tracked
+        elif os.path.lexists(f"{source}/{(name := name.rstrip('/'))}/.git"):
+            yield from _names_in(source, f"{name}/")
+        else:  # a submodule in a job's copy has no repository
+            for parent, _, files in os.walk(f"{source}/{name}"):
+                if "__pycache__" not in parent:
+                    yield from ((f"{parent}/{file}"[len(source) + 1 :], True) for file in files)
 
 
-def _source(path: str, cap: int) -> _Source:
-    if (size := os.path.getsize(path)) > cap:
-        raise _refusal(cap, f"{path} alone has {format_size(size)}")
-    text = Path(path).read_bytes()
-    return _Source(text, frozenset(re.findall(r"\w+", b" ".join(_IMPORT.findall(text)).decode(errors="replace"))))
+def _existing(root: str, source: str, names: Mapping[str, bool]) -> Iterator[tuple[str, Found]]:
+    """Leaves out what was deleted, what lies behind a link, and the links by which a job's copy reaches the project."""
+    links = {folder for folder in index.folders_of(names) if folder and os.path.islink(f"{source}/{folder}")}
+    for name, is_tracked in sorted(names.items()):
+        if links and not links.isdisjoint(index.folders_of([name])):
+            continue
+        try:
+            found = os.lstat(path := f"{source}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            raise _unreadable(name, error) from None
+        if stat.S_ISREG(found.st_mode) or (stat.S_ISLNK(found.st_mode) and os.readlink(path) != f"{root}/{name}"):
+            yield name, Found(found, is_tracked)
 
 
-def _too_large(texts: dict[str, bytes], roots: list[str], cap: int) -> SpoolError:
-    sizes: Counter[str] = Counter()
-    for path, text in texts.items():
-        root = max((root for root in roots if path.startswith(f"{root}/")), key=len, default=os.path.dirname(path))
-        sizes[f"{root}/{path[len(root) + 1 :].partition('/')[0]}"] += len(text)
-    return _refusal(cap, f"most of it is in {sizes.most_common(1)[0][0]}")
+def _unreadable(name: str, error: OSError) -> SpoolError:
+    return SpoolError(f"cannot copy {name} into the snapshot: {error.strerror}; add it to .gitignore to leave it out")
 
 
-def _refusal(cap: int, evidence: str) -> SpoolError:
-    return SpoolError(
-        f"the project's Python sources come to more than {format_size(cap)} ({evidence}), so nothing was submitted; "
-        'allow more with Spool(snapshot="200M"), or import them in place with Spool(snapshot=False)'
+def _too_large(root: str, cap: int, sizes: Mapping[str, int]) -> str:
+    """Returns the refusal, with the largest files or else the folders that have the most."""
+    total, largest = sum(max(size, _BLOCK) for size in sizes.values()), Counter(sizes).most_common(_MOST_NAMED)
+    named = [f"{name} ({format_size(size)})" for name, size in largest if size > total / 1000]
+    parts = [f"its largest files are {', '.join(named)}"] if named else []
+    if sum(size for _, size in largest) < total / 2:
+        fullest = Counter(name.partition("/")[0] + "/" if "/" in name else "./" for name in sizes).most_common(3)
+        parts.append("most of its files are in " + ", ".join(f"{folder} ({count:,})" for folder, count in fullest))
+    return (
+        f"a snapshot of {root} would take {format_size(total)}, and may take {format_size(cap)}; {'; '.join(parts)}. "
+        "Add data and results to .gitignore (and git rm --cached them, if they are tracked): the job still reaches "
+        f"them. Or allow more with --snapshot={(2 * total >> 20) + 1}M"
     )
+
+
+class Snapshot(NamedTuple):
+    """A project's files as they have been read."""
+
+    listing: Index
+    contents: dict[str, bytes]
+
+    def put(self, folder: JobFolder) -> None:
+        """Adds it to a drop. What other jobs have already is only linked."""
+        packs: dict[int, list[bytes]] = {}
+        for name, file in self.listing.files.items():
+            packs.setdefault(file.pack, []).append(self.contents[name])
+        for number, parts in packs.items():
+            SharedFile.of(b"".join(parts)).put(folder.path / index.pack_name(number), 0o400)
+        SharedFile.of(self.listing.encode()).put(folder.snapshot, 0o400)
+
+
+def read(project: Project, git: Git, aliases: list[str], replaced: Mapping[str, bytes]) -> Snapshot:
+    """Reads the project's files, apart from those whose bytes are given in ``replaced``."""
+    root, source, found = project
+    total = sum(each.stat.st_size for each in found.values())
+    ends = [0] * min(1 << (total // _PACK).bit_length(), _MOST_PACKS)  # a number that seldom changes
+    files, links, contents = {}, {}, {}
+    for name, (facts, is_tracked) in found.items():
+        try:
+            if stat.S_ISLNK(facts.st_mode):
+                links[name] = os.readlink(f"{source}/{name}")
+                continue
+            data = contents[name] = replaced.get(name) or Path(source, name).read_bytes()
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise _unreadable(name, error) from None
+        pack = zlib.crc32(os.fsencode(name)) % len(ends)
+        files[name] = File(pack, ends[pack], len(data), facts.st_mode & 0o777 | 0o400, facts.st_mtime_ns, is_tracked)
+        ends[pack] += len(data)
+    folders = index.folders_of([*files, *links])
+    entries = {os.path.join(folder, name) for folder in folders for name in os.listdir(f"{source}/{folder}")}
+    others = entries - folders - files.keys() - links.keys()
+    left = sorted(name for name in others if os.path.basename(name) not in index.NEVER_LINKED)
+    repository = os.path.realpath(git_folders(root)[1])
+    return Snapshot(Index(root, aliases, files, links, left, git.commit, git.branch, repository), contents)

@@ -30,7 +30,7 @@ def drop_stdin(layout: Layout, options: Options, data: bytes, arguments: Sequenc
         options, environment = with_absolute_paths(script.options), own_environment()
         if script.is_python:  # as under "python -", it finds the modules in the directory where it runs
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [options.cwd, environment.get("PYTHONPATH")]))
-        return commit_drop(folder, options, environment, script=(NAME, *arguments))
+        return commit_drop(layout, folder, options, environment, script=(NAME, *arguments))
 
 
 def read_stdin() -> bytes:

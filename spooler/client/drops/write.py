@@ -13,14 +13,15 @@ import tomli_w
 
 from spooler.client import git
 from spooler.client.boxes import inbox_for_drop
-from spooler.client.drops.dedup import SharedFile
+from spooler.client.drops.outer_copy import OuterCopy
 from spooler.model import durable, gpu_memory, moment, mpi, threads
-from spooler.model.checkout import root_of
+from spooler.model.checkout import checkout_of
 from spooler.model.errors import SpoolError, explain
 from spooler.model.interpreter import as_submitted, can_run
 from spooler.model.layout import JobFolder, Layout
 from spooler.model.option_parsers import is_scheduler_file
 from spooler.model.options import Options, parse_options
+from spooler.model.shared_files import SharedFile
 from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import MAX_LIST, lines_in
 from spooler.model.target import TICKET_PREFIX
@@ -42,7 +43,7 @@ def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None 
     words = words_of(options)
     options = with_absolute_paths(options._replace(name=options.name or name_of(options)))
     with new_drop(layout) as folder:
-        return commit_drop(folder, options, own_environment(), pool=pool, words=words)
+        return commit_drop(layout, folder, options, own_environment(), pool=pool, words=words)
 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
@@ -64,7 +65,13 @@ def drop_script(layout: Layout, options: Options, script: Path, arguments: Seque
         )
         words = [*header.interpreter, str(script.absolute())] if header.interpreter else []
         return commit_drop(
-            folder, options, environment, script=(script.name, *arguments), words=words, original=str(script.absolute())
+            layout,
+            folder,
+            options,
+            environment,
+            script=(script.name, *arguments),
+            words=words,
+            original=str(script.absolute()),
         )
 
 
@@ -147,6 +154,7 @@ def new_drop(layout: Layout) -> Iterator[JobFolder]:
 
 
 def commit_drop(
+    layout: Layout,
     folder: JobFolder,
     options: Options,
     environment: dict[str, str],
@@ -159,12 +167,18 @@ def commit_drop(
 ) -> str:
     """Adds the options and the environment to a drop, syncs it, renames it into view, and returns its ticket.
 
-    With ``is_one_of_many``, the files that are the same from drop to drop are linked from the store in ``dedup``.
+    With ``is_one_of_many``, the files that are the same from drop to drop are linked from the inbox's store.
     ``words`` are the command that the job runs, to look through for calls of conda and modules.
     """
     if options.each:
         durable.create(folder.each, read_list(options.each), synced=False)
         options = options._replace(each=folder.each.name)
+    root = checkout_of(options.cwd, original)
+    if outer := OuterCopy.of_this_process():
+        options = outer.real_options(options, may_have_snapshot=bool(options.command or script) and not options.dask)
+        environment = {name: outer.real(text) for name, text in environment.items()}
+        script, words = tuple(map(outer.real, script)), list(map(outer.real, words))
+        root, original, python = root and outer.real(root), outer.real(original), python and outer.real(python)
     options, python = _prepare_for_backend(options, python)
     if options.notify and script:  # its header may hold the URLs
         (copy := folder.path / script[0]).chmod(copy.stat().st_mode & 0o700)
@@ -181,11 +195,19 @@ def commit_drop(
         original=original,
         ulimits=Ulimits.soft(),
     )
-    if root := checkout_of(options, original):
-        sent = sent._replace(checkout=root, git=git.state_of(root))
     if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
         calls, notes = shell_calls(words, options, {**environment, **options.env})
         sent = sent._replace(shell_calls=calls, notes=notes)
+    if options.snapshot:
+        from spooler.client.drops import snapshot_job  # a plain submit does not pay for it
+
+        arguments = script[1:] if script else words
+        job = snapshot_job.Job(
+            options, arguments, original, environment | dict(options.env), options.python or interpreter
+        )
+        sent = snapshot_job.add_snapshot(sent, job, root, folder, layout.root)
+    elif root:
+        sent = sent._replace(checkout=root, git=git.state_of(root))
     if is_one_of_many:
         SharedFile(private.data, private.digest).put(folder.environment, 0o400)
         SharedFile.of(sent.encode()).put(folder.submission, 0o444)
@@ -203,11 +225,6 @@ def commit_drop(
         if _hide_again(inbox / ticket, folder.path):
             raise
     return ticket
-
-
-def checkout_of(options: Options, script: str = "") -> str | None:
-    """Returns the top folder of the git checkout in which the job runs, or else of its script's or the submitter's."""
-    return next(filter(None, map(root_of, filter(None, (options.cwd, script, ".")))), None)
 
 
 def _hide_again(drop: Path, hidden: Path) -> bool:

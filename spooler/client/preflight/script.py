@@ -23,7 +23,7 @@ def script_warnings(job: Surroundings, given: Options, script: CopiedScript, spo
     header = script.header
     if problem := job.interpreter_problem(header.interpreter):
         yield f"the #! line of {script.path or 'the script'} will fail: {problem}"
-    if header.looks_beside_itself and script.path:
+    if header.looks_beside_itself and script.path and not job.options.snapshot:
         interpreter = [word for part in header.interpreter for word in part.split()] or [job.python_name()]
         command = [*interpreter, job.path_from_cwd(script.path), *script.arguments]
         line = submit_line(header.options, ["--", *command], spool, given.env)

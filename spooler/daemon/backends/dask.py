@@ -46,6 +46,8 @@ class DaskBackend(Backend):
         assert options.dask
         if options.gpu_mem:
             raise SpoolError("gpu_mem does not work with dask, which gives out whole GPUs")
+        if options.snapshot:
+            raise SpoolError("snapshot does not work with dask, since a worker may not see the project")
         if options.preemptible:
             raise SpoolError("preemptible does not work with dask, since no job gives way on a cluster")
         if is_scheduler_file(options.dask) and not options.dask.startswith(("/", "~")):

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from spooler.daemon.context import Context
-from spooler.daemon.control import trash
+from spooler.daemon.control import snapshot_files, trash
 from spooler.daemon.control.folders_in_use import FoldersInUse
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.turns import give_way, in_turns
@@ -37,7 +37,10 @@ class Cleaner:
     def _outbox(self, job: Status) -> Outbox:
         return self._users[job.user].outbox
 
-    async def candidates(self, jobs: list[Status], matches: Callable[[Status], bool]) -> api.Candidates:
+    async def candidates(
+        self, jobs: list[Status], matches: Callable[[Status], bool], are_named: bool
+    ) -> api.Candidates:
+        """A job whose results are not all in its project goes only if it is named."""
         if tasks := [job for job in jobs if job.task is not None]:
             raise SpoolError(f"{tasks[0].key} is a task; only its whole sweep can be cleaned")
         if live := [job for job in jobs if not job.state.is_final]:
@@ -45,9 +48,23 @@ class Cleaner:
         jobs = [job async for job in in_turns(jobs) if matches(job) and self._can_go(job)]
         await self.in_use.look({job.user for job in jobs})
         chosen, spared = list[Status](), list[Status]()
+        undelivered = []
         async for job in in_turns(jobs):
-            (spared if self.in_use.is_needed(job) else chosen).append(job)
-        return api.Candidates(jobs=chosen, sizes=await self.sizes(chosen), spared=spared)
+            if self.in_use.is_needed(job):
+                spared.append(job)
+                continue
+            if folders := self.undelivered(job):
+                undelivered.append((job.id, folders[0]))
+            if are_named or not folders:
+                chosen.append(job)
+        return api.Candidates(jobs=chosen, sizes=await self.sizes(chosen), spared=spared, undelivered=undelivered)
+
+    def undelivered(self, job: Status) -> list[str]:
+        """The folders with files that a job wrote in its copy of the project, and that are not in the real one."""
+        if not job.snapshot:
+            return []
+        with (outbox := self._outbox(job)).account.acting():
+            return snapshot_files.undelivered(job, outbox.boxes)
 
     async def sizes(self, jobs: Sequence[Status]) -> list[int]:
         """The bytes that deleting each job's folder would free."""
@@ -89,7 +106,9 @@ class Cleaner:
 
         def empty(outbox: Outbox) -> dict[str, str]:
             with outbox.account.acting():
-                return trash.empty(outbox.boxes)
+                left = trash.empty(outbox.boxes)
+                snapshot_files.free_store(outbox.boxes)
+                return left
 
         left: dict[str, str] = {}
         for user in users:
@@ -114,7 +133,9 @@ class Cleaner:
                     passed_over.append(f"cannot delete the folder of job {job.id}: unmount {point} first")
                     continue
                 try:
-                    self._outbox(job).discard(job)
+                    (outbox := self._outbox(job)).discard(job)
+                    with outbox.account.acting():
+                        snapshot_files.discard_copies(job, outbox.boxes)
                     removed.append(job)
                 except OSError as error:
                     passed_over.append(f"cannot delete the folder of job {job.id}: {explain(error)}")

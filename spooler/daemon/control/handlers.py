@@ -241,7 +241,7 @@ async def _cleanable(request: api.Cleanable, caller: CallerView, daemon: Service
         return caller.matches(where, job) and has_ended_before(job, latest_end)
 
     jobs = await (caller.to_change(request.jobs) if request.jobs else caller.finished(matches, where.user))
-    return await daemon.cleaner.candidates(jobs, matches)
+    return await daemon.cleaner.candidates(jobs, matches, are_named=bool(request.jobs))
 
 
 async def _clean(request: api.Clean, caller: CallerView, daemon: Services) -> api.Cleaned:

@@ -46,7 +46,7 @@ class Retention:
 
         def is_old(job: Status) -> bool:
             keep_for = settings.limits_of(job.user).keep_for
-            return bool(keep_for and has_ended_before(job, now - keep_for))
+            return bool(keep_for and has_ended_before(job, now - keep_for) and not self._cleaner.undelivered(job))
 
         if old := await self._context.store.finished(is_old):
             for line in (await self._cleaner.clean(old)).passed_over:

@@ -43,7 +43,7 @@ class Admission:
         options = spec.options
         job = job._replace(preemptible=options.preemptible or None)
         job = self._with_request(_with_tasks(job, spec), options)
-        job = self._with_notifications(_with_begin(job, options.begin), options)
+        job = self._with_notifications(_with_snapshot(_with_begin(job, options.begin), spec), options)
         signal_notes = check_signal(spec, job.request.time)
         grace = self._grace(job.user, options.grace)
         self.check_room_in_queue(job.user, ahead + 1)
@@ -150,6 +150,13 @@ def _with_begin(status: Status, begin: str | None) -> Status:
     at = seconds_at(begin, submitted)
     notes = [f"its begin time, {format_moment(at)}, had already passed"] if at < submitted - _LONG_PAST else []
     return status._replace(begin=timestamp(at), notes=(*status.notes, *notes))
+
+
+def _with_snapshot(status: Status, spec: JobSpec) -> Status:
+    """Only a client takes a snapshot, since that runs git and reads a user's folders."""
+    if spec.options.snapshot and not spec.checkout:
+        raise SpoolError("snapshot is for spoolctl submit, which makes the copy; a dropped folder is a copy already")
+    return status._replace(snapshot=spec.checkout) if spec.options.snapshot else status
 
 
 def check_signal(spec: JobSpec, limit: float | None) -> list[str]:

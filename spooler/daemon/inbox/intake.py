@@ -299,7 +299,6 @@ class Intake:
             notes=(*drop.notes, *moved),
             pool=drop.pool,
             git=drop.git,
-            snapshot=(options.snapshot and drop.spec.checkout) or None,
             request=Request.as_written(options),
         )
 

@@ -189,6 +189,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
             shell_calls=calls,
             ulimits=sent.ulimits,
             checkout=sent.checkout,
+            script_in_project=sent.script_in_project,
         )
         git = sent.git if environment or options.snapshot else None  # or it tells of an earlier submit
         if sent.script:

@@ -15,6 +15,7 @@ from spooler.daemon.launch import slurm_env
 from spooler.daemon.launch.directory import directory_of
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.job_ulimits import ulimits_of
+from spooler.daemon.launch.snapshot import with_snapshot
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.paths import SPARE_CLOUDPICKLE_VARIABLE, spare_cloudpickle
@@ -143,6 +144,8 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         given_names=list(options.env),
         early_signal=early_signal_of(spec),
     )
+    if status.snapshot:
+        launch = with_snapshot(launch, status, outbox.boxes, sorted(set(context.dependency_folders.values())))
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
 
 
@@ -213,7 +216,9 @@ def _argv(
     if not spec.script:
         return words
     script = bundle.path / spec.script[0]
-    if cleaned:
+    if spec.options.snapshot and spec.script_in_project:  # the launcher turns this path to the copy
+        script = Path(spec.script_in_project)
+    elif cleaned:
         script = folder.cleaned_script
         durable.replace(script, cleaned.encode(errors="surrogateescape"), synced=False)
     return [*(spec.script_interpreter or [python]), str(script), *words]

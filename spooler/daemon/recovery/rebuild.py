@@ -115,7 +115,7 @@ class Rebuild:
             try:
                 drop = read_anew(folder, status, account, self._ledger.environments)
                 spec, command = drop.spec, status.command or drop.spec.script or drop.spec.options.command
-                status = status._replace(kind=drop.kind, command=command, pool=drop.pool)
+                status = status._replace(kind=drop.kind, command=command, pool=drop.pool, git=status.git or drop.git)
                 status = with_directory(status, spec, entry.outbox)
             except SpoolError as error:
                 spec = JobSpec(obstacle=str(error))
@@ -189,6 +189,7 @@ def _described(entry: FoundJob) -> Status:
             drop=saved.drop, kind=saved.kind, command=saved.command, notes=saved.notes, cwd=saved.cwd
         )
         status = status._replace(updated=saved.updated, renamed_from=saved.renamed_from)
+        status = status._replace(git=saved.git, snapshot=saved.snapshot)
     return status._replace(submitted=(saved and saved.submitted) or timestamp())
 
 

@@ -17,6 +17,7 @@ from spooler.daemon.launch.commit_note import notes_on_commit
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, early_signal_of, prepare
+from spooler.daemon.launch.snapshot import notes_for_sweep, notes_on_delivery
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
@@ -279,7 +280,9 @@ class Attempt:
             record = record._replace(gone=Gone(time.time()))
             with contextlib.suppress(OSError):
                 self.record.append(gone=record.gone)
-        final = conclude(self.status, record, rebooted=record.boot not in (None, boot_id()), seen=self._measured())
+        self._add_notes(notes_for_sweep(self.status, record, self._user.outbox.boxes))
+        notes = notes_on_delivery(self.status, record, self._user.outbox.boxes)
+        final = conclude(self.status, record, record.boot not in (None, boot_id()), self._measured(), notes)
         if final.code is ReasonCode.NO_RESULT and not self._user.outbox.has_folder(self.status):
             return final._replace(reason="its folder is gone, so it had nowhere to write its result")
         return final
@@ -391,8 +394,14 @@ class Attempt:
         return next((card for card in self._context.resources.capacity().cards if card.index == index), Card(index))
 
     def _dependency_folders(self) -> dict[str, str]:
-        """The folders of the jobs whose results a function may be given, by id and by ticket."""
+        """The folders of the jobs whose results a function may be given, by id and by ticket.
+
+        A job with a snapshot gets those of all its dependencies, whose files it may need.
+        """
         whole = self._store.live[Key(self.key.id)]
+        if whole.snapshot:
+            earlier = filter(None, (self._store.get(Key(key.id)) for key in whole.dependencies))
+            return {str(job.id): self._user.outbox.folder(job).where for job in earlier}
         if not whole.after:
             return {}
         sweep_tasks = self._store.sweep_tasks(whole.id) if whole.tasks else None

@@ -18,12 +18,12 @@ _UNKNOWN_OUTCOME = (ReasonCode.WORKER_DIED, ReasonCode.RELAY_DIED)
 _PYTHON_ERROR = re.compile(r"[\w.]*(Error|Exception)(: .*)?")
 
 
-def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Change:
+def conclude(status: Status, record: Record, rebooted: bool, seen: Usage, more_notes: Sequence[str] = ()) -> Change:
     """The change that ends the attempt. ``seen`` is what the daemon itself measured of the job."""
     ending = record.ending
     if not ending:
         ended = timestamp(min(record.gone.time, time.time()) if record.gone else None)
-        known = {"usage": seen, "ended": ended, "notes": _with_notes(status, [_output_note(record)])}
+        known = {"usage": seen, "ended": ended, "notes": _with_notes(status, [_output_note(record), *more_notes])}
         return _without_ending(status, record, rebooted, seen)._replace(fields=known)
     ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     fields: dict[str, Any] = {
@@ -40,6 +40,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage) -> Cha
         ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
         _output_note(record),
         _signal_note(status, ending, record.signalled),
+        *more_notes,
     ]
     fields["notes"] = _with_notes(status, notes)
     if ending.stopped:

@@ -38,6 +38,8 @@ class JobSpec:
     """The submitter's limits, as the drop claims them."""
     checkout: str = ""
     """The top folder of the git checkout that it was submitted from."""
+    script_in_project: str = ""
+    """The real path of the script, if the job runs the one in its snapshot."""
 
     @property
     def command(self) -> JobCommand:
@@ -66,4 +68,5 @@ class JobSpec:
             shell_calls=calls_from_json(data.get("shell_calls", ())),
             ulimits=Ulimits(*limits) if (limits := data.get("ulimits")) else None,
             checkout=data.get("checkout", ""),
+            script_in_project=data.get("script_in_project", ""),
         )

@@ -42,6 +42,8 @@ def become_job(launch: Launch, record: int, handover: Handover) -> None:
         _set_signal_mask(signal.SIG_SETMASK, ())
         os.umask(launch.umask)
         _open_streams(launch, record, handover)
+        if launch.snapshot:
+            launch = _enter_snapshot(launch, record)
         ulimits.lower_in_job(launch)
         if launch.argv:
             _exec(launch, record)
@@ -100,6 +102,17 @@ def _open_streams(launch: Launch, record: int, handover: Handover) -> None:
             _link_to_output(launch.stdout, launch.output, handover)
     except OSError as error:
         _fail(record, "cannot_start", f"cannot write its output to {error.filename}: {error.strerror}", 126)
+
+
+def _enter_snapshot(launch: Launch, record: int) -> Launch:
+    from ..snapshot import unpack
+
+    try:
+        return unpack.enter(launch)
+    except unpack.NoDirectory as error:
+        _fail(record, "bad_cwd", str(error), 126)
+    except (OSError, ValueError) as error:
+        _fail(record, "cannot_start", f"cannot unpack its snapshot: {error}", 126)
 
 
 def _link_to_output(log: str, output: str, handover: Handover) -> None:

@@ -15,7 +15,7 @@ import os
 import signal
 import stat
 import sys
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from .. import protocol
 from ..dask_relay.ending import relayed_ending
@@ -119,6 +119,8 @@ class _Launcher:
             ending, doubt = self._wait(pid, record, launch)
         if ending:
             _record_ending(launch, record, ending, doubt)
+        if ending and launch.snapshot:
+            _deliver(launch.snapshot, record)
         if launch.cgroup:
             cgroup.remove(launch.cgroup)
         os.close(record)
@@ -158,6 +160,8 @@ class _Launcher:
         # A function with no PYTHONPATH here has its launcher's.
         if launch.adds_to_pythonpath and (launch.argv or "PYTHONPATH" in launch.env):
             launch.env["PYTHONPATH"] = job_pythonpath(launch.env.get("PYTHONPATH", ""))
+        if launch.snapshot:
+            from ..snapshot import unpack  # noqa: F401  # once, and not in each job's process
         if not launch.call:
             return None
         from ..call.process import CallProcess  # a launcher of commands never imports this
@@ -193,6 +197,14 @@ def _record_ending(launch: Launch, record: int, ending: protocol.Ending, doubt: 
         os.fsync(record)  # otherwise the ledger is about to make it durable
     if launch.call:
         _remove_verdict_file(launch)
+
+
+def _deliver(plan: tuple[Any, ...], record: int) -> None:
+    """Moves the job's files from its copy to the project. The ending is recorded first, since this may take long."""
+    from ..snapshot import delivery
+
+    if done := delivery.deliver(protocol.SnapshotLaunch(*plan)):
+        disk.when_there_is_room(lambda: protocol.append(record, delivery=done))
 
 
 def _remove_verdict_file(launch: Launch) -> None:

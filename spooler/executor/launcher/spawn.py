@@ -41,7 +41,7 @@ class Spawner:
     def start(self, launch: Launch, record: int) -> int | None:
         """Starts the command and returns its pid. None means that nothing has run, and the caller should fork."""
         group = launch.cgroup
-        if not launch.argv or launch.output or launch.is_tied or not (group and _can_leave(group)):
+        if not launch.argv or launch.output or launch.is_tied or launch.snapshot or not (group and _can_leave(group)):
             return None
         if ulimits.is_too_low_to_inherit(launch):
             return None

@@ -1,0 +1,43 @@
+"""The daemon's part in the ``snapshot`` option: it tells the launcher where things are, and reports what that did."""
+
+from collections.abc import Sequence
+
+from spooler.executor.protocol import Launch, Record, SnapshotLaunch
+from spooler.model.layout import Boxes
+from spooler.model.status import Status
+
+_LONGEST_LIST = 500
+
+
+def with_snapshot(launch: Launch, job: Status, boxes: Boxes, dependencies: Sequence[str]) -> Launch:
+    """Returns the launch for a copy. It starts in the job's folder, since the real directory may be gone by now."""
+    folder, base = boxes.folder(job.name, job.id), boxes.copy_base(job.key)
+    kept = folder.kept_by(job.task, job.attempt)
+    plan = SnapshotLaunch(
+        folder.where, base, launch.cwd, launch.makes_cwd, kept, [*dependencies], job.task, job.attempt
+    )
+    return launch._replace(snapshot=plan, cwd=folder.where, makes_cwd=False)
+
+
+def notes_on_delivery(job: Status, record: Record, boxes: Boxes) -> list[str]:
+    """Says where the files are that an attempt wrote in its copy."""
+    if not job.snapshot or (record.boot and not record.started):
+        return []
+    if not record.delivery:
+        return [f"what it wrote was not moved to the project; look in {boxes.copy_base(job.key)}{job.snapshot}"]
+    moved, kept = (text[:_LONGEST_LIST] for text in record.delivery)
+    folder = boxes.folder(job.name, job.id).kept_by(job.task, job.attempt)
+    return [
+        *([f"moved to {job.snapshot}: {moved}"] if moved else ()),
+        *([f"its version of {kept} could not go to the project, and is in {folder}"] if kept else ()),
+    ]
+
+
+def notes_for_sweep(task: Status, record: Record, boxes: Boxes) -> tuple[str, ...]:
+    """Says the same of a task for its sweep, in words that all such tasks share."""
+    if task.task is None or not notes_on_delivery(task, record, boxes):
+        return ()
+    if not record.delivery:
+        return (f"what some tasks wrote was not moved to the project; look in {boxes.copies}",)
+    kept = boxes.folder(task.name, task.id).kept
+    return (f"some of the tasks' files could not go to the project, and are in {kept}",) if record.delivery.kept else ()

@@ -1,0 +1,168 @@
+"""Makes an attempt's copy of its project. This runs in the job's first process, before its command.
+
+The copy lies in a private **base** folder, at the project's own absolute path: ``BASE/home/ada/project``. Each folder
+on that path, and each folder of the copy, gets a link to every entry of the real one that is not copied. So ``data/``
+and ``../data`` lead to the real files, and a path in the base maps to the real one by dropping the base.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+
+from ..paths import SNAPSHOT_STARTUP_FOLDER
+from ..protocol import Launch, SnapshotLaunch
+from . import delivery, index
+from .index import Index, Packs
+from .project_paths import ProjectPaths
+
+_MOST_ABOVE = 1000
+"""A folder beyond the project's parent that has more entries, as /tmp may, gets no links."""
+_GIT_TAKES = 60.0
+_SHA256 = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256"
+
+
+class NoDirectory(Exception):
+    """The job's directory is neither in the snapshot nor on the disk."""
+
+
+def enter(launch: Launch) -> Launch:
+    """Makes the copy, changes to the job's directory in it, and returns the launch with its paths turned to it."""
+    assert launch.snapshot
+    plan = SnapshotLaunch(*launch.snapshot)
+    snapshot, cwd = index.read(plan.folder), os.path.realpath(plan.cwd)
+    if os.path.lexists(plan.base):
+        delivery.deliver_leftovers(plan)
+    runs_inside = f"{cwd}/".startswith(f"{snapshot.root}/")
+    if plan.makes_cwd:
+        os.makedirs(cwd, exist_ok=True)
+    unfinished = delivery.unfinished(plan)
+    delivery.remove(unfinished)
+    os.makedirs(os.path.dirname(unfinished), 0o700, exist_ok=True)
+    linked = _Copy(snapshot, plan, unfinished, launch.env).make(cwd if runs_inside else snapshot.root)
+    os.rename(unfinished, plan.base)
+    try:
+        os.chdir(cwd := plan.base + cwd if runs_inside else plan.cwd)
+    except OSError as error:
+        raise NoDirectory(f"cannot run in {plan.cwd}: {error.strerror}") from None
+    return _turned_to_copy(launch, snapshot, plan.base + snapshot.root, cwd, linked)
+
+
+def _turned_to_copy(launch: Launch, snapshot: Index, copy: str, cwd: str, linked: list[str]) -> Launch:
+    names = {path[len(snapshot.root) + 1 :] for path in linked if path.startswith(f"{snapshot.root}/")}
+    paths = ProjectPaths(snapshot, names)
+    env = {name: text if name == "HOME" else paths.turned_to(copy, text) for name, text in launch.env.items()}
+    env |= {"PWD": cwd, "SPOOL_PROJECT": snapshot.root, "SPOOL_SNAPSHOT": copy}
+    if launch.adds_to_pythonpath:
+        env["PYTHONPATH"] = f"{SNAPSHOT_STARTUP_FOLDER}:{env['PYTHONPATH']}"
+    if ".venv" in names:  # or "uv run" would install the copy into the project's own environment
+        env.setdefault("UV_NO_SYNC", "1")
+    return launch._replace(argv=[paths.turned_to(copy, word) for word in launch.argv], env=env)
+
+
+class _Copy:
+    """A copy that is being made. Paths in it are spelled as the real ones, and get the base only to be created."""
+
+    def __init__(self, snapshot: Index, plan: SnapshotLaunch, base: str, env: dict[str, str]) -> None:
+        self._snapshot, self._plan, self._base = snapshot, plan, base
+        self._root = snapshot.root
+        self._git_env = {name: value for name, value in env.items() if not name.startswith("GIT_")}
+        self._results = delivery.earlier_results(plan)
+
+    def make(self, cwd: str) -> list[str]:
+        """Returns the paths that are links to the real ones."""
+        snapshot, root, base = self._snapshot, self._root, self._base
+        copied = {f"{root}/{name}".rstrip("/") for name in snapshot.folders()}
+        # From a directory that is a link, ".." would lead to the real project.
+        on_the_way = {cwd, *_parents(cwd)} if os.path.isdir(cwd) else set(_parents(root))
+        os.mkdir(base)
+        for folder in sorted((copied | on_the_way) - {""}):
+            os.mkdir(base + folder)
+        taken = copied | on_the_way | set(self._unpack_files())
+        linked = [path for folder in on_the_way - copied for path in self._all_in(folder) if path not in taken]
+        linked += self._to_link([path for folder in copied for path in _entries(folder) if path not in taken])
+        for path in linked:
+            os.symlink(path, base + path)
+        with open(f"{base}/{delivery.LINKED}", "w") as file:
+            json.dump(linked, file)
+        with contextlib.suppress(OSError):
+            self._make_repository(linked)
+        return linked
+
+    def _unpack_files(self) -> Iterator[str]:
+        root, base = self._root, self._base
+        with Packs(self._plan.folder) as packs:
+            for name, file in self._snapshot.files.items():
+                if file.is_tracked or not (f"{root}/{name}" in self._results and os.path.exists(f"{root}/{name}")):
+                    packs.unpack(file, f"{base}{root}/{name}")
+                    yield f"{root}/{name}"
+        for name, target in self._snapshot.links.items():
+            os.symlink(delivery.target_in_copy(self._snapshot, self._plan, target), f"{base}{root}/{name}")
+            yield f"{root}/{name}"
+
+    def _all_in(self, folder: str) -> list[str]:
+        entries = _entries(folder)
+        is_far_above = len(folder) < len(os.path.dirname(self._root).rstrip("/"))
+        return [] if is_far_above and len(entries) > _MOST_ABOVE else entries
+
+    def _to_link(self, paths: list[str]) -> list[str]:
+        """Leaves out those of the project's entries that are new since the submit, unless they are data."""
+        known = {f"{self._root}/{name}" for name in self._snapshot.left_in_place} | self._results
+        new = [path for path in paths if path not in known]
+        if self._plan.dependencies:  # they may have made it
+            known |= {path for path in new if not path.endswith(".py")}
+        if unknown := b"".join(os.fsencode(path) + b"\0" for path in new if path not in known):
+            ignored = self._git(self._root, "check-ignore", "--no-index", "-z", "--stdin", stdin=unknown)
+            known.update(os.fsdecode(ignored).split("\0"))
+        return [path for path in paths if path in known]
+
+    def _make_repository(self, linked: Sequence[str]) -> None:
+        """Gives the copy a ``.git`` that is at the submit's commit and borrows the real one's objects.
+
+        Programs find the project's top by it, and log the commit.
+        """
+        snapshot, real = self._snapshot, self._snapshot.repository
+        commit, ref = snapshot.commit or "", f"refs/heads/{snapshot.branch or 'main'}"
+        inside = (path[len(self._root) :] for path in linked if path.startswith(f"{self._root}/") and "\n" not in path)
+        files = {
+            "HEAD": f"ref: {ref}" if snapshot.branch or not commit else commit,
+            "objects/info/alternates": f"{real}/objects",
+            "info/exclude": "\n".join(inside),  # a pattern for folders does not match a link to one
+            **({ref: commit} if commit and snapshot.branch else {}),
+            **({"config": _SHA256} if len(commit) == 64 else {}),
+        }
+        os.makedirs(f"{(own := f'{self._base}{self._root}/.git')}/refs")
+        for name, text in files.items():
+            os.makedirs(os.path.dirname(f"{own}/{name}"), exist_ok=True)
+            with open(f"{own}/{name}", "wb") as file:
+                file.write(os.fsencode(f"{text}\n"))
+        for name, copy in (("packed-refs", shutil.copy), ("shallow", shutil.copy), ("refs/tags", shutil.copytree)):
+            with contextlib.suppress(FileNotFoundError):
+                copy(f"{real}/{name}", f"{own}/{name}")
+        if commit:
+            self._git(self._base + self._root, "--git-dir=.git", "read-tree", commit)
+
+    def _git(self, folder: str, *words: str, stdin: bytes = b"") -> bytes:
+        """Returns what git prints, or nothing if it cannot be run."""
+        argv, env = ["git", "-c", "core.fsmonitor=", "-C", folder, *words], self._git_env
+        try:
+            return subprocess.run(argv, input=stdin, env=env, capture_output=True, timeout=_GIT_TAKES).stdout
+        except (OSError, subprocess.SubprocessError):
+            return b""
+
+
+def _parents(path: str) -> Iterator[str]:
+    """Yields the folders above an absolute path. The last, which is /, is spelled as the empty text."""
+    while path:
+        yield (path := path.rpartition("/")[0])
+
+
+def _entries(folder: str) -> list[str]:
+    try:
+        return [f"{folder}/{name}" for name in os.listdir(folder or "/") if name not in index.NEVER_LINKED]
+    except OSError:
+        return []
