@@ -18,7 +18,7 @@ def test_only_the_tables_events_can_happen(state):
     for event in Event:
         change = Change(event, ReasonCode.QUEUE, "why")
         if target := TRANSITIONS.get((state, event)):
-            changed, entry = transition(job(state), change)
+            changed, entry = transition(job(state, ended=STARTED if state.is_final else None), change)
             assert changed.state is target.state and bool(changed.ended) == target.state.is_final
             assert (entry and (entry.event, entry.state)) == (None if event is Event.EXPLAIN else (event, target.state))
         else:
@@ -28,7 +28,7 @@ def test_only_the_tables_events_can_happen(state):
 
 def test_job_starts_only_from_the_queue_and_a_rejected_one_never_does():
     assert {state for (state, _), to in TRANSITIONS.items() if to.state is State.RUNNING} == {"queued", "running"}
-    assert not [event for state, event in TRANSITIONS if state is State.REJECTED]
+    assert {to.state for (state, _), to in TRANSITIONS.items() if state is State.REJECTED} == {"rejected"}
 
 
 def test_attempts_end_records_what_it_booked_and_used_and_a_retry_forgets_it():

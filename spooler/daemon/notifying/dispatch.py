@@ -80,7 +80,10 @@ class Notifications:
         elif has_record:
             self._tasks.create_task(self._deliveries.send([owed], asyncio.Event()))
         else:
-            channel = self._channels[owed.user, self._store.ledger.spec(owed.job).options.notify]
+            urls: tuple[str, ...] = ()
+            with contextlib.suppress(SpoolError):  # the delivery meets it too, and notes it
+                urls = self._store.ledger.spec(owed.job).options.notify
+            channel = self._channels[owed.user, urls]
             channel.waiting.append(owed)
             channel.last_news = time.monotonic()
 
@@ -97,7 +100,7 @@ class Notifications:
                 await asyncio.sleep(min(pause, allowance.QUIET_FOR))
                 continue
             count = 1 if len(waiting) <= channel.allowance.left(now) else len(waiting)
-            channel.allowance.take(now)
+            channel.allowance.take(now, is_summary=count > 1)
             self._tasks.create_task(
                 self._deliveries.send([waiting.popleft() for _ in range(count)], tried := asyncio.Event())
             )

@@ -16,6 +16,11 @@ def test_day_of_jobs_causes_a_burst_and_then_six_messages_an_hour(is_idle):
     assert BURST + 143 <= sent <= BURST + 149
 
 
+def test_summary_is_followed_by_a_pause_even_within_the_burst():
+    (allowance := Allowance(0)).take(0, is_summary=True)
+    assert (allowance.wait(0, None), allowance.wait(0, idle_since=0)) == (60, QUIET_FOR)
+
+
 def test_summary_that_closes_a_batch_does_not_wait_for_its_turn():
     allowance = Allowance(0)
     for _ in range(BURST):
