@@ -35,7 +35,10 @@ class MetricsReader:
     def read(self, row: Row) -> dict[str, Points]:
         """Returns each metric of a job, a task or a call. Another user's job has none, since its folder is private."""
         job = row.job
-        if not job.id or not (job.started or job.attempt > 1) or self._client.is_anothers(job):
+        if not job.id or not (job.started or job.attempt > 1):
+            return {}
+        if self._client.is_anothers(job):
+            self._notes["private"] = [f"the metrics of {job.user}'s jobs are private, and are left out"]
             return {}
         own = self._client.folder(job).metrics(row.call if row.is_in_chunk else None)
         try:

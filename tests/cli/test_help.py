@@ -80,7 +80,8 @@ def test_examples_run(idle, request, name):
     if re.search(r"\b(7|grid|train)\b", " ".join(examples)):
         for _ in range(5):
             executor.options(command="true").submit()
-        executor.options(name="grid", command="true", array="0-1").submit()
+        grid = [sys.executable, str(spool.scratch / "train.py")] if name == "result" else "true"
+        executor.options(name="grid", command=grid, param={"seed": [1, 2]}).submit()
         executor.options(name="train", time="1h", command=[sys.executable, str(spool.scratch / "train.py")]).submit()
         if name == "release":
             spool.ctl("hold", 7)

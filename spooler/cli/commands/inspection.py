@@ -112,8 +112,8 @@ def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: ap
 
 @command(
     "spoolctl result 7",
-    "spoolctl result grid --sort val_loss.min",
-    "spoolctl result grid --mean seed --metric acc",
+    "spoolctl result grid --sort loss.min",
+    "spoolctl result grid --mean seed --metric accuracy",
     "spoolctl result grid --csv > results.csv",
 )
 def result(

@@ -61,7 +61,7 @@ def _cell(column: Column, row: Mapping[str, Any], table: Table) -> Text:
     cell = Text(column.text_of(value)[:_LONGEST_TEXT])
     if column.spread and column.count and value is not None:
         if math.isfinite(spread := row.get(column.spread, math.nan)):
-            cell.append(f" ±{spread:.0f}" if 100 <= spread < 1e9 else f" ±{spread:.2g}", "dim")
+            cell.append(f" ±{spread:.0f}" if 9.95 <= spread < 1e9 or not spread else f" ±{spread:#.2g}", "dim")
         completed = next(each.name for each in table.columns if each.role is Role.STATE)
         if row[column.count] != row[completed]:
             cell.append(f" (n={row[column.count]})", "yellow")
