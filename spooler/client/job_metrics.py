@@ -49,7 +49,7 @@ class MetricsReader:
             return {}
         if not found and job.cwd and job.started:
             shared = Path(job.cwd, "lightning_logs")
-            if _changed_at(shared) >= seconds_of(job.started) and not lightning_claims.claimed(own.parent):
+            if _changed_at(shared) >= seconds_of(job.started) and not lightning_claims.claims_of(own.parent):
                 self._note("unclaimed", f"no metrics.csv in {shared} is known to be job {job.key}'s; {_WAY_OUT}")
         return found
 
@@ -81,9 +81,9 @@ class MetricsReader:
         submitted = seconds_of(job.submitted) if job.submitted else 0
         found = {path for path in _versions_in(folder.resolve(), _DEEPEST) if _changed_at(path) >= submitted}
         ended = seconds_of(job.ended) if job.ended else math.inf
-        for log_folder, is_alone in lightning_claims.claimed(folder).items():
-            if (path := log_folder / _FILE).is_file() and path not in found:
-                if is_alone and _changed_at(path) <= ended + _CLOCK_SLACK:
+        for claim in lightning_claims.claims_of(folder):
+            if (path := claim.folder / _FILE).is_file() and path not in found:
+                if claim.is_alone and claim.since - _CLOCK_SLACK <= _changed_at(path) <= ended + _CLOCK_SLACK:
                     found.add(path)
                 else:
                     self._note("shared", f"{path} is left out of job {job.key}, since another run wrote it; {_WAY_OUT}")

@@ -47,7 +47,7 @@ def _callback_class(package: str) -> type:
 
 
 def _claim(logger: Any) -> None:
-    """Claims the logger's folder. If a live run has the same numbered version, the logger first moves on to the next.
+    """Claims the logger's folder. If another job has that numbered version, the logger first moves on.
 
     Tasks that start together often pick the same number, and would then mix their metrics and their checkpoints.
     Lightning has no public way to choose again.

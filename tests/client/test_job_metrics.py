@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 
@@ -63,6 +64,16 @@ def test_a_version_that_another_run_wrote_is_left_out(spool, gate):
     assert losses(spool, submit(spool, "logs/version_1", "4", "claim"))[0] == [None]
     gate.open()
     assert losses(spool, staying)[0] == [None]
+
+
+def test_a_job_with_a_snapshot_has_its_metrics_while_it_runs_and_after_they_have_moved(spool, gate):
+    project = write(spool.scratch / "project", {"fit.py": AS_LIGHTNING.replace('"gate"', repr(str(gate.path)))})
+    subprocess.run(["git", "init", "--quiet", project], check=True)
+    words = "--snapshot", "--param", "v=1,2", "--", sys.executable, "fit.py", "logs/version_{v}", "{v}", "claim", "stay"
+    job = spool.submit(*words, cwd=project)
+    until(lambda: spool.ctl("result", job, "--all", code=1).stdout.count(",running,20,") == 2)
+    gate.open()
+    assert losses(spool, job) == ([1, 2], "") and (project / "logs/version_2/metrics.csv").exists()
 
 
 def test_logs_that_were_linked_or_dropped_into_the_jobs_folder_are_not_its_own(spool):

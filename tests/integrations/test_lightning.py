@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import subprocess
 import sys
 
 import pytest
@@ -11,11 +12,12 @@ from harness import write
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs lightning")
 
 FIT = """
-import glob, importlib, sys, time, torch
+import glob, importlib, os, sys, time, torch
 
 lightning, level = importlib.import_module(sys.argv[1]), float(sys.argv[2])
 
 def meet(place):
+    place = os.path.expanduser(f"~/{place}")
     open(f"{place}-{level}", "w").close()
     while len(glob.glob(f"{place}-*")) < 2:
         time.sleep(0.02)
@@ -45,14 +47,17 @@ lightning.Trainer(max_epochs=2, log_every_n_steps=1, logger=logger, accelerator=
 
 
 @pytest.mark.timeout(300)
-def test_jobs_that_pick_the_same_version_each_get_their_own_metrics(spool):
-    script = write(spool.scratch / "fit.py", FIT)
+@pytest.mark.parametrize("options", [(), ("--snapshot",)], ids=["in place", "snapshot"])
+def test_jobs_that_pick_the_same_version_each_get_their_own_metrics(spool, options):
+    project = write(spool.scratch / "project", {"fit.py": FIT})
+    subprocess.run(["git", "init", "--quiet", project], check=True)
     for package, level in (("lightning.pytorch", 10), ("pytorch_lightning", 20)):
-        spool.submit("--", sys.executable, script, package, level)
+        spool.submit(*options, "--", sys.executable, "fit.py", package, level, cwd=project)
     spool.ctl("wait", 1, 2)
     for job, level in ((1, 10), (2, 20)):
         (row,) = json.loads(spool.ctl("result", job, "--all", "--json").stdout)
         found = [row[name] for name in ("step", "epoch", "train_loss", "train_loss.min", "val_acc", "val_acc.max")]
         assert found == [7, 1, level + 7, level, level - 1, level]
     assert [spool.stdout(job)[:2] for job in (1, 2)] == ["0\n", "0\n"]
+    assert len(list(project.glob("lightning_logs/version_[01]/checkpoints/*.ckpt"))) == 2
     assert spool.ctl("plot", 1, 2).stdout.startswith("train_loss\n")
