@@ -88,7 +88,7 @@ def _given_by_spool(found: Preview) -> Iterator[tuple[str, object]]:
 
 
 def _as_flags(key: str, value: object) -> str:
-    if key in ("notify", "on_end"):
+    if OPTIONS[key].is_secret or key == "on_end":  # which often calls a URL with a token
         return f"{flag_of(key)} {_HIDDEN}"
     words = list(flags_of(Options(**{key: value})))  # type: ignore[arg-type]
     return words[0].lower().removesuffix("=true") if not OPTIONS[key].metavar else shlex.join(words)

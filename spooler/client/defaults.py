@@ -1,7 +1,7 @@
 """Reads a user's own defaults for job options, and chooses those that apply to one job.
 
 Only clients read the file, at submit. The daemon gets the chosen values as it gets any other option. The file may
-hold secrets, so no message quotes a value from it.
+hold secrets, so no message quotes a URL or a variable's value from it.
 """
 
 import contextlib
@@ -131,7 +131,7 @@ def _parsed(path: Path, version: object) -> tuple[Options, str | None]:
     except SpoolError as error:
         raise SpoolError(f"{path}: {error}") from None
     secrets = [name for name in defaults.env if re.search(_SECRET_VARIABLE, name)]
-    secrets += [key for key in defaults.given() if key == "notify"]
+    secrets += [key for key in defaults.given() if OPTIONS[key].is_secret and key != "env"]
     if secrets and _others_can_read(path.resolve()):
         import shlex
 

@@ -74,6 +74,14 @@ def test_python_gets_them_below_its_options_and_a_drop_does_not(spool):
     assert spool.run("a.sh", "true")["request"]["time"] is None
 
 
+def test_job_that_runs_a_detached_workflow_gets_only_the_notifications_and_its_steps_get_all(spool):
+    give_defaults(spool, 'mem = "1G"\non_end = "true"')
+    write(spool.scratch / "flow.py", "import spooler\ndef WORKFLOW():\n    return spooler.Spool().submit(abs, -1)")
+    run = spool.final(int(spool.ctl("workflow", "--detach", "flow.py").stdout))
+    assert (run["state"], run["request"]["mem"], run["on_end"]) == ("completed", None, "true")
+    assert spool.status(2)["request"]["mem"] == G
+
+
 def test_refusal_says_which_options_are_defaults(spool):
     file = give_defaults(spool, "cpus = 64")
     assert f"(cpus comes from {file})" in spool.ctl("submit", "--", "true", code=1).stderr
@@ -127,6 +135,9 @@ def test_signal_is_kept_for_the_spools_own_time_limit_and_a_caller_can_pass_over
         ("time = 2h", "put the value of time in quotes"),
         ('[defaults]\nmem = "8G"', "take out [defaults]"),
         ('[env]\nA = "hunter2"\ntime = "2h"', "time stands below [env]"),
+        ('notify = "hunter2"', "notify has a value that is not a URL"),
+        ("notify = json://hunter2@localhost", "put the value of notify in quotes"),
+        ('notify_on = "json://hunter2@localhost"', "belongs in notify"),
         ('env = "hunter2"', "env needs NAME=VALUE"),
         ('preload = "json://hunter2@localhost"', "preload has a value"),
         ('gpus = 0\ngpu_mem = "1G"', "take out one of them"),
@@ -152,4 +163,10 @@ def test_each_user_of_a_shared_spool_has_their_own_and_hears_if_others_can_read_
         assert ("other users can read the WANDB_API_KEY" in done.stderr) == is_warned
         assert "hunter2" not in done.stderr + json.dumps(job := alice.status(int(done.stdout)))
         assert job["request"]["time"] == 3600
+    file.write_text('notify = "json://hunter2@127.0.0.1:9"')
+    file.chmod(0o644)
+    done = alice.ctl("submit", "--dry-run", "--", "true")
+    assert "other users can read the notify" in done.stderr
+    assert "--notify (hidden)" in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr
     assert bob.status(bob.submit("--", "true"))["request"]["time"] is None

@@ -83,11 +83,14 @@ def workflow(
 
 def _detach(client: SpoolClient, file: Path, words: list[str], cpus: int) -> int:
     """Submits the workflow's run as a job, and prints its id."""
+    from spooler.client.defaults import with_defaults
     from spooler.client.drops.write import drop_command
-    from spooler.model.options import parse_options
+    from spooler.model.options import OPTIONS, parse_options
 
     line = [sys.executable, os.path.abspath(sys.argv[0]), "workflow", *words, "--", str(file)]
     options = parse_options({"command": line, "name": file.name, "cpus": cpus})
+    # It only waits for its steps, so the defaults for a job's work are not for it.
+    options = with_defaults(options, client, passed_over=OPTIONS.keys() - {"notify", "notify_on", "on_end"})
     status = client.submitted(drop_command(client.layout, options))
     print(status.id or status.drop)
     return 0

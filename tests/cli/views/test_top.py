@@ -77,3 +77,16 @@ def test_a_chosen_task_keeps_its_row_after_it_has_left_the_list(spool, gate):
         terminal.press("k")
         terminal.shows("has already ended")
         assert spool.status(1)["tasks"]["running"] == 1
+
+
+def test_on_a_shared_spool_the_keys_have_only_the_users_own_rights(shared):
+    alice, bob = shared.user("alice"), shared.user("bob")
+    shared.start()
+    theirs = alice.submit("--hold", "--", "true")
+    with Terminal(bob, "top") as terminal:
+        terminal.shows("alice", "held")
+        terminal.press("k")
+        terminal.shows("of alice? [y/N]")
+        terminal.press("y")
+        until(lambda: re.search(r"belongs to alice\n↑↓", terminal.text()))
+    assert alice.status(theirs)["state"] == "held"
