@@ -26,6 +26,7 @@ SWITCHES = {
     "--wait": "then wait for the job, and exit with its exit code",
     "--dry-run": "show what would be queued, and queue nothing",
 }
+_MISSPELT = {"dryrun": "--dry-run", "testonly": "--dry-run", "wait": "--wait"}
 _USAGE = """\
 Usage: spoolctl submit [OPTIONS] -- COMMAND [ARGUMENT]...
        spoolctl submit [OPTIONS] SCRIPT [ARGUMENT]...
@@ -53,6 +54,9 @@ def submit(spool: str | None, words: list[str]) -> int:
         return 0
     client = SpoolClient(find_spool(spool), warn)
     switches, words = take_switches(words, SWITCHES)
+    for flag, _ in _flags_as_typed(words):
+        if meant := _MISSPELT.get(flag.lower().replace("-", "").replace("_", "")):
+            raise SpoolError(f"{flag} is written {meant}, with no value")
     job = read_job(client, *_read_flags(words))
     if "--dry-run" in switches:
         from spooler.cli.dry_run import dry_run

@@ -156,7 +156,7 @@ def _last_lines(client: SpoolClient, status: Status, file: str, attempt: int, co
     If some of those lines were rotated away, they start at 0, so that whoever reads them is told of the loss.
     """
     stop, end, size = _piece(client, status, file, attempt, _PAST_THE_END)[2], 0, _FIRST_BLOCK
-    while stop > 0:
+    while 0 < stop < _PAST_THE_END:  # a log that is not there seems to end wherever it is read
         start, block = max(0, stop - size), b""
         stop_before, size = start, min(2 * size, _PIECE)
         while start + len(block) < stop:  # a piece ends where the log's older part does

@@ -70,6 +70,7 @@ def test_it_starts_no_daemon_and_makes_no_spool(idle, words):
     done = idle.ctl("submit", "--dry-run", "--spool", idle.scratch / "new", *words, input="true")
     assert "so the job was not checked against the machine's size" in done.stderr
     assert f"directory {idle.scratch}" in rows(done)
+    assert "is written --dry-run" in idle.ctl("submit", "--dryrun", *words, input="true", code=1).stderr
     assert not (idle.scratch / "new").exists()
 
 

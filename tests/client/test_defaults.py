@@ -80,6 +80,7 @@ def test_job_that_runs_a_detached_workflow_gets_only_the_notifications_and_its_s
     run = spool.final(int(spool.ctl("workflow", "--detach", "flow.py").stdout))
     assert (run["state"], run["request"]["mem"], run["on_end"]) == ("completed", None, "true")
     assert spool.status(2)["request"]["mem"] == G
+    spool.ctl("clean", "--yes")  # which waits for on_end
 
 
 def test_refusal_says_which_options_are_defaults(spool):

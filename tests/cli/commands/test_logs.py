@@ -19,6 +19,13 @@ def test_tail_gives_the_last_lines_of_each_stream(spool):
     spool.ctl("logs", "--tail", -1, job, code=2)
 
 
+def test_tail_of_a_log_that_is_not_there_is_empty(spool):
+    held = spool.submit("--hold", "--", "true")
+    spool.final(ended := spool.submit("--", "echo", "a"))
+    (spool.folder(ended) / "stdout.log").unlink()
+    assert [spool.ctl("logs", "--tail", 3, job, timeout=60).stdout for job in (held, ended)] == ["", ""]
+
+
 def test_tail_reads_only_the_end_of_a_huge_log(spool):
     spool.final(job := spool.submit("--", "true"))
     with open(spool.folder(job) / "stdout.log", "r+b") as log:

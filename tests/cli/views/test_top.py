@@ -2,9 +2,15 @@
 
 import re
 
+import pytest
+
 from gpu_lab import job
 from harness import until
 from nvml import G
+from spooler.cli.views import top_actions
+from spooler.client.spool_client import SpoolClient
+from spooler.model.errors import SpoolError
+from spooler.model.status import Status
 from terminal import Terminal
 
 DOWN = "\x1b[B"
@@ -79,14 +85,15 @@ def test_a_chosen_task_keeps_its_row_after_it_has_left_the_list(spool, gate):
         assert spool.status(1)["tasks"]["running"] == 1
 
 
-def test_on_a_shared_spool_the_keys_have_only_the_users_own_rights(shared):
+def test_on_a_shared_spool_an_admin_is_told_whose_job_it_is_and_a_user_is_refused(shared):
     alice, bob = shared.user("alice"), shared.user("bob")
     shared.start()
-    theirs = alice.submit("--hold", "--", "true")
-    with Terminal(bob, "top") as terminal:
+    seen = Status.from_json(alice.status(alice.submit("--hold", "--", "true")))
+    with bob.acting(), pytest.raises(SpoolError, match="belongs to alice"):
+        top_actions.carry_out(top_actions.kill, SpoolClient(shared.layout, print), seen)
+    with Terminal(shared, "top") as terminal:
         terminal.shows("alice", "held")
         terminal.press("k")
         terminal.shows("of alice? [y/N]")
         terminal.press("y")
-        until(lambda: re.search(r"belongs to alice\n↑↓", terminal.text()))
-    assert alice.status(theirs)["state"] == "held"
+        assert alice.final(seen.id)["locked_by"] == "root"
