@@ -4,6 +4,7 @@ import contextlib
 import email
 import email.policy
 import json
+import select
 import socket
 import sys
 import threading
@@ -40,6 +41,8 @@ class _Handler(BaseHTTPRequestHandler):
         message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.tries.append(self.path)
         self.server.is_open.wait()
+        if select.select([self.connection], [], [], 0)[0]:  # the sender has given up meanwhile
+            return
         if (code := self.server.codes.pop(0) if self.server.codes else 200) == 200:
             self.server.messages.append(message)
         with contextlib.suppress(OSError):

@@ -25,7 +25,7 @@ from spooler.model.text import printable
 from spooler.model.units import format_duration, format_size, plural
 
 _READING_TAKES = 10.0
-_MOST_FAILED_TASKS = 5
+_MOST_FAILED_TASKS, _MOST_NOTES = 5, 3
 _LONGEST_NAME, _LONGEST_LINE = 60, 300
 _TERMINAL_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
 
@@ -119,6 +119,8 @@ def _facts(kind: str, job: Status, failed_tasks: Sequence[Status]) -> Iterator[s
     if stamp := job.ended or job.started:
         at = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds_of(stamp)))
         yield f"{'ended' if job.ended else 'started'}: {at}"
+    for note in job.notes[-_MOST_NOTES:] if job.ended else ():
+        yield f"note: {_cut(note, _LONGEST_LINE)}"
 
 
 def _inputs(task: Status) -> str:

@@ -11,7 +11,7 @@ from spooler.host.apprise_urls import service_for
 from spooler.model.notification import NotifierRequest, record
 from spooler.notifier.message import Message, compose
 
-_SERVER_TAKES = 30.0
+_SERVER_TAKES, _ANSWER_TAKES = 30.0, 20.0
 
 
 def send(request: NotifierRequest) -> None:
@@ -26,6 +26,8 @@ def _send_to(message: Message, position: int, service: apprise.NotifyBase | None
     if service is None:
         record(url=position, cause="Apprise does not understand it")
         return
+    # Apprise gives up on an answer after 4 s, so a slow server would get the message at every try.
+    service.socket_read_timeout = max(service.socket_read_timeout, _ANSWER_TAKES)
     # A service without titles gets the title in the body, and Apprise adds a line break.
     body = message.body(service.body_maxlen - len(message.title) - 2)
     # With the format given, Apprise escapes the text for a service that takes HTML or Markdown.

@@ -101,3 +101,8 @@ def test_bad_resources_are_refused_with_parsls_error(tmp_path, resources, messag
 def test_bad_options_are_refused_when_the_executor_is_made(tmp_path, options):
     with pytest.raises(spooler.SpoolError, match=next(iter(options))):
         SpoolExecutor(tmp_path, options=options)
+
+
+def test_repr_that_parsl_logs_has_no_secret(idle):
+    shown = repr(SpoolExecutor(idle.root, options={"notify": "json://127.0.0.1:1/token", "cpus": 2}))
+    assert "'cpus': 2" in shown and "token" not in shown

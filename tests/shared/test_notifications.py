@@ -22,7 +22,7 @@ def test_notifiers_run_as_their_owner_and_hold_up_no_other_user(shared, hook):
         def began():
             return [text_of(alice.folder(job) / "on_end.log") for job in jobs]
 
-        until(lambda: len(hung.tries) == 2 and began().count(f"{alice.uid}\n") == 2)
+        until(lambda: len(hung.tries) >= 2 and began().count(f"{alice.uid}\n") == 2)
         job = bob.submit("--notify", hook.url, "--on-end", "id -u", "--", "true")
         assert hook.message() and until(lambda: text_of(bob.folder(job) / "on_end.log")) == f"{bob.uid}\n"
         assert began().count("") == 1

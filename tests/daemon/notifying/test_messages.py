@@ -170,7 +170,7 @@ def test_urls_are_only_in_the_file_of_the_environment_and_in_what_the_user_wrote
         until(lambda: "--notify-on" in (line := " ".join(psutil.Process(client.pid).cmdline())) and SECRET not in line)
         client.communicate(b"true")
     spool.final(spool.drop("own.toml", f'command = "true"\nnotify = "{hook.url}"'))
-    until(lambda: len(hook.tries) == 3)
+    until(lambda: len(hook.tries) >= 3)
     daemon = psutil.Process(spool.pid())
     shown += str([(each.cmdline(), each.environ()) for each in daemon.children() if each.status() != "zombie"])
     shown += spool.ctl("status", 1).stdout + spool.ctl("status", "--all", "--json").stdout

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 from harness import SPOOLCTL, is_alive, needs_cgroups, text_of, until, write
@@ -47,6 +48,15 @@ def test_it_runs_for_a_job_that_could_not_start_or_was_rejected_but_not_past_the
     spool.submit("--hold", "--", "true")
     status = settle(spool, spool.drop("more.toml", 'command = "true"\non_end = ["pwd"]'))
     assert (status["reason_code"], log_of(spool, status)) == ("too_many", "")
+
+
+def test_with_a_snapshot_it_finds_the_new_files_in_the_project_as_the_message_says(spool, hook):
+    project = write(spool.scratch / "project", {"train.sh": "echo weights > model"})
+    subprocess.run(["git", "init", "-q", project], check=True)
+    flags = "--snapshot", "--notify", hook.url, "--on-end", "pwd; cat model"
+    status = settle(spool, spool.submit(*flags, "train.sh", cwd=project))
+    assert log_of(spool, status) == f"{project}\nweights\n"
+    assert f"note: moved to {project}: model" in hook.message()["message"]
 
 
 def test_failure_is_noted_and_changes_nothing_else(spool):
