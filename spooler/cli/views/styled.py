@@ -24,7 +24,7 @@ _COLOURS = {
     **dict.fromkeys((*FAILURES, State.REJECTED), "red"),
 }
 _DEFAULTS = {"MEM": "-", "GPUS": "-", "CPUS": "1", "LIKELY": "-"}
-_LEAST_NAME, _LEAST_REASON, _ROOM_FOR_REASON, _MOST_USER = 12, 26, 34, 10
+_LEAST_NAME, _LEAST_REASON, _ROOM_FOR_REASON, _MOST_USER = 12, 27, 34, 10
 
 
 def bar(parts: Sequence[tuple[float, str]], total: float, width: int) -> Text:
