@@ -58,7 +58,7 @@ def main() -> int:
 def _take_spool(words: list[str]) -> tuple[str | None, list[str]]:
     """Takes ``--spool DIR`` out of the arguments, and returns its value and the other words.
 
-    It may stand before the command or among its options. The command line that ``submit`` is to run is left alone.
+    It may stand before the command or among its options. The command line that a job is to run is left alone.
     """
     spool, kept = None, []
     while words and words[0] != "--":
@@ -70,7 +70,9 @@ def _take_spool(words: list[str]) -> tuple[str | None, list[str]]:
                 raise SpoolError("--spool needs a value: --spool DIR")
             continue
         kept.append(word)
-        if kept[0] == "submit" and len(kept) > 1:
+        if kept[0] == "exec" and len(kept) > 2:
+            break
+        if kept[0] in ("submit", "run") and len(kept) > 1:
             if word == "-" or not word.startswith("-"):
                 break
             if takes_next_word(word) and words and not words[0].startswith("--"):

@@ -18,7 +18,7 @@ from spooler.model.layout import find_spool
 from spooler.model.units import parse_duration
 
 COMMAND_GROUPS = {
-    "Run jobs": ("app", "workflow"),
+    "Run jobs": ("app", "interactive", "workflow"),
     "Look at jobs": ("inspection", "watching"),
     "Change jobs": ("actions",),
     "Run the spool": ("admin",),
@@ -111,9 +111,11 @@ SomeJobs = Annotated[
 ]
 
 
-def command(*examples: str, cls: type[Command] = Command) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def command(
+    *examples: str, name: str | None = None, cls: type[Command] = Command
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a function as a command. Its docstring is its help, which ends with these example command lines."""
-    return app.command(cls=cls, epilog="\n".join(examples))
+    return app.command(name, cls=cls, epilog="\n".join(examples))
 
 
 def client_of(context: typer.Context) -> SpoolClient:

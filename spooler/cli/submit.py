@@ -57,7 +57,7 @@ def submit(spool: str | None, words: list[str]) -> int:
     for flag, _ in _flags_as_typed(words):
         if meant := _MISSPELT.get(flag.lower().replace("-", "").replace("_", "")):
             raise SpoolError(f"{flag} is written {meant}, with no value")
-    job = read_job(client, *_read_flags(words))
+    job = read_job(client, *read_flags(words))
     if "--dry-run" in switches:
         from spooler.cli.dry_run import dry_run
 
@@ -118,7 +118,7 @@ def _help() -> str:
     return "\n".join([_USAGE, *options, "", "Examples:", *(f"  {example}" for example in EXAMPLES)])
 
 
-def _read_flags(words: list[str]) -> tuple[Options, list[str]]:
+def read_flags(words: list[str]) -> tuple[Options, list[str]]:
     """Parses the flags as ``parse_flags`` does, and names any dash, quote or space that was pasted into them."""
     if "".join(words).isascii():
         return parse_flags(words)

@@ -102,8 +102,7 @@ def _spools_time_limit(client: SpoolClient) -> float | None:
     from spooler.model.settings import read_settings  # other submits do not pay for the import
 
     with contextlib.suppress(SpoolError, OSError):
-        limits = read_settings(client.layout.settings).limits_of(own_name())
-        return limits.default_time or limits.max_time
+        return read_settings(client.layout.settings).limits_of(own_name()).time_for(is_interactive=False)
     return None
 
 

@@ -34,6 +34,8 @@ UNLIMITED = 2**63 - 1
 """A ``locked_memory`` that means no limit."""
 WORKER_DIED, RELAY_DIED = "worker_died", "relay_died"
 """The codes of verdicts which mean that nobody knows how the attempt ended."""
+INTERACTIVE = SHELL, TERMINAL, PIPES = "shell", "terminal", "pipes"
+"""The kinds of interactive job: the user's shell at a terminal, a command at a terminal, and either without one."""
 
 
 class CallFiles(NamedTuple):
@@ -107,6 +109,10 @@ class Launch(NamedTuple):
     """The fields of ``EarlySignal``, for a job with the ``signal`` option."""
     snapshot: tuple[Any, ...] | None = None
     """The fields of ``SnapshotLaunch``, for a job that runs in a copy of its project."""
+    socket_prefix: str | None = None
+    """How the name of the socket begins on which the launcher serves the job's owner. With None it has none."""
+    interactive: str | None = None
+    """For a job of ``spoolctl run``, one of ``INTERACTIVE``."""
 
 
 class SnapshotLaunch(NamedTuple):
@@ -194,6 +200,8 @@ CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", 
 GPU_IDLE, PREEMPTED = "gpu_idle", "preempted"
 NO_ROOM = "no_room"
 """The job waited too long for room on the disk to start."""
+NO_CLIENT = "no_client"
+"""An interactive job was stopped because its client had gone, or never came."""
 SPOOL_MEMORY, MACHINE_MEMORY = "spool_memory", "machine_memory"
 """The kernel killed the job because a cgroup above the job's ran out, or the machine. ``MEMORY`` is its own limit."""
 

@@ -224,6 +224,16 @@ class Layout:
     def record(self, job: Key, attempt: int) -> Path:
         return self.records / f"{job}-{attempt}".replace(".", "_")
 
+    def launcher_socket_prefix(self, job: Key, attempt: int) -> str:
+        """Returns how the name of the abstract socket begins on which an attempt's launcher serves its owner."""
+        return f"spooler-job-{self._short_name}-{job}-{attempt}-"
+
+    @cached_property
+    def _short_name(self) -> str:
+        """Tells this spool from the others on the machine, by whatever path it is reached."""
+        found = self.state.stat()
+        return f"{found.st_dev}-{found.st_ino}"
+
 
 def personal_spool() -> Path:
     state_home = os.environ.get("XDG_STATE_HOME", "")

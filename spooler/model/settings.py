@@ -35,6 +35,14 @@ class UserLimits:
     """Under fair share, a user with twice the weight gets twice as much of a busy machine."""
     keep_for: float | None = None
     """How long after its end a job's folder is deleted. None keeps it until someone cleans it."""
+    interactive_time: float | None = 4 * 3600.0
+    """The default time limit of an interactive job, which may be forgotten while it holds a GPU."""
+
+    def time_for(self, is_interactive: bool | None) -> float | None:
+        """The time limit of a job that asks for none."""
+        if is_interactive and self.interactive_time:
+            return min(self.interactive_time, self.max_time or math.inf)
+        return self.default_time or self.max_time
 
 
 @dataclass(frozen=True)
@@ -143,7 +151,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 _USER_PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("cpus", "gpus", "queued", "submits_per_hour"), partial(parse_count, most=10**9)),
     **dict.fromkeys(("mem", "default_mem", "max_mem"), partial(parse_size, least=1 << 20)),
-    **dict.fromkeys(("default_time", "max_time", "keep_for"), parse_time_limit),
+    **dict.fromkeys(("default_time", "max_time", "keep_for", "interactive_time"), parse_time_limit),
     "max_grace": parse_duration,
     "weight": _weight,
 }

@@ -109,6 +109,7 @@ class ReasonCode(StrEnum):
     NO_RESULT = auto()
     REBOOT = auto()
     NO_RECORD = auto()
+    NO_CLIENT = auto()
 
     # How an attempt ended, as its own process told. The executor cannot import this, and spells these as text.
     RETURNED = auto()

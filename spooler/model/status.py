@@ -162,6 +162,8 @@ class Status(NamedTuple):
     notify_on: Sequence[str] | None = None
     """When a message is sent, if the job has ``notify``. The URLs are secrets, and are never in a status."""
     on_end: str | None = None
+    interactive: bool | None = None
+    """True for a job of ``spoolctl run``, and otherwise None."""
 
     @property
     def booking(self) -> Request:

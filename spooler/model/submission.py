@@ -22,7 +22,7 @@ from spooler.model.text import read_start
 from spooler.model.ulimits import Ulimits
 from spooler.model.units import parse_count
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 8 << 20
 _MOST_LISTED = 8
 _LONGEST_PATH = 4096
@@ -106,9 +106,12 @@ class Submission(NamedTuple):
     git: Git | None = None
     script_in_project: str = ""
     """The real path of the script, if the job is to run the one in its snapshot."""
+    interactive: str = ""
+    """For a job of ``spoolctl run``, its kind. Only that needs format 2, so that a daemon of 0.1.0 refuses it."""
 
     def encode(self) -> bytes:
-        return _encode({"format": FORMAT} | self._asdict() | {"options": self.options.spelled()}, "options are")
+        version = FORMAT if self.interactive else 1
+        return _encode({"format": version} | self._asdict() | {"options": self.options.spelled()}, "options are")
 
     @classmethod
     def read(cls, path: Path | str) -> "Submission":
@@ -136,4 +139,5 @@ class Submission(NamedTuple):
             str(data.get("checkout", ""))[:_LONGEST_PATH],
             Git.checked(*git) if (git := data.get("git")) else None,
             str(data.get("script_in_project", ""))[:_LONGEST_PATH],
+            str(data.get("interactive", ""))[:32],
         )

@@ -47,6 +47,7 @@ USER_VALUES = {
     "max_mem": [False, "1G", "64G"],
     "default_time": [False, "1h", "1d"],
     "max_time": [False, "1d", "7d"],
+    "interactive_time": [False, "1h", "30d"],
     "max_grace": [False, 0, "10m"],
     "weight": [0.001, 1, 2.5, 1000],
     "keep_for": [False, *LONG],

@@ -20,8 +20,6 @@ from spooler.model.selector import Selector
 from spooler.model.states import State
 from spooler.model.units import format_duration, plural
 
-_TIMED_OUT = 124  # as timeout(1) has it
-
 
 @command(
     "spoolctl logs 7",
@@ -85,7 +83,7 @@ def wait(
 
     A selector takes the jobs that match now. With --name, --state or --since, that includes those that have ended.
     """
-    from spooler.cli.views.waiting import wait_and_report
+    from spooler.cli.views.waiting import NOT_ENDED, wait_and_report
 
     need_jobs(jobs, where, "wait for")
     seconds = None if timeout is None else duration("--timeout", timeout)
@@ -96,7 +94,7 @@ def wait(
     found = wait_and_report(client, found, seconds)
     if live := sum(not job.state.is_final for job in found):
         warn(f"gave up after {format_duration(seconds or 0)}; {plural(live, 'job')} {'goes' if live == 1 else 'go'} on")
-        raise typer.Exit(_TIMED_OUT)
+        raise typer.Exit(NOT_ENDED)
     raise typer.Exit(int(any(job.state is not State.COMPLETED for job in found)))
 
 

@@ -11,6 +11,8 @@ from spooler.client.spool_client import SpoolClient
 from spooler.model.states import State
 from spooler.model.status import Status
 
+NOT_ENDED = 124
+"""The exit code of a command that leaves before its job has ended, as timeout(1) has it."""
 _MOST_ADVISED = 3  # the longest of the jobs
 
 

@@ -38,12 +38,12 @@ _LONG = 8000  # keeps job.toml within its size
 _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 
 
-def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None) -> str:
+def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None, interactive: str = "") -> str:
     """Writes the drop for a command, and returns its ticket once it is safe on the disk."""
     words = words_of(options)
     options = with_absolute_paths(options._replace(name=options.name or name_of(options)))
     with new_drop(layout) as folder:
-        return commit_drop(layout, folder, options, own_environment(), pool=pool, words=words)
+        return commit_drop(layout, folder, options, own_environment(), pool=pool, words=words, interactive=interactive)
 
 
 def drop_script(layout: Layout, options: Options, script: Path, arguments: Sequence[str]) -> str:
@@ -164,6 +164,7 @@ def commit_drop(
     is_one_of_many: bool = False,
     words: Sequence[str] = (),
     original: str = "",
+    interactive: str = "",
 ) -> str:
     """Adds the options and the environment to a drop, syncs it, renames it into view, and returns its ticket.
 
@@ -194,6 +195,7 @@ def commit_drop(
         *(private.digest, _umask(), interpreter, parse_options(unfit), script, pool, pattern),
         original=original,
         ulimits=Ulimits.soft(),
+        interactive=interactive,
     )
     if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
         calls, notes = shell_calls(words, options, {**environment, **options.env})

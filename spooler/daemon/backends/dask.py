@@ -89,7 +89,7 @@ class DaskBackend(Backend):
         )
         here = launch._replace(argv=[], call=list(prepared.files), env=prepared.own, cwd=str(folder.path))
         key = LauncherKey.for_functions(prepared.python, prepared.env, ["distributed"])
-        return key, here._replace(relay=relay._asdict())
+        return key, here._replace(relay=relay._asdict(), socket_prefix=None)
 
     def on_running(self, job: Status) -> None:
         self._tasks.create_task(self._poll_progress(job))

@@ -28,7 +28,7 @@ class Backend:
 
     def with_request(self, job: Status, options: Options) -> Status:
         """A new job with the resources that its options ask for. Raises a SpoolError if they do not work here."""
-        return job._replace(request=self._context.resources.resolve(options, job.user))
+        return job._replace(request=self._context.resources.resolve(options, job))
 
     def launch(self, job: Status, options: Options, prepared: Prepared) -> tuple[LauncherKey, Launch]:
         """Which launcher the attempt needs, and what that is told. It is called with the owner's rights."""

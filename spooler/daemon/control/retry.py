@@ -111,6 +111,8 @@ class Retry:
             return f"{label(job)} {job.state.predicate}; {way_out}{', or give --failed' if job.tasks else ''}"
         if reason := self._why_locked(job):
             return reason
+        if job.interactive:
+            return f"{label(job)} was interactive; start it again with spoolctl run"
         if job.was_withdrawn:
             return f"{label(job)} was cancelled before it was accepted; submit it anew"
         if not self._has_folder(job):

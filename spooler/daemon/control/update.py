@@ -189,7 +189,7 @@ class Updater:
         if obstacle := time_limit.why_fixed(attempt):
             raise SpoolError(obstacle)
         limits = self._settings.limits_of(job.user)
-        limit = asked or limits.default_time or limits.max_time
+        limit = asked or limits.time_for(job.interactive)
         if limit and not asked and limit < (job.request.time or math.inf):  # whoever says "none" does not mean less
             raise SpoolError(
                 f"would be cut to the default limit of {format_duration(limit)} by a time of none; "

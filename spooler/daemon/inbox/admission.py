@@ -10,6 +10,8 @@ from spooler.daemon.launch.job_ulimits import notes_on_ulimits
 from spooler.daemon.resources import visible_devices
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.owed import with_notifications
+from spooler.executor import protocol
+from spooler.model import interactive
 from spooler.model.errors import Refused, SpoolError
 from spooler.model.moment import format_moment, seconds_at
 from spooler.model.notify import occasions_in
@@ -41,7 +43,9 @@ class Admission:
         ``ahead`` is the number of its owner's jobs that are being queued just before it.
         """
         options = spec.options
-        job = job._replace(preemptible=options.preemptible or None)
+        if spec.interactive:
+            _check_interactive(job, spec)
+        job = job._replace(preemptible=options.preemptible or None, interactive=bool(spec.interactive) or None)
         job = self._with_request(_with_tasks(job, spec), options)
         job = self._with_notifications(_with_snapshot(_with_begin(job, options.begin), spec), options)
         signal_notes = check_signal(spec, job.request.time)
@@ -140,6 +144,12 @@ class Admission:
                 raise SpoolError(f"{option}: job {found.id} is another user's")
             ids.append(found.key.plain())
         return tuple(dict.fromkeys(ids))
+
+
+def _check_interactive(job: Status, spec: JobSpec) -> None:
+    if spec.interactive not in protocol.INTERACTIVE or job.kind != "command":
+        raise SpoolError("the drop is not one that spoolctl run makes")
+    interactive.check_options(spec.options)
 
 
 def _with_begin(status: Status, begin: str | None) -> Status:

@@ -190,6 +190,7 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
             ulimits=sent.ulimits,
             checkout=sent.checkout,
             script_in_project=sent.script_in_project,
+            interactive=sent.interactive,
         )
         git = sent.git if environment or options.snapshot else None  # or it tells of an earlier submit
         if sent.script:

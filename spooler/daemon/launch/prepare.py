@@ -48,6 +48,7 @@ class LaunchContext:
     """The shape of the sweep, if the job is one of its tasks."""
     cleaned_script: str | None
     """What ``clean_script`` gave for the job's script."""
+    socket_prefix: str
 
 
 class Interpreter(NamedTuple):
@@ -143,6 +144,8 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         makes_cwd=directory.is_in(spec.cwd_pattern, "id"),
         given_names=list(options.env),
         early_signal=early_signal_of(spec),
+        socket_prefix=context.socket_prefix,
+        interactive=spec.interactive or None,
     )
     if status.snapshot:
         launch = with_snapshot(launch, status, outbox.boxes, sorted(set(context.dependency_folders.values())))

@@ -55,9 +55,9 @@ class Resources:
     def visible_devices_warning(self) -> str | None:
         return visible_devices.warning_on_daemons(self.capacity().cards, self.settings, self._layout.settings)
 
-    def resolve(self, options: Options, user: str) -> Request:
+    def resolve(self, options: Options, job: Status) -> Request:
         """What a job with these options books."""
-        capacity, limits = self.capacity(), self.settings.limits_of(user)
+        capacity, limits = self.capacity(), self.settings.limits_of(job.user)
         if options.gpu_mem and options.gpus == 0:
             raise SpoolError("gpu_mem is given, but gpus is 0")
         gpus = options.gpus or int(bool(options.gpu_mem))
@@ -71,7 +71,7 @@ class Resources:
         # A job with no memory limit of its own would escape the user's limits, so it gets the lowest of them.
         ceilings = [size for size in (limits.max_mem, limits.mem) if size]
         mem = options.mem or limits.default_mem or (min(*ceilings, capacity.mem) if ceilings else None)
-        return Request(cpus, mem, gpus, options.time or limits.default_time or limits.max_time, options.gpu_mem)
+        return Request(cpus, mem, gpus, options.time or limits.time_for(job.interactive), options.gpu_mem)
 
     def why_too_large(self, job: Status) -> str | None:
         request, capacity, limits = job.booking, self.capacity(), self.settings.limits_of(job.user)

@@ -379,8 +379,9 @@ class Attempt:
         given = GivenCards(cards, context.job_cgroups.cards_as_seen(cards))
         max_output = context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
+        socket_prefix = context.layout.launcher_socket_prefix(status.key, status.attempt)
         launch_context = LaunchContext(
-            context.layout.root, max_output, given, self._dependency_folders(), shape, cleaned
+            context.layout.root, max_output, given, self._dependency_folders(), shape, cleaned, socket_prefix
         )
         with user.account.acting():
             prepared = prepare(status, spec, setup, user.outbox, launch_context)

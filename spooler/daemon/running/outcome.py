@@ -100,6 +100,8 @@ def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
     if why == protocol.GPU_IDLE:
         reason = f"stopped because another job waited for a GPU that it had left idle for {format_duration(found)}"
         return Change(Event.STOP, ReasonCode.GPU_IDLE, reason)
+    if why == protocol.NO_CLIENT:
+        return Change(Event.STOP, ReasonCode.NO_CLIENT, "cancelled, since nobody was connected to it")
     if why == protocol.NO_ROOM:
         return Change(
             Event.FAIL, ReasonCode.CANNOT_START, "could not start: there was no room on the disk for its output"

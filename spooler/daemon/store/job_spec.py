@@ -40,6 +40,8 @@ class JobSpec:
     """The top folder of the git checkout that it was submitted from."""
     script_in_project: str = ""
     """The real path of the script, if the job runs the one in its snapshot."""
+    interactive: str = ""
+    """For a job of ``spoolctl run``, one of ``protocol.INTERACTIVE``."""
 
     @property
     def command(self) -> JobCommand:
@@ -69,4 +71,5 @@ class JobSpec:
             ulimits=Ulimits(*limits) if (limits := data.get("ulimits")) else None,
             checkout=data.get("checkout", ""),
             script_in_project=data.get("script_in_project", ""),
+            interactive=data.get("interactive", ""),
         )

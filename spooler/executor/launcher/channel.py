@@ -44,19 +44,19 @@ def send(channel: _socket.socket, line: bytes, record: int) -> None:
 def parse_launch(line: bytes) -> Launch:
     fields = json.loads(line.decode())
     if sys.getfilesystemencoding() != "utf-8":
-        fields = _in_own_encoding(fields)
+        fields = in_own_encoding(fields)
     if fields[_CGROUP]:
         fields[_CGROUP] = Cgroup(*fields[_CGROUP])
     return Launch(*fields)
 
 
-def _in_own_encoding(value: Any) -> Any:
+def in_own_encoding(value: Any) -> Any:
     """Decodes every string again in this process's filesystem encoding.
 
     The daemon uses UTF-8, and a job's locale may not. The bytes of a path must be the same for both.
     """
     if isinstance(value, list):
-        return [_in_own_encoding(item) for item in value]
+        return [in_own_encoding(item) for item in value]
     if isinstance(value, dict):
-        return dict(map(_in_own_encoding, map(list, value.items())))
+        return dict(map(in_own_encoding, map(list, value.items())))
     return os.fsdecode(value.encode("utf-8", "surrogateescape")) if isinstance(value, str) else value

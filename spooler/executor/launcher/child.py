@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import fcntl
 import functools
 import os
 import signal
+import termios
 from _signal import pthread_sigmask as _set_signal_mask  # type: ignore[import-not-found]  # makes no enums
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from .. import protocol
 from ..protocol import Cgroup, Launch, Verdict
@@ -18,13 +20,24 @@ from ..system import cgroup, disk, kernel_files, log_rotation, procfs
 from . import ulimits
 from .handover import Handover
 
+if TYPE_CHECKING:
+    from .interactive import InteractiveJob
+
 prctl = ctypes.CDLL(None, use_errno=True).prctl
 _PR_SET_PDEATHSIG = 1
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 _when_there_is_room = functools.partial(disk.when_there_is_room, name=disk.WAITS_TO_START)
 
 
-def become_job(launch: Launch, record: int, handover: Handover) -> None:
+class CannotStart(Exception):
+    """Says why a process could not become the job, with a verdict's code and the exit code of a shell."""
+
+    def __init__(self, code: str, reason: str, exit_code: int = 126) -> None:
+        super().__init__(reason)
+        self.code, self.reason, self.exit_code = code, reason, exit_code
+
+
+def become_job(launch: Launch, record: int, handover: Handover, interactive: InteractiveJob | None = None) -> None:
     """Sets this process up as the job, and then executes the command or returns, ready to run a function.
 
     Any error ends the process, since it must never get back into the launcher's loop.
@@ -35,22 +48,51 @@ def become_job(launch: Launch, record: int, handover: Handover) -> None:
         first = procfs.identify(os.getpid())
         assert first
         _when_there_is_room(lambda: protocol.append_line(record, protocol.started(first)))
-        confine(launch.cgroup, launch.cores)
-        kernel_files.try_write("/proc/self", "oom_score_adj", launch.oom_score)
         if launch.is_tied:
             die_with_launcher(True)
-        _set_signal_mask(signal.SIG_SETMASK, ())
-        os.umask(launch.umask)
-        _open_streams(launch, record, handover)
+        take_limits(launch)
+        _redirect(os.devnull, os.O_RDWR, 0, 1, 2)
+        if interactive:
+            take_streams(interactive.streams(), has_terminal=launch.interactive != protocol.PIPES)
+            enter_directory(launch)
+        else:
+            _open_logs(launch, handover)
         if launch.snapshot:
-            launch = _enter_snapshot(launch, record)
-        ulimits.lower_in_job(launch)
+            launch = _enter_snapshot(launch)
         if launch.argv:
-            _exec(launch, record)
+            execute(launch)
+        ulimits.lower_in_job(launch)
         os.close(record)
         handover.close()
+    except CannotStart as error:
+        _fail(record, error)
     except BaseException as error:
-        _fail(record, "cannot_start", f"could not start: {error}", 126)
+        _fail(record, CannotStart("cannot_start", f"could not start: {error}"))
+
+
+def take_limits(launch: Launch) -> None:
+    """Puts this process under the job's limits, with the job's umask and no signal blocked."""
+    confine(launch.cgroup, launch.cores)
+    kernel_files.try_write("/proc/self", "oom_score_adj", launch.oom_score)
+    _set_signal_mask(signal.SIG_SETMASK, ())
+    os.umask(launch.umask)
+
+
+def take_streams(files: Sequence[int], has_terminal: bool) -> None:
+    """Makes three files this process's stdin, stdout and stderr. A terminal becomes its session's."""
+    for target, file in enumerate(files):
+        os.dup2(file, target)
+    if has_terminal:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def enter_directory(launch: Launch) -> None:
+    try:
+        if launch.makes_cwd:
+            os.makedirs(launch.cwd, exist_ok=True)
+        os.chdir(launch.cwd)
+    except OSError as error:
+        raise CannotStart("bad_cwd", f"cannot run in {launch.cwd}: {error.strerror}") from None
 
 
 def detach_from_launcher() -> None:
@@ -83,36 +125,30 @@ def _redirect(path: str, flags: int, *targets: int) -> None:
     os.close(descriptor)
 
 
-def _open_streams(launch: Launch, record: int, handover: Handover) -> None:
-    """Points stdin at /dev/null and the output at the job's logs, and changes to the job's directory."""
-    _redirect(os.devnull, os.O_RDWR, 0, 1, 2)
+def _open_logs(launch: Launch, handover: Handover) -> None:
+    """Points the output at the job's logs, and changes to the job's directory."""
     try:
         _redirect(launch.stderr, APPEND, 2)
         if not launch.output:
             _redirect(launch.stdout, APPEND, 1)
-        try:
-            if launch.makes_cwd:
-                os.makedirs(launch.cwd, exist_ok=True)
-            os.chdir(launch.cwd)
-        except OSError as error:
-            _fail(record, "bad_cwd", f"cannot run in {launch.cwd}: {error.strerror}", 126)
+        enter_directory(launch)
         if launch.output:
             os.makedirs(os.path.dirname(launch.output), exist_ok=True)
             _redirect(launch.output, APPEND, 1, 2)
             _link_to_output(launch.stdout, launch.output, handover)
     except OSError as error:
-        _fail(record, "cannot_start", f"cannot write its output to {error.filename}: {error.strerror}", 126)
+        raise CannotStart("cannot_start", f"cannot write its output to {error.filename}: {error.strerror}") from None
 
 
-def _enter_snapshot(launch: Launch, record: int) -> Launch:
+def _enter_snapshot(launch: Launch) -> Launch:
     from ..snapshot import unpack
 
     try:
         return unpack.enter(launch)
     except unpack.NoDirectory as error:
-        _fail(record, "bad_cwd", str(error), 126)
+        raise CannotStart("bad_cwd", str(error)) from None
     except (OSError, ValueError) as error:
-        _fail(record, "cannot_start", f"cannot unpack its snapshot: {error}", 126)
+        raise CannotStart("cannot_start", f"cannot unpack its snapshot: {error}") from None
 
 
 def _link_to_output(log: str, output: str, handover: Handover) -> None:
@@ -127,7 +163,8 @@ def _link_to_output(log: str, output: str, handover: Handover) -> None:
         _when_there_is_room(lambda: os.symlink(output, log))
 
 
-def _exec(launch: Launch, record: int) -> NoReturn:
+def execute(launch: Launch) -> NoReturn:
+    ulimits.lower_in_job(launch)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two
         signal.signal(number, signal.SIG_DFL)
     program = launch.argv[0]
@@ -142,18 +179,20 @@ def _exec(launch: Launch, record: int) -> NoReturn:
     except (FileNotFoundError, NotADirectoryError):
         folders = [""] if "/" in program else os.get_exec_path(launch.env)
         if any(os.path.isfile(os.path.join(folder, program)) for folder in folders):
-            _fail(record, "missing_command", f"{program}: the interpreter on its #! line was not found", 127)
+            raise CannotStart(
+                "missing_command", f"{program}: the interpreter on its #! line was not found", 127
+            ) from None
         hint = f"; write ./{program} for the file of that name" if os.path.isfile(program) else ""
         hint = hint or ("; give a shell line to bash -c" if " " in program and "/" not in program.split()[0] else "")
-        _fail(record, "missing_command", f"command not found: {program}{hint}", 127)
+        raise CannotStart("missing_command", f"command not found: {program}{hint}", 127) from None
     except OSError as error:
-        _fail(record, "cannot_start", f"cannot run {program}: {error.strerror}", 126)
+        raise CannotStart("cannot_start", f"cannot run {program}: {error.strerror}") from None
 
 
-def _fail(record: int, code: str, reason: str, exit_code: int) -> NoReturn:
+def _fail(record: int, error: CannotStart) -> NoReturn:
     """Writes why the job could not start to its record and its stderr, and exits."""
     try:
-        protocol.append(record, verdict=Verdict(False, code, reason[:1000]))
-        disk.warn(reason)
+        protocol.append(record, verdict=Verdict(False, error.code, error.reason[:1000]))
+        disk.warn(error.reason)
     finally:
-        os._exit(exit_code)
+        os._exit(error.exit_code)

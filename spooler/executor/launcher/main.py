@@ -24,6 +24,7 @@ from ..protocol import Launch
 from ..system import cgroup, disk, kernel_files, procfs
 from . import channel, child, monitor, stale_variables
 from .handover import Handover
+from .interactive import InteractiveJob
 from .monitor import Monitor
 from .prefork import Prefork
 from .spawn import Spawner
@@ -84,6 +85,7 @@ class _Launcher:
         self._run_dummy_call = run_dummy_call
         self._prefork = Prefork()
         self._handover = Handover()
+        self._environment = dict(os.environ)
 
     def serve(self) -> CallProcess:
         """Runs attempts until the daemon goes away, and then exits.
@@ -113,10 +115,11 @@ class _Launcher:
             ending = None  # the preforked process died before anything of the user's ran, so nothing can run twice
         if may_start and not ending:
             call = self._prepare(launch)
+            interactive = InteractiveJob(launch) if launch.interactive else None
             if not (pid := self._spawner.start(launch, record) or os.fork()):
-                child.become_job(launch, record, self._handover)
+                child.become_job(launch, record, self._handover, interactive)
                 return call
-            ending, doubt = self._wait(pid, record, launch)
+            ending, doubt = self._wait(pid, record, launch, interactive)
         if ending:
             _record_ending(launch, record, ending, doubt)
         if ending and launch.snapshot:
@@ -131,9 +134,11 @@ class _Launcher:
             sys.exit(0)
         return self._prefork_next_call() if launch.is_lone else None
 
-    def _wait(self, pid: int, record: int, launch: Launch) -> tuple[protocol.Ending, Doubt | None]:
+    def _wait(
+        self, pid: int, record: int, launch: Launch, interactive: InteractiveJob | None = None
+    ) -> tuple[protocol.Ending, Doubt | None]:
         """Supervises the job's processes to their end. It also returns the doubt about the job's ``output``, if any."""
-        supervisor = Monitor(pid, record, launch, self._cores)
+        supervisor = Monitor(pid, record, launch, self._cores, self._environment, interactive)
         if not launch.output:
             return supervisor.wait(), None
         from .output_watch import OutputWatch  # other jobs do not pay for importing threads and sockets

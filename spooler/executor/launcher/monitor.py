@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Mapping
 
 from .. import protocol
 from ..protocol import Launch
@@ -14,6 +15,8 @@ from ..system import cgroup, log_rotation, procfs
 from ..system.early_signal import EarlySignal
 from ..system.oom import OomWatch
 from ..system.termination import Termination
+from .interactive import InteractiveJob
+from .server import Server
 
 SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
 
@@ -43,10 +46,22 @@ def _processes() -> list[int]:
 class Monitor:
     """Supervises one attempt, from the start of its first process until all of its processes are gone.
 
-    It enforces the deadline, obeys the orders in the record, rotates the logs and measures what the job uses.
+    It enforces the deadline, obeys the orders in the record, rotates the logs and measures what the job uses. From its
+    first poll on it also serves the job's owner, so a job that is over at once pays for no socket.
     """
 
-    def __init__(self, pid: int, record: int, launch: Launch, own_cores: list[int]) -> None:
+    def __init__(
+        self,
+        pid: int,
+        record: int,
+        launch: Launch,
+        own_cores: list[int],
+        own_environment: Mapping[str, str],
+        interactive: InteractiveJob | None,
+    ) -> None:
+        self._own_environment = own_environment
+        self._interactive = interactive
+        self._server: Server | None = None
         self._own_cores = own_cores
         self._pid = pid
         self._record = record
@@ -82,17 +97,24 @@ class Monitor:
             self._read_orders()
             self._run_due_timers()
             pause = min(self._deadline, self._signal_at, self._term_at, self._kill_at, self._poll_at) - time.monotonic()
-            received = signal.sigtimedwait(SIGNALS, max(pause, 0.0))
+            if self._server:
+                self._serve(self._server, max(pause, 0.0))
+            received = signal.sigtimedwait(SIGNALS, 0 if self._server else max(pause, 0.0))
             if received and received.si_signo == signal.SIGTERM:
                 self._interrupted_at = time.monotonic()
         if signal.sigtimedwait([signal.SIGTERM], 0):
             self._interrupted_at = time.monotonic()
         ended = time.time()
+        rests = self._interactive.finish() if self._interactive else []
         self._poll(is_over=True)
         if self._oom:
             self._oom.close()
         assert self._wait_status is not None
         code, group = os.waitstatus_to_exitcode(self._wait_status), self._group
+        if self._server:
+            self._server.close(code, bool(self._stopped), rests)
+        for rest in rests:
+            os.close(rest)
         return protocol.Ending(
             time=ended,
             exit_code=code if code >= 0 else None,
@@ -107,6 +129,15 @@ class Monitor:
             forks_refused=bool(group and not self._stopped and cgroup.refused_forks(group)),
             output_dropped=sum(map(log_rotation.dropped, self._rotated)),
         )
+
+    def _serve(self, server: Server, seconds: float) -> None:
+        server.is_ending = self._kill_at < math.inf
+        server.serve(seconds)
+
+    def _open_server(self) -> None:
+        with contextlib.suppress(OSError):  # the job goes on without, and the next poll tries again
+            self._server = Server(self._launch, self._pid, self._interactive, self._own_environment, SIGNALS)
+            self._read_orders()
 
     def _has_finished_despite_preemption(self) -> bool:
         """Tells whether a pre-empted job has done all its work, which is certain only if it never noticed the order.
@@ -131,6 +162,8 @@ class Monitor:
             if pid == self._pid and self._wait_status is None:
                 self._wait_status = wait_status
                 self._schedule_signals(_LINGER, self._launch.grace)
+            elif self._server:
+                self._server.on_exit(pid, os.waitstatus_to_exitcode(wait_status))
 
     def _read_orders(self) -> None:
         """Takes the time limit from the record, and obeys a new order to stop.
@@ -141,6 +174,8 @@ class Monitor:
         if not self._is_past_deadline:
             limit = orders.time_limit.seconds if orders.time_limit else self._launch.time
             self._deadline = self._began + (limit or math.inf)
+            if self._server:
+                self._server.set_limit(limit, self._deadline)
             if self._signal:
                 was_updated = bool(orders.time_limit and orders.time_limit.changed)
                 self._signal_at = self._began + self._signal.due_after(limit, was_updated, self._signalled)
@@ -180,12 +215,14 @@ class Monitor:
             self._deadline, self._is_past_deadline = math.inf, True
             if not self._stopped:
                 self._stop(protocol.TIME, self._launch.grace)
+        if self._interactive and self._interactive.is_abandoned and self._kill_at == math.inf:
+            self._stop(protocol.NO_CLIENT, self._launch.grace)
         if self._signal and time.monotonic() >= self._signal_at:
             self._send_early_signal(self._signal)
         now = time.monotonic()
         if now >= self._term_at:
             if not self._termination:
-                self._leftovers = 0 if self._wait_status is None else len(_processes())
+                self._leftovers = 0 if self._wait_status is None else self._count_leftovers()
                 self._termination = Termination(_processes)
             self._term_at = math.inf
             if now < self._kill_at:
@@ -203,6 +240,13 @@ class Monitor:
         if now >= self._poll_at:
             move_to_cores(self._own_cores)  # out of the way of a job that may keep its cores busy
             self._poll()
+            if self._launch.socket_prefix and not self._server:
+                self._open_server()
+
+    def _count_leftovers(self) -> int:
+        """Counts the processes that the job has left running. Those that came by ``exec`` are not its doing."""
+        others = self._server.exec_sessions if self._server else ()
+        return sum(facts.session not in others for facts in map(procfs.facts_of, _processes()) if facts)
 
     def _poll(self, is_over: bool = False) -> None:
         """Samples memory, stops a job that has run out of it, rotates the logs, and schedules the next poll."""

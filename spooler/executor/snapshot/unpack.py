@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 
 from ..paths import SNAPSHOT_STARTUP_FOLDER
@@ -37,16 +38,34 @@ def enter(launch: Launch) -> Launch:
     snapshot, cwd = index.read(plan.folder), os.path.realpath(plan.cwd)
     if os.path.lexists(plan.base):
         delivery.deliver_leftovers(plan)
-    runs_inside = f"{cwd}/".startswith(f"{snapshot.root}/")
     if plan.makes_cwd:
         os.makedirs(cwd, exist_ok=True)
     unfinished = delivery.unfinished(plan)
     delivery.remove(unfinished)
     os.makedirs(os.path.dirname(unfinished), 0o700, exist_ok=True)
-    linked = _Copy(snapshot, plan, unfinished, launch.env).make(cwd if runs_inside else snapshot.root)
+    linked = _Copy(snapshot, plan, unfinished, launch.env).make(cwd if _is_inside(cwd, snapshot) else snapshot.root)
     os.rename(unfinished, plan.base)
+    return _change_to_copy(launch, plan, snapshot, linked)
+
+
+def join(launch: Launch) -> Launch:
+    """Does what ``enter`` does for a further process of the job, with the copy that is there or is being made."""
+    assert launch.snapshot
+    plan = SnapshotLaunch(*launch.snapshot)
+    while not os.path.exists(linked := f"{plan.base}/{delivery.LINKED}"):
+        time.sleep(0.05)
+    with open(linked) as file:
+        return _change_to_copy(launch, plan, index.read(plan.folder), json.load(file))
+
+
+def _is_inside(folder: str, snapshot: Index) -> bool:
+    return f"{folder}/".startswith(f"{snapshot.root}/")
+
+
+def _change_to_copy(launch: Launch, plan: SnapshotLaunch, snapshot: Index, linked: list[str]) -> Launch:
+    cwd = os.path.realpath(plan.cwd)
     try:
-        os.chdir(cwd := plan.base + cwd if runs_inside else plan.cwd)
+        os.chdir(cwd := plan.base + cwd if _is_inside(cwd, snapshot) else plan.cwd)
     except OSError as error:
         raise NoDirectory(f"cannot run in {plan.cwd}: {error.strerror}") from None
     return _turned_to_copy(launch, snapshot, plan.base + snapshot.root, cwd, linked)

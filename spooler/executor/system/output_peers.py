@@ -16,16 +16,15 @@ import json
 import os
 import socket
 import stat
-import struct
 import time
 from typing import Callable, NamedTuple
 
+from .abstract_sockets import ids_of, is_same_user, names_with, new_name
 from .output_span import Part, parse_parts
 
 _PATIENCE = 1.0
 _MOST_BYTES = 1 << 13
 _UNWATCHED = "unwatched"
-_CREDENTIALS = struct.Struct("iII")
 _SO_PEERGROUPS, _MOST_OPTION_BYTES = 59, 1024
 
 
@@ -59,7 +58,7 @@ def announce_unwatched(device: int, inode: int) -> socket.socket:
 
     Call it with the rights of the job's owner, which are what the launchers then judge it by.
     """
-    return _listen(f"{_prefix(device, inode)}{os.urandom(8).hex()}-{_UNWATCHED}")
+    return _listen(f"{new_name(_prefix(device, inode))}-{_UNWATCHED}")
 
 
 class Peers:
@@ -69,14 +68,12 @@ class Peers:
         found = os.fstat(descriptor)
         self._descriptor = descriptor
         self._prefix = _prefix(found.st_dev, found.st_ino)
-        self.name = self._prefix + os.urandom(8).hex()
+        self.name = new_name(self._prefix)
         self._listener = _listen(self.name)
 
     def names(self) -> set[str]:
         """Lists the other launchers' sockets."""
-        with open("/proc/net/unix", "rb") as table:
-            paths = {line.rpartition(b" @")[2].strip().decode("ascii", "replace") for line in table}
-        return {path for path in paths if path.startswith(self._prefix)} - {self.name}
+        return names_with(self._prefix) - {self.name}
 
     def exchange(self, names: set[str], own: Claim, wants_replies: bool) -> list[Claim]:
         """Tells these launchers our claim, and returns theirs.
@@ -89,7 +86,7 @@ class Peers:
                 connection.setblocking(False)
                 try:
                     connection.connect(f"\0{name}")
-                    if _is_same_user(connection) and not name.endswith(_UNWATCHED):
+                    if is_same_user(connection) and not name.endswith(_UNWATCHED):
                         _send(connection, own)
                         connection.settimeout(max(0, deadline - time.monotonic()))
                         claims.append(_receive(connection)._replace(name=name))
@@ -106,7 +103,7 @@ class Peers:
         with self._listener, contextlib.suppress(OSError):
             while True:
                 with self._listener.accept()[0] as connection, contextlib.suppress(OSError, ValueError):
-                    if _is_same_user(connection):
+                    if is_same_user(connection):
                         connection.settimeout(_PATIENCE)
                         _send(connection, answer(_receive(connection)))
                     elif self._might_write(connection):
@@ -118,7 +115,7 @@ class Peers:
 
     def _might_write(self, connection: socket.socket) -> bool:
         """Tells whether the file's permissions may let the user at the other end write to it."""
-        found, (uid, gid) = os.fstat(self._descriptor), _ids_of(connection)
+        found, (uid, gid) = os.fstat(self._descriptor), ids_of(connection)
         if uid in (0, os.geteuid(), found.st_uid) or found.st_mode & stat.S_IWOTH:
             return True
         if not found.st_mode & stat.S_IWGRP:  # with an ACL, this bit is the most that any entry gives
@@ -130,16 +127,6 @@ class Peers:
         except OSError:  # the user is in too many groups to tell
             return True
         return found.st_gid in (gid, *memoryview(groups).cast("I"))
-
-
-def _ids_of(connection: socket.socket) -> tuple[int, int]:
-    """Returns the uid and gid of the other end, as the kernel gives them."""
-    _, uid, gid = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return uid, gid
-
-
-def _is_same_user(connection: socket.socket) -> bool:
-    return _ids_of(connection)[0] == os.geteuid()
 
 
 def _send(connection: socket.socket, claim: Claim) -> None:

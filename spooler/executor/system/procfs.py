@@ -50,6 +50,7 @@ class Facts(NamedTuple):
     process: Process
     parent: int
     group: int
+    session: int
     is_fork: bool
     """True if it still runs the program of the process that forked it."""
 
@@ -57,7 +58,8 @@ class Facts(NamedTuple):
 def facts_of(pid: int) -> Facts | None:
     if not (fields := _stat(pid)):
         return None
-    return Facts(Process(pid, int(fields[19])), int(fields[1]), int(fields[2]), bool(int(fields[6]) & _PF_FORKNOEXEC))
+    parent, group, session = map(int, fields[1:4])
+    return Facts(Process(pid, int(fields[19])), parent, group, session, bool(int(fields[6]) & _PF_FORKNOEXEC))
 
 
 def is_exiting(process: Process) -> bool:

@@ -5,7 +5,7 @@ loaders or a ``tee``, are told when those have gone. Without a listener, every p
 
 A **wrapper** is a process that only runs a listener: a shell, ``torchrun`` or ``mpirun``. Told first, it would die or
 pass the signal on to the helpers. Left alone, it would go on to its next command once the listener exits. So it is
-suspended, and told last.
+suspended, and told last. So is an interactive shell that runs anything, and it is told by SIGHUP.
 
 Whoever supervises the job runs this, be it the launcher or the daemon, and sends SIGKILL at the end of the grace.
 """
@@ -77,7 +77,7 @@ class Termination:
     def _hold(self, wrapper: Node) -> None:
         """Suspends a wrapper. One that may serve its listeners, as torchrun's store does, runs until one exits."""
         listeners = [node.process for node in wrapper.listeners_beneath]
-        if wrapper.listens and (wrapper.has_threads or wrapper.is_python):
+        if wrapper.listens and not wrapper.is_interactive_shell and (wrapper.has_threads or wrapper.is_python):
             self._running_wrappers[wrapper.process] = listeners
         else:
             _send(wrapper.process, signal.SIGSTOP)
@@ -87,8 +87,9 @@ class Termination:
         if node.process not in self._told:
             self._told.add(node.process)
             self._released.update(child.process for child in _not_helpers(node))
-            self.was_noticed |= signal.SIGTERM not in node.ignored
-            _send(node.process, signal.SIGTERM, signal.SIGCONT)  # a suspended process cannot act on TERM
+            number = signal.SIGHUP if node.is_interactive_shell else signal.SIGTERM
+            self.was_noticed |= number not in node.ignored
+            _send(node.process, number, signal.SIGCONT)  # a suspended process cannot act on it
 
     def _is_released(self, child: Node) -> bool:
         is_program = not (child.is_fork or child.is_loader_worker)
@@ -108,6 +109,8 @@ def _is_wrapper(node: Node) -> bool:
 
     This is asked only above Python code. Many servers catch SIGTERM too, and some then wait for their parent to go.
     """
+    if node.is_interactive_shell:
+        return bool(node.children)
     if not node.has_python_beneath or node.reads_stopping:
         return False
     if not node.listens:

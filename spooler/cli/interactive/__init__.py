@@ -1,0 +1,1 @@
+"""The user's side of ``run``, ``attach`` and ``exec``: waiting for the job, and connecting this process's streams."""
