@@ -14,7 +14,8 @@ from spooler.cli.app import COMMAND_GROUPS
 from spooler.cli.commands import app
 
 COMMANDS = typer.main.get_command(app).commands
-NOT_RUN = ("daemon", "install", "uninstall")  # one never returns, and the others would change this machine
+# One never returns, two would change this machine, and the rest need a terminal or a running job.
+NOT_RUN = ("daemon", "install", "uninstall", "attach", "exec")
 FILES = {
     "train.py": "import pathlib, os\n"
     "pathlib.Path(os.environ['SPOOL_JOB_DIR'], 'metrics.csv').write_text('step,loss,accuracy\\n0,2,1\\n1,1,2\\n')",
@@ -67,7 +68,7 @@ def test_examples_that_cannot_run_here_parse(name):
 @pytest.mark.parametrize("name", ["spoolctl", *sorted(COMMANDS.keys() - NOT_RUN)])
 def test_examples_run(idle, request, name):
     """Job 6 is a sweep called grid, and job 7 is called train. Both have completed, unless they need to be waiting."""
-    if name in ("pause", "resume"):
+    if name in ("pause", "resume", "run"):
         request.getfixturevalue("driver").set(cards=[(1 << 34, 0, 0)] * 3)
     spool, executor = request.getfixturevalue("spool"), request.getfixturevalue("executor")
     if name == "resume":

@@ -312,3 +312,34 @@ def test_power_cut_in_mid_load_loses_no_acknowledged_job(guest, server):
     assert sum(job["state"] == "lost" for job in load) <= 1
     files = guest.run("for file in /data/spool/users/*/outbox/*@*/status.json; do tr -d '\\n' < $file; echo; done")
     assert {job["id"]: job for job in map(json.loads, files.stdout.splitlines())} == jobs
+
+
+def test_interactive_job_outlives_its_login_and_a_restart_and_exec_joins_its_cgroup(guest, server):
+    at_terminal = "rm -f keys screen; mkfifo keys; script -qfec 'spoolctl {}' /dev/null <>keys >screen 2>&1 &"
+    guest.run(at_terminal.format("run --mem 200M --name session"), "alice")
+    guest.run("echo 'kept=42; cat /proc/self/cgroup > cgroup; echo begun$kept' > keys", "alice")
+    guest.until("grep begun42 screen", "alice")
+    guest.run("loginctl terminate-user alice; systemctl restart spooler")
+    guest.until("! pgrep -u alice -f 'spoolctl ru[n]'")
+    inside = server.ctl("alice", "exec session -- cat /proc/self/cgroup").stdout
+    assert inside == guest.run("cat cgroup", "alice").stdout
+    assert guest.run(f"cat /sys/fs/cgroup{inside.strip()[3:]}/memory.max").stdout == f"{200 << 20}\n"
+    job = server.status("alice", "session")["id"]
+    assert "only its owner" in server.ctl("bob", f"exec {job} -- true", check=False).stderr
+    guest.run(at_terminal.format("attach"), "alice")
+    guest.until("grep begun42 screen", "alice")
+    guest.run("echo 'exit $kept' > keys", "alice")
+    assert server.final("alice", job)["exit_code"] == 42
+    assert server.ctl("alice", "run -- rev <<< abc").stdout == "cba\n"
+
+
+def test_job_runs_in_its_snapshot_and_on_end_runs_as_its_owner_outside_the_daemons_unit(guest, server):
+    guest.run("rm -rf project; mkdir project; echo submitted > project/config", "alice")
+    on_end = "--on-end '(id -un; cat /proc/self/cgroup) > ~/ended'"
+    job = guest.run(
+        f"cd project; spoolctl submit --hold --snapshot {on_end} -- cp config result", "alice"
+    ).stdout.strip()
+    guest.run(f"echo edited > project/config; spoolctl release {job}; spoolctl wait {job}", "alice")
+    assert guest.run("cat project/result", "alice").stdout == "submitted\n"
+    user, cgroup = guest.until("grep -q 0:: ended && cat ended", "alice").stdout.split()
+    assert user == "alice" and ".scope/" in cgroup

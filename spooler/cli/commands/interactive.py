@@ -50,7 +50,7 @@ class _Exec(Command):
 @command(
     "spoolctl run --gpus 1   # a shell",
     "spoolctl run --mem 1G -- python -m pdb train.py",
-    "cat data.txt | spoolctl run -- sort | head",
+    "spoolctl run -- sort < data.txt | head",
     cls=_Run,
 )
 def run(context: typer.Context) -> None:

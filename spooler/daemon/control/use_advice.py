@@ -58,7 +58,12 @@ async def advice_for(job: Status, daemon: Services) -> api.Advice:
     """Returns the advice for a job, a task or a sweep. It is empty unless every attempt was a first that completed."""
     context, ledger, none = daemon.context, daemon.context.store.ledger, api.Advice(used=[], flags=[])
     count = sum((job.tasks or {}).values())
-    if job.state is not State.COMPLETED or job.dask or count > _MOST_TASKS or ledger.is_cleaned(job.id):
+    if (
+        job.state is not State.COMPLETED
+        or job.booking != job.request
+        or count > _MOST_TASKS
+        or ledger.is_cleaned(job.id)
+    ):
         return none
     if not job.started or not job.ended or seconds_of(job.ended) - seconds_of(job.started) < SHORTEST_RUN:
         return none
@@ -70,7 +75,7 @@ async def advice_for(job: Status, daemon: Services) -> api.Advice:
         return none
     runs = [Run.of(part, bool(context.job_cgroups.cgroups)) async for part in in_turns(parts)]
     card_size = min((card.size for card in context.resources.capacity().cards), default=0)
-    unasked = context.resources.resolve(Options(gpus=job.request.gpus, gpu_mem=job.request.gpu_mem), job.user)
+    unasked = context.resources.resolve(Options(gpus=job.request.gpus, gpu_mem=job.request.gpu_mem), job)
     return advise(job.request, _asked(job, options, unasked), runs, card_size, options.signal)
 
 
