@@ -278,6 +278,9 @@ class Spool:
             for job in live:
                 self.final(job)
         self.end()
+        for group in (group for group in self.cgroups() if "-notifier-" in group.name):  # it outlives the daemon
+            until(lambda group=group: not text_of(group / "cgroup.procs"))
+            group.rmdir()
         assert not self.cgroups()
         said = self.log("err.log") + text_of(self.scratch / "daemon.stderr")
         assert "Traceback" not in said, said[said.find("Traceback") :][:3000]
