@@ -30,7 +30,7 @@ def run(client: SpoolClient, flags: Options, is_shell: bool, spool: str | None) 
     kind = protocol.PIPES if not has_terminal() else protocol.SHELL if is_shell else protocol.TERMINAL
     interactive.check_options(flags)
     defaults = defaults_for(flags, client, passed_over=[*interactive.UNFIT_OPTIONS, "hold", "begin"])
-    for warning in warnings_for(flags, None, spool, defaults):
+    for warning in warnings_for(flags, None, spool, defaults, is_interactive=True):
         warn(warning)
     ticket = drop_command(client.layout, completed(flags, defaults), interactive=kind)
     # A job at a terminal keeps its place in the queue when the login drops.

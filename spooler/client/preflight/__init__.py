@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 
 def warnings_for(
-    options: Options, script: "CopiedScript | None" = None, spool: str | None = None, defaults: Options | None = None
+    options: Options,
+    script: "CopiedScript | None" = None,
+    spool: str | None = None,
+    defaults: Options | None = None,
+    is_interactive: bool = False,
 ) -> list[str]:
     """Returns the warnings for a job that runs ``script``, or else ``options.command``.
 
@@ -35,5 +39,5 @@ def warnings_for(
 
             found += script_warnings(job, options, script, spool)
         else:
-            found += CommandCheck(job, spool).warnings()
+            found += CommandCheck(job, spool, is_interactive).warnings()
     return list(dict.fromkeys(map(printable, found)))

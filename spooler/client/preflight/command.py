@@ -25,7 +25,8 @@ _KNOWN_TO_BASH = (
 class CommandCheck:
     """Finds the warnings for the ``command`` option of one job."""
 
-    def __init__(self, job: Surroundings, spool: str | None) -> None:
+    def __init__(self, job: Surroundings, spool: str | None, is_interactive: bool) -> None:
+        self._is_interactive = is_interactive
         self._job, self._options, self._spool = job, job.own, spool
 
     def warnings(self) -> Iterator[str]:
@@ -39,7 +40,10 @@ class CommandCheck:
             yield from self._about_words(command, is_whole=True)
 
     def _line(self, rest: Sequence[str], options: Options | None = None) -> str:
-        return submit_line(options or self._options._replace(command=None), rest, self._spool, self._options.env)
+        command = "run" if self._is_interactive else "submit"
+        return submit_line(
+            options or self._options._replace(command=None), rest, self._spool, self._options.env, command
+        )
 
     def _mistaken_form(self, words: Sequence[str]) -> str | None:
         """Returns the warning for words that only a shell would understand."""
@@ -97,7 +101,7 @@ class CommandCheck:
         if invocation.line:
             yield from self._about_line(invocation.line)
         elif invocation.reads_stdin:
-            if is_whole and not self._gets_its_script_from_each(words, invocation):
+            if is_whole and not self._is_interactive and not self._gets_its_script_from_each(words, invocation):
                 yield self._no_script(invocation)
         elif invocation.script is not None:
             yield from self._about_script(words, invocation.script, invocation.interpreter)

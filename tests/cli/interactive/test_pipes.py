@@ -34,7 +34,9 @@ def test_streams_pass_through_apart_and_into_the_logs_and_the_exit_code_is_the_c
     assert spool.status(1)["exit_code"] == 3
     assert spool.ctl("run", "--command", "kill -SEGV $$", code=139).stdout == ""
     assert "command not found: no-such" in spool.ctl("run", "no-such", "--spool", "x", code=127).stderr
-    assert spool.ctl("run", input="echo $SPOOL_JOB_ID", env={"SHELL": "/bin/sh"}).stdout == "4\n"
+    shell = spool.ctl("run", input="echo $SPOOL_JOB_ID", env={"SHELL": "/bin/sh"})
+    assert (shell.stdout, shell.stderr) == ("4\n", "")
+    assert "write `spoolctl run --command 'ls | wc'`" in spool.ctl("run", "ls | wc", code=127).stderr
 
 
 def test_bytes_pass_unchanged(spool):
