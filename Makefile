@@ -52,7 +52,7 @@ lint: $(READY)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --python-version 3.10 -p spooler.cli -p spooler.client -p spooler.integrations -p spooler.model
+	$(BIN)/mypy --python-version 3.10 -p spooler.cli -p spooler.client -p spooler.integrations -p spooler.model -p spooler.slurm
 	$(BIN)/lint-imports
 
 wheel: $(READY)

@@ -11,7 +11,7 @@ import typer
 from spooler.cli.app import client_of, command, duration
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
-from spooler.client.admin import daemon_control
+from spooler.client.admin import daemon_control, slurm_programs
 from spooler.client.admin import install as installation
 from spooler.client.connection import DaemonDown, send
 from spooler.client.spool_client import SpoolClient
@@ -196,12 +196,27 @@ def daemon(context: typer.Context) -> None:
 @command(
     "spoolctl install --dry-run   # the steps that root would take",
     "spoolctl install --user      # a personal spool, without root",
+    "spoolctl install --slurm ~/.local/bin",
 )
-def install(context: typer.Context, for_user: ForUser = False, dry_run: DryRun = False) -> None:
+def install(
+    context: typer.Context,
+    for_user: ForUser = False,
+    dry_run: DryRun = False,
+    slurm: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Only put sbatch, squeue and Slurm's other commands there.")
+    ] = None,
+) -> None:
     """Set up the spool as a systemd service.
 
     This needs root, unless it is for a personal spool. --spool DIR chooses the folder. Run it again after an upgrade.
     """
+    if slurm is not None:
+        if for_user or context.obj:
+            raise SpoolError(
+                "--slurm goes without --user and --spool; its commands use $SPOOL_DIR or the default spool"
+            )
+        _install_slurm_commands(slurm, dry_run)
+        return
     if os.geteuid() and not for_user and not dry_run:
         raise SpoolError("installing the shared spool needs root; use sudo, or --user for a personal one")
     os.umask(0o022)
@@ -216,6 +231,15 @@ def uninstall(context: typer.Context, for_user: ForUser = False, dry_run: DryRun
     steps, layout = installation.plan_removal(context.obj, for_user)
     _take_steps(steps, dry_run)
     print(printable(f"the spool {layout.root} stays, with its jobs" if steps else "no service is installed"))
+
+
+def _install_slurm_commands(given: str, dry_run: bool) -> None:
+    if not given:
+        raise SpoolError("--slurm needs a value: --slurm DIR")
+    folder = Path(os.path.abspath(os.path.expanduser(given)))
+    os.umask(0o022)
+    _take_steps(slurm_programs.plan(folder), dry_run)
+    slurm_programs.check_path(folder, warn)
 
 
 def _take_steps(steps: Iterable[installation.Step], dry_run: bool) -> None:
