@@ -105,7 +105,7 @@ class Launch(NamedTuple):
     """The soft limit on locked memory, in bytes. With None, the launcher's stays."""
     adds_to_pythonpath: bool = True
     """False for a command that must start without the folder that offers ``spooler.current``."""
-    early_signal: tuple[int, float] | None = None
+    early_signal: tuple[int, float, str] | None = None
     """The fields of ``EarlySignal``, for a job with the ``signal`` option."""
     snapshot: tuple[Any, ...] | None = None
     """The fields of ``SnapshotLaunch``, for a job that runs in a copy of its project."""

@@ -6,6 +6,7 @@ import signal
 from spooler.model.units import format_duration, parse_duration
 
 _EXAMPLE = "write USR1@90s for SIGUSR1, 90 seconds before the time limit"
+_RECIPIENTS = "script", "srun"  # as executor/system/recipients.py names them
 
 
 def parse_signal(value: object) -> str:
@@ -13,14 +14,17 @@ def parse_signal(value: object) -> str:
     name, at, time = value.partition("@") if isinstance(value, str) else ("", "", "")
     if not at:
         raise ValueError(f"is not a signal with a time; {_EXAMPLE}")
-    found = _signal_named(name.strip())
+    to, colon, name = name.strip().rpartition(":")
+    if colon and to not in _RECIPIENTS:
+        raise ValueError(f"names no recipient; before the colon write {' or '.join(_RECIPIENTS)}")
+    found = _signal_named(name)
     try:
         seconds = round(parse_duration(time), 3)
     except ValueError as error:
         raise ValueError(f"has a time that {error}") from None
     if not seconds:
         raise ValueError(f"leaves no time between the signal and the limit; {_EXAMPLE}")
-    return f"{found.name.removeprefix('SIG')}@{seconds:.3f}".rstrip("0").rstrip(".") + "s"
+    return f"{to}{colon}{found.name.removeprefix('SIG')}@{seconds:.3f}".rstrip("0").rstrip(".") + "s"
 
 
 def _signal_named(name: str) -> signal.Signals:
@@ -36,7 +40,12 @@ def _signal_named(name: str) -> signal.Signals:
 
 def number_and_seconds(option: str) -> tuple[int, float]:
     name, _, time = option.partition("@")
-    return _signal_named(name).value, parse_duration(time)
+    return _signal_named(name.rpartition(":")[2]).value, parse_duration(time)
+
+
+def recipient(option: str) -> str:
+    """Returns what stands before the signal's name, as in ``srun:USR1@90s``, or "" if nothing does."""
+    return option.partition("@")[0].rpartition(":")[0]
 
 
 def why_never_sent(option: str | None, limit: float | None) -> str | None:

@@ -30,7 +30,7 @@ from spooler.model.layout import JobFolder
 from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
 from spooler.model.shell_tools import ToolCall
-from spooler.model.signal_option import number_and_seconds
+from spooler.model.signal_option import number_and_seconds, recipient
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.sweep import Shape, variable_of
@@ -153,7 +153,8 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
 
 
 def early_signal_of(spec: JobSpec) -> EarlySignal | None:
-    return EarlySignal(*number_and_seconds(spec.options.signal)) if spec.options.signal else None
+    option = spec.options.signal
+    return EarlySignal(*number_and_seconds(option), recipient(option)) if option else None
 
 
 def mpi_home(status: Status, spec: JobSpec, inherited: Mapping[str, str], outbox: Outbox) -> str | None:

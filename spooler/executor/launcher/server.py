@@ -20,7 +20,7 @@ from signal import SIGCONT, SIGHUP
 from typing import Any
 
 from ..protocol import Launch
-from ..system import abstract_sockets, launcher_socket
+from ..system import abstract_sockets, launcher_socket, procfs, recipients
 from ..system.launcher_socket import Message
 from . import exec_process
 from .interactive import InteractiveJob, Refusal
@@ -95,6 +95,9 @@ class Server:
                 self._hang_up(client)
             elif pid := self._clients[client]:
                 self._obey(message, pid)
+            elif message.kind == launcher_socket.SIGNAL_JOB:
+                _tell(client, launcher_socket.ACCEPTED, count=self._signal_job(message))
+                self._hang_up(client)
             else:
                 self._begin(client, message)
         except BlockingIOError:
@@ -125,6 +128,13 @@ class Server:
         self._clients[client] = pid
         _tell(client, launcher_socket.ACCEPTED, is_shell=bool(self._job and self._job.is_shell), is_first=is_first)
         self._tell_limit([client])
+
+    def _signal_job(self, request: Message) -> int:
+        """Returns how many processes got the signal."""
+        number, to, own = request.fields["number"], request.fields["to"], procfs.descendants(os.getpid())
+        chosen = [pid for pid in recipients.choose(to, number, own, self._first) if pid in own]
+        procfs.send(chosen, number)
+        return len(chosen)
 
     def _obey(self, message: Message, pid: int) -> None:
         if message.kind == launcher_socket.SIGNAL:

@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 from .. import protocol
 from ..protocol import Signalled, Stop
-from . import process_tree, procfs
+from . import procfs, recipients
 
 
 class EarlySignal(NamedTuple):
-    """A signal, and how many seconds before the time limit it is sent."""
+    """A signal, how many seconds before the time limit it is sent, and to which of the ``recipients``."""
 
     number: int
     before: float
+    to: str = recipients.CATCHERS
 
     def due_after(self, limit: float | None, was_updated: bool, sent: Signalled | None) -> float:
         """Returns how long the job has run when the signal is next due. A limit that moves takes the signal along.
@@ -37,13 +38,4 @@ class EarlySignal(NamedTuple):
         return Stop(time_left + grace, protocol.TIME) if self.number == signal.SIGTERM else None
 
     def send(self, pids: Iterable[int], first: int) -> None:
-        """Signals the job's first process. If that would only die of it, the outermost ones that catch it get it."""
-        catchers, nodes = [], [node for node in process_tree.read(pids) if node.pid == first]
-        for node in nodes:
-            # For a trap on EXIT, bash catches every fatal signal, SIGVTALRM among them, and then dies of it.
-            may_die = node.is_shell and signal.SIGVTALRM in node.caught
-            if self.number in node.caught and not may_die:
-                catchers.append(node.pid)
-            else:
-                nodes += node.children
-        procfs.send(catchers or [first], self.number)
+        procfs.send(recipients.choose(self.to, self.number, pids, first), self.number)

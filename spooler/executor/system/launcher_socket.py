@@ -13,13 +13,15 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-# A client's first message is one of these three.
+# A client's first message is one of these four.
 ATTACH = "attach"
 """Asks for the job's terminal. It has ``size``, ``modes`` and a socket, which carries keys in and output out."""
 PIPE = "pipe"
 """Gives a job without a terminal its stdin, and a pipe for its output. A third file takes its stderr apart."""
 EXEC = "exec"
 """Starts ``argv`` inside the job, with ``env`` added and three files as its streams. See also ``has_terminal``."""
+SIGNAL_JOB = "signal_job"
+"""Sends the signal ``number`` to the ``recipients`` that ``to`` names. It is accepted with their ``count``."""
 
 RESIZE = "resize"
 """Gives the terminal's new ``size``, as lines and columns."""

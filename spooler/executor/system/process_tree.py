@@ -13,7 +13,7 @@ import signal
 from collections.abc import Iterable
 
 from .. import term_mark
-from . import procfs
+from . import procfs, step_mark
 
 _SHELLS = re.compile(r"(ba|da|a|k|mk|z|c|tc|fi)?sh[\d.-]*|busybox")
 _PYTHONS = re.compile(r"(platform-)?python|pypy")
@@ -39,6 +39,8 @@ class Node:
         self.is_python = bool(_PYTHONS.match(program))
         self.is_loader_worker = status["Name"] == _LOADER_WORKER
         """Whether it is a worker of PyTorch's DataLoader, which catches SIGTERM only to die of it."""
+        self.is_srun = status["Name"] == step_mark.NAME and not self.is_fork
+        """Whether it is our ``srun``, whose children are its tasks."""
         self.listens = signal.SIGTERM in self.caught and not self.is_loader_worker
         self.reads_stopping = self.listens and term_mark.is_in(self.caught)
         self.listeners_beneath: list[Node] = []

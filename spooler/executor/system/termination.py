@@ -5,7 +5,8 @@ loaders or a ``tee``, are told when those have gone. Without a listener, every p
 
 A **wrapper** is a process that only runs a listener: a shell, ``torchrun`` or ``mpirun``. Told first, it would die or
 pass the signal on to the helpers. Left alone, it would go on to its next command once the listener exits. So it is
-suspended, and told last. So is an interactive shell that runs anything, and it is told by SIGHUP.
+suspended, and told last. So is an interactive shell that runs anything, and it is told by SIGHUP. ``srun`` is
+a wrapper too, but it runs on, since it carries its tasks' output. Each of its tasks is stopped as a job of its own is.
 
 Whoever supervises the job runs this, be it the launcher or the daemon, and sends SIGKILL at the end of the grace.
 """
@@ -18,7 +19,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from ..protocol import Process
-from . import process_tree, procfs
+from . import process_tree, procfs, step_mark
 from .process_tree import Node
 
 _LINGER = 0.1  # lets a "tee" write out what the listener printed last
@@ -66,7 +67,11 @@ class Termination:
         groups = [roots]
         for siblings in groups:
             for node in [node for node in siblings if node.has_listener] or siblings:
-                if node.process not in self._told and _is_wrapper(node):
+                if node.is_srun and node.children:
+                    _send(node.process, step_mark.JOB_IS_STOPPING)
+                    groups += [[task] for task in node.children]
+                    self._watched.append(node.process)
+                elif node.process not in self._told and _is_wrapper(node):
                     self._hold(node)
                     groups.append(node.children)
                 else:
