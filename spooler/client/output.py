@@ -22,6 +22,8 @@ STDOUT, STDERR = 1, 2
 EVIDENCE_BYTES, EVIDENCE_LINES = 4000, 20
 """How much of the end of a log is quoted in an error."""
 _FIRST_BLOCK, _PIECE, _PAST_THE_END = 1 << 16, 1 << 20, 1 << 60
+_LOGS = {STDOUT: JobFolder.stdout.name, STDERR: JobFolder.stderr.name}
+_SPANS = {JobFolder.stdout.name: JobFolder.span.name, JobFolder.stderr.name: JobFolder.error_span.name}
 
 
 def read_logs(
@@ -40,27 +42,27 @@ def read_logs(
     ``tail``, each stream begins that many lines before its present end.
     """
     attempt, positions = first or status.attempt, {STDOUT: 0, STDERR: 0}
-    rewrites, warned = 0, set[tuple[int, Doubt]]()
+    rewrites, warned = {STDOUT: 0, STDERR: 0}, set[tuple[int, int, Doubt]]()
     while True:
         if status.id and (status.task is None or status.started or status.attempt > 1):
-            folder = client.folder(status)
-            if (span := _span(client, status, attempt)) and span.rewrites != rewrites:
-                rewrites, positions[STDOUT] = span.rewrites, 0
-            for stream, path in ((STDOUT, folder.stdout), (STDERR, folder.stderr)):
+            for stream, file in _LOGS.items():
+                if (span := _span(client, status, file, attempt)) and span.rewrites != rewrites[stream]:
+                    rewrites[stream], positions[stream] = span.rewrites, 0
                 end = math.inf
                 if tail is not None:
-                    positions[stream], end = _last_lines(client, status, path.name, attempt, tail)
-                for position, piece in _pieces(client, status, path.name, attempt, positions[stream], end):
+                    positions[stream], end = _last_lines(client, status, file, attempt, tail)
+                for position, piece in _pieces(client, status, file, attempt, positions[stream], end):
                     positions[stream] = position
                     yield stream, piece
-            if span and (span := _span(client, status, attempt)) and span.doubt and (attempt, span.doubt) not in warned:
-                warned.add((attempt, span.doubt))
-                client.warn(_doubt_in_words(status, span))
+                span = span and _span(client, status, file, attempt)
+                if span and span.doubt and (attempt, stream, span.doubt) not in warned:
+                    warned.add((attempt, stream, span.doubt))
+                    client.warn(_doubt_in_words(status, span))
         tail = None
         if attempt < status.attempt:
             if only_first:
                 return
-            attempt, positions, rewrites = attempt + 1, {STDOUT: 0, STDERR: 0}, 0
+            attempt, positions, rewrites = attempt + 1, {STDOUT: 0, STDERR: 0}, {STDOUT: 0, STDERR: 0}
             continue
         if status.state.is_final or not follow:
             return
@@ -116,7 +118,7 @@ def pieces(
     """
     start = 0 if last is None else max(0, _piece(client, status, file, attempt, _PAST_THE_END)[2] - last)
     yield from _pieces(client, status, file, attempt, start)
-    if file == JobFolder.stdout.name and (span := _span(client, status, attempt)) and span.doubt:
+    if (span := _span(client, status, file, attempt)) and span.doubt:
         if span.doubt is Doubt.GONE:
             raise SpoolError(_doubt_in_words(status, span))
         client.warn(_doubt_in_words(status, span))
@@ -129,20 +131,22 @@ def stdout_of(client: SpoolClient, status: Status) -> str:
 
 
 def end_of_stderr(client: SpoolClient, status: Status) -> str:
-    """Returns the end of a job's stderr, to quote in an error. With ``output``, that is its share of that file."""
+    """Returns the end of a job's stderr, to quote in an error. That may be its share of ``error`` or ``output``."""
     try:
-        has_output_file = _span(client, status, status.attempt) is not None
-        return _tail(client, status, (JobFolder.stdout if has_output_file else JobFolder.stderr).name, EVIDENCE_BYTES)
+        linked = (file for file in (_LOGS[STDERR], _LOGS[STDOUT]) if _span(client, status, file, status.attempt))
+        return _tail(client, status, next(linked, _LOGS[STDERR]), EVIDENCE_BYTES)
     except (SpoolError, OSError):  # the error is of use without it
         return ""
 
 
-def _span(client: SpoolClient, status: Status, attempt: int) -> Span | None:
-    """Returns an attempt's share of its ``output`` file as it is now, or None if its log is an ordinary one."""
+def _span(client: SpoolClient, status: Status, file: str, attempt: int) -> Span | None:
+    """Returns an attempt's share of the file that a log is a link to, as it is now. An ordinary file has none."""
+    if file not in _SPANS:
+        return None
     if not client.is_anothers(status):
-        return output_span.current(*_locate(client, status, JobFolder.stdout.name, attempt))
+        return output_span.current(*_locate(client, status, file, attempt))
     with contextlib.suppress(SpoolError):  # a daemon of 0.1.0 knows no spans, and a refusal comes again for the log
-        return Span.parse(_piece(client, status, JobFolder.span.name, attempt, 0)[1])
+        return Span.parse(_piece(client, status, _SPANS[file], attempt, 0)[1])
     return None
 
 
@@ -234,7 +238,7 @@ def _tail(client: SpoolClient, status: Status, file: str, most: int) -> str:
     end = _piece(client, status, file, status.attempt, _PAST_THE_END)[2]
     data = b"".join(piece for _, piece in _pieces(client, status, file, status.attempt, max(0, end - most)))
     text = data.decode(errors="replace")
-    if file == JobFolder.stdout.name and (span := _span(client, status, status.attempt)) and span.doubt:
+    if (span := _span(client, status, file, status.attempt)) and span.doubt:
         return "\n".join(filter(None, (text.removesuffix("\n"), f"spooler: {_doubt_in_words(status, span)}")))
     return text
 

@@ -113,6 +113,12 @@ class Launch(NamedTuple):
     """How the name of the socket begins on which the launcher serves the job's owner. With None it has none."""
     interactive: str | None = None
     """For a job of ``spoolctl run``, one of ``INTERACTIVE``."""
+    error: str | None = None
+    """The file for stderr, if that is not to go where stdout does."""
+    input: str | None = None
+    """The file that the job reads as its stdin."""
+    truncates: bool = False
+    """Whether ``output`` and ``error`` are emptied first."""
 
 
 class SnapshotLaunch(NamedTuple):
@@ -284,6 +290,8 @@ class Record(NamedTuple):
     gone: Gone | None = None
     delivery: Delivery | None = None
     """It follows the ending of a job with a snapshot, unless some of its files are still in the copy."""
+    error_doubt: str | None = None
+    """As ``output_doubt``, for its ``error`` file."""
 
 
 _PARTS: dict[str, Any] = {

@@ -423,6 +423,8 @@ class DryRun(SocketRequest[Jobs], ask="dry_run"):
     """Those of the submitter's variables that can get a job a note."""
     is_for_slurm: bool
     ulimits: list[int]
+    header: dict[str, Any] = {}  # noqa: RUF012
+    """What its script's header asks for besides options, as ``Status.slurm`` has it."""
 
 
 class Advice(Message):

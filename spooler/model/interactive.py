@@ -8,6 +8,7 @@ UNFIT_OPTIONS = {
     **dict.fromkeys(("array", "param", "each"), "a sweep's tasks cannot share a terminal"),
     **dict.fromkeys(("retries", "requeue", "preemptible"), _NO_SECOND_ATTEMPT),
     "output": "its output comes to you, and to its logs",
+    "error": "its output comes to you, and to its logs",
     "dask": "it runs on this machine",
 }
 

@@ -84,7 +84,7 @@ class JobFolder:
     RESERVED = (
         *("status.json", "result", "tasks", "attempts"),
         *("stdout.log", "stdout.log.1", ".stdout.log.offset", "stderr.log", "stderr.log.1", ".stderr.log.offset"),
-        ".stdout.log.span",
+        *(".stdout.log.span", ".stderr.log.span"),
     )
     manifest = _Entry("job.toml")
     submission = _Entry(".submission.json")
@@ -113,6 +113,8 @@ class JobFolder:
     on_end_log = _Entry("on_end.log")
     span = _Entry(".stdout.log.span")
     """With ``output``, this says which bytes of that file are the attempt's own."""
+    error_span = _Entry(".stderr.log.span")
+    """The same for ``error``."""
 
     def __init__(self, path: Path | str) -> None:
         self.where = str(path)

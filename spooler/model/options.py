@@ -127,8 +127,11 @@ class Options(NamedTuple):
             parsers.parse_text,
             "FILE",
             "append stdout and stderr here; {id} and {task} are filled in",
-            elsewhere="error log stderr stdout",
+            elsewhere="log stdout",
         ),
+    ] = None
+    error: Annotated[
+        str | None, Option(parsers.parse_text, "FILE", "append stderr here, and not to --output", elsewhere="stderr")
     ] = None
     cpus: Annotated[
         int | None,

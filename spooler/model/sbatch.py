@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
-import os
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from spooler.model.errors import SpoolError, nearest, quote
-from spooler.model.layout import own_name
 from spooler.model.options import Options, parse_options
 from spooler.model.sbatch_begin import translate_begin
+from spooler.model.sbatch_files import FileNames
 from spooler.model.sbatch_line import KNOWN
+from spooler.model.sbatch_mail import translate_mail
 from spooler.model.signal_option import parse_signal
+from spooler.model.slurm_job import LONGEST_TEXT, PARTITION, SlurmJob
 from spooler.model.units import parse_count, parse_size, parse_time_limit
 
 TASKS = "SPOOL_SLURM_TASKS"
@@ -19,9 +21,14 @@ TASKS = "SPOOL_SLURM_TASKS"
 VARIABLES = frozenset(
     """JOB_ID JOB_NAME JOB_USER JOB_NUM_NODES NNODES JOB_NODELIST SUBMIT_DIR SUBMIT_HOST CPUS_PER_TASK CPUS_ON_NODE
     JOB_CPUS_PER_NODE GPUS GPUS_ON_NODE JOB_GPUS MEM_PER_NODE MEM_PER_CPU RESTART_COUNT ARRAY_JOB_ID ARRAY_TASK_ID
-    ARRAY_TASK_COUNT ARRAY_TASK_MIN ARRAY_TASK_MAX ARRAY_TASK_STEP""".split()  # noqa: SIM905
+    ARRAY_TASK_COUNT ARRAY_TASK_MIN ARRAY_TASK_MAX ARRAY_TASK_STEP JOB_UID JOB_PARTITION JOB_ACCOUNT
+    CLUSTER_NAME OPEN_MODE TMPDIR""".split()  # noqa: SIM905
 )
 """The ``SLURM_`` variables that a script gets where they apply, without that prefix."""
+SBATCH_VARIABLES = frozenset(
+    {"JOBID", "NODELIST", "TASKS_PER_NODE", "PROCID", "LOCALID", "NODEID", "NTASKS", "NPROCS", "NTASKS_PER_NODE"}
+)
+"""Those that it gets only through ``sbatch``."""
 
 _INSTEAD = {"JOBID": "JOB_ID", "NODELIST": "JOB_NODELIST", "NTASKS": "CPUS_ON_NODE", "NPROCS": "CPUS_ON_NODE"}
 MOST_NOTES = 30
@@ -29,6 +36,14 @@ _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 _MAY_BE_ZERO = {"time": {"time"}, "mem": {"mem"}, "gpus": {"gres", *_GPU_COUNTS}}
 """The flags whose 0 leaves our option unset, and must still win over a user's default."""
 _MEGABYTE = 1 << 20
+
+
+class SbatchCall(NamedTuple):
+    """A job's flags, and what else ``sbatch`` knows. For a drop or ``spoolctl submit`` it has only the flags."""
+
+    flags: Mapping[str, str]
+    directory: str = ""
+    script: str = ""
 
 
 class _Flags(dict[str, str]):
@@ -39,16 +54,23 @@ class _Flags(dict[str, str]):
         return _count(name, self.pop(name, "0"))
 
 
-def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tuple[Options, list[str]]:
-    """Returns our options, and a note for each of Slurm's flags that has no meaning here.
+def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Options, SlurmJob, list[str]]:
+    """Returns our options, what else is to be kept of the flags, and a note for each that has no meaning here.
 
     ``chosen`` wins over the flags, and counts in what follows from them, as sbatch's command line does.
     """
+    flags, is_from_sbatch = call.flags, bool(call.directory)
     unread, notes = _Flags(flags), list[str]()
-    tasks, values = _resources(unread, chosen, notes)
+    job, values = _resources(unread, chosen, notes)
+    job = job._replace(submit_dir=call.directory, command=call.script, **_labels(unread, notes))
+    cpus = values.get("cpus", 1)
+    assert isinstance(cpus, int)
+    if job.exclusive:  # only the daemon knows how many that is
+        values.pop("cpus", None)
     if seconds := _seconds(unread.pop("time", "0")):
         values["time"] = f"{seconds}s"
-    if zeros := [key for key, names in _MAY_BE_ZERO.items() if key not in values and flags.keys() & names]:
+    zeros = [key for key, names in _MAY_BE_ZERO.items() if key not in values and flags.keys() & names]
+    if zeros := zeros + ["cpus"] * job.exclusive:
         values["no_default"] = zeros
     if "signal" in unread:
         values |= _signal(unread.pop("signal"), notes)
@@ -61,25 +83,38 @@ def translate(flags: Mapping[str, str], script_name: str, chosen: Options) -> tu
     values |= _dependencies(unread.pop("dependency", ""), notes)
     values |= {key: text for key, name in (("name", "job-name"), ("cwd", "chdir")) if (text := unread.pop(name, ""))}
     name = chosen.name or str(values.get("name", script_name))
-    if output := _output(unread, notes):
-        values["output"] = _file_name(output, name, chosen.is_sweep or bool(array), notes)
-    cpus = values.get("cpus", 1)
-    assert isinstance(cpus, int)
-    own = {"SLURM_CPUS_PER_TASK": str(max(1, cpus // tasks))} | ({TASKS: str(tasks)} if tasks > 1 else {})
-    values["env"] = _exported(unread.pop("export", ""), notes) | own
+    files = _files(unread, FileNames(name, chosen.is_sweep or bool(array), is_from_sbatch), notes)
+    values |= {key: files[key] for key in ("output", "error") if key in files}
+    env, uses_login = _exported(unread.pop("export", ""), is_from_sbatch, notes)
+    if job.cpus_per_task or not (is_from_sbatch or job.exclusive):
+        env["SLURM_CPUS_PER_TASK"] = str(max(1, cpus // (job.tasks or 1)))
+    values["env"] = env | ({TASKS: str(job.tasks)} if job.tasks > 1 else {})
+    options = parse_options(values).overridden_by(chosen)
+    mail_user, mail_on = translate_mail(unread.pop("mail-type", ""), unread.pop("mail-user", ""), notes)
+    job = job._replace(
+        output=options.output or "",
+        error=options.error or "",
+        input=files.get("input", ""),
+        truncates=_truncates(unread.pop("open-mode", ""), is_from_sbatch),
+        requeue=unread.pop("requeue") != "no" if "requeue" in unread else None,
+        uses_login=uses_login,
+        mail_user=mail_user,
+        mail_on=mail_on,
+    )
     notes += map(_has_no_effect, itertools.islice(unread, MOST_NOTES))
-    return parse_options(values).overridden_by(chosen), notes
+    return options, job, notes
 
 
-def notes_on_body(code: str, options: Options, is_bash: bool) -> Iterator[str]:
+def notes_on_body(code: str, options: Options, is_bash: bool, job: SlurmJob) -> Iterator[str]:
     """Yields a note for each thing that the script's commands expect of Slurm and will not find here."""
-    if re.search(r"(?<![\w-])srun\s", code):
+    if re.search(r"(?<![\w-])srun\s", code) and not job.is_from_sbatch:
         if not is_bash:
             yield "srun works here only in a script for bash; run its command without it"
         elif TASKS in options.env:
             yield f"srun starts only one task here; write srun -n 1, or mpirun -n {options.env[TASKS]} for MPI"
     used = dict.fromkeys(re.findall(r"\$\{?SLURM_(\w{1,40})\b(?!:?[-=+])", code))
     given = {*re.findall(r"\bSLURM_(\w{1,40})=", code), *(name.removeprefix("SLURM_") for name in options.env)}
+    given |= SBATCH_VARIABLES if job.is_from_sbatch else set()
     for name in [name for name in used if name not in VARIABLES and name not in given][:MOST_NOTES]:
         yield f"$SLURM_{name} is not set here" + (f"; see $SLURM_{_INSTEAD[name]}" if name in _INSTEAD else "")
 
@@ -90,8 +125,8 @@ def _has_no_effect(name: str) -> str:
     return f"{note}; did you mean --{meant}?" if meant else note
 
 
-def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[int, dict[str, object]]:
-    """Returns the number of Slurm tasks, and the values of our options ``cpus``, ``gpus`` and ``mem``."""
+def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[SlurmJob, dict[str, object]]:
+    """Returns how Slurm's tasks share the job, and the values of our options ``cpus``, ``gpus`` and ``mem``."""
     asked = {name: _gpus(name, unread.pop(name)) for name in _GPU_COUNTS if name in unread}
     if "gres" in unread:
         asked |= _gres(unread.pop("gres"), notes)
@@ -107,10 +142,15 @@ def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[int, 
     per_task, per_gpu, least = map(unread.count, ("cpus-per-task", "cpus-per-gpu", "mincpus"))
     cpus = max(gpus * per_gpu or (per_task * (tasks or 1)) or tasks, least) if chosen.cpus is None else chosen.cpus
     values: dict[str, object] = {key: number for key, number in (("cpus", cpus), ("gpus", gpus)) if number}
+    mem_flag = ""
     for name, times in (("mem-per-gpu", gpus), ("mem-per-cpu", cpus or 1), ("mem", 1)):
         if name in unread and (megabytes := times * _megabytes(name, unread.pop(name))):  # 0 is "all there is"
-            values["mem"] = f"{megabytes}M"
-    return tasks or 1, values
+            values["mem"], mem_flag = f"{megabytes}M", name
+    if (whose := unread.pop("exclusive", None)) and whose.lower() != "exclusive":
+        notes.append(f"#SBATCH --exclusive={whose[:80]} has no effect here; plain --exclusive books all your CPUs")
+        whose = None
+    job = SlurmJob(tasks=tasks, tasks_per_node=tasks_per_node, cpus_per_task=per_task, mem_flag=mem_flag)
+    return job._replace(exclusive=whose is not None and chosen.cpus is None), values
 
 
 def _check_one_node(unread: _Flags, tasks: int, tasks_per_node: int, gpus: Mapping[str, int]) -> None:
@@ -209,36 +249,36 @@ def _dependencies(text: str, notes: list[str]) -> dict[str, list[str]]:
     return found
 
 
-def _exported(text: str, notes: list[str]) -> dict[str, str]:
+def _exported(text: str, is_from_sbatch: bool, notes: list[str]) -> tuple[dict[str, str], bool]:
+    """Returns the variables that ``--export`` sets, and whether the job starts from its owner's login environment."""
     parts = [part.partition("=") for part in text.split(",")]
-    if text and parts[0][0].upper() != "ALL":
+    holds_back = bool(text) and parts[0][0].upper() != "ALL"
+    if holds_back and not is_from_sbatch:
         notes.append("#SBATCH --export holds back no variable here")
-    return {name: value for name, equals, value in parts if equals}
+    uses_login = holds_back and is_from_sbatch and text.upper() != "NIL"
+    return {name: value for name, equals, value in parts if equals}, uses_login
 
 
-def _output(unread: _Flags, notes: list[str]) -> str:
-    """Returns the one file that takes both stdout and stderr, or "" to leave them in the job's own logs."""
-    output, error = (re.sub("(?i)^none$", os.devnull, unread.pop(name, "")) for name in ("output", "error"))
-    if unread.get("open-mode", "").lower() == "append":
-        del unread["open-mode"]
-    if error and error != output:
-        output = "" if output == os.devnull else output  # or the errors that it wants to keep would go there too
-        notes.append(
-            f"#SBATCH --error has no effect here: stderr goes to {'the --output file' if output else 'stderr.log'}"
-        )
-    return output
+def _files(unread: _Flags, names: FileNames, notes: list[str]) -> dict[str, str]:
+    """Returns the paths for those of ``output``, ``error`` and ``input`` that the job has."""
+    patterns = {flag: unread.pop(flag, "") for flag in ("output", "error", "input")}
+    patterns["output"] = patterns["output"] or names.default
+    if patterns["error"] == patterns["output"]:
+        del patterns["error"]
+    return {flag: names.translate(flag, pattern, notes) for flag, pattern in patterns.items() if pattern}
 
 
-def _file_name(pattern: str, job_name: str, is_sweep: bool, notes: list[str]) -> str:
-    """Translates Slurm's file name pattern, with ``%j`` and the like, into one with our placeholders."""
-    job = "{id}_{task}" if is_sweep else "{id}"
-    fields = {"%": "%", "A": "{id}", "a": "{task}" if is_sweep else "0", "j": job, "J": job, "n": "0", "t": "0"}
-    fields |= {"N": os.uname().nodename.partition(".")[0], "s": "batch", "x": job_name}
-    fields |= {"u": own_name()} if "u" in pattern else {}
-    if len(pattern) > 4096:  # each %x may grow to a whole name
-        raise SpoolError(f"--output {quote(pattern)} is longer than a path may be")
-    if padded := re.search(r"%[0-9]+[AajJ]", pattern):
-        notes.append(f"#SBATCH --output: {padded[0][:80]} is not padded with zeros here")
-    if after_dollar := re.search(r"\$%[0-9]{0,9}[AajJ]", pattern):
-        notes.append(f"#SBATCH --output: {after_dollar[0]} is not filled in here; take out the $")
-    return re.sub(r"%[0-9]*(.)", lambda match: fields.get(match[1], match[0]), pattern)
+def _truncates(mode: str, is_from_sbatch: bool) -> bool:
+    """Slurm goes by the first letter of ``--open-mode``."""
+    if mode[:1].lower() not in ("", "a", "t"):
+        raise SpoolError(f"--open-mode {quote(mode)} is neither append nor truncate")
+    return mode[0].lower() == "t" if mode else is_from_sbatch
+
+
+def _labels(unread: _Flags, notes: list[str]) -> dict[str, Any]:
+    """Returns the flags that are only kept, for squeue and sacct to show. Some mean more on a cluster."""
+    labels = {name: unread.pop(name, "")[:LONGEST_TEXT] for name in ("partition", "account", "comment", "wckey")}
+    if labels["partition"] not in ("", PARTITION):
+        notes.append(_has_no_effect("partition"))
+    notes += [_has_no_effect("account")] if labels["account"] else []
+    return labels

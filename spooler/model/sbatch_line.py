@@ -1,9 +1,9 @@
-"""Splits one ``#SBATCH`` line into words and flags, as sbatch does."""
+"""Splits an ``#SBATCH`` line, or sbatch's command line, into words and flags, as sbatch does."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from spooler.model.errors import SpoolError, quote
+from spooler.model.errors import SpoolError, nearest, quote
 
 READ = frozenset(
     """array begin chdir cpus-per-gpu cpus-per-task dependency error export gpus gpus-per-node gpus-per-socket
@@ -11,14 +11,29 @@ READ = frozenset(
     open-mode output signal time""".split()  # noqa: SIM905
 )
 """The sbatch options whose values matter here."""
-KNOWN = READ | frozenset(
-    """account acctg-freq batch bb bbf cluster-constraint clusters comment constraint container contiguous
+_TEXTS = frozenset({"account", "comment", "input", "mail-type", "mail-user", "partition", "wckey"})
+"""Their values matter too, but a header that leaves one out, or does not quote its spaces, is not refused."""
+SWITCHES = frozenset(
+    """contiguous help hold ignore-pbs no-requeue overcommit oversubscribe parsable quiet reboot requeue spread-job
+    stepmgr test-only usage use-min-nodes verbose version wait""".split()  # noqa: SIM905
+)
+_OPTIONAL_VALUE = frozenset(
+    {"exclusive", "get-user-env", "nice", "no-kill", "oom-kill-step", "propagate", "resv-ports"}
+)
+_RIVALS = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"cpus-per-task", "cpus-per-gpu"})
+KNOWN = (
+    READ
+    | SWITCHES
+    | _OPTIONAL_VALUE
+    | frozenset(
+        """account acctg-freq batch bb bbf cluster-constraint clusters comment constraint container contiguous
     core-spec cores-per-socket cpu-freq deadline delay-boot distribution exclude exclusive export-file extra-node-info
     get-user-env gid gpu-bind gpu-freq gres-flags hint hold ignore-pbs input kill-on-invalid-dep licenses mail-type
     mail-user mcs-label mem-bind network nice no-kill no-requeue nodefile ntasks-per-core ntasks-per-socket overcommit
     oversubscribe parsable partition power prefer priority profile propagate qos quiet reboot requeue reservation
     sockets-per-node spread-job switches test-only thread-spec threads-per-core time-min tmp uid use-min-nodes verbose
-    wait wait-all-nodes wckey wrap""".split()  # noqa: SIM905
+    wait wait-all-nodes wckey wrap container-id extra segment tres-bind tres-per-task""".split()  # noqa: SIM905
+    )
 )
 
 _SHORT = {
@@ -27,6 +42,7 @@ _SHORT = {
     "J": "job-name", "k": "no-kill", "L": "licenses", "M": "clusters", "m": "distribution", "N": "nodes", "n": "ntasks",
     "O": "overcommit", "o": "output", "p": "partition", "Q": "quiet", "q": "qos", "S": "core-spec",
     "s": "oversubscribe", "t": "time", "v": "verbose", "W": "wait", "w": "nodelist", "x": "exclude",
+    "h": "help", "V": "version",
 }  # fmt: skip
 # Earlier releases of Slurm took these, and scripts are handed down.
 _OLDER = {"workdir": "chdir", "cpus": "cpus-per-task", "tasks": "ntasks", "tasks-per-node": "ntasks-per-node"}
@@ -79,8 +95,57 @@ def flags_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
                 value = rest.pop()
             elif not equals:
                 raise SpoolError(f"--{name} needs a value")
+        while name in _TEXTS and rest and not rest[-1].startswith("-"):
+            value = f"{value} {rest.pop()}".lstrip()
         if name:
-            yield name, value
+            yield standard(name, value)
+
+
+def standard(name: str, value: str) -> tuple[str, str]:
+    """Makes one flag of ``--requeue`` and ``--no-requeue``, so that the later of them wins."""
+    return ("requeue", "no") if name == "no-requeue" else (name, value)
+
+
+def merged(*layers: Mapping[str, str]) -> dict[str, str]:
+    """Puts each set of flags on top of those before it. A flag also replaces its rivals, as ``--mem-per-cpu`` does."""
+    flags: dict[str, str] = {}
+    for layer in layers:
+        replaced = {name for rivals in _RIVALS if rivals & layer.keys() for name in rivals}
+        flags = {name: value for name, value in flags.items() if name not in replaced} | dict(layer)
+    return flags
+
+
+def split_command_line(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Returns the flags of sbatch's command line, and the script with its arguments."""
+    rest, flags = list(reversed(words)), list[tuple[str, str]]()
+    while rest and rest[-1].startswith("-") and rest[-1] != "-" and (word := rest.pop()) != "--":
+        if word.startswith("--"):
+            typed, equals, value = word[2:].partition("=")
+            name = _full_name(typed)
+        else:
+            name, equals, value = _SHORT.get(word[1], word[1]), "=" * bool(word[2:]), word[2:]
+            if name in SWITCHES and value:  # as in -WQ
+                rest.append(f"-{value}")
+                equals = value = ""
+        if name not in KNOWN:
+            raise SpoolError(unknown_flag(name))
+        if name in SWITCHES and equals:
+            raise SpoolError(f"option '--{name}' doesn't allow an argument")
+        if not (equals or name in SWITCHES or name in _OPTIONAL_VALUE):
+            if not rest:
+                raise SpoolError(f"option '--{name}' requires an argument")
+            value = rest.pop()
+        flags.append(standard(name, value))
+    if rest[-1:] == [":"]:
+        raise SpoolError("a heterogeneous job needs several allocations; submit each part by itself")
+    return dict(flags), rest[::-1]
+
+
+def unknown_flag(name: str) -> str:
+    meant = len(name) > 1 and nearest(name, KNOWN)
+    return f"unrecognized option '{'--' if len(name) > 1 else '-'}{name[:80]}'" + (
+        f" (is it --{meant}?)" if meant else ""
+    )
 
 
 def _full_name(name: str) -> str:

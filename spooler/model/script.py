@@ -16,6 +16,8 @@ from spooler.model.errors import SpoolError, quote
 from spooler.model.flags import parse_flags
 from spooler.model.invocation import is_python
 from spooler.model.options import Options
+from spooler.model.sbatch import SbatchCall
+from spooler.model.slurm_job import SlurmJob
 from spooler.model.text import check_is_text, decode, read_start
 
 MAX_TEXT = 4 << 20  # beyond this a script carries a payload, and is run byte for byte
@@ -45,6 +47,7 @@ class Script(NamedTuple):
     is_for_slurm: bool
     looks_beside_itself: bool = False
     """Whether it builds paths from its own folder, which for a job is that of the copy."""
+    slurm: SlurmJob = SlurmJob()
 
     @property
     def is_python(self) -> bool:
@@ -63,12 +66,22 @@ def has_options(path: Path) -> bool:
     return any(map(_DIRECTIVE.match, _leading_comments(decode(read_start(path, MAX_HEADER)).split("\n"))))
 
 
-def read_script(path: Path, overrides: Options | None = None) -> Script:
-    return parse_script(read_start(path, MAX_HEADER + 1), path, overrides)
+def slurm_flags(data: bytes, name: str) -> dict[str, str]:
+    """Returns the flags of a script's ``#SBATCH`` lines."""
+    header = _leading_comments(lines := decode(data[:MAX_HEADER]).split("\n"))
+    is_cut = len(header) == len(lines) and len(data) > MAX_HEADER
+    return _read_header(header[:-1] if is_cut else header, name, [])[1]
 
 
-def parse_script(data: bytes, path: Path, overrides: Options | None = None) -> Script:
-    """Reads the header from the start of a script's text. Of ``path`` it uses only the name."""
+def read_script(path: Path, overrides: Options | None = None, call: SbatchCall | None = None) -> Script:
+    return parse_script(read_start(path, MAX_HEADER + 1), path, overrides, call)
+
+
+def parse_script(data: bytes, path: Path, overrides: Options | None = None, call: SbatchCall | None = None) -> Script:
+    """Reads the header from the start of a script's text. Of ``path`` it uses only the name.
+
+    The flags of a ``call`` of sbatch take the place of the ``#SBATCH`` lines, since they include those.
+    """
     text = decode(data[:MAX_HEADER])
     if not text.strip():
         raise SpoolError(f"{path.name} is empty")
@@ -87,11 +100,13 @@ def parse_script(data: bytes, path: Path, overrides: Options | None = None) -> S
     options, slurm = _read_header(header, path.name, notes)
     options = options.overridden_by(overrides or Options())
     interpreter = _interpreter(path, first_line, options)
-    if slurm:
+    job = SlurmJob()
+    if is_for_slurm := bool(slurm or call):
         try:
-            options, ignored = sbatch.translate(slurm, path.name, options)
+            options, job, ignored = sbatch.translate(call or SbatchCall(slurm), path.name, options)
         except SpoolError as error:
-            raise SpoolError(f"{path.name}, #SBATCH: {'; '.join([str(error), *pasted_notes[:3]])}") from None
+            where = "" if call else f"{path.name}, #SBATCH: "
+            raise SpoolError(where + "; ".join([str(error), *pasted_notes[:3]])) from None
         if interpreter[:1] in (
             ("/bin/sh",),
             ("/usr/bin/sh",),
@@ -99,8 +114,8 @@ def parse_script(data: bytes, path: Path, overrides: Options | None = None) -> S
             interpreter = ("bash", "--posix", *interpreter[1:])
         commands = "\n".join(line for line in code if not line.startswith("#"))
         is_bash = any(os.path.basename(word) == "bash" for word in " ".join(interpreter).split())
-        notes = [*ignored, *notes, *sbatch.notes_on_body(commands, options, is_bash)]
-    return _with_notes_on_code(Script(interpreter, options, tuple(notes), bool(slurm)), text, path)
+        notes = [*ignored, *notes, *sbatch.notes_on_body(commands, options, is_bash, job)]
+    return _with_notes_on_code(Script(interpreter, options, tuple(notes), is_for_slurm, slurm=job), text, path)
 
 
 def _with_notes_on_code(script: Script, text: str, path: Path) -> Script:

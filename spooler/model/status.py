@@ -164,6 +164,10 @@ class Status(NamedTuple):
     on_end: str | None = None
     interactive: bool | None = None
     """True for a job of ``spoolctl run``, and otherwise None."""
+    slurm: Mapping[str, Any] | None = None
+    """For a script with ``#SBATCH`` lines, the fields of a ``SlurmJob``."""
+    task_ids: Sequence[int] | None = None
+    """For an array with ``#SBATCH`` lines and for its tasks, the fields of ``slurm_ids.TaskIds``."""
 
     @property
     def booking(self) -> Request:
@@ -300,7 +304,7 @@ _PUBLIC_FIELDS = (
     *("id", "task", "user", "state", "attempt", "submitted", "started", "ended"),
     *("request", "allocation", "usage", "grace", "priority", "tasks", "at_once", "pool"),
     *("after", "after_any", "retries_left", "retry_at", "preemptible"),
-    "begin",
+    *("begin", "task_ids"),
 )
 """The fields of a job that other users may see."""
 _PUBLIC_REASONS = frozenset(

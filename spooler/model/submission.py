@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spooler.model.checkout import Git
 from spooler.model.errors import SpoolError
@@ -26,6 +26,7 @@ FORMAT = 2
 MAX_BYTES = 8 << 20
 _MOST_LISTED = 8
 _LONGEST_PATH = 4096
+_MOST_FLAGS, _LONGEST_FLAGS = 200, 256 << 10
 
 
 @contextmanager
@@ -107,10 +108,12 @@ class Submission(NamedTuple):
     script_in_project: str = ""
     """The real path of the script, if the job is to run the one in its snapshot."""
     interactive: str = ""
-    """For a job of ``spoolctl run``, its kind. Only that needs format 2, so that a daemon of 0.1.0 refuses it."""
+    """For a job of ``spoolctl run``, its kind. It needs format 2, so that a daemon of 0.1.0 refuses it."""
+    sbatch: tuple[Any, ...] | None = None
+    """For a job of ``sbatch``, the fields of an ``SbatchCall``. It needs format 2 as well."""
 
     def encode(self) -> bytes:
-        version = FORMAT if self.interactive else 1
+        version = FORMAT if self.interactive or self.sbatch else 1
         return _encode({"format": version} | self._asdict() | {"options": self.options.spelled()}, "options are")
 
     @classmethod
@@ -140,4 +143,13 @@ class Submission(NamedTuple):
             Git.checked(*git) if (git := data.get("git")) else None,
             str(data.get("script_in_project", ""))[:_LONGEST_PATH],
             str(data.get("interactive", ""))[:32],
+            _checked_call(*call) if (call := data.get("sbatch")) else None,
         )
+
+
+def _checked_call(flags: Mapping[str, object], directory: object, script: object) -> tuple[object, ...]:
+    texts = {str(name): str(value) for name, value in flags.items()}
+    paths = str(directory)[:_LONGEST_PATH], str(script)[:_LONGEST_PATH]
+    if len(texts) > _MOST_FLAGS or "\0" in (whole := "".join([*texts.values(), *paths])) or len(whole) > _LONGEST_FLAGS:
+        raise SpoolError(f"the flags of sbatch are longer than {_LONGEST_FLAGS >> 10}K, or are not text")
+    return texts, *paths

@@ -75,6 +75,10 @@ MEANINGS = {
     "-J fit -o %x-%j.out -e %x-%j.out": Options(name="fit", output="fit-{id}.out"),
     "-a 1-2 --out logs/%A_%a.%J": Options(array="1-2", output="logs/{id}_{task}.{id}_{task}"),
     "-o %u/%N.%x.%n%t.100%%.%q": Options(output=f"{own_name()}/{HOST}.job.sh.00.100%.%q"),
+    "-o a.out -e %j.err -p main --requeue --comment my job": Options(output="a.out", error="{id}.err"),
+    "-o /dev/null -e a.err": Options(output="/dev/null", error="a.err"),
+    "-a 1-2 -o %3a.%4j.%2t": Options(array="1-2", output="{task:03}.{id:04}_{task}.00"),
+    "--exclusive -c 2 --mem-per-cpu 1G": Options(mem=2 * G),
     "-o none": Options(output="/dev/null"),
 }
 
@@ -89,17 +93,16 @@ def test_flags_mean_what_they_mean_to_slurm(read, flags):
     ("flags", "notes"),
     [
         (
-            "-p gpu --requeue -C a100",
-            [f"#SBATCH --{n} has no effect here" for n in ("partition", "requeue", "constraint")],
+            "-p gpu -A lab -C a100",
+            [f"#SBATCH --{n} has no effect here" for n in ("partition", "account", "constraint")],
         ),
-        ("--mail-type=BEGIN, END --mail-user=", ["--mail-type has no effect", "--mail-user has no effect"]),
+        ("--mail-type=BEGIN, STAGE_OUT --mail-user=", ['--mail-type "STAGE_OUT" has no effect']),
+        ("--mail-type=END --mail-user=<your_email>", ["no mail is sent, since --mail-user"]),
+        ("--exclusive=user", ["--exclusive=user has no effect"]),
         ("--memory=8G", ["--memory has no effect here; did you mean --mem?"]),
         ("--gres=gpu:1,lscratch:100", ['--gres "lscratch:100" has no effect']),
         ("-d singleton", ["jobs of one name may run together"]),
         ("--export=NONE", ["holds back no variable"]),
-        ("-o a.out -e a.err", ["stderr goes to the --output file"]),
-        ("-o /dev/null -e a.err", ["stderr goes to stderr.log"]),
-        ("-a 1-2 -o %3a.out", ["%3a is not padded"]),
         ("-o run$%j.out", ["$%j is not filled in"]),
         ("settings that don't count", ["line 2 has no effect"]),
     ],
@@ -147,12 +150,12 @@ def test_cpus_per_task_is_each_tasks_share_and_export_sets_variables(read):
 
 def test_what_the_commands_will_miss_is_noted(read):
     body = (
-        "srun a $SLURM_JOBID ${SLURM_TMPDIR} ${SLURM_NTASKS:-1} $SLURM_JOB_ID\n# $SLURM_PROCID\nSLURM_X=1; a $SLURM_X"
+        "srun a $SLURM_JOBID ${SLURM_JOB_QOS} ${SLURM_NTASKS:-1} $SLURM_JOB_ID\n# $SLURM_PROCID\nSLURM_X=1; a $SLURM_X"
     )
     assert read("-n 2", body).notes == (
         "srun starts only one task here; write srun -n 1, or mpirun -n 2 for MPI",
         "$SLURM_JOBID is not set here; see $SLURM_JOB_ID",
-        "$SLURM_TMPDIR is not set here",
+        "$SLURM_JOB_QOS is not set here",
     )
     assert "only in a script for bash" in read("-n 1", "srun a", "#!/bin/tcsh").notes[0]
     assert read("-n 1", "srun a", "#!/usr/bin/env bash").notes == read("-n 1", "srun a", "#!/bin/sh").notes == ()
@@ -160,8 +163,9 @@ def test_what_the_commands_will_miss_is_noted(read):
 
 def test_notes_know_exactly_the_variables_that_a_script_can_get():
     status = STATUS._replace(request=Request(2, G, 1), allocation=Allocation((0, 1), (3,)), attempt=2, task=1)
-    given = {name for name in slurm_env.variables(status, "/", Shape.of("1-2", {}, 0)) if name.startswith("SLURM_")}
-    assert given | {"SLURM_CPUS_PER_TASK"} == {f"SLURM_{name}" for name in sbatch.VARIABLES}
+    status = status._replace(slurm={"account": "lab"})
+    given = {name for name in slurm_env.variables(status, "/", Shape.of("1-2", {}, 0), 0) if name.startswith("SLURM_")}
+    assert given | {"SLURM_CPUS_PER_TASK", "SLURM_TMPDIR"} == {f"SLURM_{name}" for name in sbatch.VARIABLES}
     assert not given & {"SLURM_NTASKS", "SLURM_JOBID", "SLURM_NODELIST"}
 
 
@@ -181,7 +185,7 @@ def test_notes_know_exactly_the_variables_that_a_script_can_get():
 def test_srun_runs_one_task_and_refuses_what_it_would_get_wrong(tmp_path, line, tasks, code, said):
     write(tmp_path / "here", "exit 7").chmod(0o755)
     env = (
-        slurm_env.variables(STATUS, "/", None)
+        slurm_env.variables(STATUS, "/", None, 0)
         | {"PATH": os.defpath}
         | ({sbatch.TASKS: str(tasks)} if tasks > 1 else {})
     )

@@ -33,5 +33,6 @@ class OuterCopy(NamedTuple):
             env={name: self.real(text) for name, text in options.env.items()},
             python=options.python and self.real(options.python),
             output=options.output and self.real(options.output),
+            error=options.error and self.real(options.error),
             snapshot=True if options.snapshot is None and is_inside and may_have_snapshot else options.snapshot,
         )

@@ -73,6 +73,7 @@ def preview(client: SpoolClient, options: Options, header: Script | None = None,
         inherited={CARDS: inherited[CARDS]} if CARDS in inherited else {},
         is_for_slurm=is_for_slurm,
         ulimits=list(Ulimits.soft()),
+        header=header.slurm.to_json() if header else {},
     )
     try:
         (accepted,) = send(client.layout, request).jobs

@@ -84,7 +84,8 @@ def _read_at_submit(script: Path) -> object:
     with contextlib.suppress(SpoolError):
         header = read_script(script)
         calls = calls_in([*header.interpreter, str(script)], None, str(script))
-        return header.interpreter, header.options, header.is_for_slurm, {call._replace(name="") for call in calls}
+        places = {call._replace(name="") for call in calls}
+        return header.interpreter, header.options, header.is_for_slurm, header.slurm, places
     return None
 
 

@@ -165,6 +165,7 @@ def commit_drop(
     words: Sequence[str] = (),
     original: str = "",
     interactive: str = "",
+    sbatch: tuple[object, ...] | None = None,
 ) -> str:
     """Adds the options and the environment to a drop, syncs it, renames it into view, and returns its ticket.
 
@@ -196,6 +197,7 @@ def commit_drop(
         original=original,
         ulimits=Ulimits.soft(),
         interactive=interactive,
+        sbatch=sbatch,
     )
     if script or any(sign in word for word in words for sign in _SIGNS_OF_TOOLS):
         calls, notes = shell_calls(words, options, {**environment, **options.env})
@@ -227,6 +229,17 @@ def commit_drop(
         if _hide_again(inbox / ticket, folder.path):
             raise
     return ticket
+
+
+def take_back(layout: Layout, ticket: str) -> bool:
+    """Deletes a drop that is still in the inbox. Returns False if the daemon has taken it."""
+    import shutil
+
+    inbox = inbox_for_drop(layout).inbox
+    if is_hidden := _hide_again(inbox / ticket, inbox / f".{ticket}"):
+        durable.sync(inbox)
+        shutil.rmtree(inbox / f".{ticket}", ignore_errors=True)
+    return is_hidden
 
 
 def _hide_again(drop: Path, hidden: Path) -> bool:

@@ -95,8 +95,8 @@ class Surroundings:
         return f"{path} in {self.options.cwd}" if self.options.cwd and not os.path.isabs(path) else path
 
     def warnings(self) -> Iterator[str]:
-        """Yields a warning for each of the options ``cwd``, ``python`` and ``output`` that will stop the job."""
-        cwd, python, output = self.options.cwd, self.options.python, self.options.output
+        """Yields a warning for each of the options ``cwd``, ``python``, ``output`` and ``error`` that will fail."""
+        cwd, python = self.options.cwd, self.options.python
         if not self.has_its_files:
             return
         if cwd and not _can_enter(path := os.path.abspath(os.path.expanduser(folder := self._fixed_folder(cwd)))):
@@ -111,8 +111,9 @@ class Surroundings:
             yield f"--python: there is no interpreter, venv or conda prefix at {python}; {_UNLESS}"
         elif self._python and not can_run(self._python):
             yield f"--python: {self._python} is not executable, so the job will fail"
-        if output and (problem := self._output_problem(os.path.expanduser(output))):
-            yield f"the job will not be able to write its output to {output}: {problem}"
+        for output in filter(None, (self.options.output, self.options.error)):
+            if problem := self._output_problem(os.path.expanduser(output)):
+                yield f"the job will not be able to write its output to {output}: {problem}"
 
     def _missing_task_folder(self, cwd: str) -> str | None:
         """Returns the first directory that is not there, of those in which a sweep's first tasks run."""

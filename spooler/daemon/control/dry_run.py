@@ -6,6 +6,7 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
+from spooler.model.slurm_job import SlurmJob
 from spooler.model.states import ReasonCode
 from spooler.model.status import incomplete, timestamp
 from spooler.model.submission import Environment
@@ -21,6 +22,7 @@ async def dry_run(request: api.DryRun, caller: CallerView, daemon: Services) -> 
         environment=Environment.of(parse_options({"env": request.inherited}).env, {}),
         is_for_slurm=request.is_for_slurm,
         ulimits=Ulimits.from_json(request.ulimits),
+        slurm=SlurmJob(exclusive=bool(request.header.get("exclusive")), mail_on=str(request.header.get("mail_on", ""))),
     )
     await daemon.admission.url_checks.check(caller.user.account, spec.options.notify)
     job = incomplete("dry run", caller.user.account.name, ReasonCode.ARRIVING, "")._replace(submitted=timestamp())

@@ -106,7 +106,7 @@ class _Script(NamedTuple):
 def _texts_in(options: Mapping[str, Any]) -> list[str]:
     """The values that may hold a path, from options as the ledger spells them."""
     command = options.get("command", ())
-    texts = [options[name] for name in ("cwd", "python", "output") if name in options]
+    texts = [options[name] for name in ("cwd", "python", "output", "error") if name in options]
     texts += [command] if isinstance(command, str) else command
     texts += options.get("env", {}).values()
     return texts + [value for values in options.get("param", {}).values() for value in values]

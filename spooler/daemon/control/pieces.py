@@ -18,14 +18,15 @@ _PIECE = 1 << 20
 async def read_piece(context: Context, job: Status, attempt: int, file: str, position: int) -> api.Piece:
     """A piece of one of an attempt's two logs or of its result, as ``output_span.piece`` gives it.
 
-    The attempt's span can be asked for too. It comes whole, and as its ``output`` file now bears it out.
+    A log's span can be asked for too. It comes whole, and as its ``output`` or ``error`` file now bears it out.
     """
     outbox = context.users[job.user].outbox
     account, folder = outbox.account, outbox.folder(job)
     folder = folder if attempt == job.attempt else folder.attempt(attempt)
     paths = {path.name: path for path in (folder.stdout, folder.stderr, folder.result)}
-    path = str((paths | {folder.span.name: folder.stdout})[file])
-    arguments = path, file == folder.span.name, position, attempt < job.attempt or job.state.is_final
+    spans = {folder.span.name: folder.stdout, folder.error_span.name: folder.stderr}
+    path = str((paths | spans)[file])
+    arguments = path, file in spans, position, attempt < job.attempt or job.state.is_final
 
     def read_here() -> tuple[int, bytes, int]:
         with account.acting():

@@ -10,6 +10,7 @@ from spooler.daemon.launch.job_ulimits import notes_on_ulimits
 from spooler.daemon.resources import visible_devices
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.owed import with_notifications
+from spooler.daemon.store.task_ids import reserve_task_ids
 from spooler.executor import protocol
 from spooler.model import interactive
 from spooler.model.errors import Refused, SpoolError
@@ -19,6 +20,7 @@ from spooler.model.options import DEFAULT_GRACE, Options
 from spooler.model.signal_option import why_never_sent
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, seconds_of, timestamp
+from spooler.model.sweep import Shape
 from spooler.model.target import find_target
 from spooler.model.units import format_duration, plural
 
@@ -46,6 +48,9 @@ class Admission:
         if spec.interactive:
             _check_interactive(job, spec)
         job = job._replace(preemptible=options.preemptible or None, interactive=bool(spec.interactive) or None)
+        job = job._replace(slurm=spec.slurm.to_json() or None)
+        if spec.slurm.exclusive and options.cpus is None and not options.dask:
+            options = options._replace(cpus=self._resources.most_cpus(job.user))
         job = self._with_request(_with_tasks(job, spec), options)
         job = self._with_notifications(_with_snapshot(_with_begin(job, options.begin), spec), options)
         signal_notes = check_signal(spec, job.request.time)
@@ -53,7 +58,7 @@ class Admission:
         self.check_room_in_queue(job.user, ahead + 1)
         if is_new_submit:
             self._count_submit(job.user)
-        return job._replace(
+        job = job._replace(
             notes=(*job.notes, *notes_on_ulimits(spec), *self._notes_on_cards(job, spec), *signal_notes),
             grace=grace,
             priority=options.priority or 0,
@@ -62,6 +67,10 @@ class Admission:
             retries_left=options.retries or 0,
             requeues_left=options.requeue or None,
         )
+        if spec.is_for_slurm and job.tasks and not job.task_ids:
+            numbers = Shape.of(options.array, options.param, len(spec.lines)).numbers
+            job = job._replace(task_ids=list(reserve_task_ids(self._store.ledger, numbers)))
+        return job
 
     def tried(self, job: Status, spec: JobSpec) -> Status:
         """As ``admit``, for a job that is not going to be queued, and so uses none of its owner's submits."""

@@ -20,6 +20,7 @@ from spooler.model.directory import pattern_in
 from spooler.model.errors import SpoolError, explain, quote
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options, parse_options
+from spooler.model.sbatch import SbatchCall
 from spooler.model.script import is_script, read_script
 from spooler.model.shell_tools import calls_from_json, calls_in
 from spooler.model.submission import Environment, Submission
@@ -123,14 +124,17 @@ def _parse_options(data: bytes, name: str) -> Options:
         raise SpoolError(f"{name}: {error}") from None
 
 
-def _read_script(path: Path, arguments: tuple[str, ...], spec: JobSpec, notes: tuple[str, ...] = ()) -> Drop:
-    script = read_script(path, spec.options)
+def _read_script(
+    path: Path, arguments: tuple[str, ...], spec: JobSpec, notes: tuple[str, ...] = (), call: SbatchCall | None = None
+) -> Drop:
+    script = read_script(path, spec.options, call)
     spec = replace(
         spec,
         options=script.options,
         script=(path.name, *arguments),
         script_interpreter=script.interpreter,
         is_for_slurm=script.is_for_slurm,
+        slurm=script.slurm,
     )
     if not spec.shell_calls:
         spec = replace(spec, shell_calls=calls_in([*script.interpreter, str(path)], None, str(path)))
@@ -195,7 +199,8 @@ def _read_bundle(folder: JobFolder, uid: int, find: Callable[[str], str]) -> Dro
         git = sent.git if environment or options.snapshot else None  # or it tells of an earlier submit
         if sent.script:
             script = folder.path / find(PurePath(sent.script[0]).name)
-            return replace(_read_script(script, sent.script[1:], spec, notes), git=git)
+            call = SbatchCall(*sent.sbatch) if sent.sbatch else None
+            return replace(_read_script(script, sent.script[1:], spec, notes, call), git=git)
     pickles = folder.at(JobFolder.function), folder.at(JobFolder.argument)
     if spec.options.command and parts.keys() >= set(pickles):
         raise SpoolError("the folder has both a function and, in job.toml, a command; keep one of them")

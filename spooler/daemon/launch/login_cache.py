@@ -77,6 +77,8 @@ class LoginCache:
         account = outbox.account
         if spec.environment is None:
             login = await self._for_drop(job, spec, account, on_wait)
+        elif spec.slurm.uses_login:
+            login = replace(await self._for_drop(job, spec, account, on_wait), umask=spec.umask or 0)
         else:
             login = Login(spec.environment.inherited, spec.umask or 0, notes=notes_on_ulimits(spec))
         home = mpi_home(job, spec, login.environment, outbox)

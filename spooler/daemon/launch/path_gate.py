@@ -163,8 +163,8 @@ def _paths_of(job: Status, spec: JobSpec, outbox: Outbox) -> list[str]:
     if options.python:
         python = os.path.join(cwd, account.expand(options.python))
         paths += [python, f"{python}/bin/python"]
-    if options.output:
-        paths.append(os.path.join(cwd, account.expand(options.output)))
+    files = options.output, options.error, spec.slurm.input
+    paths += [os.path.join(cwd, account.expand(file)) for file in files if file]
     if spec.checkout:
         paths.append(spec.checkout)
     if spec.script:

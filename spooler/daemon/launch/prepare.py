@@ -27,6 +27,7 @@ from spooler.model import directory, durable, following, mpi, threads
 from spooler.model.errors import Refused
 from spooler.model.interpreter import find_python
 from spooler.model.layout import JobFolder
+from spooler.model.log_paths import fill_log_path
 from spooler.model.placeholders import fill, fill_command
 from spooler.model.script import cleaned_text
 from spooler.model.shell_tools import ToolCall
@@ -97,7 +98,8 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         raise Refused(ReasonCode.CANNOT_START, f"its folder is gone: {folder.path}")
     values = directory.placeholder_values(bundle.where, status.id, status.task, status.inputs)
     cwd, python, env = surroundings(status, spec, setup, outbox)
-    given = {name: fill(text, values) if context.shape else text for name, text in options.env.items()}
+    has_placeholders = bool(context.shape) and not spec.slurm.is_from_sbatch
+    given = {name: fill(text, values) if has_placeholders else text for name, text in options.env.items()}
     env |= {name: text for name, text in given.items() if text != options.env[name]}
     env |= mpi.settings_for(env, setup.mpi_parameters, len(status.allocation.cpus))
     own = {
@@ -107,20 +109,23 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         "SPOOL_ATTEMPT": str(status.attempt),
         SPARE_CLOUDPICKLE_VARIABLE: spare_cloudpickle(),
         **{variable_of(name): value for name, value in values.items()},
-        **(slurm_env.variables(status, cwd, context.shape) if spec.is_for_slurm else {}),
+        **(slurm_env.variables(status, cwd, context.shape, account.uid) if spec.is_for_slurm else {}),
         **(slurm_env.cpus_per_task(status, options.env) if spec.is_for_slurm and status.updated else {}),
     }
     cards = context.cards.variables(status.booking.gpu_mem, env)
     own |= cards
     env |= cards if options.preload else {}  # a library may read them as it is imported
-    argv = _argv(spec, bundle, folder, python, values if context.shape else None, context.cleaned_script)
+    argv = _argv(spec, bundle, folder, python, values if has_placeholders else None, context.cleaned_script)
     files = CallFiles(
         bundle.at(JobFolder.map),
         bundle.at(JobFolder.function),
         bundle.at(JobFolder.argument),
         folder.at(JobFolder.result),
     )
-    output = options.output and os.path.join(cwd, fill(account.expand(options.output), values))
+    output, error, stdin = (
+        os.path.join(cwd, fill_log_path(account.expand(pattern), status, values)) if pattern else None
+        for pattern in (options.output, options.error, spec.slurm.input)
+    )
     ulimits = ulimits_of(spec)
     launch = Launch(
         argv=argv,
@@ -135,6 +140,9 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         stdout=folder.at(JobFolder.stdout),
         stderr=folder.at(JobFolder.stderr),
         output=output,
+        error=error,
+        input=stdin,
+        truncates=spec.slurm.truncates,
         max_output=context.max_output,
         open_files=ulimits.open_files,
         locked_memory=ulimits.locked_memory,

@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping
 
 from spooler.model.sbatch import TASKS
+from spooler.model.slurm_ids import raw_id
+from spooler.model.slurm_job import CLUSTER, PARTITION, SlurmJob
 from spooler.model.status import Status
-from spooler.model.sweep import MAX_TASKS, Shape
+from spooler.model.sweep import Shape
 
 # A function that bash imports from the environment. It also keeps a real srun from taking our id for one of Slurm's.
 # A job that the script submits inherits it, but not SLURM_JOB_ID.
@@ -39,22 +41,26 @@ _SRUN = r"""() {
 }""".replace("TASKS", TASKS)
 
 
-def variables(status: Status, cwd: str, shape: Shape | None) -> dict[str, str]:
+def variables(status: Status, cwd: str, shape: Shape | None, uid: int) -> dict[str, str]:
     """Returns the SLURM_* variables for an attempt, and the ``srun`` function.
 
-    It leaves out SLURM_NTASKS, SLURM_JOBID and SLURM_NODELIST, which tell Lightning and MPI that srun starts their
-    ranks. SLURM_CPUS_PER_TASK is in the job's ``env``, since only the header tells how many tasks share its CPUs.
+    SLURM_CPUS_PER_TASK is in the job's ``env``, since only the header tells how many tasks share its CPUs.
     """
     request, host = status.request, os.uname().nodename.partition(".")[0]
-    cpus = max(1, request.cpus)
+    cpus, job = max(1, request.cpus), SlurmJob.of(status.slurm)
     found: dict[str, object] = {
-        "JOB_ID": status.id,
+        "JOB_ID": raw_id(status),
         "JOB_NAME": status.name,
         "JOB_USER": status.user,
+        "JOB_UID": uid,
+        "JOB_PARTITION": PARTITION,
+        "JOB_ACCOUNT": job.account or None,
+        "CLUSTER_NAME": CLUSTER,
+        "OPEN_MODE": None if job.truncates else "a",
         "JOB_NUM_NODES": 1,
         "NNODES": 1,
         "JOB_NODELIST": host,
-        "SUBMIT_DIR": cwd,
+        "SUBMIT_DIR": job.submit_dir or cwd,
         "SUBMIT_HOST": host,
         "CPUS_ON_NODE": cpus,
         "JOB_CPUS_PER_NODE": cpus,
@@ -65,9 +71,12 @@ def variables(status: Status, cwd: str, shape: Shape | None) -> dict[str, str]:
         "MEM_PER_CPU": request.mem and (request.mem >> 20) // cpus,
         "RESTART_COUNT": status.attempt - 1 or None,
     }
+    if job.is_from_sbatch:
+        found |= _through_sbatch(job, found, cpus)
+    elif job.exclusive and not job.cpus_per_task:
+        found["CPUS_PER_TASK"] = max(1, cpus // (job.tasks or 1))
     if shape and status.task is not None:
         found |= {
-            "JOB_ID": status.id * MAX_TASKS + status.task,  # scripts name scratch folders by it
             "ARRAY_JOB_ID": status.id,
             "ARRAY_TASK_ID": status.task,
             "ARRAY_TASK_COUNT": len(shape.numbers),
@@ -79,9 +88,25 @@ def variables(status: Status, cwd: str, shape: Shape | None) -> dict[str, str]:
     return given | {"SLURMD_NODENAME": host, "BASH_FUNC_srun%%": _SRUN}
 
 
+def _through_sbatch(job: SlurmJob, found: Mapping[str, object], cpus: int) -> dict[str, object]:
+    """Returns the variables that differ for a job of ``sbatch``, which gets just what Slurm would give it.
+
+    Other jobs lack NTASKS, JOBID and NODELIST, which tell Lightning and MPI that srun starts their ranks.
+    """
+    return {
+        "JOBID": found["JOB_ID"],
+        "NODELIST": found["JOB_NODELIST"],
+        **dict.fromkeys(("PROCID", "LOCALID", "NODEID"), 0),
+        **dict.fromkeys(("NTASKS", "NPROCS"), job.tasks or None),
+        "NTASKS_PER_NODE": job.tasks_per_node or None,
+        "TASKS_PER_NODE": job.tasks or max(1, cpus // (job.cpus_per_task or 1)),
+        "MEM_PER_CPU" if job.mem_flag != "mem-per-cpu" else "MEM_PER_NODE": None,
+    }
+
+
 def cpus_per_task(status: Status, env: Mapping[str, str]) -> dict[str, str]:
     """Returns SLURM_CPUS_PER_TASK anew if an update has set the job's CPUs, since ``env`` has that of the submit."""
-    if "cpus" not in (status.updated or ()):
+    if "cpus" not in (status.updated or ()) or "SLURM_CPUS_PER_TASK" not in env:
         return {}
     tasks = env.get(TASKS, "1")
     return {"SLURM_CPUS_PER_TASK": str(max(1, status.request.cpus // max(1, int(tasks) if tasks.isdecimal() else 1)))}

@@ -22,6 +22,7 @@ from spooler.model.errors import SpoolError, explain
 from spooler.model.following import Following
 from spooler.model.layout import Boxes, JobFolder, disk_name
 from spooler.model.options import Options
+from spooler.model.slurm_ids import TaskIds
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import ATTEMPT_KEYS, EARLIER_ATTEMPTS, Status, seconds_of, timestamp
 from spooler.model.submission import Submission
@@ -124,7 +125,7 @@ def _checked(status: Status) -> Status:
     unless_none = status.exit_code, status.signal, status.task, status.request.mem, status.request.gpu_mem
     usage = status.usage
     whole += [number for number in (*unless_none, usage.peak_mem, usage.peak_gpu_mem) if number is not None]
-    whole.append(status.requeues_left or 0)
+    whole += [status.requeues_left or 0, *(status.task_ids or ())]
     real = [number for number in (status.request.time, usage.cpu_seconds, usage.gpu_busy) if number is not None]
     if not (
         all(type(text) is str for text in texts)
@@ -138,6 +139,7 @@ def _checked(status: Status) -> Status:
         and status.state is not State.INCOMPLETE
         and (status.ended or not status.state.is_final)
         and status.attempt
+        and (status.task_ids is None or len(status.task_ids) == len(TaskIds._fields))
         and len(os.fsencode(status.name + status.drop + (status.renamed_from or ""))) < 12000
     ):
         raise ValueError
@@ -146,7 +148,7 @@ def _checked(status: Status) -> Status:
         name: timestamp(seconds_of(at)) if (at := getattr(status, name)) else None for name in times
     }
     attempts = list(filter(_is_plain, (status.earlier_attempts or ())[-EARLIER_ATTEMPTS:]))
-    return status._replace(**stamps, earlier_attempts=attempts or None)
+    return status._replace(**stamps, earlier_attempts=attempts or None, slurm=None)  # that comes from the script
 
 
 def _is_plain(attempt: dict[str, Any]) -> bool:

@@ -189,7 +189,7 @@ def _described(entry: FoundJob) -> Status:
             drop=saved.drop, kind=saved.kind, command=saved.command, notes=saved.notes, cwd=saved.cwd
         )
         status = status._replace(updated=saved.updated, renamed_from=saved.renamed_from)
-        status = status._replace(git=saved.git, snapshot=saved.snapshot)
+        status = status._replace(git=saved.git, snapshot=saved.snapshot, task_ids=saved.task_ids)
     return status._replace(submitted=(saved and saved.submitted) or timestamp())
 
 

@@ -55,6 +55,11 @@ class Resources:
     def visible_devices_warning(self) -> str | None:
         return visible_devices.warning_on_daemons(self.capacity().cards, self.settings, self._layout.settings)
 
+    def most_cpus(self, user: str) -> int:
+        """All the CPUs that one user may have."""
+        cpus = self.capacity().cpus
+        return min(cpus, self.settings.limits_of(user).cpus or cpus)
+
     def resolve(self, options: Options, job: Status) -> Request:
         """What a job with these options books."""
         capacity, limits = self.capacity(), self.settings.limits_of(job.user)
@@ -67,7 +72,7 @@ class Resources:
             each = max(1, capacity.cpus // len(capacity.cards) // 2) if each is None else each
             if options.gpu_mem:  # a part of a card comes with that part of its CPUs
                 each = math.ceil(each * options.gpu_mem / max(options.gpu_mem, *(c.size for c in capacity.cards)))
-            cpus = min(gpus * each, capacity.cpus, limits.cpus or capacity.cpus)
+            cpus = min(gpus * each, self.most_cpus(job.user))
         # A job with no memory limit of its own would escape the user's limits, so it gets the lowest of them.
         ceilings = [size for size in (limits.max_mem, limits.mem) if size]
         mem = options.mem or limits.default_mem or (min(*ceilings, capacity.mem) if ceilings else None)

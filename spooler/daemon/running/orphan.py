@@ -99,12 +99,13 @@ class Orphan:
 
         The file itself is not touched, since it may be on a filesystem that hangs. So its span stays open.
         """
-        with self._account.acting():
-            span = output_span.load(str(self._folder.stdout))
-            if span and not span.is_closed:
-                cleanup.enter_context(output_peers.announce_unwatched(span.device, span.inode))
-        if span and (doubt := span.final_doubt):
-            self._record.append(output_doubt=doubt.value)
+        for field, log in (("output_doubt", self._folder.stdout), ("error_doubt", self._folder.stderr)):
+            with self._account.acting():
+                span = output_span.load(str(log))
+                if span and not span.is_closed:
+                    cleanup.enter_context(output_peers.announce_unwatched(span.device, span.inode))
+            if span and (doubt := span.final_doubt):
+                self._record.append(**{field: doubt.value})
 
     def _rotate_logs(self) -> None:
         with self._account.acting():

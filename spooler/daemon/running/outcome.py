@@ -23,7 +23,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage, more_n
     ending = record.ending
     if not ending:
         ended = timestamp(min(record.gone.time, time.time()) if record.gone else None)
-        known = {"usage": seen, "ended": ended, "notes": _with_notes(status, [_output_note(record), *more_notes])}
+        known = {"usage": seen, "ended": ended, "notes": _with_notes(status, [*_output_notes(record), *more_notes])}
         return _without_ending(status, record, rebooted, seen)._replace(fields=known)
     ending = ending._replace(peak_mem=max(ending.peak_mem, seen.peak_mem or 0))
     fields: dict[str, Any] = {
@@ -38,7 +38,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage, more_n
         ending.leftovers and not ending.stopped and f"ended {plural(ending.leftovers, 'process')} that it left running",
         ending.forks_refused and "it reached the limit on processes and threads, and was refused more",
         ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
-        _output_note(record),
+        *_output_notes(record),
         _signal_note(status, ending, record.signalled),
         *more_notes,
     ]
@@ -63,10 +63,11 @@ def _with_notes(status: Status, notes: Sequence[object]) -> tuple[str, ...]:
     return (*status.notes, *(f"{prefix}{note}" for note in notes if note))
 
 
-def _output_note(record: Record) -> str:
-    """What is in doubt about the job's ``output`` file. A job that was sent to /dev/null needs no note."""
-    doubt = next((doubt for doubt in Doubt if doubt.value == record.output_doubt), None)
-    return doubt.in_words("the output file") if doubt and doubt is not Doubt.NOT_KEPT else ""
+def _output_notes(record: Record) -> list[str]:
+    """What is in doubt about the job's ``output`` and ``error`` files. What was sent to /dev/null needs no note."""
+    files = (("the output file", record.output_doubt), ("the error file", record.error_doubt))
+    doubts = [doubt for doubt in Doubt if doubt is not Doubt.NOT_KEPT]
+    return [doubt.in_words(file) for file, value in files for doubt in doubts if doubt.value == value]
 
 
 def _signal_note(status: Status, ending: Ending, sent: Signalled | None) -> str:

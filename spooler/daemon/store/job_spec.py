@@ -7,6 +7,7 @@ from typing import Any
 from spooler.model.job_command import JobCommand
 from spooler.model.options import Options, parse_options
 from spooler.model.shell_tools import ToolCall, calls_from_json
+from spooler.model.slurm_job import SlurmJob
 from spooler.model.submission import Environment
 from spooler.model.ulimits import Ulimits
 
@@ -42,6 +43,7 @@ class JobSpec:
     """The real path of the script, if the job runs the one in its snapshot."""
     interactive: str = ""
     """For a job of ``spoolctl run``, one of ``protocol.INTERACTIVE``."""
+    slurm: SlurmJob = SlurmJob()  # noqa: RUF009
 
     @property
     def command(self) -> JobCommand:
@@ -54,7 +56,8 @@ class JobSpec:
     def to_json(self) -> dict[str, Any]:
         """The spec as the ledger stores it, without the environment, the URLs and the lines, which are stored apart."""
         options = self.options._replace(notify=()).spelled()
-        return vars(self) | {"options": options, "environment": bool(self.environment), "lines": None}
+        apart = {"environment": bool(self.environment), "lines": None}
+        return vars(self) | {"options": options, "slurm": self.slurm.to_json()} | apart
 
     @classmethod
     def from_json(
@@ -72,4 +75,5 @@ class JobSpec:
             checkout=data.get("checkout", ""),
             script_in_project=data.get("script_in_project", ""),
             interactive=data.get("interactive", ""),
+            slurm=SlurmJob.of(data.get("slurm")),
         )

@@ -162,7 +162,7 @@ class Outbox:
         folder = self._enter(status)
         earlier = folder.attempt(status.attempt - 1).path
         logs = (Path(file) for path in (folder.stdout, folder.stderr) for file in log_rotation.files(str(path)))
-        if paths := [path for path in (folder.result, *logs, folder.span) if os.path.lexists(path)]:
+        if paths := [path for path in (folder.result, *logs, folder.span, folder.error_span) if os.path.lexists(path)]:
             earlier.mkdir(parents=True, exist_ok=True)
             for path in paths:
                 durable.rename(path, earlier / path.name)

@@ -196,6 +196,8 @@ class _RemoteAttempt:
             cwd=os.path.normpath(cwd),
             followed=followed,
             output=None,
+            error=None,
+            input=None,
             preload=[],
             time=relay.time,
             relay=None,

@@ -133,11 +133,31 @@ def _open_logs(launch: Launch, handover: Handover) -> None:
             _redirect(launch.stdout, APPEND, 1)
         enter_directory(launch)
         if launch.output:
-            os.makedirs(os.path.dirname(launch.output), exist_ok=True)
-            _redirect(launch.output, APPEND, 1, 2)
-            _link_to_output(launch.stdout, launch.output, handover)
+            _open_users_file(launch.output, launch.truncates, 1)
+            _link_to_file(launch.stdout, launch.output, 1, handover)
+        if launch.error and not _is_stdout(launch.error):
+            _open_users_file(launch.error, launch.truncates, 2)
+            if os.path.isfile(launch.stderr) and not os.path.samestat(os.lstat(launch.stderr), os.fstat(2)):
+                os.unlink(launch.stderr)  # it was only for the errors until here
+            _link_to_file(launch.stderr, launch.error, 2, handover)
+        elif launch.output or launch.error:
+            os.dup2(1, 2)
     except OSError as error:
         raise CannotStart("cannot_start", f"cannot write its output to {error.filename}: {error.strerror}") from None
+    try:
+        if launch.input:
+            _redirect(launch.input, os.O_RDONLY | os.O_NOCTTY, 0)
+    except OSError as error:
+        raise CannotStart("cannot_start", f"cannot read its input from {launch.input}: {error.strerror}") from None
+
+
+def _open_users_file(path: str, truncates: bool, target: int) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    _redirect(path, APPEND | (os.O_TRUNC if truncates else 0), target)
+
+
+def _is_stdout(path: str) -> bool:
+    return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(1))
 
 
 def _enter_snapshot(launch: Launch) -> Launch:
@@ -151,13 +171,13 @@ def _enter_snapshot(launch: Launch) -> Launch:
         raise CannotStart("cannot_start", f"cannot unpack its snapshot: {error}") from None
 
 
-def _link_to_output(log: str, output: str, handover: Handover) -> None:
-    """Makes the job's log a link to its open ``output`` file, once it is noted where the job begins there."""
-    if os.path.islink(log) or not os.path.exists(log):  # or ``output`` names the log itself
+def _link_to_file(log: str, output: str, stream: int, handover: Handover) -> None:
+    """Makes a log a link to the job's open ``output`` or ``error`` file, once it is noted where it begins there."""
+    if os.path.islink(log) or not os.path.exists(log):  # or the option names the log itself
         # If the launcher never fills this in, readers warn. With no span they would take the log for one of 0.1.0.
         _redirect(log_rotation.span_file(log), APPEND | os.O_TRUNC)
-        handover.give(1)
-    if size := os.fstat(1).st_size:
+        handover.give(stream)
+    if size := os.fstat(stream).st_size:
         _when_there_is_room(lambda: log_rotation.set_offset(log, -size))
     with contextlib.suppress(FileExistsError):
         _when_there_is_room(lambda: os.symlink(output, log))

@@ -110,7 +110,7 @@ class _Launcher:
         may_start = not protocol.orders_in(record).stop
         preforked = self._prefork.hand_over(line, record) if may_start else None
         launch = channel.parse_launch(line)
-        ending, doubt = self._wait(preforked, record, launch) if preforked else (None, None)
+        ending, doubts = self._wait(preforked, record, launch) if preforked else (None, {})
         if ending and not ending.stopped and not protocol.read(record).started:
             ending = None  # the preforked process died before anything of the user's ran, so nothing can run twice
         if may_start and not ending:
@@ -119,9 +119,9 @@ class _Launcher:
             if not (pid := self._spawner.start(launch, record) or os.fork()):
                 child.become_job(launch, record, self._handover, interactive)
                 return call
-            ending, doubt = self._wait(pid, record, launch, interactive)
+            ending, doubts = self._wait(pid, record, launch, interactive)
         if ending:
-            _record_ending(launch, record, ending, doubt)
+            _record_ending(launch, record, ending, doubts)
         if ending and launch.snapshot:
             _deliver(launch.snapshot, record)
         if launch.cgroup:
@@ -136,11 +136,11 @@ class _Launcher:
 
     def _wait(
         self, pid: int, record: int, launch: Launch, interactive: InteractiveJob | None = None
-    ) -> tuple[protocol.Ending, Doubt | None]:
-        """Supervises the job's processes to their end. It also returns the doubt about the job's ``output``, if any."""
+    ) -> tuple[protocol.Ending, dict[str, Doubt | None]]:
+        """Supervises the job's processes to their end. It also returns the doubt of each log that has a span."""
         supervisor = Monitor(pid, record, launch, self._cores, self._environment, interactive)
-        if not launch.output:
-            return supervisor.wait(), None
+        if not (launch.output or launch.error):
+            return supervisor.wait(), {}
         from .output_watch import OutputWatch  # other jobs do not pay for importing threads and sockets
 
         sys.path_importer_cache.clear()  # as prepare_launcher left it, so that later calls read folders anew
@@ -183,19 +183,20 @@ def _change_times(paths: list[str]) -> list[int]:
         return _change_times(list(filter(os.path.exists, paths)))
 
 
-def _record_ending(launch: Launch, record: int, ending: protocol.Ending, doubt: Doubt | None) -> None:
+def _record_ending(launch: Launch, record: int, ending: protocol.Ending, doubts: dict[str, Doubt | None]) -> None:
     """Syncs the job's logs, and appends the attempt's ending and its verdict, if any, to the record."""
     for path in (launch.stdout, launch.stderr):
         disk.sync(path)
-    fields: dict[str, object] = {"output_doubt": doubt.value} if doubt else {}
+    keys = {launch.stdout: "output_doubt", launch.stderr: "error_doubt"}
+    fields: dict[str, object] = {keys[log]: doubt.value for log, doubt in doubts.items() if doubt}
     reported = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
     verdict = reported.verdict
     if launch.relay:
         ending, verdict = relayed_ending(ending, reported)
     if verdict:
         fields["verdict"] = verdict
-    elif ending.exit_code and not doubt:  # or the last line could be another job's
-        last_line = (_own_tail(launch.stdout) if launch.output else _tail(launch.stderr)).rstrip().rpartition(b"\n")[2]
+    elif ending.exit_code and not doubts.get(errors := _log_of_errors(launch)):  # or it could be another job's line
+        last_line = (_own_tail(errors) if errors in doubts else _tail(errors)).rstrip().rpartition(b"\n")[2]
         ending = ending._replace(last_words=last_line.decode("utf-8", "replace")[:300])
     disk.when_there_is_room(lambda: protocol.append(record, **fields, ending=ending))
     if not monitor.is_daemon_connected():
@@ -217,8 +218,13 @@ def _remove_verdict_file(launch: Launch) -> None:
         os.unlink(launch.verdict)
 
 
+def _log_of_errors(launch: Launch) -> str:
+    """Returns the log that has the job's stderr. An ``error`` that names the ``output`` file has made no link."""
+    return launch.stdout if launch.output and not os.path.islink(launch.stderr) else launch.stderr
+
+
 def _own_tail(log: str) -> bytes:
-    """Returns the last 16K that the job wrote to its ``output`` file. It returns no bytes on any error."""
+    """Returns the last 16K that the job wrote to its ``output`` or ``error`` file. It returns no bytes on any error."""
     from ..system import output_span
 
     with contextlib.suppress(OSError):

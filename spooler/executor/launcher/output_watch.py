@@ -27,40 +27,55 @@ _PAUSE, _PAUSE_PER_PEER = 0.25, 0.05
 
 
 class OutputWatch:
-    """Keeps one attempt's span up to date, from when its process opens the file until ``finish``."""
+    """Keeps the spans of one attempt's ``output`` and ``error`` up to date, from their opening until ``finish``."""
 
     def __init__(self, launch: Launch, handover: Handover) -> None:
-        self._log, self._path, self._handover = launch.stdout, launch.output or "", handover
+        self._files = {1: (launch.stdout, launch.output or ""), 2: (launch.stderr, launch.error or "")}
+        self._handover = handover
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def finish(self) -> Doubt | None:
-        """Closes the span, and returns its doubt. Call it once all of the job's processes are gone."""
+    def finish(self) -> dict[str, Doubt | None]:
+        """Closes the spans, and returns the doubt of each, by its log. Call it once the job's processes are gone."""
         self._is_over.set()
         self._handover.end()
         self._thread.join()
-        with contextlib.suppress(OSError):
-            if span := output_span.current(self._log, is_over=True):
-                return span.doubt
-        return None
+        doubts = {}
+        for log, _ in self._files.values():
+            with contextlib.suppress(OSError):
+                if span := output_span.current(log, is_over=True):
+                    doubts[log] = span.doubt
+        return doubts
 
     def _run(self) -> None:
+        threads = []
         while files := self._handover.take():
-            output, release = files
-            # After an error, or if no thread can start, the span stays open. Readers then say that its end is unknown.
-            with contextlib.suppress(OSError, RuntimeError), open(output, "wb", 0), open(release, "wb", 0) as holds_job:
-                found = os.fstat(output)
-                span = Span(self._path, found.st_dev, found.st_ino, ((found.st_size, found.st_size),))
-                if not stat.S_ISREG(found.st_mode):
-                    _save(self._log, span._replace(is_closed=True, doubt=Doubt.NOT_KEPT))
-                    continue
-                with contextlib.ExitStack() as cleanup:
-                    tracker = _Tracker(self._log, span, output, cleanup)
-                    holds_job.close()
-                    while not self._is_over.wait(tracker.pause):
-                        tracker.look()
-                    tracker.close()
+            stream, output, release = files
+            thread = threading.Thread(target=self._watch, args=(*self._files[stream], output, release), daemon=True)
+            try:
+                thread.start()
+                threads.append(thread)
+            except RuntimeError:
+                os.close(output)
+                os.close(release)
+        for thread in threads:
+            thread.join()
+
+    def _watch(self, log: str, path: str, output: int, release: int) -> None:
+        # After an error, or if no thread can start, the span stays open. Readers then say that its end is unknown.
+        with contextlib.suppress(OSError, RuntimeError), open(output, "wb", 0), open(release, "wb", 0) as holds_job:
+            found = os.fstat(output)
+            span = Span(path, found.st_dev, found.st_ino, ((found.st_size, found.st_size),))
+            if not stat.S_ISREG(found.st_mode):
+                _save(log, span._replace(is_closed=True, doubt=Doubt.NOT_KEPT))
+                return
+            with contextlib.ExitStack() as cleanup:
+                tracker = _Tracker(log, span, output, cleanup)
+                holds_job.close()
+                while not self._is_over.wait(tracker.pause):
+                    tracker.look()
+                tracker.close()
 
 
 def _save(log: str, span: Span) -> None:

@@ -43,7 +43,7 @@ class Spawner:
         group = launch.cgroup
         if not launch.argv or launch.output or launch.is_tied or launch.snapshot or not (group and _can_leave(group)):
             return None
-        if launch.interactive or ulimits.is_too_low_to_inherit(launch):
+        if launch.error or launch.input or launch.interactive or ulimits.is_too_low_to_inherit(launch):
             return None
         logs: list[int] = []
         try:
