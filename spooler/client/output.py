@@ -255,7 +255,7 @@ def state_in_words(job: Status) -> str:
         return f"reached its time limit of {format_duration(job.request.time)}"
     if job.state is State.RUNNING and job.reason_code == ReasonCode.STOPPING:
         return "is being stopped"
-    if job.reason_code == ReasonCode.PREEMPTED:
+    if job.reason_code in (ReasonCode.PREEMPTED, ReasonCode.REQUEUED):
         return f"was {job.reason}" if job.state.is_final else f"is {job.reason}"  # "pre-empted for", "giving way to"
     if job.state is State.OUT_OF_MEMORY and job.reason_code == ReasonCode.MACHINE_MEM:
         return f"was {job.reason}"  # "killed when the machine ran out of memory"

@@ -204,6 +204,8 @@ class Verdict(NamedTuple):
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
 GPU_IDLE, PREEMPTED = "gpu_idle", "preempted"
+REQUEUED = "requeued"
+"""Its owner has asked for the job to be stopped and queued again."""
 NO_ROOM = "no_room"
 """The job waited too long for room on the disk to start."""
 NO_CLIENT = "no_client"

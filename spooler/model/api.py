@@ -457,6 +457,15 @@ class Retry(SocketRequest[Retried], ask="retry"):
     are_selected: bool = False
 
 
+class Requeue(SocketRequest[Jobs], ask="requeue"):
+    """Runs jobs again under their ids. A running one is stopped first, and shows no final state in between.
+
+    The SIGTERM may come before the reply, so a caller inside the job should ignore it.
+    """
+
+    jobs: list[str]
+
+
 class Candidates(Message):
     """The jobs that can be cleaned with the bytes that each would free, and those that a live job still needs."""
 

@@ -40,7 +40,7 @@ class Event(StrEnum):
     START = auto()
     DEPENDENCY_FAILS = auto()
     BACK_OFF = auto()  # the ``retries`` option queues it again
-    REQUEUE = auto()  # it is queued again at once, after a PREEMPT or by the ``requeue`` option
+    REQUEUE = auto()  # it is queued again at once, after a PREEMPT, by the ``requeue`` option, or on request
     LAST_TASK_ENDS = auto()  # only for a sweep
     NOTIFICATION_FAILS = auto()  # only its notes change, and the reason in the history says what failed
     EXPLAIN = auto()  # only the reason changes; this is the one event that the history leaves out
@@ -50,7 +50,7 @@ class Event(StrEnum):
     FAIL = auto()
     TIME_OUT = auto()
     RUN_OUT_OF_MEMORY = auto()
-    STOP = auto()  # after a KILL
+    STOP = auto()  # after a KILL; or, with the code REQUEUED, just before a REQUEUE
     LOSE = auto()
     PREEMPT = auto()  # it has given way to another job; a REQUEUE always follows in the same step
 

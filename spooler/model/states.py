@@ -87,13 +87,14 @@ class ReasonCode(StrEnum):
     PATH = auto()
     HELD = auto()
 
-    # A running job. LAUNCHER_DIED and GPU_IDLE also end one, and PREEMPTED ends an attempt.
+    # A running job. LAUNCHER_DIED and GPU_IDLE also end one, and the last two end an attempt.
     RUNNING = auto()
     STOPPING = auto()
     LAUNCHER_DIED = auto()
     UNKILLABLE = auto()
     GPU_IDLE = auto()
     PREEMPTED = auto()
+    REQUEUED = auto()
 
     # How an attempt ended, as the daemon saw it.
     EXIT_CODE = auto()

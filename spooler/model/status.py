@@ -314,7 +314,7 @@ _PUBLIC_REASONS = frozenset(
         *(ReasonCode.BEGIN, ReasonCode.MAINTENANCE, ReasonCode.PREEMPTING),
         *(ReasonCode.PAUSED, ReasonCode.DISK, ReasonCode.HELD, ReasonCode.REBUILT),
         *(ReasonCode.RUNNING, ReasonCode.STOPPING, ReasonCode.LAUNCHER_DIED, ReasonCode.UNKILLABLE),
-        *(ReasonCode.GPU_IDLE, ReasonCode.PREEMPTED),
+        *(ReasonCode.GPU_IDLE, ReasonCode.PREEMPTED, ReasonCode.REQUEUED),
     }
 )
 """The codes of a live job whose reason other users may read, since it quotes nothing of the job's own."""

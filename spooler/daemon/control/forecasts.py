@@ -59,9 +59,8 @@ class _Request:
         self._situation = situation = dispatcher.situation()
         self._offset = time.time() - situation.now
         self._is_blocked = bool(dispatcher.blocker())
-        self._victims = {
-            key for key, attempt in dispatcher.attempts.items() if attempt.status.reason_code == ReasonCode.PREEMPTED
-        }
+        codes = ReasonCode.PREEMPTED, ReasonCode.REQUEUED
+        self._victims = {key for key, attempt in dispatcher.attempts.items() if attempt.status.reason_code in codes}
         self._awaited: dict[Key, frozenset[Key]] = {}
         """The jobs outside the lanes that take part, each with the jobs that it still waits for."""
         self._is_whole = self._find_awaited(jobs)

@@ -20,6 +20,7 @@ from spooler.daemon.control.clean import has_ended_before
 from spooler.daemon.control.dry_run import dry_run
 from spooler.daemon.control.forecasts import forecasts
 from spooler.daemon.control.pieces import read_piece
+from spooler.daemon.control.requeue import requeue
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
 from spooler.daemon.control.update import Updater
@@ -233,6 +234,11 @@ async def _retry(request: api.Retry, caller: CallerView, daemon: Services) -> ap
     return api.Retried(jobs=await caller.committed(keys), left_out=left_out)
 
 
+async def _requeue(request: api.Requeue, caller: CallerView, daemon: Services) -> api.Jobs:
+    await requeue(jobs := await caller.unambiguous(request.jobs, "requeue"), caller, daemon)
+    return api.Jobs(jobs=await caller.committed(job.key for job in jobs))
+
+
 async def _cleanable(request: api.Cleanable, caller: CallerView, daemon: Services) -> api.Candidates:
     where = request.where.but(states=request.states) if request.states else request.where
     latest_end = time.time() - age if (age := parse_duration(request.older_than)) else math.inf
@@ -297,6 +303,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Release: Handler(_hold_or_release, Access.OWNER),
     api.Update: Handler(_update, Access.OWNER),
     api.Retry: Handler(_retry, Access.OWNER),
+    api.Requeue: Handler(_requeue, Access.OWNER),
     api.Cleanable: Handler(_cleanable, Access.OWNER),
     api.Clean: Handler(_clean, Access.OWNER),
     api.Read: Handler(_read, Access.ADMIN, action="read another user's files"),

@@ -31,7 +31,11 @@ class Retry:
     own.
     """
 
-    def __init__(self, daemon: Services, limits: Options, were_named: bool, caller: CallerView) -> None:
+    def __init__(
+        self, daemon: Services, limits: Options, were_named: bool, caller: CallerView, takes_all_tasks: bool = False
+    ) -> None:
+        """With ``takes_all_tasks``, a sweep's completed tasks run again too, and the sweep need not have ended."""
+        self._takes_all_tasks = takes_all_tasks
         self._store = daemon.context.store
         self._users = daemon.context.users
         self._resources = daemon.context.resources
@@ -52,7 +56,8 @@ class Retry:
             if job.task is not None and Key(job.id) in again:
                 continue
             request = self._raised(job.request)
-            if not (reason := self._obstacle(job, request, again, may_be_live=only_failed and bool(job.tasks))):
+            may_be_live = (only_failed or self._takes_all_tasks) and bool(job.tasks)
+            if not (reason := self._obstacle(job, request, again, may_be_live)):
                 again[job.key] = job, request
             elif self._were_named:
                 raise SpoolError(reason)
@@ -72,7 +77,7 @@ class Retry:
         async for key, (job, request) in in_turns(sorted(again.items()), COST_OF_A_CHANGE):
             log.info("job %s (%s) is queued again", key, job.name)
             if job.tasks:
-                await self._queue_tasks(job, request, only_failed and key in asked, raises_limits=key in asked)
+                await self._queue_tasks(job, request, only_failed and key in asked, was_asked=key in asked)
             else:
                 self._queue(job, request)
         async for key in in_turns(live_dependents):
@@ -143,7 +148,7 @@ class Retry:
             fields |= {"retries_left": options.retries or 0, "requeues_left": options.requeue or None}
             self._store.apply(job.key, Change(Event.RETRY, by=self._caller.name, fields=fields))
 
-    async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, raises_limits: bool) -> None:
+    async def _queue_tasks(self, sweep: Status, request: Request, only_failed: bool, was_asked: bool) -> None:
         """Queues a sweep's tasks again: those that did not complete, or all of them if all did.
 
         It works in turns, between which tasks start and end. The first task starts only when all are queued, or the
@@ -151,8 +156,9 @@ class Retry:
         """
         states = FAILURES if only_failed else FAILURES | {State.CANCELLED}
         states = frozenset({State.COMPLETED}) if sweep.state is State.COMPLETED else states
+        states |= {State.COMPLETED} if self._takes_all_tasks and was_asked else set()
         await self._catch_up(sweep)
-        event = Event.RETRY_FAILED_TASKS if only_failed else Event.RETRY
+        event = Event.RETRY_FAILED_TASKS if only_failed or not sweep.state.is_final else Event.RETRY
         if self._store.ledger.is_cleaned(sweep.id):
             return
         self._store.apply(sweep.key, Change(event, by=self._caller.name, fields={"request": request, **UNLOCKED}))
@@ -164,7 +170,7 @@ class Retry:
                 if is_first:
                     until_all_are_queued.enter_context(self._dispatcher.withholding(task))
                     is_first = False
-                self._queue(task, self._raised(task.request) if raises_limits else task.request)
+                self._queue(task, self._raised(task.request) if was_asked else task.request)
 
     async def _tasks_in(self, sweep: Status, states: frozenset[State]) -> AsyncIterator[Status]:
         start = 0

@@ -21,7 +21,7 @@ from spooler.daemon.launch.snapshot import notes_for_sweep, notes_on_delivery
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
-from spooler.daemon.running.outcome import conclude
+from spooler.daemon.running.outcome import conclude, unless_requeued
 from spooler.daemon.running.stalls import Cause, Stall
 from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
@@ -45,7 +45,7 @@ _LAUNCHERS_TO_TRY = 4
 _SHUTDOWN_TAKES = 5.0
 _MOST_NOTES = 50
 _DYING_TAKES = 1.0
-_TOLD_TO_STOP = ReasonCode.STOPPING, ReasonCode.PREEMPTED
+_TOLD_TO_STOP = ReasonCode.STOPPING, ReasonCode.PREEMPTED, ReasonCode.REQUEUED
 
 
 class Attempt:
@@ -116,12 +116,32 @@ class Attempt:
             stop = Stop(status.grace, protocol.PREEMPTED, for_job=str(for_job))
             self._order(stop)
             log.info("job %s (%s) is pre-empted for job %s", status.key, status.name, for_job)
-            self._explain_preemption(stop)
+            self._explain_order(stop)
         self.is_ending = True
 
-    def _explain_preemption(self, stop: Stop | None) -> None:
-        if stop and stop.why == protocol.PREEMPTED and self.status.reason_code not in _TOLD_TO_STOP:
+    def why_not_requeued(self) -> str | None:
+        """A kill, or a limit that the daemon enforces, stands even if the job answers its TERM with a requeue."""
+        stop = self.record.read().stop
+        is_for_good = stop and stop.why not in (protocol.PREEMPTED, protocol.REQUEUED)
+        return "is being stopped for good" if is_for_good or self.status.reason_code == ReasonCode.STOPPING else None
+
+    def requeue(self, by: str) -> None:
+        """Stops the job, to be queued again however it then ends. A job that has another order keeps that."""
+        status = self.status
+        if status.reason_code not in _TOLD_TO_STOP and not self.record.read().stop:
+            self._order(stop := Stop(status.grace, protocol.REQUEUED))
+            log.info("job %s (%s) is requeued by %s", status.key, status.name, by)
+            self._explain_order(stop)
+            self.is_ending = True
+
+    def _explain_order(self, stop: Stop) -> None:
+        """Shows in the status that the job is stopped only to be queued again."""
+        if self.status.reason_code in _TOLD_TO_STOP:
+            return
+        if stop.why == protocol.PREEMPTED:
             self.explain(ReasonCode.PREEMPTED, f"giving way to job {stop.for_job}; it will be queued again")
+        elif stop.why == protocol.REQUEUED:
+            self.explain(ReasonCode.REQUEUED, "being stopped, to be queued again")
 
     def adopt(self) -> None:
         """Reads what the last daemon ordered, which it may have died before it could put into the status."""
@@ -131,7 +151,7 @@ class Attempt:
             if stop := self.record.read().stop:
                 self.is_ending = True
                 self.running = self.running._replace(stops_by=self._began + stop.grace + self._backend.time_to_finish)
-                self._explain_preemption(stop)
+                self._explain_order(stop)
 
     def explain(self, code: ReasonCode, reason: str, **fields: Any) -> None:
         if fields or (code, reason) != (self.status.reason_code, self.status.reason):
@@ -275,7 +295,8 @@ class Attempt:
         if self._kill_timer.forced and record.ending:
             record = record._replace(ending=record.ending._replace(stopped=self._kill_timer.forced))
         if failure:
-            return Change(Event.FAIL, failure.code, str(failure), fields={"ended": timestamp()})
+            failed = Change(Event.FAIL, failure.code, str(failure), fields={"ended": timestamp()})
+            return unless_requeued(failed, self.status, record.stop)
         if not (record.ending or record.gone):
             record = record._replace(gone=Gone(time.time()))
             with contextlib.suppress(OSError):
@@ -284,8 +305,8 @@ class Attempt:
         notes = notes_on_delivery(self.status, record, self._user.outbox.boxes)
         final = conclude(self.status, record, record.boot not in (None, boot_id()), self._measured(), notes)
         if final.code is ReasonCode.NO_RESULT and not self._user.outbox.has_folder(self.status):
-            return final._replace(reason="its folder is gone, so it had nowhere to write its result")
-        return final
+            final = final._replace(reason="its folder is gone, so it had nowhere to write its result")
+        return unless_requeued(final, self.status, record.stop)
 
     def _measured(self) -> Usage:
         """What the daemon has seen the job use."""

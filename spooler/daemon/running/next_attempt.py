@@ -10,9 +10,13 @@ from spooler.daemon.context import Context
 from spooler.daemon.scheduling.pending import MAX_BACKOFF
 from spooler.daemon.store.jobs import log_end
 from spooler.model.events import Change, Event, transition
+from spooler.model.slurm_job import SlurmJob
 from spooler.model.states import REQUEUED, RETRIED, ReasonCode, State
 from spooler.model.status import Status, timestamp
 from spooler.model.units import format_duration
+
+_MOST_LOST = 5
+"""How often ``#SBATCH --requeue`` follows a lost attempt with another. The job itself may be what ends the machine."""
 
 
 def next_attempt(context: Context, running: Status, ending: Change) -> list[Change]:
@@ -32,16 +36,22 @@ def next_attempt(context: Context, running: Status, ending: Change) -> list[Chan
 
 
 def _queue_again(context: Context, ended: Status) -> Change | None:
-    if ended.reason_code == ReasonCode.PREEMPTED:
+    if ended.reason_code in (ReasonCode.PREEMPTED, ReasonCode.REQUEUED):
         return Change(Event.REQUEUE)
     how = f"attempt {ended.attempt} {ended.state.predicate} ({ended.reason})"
     if ended.state in REQUEUED and ended.requeues_left:
         return Change(Event.REQUEUE, fields={"requeues_left": ended.requeues_left - 1})
+    if ended.state is State.LOST and SlurmJob.of(ended.slurm).requeue and _times_lost(ended) < _MOST_LOST:
+        return Change(Event.REQUEUE)
     if ended.state in RETRIED and ended.retries_left:
         pause = _back_off(context, ended)
         fields = {"retries_left": ended.retries_left - 1, "retry_at": timestamp(time.time() + pause)}
         return Change(Event.BACK_OFF, reason=f"{how}; backing off for {format_duration(pause)}", fields=fields)
     return None
+
+
+def _times_lost(job: Status) -> int:
+    return sum(attempt["state"] == State.LOST for attempt in job.earlier_attempts or ())
 
 
 def _back_off(context: Context, ended: Status) -> float:

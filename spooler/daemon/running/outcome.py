@@ -39,7 +39,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage, more_n
         ending.forks_refused and "it reached the limit on processes and threads, and was refused more",
         ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
         *_output_notes(record),
-        _signal_note(status, ending, record.signalled),
+        status.reason_code != ReasonCode.REQUEUED and _signal_note(status, ending, record.signalled),
         *more_notes,
     ]
     fields["notes"] = _with_notes(status, notes)
@@ -55,6 +55,19 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage, more_n
     else:
         change = _by_itself(status, ending, record.verdict)
     return change._replace(fields=fields)
+
+
+def unless_requeued(ending: Change, status: Status, stop: Stop | None) -> Change:
+    """The ending, unless the job was requeued on request and nobody has killed it since.
+
+    A job that asks for that itself often exits at once, before its launcher has seen the order. So how it ended does
+    not count. The order is written before the status, and a crash may leave either alone.
+    """
+    why = stop and stop.why
+    was_killed = why == protocol.CANCELLED or status.reason_code == ReasonCode.STOPPING
+    if was_killed or not (why == protocol.REQUEUED or status.reason_code == ReasonCode.REQUEUED):
+        return ending
+    return Change(Event.STOP, ReasonCode.REQUEUED, "stopped to be queued again", fields=ending.fields)
 
 
 def _with_notes(status: Status, notes: Sequence[object]) -> tuple[str, ...]:
@@ -82,7 +95,7 @@ def _signal_note(status: Status, ending: Ending, sent: Signalled | None) -> str:
 
 def _stopped(status: Status, why: str, stop: Stop | None, peak: int) -> Change:
     request, found = status.request, stop.found if stop and stop.why == why else 0
-    if status.reason_code == ReasonCode.STOPPING or why == protocol.CANCELLED:
+    if status.reason_code == ReasonCode.STOPPING or why in (protocol.CANCELLED, protocol.REQUEUED):
         return Change(Event.STOP, ReasonCode.CANCELLED, "cancelled")
     if why == protocol.PREEMPTED:
         if not _is_preempted(status, stop):  # it was killed meanwhile, or its owner has forged the ending

@@ -309,5 +309,6 @@ def _will_change_soon(status: Status) -> bool:
 
 def log_end(job: Status) -> None:
     level = logging.WARNING if job.state is State.LOST else logging.INFO
-    what = "has given way" if job.reason_code == ReasonCode.PREEMPTED else job.state.predicate
+    interruptions: dict[str, str] = {ReasonCode.PREEMPTED: "has given way", ReasonCode.REQUEUED: "was requeued"}
+    what = interruptions.get(job.reason_code, job.state.predicate)
     log.log(level, "job %s (%s) %s: %s", job.key, job.name, what, job.reason)
