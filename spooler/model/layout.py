@@ -134,6 +134,10 @@ class JobFolder:
         """Returns the folder that keeps an earlier attempt's logs, result and status."""
         return JobFolder(self.attempts / str(number))
 
+    def steps(self, attempt: str) -> str:
+        """Returns the file through which the calls of ``srun`` in one attempt share its CPUs and GPUs."""
+        return f"{self.where}/.spool-steps-{attempt}"
+
     def kept_by(self, task: int | None, attempt: int) -> str:
         return f"{self.kept}/{'' if task is None else f'task-{task}-'}attempt-{attempt}"
 

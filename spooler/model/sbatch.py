@@ -12,17 +12,19 @@ from spooler.model.sbatch_begin import translate_begin
 from spooler.model.sbatch_files import FileNames
 from spooler.model.sbatch_line import KNOWN
 from spooler.model.sbatch_mail import translate_mail
-from spooler.model.signal_option import parse_signal
+from spooler.model.signal_option import parse_signal, recipient
 from spooler.model.slurm_job import LONGEST_TEXT, PARTITION, SlurmJob
 from spooler.model.units import parse_count, parse_size, parse_time_limit
 
 TASKS = "SPOOL_SLURM_TASKS"
-"""The variable that passes --ntasks to our replacement for srun, where it is more than 1."""
+"""The variable that passes --ntasks to srun, where it is more than 1."""
+CPUS, FROM_SBATCH = "SPOOL_SLURM_CPUS", "SPOOL_SLURM_SBATCH"
+"""More of what srun needs to know. Some programs remove the ``SLURM_`` variables before they call it."""
 VARIABLES = frozenset(
     """JOB_ID JOB_NAME JOB_USER JOB_NUM_NODES NNODES JOB_NODELIST SUBMIT_DIR SUBMIT_HOST CPUS_PER_TASK CPUS_ON_NODE
     JOB_CPUS_PER_NODE GPUS GPUS_ON_NODE JOB_GPUS MEM_PER_NODE MEM_PER_CPU RESTART_COUNT ARRAY_JOB_ID ARRAY_TASK_ID
     ARRAY_TASK_COUNT ARRAY_TASK_MIN ARRAY_TASK_MAX ARRAY_TASK_STEP JOB_UID JOB_PARTITION JOB_ACCOUNT
-    CLUSTER_NAME OPEN_MODE TMPDIR""".split()  # noqa: SIM905
+    CLUSTER_NAME GPUS_PER_TASK OPEN_MODE TMPDIR""".split()  # noqa: SIM905
 )
 """The ``SLURM_`` variables that a script gets where they apply, without that prefix."""
 SBATCH_VARIABLES = frozenset(
@@ -30,6 +32,7 @@ SBATCH_VARIABLES = frozenset(
 )
 """Those that it gets only through ``sbatch``."""
 
+_STEP_VARIABLES = frozenset({"PROCID", "LOCALID", "NODEID", "STEP_ID", "STEPID", "STEP_NUM_TASKS", "TASK_PID"})
 _INSTEAD = {"JOBID": "JOB_ID", "NODELIST": "JOB_NODELIST", "NTASKS": "CPUS_ON_NODE", "NPROCS": "CPUS_ON_NODE"}
 MOST_NOTES = 30
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
@@ -44,6 +47,9 @@ class SbatchCall(NamedTuple):
     flags: Mapping[str, str]
     directory: str = ""
     script: str = ""
+    is_interactive: bool = False
+    """Whether it is for ``srun`` or ``salloc``, whose job has no output file."""
+    has_srun_on_path: bool = False
 
 
 class _Flags(dict[str, str]):
@@ -84,7 +90,7 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
     values |= {key: text for key, name in (("name", "job-name"), ("cwd", "chdir")) if (text := unread.pop(name, ""))}
     name = chosen.name or str(values.get("name", script_name))
     files = _files(unread, FileNames(name, chosen.is_sweep or bool(array), is_from_sbatch), notes)
-    values |= {key: files[key] for key in ("output", "error") if key in files}
+    values |= {key: files[key] for key in ("output", "error") if key in files and not call.is_interactive}
     env, uses_login = _exported(unread.pop("export", ""), is_from_sbatch, notes)
     if job.cpus_per_task or not (is_from_sbatch or job.exclusive):
         env["SLURM_CPUS_PER_TASK"] = str(max(1, cpus // (job.tasks or 1)))
@@ -98,6 +104,7 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
         truncates=_truncates(unread.pop("open-mode", ""), is_from_sbatch),
         requeue=unread.pop("requeue") != "no" if "requeue" in unread else None,
         uses_login=uses_login,
+        has_srun_on_path=call.has_srun_on_path and "PATH" not in options.env and _exports_all(flags),
         mail_user=mail_user,
         mail_on=mail_on,
     )
@@ -107,14 +114,18 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
 
 def notes_on_body(code: str, options: Options, is_bash: bool, job: SlurmJob) -> Iterator[str]:
     """Yields a note for each thing that the script's commands expect of Slurm and will not find here."""
-    if re.search(r"(?<![\w-])srun\s", code) and not job.is_from_sbatch:
-        if not is_bash:
-            yield "srun works here only in a script for bash; run its command without it"
-        elif TASKS in options.env:
-            yield f"srun starts only one task here; write srun -n 1, or mpirun -n {options.env[TASKS]} for MPI"
+    has_srun = re.search(r"(?<![\w-])srun\s", code)
+    if has_srun and not job.is_from_sbatch:
+        if not is_bash or re.search(r"\b(exec|env|nohup|timeout +\w+) +srun\s", code):
+            yield "srun is a function of bash here; for exec, other shells and programs, see spoolctl install --slurm"
+        elif job.tasks > 1 and re.search(r"(?<![\w-])srun\s(?![^\n]*(?<!\S)(-n|--ntasks))", code):
+            yield f"srun runs its command {job.tasks} times at once, as --ntasks says; write srun -n 1 for one copy"
+    if not has_srun and recipient(options.signal or "") == "srun":
+        yield "#SBATCH --signal reaches only what srun starts; write --signal=B:... to signal the script"
     used = dict.fromkeys(re.findall(r"\$\{?SLURM_(\w{1,40})\b(?!:?[-=+])", code))
     given = {*re.findall(r"\bSLURM_(\w{1,40})=", code), *(name.removeprefix("SLURM_") for name in options.env)}
     given |= SBATCH_VARIABLES if job.is_from_sbatch else set()
+    given |= _STEP_VARIABLES if has_srun else set()
     for name in [name for name in used if name not in VARIABLES and name not in given][:MOST_NOTES]:
         yield f"$SLURM_{name} is not set here" + (f"; see $SLURM_{_INSTEAD[name]}" if name in _INSTEAD else "")
 
@@ -133,7 +144,7 @@ def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[Slurm
     tasks, tasks_per_node, tasks_per_gpu = map(unread.count, ("ntasks", "ntasks-per-node", "ntasks-per-gpu"))
     _check_one_node(unread, tasks, tasks_per_node, asked)
     tasks = tasks or tasks_per_node
-    if "gpus-per-task" in asked:
+    if gpus_per_task := asked.get("gpus-per-task", 0):
         asked["gpus-per-task"] *= tasks or 1
     if tasks and tasks_per_gpu and not asked:
         asked["gpus"] = -(-tasks // tasks_per_gpu)
@@ -150,6 +161,7 @@ def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[Slurm
         notes.append(f"#SBATCH --exclusive={whose[:80]} has no effect here; plain --exclusive books all your CPUs")
         whose = None
     job = SlurmJob(tasks=tasks, tasks_per_node=tasks_per_node, cpus_per_task=per_task, mem_flag=mem_flag)
+    job = job._replace(gpus_per_task=gpus_per_task if chosen.gpus is None else 0)
     return job._replace(exclusive=whose is not None and chosen.cpus is None), values
 
 
@@ -221,10 +233,11 @@ def _seconds(text: str) -> float:
 
 
 def _signal(text: str, notes: list[str]) -> dict[str, str]:
-    """Translates ``--signal=[{R|B}:]SIGNAL[@SECONDS]``. Whichever process catches it gets it, so B changes nothing."""
+    """Translates ``--signal=[{R|B}:]SIGNAL[@SECONDS]``. With B it is for the script, and else for srun's tasks."""
     name, at, seconds = re.sub(r"(?i)^[RB]{1,2}:", "", text).partition("@")
+    to = "script" if re.match(r"(?i)R?BR?:", text) else "srun"
     try:
-        return {"signal": parse_signal(f"{name}@{seconds if at else 60}")}
+        return {"signal": parse_signal(f"{to}:{name}@{seconds if at else 60}")}
     except ValueError as error:  # Slurm takes some of these, such as KILL
         notes.append(f"#SBATCH --signal has no effect here: {quote(text)} {error}")
         return {}
@@ -257,6 +270,10 @@ def _exported(text: str, is_from_sbatch: bool, notes: list[str]) -> tuple[dict[s
         notes.append("#SBATCH --export holds back no variable here")
     uses_login = holds_back and is_from_sbatch and text.upper() != "NIL"
     return {name: value for name, equals, value in parts if equals}, uses_login
+
+
+def _exports_all(flags: Mapping[str, str]) -> bool:
+    return flags.get("export", "").partition(",")[0].upper() in ("", "ALL")
 
 
 def _files(unread: _Flags, names: FileNames, notes: list[str]) -> dict[str, str]:

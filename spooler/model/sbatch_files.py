@@ -7,7 +7,7 @@ from typing import NamedTuple
 from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import own_name
 
-_NO_TASK = 4294967294
+NO_TASK = 4294967294
 _MOST_DIGITS = 10
 
 
@@ -46,7 +46,7 @@ class FileNames(NamedTuple):
         if letter in "AjJ":
             return number("id")
         if letter == "a":
-            return number("task") if self.is_array else str(_NO_TASK * self.is_from_sbatch).zfill(width)
+            return number("task") if self.is_array else str(NO_TASK * self.is_from_sbatch).zfill(width)
         if letter == "u":
             return own_name()
         texts = {"%": "%", "N": os.uname().nodename.partition(".")[0], "s": "batch", "x": self.job_name}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from spooler.model.errors import SpoolError, nearest, quote
 
@@ -47,6 +48,19 @@ _SHORT = {
 # Earlier releases of Slurm took these, and scripts are handed down.
 _OLDER = {"workdir": "chdir", "cpus": "cpus-per-task", "tasks": "ntasks", "tasks-per-node": "ntasks-per-node"}
 _PIECE = re.compile(r"""\s+|\\(.?)|"([^"\\]*(?:\\.[^"\\]*)*)"|'([^'\\]*(?:\\.[^'\\]*)*)'|([^\s\\"'#]+)""")
+
+
+class Grammar(NamedTuple):
+    """The flags that one of Slurm's commands takes."""
+
+    known: frozenset[str]
+    switches: frozenset[str]
+    optional: frozenset[str]
+    """Those whose value, if they have one, must be in the same word."""
+    short: Mapping[str, str]
+
+
+SBATCH = Grammar(KNOWN, SWITCHES, _OPTIONAL_VALUE, _SHORT)
 
 
 def is_prose(line: str) -> bool:
@@ -115,23 +129,23 @@ def merged(*layers: Mapping[str, str]) -> dict[str, str]:
     return flags
 
 
-def split_command_line(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """Returns the flags of sbatch's command line, and the script with its arguments."""
+def split_command_line(words: Sequence[str], grammar: Grammar = SBATCH) -> tuple[dict[str, str], list[str]]:
+    """Returns the flags of a command line, and the script or the command with its arguments."""
     rest, flags = list(reversed(words)), list[tuple[str, str]]()
     while rest and rest[-1].startswith("-") and rest[-1] != "-" and (word := rest.pop()) != "--":
         if word.startswith("--"):
             typed, equals, value = word[2:].partition("=")
-            name = _full_name(typed)
+            name = _full_name(typed, grammar.known)
         else:
-            name, equals, value = _SHORT.get(word[1], word[1]), "=" * bool(word[2:]), word[2:]
-            if name in SWITCHES and value:  # as in -WQ
+            name, equals, value = grammar.short.get(word[1], word[1]), "=" * bool(word[2:]), word[2:]
+            if name in grammar.switches and value:  # as in -WQ
                 rest.append(f"-{value}")
                 equals = value = ""
-        if name not in KNOWN:
-            raise SpoolError(unknown_flag(name))
-        if name in SWITCHES and equals:
+        if name not in grammar.known:
+            raise SpoolError(unknown_flag(name, grammar.known))
+        if name in grammar.switches and equals:
             raise SpoolError(f"option '--{name}' doesn't allow an argument")
-        if not (equals or name in SWITCHES or name in _OPTIONAL_VALUE):
+        if not (equals or name in grammar.switches or name in grammar.optional):
             if not rest:
                 raise SpoolError(f"option '--{name}' requires an argument")
             value = rest.pop()
@@ -141,16 +155,16 @@ def split_command_line(words: Sequence[str]) -> tuple[dict[str, str], list[str]]
     return dict(flags), rest[::-1]
 
 
-def unknown_flag(name: str) -> str:
-    meant = len(name) > 1 and nearest(name, KNOWN)
+def unknown_flag(name: str, known: frozenset[str] = KNOWN) -> str:
+    meant = len(name) > 1 and nearest(name, known)
     return f"unrecognized option '{'--' if len(name) > 1 else '-'}{name[:80]}'" + (
         f" (is it --{meant}?)" if meant else ""
     )
 
 
-def _full_name(name: str) -> str:
+def _full_name(name: str, names: frozenset[str] = KNOWN) -> str:
     """Expands an abbreviated or outdated option name. sbatch takes any start of a name that is unambiguous."""
-    if name in KNOWN or name in _OLDER:
+    if name in names or name in _OLDER:
         return _OLDER.get(name, name)
-    longer = sorted(known for known in KNOWN if known.startswith(name))
+    longer = sorted(known for known in names if known.startswith(name))
     return longer[0] if longer and longer[-1].startswith(longer[0]) else name

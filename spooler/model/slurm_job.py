@@ -39,6 +39,9 @@ class SlurmJob(NamedTuple):
     mail_user: str = ""
     mail_on: str = ""
     """The occasions for mail, as in ``notify_on``, with commas between."""
+    gpus_per_task: int = 0
+    has_srun_on_path: bool = False
+    """Whether it inherits a PATH on which the first ``srun`` is one that ``install --slurm`` wrote."""
 
     @property
     def is_from_sbatch(self) -> bool:

@@ -147,9 +147,11 @@ class Submission(NamedTuple):
         )
 
 
-def _checked_call(flags: Mapping[str, object], directory: object, script: object) -> tuple[object, ...]:
+def _checked_call(
+    flags: Mapping[str, object], directory: object, script: object, *switches: object
+) -> tuple[object, ...]:
     texts = {str(name): str(value) for name, value in flags.items()}
     paths = str(directory)[:_LONGEST_PATH], str(script)[:_LONGEST_PATH]
     if len(texts) > _MOST_FLAGS or "\0" in (whole := "".join([*texts.values(), *paths])) or len(whole) > _LONGEST_FLAGS:
         raise SpoolError(f"the flags of sbatch are longer than {_LONGEST_FLAGS >> 10}K, or are not text")
-    return texts, *paths
+    return texts, *paths, *map(bool, switches[:2])

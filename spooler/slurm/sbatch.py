@@ -20,6 +20,7 @@ from spooler.model.sbatch import SbatchCall
 from spooler.model.script import MAX_TEXT, Script, parse_script, slurm_flags
 from spooler.model.selector import Selector
 from spooler.model.slurm_ids import slurm_id
+from spooler.model.slurm_program import has_srun_on_path
 from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.text import decode
@@ -84,8 +85,9 @@ def main(argv: list[str]) -> int:
     flags = _all_flags(source, typed)
     client = open_client()
     if "dependency" in flags:
-        flags["dependency"] = _with_our_ids(client, flags["dependency"], flags["job-name"])
+        flags["dependency"] = with_our_ids(client, flags["dependency"], flags["job-name"])
     call = SbatchCall({key: value for key, value in flags.items() if key not in _OWN_FLAGS}, _here(), source.path)
+    call = call._replace(has_srun_on_path=has_srun_on_path())
     own = parse_script(source.text, Path(source.copy_name), call=call).options
     defaults = defaults_for(own, client, passed_over=("error", "dask"))
     script = parse_script(source.text, Path(source.copy_name), completed(Options(), defaults), call)
@@ -153,7 +155,7 @@ def _variable(flag: str, text: str | None) -> str | None:
     return "" if text.lower() in ("", "yes", flag) or (text.isdecimal() and int(text)) else None
 
 
-def _with_our_ids(client: SpoolClient, dependency: str, job_name: str) -> str:
+def with_our_ids(client: SpoolClient, dependency: str, job_name: str) -> str:
     """Returns ``--dependency`` with the tasks that raw ids stand for, and the jobs that ``singleton`` does."""
     parts = []
     for part in dependency.split(","):

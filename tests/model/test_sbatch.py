@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 
 import pytest
 
@@ -153,11 +152,11 @@ def test_what_the_commands_will_miss_is_noted(read):
         "srun a $SLURM_JOBID ${SLURM_JOB_QOS} ${SLURM_NTASKS:-1} $SLURM_JOB_ID\n# $SLURM_PROCID\nSLURM_X=1; a $SLURM_X"
     )
     assert read("-n 2", body).notes == (
-        "srun starts only one task here; write srun -n 1, or mpirun -n 2 for MPI",
+        "srun runs its command 2 times at once, as --ntasks says; write srun -n 1 for one copy",
         "$SLURM_JOBID is not set here; see $SLURM_JOB_ID",
         "$SLURM_JOB_QOS is not set here",
     )
-    assert "only in a script for bash" in read("-n 1", "srun a", "#!/bin/tcsh").notes[0]
+    assert "srun is a function of bash here" in read("-n 1", "srun a", "#!/bin/tcsh").notes[0]
     assert read("-n 1", "srun a", "#!/usr/bin/env bash").notes == read("-n 1", "srun a", "#!/bin/sh").notes == ()
 
 
@@ -167,34 +166,3 @@ def test_notes_know_exactly_the_variables_that_a_script_can_get():
     given = {name for name in slurm_env.variables(status, "/", Shape.of("1-2", {}, 0), 0) if name.startswith("SLURM_")}
     assert given | {"SLURM_CPUS_PER_TASK", "SLURM_TMPDIR"} == {f"SLURM_{name}" for name in sbatch.VARIABLES}
     assert not given & {"SLURM_NTASKS", "SLURM_JOBID", "SLURM_NODELIST"}
-
-
-@pytest.mark.parametrize(
-    ("line", "tasks", "code", "said"),
-    [
-        ("srun printf '<%s>' -n 'a b'", 1, 0, "<-n><a b>"),
-        ("srun -u -c 4 -N1 --mpi=pmi2 --gres gpu:1 --exclusive -K1 -- echo ran", 1, 0, "ran\n"),
-        ("srun -n1 echo a; srun --ntasks 1 echo b; srun --ntasks=1 echo c & wait", 4, 0, "a\nb\nc\n"),
-        ("srun here", 1, 7, ""),
-        ("srun -o a.out echo ran", 1, 0, "spooler: srun -o has no effect here\nran\n"),
-        ("srun echo ran", 4, 2, "spooler: srun starts only one task here; write srun -n 1, or mpirun -n 4 for MPI\n"),
-        ("srun --chdir=/ pwd", 1, 2, "spooler: srun --chdir does not work here; run the command without srun\n"),
-        ("srun -n", 1, 2, "spooler: srun has no command to run\n"),
-    ],
-)
-def test_srun_runs_one_task_and_refuses_what_it_would_get_wrong(tmp_path, line, tasks, code, said):
-    write(tmp_path / "here", "exit 7").chmod(0o755)
-    env = (
-        slurm_env.variables(STATUS, "/", None, 0)
-        | {"PATH": os.defpath}
-        | ({sbatch.TASKS: str(tasks)} if tasks > 1 else {})
-    )
-    done = subprocess.run(
-        ["bash", "-euc", f"exec 2>&1; {line}"],
-        env=env,
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        stdin=subprocess.DEVNULL,
-    )
-    assert (done.returncode, done.stdout) == (code, said)

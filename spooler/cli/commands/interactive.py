@@ -1,8 +1,5 @@
 """The commands that connect the user to a job: run, attach and exec. They import the rest only when called."""
 
-import contextlib
-import os
-import pwd
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +14,6 @@ from spooler.model.errors import SpoolError
 from spooler.model.flags import flag_of
 from spooler.model.options import Options, parse_options
 from spooler.model.selector import Selector
-from spooler.model.states import State
 from spooler.model.status import Status
 
 _WORDS = "spooler.words"
@@ -81,7 +77,7 @@ def attach(
     from spooler.cli.interactive import connection, joining
 
     client = client_of(context)
-    found = _own_job(client, job, "attach to") if job else _only_interactive_job(client)
+    found = joining.own_job(client, job, "attach to") if job else _only_interactive_job(client)
     if not found.interactive:
         instead = f"see spoolctl logs -f {found.key}, or get a shell in it with spoolctl exec {found.key}"
         raise SpoolError(f"{plain.label(found)} is not interactive; {instead}")
@@ -103,53 +99,31 @@ def execute(
     from spooler.cli.interactive import joining
 
     client = client_of(context)
-    found, argv = _own_job(client, job, "enter"), words[1:] if words and words[0] == "--" else words
+    found, argv = joining.own_job(client, job, "enter"), words[1:] if words and words[0] == "--" else words
     if words and words[0] != "--" and words[0].startswith("-"):
         raise SpoolError(f"{words[0]} is no option of exec; write spoolctl exec JOB -- COMMAND")
-    _check_can_be_entered(client, found)
-    raise typer.Exit(joining.execute(client, found, argv or [_own_shell()], is_shell=not argv))
-
-
-def _own_shell() -> str:
-    with contextlib.suppress(KeyError):
-        return os.environ.get("SHELL") or pwd.getpwuid(os.geteuid()).pw_shell or "/bin/sh"
-    return "/bin/sh"
+    joining.check_can_be_entered(client, found)
+    raise typer.Exit(joining.execute(client, found, argv or [joining.own_shell()], is_shell=not argv))
 
 
 def _with_command(flags: Options, words: list[str]) -> tuple[Options, bool]:
     """Returns the options with what is to run, and whether that is only the user's shell."""
+    from spooler.cli.interactive import joining
+
     if words and flags.command:
         raise SpoolError("give --command or a command after --, not both")
     if words or flags.command:
         return flags._replace(command=flags.command or parse_options({"command": words}).command), False
-    return flags._replace(command=(_own_shell(),), name=flags.name or "shell"), True
-
-
-def _own_job(client: SpoolClient, name: str, verb: str) -> Status:
-    (job,) = client.find([name])
-    if client.is_anothers(job) or os.stat(client.boxes(job).outbox).st_uid != os.geteuid():
-        raise SpoolError(f"job {job.key} is {job.user}'s, and only its owner can {verb} it")
-    if job.state.is_final:
-        raise SpoolError(plain.outcome(job))
-    return job
+    return flags._replace(command=(joining.own_shell(),), name=flags.name or "shell"), True
 
 
 def _only_interactive_job(client: SpoolClient) -> Status:
+    from spooler.cli.interactive import joining
+
     listed = client.listing(everything=False, where=Selector())
     jobs = [job for job in listed if job.interactive and not job.state.is_final and not client.is_anothers(job)]
     if len(jobs) > 1:
         raise SpoolError(f"say which: {', '.join(map(plain.label, jobs))}")
     if not jobs:
         raise SpoolError("you have no interactive job; spoolctl run starts one")
-    return _own_job(client, str(jobs[0].key), "attach to")
-
-
-def _check_can_be_entered(client: SpoolClient, job: Status) -> None:
-    if job.tasks:
-        running = client.some_tasks(job, [State.RUNNING], 1)
-        which = f"name one of its tasks, such as {running[0].key}" if running else "none of its tasks is running"
-        raise SpoolError(f"{plain.label(job)} is a sweep; {which}")
-    if job.dask:
-        raise SpoolError(f"{plain.label(job)} runs on a Dask cluster, so it cannot be entered from here")
-    if job.state is not State.RUNNING:
-        raise SpoolError(f"{plain.outcome(job)}; only a running job can be entered")
+    return joining.own_job(client, str(jobs[0].key), "attach to")

@@ -1,10 +1,12 @@
 """Takes the user into a job and out again: waits for it, connects, and says how it ended. Each returns an exit code."""
 
 import contextlib
+import os
+import pwd
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from spooler.cli.interactive.connection import DETACH_KEY, Connection, End, has_terminal
 from spooler.cli.interactive.waiter import Waiter
@@ -19,6 +21,7 @@ from spooler.executor import protocol
 from spooler.model import api, interactive
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options
+from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.units import format_size
 
@@ -33,6 +36,17 @@ def run(client: SpoolClient, flags: Options, is_shell: bool, spool: str | None) 
     for warning in warnings_for(flags, None, spool, defaults, is_interactive=True):
         warn(warning)
     ticket = drop_command(client.layout, completed(flags, defaults), interactive=kind)
+    return wait_and_join(client, ticket, kind, defaults)
+
+
+def wait_and_join(
+    client: SpoolClient,
+    ticket: str,
+    kind: str,
+    defaults: Options,
+    on_start: Callable[[Status], None] = lambda job: None,
+) -> int:
+    """Connects to the interactive job of a new drop once it runs. Ctrl-C cancels it until then."""
     # A job at a terminal keeps its place in the queue when the login drops.
     for number in (signal.SIGTERM, *[signal.SIGHUP] * (kind == protocol.PIPES)):
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -44,6 +58,8 @@ def run(client: SpoolClient, flags: Options, is_shell: bool, spool: str | None) 
     except (KeyboardInterrupt, SystemExit):
         _cancel(client, ticket)
         raise
+    if launcher:
+        on_start(waiter.job)
     return _join(client, waiter.job, launcher, is_piped=kind == protocol.PIPES)
 
 
@@ -68,6 +84,32 @@ def execute(client: SpoolClient, job: Status, argv: Sequence[str], is_shell: boo
         job = _ended(client, job, patience=1.0)
         warn(plain.outcome(job) if job.state.is_final else f"{plain.label(job)} is ending")
     return parting.code or int(parting.is_stopped)
+
+
+def own_shell() -> str:
+    with contextlib.suppress(KeyError):
+        return os.environ.get("SHELL") or pwd.getpwuid(os.geteuid()).pw_shell or "/bin/sh"
+    return "/bin/sh"
+
+
+def own_job(client: SpoolClient, name: str, verb: str) -> Status:
+    (job,) = client.find([name])
+    if client.is_anothers(job) or os.stat(client.boxes(job).outbox).st_uid != os.geteuid():
+        raise SpoolError(f"job {job.key} is {job.user}'s, and only its owner can {verb} it")
+    if job.state.is_final:
+        raise SpoolError(plain.outcome(job))
+    return job
+
+
+def check_can_be_entered(client: SpoolClient, job: Status) -> None:
+    if job.tasks:
+        running = client.some_tasks(job, [State.RUNNING], 1)
+        which = f"name one of its tasks, such as {running[0].key}" if running else "none of its tasks is running"
+        raise SpoolError(f"{plain.label(job)} is a sweep; {which}")
+    if job.dask:
+        raise SpoolError(f"{plain.label(job)} runs on a Dask cluster, so it cannot be entered from here")
+    if job.state is not State.RUNNING:
+        raise SpoolError(f"{plain.outcome(job)}; only a running job can be entered")
 
 
 def _join(client: SpoolClient, job: Status, launcher: socket.socket | None, is_piped: bool) -> int:

@@ -7,22 +7,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import spooler
 from spooler.client.admin.install import Step
 from spooler.model import durable
 from spooler.model.errors import SpoolError
+from spooler.model.slurm_program import FLAGS, MARK, code_of, is_ours
 
 COMMANDS = ("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
 
-_MARK = "# Written by spoolctl install --slurm."
 _LONGEST_SHEBANG = 127
-# -I keeps the caller's PYTHONPATH, PYTHONHOME and user packages out, and leaves them in the environment for its jobs.
-_FLAGS = "-IXutf8"
 
 
 def plan(folder: Path) -> list[Step]:
     """Returns the steps. It changes nothing, and raises if any of the names is taken by another program."""
-    if taken := [name for name in COMMANDS if os.path.lexists(folder / name) and not _is_ours(folder / name)]:
+    if taken := [name for name in COMMANDS if os.path.lexists(folder / name) and not is_ours(folder / name)]:
         raise SpoolError(f"{folder} already has {', '.join(taken)}, which Spooler did not write; choose another folder")
     steps = [] if folder.is_dir() else [Step(f"create {folder}", partial(durable.make_folder, folder))]
     return [*steps, Step(f"write {', '.join(COMMANDS)} in {folder}", partial(_write_all, folder))]
@@ -44,17 +41,7 @@ def check_path(folder: Path, warn: Callable[[str], None]) -> None:
 
 
 def _other_programs(folder: Path) -> Iterator[str]:
-    return (name for name in COMMANDS if os.access(folder / name, os.X_OK) and not _is_ours(folder / name))
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with open(path, "rb") as file:
-            return _MARK.encode() in file.read(8192).split(b"\n")[:2]
-    except OSError:
-        return False
+    return (name for name in COMMANDS if os.access(folder / name, os.X_OK) and not is_ours(folder / name))
 
 
 def _write_all(folder: Path) -> None:
@@ -75,10 +62,9 @@ def _write_all(folder: Path) -> None:
 
 def _program(command: str) -> str:
     """Returns a program's text. It names this Python and this copy of Spooler, whatever environment is active."""
-    python, packages = sys.executable, str(Path(spooler.__file__).parent.parent)
-    code = f"import sys; sys.path.append({packages!a}); from spooler.slurm import run; run({command!r})"
-    shebang = f"#!{python} {_FLAGS}"
+    python, code = sys.executable, code_of(command)
+    shebang = f"#!{python} {FLAGS}"
     if len(os.fsencode(shebang)) <= _LONGEST_SHEBANG and python.isascii() and python.split() == [python]:
-        return f"{shebang}\n{_MARK}\n{code}\n"
+        return f"{shebang}\n{MARK}\n{code}\n"
     # Unlike sh, bash passes on exported functions and variables with unusual names. -p keeps it from reading BASH_ENV.
-    return f'#!/bin/bash -p\n{_MARK}\nexec {shlex.join([python, _FLAGS, "-c", code])} "$@"\n'
+    return f'#!/bin/bash -p\n{MARK}\nexec {shlex.join([python, FLAGS, "-c", code])} "$@"\n'

@@ -156,7 +156,7 @@ class Admission:
 
 
 def _check_interactive(job: Status, spec: JobSpec) -> None:
-    if spec.interactive not in protocol.INTERACTIVE or job.kind != "command":
+    if spec.interactive not in protocol.INTERACTIVE or job.kind == "function":
         raise SpoolError("the drop is not one that spoolctl run makes")
     interactive.check_options(spec.options)
 

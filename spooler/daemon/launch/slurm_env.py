@@ -1,44 +1,19 @@
 """The environment that a script with #SBATCH lines expects."""
 
 import os
+import shlex
 from collections.abc import Mapping
 
-from spooler.model.sbatch import TASKS
+from spooler.model.sbatch import CPUS, FROM_SBATCH, TASKS
 from spooler.model.slurm_ids import raw_id
 from spooler.model.slurm_job import CLUSTER, PARTITION, SlurmJob
+from spooler.model.slurm_program import srun_words
 from spooler.model.status import Status
 from spooler.model.sweep import Shape
 
 # A function that bash imports from the environment. It also keeps a real srun from taking our id for one of Slurm's.
 # A job that the script submits inherits it, but not SLURM_JOB_ID.
-_SRUN = r"""() {
-  [[ ${SLURM_JOB_ID-} ]] || { command srun "$@"; return; }
-  local _tasks=${TASKS-1}
-  while [[ ${1-} == -* ]]; do
-    case $1 in
-      -[Di]* | --chdir* | --input* | --multi-prog | --container*)
-        echo "spooler: srun ${1%%=*} does not work here; run the command without srun" >&2; return 2;;
-      -[oe]* | --output* | --error* | --export=*=*) echo "spooler: srun ${1%%=*} has no effect here" >&2;;
-    esac
-    case $1 in
-      --) shift; break;;
-      -n | --ntasks | --ntasks-per-node) shift; _tasks=${1-};;
-      --ntasks=* | --ntasks-per-node=*) _tasks=${1#*=};;
-      -n*) _tasks=${1#-n};;
-      --*=* | -[EHIKOQXZklsuv] | --bcast | --compress | --contiguous | --disable-status | --exact | --exclusive | \
-      --hold | --immediate | --kill-on-bad-exit | --label | --nice | --no-kill | --overcommit | --overlap | \
-      --oversubscribe | --preserve-env | --propagate | --pty | --quiet | --quit-on-interrupt | --resv-ports | \
-      --spread-job | --unbuffered | --use-min-nodes | --verbose | --x11) ;;
-      --* | -?) shift;;
-    esac
-    shift || break
-  done
-  [[ $# != 0 ]] || { echo "spooler: srun has no command to run" >&2; return 2; }
-  [[ $_tasks == 1 ]] ||
-    { echo "spooler: srun starts only one task here; write srun -n 1, or mpirun -n $_tasks for MPI" >&2; return 2; }
-  type -P -- "$1" >/dev/null || [[ ! -x ./$1 ]] || set -- "./$1" "${@:2}"
-  command -- "$@"
-}""".replace("TASKS", TASKS)
+_SRUN = f'() {{ [[ ${{SLURM_JOB_ID-}} ]] || {{ command srun "$@"; return; }}; {shlex.join(srun_words())} "$@"; }}'
 
 
 def variables(status: Status, cwd: str, shape: Shape | None, uid: int) -> dict[str, str]:
@@ -66,6 +41,7 @@ def variables(status: Status, cwd: str, shape: Shape | None, uid: int) -> dict[s
         "JOB_CPUS_PER_NODE": cpus,
         "GPUS": request.gpus or None,
         "GPUS_ON_NODE": request.gpus or None,
+        "GPUS_PER_TASK": job.gpus_per_task or None,
         "JOB_GPUS": ",".join(map(str, status.allocation.gpus)) or None,
         "MEM_PER_NODE": request.mem and request.mem >> 20,
         "MEM_PER_CPU": request.mem and (request.mem >> 20) // cpus,
@@ -85,7 +61,9 @@ def variables(status: Status, cwd: str, shape: Shape | None, uid: int) -> dict[s
             "ARRAY_TASK_STEP": getattr(shape.numbers, "step", 1),
         }
     given = {f"SLURM_{name}": str(value) for name, value in found.items() if value is not None}
-    return given | {"SLURMD_NODENAME": host, "BASH_FUNC_srun%%": _SRUN}
+    given |= {"SLURMD_NODENAME": host, CPUS: str(cpus)} | ({FROM_SBATCH: "1"} if job.is_from_sbatch else {})
+    # In the background a function is a subshell, so that $! is not srun. Whoever has the program is better off with it.
+    return given if job.has_srun_on_path else given | {"BASH_FUNC_srun%%": _SRUN}
 
 
 def _through_sbatch(job: SlurmJob, found: Mapping[str, object], cpus: int) -> dict[str, object]:

@@ -1,0 +1,84 @@
+"""Runs one step from its flags to its exit code."""
+
+import math
+import os
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from spooler.model.errors import SpoolError, quote
+from spooler.model.units import parse_count
+from spooler.slurm import flags as known
+from spooler.slurm.console import warn
+from spooler.slurm.step.booking import Steps
+from spooler.slurm.step.ranks import ranks_of
+from spooler.slurm.step.request import Job, request_of
+from spooler.slurm.step.streams import Streams
+from spooler.slurm.step.supervisor import Patience, Program, Supervisor, catch_signals
+
+_HONOURED = known.RESOURCES | frozenset(
+    """chdir cpu-bind cpu_bind error exact exclusive export immediate input job-name jobid kill-on-bad-exit label mpi
+    open-mode output overcommit overlap preserve-env pty quiet time unbuffered wait""".split()  # noqa: SIM905
+)
+_ALREADY_SO = frozenset(
+    """account disable-status distribution no-kill nodelist partition qos quit-on-interrupt verbose
+    wckey""".split()  # noqa: SIM905
+)
+"""The flags that change nothing for a step on one machine under Slurm either, or only its messages."""
+
+
+def run(flags: dict[str, str], argv: Sequence[str]) -> int:
+    caught, job, is_quiet = catch_signals(), Job.of(_environment()), "quiet" in flags
+    if "pty" in flags:
+        flags = {"input": "0", "output": "0", "error": "0"} | flags if os.isatty(0) else flags
+    if not is_quiet and (unused := sorted(flags.keys() - _HONOURED - _ALREADY_SO)):
+        warn(f"for a step, {', '.join(f'--{name}' for name in unused)} has no effect here")
+    directory = flags.get("chdir", "") and os.path.abspath(flags["chdir"])
+    if directory and not os.path.isdir(directory):
+        raise SpoolError(f"--chdir: there is no directory {quote(directory)}")
+    request = request_of(flags, job)
+    is_strict = flags.get("kill-on-bad-exit", job.env.get("SLURM_KILL_BAD_EXIT", "0")) != "0"
+    patience = Patience(request.seconds or math.inf, _seconds(flags, "wait", "0") or math.inf, is_strict)
+    booking = Steps(job).book(request, _seconds(flags, "immediate", "1") if "immediate" in flags else None, is_quiet)
+    ranks = ranks_of(flags, job, request, booking)
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files[1], open_files[1]))  # a rank may need three pipes
+    streams = Streams(flags, ranks, directory or ".")
+    supervisor = Supervisor(caught, patience)
+    supervisor.start(Program(argv, directory, os.get_exec_path(job.env), open_files), ranks, streams)
+    supervisor.wait()
+    streams.finish()
+    _report(supervisor.codes)
+    if streams.error:
+        warn(f"error: some of the tasks' input or output is lost: {streams.error.strerror}")
+    return _exit_code(supervisor.codes) or (
+        128 + signal.SIGTERM if supervisor.was_stopped else int(bool(streams.error))
+    )
+
+
+def _environment() -> dict[str, str]:
+    """Returns the variables that srun was started with. Python adds one to ``os.environ`` where it finds no locale."""
+    entries = (os.fsdecode(entry).partition("=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+def _seconds(flags: Mapping[str, str], name: str, default: str) -> int:
+    try:
+        return parse_count(flags.get(name) or default)
+    except ValueError as error:
+        raise SpoolError(f"--{name} {quote(flags[name])} {error}") from None
+
+
+def _report(codes: Mapping[int, int]) -> None:
+    host = os.uname().nodename.partition(".")[0]
+    for code in sorted(set(codes.values()) - {0, -signal.SIGPIPE}):
+        numbers = [str(number) for number in sorted(codes) if codes[number] == code]
+        how = f"Exited with exit code {code}" if code > 0 else signal.strsignal(-code)
+        warn(f"error: {host}: task{'s' * (len(numbers) > 1)} {','.join(numbers)}: {how}")
+
+
+def _exit_code(codes: Mapping[int, int]) -> int:
+    """Returns the highest code. As in Slurm, a signal counts for more than any exit."""
+    lowest = min(codes.values())
+    return 128 - lowest if lowest < 0 else max(codes.values())
