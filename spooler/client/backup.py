@@ -90,7 +90,7 @@ def _add_boxes(archive: "_Archive", boxes: Boxes, last_id: int) -> None:
 
     def is_known(entry: Path) -> bool:
         name = os.readlink(entry) if entry.is_symlink() else entry.name
-        return (id_in(name) or 0) <= last_id and entry not in (boxes.trash, boxes.intake)
+        return (id_in(name) or 0) <= last_id and entry not in (boxes.trash, boxes.intake, boxes.scratch)
 
     archive.add_tree(boxes.inbox)
     archive.add(boxes.outbox)

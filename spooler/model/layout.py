@@ -174,6 +174,14 @@ class Boxes(NamedTuple):
         """The folder that holds the copies of projects in which jobs with a snapshot run."""
         return self.outbox / ".copies"
 
+    @property
+    def scratch(self) -> Path:
+        """The folder that holds each running script's ``$SLURM_TMPDIR``."""
+        return self.outbox / ".scratch"
+
+    def scratch_of(self, job: Key, attempt: int) -> str:
+        return f"{self.scratch}/{job}-{attempt}"
+
     def copy_base(self, job: Key) -> str:
         """Returns the folder beneath which a job's or a task's copy has the project's own absolute path."""
         return f"{self.copies}/{job}"

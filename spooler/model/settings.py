@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -75,6 +76,9 @@ class Settings:
     limits_min_free_disk: int = 200 << 20
     logs_max_size: int = 10 << 20
     logs_keep: int = 5
+    mail_from: str | None = None
+    """The sender of the mail that ``#SBATCH --mail-type`` asks for. With None, none is sent."""
+    mail_server: str = "localhost:25"
     scheduling_predict: bool = True
     shares_half_life: float = 3 * 86400
     shares_gpu_weight: int | None = None
@@ -96,6 +100,19 @@ def _group(value: object) -> str:
     if not isinstance(value, str) or not value.isprintable() or not value.strip():
         raise ValueError("is not the name of a group")
     return value.strip()
+
+
+def _address(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.+-]+@[\w-]+(\.[\w-]+)+", value.strip(), re.ASCII):
+        raise ValueError('is not an address; write one such as "spool@example.org"')
+    return value.strip()
+
+
+def _mail_server(value: object) -> str:
+    match = re.fullmatch(r"([\w.-]+)(?::([0-9]{1,5}))?", value.strip(), re.ASCII) if isinstance(value, str) else None
+    if not match or not 0 < int(match[2] or 25) < 65536:
+        raise ValueError('is not such as "localhost:25"; it takes no password, since every user could read that')
+    return f"{match[1]}:{match[2] or 25}"
 
 
 def _weight(value: object) -> float:
@@ -143,6 +160,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "limits.min_free_disk": parse_size,
     "logs.max_size": partial(parse_size, least=1 << 10),
     "logs.keep": partial(parse_count, least=1, most=1000),
+    "mail.from": _address,
+    "mail.server": _mail_server,
     "scheduling.predict": _boolean,
     "shares.half_life": parse_time_limit,
     "shares.gpu_weight": partial(parse_count, least=1),
@@ -179,7 +198,8 @@ def _parse(
         try:
             values[name] = parsers[key](value)
         except ValueError as error:
-            raise SpoolError(f"{within}{key} = {quote(value)} {error}") from None
+            shown = "" if key == "mail.server" else f" = {quote(value)}"  # which may have been given a password
+            raise SpoolError(f"{within}{key}{shown} {error}") from None
     return values
 
 

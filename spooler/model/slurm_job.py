@@ -48,6 +48,10 @@ class SlurmJob(NamedTuple):
         """Whether Slurm's defaults hold for it, in place of ours."""
         return bool(self.submit_dir)
 
+    @property
+    def mail_occasions(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.mail_on.split(",")))
+
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value != self._field_defaults[key]}
 

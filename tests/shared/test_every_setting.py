@@ -33,6 +33,8 @@ VALUES = {
     "limits.min_free_disk": [0, "1M"],
     "logs.max_size": ["1K", "10M"],
     "logs.keep": [1, 5],
+    "mail.from": ["spool@lab.test"],
+    "mail.server": ["127.0.0.1", "127.0.0.1:2525"],
     "scheduling.predict": [True, False],
     "shares.half_life": ["1s", *LONG],
     "shares.gpu_weight": [1, 8],

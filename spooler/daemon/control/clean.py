@@ -8,8 +8,9 @@ import logging
 from collections.abc import Callable, Sequence
 
 from spooler.daemon.context import Context
-from spooler.daemon.control import snapshot_files, trash
+from spooler.daemon.control import snapshot_files
 from spooler.daemon.control.folders_in_use import FoldersInUse
+from spooler.daemon.store import trash
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.turns import give_way, in_turns
 from spooler.model import api

@@ -9,6 +9,7 @@ from spooler.daemon.inbox.url_checks import UrlChecks
 from spooler.daemon.launch.job_ulimits import notes_on_ulimits
 from spooler.daemon.resources import visible_devices
 from spooler.daemon.store.job_spec import JobSpec
+from spooler.daemon.store.mail import why_no_mail
 from spooler.daemon.store.owed import with_notifications
 from spooler.daemon.store.task_ids import reserve_task_ids
 from spooler.executor import protocol
@@ -48,11 +49,11 @@ class Admission:
         if spec.interactive:
             _check_interactive(job, spec)
         job = job._replace(preemptible=options.preemptible or None, interactive=bool(spec.interactive) or None)
-        job = job._replace(slurm=spec.slurm.to_json() or None)
+        job = job._replace(slurm=spec.slurm.to_json() if spec.is_for_slurm else None)
         if spec.slurm.exclusive and options.cpus is None and not options.dask:
             options = options._replace(cpus=self._resources.most_cpus(job.user))
         job = self._with_request(_with_tasks(job, spec), options)
-        job = self._with_notifications(_with_snapshot(_with_begin(job, options.begin), spec), options)
+        job = self._with_notifications(_with_snapshot(_with_begin(job, options.begin), spec), spec)
         signal_notes = check_signal(spec, job.request.time)
         grace = self._grace(job.user, options.grace)
         self.check_room_in_queue(job.user, ahead + 1)
@@ -80,12 +81,15 @@ class Admission:
         self._submits[job.user] = before or (0.0, time.monotonic())
         return job
 
-    def _with_notifications(self, job: Status, options: Options) -> Status:
+    def _with_notifications(self, job: Status, spec: JobSpec) -> Status:
+        options, mail_on = spec.options, spec.slurm.mail_occasions
+        if mail_on and (cause := why_no_mail(self._resources.settings)):
+            job, mail_on = job._replace(notes=(*job.notes, f"#SBATCH --mail-type has no effect: {cause}")), ()
         if options.notify and (problem := self.url_checks.problem_with(job.user, options.notify)):
             raise SpoolError(f"notify: {problem}")
         if options.notify_on and not options.notify and occasions_in(options.notify_on):
             job = job._replace(notes=(*job.notes, "notify_on has no effect, since the job has no URL in notify"))
-        return with_notifications(job, options)
+        return with_notifications(job, options, mail_on)
 
     def with_new_request(self, job: Status, spec: JobSpec, options: Options) -> Status:
         """A waiting job with the resources that these options ask for, under the checks of a submit.

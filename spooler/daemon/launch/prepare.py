@@ -50,6 +50,8 @@ class LaunchContext:
     cleaned_script: str | None
     """What ``clean_script`` gave for the job's script."""
     socket_prefix: str
+    scratch: str | None
+    """The folder that has been made for ``$SLURM_TMPDIR``."""
 
 
 class Interpreter(NamedTuple):
@@ -111,6 +113,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         **{variable_of(name): value for name, value in values.items()},
         **(slurm_env.variables(status, cwd, context.shape, account.uid) if spec.is_for_slurm else {}),
         **(slurm_env.cpus_per_task(status, options.env) if spec.is_for_slurm and status.updated else {}),
+        **({"SLURM_TMPDIR": context.scratch} if context.scratch else {}),
     }
     cards = context.cards.variables(status.booking.gpu_mem, env)
     own |= cards

@@ -14,13 +14,14 @@ from spooler.daemon.launch.prepare import Setup, surroundings
 from spooler.daemon.notifying.notifier_process import NotifierProcess
 from spooler.daemon.store.environments import GONE
 from spooler.daemon.store.job_spec import JobSpec
-from spooler.daemon.store.owed import Owed
+from spooler.daemon.store.mail import mail_url
+from spooler.daemon.store.owed import Owed, is_wanted
 from spooler.daemon.users import User
 from spooler.host.apprise_urls import name_of
 from spooler.host.login import Login
 from spooler.model.errors import SpoolError, explain
 from spooler.model.notification import MOST_LISTED, ON_END, NotifierRequest, Progress
-from spooler.model.notify import ON_END_VARIABLE, Occasion
+from spooler.model.notify import ON_END_VARIABLE, Occasion, occasions_in
 from spooler.model.status import Allocation, Status
 from spooler.model.target import Key
 from spooler.model.units import format_duration, format_size
@@ -82,6 +83,16 @@ class Deliveries:
             problem = f"was not run: {error}"
         await self._finish([owed], process, problem and f"on_end {problem}")
 
+    def urls_for(self, owed: Owed) -> tuple[str, ...]:
+        """Where a message goes. ``notify`` and ``#SBATCH --mail-type`` each have occasions of their own."""
+        spec, settings = self._store.ledger.spec(owed.job), self._context.resources.settings
+        if not spec.slurm.mail_on:
+            return spec.options.notify
+        job = self._store.ledger.notification_status(owed.number)
+        urls = spec.options.notify if is_wanted(owed.kind, job, occasions_in(spec.options.notify_on)) else ()
+        has_mail = settings.mail_from and is_wanted(owed.kind, job, spec.slurm.mail_occasions)
+        return (*urls, mail_url(spec.slurm, owed.user, settings)) if has_mail else urls
+
     async def send(self, batch: Sequence[Owed], tried: asyncio.Event) -> None:
         """Sends one message for these notifications, which share their URLs. ``tried`` is set after the first try."""
         user = self._context.users[batch[0].user]
@@ -90,9 +101,9 @@ class Deliveries:
         async def try_once() -> str:
             """Returns what has failed, or nothing if every URL has the message."""
             progress, spec = await process.adopt(), self._store.ledger.spec(batch[-1].job)
-            if not spec.options.notify:
-                raise SpoolError(GONE)
-            if urls := [each for each in enumerate(spec.options.notify, 1) if not progress.is_sent_to(each[0])]:
+            if not (all_urls := self.urls_for(batch[-1])):
+                raise SpoolError("mail is no longer set up" if spec.slurm.mail_on else GONE)
+            if urls := [each for each in enumerate(all_urls, 1) if not progress.is_sent_to(each[0])]:
                 progress = await process.run(
                     (await self._request(batch, spec, user, SENDING_TAKES))._replace(urls=urls)
                 )

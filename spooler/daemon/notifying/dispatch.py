@@ -82,7 +82,7 @@ class Notifications:
         else:
             urls: tuple[str, ...] = ()
             with contextlib.suppress(SpoolError):  # the delivery meets it too, and notes it
-                urls = self._store.ledger.spec(owed.job).options.notify
+                urls = self._deliveries.urls_for(owed)
             channel = self._channels[owed.user, urls]
             channel.waiting.append(owed)
             channel.last_news = time.monotonic()

@@ -5,7 +5,7 @@ neither are a sweep's single tasks, so a message that could come again has a **m
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from spooler.model.notification import ON_END, is_failure
@@ -37,11 +37,23 @@ class Owed(NamedTuple):
     is_failure: bool
 
 
-def with_notifications(job: Status, options: Options) -> Status:
+def with_notifications(job: Status, options: Options, mail_on: tuple[str, ...] = ()) -> Status:
     """The status with the fields that say what its owner wants, so that no change has to read the job's spec."""
     occasions, command = occasions_in(options.notify_on) if options.notify else (), options.on_end
+    occasions = tuple(dict.fromkeys(occasions + mail_on))
     on_end = shlex.join(command) if isinstance(command, tuple) else command
     return job._replace(notify_on=list(occasions) or None, on_end=on_end) if occasions or command else job
+
+
+def is_wanted(kind: str, job: Status, occasions: Collection[str]) -> bool:
+    """Whether someone who has chosen these occasions gets a message of this kind. An end may be several of them."""
+    if kind in occasions or kind != Occasion.END:
+        return kind in occasions
+    return (
+        (Occasion.FAIL in occasions and is_failure(job))
+        or (Occasion.LIMIT in occasions and job.reason_code in _LIMIT_CODES)
+        or (Occasion.IDLE in occasions and job.reason_code == ReasonCode.GPU_IDLE)
+    )
 
 
 def owed_for(before: Status, after: Status) -> Iterator[NewNotification]:
@@ -49,15 +61,13 @@ def owed_for(before: Status, after: Status) -> Iterator[NewNotification]:
     if before.state.is_final or before.state is after.state:
         return
     wanted = after.notify_on or ()
-    met_limit = Occasion.LIMIT in wanted and after.state.is_final and after.reason_code in _LIMIT_CODES
     if after.task is not None:
-        if met_limit:
+        if Occasion.LIMIT in wanted and after.state.is_final and after.reason_code in _LIMIT_CODES:
             yield NewNotification(Occasion.LIMIT, after, mark=Occasion.LIMIT)
     elif after.state is State.RUNNING and Occasion.START in wanted:
         yield NewNotification(Occasion.START, after, mark=Occasion.START)
     elif after.state.is_final:
-        was_idle = Occasion.IDLE in wanted and after.reason_code == ReasonCode.GPU_IDLE
-        if Occasion.END in wanted or (Occasion.FAIL in wanted and is_failure(after)) or met_limit or was_idle:
+        if is_wanted(Occasion.END, after, wanted):
             yield NewNotification(Occasion.END, after)
         if after.on_end:
             yield NewNotification(ON_END, after)

@@ -27,7 +27,7 @@ def empty(boxes: Boxes) -> dict[str, str]:
     """
     left = {}
     for entry in boxes.trash.iterdir() if not boxes.trash.is_symlink() and boxes.trash.is_dir() else ():
-        if cause := _delete(str(entry)):
+        if cause := delete(str(entry)):
             left[str(entry)] = cause
     return left
 
@@ -38,7 +38,7 @@ def id_in(entry: str) -> int | None:
     return int(number) if number.isdecimal() else None
 
 
-def _delete(path: str) -> str | None:
+def delete(path: str) -> str | None:
     """Deletes as much as it can, and returns the first thing that stood in the way."""
     causes = []
     try:

@@ -1,0 +1,47 @@
+"""Makes and removes the private folder that a script with ``#SBATCH`` lines has as ``$SLURM_TMPDIR``.
+
+It is removed once the attempt's processes are gone, and before its ending is committed. So after any crash the job is
+still ``running``, and the daemon that adopts it removes the folder. All is done with the owner's rights.
+"""
+
+import asyncio
+import contextlib
+import os
+
+from spooler.daemon.store import trash
+from spooler.daemon.store.outbox import Outbox
+from spooler.host.mounts import Mounts
+from spooler.model.errors import Refused
+from spooler.model.states import ReasonCode
+from spooler.model.status import Status
+
+
+def has_scratch(job: Status) -> bool:
+    return job.slurm is not None and not job.dask
+
+
+def make_scratch(job: Status, outbox: Outbox) -> str:
+    """Returns the folder's path. It is there already if an earlier launcher died before the job began."""
+    path = outbox.boxes.scratch_of(job.key, job.attempt)
+    with outbox.account.acting():
+        for folder in (outbox.boxes.scratch, path):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+            if os.path.islink(folder):
+                raise Refused(ReasonCode.CANNOT_START, f"cannot make its scratch folder: {folder} is a link; remove it")
+    return path
+
+
+async def remove_scratch(job: Status, outbox: Outbox, mounts: Mounts) -> list[str]:
+    """Returns a note for the job if something is left."""
+    path = outbox.boxes.scratch_of(job.key, job.attempt)
+
+    def delete() -> str | None:
+        with outbox.account.acting():
+            if os.path.islink(outbox.boxes.scratch):
+                return f"{outbox.boxes.scratch} has been replaced by a link"
+            point = mounts.beneath(path)  # that mount may hang
+            return f"unmount {point} first" if point else trash.delete(path)
+
+    cause = await asyncio.to_thread(delete)
+    return [f"cannot delete all of its scratch folder, {path}: {cause[:300]}"] if cause else []
