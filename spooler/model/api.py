@@ -176,6 +176,11 @@ class MachineLoad(Message):
     cards: list[CardLoad]
     notifications: int = 0
     """How many messages and runs of ``on_end`` are owed or under way."""
+    blocker: str | None = None
+    """Why no job can start, such as a pause."""
+    default_time: float | None = None
+    max_time: float | None = None
+    """The settings of these names, as they hold for the caller."""
 
 
 class Load(SocketRequest[MachineLoad], ask="load"):
@@ -309,6 +314,8 @@ class Find(SocketRequest[Jobs], ask="find"):
     """Asks for the status of each of these jobs."""
 
     jobs: list[str]
+    skips_unknown: bool = False
+    """Whether to leave out those that do not exist, which are otherwise an error."""
 
 
 class Wait(SocketRequest[Jobs], ask="wait"):
@@ -323,6 +330,27 @@ class Tasks(SocketRequest[Jobs], ask="tasks"):
     id: int
     start: int
     most: int
+    states: list[str]
+
+
+class SweepOutline(Message):
+    """A stretch of a sweep's tasks, as they were at one moment."""
+
+    tasks: list[Status]
+    """Those that have a status of their own."""
+    untouched: list[Status]
+    """The first of the others, if there are any. The rest are in the same state."""
+    spans: list[tuple[int, int, int]]
+    """The numbers of the untouched tasks, as the arguments of ``range``."""
+    stop: int | None
+    """The ``start`` that asks for the next stretch, or None if this is the last."""
+
+
+class Outline(SocketRequest[SweepOutline], ask="outline"):
+    """Asks for a sweep's tasks in these states from the number ``start`` on, at no cost for each untouched one."""
+
+    id: int
+    start: int
     states: list[str]
 
 

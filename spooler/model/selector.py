@@ -26,9 +26,11 @@ class Selector(Message):
     """The earliest time of submission, as a timestamp."""
     until: str | None = None
     """The latest."""
+    live_since: str | None = None
+    """A timestamp before which the job must not have ended."""
 
     def __bool__(self) -> bool:
-        return bool(self.user or self.mine or self.name or self.states or self.since or self.until)
+        return any((self.user, self.mine, self.name, self.states, self.since, self.until, self.live_since))
 
     def but(self, **changes: object) -> "Selector":
         return Selector(**vars(self) | changes)  # type: ignore[arg-type]
@@ -40,6 +42,7 @@ class Selector(Message):
             and (not self.user or job.user == self.user)
             and (not self.since or not job.submitted or job.submitted >= self.since)
             and (not self.until or (job.submitted or timestamp()) <= self.until)
+            and (not self.live_since or not job.ended or job.ended >= self.live_since)
             and (not self.name or (not job.is_redacted and fnmatchcase(job.name, self.name)))
             and (not self.mine or is_own(job))
         )

@@ -3,6 +3,7 @@
 The message of a ValueError from here is written to follow "KEY = VALUE".
 """
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -51,6 +52,14 @@ def parse_array(text: str) -> Array:
         raise ValueError(f"has several parts and more than {_MAX_IN_PARTS} tasks; write it as one range")
     numbers = spans[0] if len(spans) == 1 else tuple(sorted({number for span in spans for number in span}))
     return Array(numbers, int(limit) if percent else None)
+
+
+def spans_of(numbers: Sequence[int]) -> list[range]:
+    """Returns rising numbers as few ranges. A range stays as it is, and others become runs of neighbours."""
+    if isinstance(numbers, range):
+        return [numbers] if numbers else []
+    starts = [index for index, number in enumerate(numbers) if not index or number != numbers[index - 1] + 1]
+    return [range(numbers[a], numbers[b - 1] + 1) for a, b in itertools.pairwise([*starts, len(numbers)])]
 
 
 def read_lines(path: Path) -> list[str]:

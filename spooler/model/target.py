@@ -16,6 +16,10 @@ _KEY = re.compile(r"([1-9][0-9]{0,17})(?:\.(0|[1-9][0-9]{0,8}))?")
 _NAMED_TASK = re.compile(r"(?s)(.+)\.(0|[1-9][0-9]{0,8})")
 
 
+class NoSuchJob(SpoolError):
+    """Raised when a JOB argument names nothing."""
+
+
 class Key(NamedTuple):
     """Identifies a job, or one task of a sweep. A sweep sorts just before its tasks."""
 
@@ -65,9 +69,9 @@ def find_target(
     raise SpoolError(f"no job is named {quote(target)}, and job {sweep.id} ({sweep.name}) {lack}")
 
 
-def _no_such_job(target: Key | str) -> SpoolError:
+def _no_such_job(target: Key | str) -> NoSuchJob:
     if isinstance(target, str):
         # Slurm writes a task as ID_TASK.
         hint = f"; a task is {target.replace('_', '.')}" if re.fullmatch(r"[1-9]\d*_\d+", target) else ""
-        return SpoolError(f"no job is named {quote(target)}{hint}")
-    return SpoolError(f"there is no {'task' if target.is_task else 'job'} {target}")
+        return NoSuchJob(f"no job is named {quote(target)}{hint}")
+    return NoSuchJob(f"there is no {'task' if target.is_task else 'job'} {target}")

@@ -1,5 +1,6 @@
 """Looks up jobs for one caller. It reads the ledger, so a client never hears of what a crash could undo."""
 
+import contextlib
 import heapq
 import itertools
 from collections import defaultdict
@@ -15,7 +16,7 @@ from spooler.model.history import HistoryEntry
 from spooler.model.selector import Selector
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status
-from spooler.model.target import RECENT, Key, find_target, named_task, parse_target
+from spooler.model.target import RECENT, Key, NoSuchJob, find_target, named_task, parse_target
 
 PAGE = 1000
 _MOST_COUNTED = 1000
@@ -81,6 +82,14 @@ class CallerView:
     async def find_all(self, jobs: Iterable[str]) -> list[Status]:
         return [self.find(job) async for job in in_turns(jobs)]
 
+    async def find_known(self, jobs: Iterable[str]) -> list[Status]:
+        """Those of these jobs that exist."""
+        found = []
+        async for job in in_turns(jobs):
+            with contextlib.suppress(NoSuchJob):
+                found.append(self.find(job))
+        return found
+
     async def to_change(self, jobs: Iterable[str]) -> list[Status]:
         """Each of these jobs once. A job may change while the others are read, so look again before changing it."""
         assert self._only_own
@@ -129,6 +138,21 @@ class CallerView:
             self._ledger.tasks_in(job_id, states, start, most) if states else self._ledger.tasks(job_id, start, most)
         )
         return list(map(self._explained, found))
+
+    def outline(self, job_id: int, start: int, states: list[str]) -> api.SweepOutline:
+        """A page of a sweep's tasks that have a status of their own, with the untouched ones among them as spans."""
+        sweep, sweep_tasks = self.find(str(job_id)), self._ledger.sweep_tasks(job_id)
+        tasks = self._ledger.tasks_in(job_id, states, start, PAGE) if sweep_tasks else []
+        stop = tasks[-1].key.task + 1 if len(tasks) == PAGE else None
+        spans, untouched = [], []
+        if sweep_tasks and sweep_tasks.rest.state in states and (spans := sweep_tasks.untouched_spans(start, stop)):
+            untouched = [self._explained(sweep_tasks.untouched(sweep, spans[0].start))]
+        return api.SweepOutline(
+            tasks=list(map(self._explained, tasks)),
+            untouched=untouched,
+            spans=[(span.start, span.stop, span.step) for span in spans],
+            stop=stop,
+        )
 
     def history(self, job: str) -> list[HistoryEntry]:
         return self._ledger.history(self.find(job).key)

@@ -145,7 +145,7 @@ async def _disk(request: api.Disk, caller: CallerView, daemon: Services) -> api.
 
 async def _load(request: api.Load, caller: CallerView, daemon: Services) -> api.MachineLoad:
     await daemon.card_poller.refresh()
-    return load.of_machine(daemon.context, daemon.dispatcher)
+    return load.of_machine(daemon.context, daemon.dispatcher, caller.name)
 
 
 async def _use(request: api.Use, caller: CallerView, daemon: Services) -> api.JobUses:
@@ -169,7 +169,7 @@ async def _overview(request: api.Overview, caller: CallerView, daemon: Services)
 
 
 async def _find(request: api.Find, caller: CallerView, daemon: Services) -> api.Jobs:
-    return api.Jobs(jobs=await caller.find_all(request.jobs))
+    return api.Jobs(jobs=await (caller.find_known if request.skips_unknown else caller.find_all)(request.jobs))
 
 
 async def _wait(request: api.Wait, caller: CallerView, daemon: Services) -> api.Jobs:
@@ -179,6 +179,10 @@ async def _wait(request: api.Wait, caller: CallerView, daemon: Services) -> api.
 async def _tasks(request: api.Tasks, caller: CallerView, daemon: Services) -> api.Jobs:
     most = parse_count(request.most, most=_TASKS_AT_ONCE)
     return api.Jobs(jobs=caller.tasks(_count(request.id), _count(request.start), most, request.states))
+
+
+async def _outline(request: api.Outline, caller: CallerView, daemon: Services) -> api.SweepOutline:
+    return caller.outline(_count(request.id), _count(request.start), request.states)
 
 
 async def _history(request: api.History, caller: CallerView, daemon: Services) -> api.Events:
@@ -291,6 +295,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.List: Handler(_list, Access.ANYONE),
     api.Overview: Handler(_overview, Access.ANYONE),
     api.Find: Handler(_find, Access.ANYONE),
+    api.Outline: Handler(_outline, Access.ANYONE),
     api.Wait: Handler(_wait, Access.ANYONE, is_light=True),
     api.Accept: Handler(_accept, Access.OWNER, is_light=True),
     api.DryRun: Handler(dry_run, Access.OWNER),

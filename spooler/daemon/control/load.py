@@ -6,8 +6,9 @@ from spooler.daemon.scheduling.bookings import why_unavailable
 from spooler.model import api
 
 
-def of_machine(context: Context, dispatcher: Dispatcher) -> api.MachineLoad:
-    capacity = context.resources.capacity()
+def of_machine(context: Context, dispatcher: Dispatcher, caller: str) -> api.MachineLoad:
+    capacity, blocker = context.resources.capacity(), dispatcher.blocker()
+    limits = context.resources.settings.limits_of(caller)
     running = {key: attempt.running for key, attempt in dispatcher.attempts.items()}
     cards = [
         api.CardLoad(
@@ -26,6 +27,9 @@ def of_machine(context: Context, dispatcher: Dispatcher) -> api.MachineLoad:
         mem=(sum(job.request.mem or 0 for job in running.values()), capacity.mem),
         cards=cards,
         notifications=context.store.ledger.count_notifications(),
+        blocker=blocker and blocker.reason,
+        default_time=limits.default_time,
+        max_time=limits.max_time,
     )
 
 

@@ -24,7 +24,7 @@ from spooler.model.events import (
 )
 from spooler.model.states import FAILURES, ReasonCode, State
 from spooler.model.status import Status, Usage, timestamp
-from spooler.model.sweep import EACH, Shape
+from spooler.model.sweep import EACH, Shape, spans_of
 from spooler.model.units import plural
 
 _NO_TASKS = {state.value: 0 for state in State}
@@ -83,6 +83,15 @@ class SweepTasks:
 
     def is_untouched(self, number: int) -> bool:
         return number >= self.rest.first and number not in self._touched and number in self.numbers_from(number, 1)
+
+    def untouched_spans(self, start: int, stop: int | None) -> list[range]:
+        """The numbers of the untouched tasks from ``start`` up to ``stop``."""
+        numbers, spans = self.shape.numbers, []
+        first, last = self._index(max(start, self.rest.first)), len(numbers) if stop is None else self._index(stop)
+        for end in (*(index for index in map(self._index, sorted(self._touched)) if first <= index < last), last):
+            spans += spans_of(numbers[first:end])
+            first = end + 1
+        return spans
 
     def in_line(self, sweep: Status) -> Iterator[Status]:
         numbers = self.shape.numbers
