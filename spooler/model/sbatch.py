@@ -73,7 +73,7 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
     assert isinstance(cpus, int)
     if job.exclusive:  # only the daemon knows how many that is
         values.pop("cpus", None)
-    if seconds := _seconds(unread.pop("time", "0")):
+    if seconds := parse_time(unread.pop("time", "0")):
         values["time"] = f"{seconds}s"
     zeros = [key for key, names in _MAY_BE_ZERO.items() if key not in values and flags.keys() & names]
     if zeros := zeros + ["cpus"] * job.exclusive:
@@ -215,7 +215,7 @@ def _megabytes(name: str, text: str) -> int:
         raise SpoolError(f"--{name} {quote(text)} {error}") from None
 
 
-def _seconds(text: str) -> float:
+def parse_time(text: str) -> float:
     """Parses ``--time`` into seconds, where 0 means no limit.
 
     It takes minutes, M:S, H:M:S, D-H, D-H:M and D-H:M:S, and also our own durations with units.
