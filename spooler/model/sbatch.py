@@ -161,7 +161,7 @@ def _resources(unread: _Flags, chosen: Options, notes: list[str]) -> tuple[Slurm
         notes.append(f"#SBATCH --exclusive={whose[:80]} has no effect here; plain --exclusive books all your CPUs")
         whose = None
     job = SlurmJob(tasks=tasks, tasks_per_node=tasks_per_node, cpus_per_task=per_task, mem_flag=mem_flag)
-    job = job._replace(gpus_per_task=gpus_per_task if chosen.gpus is None else 0)
+    job = job._replace(gpus_per_task=gpus_per_task if gpus_per_task * (tasks or 1) <= gpus else 0)
     return job._replace(exclusive=whose is not None and chosen.cpus is None), values
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import spooler
 from spooler.model.errors import SpoolError, quote
 
-_VERSION = "22.05.8"
+VERSION = f"slurm 22.05.8 (Spooler {spooler.__version__})"
 """The release of Slurm whose output the commands follow. Programs read it to choose the flags that they pass."""
 
 
@@ -56,7 +56,7 @@ def parse(argv: list[str], usage: str, flags: Sequence[Flag], takes_words: bool 
     if "help" in given:
         print(f"Usage: {usage}\n", *(_help_line(flag) for flag in flags if flag.help), sep="\n")
     elif "version" in given:
-        print(f"slurm {_VERSION} (Spooler {spooler.__version__})")
+        print(VERSION)
     elif words and not takes_words:
         raise SpoolError(f"{quote(words[0])} is not an option")
     else:

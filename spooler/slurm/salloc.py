@@ -6,6 +6,7 @@ from spooler.cli.interactive.joining import own_shell
 from spooler.model.status import Status
 from spooler.slurm import allocation
 from spooler.slurm import flags as known
+from spooler.slurm.command_line import VERSION
 from spooler.slurm.console import warn
 
 _HELP = """\
@@ -19,7 +20,7 @@ _OWN_FLAGS = ("no-bell", "quiet", "verbose")
 def main(argv: list[str]) -> int:
     flags, command = known.read(argv, known.SALLOC, "salloc")
     if flags.keys() & {"help", "usage", "version"}:
-        print("slurm 22.05.8" if "version" in flags else _HELP)
+        print(VERSION if "version" in flags else _HELP)
         return 0
 
     def announce(job: Status) -> None:

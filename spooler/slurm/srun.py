@@ -4,6 +4,7 @@ import os
 
 from spooler.model.errors import SpoolError
 from spooler.slurm import flags as known
+from spooler.slurm.command_line import VERSION
 
 _HELP = """\
 Usage: srun [OPTIONS] COMMAND [ARGUMENT]...
@@ -21,7 +22,7 @@ queues a job with sbatch's flags, and runs the tasks in that.
 def main(argv: list[str]) -> int:
     flags, command = known.read(argv, known.SRUN, "srun")
     if flags.keys() & {"help", "usage", "version"}:
-        print("slurm 22.05.8" if "version" in flags else _HELP)
+        print(VERSION if "version" in flags else _HELP)
         return 0
     if not command:
         raise SpoolError("No command given to execute")

@@ -39,9 +39,9 @@ MEANINGS = {
     "--mem=8 GB --time=1h30m": Options(mem=8 * G, time=5400),
     "-c 4 --mem-per-cpu=2G -t 1-12": Options(cpus=4, mem=8 * G, time=129600),
     "-t 1:30": Options(time=90),
-    "--signal=SIGUSR1@90": Options(signal="USR1@90s"),
-    "--signal B:10": Options(signal="USR1@60s"),
-    "--signal=RB:term@120": Options(signal="TERM@120s"),
+    "--signal=B:SIGUSR1@90": Options(signal="script:USR1@90s"),
+    "--signal B:10": Options(signal="script:USR1@60s"),
+    "--signal=RB:term@120": Options(signal="script:TERM@120s"),
     "-t 0-2:05": Options(time=7500),
     "-t 72:0:0": Options(time=259200),
     "--time='1-12:00:60'": Options(time=129660),
@@ -160,9 +160,15 @@ def test_what_the_commands_will_miss_is_noted(read):
     assert read("-n 1", "srun a", "#!/usr/bin/env bash").notes == read("-n 1", "srun a", "#!/bin/sh").notes == ()
 
 
+def test_a_signal_without_b_is_for_the_tasks_of_srun_and_is_noted_if_there_are_none(read):
+    script = read("--signal=USR1@90", "srun a")
+    assert (script.options.signal, script.notes) == ("srun:USR1@90s", ())
+    assert "write --signal=B:" in read("--signal=USR1@90", "a").notes[0]
+
+
 def test_notes_know_exactly_the_variables_that_a_script_can_get():
     status = STATUS._replace(request=Request(2, G, 1), allocation=Allocation((0, 1), (3,)), attempt=2, task=1)
-    status = status._replace(slurm={"account": "lab"})
+    status = status._replace(slurm={"account": "lab", "gpus_per_task": 1})
     given = {name for name in slurm_env.variables(status, "/", Shape.of("1-2", {}, 0), 0) if name.startswith("SLURM_")}
     assert given | {"SLURM_CPUS_PER_TASK", "SLURM_TMPDIR"} == {f"SLURM_{name}" for name in sbatch.VARIABLES}
     assert not given & {"SLURM_NTASKS", "SLURM_JOBID", "SLURM_NODELIST"}

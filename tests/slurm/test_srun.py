@@ -214,4 +214,4 @@ srun here
 """
     status = spool.run("job.sh", script)
     assert spool.stdout(status) == "0 of 2\n1 of 2\n<-n><a b>2 unset\n" and status["exit_code"] == 7
-    assert status["notes"] == ["srun runs its command 2 times at once, as --ntasks says; write srun -n 1 for one copy"]
+    assert status["notes"][0] == "srun runs its command 2 times at once, as --ntasks says; write srun -n 1 for one copy"

@@ -40,7 +40,8 @@ class Node:
         self.is_loader_worker = status["Name"] == _LOADER_WORKER
         """Whether it is a worker of PyTorch's DataLoader, which catches SIGTERM only to die of it."""
         self.is_srun = status["Name"] == step_mark.NAME and not self.is_fork
-        """Whether it is our ``srun``, whose children are its tasks."""
+        """Whether it is our ``srun``, whose children are its tasks, but for a helper."""
+        self.is_srun_helper = status["Name"] == step_mark.HELPER
         self.listens = signal.SIGTERM in self.caught and not self.is_loader_worker
         self.reads_stopping = self.listens and term_mark.is_in(self.caught)
         self.listeners_beneath: list[Node] = []
@@ -53,6 +54,11 @@ class Node:
     @property
     def has_listener(self) -> bool:
         return self.listens or bool(self.listeners_beneath)
+
+    @property
+    def tasks(self) -> list[Node]:
+        """The tasks of an ``srun``. Any other process has none."""
+        return [child for child in self.children if not child.is_srun_helper] if self.is_srun else []
 
     @property
     def is_in_background(self) -> bool:

@@ -26,10 +26,10 @@ def choose(to: str, number: int, pids: Iterable[int], first: int) -> list[int]:
     if to == CATCHERS:
         return [pid for node in nodes if node.pid == first for pid in _catchers(node, number)] or [first]
     for node in nodes:
-        nodes += node.children
+        nodes += node.tasks if node.is_srun else node.children
     if to == ALL:
         return [node.pid for node in nodes if not node.is_srun]
-    tasks = [task for node in nodes if node.is_srun for task in node.children if not task.is_srun]
+    tasks = [task for node in nodes for task in node.tasks if not task.is_srun]
     return list(dict.fromkeys(pid for task in tasks for pid in _catchers(task, number) or [task.pid]))
 
 
@@ -40,7 +40,7 @@ def _catchers(top: Node, number: int) -> list[int]:
         # For a trap on EXIT, bash catches every fatal signal, SIGVTALRM among them, and then dies of it.
         may_die = node.is_shell and signal.SIGVTALRM in node.caught
         if node.is_srun:
-            catchers += [pid for task in node.children for pid in _catchers(task, number) or [task.pid]]
+            catchers += [pid for task in node.tasks for pid in _catchers(task, number) or [task.pid]]
         elif number in node.caught and not may_die:
             catchers.append(node.pid)
         else:

@@ -67,9 +67,9 @@ class Termination:
         groups = [roots]
         for siblings in groups:
             for node in [node for node in siblings if node.has_listener] or siblings:
-                if node.is_srun and node.children:
+                if node.tasks:
                     _send(node.process, step_mark.JOB_IS_STOPPING)
-                    groups += [[task] for task in node.children]
+                    groups += [[task] for task in node.tasks]
                     self._watched.append(node.process)
                 elif node.process not in self._told and _is_wrapper(node):
                     self._hold(node)

@@ -18,6 +18,8 @@ class Rank(NamedTuple):
     env: dict[str, str]
     cores: list[int]
     """The cores to pin it to. With none, it keeps srun's."""
+    pmi: int | None = None
+    """The socket that it gets as ``PMI_FD``, by which MPICH reaches its server."""
 
 
 def ranks_of(flags: Mapping[str, str], job: Job, request: Request, booking: Booking) -> list[Rank]:

@@ -1,21 +1,24 @@
 """Runs one step from its flags to its exit code."""
 
+import contextlib
 import math
 import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from spooler.model.errors import SpoolError, quote
 from spooler.model.units import parse_count
 from spooler.slurm import flags as known
 from spooler.slurm.console import warn
+from spooler.slurm.step import mpi
 from spooler.slurm.step.booking import Steps
-from spooler.slurm.step.ranks import ranks_of
+from spooler.slurm.step.ranks import Rank, ranks_of
 from spooler.slurm.step.request import Job, request_of
 from spooler.slurm.step.streams import Streams
-from spooler.slurm.step.supervisor import Patience, Program, Supervisor, catch_signals
+from spooler.slurm.step.supervisor import Patience, Program, Supervisor, catch_signals, find_program
 
 _HONOURED = known.RESOURCES | frozenset(
     """chdir cpu-bind cpu_bind error exact exclusive export immediate input job-name jobid kill-on-bad-exit label mpi
@@ -38,15 +41,31 @@ def run(flags: dict[str, str], argv: Sequence[str]) -> int:
     if directory and not os.path.isdir(directory):
         raise SpoolError(f"--chdir: there is no directory {quote(directory)}")
     request = request_of(flags, job)
-    is_strict = flags.get("kill-on-bad-exit", job.env.get("SLURM_KILL_BAD_EXIT", "0")) != "0"
-    patience = Patience(request.seconds or math.inf, _seconds(flags, "wait", "0") or math.inf, is_strict)
-    booking = Steps(job).book(request, _seconds(flags, "immediate", "1") if "immediate" in flags else None, is_quiet)
-    ranks = ranks_of(flags, job, request, booking)
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files[1], open_files[1]))  # a rank may need three pipes
-    streams = Streams(flags, ranks, directory or ".")
-    supervisor = Supervisor(caught, patience)
-    supervisor.start(Program(argv, directory, os.get_exec_path(job.env), open_files), ranks, streams)
+    program = Program(argv, directory, os.get_exec_path(job.env), open_files)
+    find = partial(find_program, folders=program.path)
+    path_of_mpirun = mpi.mpirun_for(flags, job, os.path.join(directory, find(argv[0])), request.ranks, find)
+    # The other ranks of an MPI program would wait for ever for one that has failed.
+    is_strict = flags.get("kill-on-bad-exit", job.env.get("SLURM_KILL_BAD_EXIT", "1" if path_of_mpirun else "0")) != "0"
+    patience = Patience(request.seconds or math.inf, _seconds(flags, "wait", "0") or math.inf, is_strict)
+    booking = Steps(job).book(request, _seconds(flags, "immediate", "1") if "immediate" in flags else None, is_quiet)
+    ranks, supervisor = ranks_of(flags, job, request, booking), Supervisor(caught, patience)
+    if path_of_mpirun:
+        with contextlib.closing(mpi.Mpirun(path_of_mpirun, job, request.ranks)) as mpirun:
+            return _run_ranks(flags, program, mpirun.joined(ranks), supervisor)
+    if request.ranks == 1 or flags.get("mpi", job.env.get("SLURM_MPI_TYPE")) == "none":
+        return _run_ranks(flags, program, ranks, supervisor)
+    tripwire = mpi.Tripwire()
+    code = _run_ranks(flags, program, [rank._replace(pmi=tripwire.theirs.fileno()) for rank in ranks], supervisor)
+    if tripwire.was_touched():
+        raise SpoolError(f"the tasks could not find each other; {mpi.HINT}")
+    return code
+
+
+def _run_ranks(flags: Mapping[str, str], program: Program, ranks: Sequence[Rank], supervisor: Supervisor) -> int:
+    streams = Streams(flags, ranks, program.directory or ".")
+    supervisor.start(program, ranks, streams)
     supervisor.wait()
     streams.finish()
     _report(supervisor.codes)

@@ -159,6 +159,9 @@ def _become(program: Program, rank: Rank, files: Sequence[int]) -> NoReturn:
         env = (
             rank.env | {"SLURM_TASK_PID": str(os.getpid())} | ({"PWD": program.directory} if program.directory else {})
         )
+        if rank.pmi is not None:
+            os.set_inheritable(rank.pmi, True)
+            env["PMI_FD"] = str(rank.pmi)
         path = find_program(name, program.path)
         try:
             os.execve(path, list(program.argv), env)
