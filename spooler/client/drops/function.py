@@ -41,7 +41,7 @@ class Call:
     """A function with its arguments.
 
     For a sweep, ``axes`` has the values of each input that varies. They are combined in every way if ``is_grid``, and
-    otherwise taken side by side, as by ``zip``.
+    otherwise taken side by side, as by ``zip``. ``reducer`` may pickle some of the objects in its own way.
     """
 
     function: Callable[..., Any]
@@ -49,6 +49,7 @@ class Call:
     kwargs: Mapping[str, Any]
     axes: dict[str, Sequence[Any]] | None = None
     is_grid: bool = False
+    reducer: pickles.Reducer | None = None
 
     @property
     def count(self) -> int:
@@ -62,7 +63,8 @@ class _CallPickler:
     ``jobs`` are the Jobs among the values, which become dependencies. ``survey`` is of the pickled code.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, reducer: pickles.Reducer | None) -> None:
+        self._reducer = reducer
         self.jobs: dict[str, None] = {}
         self.survey = CodeSurvey()
         self._last: object = None
@@ -93,6 +95,8 @@ class _CallPickler:
             assert isinstance(found, Job)
             self.jobs[reference := found._reference_in(self._layout)] = None
             return results.result_of, (reference,)
+        if self._reducer:
+            return self._reducer(found, lambda found: self.survey.reduce(found, usual))
         return self.survey.reduce(found, usual)
 
 
@@ -101,7 +105,7 @@ def drop_call(
 ) -> str:
     """Writes the drop for a call, and returns its ticket once it is safe on the disk."""
     options = with_absolute_paths(options._replace(name=options.name or name_of(call.function)))
-    chunksize, pickler = options.chunksize or 1, _CallPickler(layout)
+    chunksize, pickler = options.chunksize or 1, _CallPickler(layout, call.reducer)
     if call.axes:
         options = options._replace(array=_array(options, math.ceil(call.count / chunksize)))
     with new_drop(layout) as folder:
