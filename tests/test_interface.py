@@ -3,7 +3,7 @@
 Users' scripts depend on every line there. Something new gets a new line; no line is changed or taken out.
 """
 
-import importlib
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -18,6 +18,7 @@ from spooler.cli.commands.workflow import Scheduler
 from spooler.cli.submit import FLAGS, SWITCHES
 from spooler.client.attempts import JobHistory
 from spooler.client.sweep import Task
+from spooler.integrations.lightning_resume import SaveAndResume
 from spooler.model import api, settings
 from spooler.model.checkout import Git
 from spooler.model.history import HistoryEntry
@@ -72,6 +73,20 @@ def python():
 def integration(name, library):
     pytest.importorskip(library)
     return names(importlib.import_module(f"spooler.integrations.{name}"))
+
+
+def joblib():
+    backends = pytest.importorskip("joblib.parallel").BACKENDS
+    importlib.import_module("spooler.integrations.joblib")
+    return calls('backend="spooler"', backends["spooler"].__init__)
+
+
+def lightning():
+    """Read from the source, since Lightning is not among the development dependencies."""
+    for name in ("lightning", "pytorch_lightning"):
+        source = Path(importlib.util.find_spec(f"spooler.integrations.{name}").origin).read_text()
+        yield from (f"spooler.integrations.{name}.{kind}" for kind in re.findall(r"(?m)^class (\w+)", source))
+    yield from calls("SpoolCheckpoint", SaveAndResume.__init__)
 
 
 def usages(prefix, command):
@@ -132,6 +147,8 @@ SECTIONS = {
     "current": lambda: names(spooler.current),
     "parsl": lambda: integration("parsl", "parsl"),
     "dask": lambda: integration("dask", "dask_jobqueue"),
+    "joblib": joblib,
+    "lightning": lightning,
     "spoolctl": spoolctl,
     "options": lambda: OPTIONS,
     "settings": setting_keys,

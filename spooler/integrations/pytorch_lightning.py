@@ -1,0 +1,13 @@
+"""Defines ``SpoolCheckpoint`` for a Trainer from ``pytorch_lightning``."""
+
+from pytorch_lightning import Callback
+
+from spooler.integrations.lightning_resume import SaveAndResume
+
+__all__ = ["SpoolCheckpoint"]
+
+
+class SpoolCheckpoint(SaveAndResume, Callback):  # type: ignore[misc]
+    """Saves a fit when its job is stopped, and ``every`` so often, and resumes it in the job's next attempt."""
+
+    _package = "pytorch_lightning"
