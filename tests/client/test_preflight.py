@@ -207,3 +207,45 @@ def test_folders_that_the_user_may_not_use(project):
 def test_copied_script_is_checked_with_its_header(project, text, said):
     found = warnings_for(Options(), CopiedScript(read_script(write(project / "a.sh", text)), "a.sh", ["x y"]))
     assert [said in warning for warning in found] == ([True] if said else [])
+
+
+HYDRA_APP = "import hydra\n@hydra.main(config_path='conf', config_name='a')\ndef main(config): pass"
+BY_TIME = "hydra:\n  run:\n    dir: ${logs}/${now:%H-%M-%S}"
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "is_shared"),
+    [
+        ("--param lr=1,2 -- python app.py lr={lr}", "", True),
+        ("--array 0-3 -- python -m app", "", True),
+        ("--array 0-3 --command 'python app.py seed={task}'", "", True),
+        ("--array 0-3 -- python app.py hydra.run.dir=out/{id}", "", True),
+        ("--array 0-3 -- python app.py 'hydra.run.dir=out/${now:%H}'", "", True),
+        ("--array 0-3 -- bash app.sh", "", True),
+        ("--array 0-3 -- python app.py", BY_TIME, True),
+        ("-- python app.py", "", False),
+        ("--array 0-3 -- python fit.py", "", False),
+        ("--array 0-3 --cwd {dir} -- python PROJECT/app.py", "", False),
+        ("--array 0-3 -- python app.py hydra.run.dir={dir}", "", False),
+        ("--param lr=1,2 -- python app.py lr={lr} 'hydra.run.dir=runs/${lr}'", "", False),
+        ("--param logs=a,b -- python app.py logs={logs}", BY_TIME, False),
+        ("--array 0-3 -- python app.py", BY_TIME + "-${oc.env:SPOOL_TASK_ID}", False),
+        ("--array 0-3 -- python app.py", "hydra:\n  run:\n    dir: runs/${name}", False),
+    ],
+)
+def test_a_sweep_whose_tasks_would_share_hydras_folder_gets_a_warning(project, line, config, is_shared):
+    write(project / "app.py", HYDRA_APP)
+    write(project / "app.sh", "cd $SLURM_SUBMIT_DIR\npython app.py seed=$SLURM_ARRAY_TASK_ID")
+    write(project / "conf", {"a.yaml": config})
+    found = warnings(line.replace("PROJECT", str(project)))
+    assert ["Hydra folder of app.py" in warning for warning in found] == [True] * is_shared
+
+
+@pytest.mark.parametrize("folder", ["", "hydra.run.dir=outputs/$SPOOL_JOB_ID/$SPOOL_TASK_ID"])
+def test_an_array_script_is_told_of_a_hydra_folder_that_a_shell_can_spell(project, folder):
+    write(project / "app.py", HYDRA_APP)
+    script = write(project / "array.slurm", f"#!/bin/bash\n#SBATCH --array=0-3\nsrun python app.py {folder}")
+    found = warnings_for(Options(), CopiedScript(read_script(script), "array.slurm", ()))
+    assert [warning.split()[-1] for warning in found] == ["hydra.run.dir=outputs/$SPOOL_JOB_ID/$SPOOL_TASK_ID"] * (
+        not folder
+    )

@@ -40,4 +40,9 @@ def warnings_for(
             found += script_warnings(job, options, script, spool)
         else:
             found += CommandCheck(job, spool, is_interactive).warnings()
+        if job.options.is_sweep:
+            from spooler.client.preflight.hydra import hydra_warnings
+
+            words = script.arguments if script else job.options.command or ()
+            found += hydra_warnings(job, words if isinstance(words, str) else " ".join(words), script and script.path)
     return list(dict.fromkeys(map(printable, found)))
