@@ -5,18 +5,25 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 BENCH := build/bench
 PARSL_VENV := build/parsl-venv
+JUDGES := build/judges
 CONDA ?= micromamba
 CONDA_PYTHON := build/conda-3.13
 CONDA_VENV := build/venv-on-conda
 CLIENT_PYTHON := build/conda-3.10
 
 # The suites that take minutes. docs/internals/testing.md says what they are.
-SLOW := tests/faults tests/releases tests/integrations tests/shared tests/differential tests/test_manual.py \
+SLOW := tests/faults tests/releases tests/integrations tests/shared tests/differential tests/slurm tests/test_manual.py \
 	tests/client/self_test tests/cli/commands tests/cli/views tests/cli/test_help.py \
 	tests/daemon/recovery tests/daemon/resources tests/daemon/launch/test_conda_and_modules.py \
 	tests/executor/dask_relay tests/executor/launcher/test_output_watch.py
 
-.PHONY: bench demo picture soak test test-slow test-conda test-old-client test-parsl test-system lint wheel
+# The tests that need the packages in pyproject.toml's extra `judges`, and those that need PyTorch as well.
+JUDGED := tests/slurm/judges tests/integrations/test_recipes.py
+JUDGED_WITH_TORCH := $(wildcard tests/integrations/test_pytorch*.py tests/integrations/test_lightning*.py)
+JUDGE := JUDGES_PYTHON="$(CURDIR)/$(JUDGES)/bin/python" $(JUDGES)/bin/pytest -n 2
+
+.PHONY: bench demo picture soak test test-slow test-conda test-old-client test-parsl test-slurm test-slurm-no-torch \
+	test-system lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
@@ -43,6 +50,12 @@ soak: $(READY)-dev
 
 test-parsl: $(PARSL_VENV)/.ready
 	sh tests/integrations/parsl_suite.sh $(PARSL_VENV)
+
+test-slurm: $(JUDGES)/.ready-torch
+	$(JUDGE) $(JUDGED) $(JUDGED_WITH_TORCH)
+
+test-slurm-no-torch: $(JUDGES)/.ready
+	$(JUDGE) $(JUDGED) -k 'not lightning and not torch'
 
 test-system: $(READY)-dev
 	@$(BIN)/python tests/system/image.py
@@ -89,4 +102,14 @@ $(BENCH)/.ready: pyproject.toml
 $(PARSL_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(PARSL_VENV)
 	$(PARSL_VENV)/bin/python -m pip install --quiet --editable '.[parsl]' 'pytest>=8,<9' pandas sqlalchemy
+	@touch $@
+
+# Apart from .venv, which tests/lab.py copies. Most of their modules are never imported, so none is compiled.
+$(JUDGES)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(JUDGES)
+	$(JUDGES)/bin/python -m pip install --quiet --no-compile --editable '.[judges]'
+	@touch $@
+
+$(JUDGES)/.ready-torch: $(JUDGES)/.ready
+	$(JUDGES)/bin/python -m pip install --quiet --no-compile --editable '.[judges,judges-torch]'
 	@touch $@

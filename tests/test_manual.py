@@ -8,14 +8,12 @@ from pathlib import Path
 
 import pytest
 
+import manual
 from harness import REPOSITORY, text_of, until
 from spooler.model.target import Key
 
 _BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-_FILE = re.compile(r"^```python\n(# (\S+\.py)\n.*?)^```$", re.MULTILINE | re.DOTALL)
-_SESSION = re.compile(r"^```console\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
-_MEASURED = re.compile(r"\b[\d.]+s\b|peak \S+|\d{4}-\d\d-\d\dT\S+")
 
 PAGES = sorted(str(page.relative_to(REPOSITORY)) for glob in ("*.md", "docs/**/*.md") for page in REPOSITORY.glob(glob))
 
@@ -35,23 +33,11 @@ def test_snippets_run_and_print_what_their_comments_say(spool, page):
     assert "# → " in "".join(code for _, code in blocks)
 
 
-def steady(output):
-    """Each line's words, without the times and peaks that differ from run to run."""
-    return [_MEASURED.sub("…", line).split() for line in output.splitlines()]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if _SESSION.search((REPOSITORY / page).read_text())])
+@pytest.mark.parametrize("page", [page for page in PAGES if manual.SESSION.search((REPOSITORY / page).read_text())])
 def test_sessions_print_what_the_page_shows(idle, page):
-    """A Python block that starts with a file's name is that file. A command shown with no output need only succeed."""
-    text = (REPOSITORY / page).read_text()
-    for source, name in _FILE.findall(text):
-        (idle.scratch / name).write_text(source)
-    env = idle.env | {"PATH": f"{Path(sys.executable).parent}:{idle.env['PATH']}"}
-    for step in re.split(r"^\$ ", "".join(_SESSION.findall(text)), flags=re.MULTILINE)[1:]:
-        command, _, shown = step.partition("\n")
-        done = subprocess.run(["bash", "-c", command], env=env, cwd=idle.scratch, text=True, capture_output=True)
-        assert done.returncode == 0, f"{command}: {done.stderr}"
-        assert not shown or steady(done.stdout) == steady(shown), command
+    if page == "docs/guides/recipes.md":
+        pytest.skip("integrations/test_recipes.py runs each recipe by itself")
+    manual.run_sessions(idle, (REPOSITORY / page).read_text())
 
 
 def anchors_of(page):

@@ -1,15 +1,13 @@
 """Real training code with loader workers survives being stopped. These need PyTorch, and skip without it."""
 
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import spooler
-from harness import REPOSITORY, text_of, until, write
+from harness import REPOSITORY, loopback_only, text_of, until, write
 from spooler.model.layout import JobFolder
 
 pytest.importorskip("torch")
@@ -18,15 +16,11 @@ pytestmark = pytest.mark.timeout(600)
 FIT = Path(__file__).with_name("torch_fit.py").read_text()
 OPTIONS = {"cpus": 2, "time": "1h", "grace": "5m", "requeue": 1, "preemptible": True}
 FLAGS = [f"--{name}={value}" for name, value in OPTIONS.items()]
-LOOPBACK_ONLY = "unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
 
 
 def torchrun(python):
-    """Its store listens on every address, so it gets a network of its own."""
-    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"], capture_output=True).returncode:
-        pytest.skip("needs ip, and a network namespace")
     ranks = "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    return [*LOOPBACK_ONLY, "env", "GLOO_SOCKET_IFNAME=lo", python, "-m", "torch.distributed.run", *ranks]
+    return [*loopback_only(), python, "-m", "torch.distributed.run", *ranks]
 
 
 def wait_for_steps(spool, job, attempt):
@@ -117,10 +111,10 @@ def test_a_run_that_does_not_listen_ends_without_waiting_for_its_grace(spool, la
 
 
 def test_the_manuals_example_for_torchrun_saves_when_it_is_stopped(spool):
-    page = (REPOSITORY / "docs/guides/current.md").read_text()
+    page = (REPOSITORY / "docs/guides/recipes.md").read_text()
     (source,) = re.findall(r"^```python\n(# ddp\.py\n.*?)^```$", page, re.MULTILINE | re.DOTALL)
     write(spool.scratch / "ddp.py", source)
-    job = spool.submit(*FLAGS, "--", *torchrun(sys.executable), "ddp.py")
+    job = spool.submit(*FLAGS, "--", *torchrun(sys.executable), "ddp.py", 1_000_000)
     metrics = spool.folder(job) / "metrics.csv"
     until(lambda: text_of(metrics).count("\n") > 3, timeout=200)
     spool.kill(job)
