@@ -52,6 +52,11 @@ class GitCommand:
             os.close(stdout)
             os.close(stderr)
 
+    def lower_priority(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._pid:
+                os.setpriority(os.PRIO_PGRP, self._pid, 19)
+
     def output(self, patience: float) -> bytes:
         """Returns all that it printed, if it succeeds within so many seconds of its start."""
         parts: dict[int, list[bytes]] = {self._stdout: [], self._stderr: []}
@@ -111,7 +116,7 @@ def ask_early() -> None:
     """Starts git on the current directory's checkout, so that it runs while ``spoolctl submit`` is being imported."""
     with contextlib.suppress(OSError):
         if root := root_of("."):
-            _asked_early[root] = GitCommand(root, *_STATUS)
+            _asked_early[root] = _ask_status(root)
 
 
 def drop_early_question() -> None:
@@ -126,10 +131,10 @@ def state_of(root: str, patience: float | None = None) -> Git:
     A loop of submits does not run git each time. In a small checkout the last answer holds while no tracked file has
     been touched. In any other, git is asked only now and then, and the jobs in between do not know if it is dirty.
     """
-    head, last, index = head_of(root), _answers.get(root), f"{git_folders(root)[0]}/index"
+    head, last = head_of(root), _answers.get(root)
     if last and last.stamps and last.git[:2] == head[:2] and last.stamps == _stamps(last.tracked):
         return last.git
-    size = os.stat(index).st_size if os.path.exists(index) else 0
+    index, size = _index_of(root)
     is_slow = last and (size > _WATCHED_INDEX or last.git.dirty is None)
     if last and is_slow and not patience and time.monotonic() < last.at + _ASK_EVERY:
         return head
@@ -141,9 +146,22 @@ def state_of(root: str, patience: float | None = None) -> Git:
             tracked = [os.fsencode(index), *(b"%s/%s" % (os.fsencode(root), name) for name in names)]
             if max(stamps := _stamps(tracked)) > time.time_ns() - _TIMESTAMP_RESOLUTION:
                 stamps = None
-        git = _parse_status((_asked_early.pop(root, None) or GitCommand(root, *_STATUS)).output(patience))
+        git = _parse_status((_asked_early.pop(root, None) or _ask_status(root)).output(patience))
     _answers[root] = _Answer(git, time.monotonic(), tracked, None if git.dirty is None else stamps)
     return git
+
+
+def _index_of(root: str) -> tuple[str, int]:
+    """Returns the path of git's index, and its size, which tells how many files the checkout has."""
+    path = f"{git_folders(root)[0]}/index"
+    return path, os.stat(path).st_size if os.path.exists(path) else 0
+
+
+def _ask_status(root: str) -> GitCommand:
+    command = GitCommand(root, *_STATUS)
+    if _index_of(root)[1] > _LARGE_INDEX:  # its twenty threads would take the cores from the submit
+        command.lower_priority()
+    return command
 
 
 def _stamps(paths: list[bytes]) -> list[int]:

@@ -131,6 +131,10 @@ class SnapshotLaunch(NamedTuple):
     """The folders of the jobs that it comes after."""
     task: int | None
     attempt: int
+    spares: str
+    """The folder in which a sweep's tasks pass on their copies. It is empty for other jobs."""
+    leaves_spare: bool
+    """Whether so many tasks are still to come that one of them will want this copy."""
 
 
 class Delivery(NamedTuple):

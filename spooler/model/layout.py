@@ -172,6 +172,9 @@ class Boxes(NamedTuple):
         """Returns the folder beneath which a job's or a task's copy has the project's own absolute path."""
         return f"{self.copies}/{job}"
 
+    def spare_copies(self, sweep_id: int) -> str:
+        return f"{self.copies}/{sweep_id}.spares"
+
     def stage(self, job_id: int) -> str:
         return f"{self.outbox}/{_INTAKE}/{job_id}"
 

@@ -7,6 +7,8 @@ from spooler.model import durable, shared_files
 from spooler.model.layout import STORE, Boxes
 from spooler.model.status import Status
 
+_NOT_RESULTS = ".unfinished", ".spares"
+
 
 def undelivered(job: Status, boxes: Boxes) -> list[str]:
     """Returns the folders that hold files which an ended job wrote in its copy, and which are not in the project."""
@@ -14,7 +16,7 @@ def undelivered(job: Status, boxes: Boxes) -> list[str]:
         return []
     folder = boxes.folder(job.name, job.id)
     has_kept = not os.path.islink(folder.where) and bool(_names_in(str(folder.kept)))
-    return [*[str(folder.kept)] * has_kept, *(base for base in _copies(job, boxes) if not base.endswith(".unfinished"))]
+    return [*[str(folder.kept)] * has_kept, *(base for base in _copies(job, boxes) if not base.endswith(_NOT_RESULTS))]
 
 
 def discard_copies(job: Status, boxes: Boxes) -> None:

@@ -49,6 +49,8 @@ class LaunchContext:
     cleaned_script: str | None
     """What ``clean_script`` gave for the job's script."""
     socket_prefix: str
+    tasks: Mapping[str, int]
+    """How many of the sweep's tasks are in each state."""
 
 
 class Interpreter(NamedTuple):
@@ -148,7 +150,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         interactive=spec.interactive or None,
     )
     if status.snapshot:
-        launch = with_snapshot(launch, status, outbox.boxes, sorted(set(context.dependency_folders.values())))
+        launch = with_snapshot(launch, status, outbox.boxes, [*context.dependency_folders.values()], context.tasks)
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
 
 

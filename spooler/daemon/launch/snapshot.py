@@ -1,20 +1,34 @@
 """The daemon's part in the ``snapshot`` option: it tells the launcher where things are, and reports what that did."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from spooler.executor.protocol import Launch, Record, SnapshotLaunch
 from spooler.model.layout import Boxes
+from spooler.model.states import State
 from spooler.model.status import Status
 
 _LONGEST_LIST = 500
 
 
-def with_snapshot(launch: Launch, job: Status, boxes: Boxes, dependencies: Sequence[str]) -> Launch:
-    """Returns the launch for a copy. It starts in the job's folder, since the real directory may be gone by now."""
-    folder, base = boxes.folder(job.name, job.id), boxes.copy_base(job.key)
-    kept = folder.kept_by(job.task, job.attempt)
+def with_snapshot(
+    launch: Launch, job: Status, boxes: Boxes, dependencies: Sequence[str], tasks: Mapping[str, int]
+) -> Launch:
+    """Returns the launch for a copy. It starts in the job's folder, since the real directory may be gone by now.
+
+    ``tasks`` has how many tasks of the job's sweep are in each state.
+    """
+    folder = boxes.folder(job.name, job.id)
     plan = SnapshotLaunch(
-        folder.where, base, launch.cwd, launch.makes_cwd, kept, [*dependencies], job.task, job.attempt
+        folder=folder.where,
+        base=boxes.copy_base(job.key),
+        cwd=launch.cwd,
+        makes_cwd=launch.makes_cwd,
+        kept=folder.kept_by(job.task, job.attempt),
+        dependencies=[*dependencies],
+        task=job.task,
+        attempt=job.attempt,
+        spares=boxes.spare_copies(job.id) if tasks else "",
+        leaves_spare=tasks.get(State.QUEUED, 0) > tasks.get(State.RUNNING, 0),
     )
     return launch._replace(snapshot=plan, cwd=folder.where, makes_cwd=False)
 

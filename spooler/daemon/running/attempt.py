@@ -380,8 +380,9 @@ class Attempt:
         max_output = context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
         socket_prefix = context.layout.launcher_socket_prefix(status.key, status.attempt)
+        tasks = self._store.live[Key(status.id)].tasks or {}
         launch_context = LaunchContext(
-            context.layout.root, max_output, given, self._dependency_folders(), shape, cleaned, socket_prefix
+            context.layout.root, max_output, given, self._dependency_folders(), shape, cleaned, socket_prefix, tasks
         )
         with user.account.acting():
             prepared = prepare(status, spec, setup, user.outbox, launch_context)

@@ -15,7 +15,7 @@ import os
 import signal
 import stat
 import sys
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Callable
 
 from .. import protocol
 from ..dask_relay.ending import relayed_ending
@@ -123,7 +123,7 @@ class _Launcher:
         if ending:
             _record_ending(launch, record, ending, doubt)
         if ending and launch.snapshot:
-            _deliver(launch.snapshot, record)
+            _deliver(protocol.SnapshotLaunch(*launch.snapshot), record, ending)
         if launch.cgroup:
             cgroup.remove(launch.cgroup)
         os.close(record)
@@ -204,11 +204,11 @@ def _record_ending(launch: Launch, record: int, ending: protocol.Ending, doubt: 
         _remove_verdict_file(launch)
 
 
-def _deliver(plan: tuple[Any, ...], record: int) -> None:
+def _deliver(plan: protocol.SnapshotLaunch, record: int, ending: protocol.Ending) -> None:
     """Moves the job's files from its copy to the project. The ending is recorded first, since this may take long."""
     from ..snapshot import delivery
 
-    if done := delivery.deliver(protocol.SnapshotLaunch(*plan)):
+    if done := delivery.deliver(plan._replace(leaves_spare=False) if ending.stopped else plan):
         disk.when_there_is_room(lambda: protocol.append(record, delivery=done))
 
 

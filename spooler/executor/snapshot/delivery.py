@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 
 from ..protocol import Delivery, SnapshotLaunch
 from ..system import disk
-from . import index
+from . import index, spares
 from .index import Index, Packs
 
 LINKED = ".spooler-linked"
@@ -46,7 +46,11 @@ def deliver(plan: SnapshotLaunch) -> Delivery | None:
 
 def deliver_leftovers(plan: SnapshotLaunch) -> None:
     """Delivers the files of an earlier attempt, whose launcher died. A power cut may have damaged them."""
-    if kept := _Deliverer(plan._replace(kept=f"{plan.kept}-earlier"), is_trusted=False).run().kept:
+    if (
+        kept := _Deliverer(plan._replace(kept=f"{plan.kept}-earlier", spares="", leaves_spare=False), is_trusted=False)
+        .run()
+        .kept
+    ):
         disk.warn(f"an earlier attempt's version of {kept} is in {plan.kept}-earlier")
 
 
@@ -107,7 +111,7 @@ class _Deliverer:
         if self._moved:
             _note_results(self._plan.folder, self._plan.task, [path.rstrip("/") for path in self._moved])
         os.rename(self._base, unfinished(self._plan))
-        remove(unfinished(self._plan))
+        spares.leave(self._plan, unfinished(self._plan))
         return Delivery(self._listed(list(self._moved)), self._listed(self._kept))
 
     def _name(self, path: str) -> str:

@@ -17,8 +17,8 @@ from collections.abc import Iterator, Sequence
 
 from ..paths import SNAPSHOT_STARTUP_FOLDER
 from ..protocol import Launch, SnapshotLaunch
-from . import delivery, index
-from .index import Index, Packs
+from . import delivery, index, spares
+from .index import File, Index, Packs
 from .project_paths import ProjectPaths
 
 _MOST_ABOVE = 1000
@@ -98,30 +98,45 @@ class _Copy:
         copied = {f"{root}/{name}".rstrip("/") for name in snapshot.folders()}
         # From a directory that is a link, ".." would lead to the real project.
         on_the_way = {cwd, *_parents(cwd)} if os.path.isdir(cwd) else set(_parents(root))
-        os.mkdir(base)
-        for folder in sorted((copied | on_the_way) - {""}):
-            os.mkdir(base + folder)
-        taken = copied | on_the_way | set(self._unpack_files())
+        folders, files = (copied | on_the_way) - {""}, self._files()
+        taken = {*folders, *files, *(f"{root}/{name}" for name in snapshot.links)}
         linked = [path for folder in on_the_way - copied for path in self._all_in(folder) if path not in taken]
         linked += self._to_link([path for folder in copied for path in _entries(folder) if path not in taken])
-        for path in linked:
+        there = self._start_base(folders, set(files), set(linked))
+        for folder in sorted(folders - there):
+            os.mkdir(base + folder)
+        with Packs(self._plan.folder) as packs:
+            for path in files.keys() - there:
+                packs.unpack(files[path], base + path)
+        for name, target in snapshot.links.items():
+            os.symlink(delivery.target_in_copy(snapshot, self._plan, target), f"{base}{root}/{name}")
+        for path in set(linked) - there:
             os.symlink(path, base + path)
-        with open(f"{base}/{delivery.LINKED}", "w") as file:
-            json.dump(linked, file)
         with contextlib.suppress(OSError):
-            self._make_repository(linked)
+            if f"{root}/.git" not in there:
+                self._make_repository(linked)
+        with open(f"{base}/{delivery.LINKED}", "w") as file:  # last, so that its time is the copy's
+            json.dump(linked, file)
         return linked
 
-    def _unpack_files(self) -> Iterator[str]:
-        root, base = self._root, self._base
-        with Packs(self._plan.folder) as packs:
-            for name, file in self._snapshot.files.items():
-                if file.is_tracked or not (f"{root}/{name}" in self._results and os.path.exists(f"{root}/{name}")):
-                    packs.unpack(file, f"{base}{root}/{name}")
-                    yield f"{root}/{name}"
-        for name, target in self._snapshot.links.items():
-            os.symlink(delivery.target_in_copy(self._snapshot, self._plan, target), f"{base}{root}/{name}")
-            yield f"{root}/{name}"
+    def _files(self) -> dict[str, File]:
+        """The files to unpack. An untracked one that an earlier attempt or job has replaced is a result, not code."""
+        files = {f"{self._root}/{name}": file for name, file in self._snapshot.files.items()}
+        for path in self._results & files.keys():
+            if not files[path].is_tracked and os.path.exists(path):
+                del files[path]
+        return files
+
+    def _start_base(self, folders: set[str], files: set[str], linked: set[str]) -> set[str]:
+        """Makes the base, from a spare if there is one. Returns those of the paths that it has already."""
+        if spares.take(self._plan, self._base):
+            with contextlib.suppress(OSError):
+                made_ns = os.stat(f"{self._base}/{delivery.LINKED}").st_ctime_ns
+                (pruner := spares.Pruner(self._base, self._snapshot, made_ns)).prune("", folders, files, linked)
+                return pruner.intact
+            delivery.remove(self._base)
+        os.mkdir(self._base)
+        return set()
 
     def _all_in(self, folder: str) -> list[str]:
         entries = _entries(folder)

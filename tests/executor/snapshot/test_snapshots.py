@@ -185,6 +185,22 @@ def test_tasks_share_one_snapshot_and_none_loses_a_file_of_the_same_name(spool, 
     assert not list((spool.folder(sweep) / "tasks").rglob(".snapshot*"))
 
 
+def test_task_that_takes_over_a_copy_finds_nothing_of_the_one_before(idle, project):
+    spool, seen = (
+        idle.configure(cpus=1).start(),
+        "stat -c %i train.py; git log -1 --format=%s; cat config.yaml helper.py",
+    )
+    project.write({"data/set": ""})
+    harm = "cp -p config.yaml data/was; printf bad > config.yaml; touch -r data/was config.yaml; rm helper.py data; "
+    harm += "mv src moved{task}; ln -s /etc src; git -c user.name=a -c user.email=a commit -qam mine"
+    sweep = run(spool, project, f"{seen}; ls . src/lib; {harm}", "--array", "0-4")
+    outputs = [spool.stdout(task).split("\n", 1) for task in spool.tasks(sweep["id"])]
+    listing = ".:\nconfig.yaml\ndata\nhelper.py\nsrc\ntrain.py\n\nsrc/lib:\n__init__.py\n"
+    assert [text for _, text in outputs] == [f"Change it\noldVALUE = 'old'\n{listing}"] * 5
+    assert outputs[0][0] == outputs[1][0] and os.listdir(spool.boxes.copies) == []
+    assert project.git("status", "--short", "--untracked-files=no") == ""
+
+
 def test_retry_and_later_steps_see_the_results_so_far_but_no_new_code(spool, project):
     project.write({"model.txt": "stale\n"})
     first = hold(spool, project, "--retries", 0, "--command", "echo step >> progress; wc -l < progress > model.txt")
