@@ -93,7 +93,7 @@ def outcomes_of_chunk(client: SpoolClient, task: Status, calls: int) -> list[Out
 
 
 def with_sources(client: SpoolClient, job: Status, load: Callable[[], _T]) -> _T:
-    """Calls ``load`` so that what it unpickles can import modules from the job's snapshot."""
+    """Calls ``load`` so that what it unpickles can import modules from the job's saved sources."""
     return load_with(str(client.boxes(job).folder(job.name, job.id).path), load)
 
 

@@ -257,7 +257,7 @@ def retry(
     Dependent jobs that were cancelled because of them are queued again too. The earlier attempts' logs are kept.
     Selectors take only jobs that failed, unless --state says otherwise.
     """
-    from spooler.client.retry import Retrier  # it loads what reads snapshots, which no other command needs
+    from spooler.client.retry import Retrier  # it loads what reads saved code, which no other command needs
 
     if not jobs and not failed and not where:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")

@@ -116,7 +116,7 @@ def drop_call(
                         file, call.axes, call.is_grid, chunksize, lambda part: pickler.dump(part, file, "an input")
                     )
             function_file.write(call_context.encode(_context_for(pickler.survey)))
-        _project.snapshot(pickler.survey.names, pickler.survey.origins, snapshot_cap).put(folder.sources, 0o400)
+        _project.save(pickler.survey.names, pickler.survey.origins, snapshot_cap).put(folder.sources, 0o400)
         options = options._replace(after=(*options.after, *pickler.jobs))
         return commit_drop(layout, folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
 

@@ -40,7 +40,7 @@ class _Source:
 
 
 class Project:
-    """The submitter's own sources. It caches what it has read, so a later snapshot costs one ``stat`` for each file."""
+    """The submitter's own sources. It caches what it has read, so a later submit costs one ``stat`` for each file."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -49,8 +49,8 @@ class Project:
         self._origins: dict[str, str | None] = {}
         self._last: tuple[object, SharedFile] | None = None
 
-    def snapshot(self, names: Collection[str], origins: Collection[str], cap: int | None) -> SharedFile:
-        """Returns the snapshot as the contents of a drop's sources file.
+    def save(self, names: Collection[str], origins: Collection[str], cap: int | None) -> SharedFile:
+        """Returns them as the contents of a drop's sources file.
 
         ``names`` are the names that the pickled code uses, and ``origins`` the files that it comes from. ``cap`` is the
         most bytes allowed; with None, only the import path is recorded.
@@ -63,13 +63,13 @@ class Project:
             named = {name: file for name, file in loaded.items() if not _is_found(name, file, roots, loaded)}
             cells = {name: "".join(linecache.getlines(name)) for name in sorted(origins) if cap and name not in texts}
             texts |= {name: text.encode(errors="replace") for name, text in cells.items() if text}
-            content = sources.Snapshot(sys.executable, before, after, texts, named, sorted(texts.keys() & origins))
+            content = sources.Sources(sys.executable, before, after, texts, named, sorted(texts.keys() & origins))
             if not self._last or self._last[0] != content:
                 self._last = content, SharedFile.of(sources.encode(content))
             return self._last[1]
 
-    def retake(self, saved: sources.Snapshot) -> bytes:
-        """Returns an earlier snapshot, perhaps another process's, with its modules as they are now and any new ones.
+    def retake(self, saved: sources.Sources) -> bytes:
+        """Returns earlier sources, perhaps another process's, with their modules as they are now and any new ones.
 
         A file that is gone keeps its text, and so does a script whose functions were pickled whole.
         """

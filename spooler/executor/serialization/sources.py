@@ -28,7 +28,7 @@ SOURCES = ".sources"
 _T = TypeVar("_T")
 
 
-class Snapshot(NamedTuple):
+class Sources(NamedTuple):
     """The content of a ``.sources`` file."""
 
     python: str
@@ -42,20 +42,20 @@ class Snapshot(NamedTuple):
     """The scripts and notebook cells that the pickled code came from, for tracebacks to quote."""
 
 
-def encode(snapshot: Snapshot) -> bytes:
+def encode(saved: Sources) -> bytes:
     files, offset = {}, 0
-    for path, text in snapshot.texts.items():
+    for path, text in saved.texts.items():
         files[path] = offset, len(text)
         offset += len(text)
-    header = {"format": FORMAT, **{key: getattr(snapshot, key) for key in ("python", "before", "after", "shown")}}
-    lines = (json.dumps(line).encode() + b"\n" for line in (header, {"files": files, "named": snapshot.named}))
-    return b"".join([*lines, *snapshot.texts.values()])
+    header = {"format": FORMAT, **{key: getattr(saved, key) for key in ("python", "before", "after", "shown")}}
+    lines = (json.dumps(line).encode() + b"\n" for line in (header, {"files": files, "named": saved.named}))
+    return b"".join([*lines, *saved.texts.values()])
 
 
-def decode(data: bytes) -> Snapshot:
+def decode(data: bytes) -> Sources:
     index = _Index(file := io.BytesIO(data))
     texts = {path: index.text(file, path) for path in index.files}
-    return Snapshot(index.python, index.before, index.after, texts, index.named, list(index.shown))
+    return Sources(index.python, index.before, index.after, texts, index.named, list(index.shown))
 
 
 def is_installed(path: str) -> bool:

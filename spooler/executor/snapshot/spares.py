@@ -45,17 +45,21 @@ class Pruner:
 
     def prune(self, folder: str, folders: set[str], files: set[str], linked: set[str]) -> None:
         """Keeps those of the given folders, files and links that are as they were made."""
-        for entry in list(os.scandir(self._base + folder)):
+        has_changes = False
+        for entry in sorted(os.scandir(self._base + folder), key=lambda entry: entry.name == "__pycache__"):
             path = f"{folder}/{entry.name}"
             if entry.is_symlink():
                 is_intact = path in linked and os.readlink(entry) == path
             elif not entry.is_dir():
                 is_intact = path in files and self._is_as_unpacked(path, entry.stat())
+                has_changes |= path in files and not is_intact
             elif is_intact := path in folders:
                 self.prune(path, folders, files, linked)
-            else:  # Python checks its compiled files against the sources
+            else:
                 is_git = path == f"{self._snapshot.root}/.git"
-                is_intact = entry.name == "__pycache__" or (is_git and self._is_untouched(entry.path))
+                is_intact = (
+                    self._is_untouched(entry.path) if is_git else entry.name == "__pycache__" and not has_changes
+                )
             if is_intact:
                 self.intact.add(path)
             elif entry.is_dir(follow_symlinks=False):
