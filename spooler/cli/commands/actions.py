@@ -304,7 +304,7 @@ def clean(
         warn(f"{plain.label(job)} stays, since a live job needs it")
     sizes = {job.id: size for job, size in zip(found.jobs, found.sizes, strict=True)}
     for number, folder in found.undelivered:
-        what = "they go too" if number in sizes else f"it stays until you move them, or run `spoolctl clean {number}`"
+        what = "they go too" if number in sizes else f"save them, then run `spoolctl clean {number}`"
         warn(printable(f"job {number} wrote files that are not in its project, but in {folder}; {what}"))
     if not chosen:
         print("nothing to clean")

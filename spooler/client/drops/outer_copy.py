@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from spooler.executor.paths import SNAPSHOT_STARTUP_FOLDER
 from spooler.model.options import Options
 
 
@@ -21,6 +20,8 @@ class OuterCopy(NamedTuple):
 
     def real(self, text: str) -> str:
         """Returns the text with the real paths in place of the copy's."""
+        from spooler.executor.paths import SNAPSHOT_STARTUP_FOLDER  # a plain submit does not pay for it
+
         return text.replace(f"{self.copy.removesuffix(self.root)}/", "/").replace(f"{SNAPSHOT_STARTUP_FOLDER}:", "")
 
     def real_options(self, options: Options, may_have_snapshot: bool) -> Options:

@@ -22,7 +22,7 @@ from . import index, spares
 from .index import Index, Packs
 
 LINKED = ".spooler-linked"
-"""The file in a base that lists the paths which were links to the real ones when the job began."""
+"""The file in a base with its attempt's number, and the paths that were links to the real ones when that began."""
 _RESULTS = ".snapshot-results"
 """The file in a job's folder with the task and the paths of each delivery, for later attempts and jobs."""
 _OF_DEPENDENCIES = "dependencies"
@@ -39,18 +39,14 @@ def deliver(plan: SnapshotLaunch) -> Delivery | None:
     """Delivers the files of an attempt that has just ended. It returns None if some have to stay in the copy."""
     try:
         remove(unfinished(plan))
-        return _Deliverer(plan, is_trusted=True).run() if os.path.lexists(plan.base) else Delivery("", "")
+        return _Deliverer(plan).run() if os.path.lexists(plan.base) else Delivery("", "")
     except (OSError, ValueError, RecursionError):
         return None
 
 
 def deliver_leftovers(plan: SnapshotLaunch) -> None:
-    """Delivers the files of an earlier attempt, whose launcher died. A power cut may have damaged them."""
-    if (
-        kept := _Deliverer(plan._replace(kept=f"{plan.kept}-earlier", spares="", leaves_spare=False), is_trusted=False)
-        .run()
-        .kept
-    ):
+    """Delivers the files of an earlier attempt, whose launcher died."""
+    if kept := _Deliverer(plan._replace(kept=f"{plan.kept}-earlier", spares="", leaves_spare=False)).run().kept:
         disk.warn(f"an earlier attempt's version of {kept} is in {plan.kept}-earlier")
 
 
@@ -85,16 +81,17 @@ def target_in_copy(snapshot: Index, plan: SnapshotLaunch, target: str) -> str:
 class _Deliverer:
     """One delivery. Paths are spelled as the real ones, and get the base to name the job's version."""
 
-    def __init__(self, plan: SnapshotLaunch, is_trusted: bool) -> None:
+    def __init__(self, plan: SnapshotLaunch) -> None:
         self._plan, self._base = plan, plan.base
-        self._is_trusted = is_trusted
-        """False if the copy may be damaged, so that it must replace nothing."""
         self._snapshot = index.read(plan.folder)
         self._root = self._snapshot.root
         self._packs = Packs(plan.folder)
         self._linked: set[str] = set()
-        with contextlib.suppress(OSError, ValueError), open(f"{self._base}/{LINKED}") as file:
-            self._linked = set(json.load(file))
+        self._is_trusted = False
+        """False for an earlier attempt's copy. A power cut may have damaged that, so it must replace nothing."""
+        with contextlib.suppress(OSError, ValueError, TypeError), open(f"{self._base}/{LINKED}") as file:
+            attempt, linked = json.load(file)
+            self._is_trusted, self._linked = attempt == plan.attempt, set(linked)
         self._has_project = os.path.isdir(self._root)
         self._moved: dict[str, None] = {}
         """The files that were delivered. A new folder stands for all in it, and ends with a slash."""

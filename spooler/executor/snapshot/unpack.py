@@ -116,7 +116,7 @@ class _Copy:
             if f"{root}/.git" not in there:
                 self._make_repository(linked)
         with open(f"{base}/{delivery.LINKED}", "w") as file:  # last, so that its time is the copy's
-            json.dump(linked, file)
+            json.dump([self._plan.attempt, linked], file)
         return linked
 
     def _files(self) -> dict[str, File]:

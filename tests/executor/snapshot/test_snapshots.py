@@ -170,7 +170,7 @@ def test_job_that_changes_a_tracked_file_changes_nothing_for_others_and_clean_sp
     )
     assert spool.stdout(first) == "old" and finish(spool, second) == "oldVALUE = 'old'\n"
     assert text_of(kept / "attempt-2/config.yaml") == "old mine\n" and project.git("status", "--short") == ""
-    assert f"but in {kept}; it stays until you move them" in spool.ctl("clean", "--yes").stderr
+    assert f"but in {kept}; save them, then run" in spool.ctl("clean", "--yes").stderr
     assert [job["id"] for job in spool.jobs()] == [first]
     assert f"but in {kept}; they go too" in spool.ctl("clean", first, "--yes").stderr and not kept.exists()
 
