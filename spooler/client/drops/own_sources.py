@@ -63,12 +63,12 @@ class Project:
             named = {name: file for name, file in loaded.items() if not _is_found(name, file, roots, loaded)}
             cells = {name: "".join(linecache.getlines(name)) for name in sorted(origins) if cap and name not in texts}
             texts |= {name: text.encode(errors="replace") for name, text in cells.items() if text}
-            content = sources.Sources(sys.executable, before, after, texts, named, sorted(texts.keys() & origins))
+            content = sources.Contents(sys.executable, before, after, texts, named, sorted(texts.keys() & origins))
             if not self._last or self._last[0] != content:
                 self._last = content, SharedFile.of(sources.encode(content))
             return self._last[1]
 
-    def retake(self, saved: sources.Sources) -> bytes:
+    def retake(self, saved: sources.Contents) -> bytes:
         """Returns earlier sources, perhaps another process's, with their modules as they are now and any new ones.
 
         A file that is gone keeps its text, and so does a script whose functions were pickled whole.

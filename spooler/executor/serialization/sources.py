@@ -28,7 +28,7 @@ SOURCES = ".sources"
 _T = TypeVar("_T")
 
 
-class Sources(NamedTuple):
+class Contents(NamedTuple):
     """The content of a ``.sources`` file."""
 
     python: str
@@ -42,7 +42,7 @@ class Sources(NamedTuple):
     """The scripts and notebook cells that the pickled code came from, for tracebacks to quote."""
 
 
-def encode(saved: Sources) -> bytes:
+def encode(saved: Contents) -> bytes:
     files, offset = {}, 0
     for path, text in saved.texts.items():
         files[path] = offset, len(text)
@@ -52,10 +52,10 @@ def encode(saved: Sources) -> bytes:
     return b"".join([*lines, *saved.texts.values()])
 
 
-def decode(data: bytes) -> Sources:
+def decode(data: bytes) -> Contents:
     index = _Index(file := io.BytesIO(data))
     texts = {path: index.text(file, path) for path in index.files}
-    return Sources(index.python, index.before, index.after, texts, index.named, list(index.shown))
+    return Contents(index.python, index.before, index.after, texts, index.named, list(index.shown))
 
 
 def is_installed(path: str) -> bool:
