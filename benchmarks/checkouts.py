@@ -60,15 +60,13 @@ def measure(executor, roots):
         jobs = json.loads(ctl("status", "--json", *[submit(root) for _ in range(10)]))
         return f"{sum(job['git']['dirty'] is not None for job in jobs)} of 10"
 
-    yield "`spoolctl submit`, ms", *by_turns(40, submit, roots, 1000)
+    cases = [*([root] for root in roots), [roots[1], "--snapshot"]]
+    *without, with_snapshot = by_turns(40, lambda case: submit(*case), cases, 1000)
+    yield "`spoolctl submit`, ms", *without
     yield "of those, with `dirty` known", "", *map(known, roots[1:])
+    yield "`spoolctl submit --snapshot`, ms", "", with_snapshot, ""
     yield "each submit of a Python loop, ms", *by_turns(7, submit_in_loop, roots, 10)
-    yield (
-        "`spoolctl submit --snapshot`, ms",
-        "",
-        *by_turns(20, lambda root: submit(root, "--snapshot"), roots[1:2], 1000),
-        "",
-    )
+    ctl("kill", "--mine", "--yes")
     plain, copied = by_turns(3, sweep, [(), ("--snapshot",)], 1000 * 2 / 200)
     yield "each task of a sweep, ms of a slot", "", plain, ""
     yield "the same with `--snapshot`", "", copied, ""
