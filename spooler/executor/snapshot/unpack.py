@@ -55,7 +55,7 @@ def join(launch: Launch) -> Launch:
     while not os.path.exists(linked := f"{plan.base}/{delivery.LINKED}"):
         time.sleep(0.05)
     with open(linked) as file:
-        return _change_to_copy(launch, plan, index.read(plan.folder), json.load(file))
+        return _change_to_copy(launch, plan, index.read(plan.folder), json.load(file)[1])
 
 
 def _is_inside(folder: str, snapshot: Index) -> bool:
