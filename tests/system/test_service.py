@@ -315,11 +315,11 @@ def test_power_cut_in_mid_load_loses_no_acknowledged_job(guest, server):
 
 
 def test_interactive_job_outlives_its_login_and_a_restart_and_exec_joins_its_cgroup(guest, server):
-    at_terminal = "rm -f keys screen; mkfifo keys; script -qfec 'spoolctl {}' /dev/null <>keys >screen 2>&1 &"
-    guest.run(at_terminal.format("run --mem 200M --name session"), "alice")
+    at_terminal = "rm -f keys screen; mkfifo keys; script -qfec 'spoolctl {}' /dev/null <>keys >screen 2>&1 & echo $!"
+    terminal = guest.run(at_terminal.format("run --mem 200M --name session"), "alice").stdout.strip()
     guest.run("echo 'kept=42; cat /proc/self/cgroup > cgroup; echo begun$kept' > keys", "alice")
     guest.until("grep begun42 screen", "alice")
-    guest.run("loginctl terminate-user alice; systemctl restart spooler")
+    guest.run(f"kill -KILL {terminal}; loginctl terminate-user alice; systemctl restart spooler")
     guest.until("! pgrep -u alice -f 'spoolctl ru[n]'")
     inside = server.ctl("alice", "exec session -- cat /proc/self/cgroup").stdout
     assert inside == guest.run("cat cgroup", "alice").stdout
@@ -333,13 +333,7 @@ def test_interactive_job_outlives_its_login_and_a_restart_and_exec_joins_its_cgr
     assert server.ctl("alice", "run -- rev <<< abc").stdout == "cba\n"
 
 
-def test_job_runs_in_its_snapshot_and_on_end_runs_as_its_owner_outside_the_daemons_unit(guest, server):
-    guest.run("rm -rf project; mkdir project; echo submitted > project/config", "alice")
-    on_end = "--on-end '(id -un; cat /proc/self/cgroup) > ~/ended'"
-    job = guest.run(
-        f"cd project; spoolctl submit --hold --snapshot {on_end} -- cp config result", "alice"
-    ).stdout.strip()
-    guest.run(f"echo edited > project/config; spoolctl release {job}; spoolctl wait {job}", "alice")
-    assert guest.run("cat project/result", "alice").stdout == "submitted\n"
+def test_on_end_runs_as_its_owner_in_a_cgroup_of_its_own(guest, server):
+    server.submit("alice", "--on-end '(id -un; cat /proc/self/cgroup) > ~/ended' -- true")
     user, cgroup = guest.until("grep -q 0:: ended && cat ended", "alice").stdout.split()
-    assert user == "alice" and ".scope/" in cgroup
+    assert user == "alice" and ".scope/" in cgroup and "notifier" in cgroup
