@@ -34,8 +34,11 @@ class Node:
         self.caught = _signals_in(status["SigCgt"])
         self.ignored = _signals_in(status["SigIgn"]) - _signals_in(status["SigBlk"])
         self.is_shell = bool(_SHELLS.fullmatch(program))
-        self.is_interactive_shell = self.is_shell and signal.SIGTTOU in self.ignored
-        """Whether it is a shell with job control. That ignores SIGTERM, and ends on SIGHUP, which it passes on."""
+        self.is_interactive_shell = self.is_shell and facts.has_terminal and signal.SIGTTOU in self.ignored
+        """Whether it is a shell with job control. That ignores SIGTERM, and ends on SIGHUP, which it passes on.
+
+        A batch script under ``bash -i`` has no terminal, and is none: it may have a trap for SIGTERM.
+        """
         self.is_python = bool(_PYTHONS.match(program))
         self.is_loader_worker = status["Name"] == _LOADER_WORKER
         """Whether it is a worker of PyTorch's DataLoader, which catches SIGTERM only to die of it."""

@@ -51,6 +51,7 @@ class Facts(NamedTuple):
     parent: int
     group: int
     session: int
+    has_terminal: bool
     is_fork: bool
     """True if it still runs the program of the process that forked it."""
 
@@ -58,8 +59,9 @@ class Facts(NamedTuple):
 def facts_of(pid: int) -> Facts | None:
     if not (fields := _stat(pid)):
         return None
-    parent, group, session = map(int, fields[1:4])
-    return Facts(Process(pid, int(fields[19])), parent, group, session, bool(int(fields[6]) & _PF_FORKNOEXEC))
+    parent, group, session, terminal = map(int, fields[1:5])
+    is_fork = bool(int(fields[6]) & _PF_FORKNOEXEC)
+    return Facts(Process(pid, int(fields[19])), parent, group, session, bool(terminal), is_fork)
 
 
 def is_exiting(process: Process) -> bool:

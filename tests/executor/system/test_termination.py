@@ -151,6 +151,14 @@ def test_a_trap_runs_at_once_while_the_listener_is_in_the_background(spool):
     assert "saved" in spool.stdout(job)
 
 
+def test_a_script_under_bash_i_gets_to_run_its_trap(spool):
+    write(spool.scratch / "job.sh", "trap 'echo saved; exit' TERM; echo ready; sleep 600 & wait")
+    job = started(spool, "exec bash -i job.sh")
+    spool.kill(job)
+    spool.final(job)
+    assert "saved" in spool.stdout(job)
+
+
 def listening_parent(spool, call, *options):
     """Starts a listener that does not pass the signal on, and prints "parent saved" once ``call`` has returned."""
     code = f"import os, signal, subprocess\nprint(os.getpid())\nsignal.signal(15, lambda *_: None)\n{call}"
