@@ -17,7 +17,7 @@ from lab import Member, identity
 
 
 class Terminal(contextlib.AbstractContextManager):
-    def __init__(self, spool, *words, columns=80, lines=30):
+    def __init__(self, spool, *words, columns=80, lines=30, program=None):
         self._master, slave = pty.openpty()
         self.screen = pyte.Screen(columns, lines)
         self.resize(columns, lines)
@@ -25,7 +25,7 @@ class Terminal(contextlib.AbstractContextManager):
         self._stream = pyte.ByteStream(self.screen)
         env = {key: value for key, value in spool.env.items() if key not in ("COLUMNS", "LINES", "NO_COLOR")}
         self.process = subprocess.Popen(
-            [spool.spoolctl, *map(str, words)],
+            [program or spool.spoolctl, *map(str, words)],
             env=env | {"TERM": "xterm-256color"},
             **dict.fromkeys(("stdin", "stdout", "stderr"), slave),
             **identity(spool.name) if isinstance(spool, Member) else {},

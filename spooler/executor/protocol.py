@@ -255,6 +255,8 @@ class Ending(NamedTuple):
     """The last line of stderr, if the job failed."""
     forks_refused: bool = False
     output_dropped: int = 0
+    output_unlogged: int = 0
+    """How many bytes of an interactive job's output could not be written to its logs."""
 
 
 class Gone(NamedTuple):

@@ -37,6 +37,17 @@ def test_session_is_its_owners_and_outlives_the_daemon(shared):
     assert alice.ctl("run", "--", "rev", input="abc\n").stdout == "cba\n"
 
 
+def test_ctrl_c_while_the_daemon_is_down_leaves_nothing_to_run_later(shared):
+    alice = shared.start().user("alice")
+    alice.ctl("run", "--", "true")
+    shared.end()
+    with Terminal(alice, "run", "--", "true") as terminal:
+        terminal.shows("not accepted yet")
+        terminal.press("\x03")
+        assert "nothing was queued" in terminal.ended()
+    assert not list(alice.inbox.glob("*/job.toml"))
+
+
 def test_launcher_serves_no_other_user_and_a_client_trusts_no_other_users_socket(shared):
     alice, bob = shared.start().user("alice"), shared.user("bob")
     alice.submit("--", "sleep", 600)

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import pwd
+import shlex
+import shutil
 from typing import Annotated, Any
 
 import typer
@@ -63,6 +65,9 @@ def run(context: typer.Context) -> None:
     from spooler.cli.interactive import joining
 
     flags, rest = read_flags(context.meta[_WORDS])
+    if rest and os.path.isfile(rest[0]) and not shutil.which(rest[0]):  # as for submit; it would wait only to fail
+        runner = "python" if rest[0].endswith(".py") else "bash"
+        raise SpoolError(f"run takes a command, not a script; write it as in: -- {shlex.join([runner, *rest])}")
     flags, is_shell = _with_command(flags, rest[1:] if rest[:1] == ["--"] else rest)
     raise typer.Exit(joining.run(client_of(context), flags, is_shell, context.obj))
 
@@ -85,6 +90,8 @@ def attach(
     if not found.interactive:
         instead = f"see spoolctl logs -f {found.key}, or get a shell in it with spoolctl exec {found.key}"
         raise SpoolError(f"{plain.label(found)} is not interactive; {instead}")
+    if _is_inside(client, found):  # its output would come back to it without end
+        raise SpoolError(f"you are inside {plain.label(found)} already; {connection.DETACH_KEY} detaches")
     if not connection.has_terminal():
         raise SpoolError("attach needs a terminal on stdin, stdout and stderr; over ssh, give it -t")
     raise typer.Exit(joining.attach(client, found))
@@ -132,6 +139,12 @@ def _own_job(client: SpoolClient, name: str, verb: str) -> Status:
     if job.state.is_final:
         raise SpoolError(plain.outcome(job))
     return job
+
+
+def _is_inside(client: SpoolClient, job: Status) -> bool:
+    with contextlib.suppress(KeyError, OSError):
+        return os.path.samefile(os.environ["SPOOL_JOB_DIR"], client.folder(job).path)
+    return False
 
 
 def _only_interactive_job(client: SpoolClient) -> Status:

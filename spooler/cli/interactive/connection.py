@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spooler.cli.interactive.copying import Copier, write_all
+from spooler.cli.interactive.typed_lines import stdin_for_job
 from spooler.cli.terminal import is_in_foreground
 from spooler.cli.views import plain
 from spooler.executor.system import launcher_socket
@@ -49,7 +50,7 @@ class Parting(NamedTuple):
 
     end: End
     code: int = 0
-    """The exit code as a shell gives it."""
+    """The process's exit code, or minus the signal that killed it."""
     is_stopped: bool = False
     """Whether the process ended because the job was being stopped."""
     rests: Sequence[int] = ()
@@ -61,12 +62,18 @@ def has_terminal() -> bool:
     return all(map(is_in_foreground, (sys.stdin, sys.stdout, sys.stderr)))
 
 
+def unless_ignored(*numbers: int) -> list[int]:
+    """Returns those of the signals that this process does not ignore, as it does SIGHUP under nohup."""
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+
 class Connection:
     """One connection to a job's launcher. It serves one call of ``attach``, ``pipe`` or ``execute``."""
 
     def __init__(self, launcher: socket.socket, job: Status) -> None:
         self.is_shell = False
         """Whether the job is only the user's shell, once the launcher has said."""
+        self.is_accepted = False
         self._launcher = launcher
         self._job = job
         self._has_detached = False
@@ -95,8 +102,8 @@ class Connection:
         """Gives the job this process's stdin, and copies its output to this process's."""
         targets = [1] if os.path.sameopenfile(1, 2) else [1, 2]  # one pipe keeps the order of the two
         sources, job_ends = zip(*(os.pipe() for _ in targets), strict=True)
-        with self._forwarding_signals():
-            accepted = self._request(launcher_socket.PIPE, [0, *job_ends])
+        with self._forwarding_signals(), stdin_for_job() as stdin:
+            accepted = self._request(launcher_socket.PIPE, [stdin, *job_ends])
             for end in job_ends:
                 os.close(end)
             copiers = [
@@ -118,8 +125,8 @@ class Connection:
         env = {name: os.environ[name] for name in ("TERM", "COLORTERM") if name in os.environ}
         request = partial(self._request, launcher_socket.EXEC, argv=argv, env=env)
         if not has_terminal():
-            with self._forwarding_signals():
-                return self._follow() if request([0, 1, 2], has_terminal=False) else Parting(End.BROKEN)
+            with self._forwarding_signals(), stdin_for_job() as stdin:
+                return self._follow() if request([stdin, 1, 2], has_terminal=False) else Parting(End.BROKEN)
         master, slave = os.openpty()
         resize = partial(_set_size, master)
         try:
@@ -142,6 +149,7 @@ class Connection:
         answer = launcher_socket.receive(self._launcher)
         if answer and answer.kind == launcher_socket.REFUSED:
             raise SpoolError(f"{plain.label(self._job)} {answer.fields['why']}")
+        self.is_accepted = bool(answer)
         self.is_shell = bool(answer and answer.fields["is_shell"])
         return answer
 
@@ -175,7 +183,7 @@ class Connection:
 
     def _forwarding_signals(self) -> contextlib.AbstractContextManager[None]:
         """Passes on Ctrl-C and Ctrl-\\. Any other fatal signal ends this process, and with that the connection."""
-        numbers = [number for number in (signal.SIGINT, signal.SIGQUIT) if signal.getsignal(number) != signal.SIG_IGN]
+        numbers = unless_ignored(signal.SIGINT, signal.SIGQUIT)
         return _handling(numbers, lambda number: self._send(launcher_socket.SIGNAL, number=number))
 
     def _follow(self) -> Parting:
@@ -187,8 +195,7 @@ class Connection:
             elif not (message := launcher_socket.receive(self._launcher)):
                 return Parting(End.DETACHED if self._has_detached else End.BROKEN)
             elif message.kind == launcher_socket.EXITED:
-                code, is_stopped = message.fields["code"], message.fields["is_stopped"]
-                return Parting(End.EXITED, code if code >= 0 else 128 - code, is_stopped, message.files)
+                return Parting(End.EXITED, message.fields["code"], message.fields["is_stopped"], message.files)
             elif message.kind == launcher_socket.REPLACED:
                 return Parting(End.REPLACED)
             elif message.kind == launcher_socket.LIMIT:
@@ -229,9 +236,10 @@ def _handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Itera
 
 @contextlib.contextmanager
 def _raw_terminal(modes: TerminalModes) -> Iterator[None]:
-    """Has the terminal pass every key on as it is. It is put back, with ``modes``, also if this process gets TERM."""
+    """Has the terminal pass every key on as it is. It is put back, with ``modes``, also if a signal ends this."""
     before = termios.tcgetattr(0)
-    with _handling([signal.SIGTERM], lambda number: sys.exit(128 + number)):
+    fatal = unless_ignored(signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+    with _handling(fatal, lambda number: sys.exit(128 + number)):
         tty.setraw(0, termios.TCSADRAIN)  # keeps what was typed ahead
         try:
             yield

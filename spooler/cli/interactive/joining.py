@@ -2,17 +2,16 @@
 
 import contextlib
 import signal
-import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from spooler.cli.interactive.connection import DETACH_KEY, Connection, End, has_terminal
+from spooler.cli.interactive.connection import DETACH_KEY, Connection, End, Parting, has_terminal, unless_ignored
 from spooler.cli.interactive.waiter import Waiter
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
 from spooler.cli.views.waiting import NOT_ENDED, exit_code_of
 from spooler.client.defaults import completed, defaults_for, naming_in_refusal
-from spooler.client.drops.write import drop_command
+from spooler.client.drops.write import drop_command, new_ticket, take_back
 from spooler.client.preflight import warnings_for
 from spooler.client.spool_client import SpoolClient
 from spooler.executor import protocol
@@ -25,34 +24,54 @@ from spooler.model.units import format_size
 _RECORDED_WITHIN = 10.0
 
 
+@contextlib.contextmanager
+def _dying_of_interrupt() -> Iterator[None]:
+    """Ends this process by SIGINT after Ctrl-C. After an exit code, a shell would go on with its loop or its script."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        raise
+
+
+@_dying_of_interrupt()
 def run(client: SpoolClient, flags: Options, is_shell: bool, spool: str | None) -> int:
     """Submits an interactive job and connects to it. ``spool`` is what the user gave to ``--spool``."""
     kind = protocol.PIPES if not has_terminal() else protocol.SHELL if is_shell else protocol.TERMINAL
     interactive.check_options(flags)
-    defaults = defaults_for(flags, client, passed_over=[*interactive.UNFIT_OPTIONS, "hold", "begin"])
+    passed_over = [*interactive.UNFIT_OPTIONS, "hold", "begin", *["signal"] * is_shell]  # a shell would die of it
+    defaults = defaults_for(flags, client, passed_over=passed_over)
     for warning in warnings_for(flags, None, spool, defaults, is_interactive=True):
         warn(warning)
-    ticket = drop_command(client.layout, completed(flags, defaults), interactive=kind)
     # A job at a terminal keeps its place in the queue when the login drops.
-    for number in (signal.SIGTERM, *[signal.SIGHUP] * (kind == protocol.PIPES)):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    for number in unless_ignored(signal.SIGTERM, *[signal.SIGHUP] * (kind == protocol.PIPES)):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    ticket, is_dropped, connection = new_ticket(), False, None
     try:
+        drop_command(client.layout, completed(flags, defaults), interactive=kind, ticket=ticket)
+        is_dropped = True
         with naming_in_refusal(defaults):
-            waiter = Waiter(client, client.submitted(ticket))
-        launcher = waiter.until_reachable()
+            waiter = Waiter(client, submitted := client.submitted(ticket))
+        if launcher := waiter.until_reachable():
+            connection = Connection(launcher, waiter.job)
+            return _join(client, waiter.job, connection, kind == protocol.PIPES, submitted.notes)
     except (KeyboardInterrupt, SystemExit):
-        _cancel(client, ticket)
+        if not (connection and connection.is_accepted):
+            _cancel(client, ticket, is_dropped)
         raise
-    return _join(client, waiter.job, launcher, is_piped=kind == protocol.PIPES)
+    return _report_unseen_end(waiter.job)
 
 
+@_dying_of_interrupt()
 def attach(client: SpoolClient, job: Status) -> int:
     waiter = Waiter(client, job)
-    launcher = waiter.until_reachable()
-    return _join(client, waiter.job, launcher, is_piped=False)
+    if not (launcher := waiter.until_reachable()):
+        return _report_unseen_end(waiter.job)
+    return _join(client, waiter.job, Connection(launcher, waiter.job), is_piped=False, told=job.notes)
 
 
+@_dying_of_interrupt()
 def execute(client: SpoolClient, job: Status, argv: Sequence[str], is_shell: bool) -> int:
     waiter = Waiter(client, job)
     if not (launcher := waiter.until_reachable()):
@@ -67,16 +86,18 @@ def execute(client: SpoolClient, job: Status, argv: Sequence[str], is_shell: boo
     if parting.is_stopped:
         job = _ended(client, job, patience=1.0)
         warn(plain.outcome(job) if job.state.is_final else f"{plain.label(job)} is ending")
-    return parting.code or int(parting.is_stopped)
+    elif _has_crashed(parting):
+        warn(f"the command was killed by signal {-parting.code} ({signal.strsignal(-parting.code)})")
+    return _exit_code(parting)
 
 
-def _join(client: SpoolClient, job: Status, launcher: socket.socket | None, is_piped: bool) -> int:
-    """Stays connected to an interactive job, and then says what has become of it, unless that is plain."""
-    if not launcher:
-        return _report_unseen_end(job)
+def _join(client: SpoolClient, job: Status, connection: Connection, is_piped: bool, told: Collection[str]) -> int:
+    """Stays connected to an interactive job, and then says what has become of it, unless that is plain.
+
+    ``told`` has the job's notes that need not be said again.
+    """
     if not is_piped:
         warn(f"job {job.key} has {job.request}; {DETACH_KEY} detaches")
-    connection = Connection(launcher, job)
     parting = connection.pipe() if is_piped else connection.attach()
     if parting.end in (End.DETACHED, End.REPLACED):
         print(file=sys.stderr)
@@ -85,11 +106,26 @@ def _join(client: SpoolClient, job: Status, launcher: socket.socket | None, is_p
         return 0 if connection.is_shell else NOT_ENDED
     # The user's next command should find the job ended, and the files of its snapshot in the project.
     job = _ended(client, job, None if job.snapshot else _RECORDED_WITHIN)
+    for note in job.notes:
+        if note not in told:
+            warn(f"{plain.label(job)}: {note}")
     if parting.end is End.BROKEN:
         return _report_unseen_end(job)
-    if parting.is_stopped:
+    if parting.is_stopped or _has_crashed(parting):
         warn(plain.outcome(job) if job.state.is_final else f"{plain.label(job)} was stopped")
-    return parting.code or int(parting.is_stopped)
+    return _exit_code(parting)
+
+
+def _has_crashed(parting: Parting) -> bool:
+    """Tells whether a signal killed the process, and is one that a shell would report."""
+    return parting.code < 0 and -parting.code not in (signal.SIGINT, signal.SIGPIPE)
+
+
+def _exit_code(parting: Parting) -> int:
+    """Returns the code as a shell gives it, and never 0 after a stop. It raises for a process that Ctrl-C killed."""
+    if parting.code == -signal.SIGINT:
+        raise KeyboardInterrupt
+    return 128 - parting.code if parting.code < 0 else parting.code or int(parting.is_stopped)
 
 
 def _report_unseen_end(job: Status) -> int:
@@ -106,11 +142,15 @@ def _ended(client: SpoolClient, job: Status, patience: float | None) -> Status:
     return job
 
 
-def _cancel(client: SpoolClient, ticket: str) -> None:
+def _cancel(client: SpoolClient, ticket: str, is_dropped: bool) -> None:
+    """Cancels a job at whatever stage it is. Unless ``is_dropped``, it may never have got into the inbox."""
+    said = "nothing was queued"
     try:
-        (job,) = client.send(api.Kill(jobs=[ticket], grace=None)).jobs
-        said = f"{plain.label(job)} is cancelled"
+        if not take_back(client.layout, ticket):
+            (job,) = client.send(api.Kill(jobs=[ticket], grace=None)).jobs
+            said = f"{plain.label(job)} is cancelled"
     except SpoolError as error:
-        said = f"the job is still queued: {error}, with spoolctl kill {ticket}"
+        if is_dropped:
+            said = f"the job is still queued: {error}, with spoolctl kill {ticket}"
     with contextlib.suppress(OSError):  # the terminal has hung up
         warn(said)

@@ -12,7 +12,7 @@ from pathlib import Path
 import tomli_w
 
 from spooler.client import git
-from spooler.client.boxes import inbox_for_drop
+from spooler.client.boxes import inbox_for_drop, own_boxes
 from spooler.client.drops.outer_copy import OuterCopy
 from spooler.model import durable, gpu_memory, moment, mpi, threads
 from spooler.model.checkout import checkout_of
@@ -38,11 +38,13 @@ _LONG = 8000  # keeps job.toml within its size
 _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
 
 
-def drop_command(layout: Layout, options: Options, pool: tuple[str, int] | None = None, interactive: str = "") -> str:
+def drop_command(
+    layout: Layout, options: Options, pool: tuple[str, int] | None = None, interactive: str = "", ticket: str = ""
+) -> str:
     """Writes the drop for a command, and returns its ticket once it is safe on the disk."""
     words = words_of(options)
     options = with_absolute_paths(options._replace(name=options.name or name_of(options)))
-    with new_drop(layout) as folder:
+    with new_drop(layout, ticket) as folder:
         return commit_drop(layout, folder, options, own_environment(), pool=pool, words=words, interactive=interactive)
 
 
@@ -136,10 +138,14 @@ def name_of(options: Options) -> str:
     return (scripts[0] if scripts and _RUNNERS.fullmatch(words[0]) else words[0].strip() or "job")[:200]
 
 
+def new_ticket() -> str:
+    return f"{TICKET_PREFIX}{os.urandom(8).hex()}"
+
+
 @contextlib.contextmanager
-def new_drop(layout: Layout) -> Iterator[JobFolder]:
+def new_drop(layout: Layout, ticket: str = "") -> Iterator[JobFolder]:
     """Makes a hidden folder in the inbox, to fill and pass to ``commit_drop``. An exception removes it again."""
-    folder = JobFolder(inbox_for_drop(layout).inbox / f".{TICKET_PREFIX}{os.urandom(8).hex()}")
+    folder = JobFolder(inbox_for_drop(layout).inbox / f".{ticket or new_ticket()}")
     try:
         folder.path.mkdir()
         yield folder
@@ -227,6 +233,16 @@ def commit_drop(
         if _hide_again(inbox / ticket, folder.path):
             raise
     return ticket
+
+
+def take_back(layout: Layout, ticket: str) -> bool:
+    """Deletes a drop that is still in the inbox, and returns whether it was. It needs no daemon."""
+    import shutil  # a submit does not pay for it
+
+    inbox = own_boxes(layout).inbox
+    if is_hidden := _hide_again(inbox / ticket, inbox / f".{ticket}"):
+        shutil.rmtree(inbox / f".{ticket}", ignore_errors=True)
+    return is_hidden
 
 
 def _hide_again(drop: Path, hidden: Path) -> bool:

@@ -38,6 +38,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage, more_n
         ending.leftovers and not ending.stopped and f"ended {plural(ending.leftovers, 'process')} that it left running",
         ending.forks_refused and "it reached the limit on processes and threads, and was refused more",
         ending.output_dropped and f"the oldest {format_size(ending.output_dropped)} of its output were rotated away",
+        ending.output_unlogged and f"{format_size(ending.output_unlogged)} of its output could not be logged",
         _output_note(record),
         _signal_note(status, ending, record.signalled),
         *more_notes,

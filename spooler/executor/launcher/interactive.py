@@ -55,6 +55,10 @@ class InteractiveJob:
     def is_abandoned(self) -> bool:
         return time.monotonic() >= self._abandoned_at
 
+    @property
+    def unlogged(self) -> int:
+        return sum(output.unlogged for output in self._outputs)
+
     def connect(self, request: Message) -> None:
         """Gives the streams to a client, in the place of any other."""
         if not self._has_terminal and (request.kind != launcher_socket.PIPE or self.has_started):

@@ -15,6 +15,7 @@ from ..system import cgroup, log_rotation, procfs
 from ..system.early_signal import EarlySignal
 from ..system.oom import OomWatch
 from ..system.termination import Termination
+from .exec_process import ExecSessions
 from .interactive import InteractiveJob
 from .server import Server
 
@@ -62,6 +63,7 @@ class Monitor:
         self._own_environment = own_environment
         self._interactive = interactive
         self._server: Server | None = None
+        self._exec_sessions = ExecSessions()
         self._own_cores = own_cores
         self._pid = pid
         self._record = record
@@ -80,7 +82,8 @@ class Monitor:
         self._poll_at = time.monotonic() + self._poll_every
         self._log_sizes = 0
         self._rotated: set[str] = set()
-        self._termination: Termination | None = None
+        self._terminations: list[Termination] = []
+        """The job's own, and one for what came by ``exec``, which must not change who in the job is told, or when."""
         self._has_sent_kill = self._met_memory_limit = False
         self._may_fetch = bool(launch.relay)
         self._order: protocol.Stop | None = None
@@ -128,6 +131,7 @@ class Monitor:
             last_words="",
             forks_refused=bool(group and not self._stopped and cgroup.refused_forks(group)),
             output_dropped=sum(map(log_rotation.dropped, self._rotated)),
+            output_unlogged=self._interactive.unlogged if self._interactive else 0,
         )
 
     def _serve(self, server: Server, seconds: float) -> None:
@@ -136,7 +140,9 @@ class Monitor:
 
     def _open_server(self) -> None:
         with contextlib.suppress(OSError):  # the job goes on without, and the next poll tries again
-            self._server = Server(self._launch, self._pid, self._interactive, self._own_environment, SIGNALS)
+            self._server = Server(
+                self._launch, self._pid, self._interactive, self._exec_sessions, self._own_environment, SIGNALS
+            )
             self._read_orders()
 
     def _has_finished_despite_preemption(self) -> bool:
@@ -144,7 +150,7 @@ class Monitor:
 
         Any other may have saved its work and exited 0, or returned what it had so far.
         """
-        was_noticed = self._has_sent_kill or (self._termination and self._termination.was_noticed)
+        was_noticed = self._has_sent_kill or (self._terminations and self._terminations[0].was_noticed)
         is_only_preempted = self._order and self._order.why == self._stopped == protocol.PREEMPTED
         return bool(is_only_preempted and not was_noticed)
 
@@ -163,7 +169,14 @@ class Monitor:
                 self._wait_status = wait_status
                 self._schedule_signals(_LINGER, self._launch.grace)
             elif self._server:
-                self._server.on_exit(pid, os.waitstatus_to_exitcode(wait_status))
+                self._on_other_exit(self._server, pid, os.waitstatus_to_exitcode(wait_status))
+
+    def _on_other_exit(self, server: Server, pid: int, code: int) -> None:
+        """Tells the client of an ``exec`` how its process has ended, and whether that was the job's doing."""
+        self._exec_sessions.on_exit(pid)
+        if code == -signal.SIGKILL and not self._stopped:
+            self._poll()  # it may have used up the job's memory
+        server.on_exit(pid, code, is_stopped=bool(self._stopped or self._terminations))
 
     def _read_orders(self) -> None:
         """Takes the time limit from the record, and obeys a new order to stop.
@@ -206,7 +219,7 @@ class Monitor:
 
     def _schedule_signals(self, delay: float, grace: float) -> None:
         """Schedules SIGTERM for the job's processes after ``delay``, and SIGKILL ``grace`` seconds later."""
-        if not self._termination:
+        if not self._terminations:
             self._term_at = min(self._term_at, time.monotonic() + delay)
             self._kill_at = min(self._kill_at, self._term_at + grace)
 
@@ -221,13 +234,13 @@ class Monitor:
             self._send_early_signal(self._signal)
         now = time.monotonic()
         if now >= self._term_at:
-            if not self._termination:
-                self._leftovers = 0 if self._wait_status is None else self._count_leftovers()
-                self._termination = Termination(_processes)
+            if not self._terminations:
+                self._begin_terminations()
             self._term_at = math.inf
             if now < self._kill_at:
-                self._termination.advance(self._kill_at)
-                self._term_at = self._termination.due
+                for termination in self._terminations:
+                    termination.advance(self._kill_at)
+                self._term_at = min(termination.due for termination in self._terminations)
         if now >= self._kill_at and self._may_fetch and self._wait_status is None:
             procfs.send([self._pid], protocol.KILL_REMOTE_SIGNAL)
             self._may_fetch, self._kill_at = False, now + protocol.FETCH_TIMEOUT
@@ -243,10 +256,11 @@ class Monitor:
             if self._launch.socket_prefix and not self._server:
                 self._open_server()
 
-    def _count_leftovers(self) -> int:
-        """Counts the processes that the job has left running. Those that came by ``exec`` are not its doing."""
-        others = self._server.exec_sessions if self._server else ()
-        return sum(facts.session not in others for facts in map(procfs.facts_of, _processes()) if facts)
+    def _begin_terminations(self) -> None:
+        sessions = self._exec_sessions
+        finders = [sessions.other_processes, sessions.processes] if sessions else [_processes]
+        self._leftovers = 0 if self._wait_status is None else len(finders[0]())
+        self._terminations = list(map(Termination, finders))
 
     def _poll(self, is_over: bool = False) -> None:
         """Samples memory, stops a job that has run out of it, rotates the logs, and schedules the next poll."""

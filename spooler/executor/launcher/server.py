@@ -8,12 +8,9 @@ from __future__ import annotations
 import _socket
 import contextlib
 import ctypes
-import json
 import math
 import os
 import select
-import struct
-import termios
 import time
 from collections.abc import Collection, Mapping, Sequence
 from signal import SIGCONT, SIGHUP
@@ -27,7 +24,6 @@ from .interactive import InteractiveJob, Refusal
 
 _MOST_CLIENTS = 32
 _SIGSET_SIZE = 128
-_BAD_MESSAGE = OSError, json.JSONDecodeError, LookupError, TypeError, AttributeError, struct.error, termios.error
 
 
 class Server:
@@ -38,14 +34,14 @@ class Server:
         launch: Launch,
         first: int,
         job: InteractiveJob | None,
+        exec_sessions: exec_process.ExecSessions,
         inherited: Mapping[str, str],
         signals: Collection[int],
     ) -> None:
         assert launch.socket_prefix
         self.is_ending = False
         """Set once the job is being stopped or its first process has ended. No process is started from then on."""
-        self.exec_sessions: set[int] = set()
-        """The session id of each process that was started by ``exec``."""
+        self._exec_sessions = exec_sessions
         self._launch = launch
         self._first = first
         self._job = job
@@ -99,7 +95,7 @@ class Server:
                 self._begin(client, message)
         except BlockingIOError:
             pass
-        except (Refusal, *_BAD_MESSAGE) as error:
+        except Exception as error:  # whatever a client provokes costs only its own connection
             why = str(error) if isinstance(error, Refusal) else f"cannot be entered: {error}"
             _tell(client, launcher_socket.REFUSED, why=why)
             self._hang_up(client)
@@ -116,7 +112,7 @@ class Server:
                 pid = exec_process.start(self._launch, self._inherited, request)
             except BlockingIOError:
                 raise Refusal("cannot get another process, since its owner has too many") from None
-            self.exec_sessions.add(pid)
+            self._exec_sessions.add(pid)
         elif self._job and request.kind in (launcher_socket.ATTACH, launcher_socket.PIPE):
             self._job.connect(request)
             self._dismiss(pid := self._first, launcher_socket.REPLACED)
@@ -133,7 +129,7 @@ class Server:
             self._job.obey(message)
 
     def _hang_up(self, client: _socket.socket) -> None:
-        pid = self._clients.pop(client)
+        pid = self._clients.pop(client, None)
         client.close()
         if self._job and pid == self._first:
             self._job.disconnect()
@@ -158,9 +154,9 @@ class Server:
             left = deadline - time.monotonic() if seconds else None
             _tell(client, launcher_socket.LIMIT, seconds=seconds or None, left=left)
 
-    def on_exit(self, pid: int, code: int) -> None:
+    def on_exit(self, pid: int, code: int, is_stopped: bool) -> None:
         """Takes the exit of any of the launcher's children but the job's first process."""
-        self._dismiss(pid, launcher_socket.EXITED, code=code, is_stopped=self.is_ending)
+        self._dismiss(pid, launcher_socket.EXITED, code=code, is_stopped=is_stopped)
 
     def close(self, code: int, is_stopped: bool, rests: Sequence[int]) -> None:
         """Tells the job's own client how the job has ended, and closes the socket."""
@@ -177,8 +173,17 @@ def _tell(client: _socket.socket, kind: str, files: Sequence[int] = (), **fields
 
 def _signal_group(leader: int, *signals: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
+        send = os.killpg if _has_group(leader) else os.kill  # just after its fork, it has none of its own
         for number in signals:
-            os.killpg(leader, number)
+            send(leader, number)
+
+
+def _has_group(leader: int) -> bool:
+    try:
+        os.killpg(leader, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _signal_file(signals: Collection[int]) -> int:

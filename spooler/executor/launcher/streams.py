@@ -5,7 +5,6 @@ The launcher waits for the descriptors that ``watched`` gives, and then calls ``
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import fcntl
 import math
@@ -50,11 +49,25 @@ def _write_some(descriptor: int, data: bytearray) -> bool:
     return True
 
 
+def _append(log: str, data: bytes) -> int:
+    """Returns how many bytes were written. The log is private, since it has all that was typed and shown."""
+    try:
+        descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY, 0o600)
+        try:
+            return os.write(descriptor, data)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return 0
+
+
 class Output:
     """One output of the job, which goes to a log and to the client. A slow client holds the job up, as a pipe does."""
 
     def __init__(self, source: int, log: str) -> None:
         os.set_blocking(source, False)
+        self.unlogged = 0
+        """How many bytes could not be written to the log. On a full disk the session goes on."""
         self._source: int | None = source
         self._log = log
         self._client: int | None = None
@@ -89,8 +102,7 @@ class Output:
         if data == b"":
             self.close_source()
         elif data:
-            with contextlib.suppress(OSError), open(self._log, "ab") as log:  # on a full disk the session goes on
-                log.write(data)
+            self.unlogged += len(data) - _append(self._log, data)
             if self._client is not None:
                 self._unsent += data
         return data

@@ -10,6 +10,7 @@ from __future__ import annotations
 import _socket
 import array
 import json
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -71,5 +72,11 @@ def receive(connection: _socket.socket) -> Message | None:
         return receive(connection)
     if not data:
         return None
-    fields = json.loads(data)
-    return Message(fields.pop("kind"), fields, list(array.array("i", attached[0][2])) if attached else [])
+    files = list(array.array("i", attached[0][2])) if attached else []
+    try:
+        fields = json.loads(data)
+        return Message(fields.pop("kind"), fields, files)
+    except Exception:
+        for file in files:
+            os.close(file)
+        raise

@@ -1,8 +1,16 @@
 """``exec``: a process inside a running job."""
 
+import os
+import socket
 import subprocess
+import sys
+
+import psutil
 
 from harness import bundle, is_alive, needs_cgroups, text_of, until, write
+from spooler.executor import protocol
+from spooler.executor.system import abstract_sockets, launcher_socket
+from spooler.model.target import Key
 from terminal import Terminal
 
 _LOOK = "echo $SPOOL_JOB_ID $COLOUR $PWD $(umask) $(ulimit -n); grep Cpus_a /proc/$$/status; cat /proc/$$/cgroup"
@@ -64,10 +72,52 @@ def test_process_ends_with_its_client_and_the_job_goes_on(spool):
     assert spool.status(job)["reason_code"] == "running"
 
 
+def test_process_that_sits_out_term_does_not_keep_it_from_the_job(spool):
+    spool.when(job := spool.submit("--grace", "10m", "--", "sleep", 600), state="running")
+    stubborn = "import signal; signal.signal(15, lambda *_: print('told')); print('ready'); input()"
+    command = [spool.spoolctl, "exec", "1", sys.executable, "-uc", stubborn]
+    with subprocess.Popen(command, env=spool.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+        assert client.stdout.readline() == b"ready\n"
+        spool.kill(job)
+        assert client.stdout.readline() == b"told\n"
+        launcher = psutil.Process(protocol.parse(spool.layout.record(Key(1), 1).read_bytes()).launcher.pid)
+        until(lambda: len(launcher.children()) == 1)
+        client.communicate(b"\n")
+    assert spool.final(job)["signal"] == 15
+
+
+def test_command_that_makes_the_job_finish_has_its_own_exit_code(spool):
+    spool.when(job := spool.submit("--command", "echo $$; exec sleep 600"), state="running")
+    (pid,) = spool.pids(job)
+    done = spool.ctl("exec", job, "sh", "-c", f"kill {pid}; while kill -0 {pid} 2>&-; do :; done")
+    assert done.stderr == ""
+
+
+def test_bad_messages_cost_only_their_connection(spool):
+    spool.when(job := spool.submit("--command", "echo $PPID; exec sleep 600"), state="running")
+    launcher = psutil.Process(*spool.pids(job))
+    (name,) = until(lambda: abstract_sockets.names_with(spool.layout.launcher_socket_prefix(Key(1), 1)))
+    files = launcher.num_fds()
+    start = b'{"kind": "exec", "argv": ["sleep", "600"], "env": {}, "has_terminal": false}'
+    for count, *messages in [
+        (3, b"\xff"),
+        (3, b"[" * 10_000),
+        (0, start),
+        (3, start, b'{"kind": "signal", "number": 99999999999999999999}'),
+    ]:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client, open(os.devnull) as nothing:
+            client.connect(f"\0{name}")
+            for message in messages:
+                socket.send_fds(client, [message], [nothing.fileno()] * count)
+            assert [answer.kind for answer in iter(lambda: launcher_socket.receive(client), None)][-1] == "refused"
+    until(lambda: launcher.num_fds() == files and len(launcher.children()) == 1)
+    assert spool.ctl("exec", job, "echo", "still").stdout == "still\n"
+
+
 @needs_cgroups
 def test_memory_counts_as_the_jobs(spool):
     spool.when(job := spool.submit("--mem", "60M", "--", "sleep", 600), state="running")
-    spool.ctl("exec", job, "--", "tail", "/dev/zero", code=137)
+    assert "job 1 (sleep)" in spool.ctl("exec", job, "--", "tail", "/dev/zero", code=137).stderr
     assert spool.final(job)["state"] == "out_of_memory"
 
 

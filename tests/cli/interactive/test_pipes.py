@@ -39,6 +39,24 @@ def test_streams_pass_through_apart_and_into_the_logs_and_the_exit_code_is_the_c
     assert "write `spoolctl run --command 'ls | wc'`" in spool.ctl("run", "ls | wc", code=127).stderr
 
 
+def test_what_a_shell_or_the_status_would_say_of_the_ending_is_said(spool):
+    assert "killed by SIGSEGV" in spool.ctl("run", "--command", "kill -SEGV $$", code=139).stderr
+    assert "ended 1 process that it left running" in spool.ctl("run", "--command", "sleep 600 &").stderr
+
+
+def test_script_that_is_no_command_is_refused_before_it_waits(spool):
+    write(spool.scratch / "train.py", "")
+    assert "-- python train.py --lr 1" in spool.ctl("run", "train.py", "--lr", 1, code=1).stderr
+    assert not spool.jobs()
+
+
+def test_log_is_private_and_a_note_says_what_it_lacks(spool):
+    spool.ctl("run", "--", "echo", "secret")
+    assert (spool.folder(1) / "stdout.log").stat().st_mode & 0o777 == 0o600
+    done = spool.ctl("run", "--command", 'ln -s /dev/full "$SPOOL_JOB_DIR/stdout.log"; head -c 2048 /dev/zero')
+    assert len(done.stdout) == 2048 and spool.status(2)["notes"] == ["2K of its output could not be logged"]
+
+
 def test_bytes_pass_unchanged(spool):
     data = random.Random(1).randbytes(5 << 20)
     assert spool.ctl("run", "--", "cat", input=data, text=False, errors=None).stdout == data

@@ -150,7 +150,7 @@ def test_waiting_says_why_and_for_how_long_and_ctrl_c_cancels(spool):
     with Terminal(spool, "run") as terminal:
         terminal.shows("job 2 (shell) is queued: waiting for", "likely to start in")
         terminal.press("\x03")
-        assert "job 2 (shell) is cancelled" in terminal.ended() and terminal.process.returncode == 130
+        assert "job 2 (shell) is cancelled" in terminal.ended() and terminal.process.returncode == -signal.SIGINT
     assert (ended := spool.status(2))["state"] == "cancelled" and not ended["started"]
 
 
@@ -202,6 +202,62 @@ def test_death_of_the_launcher_is_told(spool):
         os.kill(running(spool, "bash").ppid(), signal.SIGKILL)
         assert "was lost: its launcher died" in terminal.ended()
         assert terminal.process.returncode == 1 and not terminal.is_raw()
+
+
+def test_attach_from_inside_the_job_is_refused(spool):
+    with shell(spool) as terminal:
+        says(terminal, f"{spool.spoolctl} attach; echo code $?", "you are inside job 1 (shell) already", "code 1")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT])
+def test_signal_to_the_client_puts_the_terminal_back_and_leaves_the_job(spool, number):
+    with shell(spool) as terminal:
+        terminal.process.send_signal(number)
+        terminal.ended()
+        assert not terminal.is_raw()
+    assert spool.status(1)["reason_code"] == "running"
+
+
+def test_shell_goes_without_a_default_signal_of_which_it_would_die(spool):
+    write(spool.home / ".config", {"spooler": {"defaults.toml": 'signal = "USR1@5m"'}})
+    with shell(spool):
+        assert "signal" not in text_of(spool.folder(1) / "job.toml")
+
+
+@pytest.fixture
+def login(spool):
+    """The user's own shell, outside any job."""
+    spool.env["S"] = spool.spoolctl
+    with Terminal(spool, program="bash") as terminal:
+        terminal.shows("prompt$")
+        yield terminal
+
+
+@pytest.mark.parametrize("command", ["run", "exec 1"])
+def test_job_without_a_terminal_gets_typed_lines_only_while_its_client_is_in_the_foreground(spool, login, command):
+    spool.when(spool.submit("--", "sleep", 600), state="running")
+    copy = spool.scratch / "copy"
+    says(login, f"$S {command} -- sh -c 'test -t 0 && echo ready; exec cat' > copy &")
+    until(lambda: text_of(copy) == "ready\n")
+    says(login, "echo one$?", "one0")
+    says(login, "echo two$?; fg", "two0")
+    says(login, "typed")
+    until(lambda: "typed" in text_of(copy))
+    says(login, "\x1a", "Stopped")
+    says(login, "echo three$((0))", "three0")
+    says(login, "bg; echo four$?", "four0")
+    says(login, "echo five$?; fg; echo code $?", "five0")
+    login.press("last\x04\x04")
+    login.shows("code 0")
+    assert text_of(copy) == "ready\ntyped\nlast"
+
+
+def test_ctrl_c_ends_a_loop_of_runs(spool, login):
+    says(login, "for n in 1 2; do $S run -- sleep 600 > /dev/null; done")
+    running_job = until(lambda: spool.jobs() and running(spool, "sleep"))
+    login.press("\x03")
+    until(lambda: not is_alive(running_job.pid) and login.text().endswith("prompt$"))
+    assert len(spool.jobs()) == 1
 
 
 def test_attach_says_what_it_cannot_do(spool):
