@@ -82,11 +82,15 @@ class MetricsReader:
         found = {path for path in _versions_in(folder.resolve(), _DEEPEST) if _changed_at(path) >= submitted}
         ended = seconds_of(job.ended) if job.ended else math.inf
         for claim in lightning_claims.claims_of(folder):
-            if (path := claim.folder / _FILE).is_file() and path not in found:
-                if claim.is_alone and claim.since - _CLOCK_SLACK <= _changed_at(path) <= ended + _CLOCK_SLACK:
-                    found.add(path)
-                else:
-                    self._note("shared", f"{path} is left out of job {job.key}, since another run wrote it; {_WAY_OUT}")
+            if (path := claim.metrics) in found:
+                continue
+            earliest = max(claim.since - _CLOCK_SLACK, _changed_at(claim.saved))
+            if claim.is_alone and earliest <= _changed_at(path) <= ended + _CLOCK_SLACK:
+                found.add(path)
+            elif claim.saved.is_file():
+                found.add(claim.saved)
+            elif path.is_file():
+                self._note("shared", f"{path} is left out of job {job.key}, since another run wrote it; {_WAY_OUT}")
         return found
 
 

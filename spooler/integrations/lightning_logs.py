@@ -1,21 +1,24 @@
 """Gives each Lightning ``Trainer`` in a job a callback that records where its ``CSVLogger`` writes.
 
-Lightning calls ``callbacks`` by an entry point, wherever Spooler is installed beside it, so this module must import
-quickly and never raise. Installed copies name it, so it must not move. Outside a job it adds nothing.
+Lightning calls ``callbacks`` by an entry point, wherever Spooler is installed beside it. So this module must import
+quickly, never raise, and change nothing that a script can have seen. Installed copies name it, so it must not move.
+Outside a job it does nothing.
 """
 
 import contextlib
 import functools
-import importlib
 import os
+import re
 import sys
+from collections.abc import Callable
 from typing import Any
-
-_MOST_MOVES = 20
 
 
 def callbacks(package: str = "lightning.pytorch") -> list[object]:
-    return [_callback(package)] if os.environ.get("SPOOL_JOB_DIR") else []
+    with contextlib.suppress(Exception):  # a Lightning that is unlike those known
+        if os.environ.get("SPOOL_JOB_DIR") and package in sys.modules:
+            return [_callback(package)]
+    return []
 
 
 def callbacks_for_old_name() -> list[object]:
@@ -29,16 +32,33 @@ def _callback(package: str) -> object:
 @functools.cache
 def _callback_class(package: str) -> type:
     """Makes the class, whose base must come from the package that the Trainer is of."""
+    import importlib
+
+    from spooler.executor.injob import job_folder, lightning_claims
+
     lightning = importlib.import_module(package)
+    _reserve_versions(lightning)
+
+    def for_each_logger(trainer: Any, action: Callable[[Any], object]) -> None:
+        with contextlib.suppress(Exception):  # as on a full disk, which only costs the job its row in a table
+            for logger in trainer.loggers if trainer.is_global_zero else ():
+                if isinstance(logger, lightning.loggers.CSVLogger) and _is_local(logger):
+                    action(logger)
+
+    def save_copy(logger: Any) -> None:
+        logger.save()  # Lightning does so too, but only after the last hook
+        lightning_claims.save_copy(logger.log_dir)
 
     class RecordLogFolder(lightning.Callback):  # type: ignore[name-defined,misc]
-        """Claims the folders of the Trainer's CSV loggers for this job. It changes nothing in the training."""
+        """Claims the folders of the Trainer's CSV loggers for this job. It has no state, so checkpoints lack it."""
 
-        def setup(self, trainer: Any, pl_module: object, stage: str | None = None) -> None:
-            for logger in trainer.loggers if trainer.is_global_zero else ():
-                if isinstance(logger, lightning.loggers.CSVLogger):
-                    with contextlib.suppress(OSError):  # the folder is a URL, or the disk is full
-                        _claim(logger)
+        def setup(self, trainer: Any, *_: object, **__: object) -> None:
+            for_each_logger(trainer, lambda logger: lightning_claims.claim(job_folder.folder(), logger.log_dir))
+
+        def teardown(self, trainer: Any, *_: object, **__: object) -> None:
+            for_each_logger(trainer, save_copy)
+
+        on_exception = teardown
 
         def __reduce__(self) -> tuple[Any, ...]:
             return _callback, (package,)  # ddp_spawn pickles the Trainer
@@ -46,17 +66,26 @@ def _callback_class(package: str) -> type:
     return RecordLogFolder
 
 
-def _claim(logger: Any) -> None:
-    """Claims the logger's folder. If another job has that numbered version, the logger first moves on.
+def _reserve_versions(lightning: Any) -> None:
+    """Makes a ``CSVLogger`` that is about to choose its own ``version_N`` take a number that no other run has.
 
-    Tasks that start together often pick the same number, and would then mix their metrics and their checkpoints.
-    Lightning has no public way to choose again.
+    Tasks that start together can pick the same number, and in snapshots they always would. A version that the script
+    has given, or has already read, stays as it is. Lightning has no hook for this.
     """
-    from spooler.executor.injob import job_folder, lightning_claims
+    from spooler.executor.injob import lightning_claims
 
-    can_move = isinstance(logger.version, int) and {"_version", "_experiment"} <= vars(logger).keys()
-    for moves in range(_MOST_MOVES + 1):
-        if lightning_claims.claim(job_folder.folder(), logger.log_dir, only_if_free=can_move and moves < _MOST_MOVES):
-            return
-        taken, logger._version, logger._experiment = logger.log_dir, None, None
-        print(f"spooler: another job logs to {taken}, so this one uses {logger.experiment.log_dir}", file=sys.stderr)
+    choose = lightning.loggers.CSVLogger._get_next_version
+
+    def choose_and_reserve(logger: Any) -> int:
+        version: int = choose(logger)
+        with contextlib.suppress(Exception):
+            if lightning.utilities.rank_zero_only.rank == 0 and _is_local(logger):
+                return lightning_claims.reserve(logger.root_dir, version)
+        return version
+
+    lightning.loggers.CSVLogger._get_next_version = choose_and_reserve
+
+
+def _is_local(logger: Any) -> bool:
+    """Whether the logger's folder is a plain path. Lightning also takes URLs, and expands a tilde."""
+    return not re.match(r"~|[\w+.-]+:[:/]", logger.root_dir)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -21,6 +22,8 @@ if "claim" in how:
 start = 10 * int(os.environ["SPOOL_ATTEMPT"])
 rows = "".join(f"0,{step},{loss},\r\n0,{step},,{step}\r\n" for step in (start, start + 10))
 (folder / "metrics.csv").write_text("epoch,step,train_loss,val_acc\r\n" + rows)
+if "save" in how:
+    lightning_claims.save_copy(str(folder))
 while "stay" in how and not os.path.exists("gate"):
     time.sleep(0.02)
 """
@@ -74,6 +77,16 @@ def test_a_job_with_a_snapshot_has_its_metrics_while_it_runs_and_after_they_have
     until(lambda: spool.ctl("result", job, "--all", code=1).stdout.count(",running,20,") == 2)
     gate.open()
     assert losses(spool, job) == ([1, 2], "") and (project / "logs/version_2/metrics.csv").exists()
+
+
+def test_runs_that_reuse_a_version_each_keep_the_copy_that_they_saved(spool):
+    project = write(spool.scratch / "project", {"fit.py": AS_LIGHTNING})
+    subprocess.run(["git", "init", "--quiet", project], check=True)
+    words = "--param", "v=1,2,3", "--", sys.executable, "fit.py", "logs/version_0", "{v}", "claim", "save"
+    for options in (["--snapshot"], ["--array", "%1"]):
+        assert losses(spool, job := spool.submit(*options, *words, cwd=project)) == ([1, 2, 3], "")
+        shutil.rmtree(project / "logs")
+        assert losses(spool, job) == ([1, 2, 3], "")
 
 
 def test_logs_that_were_linked_or_dropped_into_the_jobs_folder_are_not_its_own(spool):

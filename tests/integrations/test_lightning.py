@@ -12,7 +12,7 @@ from harness import write
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs lightning")
 
 FIT = """
-import glob, importlib, os, sys, time, torch
+import glob, importlib, os, pickle, sys, time, torch
 
 lightning, level = importlib.import_module(sys.argv[1]), float(sys.argv[2])
 
@@ -39,16 +39,23 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 data = torch.utils.data.DataLoader(torch.ones(4, 1))
-logger = lightning.loggers.CSVLogger(".")
-print(logger.version)
-meet("chose")  # so both have version_0, as tasks that start together may
-lightning.Trainer(max_epochs=2, log_every_n_steps=1, logger=logger, accelerator="cpu").fit(Model(), data, data)
+given = "given" if "SPOOL_SNAPSHOT" in os.environ else f"given-{level}"
+loggers = [lightning.loggers.CSVLogger("."), lightning.loggers.CSVLogger(given, version=7)]
+trainer = lightning.Trainer(max_epochs=2, log_every_n_steps=1, logger=loggers, accelerator="cpu")
+pickle.loads(pickle.dumps(trainer))
+folder = trainer.log_dir
+meet("chose")  # before either has made its folder, as tasks that start together may
+os.makedirs(folder)
+trainer.fit(Model(), data, data)
+assert trainer.log_dir == folder
+saved = torch.load(trainer.checkpoint_callback.best_model_path)
+print(loggers[1].version, [key.partition("{")[0] for key in saved["callbacks"]], file=open(f"said-{level:.0f}", "w"))
 """
 
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("options", [(), ("--snapshot",)], ids=["in place", "snapshot"])
-def test_jobs_that_pick_the_same_version_each_get_their_own_metrics(spool, options):
+def test_jobs_that_start_together_each_get_their_own_metrics_and_keep_a_given_version(spool, options):
     project = write(spool.scratch / "project", {"fit.py": FIT})
     subprocess.run(["git", "init", "--quiet", project], check=True)
     for package, level in (("lightning.pytorch", 10), ("pytorch_lightning", 20)):
@@ -58,6 +65,6 @@ def test_jobs_that_pick_the_same_version_each_get_their_own_metrics(spool, optio
         (row,) = json.loads(spool.ctl("result", job, "--all", "--json").stdout)
         found = [row[name] for name in ("step", "epoch", "train_loss", "train_loss.min", "val_acc", "val_acc.max")]
         assert found == [7, 1, level + 7, level, level - 1, level]
-    assert [spool.stdout(job)[:2] for job in (1, 2)] == ["0\n", "0\n"]
+        assert (project / f"said-{level}").read_text() == "7 ['ModelCheckpoint']\n"
     assert len(list(project.glob("lightning_logs/version_[01]/checkpoints/*.ckpt"))) == 2
     assert spool.ctl("plot", 1, 2).stdout.startswith("train_loss\n")
