@@ -60,6 +60,7 @@ async def advice_for(job: Status, daemon: Services) -> api.Advice:
     count = sum((job.tasks or {}).values())
     if (
         job.state is not State.COMPLETED
+        or job.interactive  # what one session happened to do says nothing of the next
         or job.booking != job.request
         or count > _MOST_TASKS
         or ledger.is_cleaned(job.id)
@@ -107,12 +108,14 @@ def _savings(
     # A mean hides bursts. At worst, all the CPU time came in bursts, which fewer CPUs stretch to this.
     slowest = max(run.seconds + (run.cpu_seconds or 0) * max(0, 1 / cpus - 1 / max(1, booked.cpus)) for run in runs)
     fits = not booked.time or slowest * _MARGIN + lead <= booked.time
-    cards = _saving_of_cards(booked, runs, card_size)
+    # With others on its card a job runs slower, so only one with time to spare is told to share.
+    can_share = not booked.time or longest * _TIME_MARGIN + lead <= booked.time
+    cards = _saving_of_cards(booked, runs, card_size if can_share else 0)
     if "cpus" in asked and busy is not None and 2 * cpus <= booked.cpus and fits:
         yield _Saving(f"{busy:.1f} of {plural(booked.cpus, 'CPU')}", f"--cpus {cpus}")
         longest = slowest
-    elif "cpus" not in asked and cards and min(cpus, booked.cpus) > 1:  # its CPUs came with its cards, and would go too
-        yield _Saving("", f"--cpus {booked.cpus}")
+    elif "cpus" not in asked and cards and booked.cpus > 1 and (cpus > 1 or not fits):
+        yield _Saving("", f"--cpus {booked.cpus}")  # its CPUs came with its cards, and would go too
     peak = _highest([run.mem for run in runs])
     if "mem" in asked and booked.mem and peak and (size := _smaller(peak, booked.mem, _LEAST_MEM)):
         yield _Saving(f"{format_size(peak)} of {format_size(booked.mem)} of memory", f"--mem {size}")

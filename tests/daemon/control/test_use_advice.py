@@ -39,6 +39,8 @@ IMPATIENT = """if True:
         (Request(4, gpus=1), [], [Run(100, 50, G, None, None)], ""),
         (Request(4, gpus=1), [], [Run(100, 50, G, 0.9, 2 * G)], ""),
         (Request(4, None, 2, HOUR), ["time"], [Run(100, 300, G, 0.1, 2 * G)], "--cpus 4 --gpus 2 --gpu-mem 3G"),
+        (Request(4, None, 1, HOUR), [], [Run(3300, 50, G, 0.25, 2 * G)], ""),  # sharing could take it to its limit
+        (Request(4, None, 1, HOUR), [], [Run(2300, 1500, G, 0.0, 0)], "--cpus 4 --gpus 0"),  # and so could one CPU
         (Request(1, gpus=1, gpu_mem=20 * G), [], [Run(100, 50, G, 0.9, 4 * G)], "--gpu-mem 6G"),
     ],
 )
@@ -59,6 +61,8 @@ def test_wait_and_status_give_flags_that_work_but_none_for_the_spools_defaults_o
     assert not spool.ctl("submit", "--wait", "--mem", "512M", "--array", "0,2", "--", *hog).stderr
     spool.ctl("retry", "1.2")
     assert not spool.ctl("wait", 1).stderr
+    spool.ctl("run", "--mem", "2G", "--", "true", input="")
+    assert "next time" not in spool.ctl("status", spool.final(3)["id"]).stdout
     write(spool.scratch / "box.sh", "false && docker run image\ntrue")
     for words in (["box.sh"], ["--", "bash", "box.sh"]):
         assert "next time" not in spool.ctl("submit", "--wait", "--mem", "2G", *words).stderr
