@@ -82,6 +82,7 @@ def test_hold_release_retry_wait_and_clean_take_only_what_matches(queue):
     queue.ask("resume")
     assert "job 2 (lr-b) failed" in queue.ctl("wait", "--name", "lr-*", code=1).stderr
     assert states(queue) == ["completed", "failed", "completed", "completed", "held"]
+    assert "job 2 (lr-b) failed" in queue.ctl("wait", "--until", queue.status(2)["submitted"], code=1).stderr
     queue.ctl("clean", "--name", "lr-[bc]", "--yes")
     assert [job["id"] for job in queue.jobs()] == [1, 4, 5]
 

@@ -81,13 +81,13 @@ def wait(
 ) -> None:
     """Wait for jobs to end. Exit 0 only if all completed.
 
-    A selector takes the jobs that match now. With --name, --state or --since, that includes those that have ended.
+    A selector takes the jobs that match now. With --name, --state, --since or --until, the ended ones count too.
     """
     from spooler.cli.views.waiting import NOT_ENDED, wait_and_report
 
     need_jobs(jobs, where, "wait for")
     seconds = None if timeout is None else duration("--timeout", timeout)
-    client, is_narrow = client_of(context), where.name or where.since
+    client, is_narrow = client_of(context), where.name or where.since or where.until
     found = select(client, jobs, where, list(State) if is_narrow else LIVE)
     if not found and (jobs or is_narrow):
         raise SpoolError("no job matches")
