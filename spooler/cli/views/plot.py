@@ -87,6 +87,7 @@ def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:
         is_dotted = has_colour or len(curves) == 1
         marker = plotext.marker("braille" if is_dotted else symbol, plotext.pixel(foreground=colour))
         shown = [(x, y) for x, y in points if abs(x) < 1e300 and abs(y) < 1e300 and (y > 0 or not log)]
+        shown = [(x, math.log10(y)) for x, y in shown] if log else shown  # plotext's log scale labels small values 0
         if shown := _thinned(shown, width * _POINTS_TO_A_COLUMN):
             levels.update(y for _, y in shown)
             steps.update(x for x, _ in shown)
@@ -96,9 +97,10 @@ def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:
         legend.append(Text.assemble(mark, f" {label[: max(20, width - 32)]}", (f"  {last:.4g} at step {step}", "dim")))
     console.print(Text(name, "bold"))
     if levels:
-        figure.ruler("y").scale(
-            "log" if log and len(levels) > 1 else "linear"
-        )  # plotext cannot draw a flat line on a log scale
+        if log:
+            low, high = min(levels), max(levels)
+            powers = sorted({low + (high - low) * part / 4 for part in range(4)} | {high})
+            figure.ruler("y").ticks(powers, [f"{10**power:.4g}" for power in powers])
         if ticks := _whole_ticks(min(steps), max(steps), width):
             figure.ruler("x").ticks(ticks, list(map(str, ticks)))
         print(figure.build().string(colorless=not has_colour).rstrip("\n"))

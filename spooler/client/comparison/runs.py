@@ -15,6 +15,8 @@ from spooler.client.job_metrics import Points
 from spooler.client.result_rows import Row
 
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+_MEASUREMENT = re.compile(r"[-+]?(nan|inf|infinity|\d+\.\d*(e[-+]?\d+)?|\d+e[-+]\d+)", re.ASCII | re.IGNORECASE)
+"""What only a printed float looks like, and no id. As text, a diverged run would drop out of its mean."""
 _NOT_FINITE = ("nan", "inf", "-inf")
 _DEEPEST = 3
 _SUFFIXES = ("", ".min", ".max", ".step", ".min.step", ".max.step")
@@ -92,6 +94,8 @@ def _result_of(row: Row) -> Any:
     if row.result.startswith("{"):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(row.result)
+    if _MEASUREMENT.fullmatch(row.result):
+        return float(row.result)
     return (row.result or None) if (number := _number_in(row.result)) is None else number
 
 
@@ -127,10 +131,10 @@ def _add_metrics(table: _Builder, summaries: Iterable[Mapping[str, Sequence[Any]
     for name in sorted(found, key=lambda name: not re.match("val|eval|test", name, re.IGNORECASE)):
         higher, parts = higher_is_better(name), []
         for at, suffix in enumerate(_SUFFIXES):
-            direction = {"": higher, ".min": False, ".max": True}.get(suffix)
-            is_shown = not suffix or (higher is not None and direction is higher)
+            is_shown = suffix in ("", {True: ".max", False: ".min", None: ""}[higher])
+            is_descending = suffix == ".max" if higher is None else higher and not suffix.endswith(".step")
             values = ((index, summary[at]) for index, summary in found[name].items())
-            column = Column(names[name] + suffix, Role.VALUE, direction, is_shown)
+            column = Column(names[name] + suffix, Role.VALUE, is_descending, is_shown)
             parts.append(table.add(column, values, "metrics" if suffix else None))
         final, lowest, highest, *steps = parts
         best = tuple(each.name for each in (lowest, highest) if each.is_shown or higher is None)

@@ -154,3 +154,13 @@ def test_plot_marks_only_whole_steps(spool, executor):
     ):
         (job := executor.submit(train, steps)).result()
         assert spool.ctl("plot", job.id).stdout.splitlines()[-2].split() == marks.split()
+
+
+def test_a_logarithmic_plot_labels_small_and_large_values_truly(spool, executor):
+    def train():
+        for loss in (1e8, 1, 1e-8):
+            current.log_metrics(loss=loss)
+
+    executor.submit(train).result()
+    lines = spool.ctl("plot", 1, "--log").stdout.splitlines()
+    assert [float(line.partition("┤")[0]) for line in lines if "┤" in line] == [1e8, 1e4, 1, 1e-4, 1e-8]

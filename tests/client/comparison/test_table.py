@@ -64,7 +64,7 @@ def test_sort_puts_the_best_first_and_nan_last(spool, grid):
     assert order("loss") == [4, 5, 2, 3, 0, 1]
     assert order("loss:desc") == [0, 3, 2, 5, 4, 1]
     assert order("acc.max", "lr") == [5, 3, 1, 4, 2, 0]
-    assert order("loss.max") == [0, 1, 2, 3, 5, 4]
+    assert order("loss.max") == [4, 5, 2, 3, 0, 1]
     assert order("size:desc") == [1, 3, 5, 0, 2, 4]
 
 
@@ -104,6 +104,14 @@ def test_a_commands_inputs_sort_as_numbers_and_stay_as_written(spool, executor):
     ]
     frame = executor.job(1).to_dataframe(mean="f")
     assert frame[["lr", "v", "acc"]].values.tolist()[2:4] == [[0.001, "1.10", 5], [0.001, "1.1", 5]]
+
+
+def test_a_printed_number_counts_in_the_mean_however_a_language_spells_it(spool):
+    spool.final(spool.submit("--param", "v=NaN,-nan,Infinity,1e-120,2.5e+100,12e345", "--", "echo", "{v}"))
+    found = [row["result"] for row in rows_of(spool, "--all", code=0)]
+    assert found == ["nan", "nan", "inf", 1e-120, 2.5e100, "12e345"]
+    (mean,) = rows_of(spool, "--mean", "v", code=0)
+    assert (mean["result"], mean["result.n"]) == ("nan", 5)
 
 
 def test_a_retried_task_shows_its_attempt_and_an_unfinished_one_is_in_no_mean(spool, gate):
