@@ -103,7 +103,7 @@ class Job(Future[_T]):
 
         check_is_own(self._client, status := self._with_present_name(self._accepted(None)))
         if status.tasks:
-            raise SpoolError(f"job {status.id} is a sweep, whose checkpoints are its tasks'; ask one of its tasks")
+            raise SpoolError(f"job {status.id} is a sweep, whose checkpoints are its tasks'; ask one, as in .tasks[0]")
         return checkpoints.load(folder_of(self._client, status).path, step, best, results.open_own)
 
     def logs(

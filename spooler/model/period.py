@@ -14,7 +14,7 @@ from spooler.model.units import parse_duration
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _NAMED_DAY = r"(?P<last>last[- ]+)?(?P<day>[a-z]{3,})(?:\s+(?P<clock>\d\d?:\d\d.*))?"
 _DATE = r"\d{4}-\d\d?-\d\d?"
-_NOT_A_TIME = "is not a time; write 2h, yesterday, tuesday, 2027-01-05 or 2027-01-05T08:00"
+_NOT_A_TIME = "is not a time; write 2h, yesterday, tuesday, last-tuesday, 2027-01-05 or 2027-01-05T08:00"
 
 
 def span_of(value: object, now: float) -> tuple[float, float]:
