@@ -31,6 +31,7 @@ class Waiter:
         self._client = client
         self._began = time.monotonic()
         self._running_since: float | None = None
+        self._has_told_of_launcher = False
         self._told: tuple[str, float] | None = None
         """The reason code that was last told, and when its forecast was made."""
         self._forecast: api.JobForecast | None = None
@@ -65,6 +66,10 @@ class Waiter:
                 f"the launcher of {plain.label(job)} cannot be reached; it may still be preloading modules, "
                 "date from before an upgrade, or be outside this container"
             )
+        if now - self._running_since > 3 * _QUIET_FOR and not self._has_told_of_launcher:
+            self._has_told_of_launcher = True
+            self._clear_line()
+            warn(f"waiting for the launcher of {plain.label(job)} to answer; one from before an upgrade never does")
         return None
 
     def _tell(self) -> None:

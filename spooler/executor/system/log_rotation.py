@@ -120,6 +120,8 @@ def rotate(log: str, limit: int) -> None:
 
         def move(target: BinaryIO) -> None:
             nonlocal total
+            with contextlib.suppress(OSError):  # not every filesystem has modes
+                os.fchmod(target.fileno(), found.st_mode & 0o666)
             # The log is always somewhat over its limit by now, and that excess is kept. Of a flood only the end is
             # kept, or the job could write faster than we copy.
             skip = 0 if length <= 2 * limit else length - limit

@@ -50,9 +50,10 @@ def test_script_that_is_no_command_is_refused_before_it_waits(spool):
     assert not spool.jobs()
 
 
-def test_log_is_private_and_a_note_says_what_it_lacks(spool):
-    spool.ctl("run", "--", "echo", "secret")
-    assert (spool.folder(1) / "stdout.log").stat().st_mode & 0o777 == 0o600
+def test_log_is_private_and_a_note_says_what_it_lacks(idle):
+    spool = idle.configure(limits='output = "1M"').start()
+    spool.ctl("run", "--", "seq", 300_000)
+    assert [log.stat().st_mode & 0o777 for log in spool.folder(1).glob("stdout.log*")] == [0o600, 0o600]
     done = spool.ctl("run", "--command", 'ln -s /dev/full "$SPOOL_JOB_DIR/stdout.log"; head -c 2048 /dev/zero')
     assert len(done.stdout) == 2048 and spool.status(2)["notes"] == ["2K of its output could not be logged"]
 
