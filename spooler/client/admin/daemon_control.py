@@ -23,6 +23,7 @@ from spooler.model.layout import Layout
 
 UNIT = "spooler.service"
 
+_POLL = 0.1
 _LIMITS = {"-t": resource.RLIMIT_CPU, "-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA, "-f": resource.RLIMIT_FSIZE}
 
 
@@ -112,15 +113,26 @@ def start(layout: Layout, prepare: Callable[[], None] | None = None) -> int:
             start_new_session=True,
             preexec_fn=prepare,
         ).stderr.decode(errors="replace")
-        if pid := running_pid(layout):
+        # A daemon that says nothing was ready, but it may have met damage since, and be rebuilding its ledger.
+        # Another one that holds the lock may be recovering too, or it is exiting and we must try again.
+        is_locked = "is already running" in printed
+        while not (pid := running_pid(layout)) and (is_locked or not printed) and (holder := _lock_holder(layout)):
+            if time.monotonic() > deadline:
+                raise SpoolError(f"the daemon (pid {holder}) is running, but does not answer yet; see {layout.err_log}")
+            time.sleep(_POLL)
+        if pid:
             return pid
-        # Another daemon holds the lock. Either it is still recovering, or it is exiting and we must try again.
-        if "is already running" not in printed or time.monotonic() > deadline:
+        if not is_locked or time.monotonic() > deadline:
             raise StartFailed(printed)
-        for _ in range(20):
-            time.sleep(0.05)
-            if pid := running_pid(layout):
-                return pid
+        time.sleep(_POLL)
+
+
+def _lock_holder(layout: Layout) -> int | None:
+    """Returns the pid in the lock file, if that process is alive."""
+    with contextlib.suppress(OSError, ValueError):
+        pid = int(layout.lock.read_text())
+        return pid if procfs.identify(pid) else None
+    return None
 
 
 def systemctl(*words: str) -> str | None:

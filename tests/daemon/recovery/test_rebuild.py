@@ -389,6 +389,13 @@ def test_daemon_that_meets_damage_as_it_learns_run_times_rebuilds_and_loses_no_d
     assert (spool.status(1), spool.stdout(spool.final("new.sh"))) == (old, "ran\n")
 
 
+def test_start_waits_for_a_daemon_that_meets_damage_just_as_it_is_ready(spool):
+    old = spool.run("old.sh", "true")
+    damage_ended_jobs(spool)
+    said = spool.ctl("start").stdout
+    assert f"is running (pid {spool.pid()})" in said and spool.status(1) == old
+
+
 @pytest.mark.parametrize("how", ["deleted", "unread row"])
 def test_daemon_that_meets_damage_while_it_serves_rebuilds_and_goes_on(spool, gate, how):
     old = spool.run("old.sh", "true")
