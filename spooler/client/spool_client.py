@@ -66,7 +66,7 @@ class SpoolClient:
         if not (status := self.accepted(ticket)).id:
             self.warn(f"the job is safe in the inbox, but not accepted yet: {status.reason}")
         if status.state is State.REJECTED:
-            raise SpoolError(f"job {status.id} {status.state.predicate}: {status.reason}")
+            raise SpoolError(f"job {status.id} {status.state.predicate}: {_why_rejected(status)}")
         for note in status.notes if status.notes != self._last_notes else ():  # once for a loop of submits
             self.warn(note)
         self._last_notes = status.notes
@@ -262,3 +262,11 @@ class SpoolClient:
         if not self._is_down:
             self.warn(f"{down}; going by its files, which may be out of date")
         self._is_down = True
+
+
+def _why_rejected(job: Status) -> str:
+    """The reason. A client sends only options that it knows, so a daemon that does not know one is older."""
+    problem = job.reason.removeprefix("job.toml: ").partition(";")[0]
+    if problem.startswith("unknown option"):
+        return f"{problem}, since the daemon is of an earlier release; restart it, and submit the job again"
+    return job.reason
