@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from spooler.client.preflight.script import CopiedScript
 
 _LIMITS = ("--cpus", "--mem", "--gpus", "--gpu-mem", "--time", "--after", "--retries", "--requeue", "--array")
+_NOTIFICATIONS = ("--notify", "--notify-on", "--on-end")
 _SWITCHES = ("--wait", "--dry-run")
 
 
@@ -64,7 +65,8 @@ def read_job(client: SpoolClient, flags: Options, rest: list[str]) -> NewJob:
         raise SpoolError("nothing to run; write spoolctl submit [OPTIONS] -- COMMAND, or - for a script on stdin")
     if command and rest[0] != "--":
         name, *arguments = command
-        if late := next((flag for word in arguments if (flag := word.partition("=")[0]) in _LIMITS + _SWITCHES), None):
+        ours = _LIMITS + _NOTIFICATIONS + _SWITCHES
+        if late := next((flag for word in arguments if (flag := word.partition("=")[0]) in ours), None):
             receiver = "the script" if name == "-" else Path(name)
             client.warn(f"{late} is passed to {receiver}; the job's options come before it, and -- ends them")
         if name == "-" or _is_script(client.layout, name):

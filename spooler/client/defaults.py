@@ -15,7 +15,7 @@ from spooler.client.spool_client import SpoolClient
 from spooler.model.checkout import checkout_of
 from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import own_name
-from spooler.model.notify import ON_END_VARIABLE
+from spooler.model.notify import ON_END_VARIABLE, occasions_in
 from spooler.model.options import ALL_DEFAULTS, OPTIONS, Options, find_option
 from spooler.model.signal_option import why_never_sent
 from spooler.model.text import normal_key, read_toml
@@ -63,7 +63,8 @@ def defaults_for(
 
 def origin_in_words(defaults: Options) -> str:
     """Returns a clause that tells which options a job has from the file, or "" if it has none."""
-    keys = list(defaults.given())
+    overridden = " and ".join(name for name, value in defaults.env.items() if os.environ.get(name, value) != value)
+    keys = [f"env (over your own {overridden})" if key == "env" and overridden else key for key in defaults.given()]
     return f"{', '.join(keys)} {'come' if keys[1:] else 'comes'} from {defaults_file()}" if keys else ""
 
 
@@ -87,6 +88,10 @@ def _unfit(own: Options, defaults: Options, is_function: bool) -> Iterator[str]:
         yield "on_end"  # or a default that submits a job would do so without end
     if not own.notify and (not defaults.notify or "notify" in own.no_default):
         yield "notify_on"
+    if own.notify and not occasions_in(defaults.notify_on):
+        yield "notify_on"  # whoever gives a URL wants a message
+    if not occasions_in(own.notify_on):
+        yield "notify"
     if own.gpus is not None or own.gpu_mem or "gpus" in own.no_default:
         yield from ("gpus", "gpu_mem")  # either alone changes what the other means
     if defaults.snapshot and not is_function and not checkout_of(os.path.expanduser(own.cwd or defaults.cwd or ".")):

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from harness import write
-from spooler.client.defaults import defaults_for, with_defaults
+from spooler.client.defaults import defaults_for, origin_in_words, with_defaults
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError
 from spooler.model.options import parse_options
@@ -171,3 +171,16 @@ def test_each_user_of_a_shared_spool_has_their_own_and_hears_if_others_can_read_
     assert "--notify (hidden)" in done.stdout
     assert "hunter2" not in done.stdout + done.stderr
     assert bob.status(bob.submit("--", "true"))["request"]["time"] is None
+
+
+def test_default_neither_silences_a_jobs_own_url_nor_gives_a_url_to_a_silent_job(chosen):
+    url = "json://127.0.0.1:1"
+    assert chosen('notify_on = "none"', notify=url) == chosen(f'notify = "{url}"', notify_on="none") == {}
+    assert chosen(f'notify = "{url}"\nnotify_on = "none"', notify_on="end") == {"notify": (url,)}
+
+
+def test_variable_of_the_shell_that_a_default_overrides_is_named(monkeypatch):
+    monkeypatch.setenv("MODE", "online")
+    monkeypatch.setenv("SAME", "1")
+    said = origin_in_words(parse_options({"env": {"MODE": "offline", "SAME": "1", "NEW": "1"}}))
+    assert said.startswith("env (over your own MODE) comes from")

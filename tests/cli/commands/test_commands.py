@@ -198,6 +198,7 @@ def test_logs_between_attempts_are_the_last_ones(idle):
 
 def test_submit_warns_of_what_is_likely_a_slip(spool):
     assert "--mem is passed to echo" in spool.ctl("submit", "echo", "--mem", "1G").stderr
+    assert "--notify is passed to echo" in spool.ctl("submit", "echo", "--notify=x").stderr
     assert not spool.ctl("submit", "--", "echo", "--mem", "1G").stderr
     assert "there is no folder nowhere" in spool.ctl("submit", "--cwd", "nowhere", "--", "true").stderr
     (spool.scratch / "folder").mkdir()
