@@ -1,10 +1,11 @@
 """Limits how many messages one set of URLs gets, so that a program which submits thousands of jobs floods no one."""
 
+import math
+
 BURST = 20
-EVERY = 600.0
-QUIET_FOR = 10.0
-_MOST_DEBT = 5
-_AFTER_A_SUMMARY = 60.0
+EVERY = 60.0
+QUIET_FOR = 30.0
+AFTER_A_SUMMARY = 600.0
 
 
 class Allowance:
@@ -12,21 +13,20 @@ class Allowance:
 
     def __init__(self, now: float) -> None:
         self._tokens, self._at = float(BURST), now
-        self._not_before = now
+        self._summary_at = -math.inf
+        """When the last message went, if that was a summary."""
 
     def left(self, now: float) -> float:
         return min(BURST, self._tokens + (now - self._at) / EVERY)
 
     def take(self, now: float, is_summary: bool = False) -> None:
         self._tokens, self._at = self.left(now) - 1, now
-        self._not_before = now + _AFTER_A_SUMMARY * is_summary  # more is likely to follow
+        self._summary_at = now if is_summary else -math.inf
 
-    def wait(self, now: float, idle_since: float | None) -> float:
-        """How long the next message must wait. ``idle_since`` is when the user's last job ended, if none is live.
+    def wait(self, now: float, last_news: float, is_urgent: bool) -> float:
+        """How long the next message must wait. ``last_news`` is when the latest came to be owed.
 
-        The summary that closes a batch of jobs is what its owner waits for, so a few of those may go early.
+        A summary means a flood, so a pause follows it. That ends with the flood, and is short for what ``is_urgent``.
         """
-        in_turn = max(0.0, (1 - self.left(now)) * EVERY, self._not_before - now)
-        if idle_since is None or self.left(now) < 1 - _MOST_DEBT:
-            return in_turn
-        return min(in_turn, max(0.0, idle_since + QUIET_FOR - now))
+        pause_ends = min(self._summary_at + (EVERY if is_urgent else AFTER_A_SUMMARY), last_news + QUIET_FOR)
+        return max(0.0, (1 - self.left(now)) * EVERY, pause_ends - now)

@@ -14,12 +14,12 @@ from spooler.daemon.launch.prepare import Setup, surroundings
 from spooler.daemon.notifying.notifier_process import NotifierProcess
 from spooler.daemon.store.environments import GONE
 from spooler.daemon.store.job_spec import JobSpec
-from spooler.daemon.store.owed import Owed
+from spooler.daemon.store.owed import COMMAND_NOTE, MESSAGE_NOTE, Owed
 from spooler.daemon.users import User
 from spooler.host.apprise_urls import name_of
 from spooler.host.login import Login
 from spooler.model.errors import SpoolError, explain
-from spooler.model.notification import MOST_LISTED, ON_END, NotifierRequest, Progress
+from spooler.model.notification import MOST_LISTED, NotifierRequest, Progress
 from spooler.model.notify import ON_END_VARIABLE, Occasion
 from spooler.model.status import Allocation, Status
 from spooler.model.target import Key
@@ -30,10 +30,11 @@ log = logging.getLogger(__name__)
 ON_END_TAKES = 600.0
 SENDING_TAKES = 60.0
 MEMORY = 1 << 30
+AT_ONCE = 2
+"""How many messages, and how many commands, each user may have under way."""
 _SETUP_TAKES = 30.0
 _PAUSES = (1, 4, 16)
 """The pauses between the tries of a message, as multiples of the setting ``retry_backoff``."""
-_AT_ONCE = 2
 _MOST_PAUSE = 3600.0
 _MOST_NOTED = 100
 _WHAT_HAPPENED: dict[str, str] = {
@@ -51,12 +52,12 @@ def label_of(batch: Sequence[Owed]) -> str:
 
 
 class Deliveries:
-    """Runs notifiers. A user has a few slots for messages and a few for commands, and waits only for their own."""
+    """Runs notifiers. Each user has a few slots for messages, and waits only for their own."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._store = context.store
-        self._slots: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(AT_ONCE))
         self._fault = OngoingFault("carry out notifications")
 
     async def run_on_end(self, owed: Owed) -> None:
@@ -73,14 +74,13 @@ class Deliveries:
             return await process.run((await self._request([owed], spec, user, ON_END_TAKES))._replace(command=words))
 
         try:
-            async with self._slots[owed.user, ON_END]:
-                progress = await self.persist(run_once)
+            progress = await self.persist(run_once)
             limits = f"{format_duration(ON_END_TAKES)} and {format_size(MEMORY)} of memory"
             cut_short = f"was cut short, and is not run again; it may use {limits}"
             problem = progress.problem if progress.has_ended else cut_short
         except SpoolError as error:
             problem = f"was not run: {error}"
-        await self._finish([owed], process, problem and f"on_end {problem}")
+        await self._finish([owed], process, problem and f"{COMMAND_NOTE}{problem}")
 
     async def send(self, batch: Sequence[Owed], tried: asyncio.Event) -> None:
         """Sends one message for these notifications, which share their URLs. ``tried`` is set after the first try."""
@@ -102,7 +102,7 @@ class Deliveries:
 
         try:
             for pause in (*_PAUSES, None):
-                async with self._slots[user.account.name, "message"]:
+                async with self._slots[user.account.name]:
                     problem = await self.persist(try_once)
                 tried.set()
                 if not problem or pause is None:
@@ -113,7 +113,7 @@ class Deliveries:
             problem = f"since {error}"
         tried.set()
         what = "a summary of this job and others" if len(batch) > 1 else f"the {batch[0].kind} message"
-        await self._finish(batch, process, problem and f"notify: {what} could not be sent {problem}")
+        await self._finish(batch, process, problem and f"{MESSAGE_NOTE}{what} could not be sent {problem}")
 
     async def persist(self, step: Callable[[], Awaitable[_T]]) -> _T:
         """Repeats a step for as long as the machine is at fault. Any other error is raised as a SpoolError."""
@@ -190,4 +190,4 @@ class Deliveries:
 
 def _failures_first(batch: Sequence[Owed]) -> list[Owed]:
     """Failures, then warnings, then the other jobs' ends, and starts last."""
-    return sorted(batch, key=lambda owed: (not owed.is_failure, owed.kind == Occasion.START, owed.kind == Occasion.END))
+    return sorted(batch, key=lambda owed: (not owed.is_failure, not owed.is_warning, owed.kind == Occasion.START))

@@ -17,17 +17,31 @@ from spooler.model.errors import SpoolError
 from spooler.model.notification import ON_END
 
 _PAGE = 1000
-_COMMANDS_AT_ONCE = 2
 
 
-class _Channel:
-    """The messages that wait for one user's set of URLs. They are sent in order."""
+class Channel:
+    """The messages that wait for one user's set of URLs. They are sent in order. It does no I/O."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
         self.waiting: deque[Owed] = deque()
-        self.allowance = Allowance(time.monotonic())
-        self.last_news = 0.0
         self.is_served = False
+        self._allowance = Allowance(now)
+        self._last_news = now
+        self._is_urgent = False
+
+    def add(self, owed: Owed, now: float) -> None:
+        self._is_urgent = owed.is_failure or owed.is_warning or (self._is_urgent and bool(self.waiting))
+        self.waiting.append(owed)
+        self._last_news = now
+
+    def wait(self, now: float) -> float:
+        return self._allowance.wait(now, self._last_news, self._is_urgent)
+
+    def take(self, now: float) -> list[Owed]:
+        """The next message by itself while the allowance covers them all, and otherwise all of them for a summary."""
+        count = 1 if len(self.waiting) <= self._allowance.left(now) else len(self.waiting)
+        self._allowance.take(now, is_summary=count > 1)
+        return [self.waiting.popleft() for _ in range(count)]
 
 
 class Notifications:
@@ -38,7 +52,7 @@ class Notifications:
         self._store = context.store
         self._tasks = tasks
         self._deliveries = Deliveries(context)
-        self._channels: defaultdict[tuple[str, tuple[str, ...]], _Channel] = defaultdict(_Channel)
+        self._channels: dict[tuple[str, tuple[str, ...]], Channel] = {}
         self._commands: defaultdict[str, deque[Owed]] = defaultdict(deque)
         self._runners: defaultdict[str, int] = defaultdict(int)
         self._read_up_to = 0
@@ -64,51 +78,57 @@ class Notifications:
             async for owed in in_turns(page):
                 self._sort(owed)
                 self._read_up_to = owed.number
-        for (user, _), channel in list(self._channels.items()):
+        for channel in self._channels.values():
             if channel.waiting and not channel.is_served:
                 channel.is_served = True
-                self._tasks.create_task(self._serve(user, channel))
+                self._resume(channel)
+                self._tasks.create_task(self._serve(channel))
         for user, commands in self._commands.items():
-            for _ in range(min(len(commands), _COMMANDS_AT_ONCE - self._runners[user])):
+            for _ in range(min(len(commands), delivery.AT_ONCE - self._runners[user])):
                 self._runners[user] += 1
                 self._tasks.create_task(self._run_commands(user))
 
     def _sort(self, owed: Owed) -> None:
-        has_record = self._left_over.pop(label_of([owed]), None)
         if owed.kind == ON_END:
+            self._left_over.pop(label_of([owed]), None)
             self._commands[owed.user].append(owed)
-        elif has_record:
-            self._tasks.create_task(self._deliveries.send([owed], asyncio.Event()))
-        else:
-            urls: tuple[str, ...] = ()
-            with contextlib.suppress(SpoolError):  # the delivery meets it too, and notes it
-                urls = self._store.ledger.spec(owed.job).options.notify
-            channel = self._channels[owed.user, urls]
-            channel.waiting.append(owed)
-            channel.last_news = time.monotonic()
+            return
+        urls: tuple[str, ...] = ()
+        with contextlib.suppress(SpoolError):  # the delivery meets it too, and notes it
+            urls = self._store.ledger.spec(owed.job).options.notify
+        now = time.monotonic()
+        self._channels.setdefault((owed.user, urls), Channel(now)).add(owed, now)
+
+    def _resume(self, channel: Channel) -> None:
+        """Goes on with the messages that the last daemon had begun, in the same batches, so that none comes twice."""
+        while self._left_over and (batch := self._begun_batch(channel.waiting)):
+            del self._left_over[label_of(batch)]
+            for _ in batch:
+                channel.waiting.popleft()
+            self._tasks.create_task(self._deliveries.send(batch, asyncio.Event()))
+
+    def _begun_batch(self, waiting: deque[Owed]) -> list[Owed]:
+        """The first of these notifications, as many as have one record together."""
+        batch = []
+        for owed in waiting:
+            batch.append(owed)
+            if label_of(batch) in self._left_over:
+                return batch
+        return []
 
     async def _run_commands(self, user: str) -> None:
         while self._commands[user]:
             await self._deliveries.run_on_end(self._commands[user].popleft())
         self._runners[user] -= 1
 
-    async def _serve(self, user: str, channel: _Channel) -> None:
-        """Sends each message by itself while the allowance covers them all, and otherwise a summary."""
-        while waiting := channel.waiting:
-            now, is_idle = time.monotonic(), not self._has_live_jobs(user)
-            if pause := channel.allowance.wait(now, channel.last_news if is_idle else None):
-                await asyncio.sleep(min(pause, allowance.QUIET_FOR))
+    async def _serve(self, channel: Channel) -> None:
+        while channel.waiting:
+            if pause := channel.wait(now := time.monotonic()):
+                await asyncio.sleep(min(pause, allowance.QUIET_FOR))  # something urgent may come meanwhile
                 continue
-            count = 1 if len(waiting) <= channel.allowance.left(now) else len(waiting)
-            channel.allowance.take(now, is_summary=count > 1)
-            self._tasks.create_task(
-                self._deliveries.send([waiting.popleft() for _ in range(count)], tried := asyncio.Event())
-            )
+            self._tasks.create_task(self._deliveries.send(channel.take(now), tried := asyncio.Event()))
             await tried.wait()
         channel.is_served = False
-
-    def _has_live_jobs(self, user: str) -> bool:
-        return bool(self._store.waiting[user]) or any(job.user == user for job in self._store.live.values())
 
     async def _remove_left_over(self, label: str, user: str) -> None:
         """Lets the notifier of a notification that is no longer known end, and removes its record."""

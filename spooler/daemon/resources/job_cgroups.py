@@ -205,13 +205,15 @@ class JobCgroups:
                 self.cgroups.throttle(group, LEAST_COST if is_throttled else None)
 
     def tidy(self, busy: Container[int]) -> None:
-        """Removes the users' branches that hold no process, except those of the ``busy`` uids.
+        """Removes the empty cgroups of notifiers, and the empty branches of all users but those of the ``busy`` uids.
 
         Under v1 it looks in every hierarchy, since a crash can leave a branch in only some of them.
         """
         if not self.cgroups:
             return
-        parents = map(Path, cgroup.folders(self.cgroups.parent))
+        parents = list(map(Path, cgroup.folders(self.cgroups.parent)))
+        for name in {folder.name for parent in parents for folder in parent.glob(f"{self._prefix}-notifier-*")}:
+            cgroup.remove(self.cgroups.named(name))  # which fails while it holds a process
         for name in {folder.name for parent in parents for folder in parent.glob(f"{self._prefix}-user-*")}:
             if int(name.rpartition("-")[2]) not in busy:
                 branch = self.cgroups.named(name)

@@ -15,7 +15,7 @@ from spooler.daemon.faults import OngoingFault
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.outbox import Outbox
-from spooler.daemon.store.owed import NewNotification, owed_for
+from spooler.daemon.store.owed import NewNotification, owed_for, without_failure_notes
 from spooler.daemon.store.status_writer import StatusWriter
 from spooler.daemon.store.sweep_history import SweepAction, sweep_entries
 from spooler.daemon.store.sweep_tasks import SweepTasks
@@ -220,8 +220,11 @@ class JobStore:
         return changed
 
     def _stage(self, status: Status, is_for_scheduler: bool) -> None:
-        if (status.notify_on or status.on_end) and (before := self.live.get(status.key)):
-            self._uncommitted_owed += owed_for(before, status)
+        if status.notify_on or status.on_end:
+            if before := self.live.get(status.key):
+                self._uncommitted_owed += owed_for(before, status)
+            elif not status.state.is_final:
+                status = without_failure_notes(status)
         if status.state is State.QUEUED and status.key not in self.live:
             self._requeued.add(status.key)
         self._uncommitted.pop(status.key, None)  # so that a sweep's status.json is written after its tasks'

@@ -14,6 +14,9 @@ from spooler.model.options import Options
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
 
+MESSAGE_NOTE, COMMAND_NOTE = "notify: ", "on_end "
+"""How the note on a notification that has failed begins."""
+
 _LIMIT_CODES = ReasonCode.TIME, ReasonCode.MEM, ReasonCode.GPU_MEM, ReasonCode.PROCESSES
 
 
@@ -36,12 +39,21 @@ class Owed(NamedTuple):
     state: State
     is_failure: bool
 
+    @property
+    def is_warning(self) -> bool:
+        return self.kind in (Occasion.LIMIT, Occasion.IDLE)
+
 
 def with_notifications(job: Status, options: Options) -> Status:
     """The status with the fields that say what its owner wants, so that no change has to read the job's spec."""
     occasions, command = occasions_in(options.notify_on) if options.notify else (), options.on_end
     on_end = shlex.join(command) if isinstance(command, tuple) else command
     return job._replace(notify_on=list(occasions) or None, on_end=on_end) if occasions or command else job
+
+
+def without_failure_notes(job: Status) -> Status:
+    """The status for a new run. What failed in the last one stays in the history, and would pass for this one's."""
+    return job._replace(notes=tuple(note for note in job.notes if not note.startswith((MESSAGE_NOTE, COMMAND_NOTE))))
 
 
 def owed_for(before: Status, after: Status) -> Iterator[NewNotification]:

@@ -220,6 +220,21 @@ def test_flood_of_jobs_comes_as_a_summary_that_leads_with_the_failures(spool, ho
     assert summary.split("\n")[1].startswith("job 19 (divmod) failed") and "and 15 more" in summary
 
 
+def test_summary_that_is_under_way_when_the_daemon_stops_comes_once(idle, hook):
+    command = receivers.daemon_with("from spooler.daemon.notifying import allowance; allowance.BURST = 2")
+    spool = idle.start(command)
+    jobs = [spool.submit("--notify", hook.url, "--hold", "--", "true") for _ in range(3)]
+    hook.is_open.clear()
+    spool.kill(*jobs)
+    until(lambda: hook.tries)
+    spool.end()
+    spool.start(command)
+    hook.is_open.set()
+    settle(spool)
+    assert (hook.titles, len(hook.tries)) == (["Jobs: 3 cancelled"], 1)
+    assert not os.listdir(spool.layout.notifier_records)
+
+
 def test_clean_waits_for_a_message_that_still_needs_the_log(spool, hook):
     hook.codes = [500]
     hook.is_open.clear()

@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+
+import pytest
 
 from harness import SPOOLCTL, is_alive, needs_cgroups, text_of, until, write
 from receivers import daemon_with, settle
@@ -68,6 +71,16 @@ def test_failure_is_noted_and_changes_nothing_else(spool):
     assert status["notes"] == ["on_end could not start: no-such-program: No such file or directory"]
 
 
+@pytest.mark.parametrize("kind", [[], ["--array", "0-1"]], ids=["job", "sweep"])
+def test_failure_of_an_earlier_run_stays_only_in_the_history(spool, kind):
+    job = spool.submit(*kind, "--on-end", "test -e mended", "--", "false")
+    assert settle(spool, job)["notes"] == ["on_end exited with code 1; its output is in on_end.log"]
+    (spool.scratch / "mended").touch()
+    spool.ctl("retry", job)
+    assert settle(spool, job)["notes"] == []
+    assert "notification_fails" in [entry["event"] for entry in spool.ask("history", job="1")["entries"]]
+
+
 def test_it_is_killed_at_its_limit_and_leaves_no_process(limited):
     spool = limited.start(daemon_with(SHORT_LIMITS))
     lines = (
@@ -111,6 +124,19 @@ def test_one_that_dies_with_the_daemon_is_noted_and_not_run_again(spool):
     (note,) = settle(spool.start(), job)["notes"]
     assert note.startswith("on_end was cut short, and is not run again")
     assert log_of(spool, job) == f"{command} {notifier}\n" and not is_alive(command)
+
+
+@needs_cgroups
+def test_next_daemon_removes_its_cgroup_even_without_its_record(spool, gate):
+    job = spool.submit("--on-end", f"echo $PPID; {gate.wait}", "--", "true")
+    notifier = int(until(lambda: log_of(spool, job)))
+    spool.end()
+    gate.open()
+    until(lambda: not is_alive(notifier))
+    shutil.rmtree(spool.layout.state)
+    assert spool.cgroups()
+    spool.start()
+    until(lambda: not spool.cgroups())
 
 
 def test_default_that_submits_a_job_is_not_given_to_that_job(spool):
