@@ -391,7 +391,9 @@ def test_daemon_that_meets_damage_as_it_learns_run_times_rebuilds_and_loses_no_d
 
 def test_start_waits_for_a_daemon_that_meets_damage_just_as_it_is_ready(spool):
     old = spool.run("old.sh", "true")
-    damage_ended_jobs(spool)
+    spool.end()
+    with contextlib.closing(sqlite3.connect(spool.layout.ledger)) as ledger:
+        ledger.execute("DROP TABLE notifications")  # which is first read as the socket opens
     said = spool.ctl("start").stdout
     assert f"is running (pid {spool.pid()})" in said and spool.status(1) == old
 
