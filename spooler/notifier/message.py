@@ -61,7 +61,8 @@ def compose(request: NotifierRequest) -> Message:
     kind, job = news[0]
     is_summary = sum(request.counts.values()) > 1
     has_log = is_failure(job) if is_summary else kind != Occasion.START
-    failed_tasks, logs = _look_up(client, job) if has_log else ([], [])
+    # An interactive job's log is all that its terminal showed, which may be a password or a token.
+    failed_tasks, logs = _look_up(client, job) if has_log and not job.interactive else ([], [])
     tone = "failure" if is_failure(job) else "warning" if kind in (Occasion.LIMIT, Occasion.IDLE) else "info"
     tone = "success" if job.state is State.COMPLETED else tone
     if is_summary:

@@ -47,6 +47,11 @@ def test_every_front_end_can_ask_for_a_message(spool, hook, executor):
     ]
 
 
+def test_what_an_interactive_job_showed_is_not_sent(spool, hook):
+    assert spool.ctl("run", "--notify", hook.url, "--", "cat", input="my password").stdout == "my password"
+    assert "completed" in (text := hook.message()["message"]) and "my password" not in text
+
+
 def test_mail_keeps_a_name_and_a_log_as_text(spool):
     name = "a\nBcc: eve@lab.test\n<b>é"
     log = r"printf '\033[31m<script>red</script>\033[0m\n10%%\r100%%\n\377\a\n'"
