@@ -137,6 +137,10 @@ class SnapshotLaunch(NamedTuple):
     """The folders of the jobs that it comes after."""
     task: int | None
     attempt: int
+    spares: str
+    """The folder in which a sweep's tasks pass on their copies. It is empty for other jobs."""
+    leaves_spare: bool
+    """Whether so many tasks are still to come that one of them will want this copy."""
 
 
 class Delivery(NamedTuple):
@@ -259,6 +263,8 @@ class Ending(NamedTuple):
     """The last line of stderr, if the job failed."""
     forks_refused: bool = False
     output_dropped: int = 0
+    output_unlogged: int = 0
+    """How many bytes of an interactive job's output could not be written to its logs."""
 
 
 class Gone(NamedTuple):

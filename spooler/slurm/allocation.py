@@ -84,12 +84,15 @@ def join_new_job(
     own = parse_script(_TEXT, _SCRIPT, call=call).options
     defaults = defaults_for(own, client, passed_over=[*interactive.UNFIT_OPTIONS, "hold", "begin"])
     options = parse_script(_TEXT, _SCRIPT, completed(Options(), defaults), call).options._replace(no_default=())
-    with new_drop(client.layout) as folder:
-        durable.create(folder.path / _SCRIPT, _TEXT, 0o700, synced=False)
-        ticket = commit_drop(
-            *(client.layout, folder, with_absolute_paths(options), own_environment()),
-            script=(_SCRIPT.name, *argv),
-            interactive=kind,
-            sbatch=call,
-        )
-    return joining.wait_and_join(client, ticket, kind, defaults, on_start)
+
+    def drop(ticket: str) -> None:
+        with new_drop(client.layout, ticket) as folder:
+            durable.create(folder.path / _SCRIPT, _TEXT, 0o700, synced=False)
+            commit_drop(
+                *(client.layout, folder, with_absolute_paths(options), own_environment()),
+                script=(_SCRIPT.name, *argv),
+                interactive=kind,
+                sbatch=call,
+            )
+
+    return joining.queue_and_join(client, drop, kind, defaults, on_start)

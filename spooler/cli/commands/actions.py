@@ -257,7 +257,7 @@ def retry(
     Dependent jobs that were cancelled because of them are queued again too. The earlier attempts' logs are kept.
     Selectors take only jobs that failed, unless --state says otherwise.
     """
-    from spooler.client.retry import Retrier  # it loads what reads snapshots, which no other command needs
+    from spooler.client.retry import Retrier  # it loads what reads saved code, which no other command needs
 
     if not jobs and not failed and not where:
         raise SpoolError("name the jobs to retry, or give --failed for all that failed")
@@ -304,7 +304,7 @@ def clean(
         warn(f"{plain.label(job)} stays, since a live job needs it")
     sizes = {job.id: size for job, size in zip(found.jobs, found.sizes, strict=True)}
     for number, folder in found.undelivered:
-        what = "they go too" if number in sizes else f"it stays until you move them, or run `spoolctl clean {number}`"
+        what = "they go too" if number in sizes else f"save them, then run `spoolctl clean {number}`"
         warn(printable(f"job {number} wrote files that are not in its project, but in {folder}; {what}"))
     if not chosen:
         print("nothing to clean")

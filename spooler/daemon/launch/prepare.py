@@ -52,6 +52,8 @@ class LaunchContext:
     socket_prefix: str
     scratch: str | None
     """The folder that has been made for ``$SLURM_TMPDIR``."""
+    tasks: Mapping[str, int]
+    """How many of the sweep's tasks are in each state."""
 
 
 class Interpreter(NamedTuple):
@@ -159,7 +161,7 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         interactive=spec.interactive or None,
     )
     if status.snapshot:
-        launch = with_snapshot(launch, status, outbox.boxes, sorted(set(context.dependency_folders.values())))
+        launch = with_snapshot(launch, status, outbox.boxes, [*context.dependency_folders.values()], context.tasks)
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
 
 

@@ -405,8 +405,17 @@ class Attempt:
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
         socket_prefix = context.layout.launcher_socket_prefix(status.key, status.attempt)
         scratch = make_scratch(status, user.outbox) if has_scratch(status) else None
+        tasks = self._store.live[Key(status.id)].tasks or {}
         launch_context = LaunchContext(
-            context.layout.root, max_output, given, self._dependency_folders(), shape, cleaned, socket_prefix, scratch
+            context.layout.root,
+            max_output,
+            given,
+            self._dependency_folders(),
+            shape,
+            cleaned,
+            socket_prefix,
+            scratch,
+            tasks,
         )
         with user.account.acting():
             prepared = prepare(status, spec, setup, user.outbox, launch_context)

@@ -14,6 +14,9 @@ from spooler.model.options import Options
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
 
+MESSAGE_NOTE, COMMAND_NOTE = "notify: ", "on_end "
+"""How the note on a notification that has failed begins."""
+
 _LIMIT_CODES = ReasonCode.TIME, ReasonCode.MEM, ReasonCode.GPU_MEM, ReasonCode.PROCESSES
 
 
@@ -36,6 +39,10 @@ class Owed(NamedTuple):
     state: State
     is_failure: bool
 
+    @property
+    def is_warning(self) -> bool:
+        return self.kind in (Occasion.LIMIT, Occasion.IDLE)
+
 
 def with_notifications(job: Status, options: Options, mail_on: tuple[str, ...] = ()) -> Status:
     """The status with the fields that say what its owner wants, so that no change has to read the job's spec."""
@@ -54,6 +61,11 @@ def is_wanted(kind: str, job: Status, occasions: Collection[str]) -> bool:
         or (Occasion.LIMIT in occasions and job.reason_code in _LIMIT_CODES)
         or (Occasion.IDLE in occasions and job.reason_code == ReasonCode.GPU_IDLE)
     )
+
+
+def without_failure_notes(job: Status) -> Status:
+    """The status for a new run. What failed in the last one stays in the history, and would pass for this one's."""
+    return job._replace(notes=tuple(note for note in job.notes if not note.startswith((MESSAGE_NOTE, COMMAND_NOTE))))
 
 
 def owed_for(before: Status, after: Status) -> Iterator[NewNotification]:

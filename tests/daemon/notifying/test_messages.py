@@ -47,6 +47,11 @@ def test_every_front_end_can_ask_for_a_message(spool, hook, executor):
     ]
 
 
+def test_what_an_interactive_job_showed_is_not_sent(spool, hook):
+    assert spool.ctl("run", "--notify", hook.url, "--", "cat", input="my password").stdout == "my password"
+    assert "completed" in (text := hook.message()["message"]) and "my password" not in text
+
+
 def test_mail_keeps_a_name_and_a_log_as_text(spool):
     name = "a\nBcc: eve@lab.test\n<b>é"
     log = r"printf '\033[31m<script>red</script>\033[0m\n10%%\r100%%\n\377\a\n'"
@@ -218,6 +223,21 @@ def test_flood_of_jobs_comes_as_a_summary_that_leads_with_the_failures(spool, ho
     assert hook.titles == ["Job 1 (abs) completed", f"Jobs: {BURST + 9} completed, 1 failed"]
     summary = hook.message(2)["message"]
     assert summary.split("\n")[1].startswith("job 19 (divmod) failed") and "and 15 more" in summary
+
+
+def test_summary_that_is_under_way_when_the_daemon_stops_comes_once(idle, hook):
+    command = receivers.daemon_with("from spooler.daemon.notifying import allowance; allowance.BURST = 2")
+    spool = idle.start(command)
+    jobs = [spool.submit("--notify", hook.url, "--hold", "--", "true") for _ in range(3)]
+    hook.is_open.clear()
+    spool.kill(*jobs)
+    until(lambda: hook.tries)
+    spool.end()
+    spool.start(command)
+    hook.is_open.set()
+    settle(spool)
+    assert (hook.titles, len(hook.tries)) == (["Jobs: 3 cancelled"], 1)
+    assert not os.listdir(spool.layout.notifier_records)
 
 
 def test_clean_waits_for_a_message_that_still_needs_the_log(spool, hook):
