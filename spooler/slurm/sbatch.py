@@ -99,7 +99,7 @@ def main(argv: list[str]) -> int:
         job = _submit(client, script, source, rest[1:], call)
     for warning in warnings:
         warn(warning)
-    if "quiet" not in flags or "parsable" in flags:
+    if "quiet" not in flags:
         print(job.id if "parsable" in flags else f"Submitted batch job {job.id}", flush=True)
     return _exit_code(client, client.wait(job)) if "wait" in flags else 0
 

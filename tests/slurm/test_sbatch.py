@@ -153,3 +153,35 @@ def test_exclusive_books_all_cpus_and_test_only_queues_nothing(slurm):
     assert "book 4 CPUs" in slurm.run("sbatch", "--test-only", "--exclusive", "--wrap", "true").stderr
     assert slurm.sbatch("-W", "--exclusive", "-n1", "--wrap", "echo $SLURM_CPUS_ON_NODE") == 1
     assert (slurm.cwd / "slurm-1.out").read_text() == "4\n"
+
+
+def test_a_script_that_is_submitted_keeps_our_defaults(slurm):
+    line = "echo ${SLURM_NTASKS-none} $SLURM_JOB_ID; echo err >&2"
+    write(slurm.cwd / "job.sh", f"#!/bin/bash\n#SBATCH -n 1 -a 3 -e err\n{line}\n")
+    jobs = [slurm.spool.final(slurm.spool.submit("job.sh"))["id"] for _ in range(2)]
+    assert [slurm.spool.ctl("logs", f"{job}.3").stdout for job in jobs] == ["none 40000000\n", "none 40000001\n"]
+    assert ((slurm.cwd / "err").read_text(), list(slurm.cwd.glob("slurm-*"))) == ("err\nerr\n", [])
+
+
+def test_signal_reaches_the_script_before_its_time_limit(slurm):
+    slurm.sbatch("-W", "-t", "1", "--signal=B:USR1@58", "--wrap", "trap 'echo warned; exit 0' USR1; sleep 600 & wait")
+    assert (slurm.cwd / "slurm-1.out").read_text() == "warned\n"
+
+
+def test_a_rebuilt_ledger_keeps_the_flags_and_the_ids(slurm):
+    job = slurm.sbatch("-H", "-a", "4-5", "--comment=kept", "-o", "id-%j", "--wrap", "echo $SLURM_JOB_ID")
+    before = slurm.spool.status(job)
+    slurm.spool.end()
+    for path in slurm.spool.layout.state.glob("ledger.sqlite*"):
+        path.unlink()
+    after = slurm.spool.start().status(job)
+    assert (after["slurm"], after["task_ids"]) == (before["slurm"], before["task_ids"])
+    slurm.spool.ctl("release", job)
+    slurm.spool.final(job)
+    assert (slurm.cwd / "id-40000001").read_text() == "40000001\n"
+
+
+def test_a_job_that_can_get_no_id_is_taken_back(idle_slurm):
+    write(idle_slurm.spool.layout.settings, "nonsense = 1")  # which keeps the daemon from starting
+    assert "Batch job submission failed" in idle_slurm.run("sbatch", "--wrap", "true", code=1).stderr
+    assert os.listdir(idle_slurm.spool.inbox) == []

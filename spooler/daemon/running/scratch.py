@@ -7,10 +7,12 @@ still ``running``, and the daemon that adopts it removes the folder. All is done
 import asyncio
 import contextlib
 import os
+import re
 
 from spooler.daemon.store import trash
 from spooler.daemon.store.outbox import Outbox
 from spooler.host.mounts import Mounts
+from spooler.model import durable
 from spooler.model.errors import Refused
 from spooler.model.states import ReasonCode
 from spooler.model.status import Status
@@ -30,6 +32,17 @@ def make_scratch(job: Status, outbox: Outbox) -> str:
             if os.path.islink(folder):
                 raise Refused(ReasonCode.CANNOT_START, f"cannot make its scratch folder: {folder} is a link; remove it")
     return path
+
+
+def discard_leftovers(job: Status, outbox: Outbox, mounts: Mounts) -> None:
+    """Moves to the trash the folders that an ended job still has, as after a rebuild of the ledger."""
+    boxes = outbox.boxes
+    with outbox.account.acting():
+        is_there = not boxes.scratch.is_symlink() and boxes.scratch.is_dir()
+        for name in os.listdir(boxes.scratch) if is_there else ():
+            if re.match(rf"{job.id}[.-]", name) and not mounts.beneath(f"{boxes.scratch}/{name}"):
+                boxes.trash.mkdir(0o700, exist_ok=True)
+                durable.rename(boxes.scratch / name, boxes.trash / f"{job.id}-{os.urandom(4).hex()}")
 
 
 async def remove_scratch(job: Status, outbox: Outbox, mounts: Mounts) -> list[str]:

@@ -44,7 +44,8 @@ def test_it_is_gone_after_the_launcher_has_died(spool, kept):
     assert (spool.final(job)["state"], folder.exists()) == ("lost", False)
 
 
-def test_it_is_gone_after_a_reboot(spool, kept):
+def test_it_is_gone_after_a_reboot(idle, kept):
+    spool = idle.configure(limits="cgroups = false").start()  # a real reboot would have removed the job's
     job, launcher, pid, folder = running(spool, kept)
     spool.crash()
     for process in (launcher, pid):
@@ -54,6 +55,14 @@ def test_it_is_gone_after_a_reboot(spool, kept):
     record.write_text(record.read_text().replace('"boot": "', '"boot": "earlier-'))
     spool.start()
     assert (spool.final(job)["reason_code"], folder.exists()) == ("reboot", False)
+
+
+def test_clean_takes_what_was_left(spool):
+    spool.final(job := submit(spool, "true"))
+    for name in (f"{job}-1", f"{job}0-1"):
+        write(spool.boxes.scratch / name, {"left": "by an attempt that a lost ledger forgot"})
+    spool.ctl("clean", "--yes", job)
+    assert os.listdir(spool.boxes.scratch) == [f"{job}0-1"]
 
 
 def test_a_link_in_its_place_is_not_followed(spool, kept):
