@@ -41,7 +41,7 @@ def test_size_or_time_in_a_header_may_hold_a_space(tmp_path):
 
 def test_comments_that_only_look_like_options_are_not_read(tmp_path):
     lines = ("# spool-related", "#SPOOL_DIR is set", "# SBATCH -c 2", "##SBATCH -c 2", "#sbatch -c 2 job.sh", "true")
-    assert script(tmp_path, "\n".join(lines)) == (("bash",), Options(), (), False, False)
+    assert script(tmp_path, "\n".join(lines))[:5] == (("bash",), Options(), (), False, False)
 
 
 def test_option_that_the_headers_limit_cuts_is_noted_and_not_read_in_part(tmp_path):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from spooler.daemon.context import Context
 from spooler.daemon.control import snapshot_files
 from spooler.daemon.control.folders_in_use import FoldersInUse
-from spooler.daemon.running.scratch import discard_leftovers, has_scratch
+from spooler.daemon.running.scratch import discard_leftovers
 from spooler.daemon.store import trash
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.turns import give_way, in_turns
@@ -138,7 +138,7 @@ class Cleaner:
                     (outbox := self._outbox(job)).discard(job)
                     with outbox.account.acting():
                         snapshot_files.discard_copies(job, outbox.boxes)
-                    if has_scratch(job):
+                    if job.slurm is not None:
                         discard_leftovers(job, outbox, self._mounts)
                     removed.append(job)
                 except OSError as error:

@@ -50,7 +50,7 @@ class Admission:
             _check_interactive(job, spec)
         job = job._replace(preemptible=options.preemptible or None, interactive=bool(spec.interactive) or None)
         job = job._replace(slurm=spec.slurm.to_json() if spec.is_for_slurm else None)
-        if spec.slurm.exclusive and options.cpus is None and not options.dask:
+        if spec.slurm.exclusive and options.cpus is None and self._backends.of(options).is_measured_here:
             options = options._replace(cpus=self._resources.most_cpus(job.user))
         job = self._with_request(_with_tasks(job, spec), options)
         job = self._with_notifications(_with_snapshot(_with_begin(job, options.begin), spec), spec)

@@ -22,7 +22,7 @@ from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude, unless_requeued
-from spooler.daemon.running.scratch import has_scratch, make_scratch, remove_scratch
+from spooler.daemon.running.scratch import make_scratch, remove_scratch
 from spooler.daemon.running.stalls import Cause, Stall
 from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
@@ -65,6 +65,7 @@ class Attempt:
         """Whether it has been told to stop."""
         self.is_measured_here = backend.is_measured_here
         self.why_limit_is_fixed = backend.why_limit_is_fixed
+        self._has_scratch = status.slurm is not None and backend.is_measured_here
         self._context = context
         self._backend = backend
         self._store = context.store
@@ -292,7 +293,7 @@ class Attempt:
             except OSError as error:
                 fault.report(error)
                 await asyncio.sleep(RETRY_AFTER)
-        if has_scratch(self.status):
+        if self._has_scratch:
             self._add_notes(tuple(await remove_scratch(self.status, self._user.outbox, self._context.paths.mounts)))
         self._kill_timer.disarm()
         if self._kill_timer.forced and record.ending:
@@ -404,7 +405,7 @@ class Attempt:
         max_output = context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
         socket_prefix = context.layout.launcher_socket_prefix(status.key, status.attempt)
-        scratch = make_scratch(status, user.outbox) if has_scratch(status) else None
+        scratch = make_scratch(status, user.outbox) if self._has_scratch else None
         launch_context = LaunchContext(
             context.layout.root, max_output, given, self._dependency_folders(), shape, cleaned, socket_prefix, scratch
         )

@@ -18,10 +18,6 @@ from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 
 
-def has_scratch(job: Status) -> bool:
-    return job.slurm is not None and not job.dask
-
-
 def make_scratch(job: Status, outbox: Outbox) -> str:
     """Returns the folder's path. It is there already if an earlier launcher died before the job began."""
     path = outbox.boxes.scratch_of(job.key, job.attempt)
