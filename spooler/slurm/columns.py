@@ -16,10 +16,18 @@ class Field(Generic[_Row]):
     """Something that can be shown of a row. ``letter`` names it for ``-o``, and each of ``names`` for ``-O``."""
 
     def __init__(
-        self, letter: str, names: str, title: str, value: Callable[[_Row], object], is_users_text: bool = False
+        self,
+        letter: str,
+        names: str,
+        title: str,
+        value: Callable[[_Row], object],
+        is_users_text: bool = False,
+        is_duration: bool = False,
     ) -> None:
         self.letter, self.names, self.title = letter, names.lower().split(), title
         self.value, self.is_users_text = value, is_users_text
+        self.is_duration = is_duration
+        """A duration overflows its column, since a part of one would read as another."""
 
 
 class _Cell(NamedTuple):
@@ -29,10 +37,9 @@ class _Cell(NamedTuple):
     is_right: bool
     suffix: str
 
-    def of(self, text: str) -> str:
-        if self.width:
-            text = (text.rjust if self.is_right else text.ljust)(self.width)[: self.width]
-        return text + self.suffix
+    def of(self, text: str, may_overflow: bool = False) -> str:
+        text = text[: self.width] if self.width and not may_overflow else text
+        return (text.rjust if self.is_right else text.ljust)(self.width) + self.suffix
 
 
 class Format(Generic[_Row]):
@@ -77,7 +84,8 @@ class Format(Generic[_Row]):
         if with_header:
             yield self._prefix + "".join(cell.of(field.title) for field, cell in self._columns) + "\n"
         for row in rows:
-            yield self._prefix + "".join(cell.of(self._text(field, row)) for field, cell in self._columns) + "\n"
+            cells = (cell.of(self._text(field, row), field.is_duration) for field, cell in self._columns)
+            yield self._prefix + "".join(cells) + "\n"
 
     def _text(self, field: Field[_Row], row: _Row) -> str:
         text = str(field.value(row))

@@ -17,7 +17,7 @@ from spooler.client.boxes import own_boxes
 from spooler.client.connection import DaemonDown, NoAnswerYet, send
 from spooler.client.spool_client import POLL, SpoolClient, in_batches
 from spooler.model import api
-from spooler.model.errors import SpoolError
+from spooler.model.errors import SpoolError, quote
 from spooler.model.selector import Selector
 from spooler.model.slurm_job import PARTITION, SlurmJob
 from spooler.model.states import ReasonCode, State
@@ -25,7 +25,7 @@ from spooler.model.status import Status, timestamp
 from spooler.model.target import Key
 from spooler.slurm.command_line import Given
 from spooler.slurm.rows import Row, group
-from spooler.slurm.targets import Target, users_in
+from spooler.slurm.targets import Target, is_known, users_in
 
 _RESTART = 5.0
 """How long a command that changes jobs waits for a daemon which may be restarting."""
@@ -41,8 +41,8 @@ class Filter(NamedTuple):
     accounts: Collection[str] = ()
 
     @classmethod
-    def of(cls, given: Given) -> "Filter":
-        return cls(users_in(given), *map(given.items_of, ("name", "partition", "account")))
+    def of(cls, client: SpoolClient, given: Given) -> "Filter":
+        return cls(users_in(client, given), *map(given.items_of, ("name", "partition", "account")))
 
     def matches(self, job: Status) -> bool:
         asked = SlurmJob.of(job.slurm)
@@ -64,6 +64,9 @@ class Lookup:
     def listing(self, wanted: Filter, ended_since: float | None) -> list[Status]:
         """Returns the live jobs, and those that ended since then."""
         users, names = wanted.users, wanted.names
+        for user in users:
+            if not is_known(self.client, user):
+                self.client.warn(f"Invalid user: {quote(user)}")
         where = Selector(
             user=next(iter(users)) if len(users) == 1 else None,
             name=glob.escape(next(iter(names))) if len(names) == 1 else None,

@@ -165,7 +165,7 @@ class Row(NamedTuple):
 
     @property
     def command(self) -> str | None:
-        command = self.asked.command or self.job.command
+        command = self.asked.command if self.asked.is_from_sbatch else self.job.command
         return shlex.join(command) if isinstance(command, tuple) else command
 
     @property

@@ -11,7 +11,6 @@ from datetime import date
 from typing import NamedTuple
 
 from spooler.model.errors import SpoolError, quote
-from spooler.model.layout import own_name
 from spooler.model.slurm_job import CLUSTER, PARTITION
 from spooler.model.states import State
 from spooler.model.status import ATTEMPT_KEYS, Usage, seconds_of
@@ -106,11 +105,11 @@ def _select(given: Given, lookup: Lookup) -> Iterator[_Line]:
     """Asks for the jobs at once, so that an error comes before any output, and makes their lines as they are read."""
     named, where, states = (
         targets.jobs_in(lookup.client, given),
-        Filter.of(given),
+        Filter.of(lookup.client, given),
         parse_states(given.items_of("state")),
     )
     if not where.users and "allusers" not in given and not named and os.geteuid():
-        where = where._replace(users=[own_name()])
+        where = where._replace(users=[targets.own_user(lookup.client)])
     first = _moment(given["starttime"]) if "starttime" in given else 0 if named else _moment("midnight")
     last = _moment(given["endtime"]) if "endtime" in given else math.inf
     if last < first:

@@ -9,7 +9,6 @@ from spooler.client.spool_client import in_batches
 from spooler.executor.system import recipients
 from spooler.model import api
 from spooler.model.errors import SpoolError, quote
-from spooler.model.layout import own_name
 from spooler.model.slurm_ids import slurm_id
 from spooler.model.states import WAITING, State
 from spooler.model.status import Status
@@ -80,12 +79,12 @@ class _Selection:
         self._is_named = bool(named)
         self.has_failed = False
         # A name is taken whole, commas and all.
-        where = Filter.of(given)._replace(names=[given["name"]] if "name" in given else [])
+        where = Filter.of(lookup.client, given)._replace(names=[given["name"]] if "name" in given else [])
         if named:
             found = lookup.find(named)
         else:
             is_for_all = where.users or not os.geteuid()
-            where = where if is_for_all else where._replace(users=[own_name()])
+            where = where if is_for_all else where._replace(users=[targets.own_user(lookup.client)])
             found = {job.key: job for job in lookup.listing(where, ended_since=None)}
             named = list(map(Target, found))
         self._found: dict[Key, Status] = found

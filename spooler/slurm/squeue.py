@@ -79,7 +79,7 @@ def main(argv: list[str]) -> int:
 
 def _select(given: Given, lookup: Lookup) -> list[Row]:
     states = parse_states(given.items_of("states")) or ({"PENDING"} if "start" in given else LIVE)
-    where, oldest = Filter.of(given), time.time() - MIN_JOB_AGE
+    where, oldest = Filter.of(lookup.client, given), time.time() - MIN_JOB_AGE
     if named := targets.jobs_in(lookup.client, given):
         found = lookup.find(named)
         if len(named) == 1 and not found:
@@ -138,9 +138,11 @@ def _fields(client: SpoolClient, starts: Mapping[str, str | None]) -> list[Field
         Field("V", "SubmitTime", "SUBMIT_TIME", lambda row: values.moment(row.job.submitted, "N/A")),
         Field("S", "StartTime", "START_TIME", start),
         Field("e", "EndTime", "END_TIME", lambda row: values.moment(row.end, "N/A")),
-        Field("M", "TimeUsed", "TIME", lambda row: values.short_duration(row.elapsed)),
-        Field("l", "TimeLimit", "TIME_LIMIT", lambda row: values.short_duration(row.job.request.time)),
-        Field("L", "TimeLeft", "TIME_LEFT", _time_left),
+        Field("M", "TimeUsed", "TIME", lambda row: values.short_duration(row.elapsed), is_duration=True),
+        Field(
+            "l", "TimeLimit", "TIME_LIMIT", lambda row: values.short_duration(row.job.request.time), is_duration=True
+        ),
+        Field("L", "TimeLeft", "TIME_LEFT", _time_left, is_duration=True),
         Field("C", "NumCPUs", "CPUS", lambda row: row.job.request.cpus),
         Field("c", "MinCPUs", "MIN_CPUS", lambda row: row.job.request.cpus),
         Field("", "NumTasks", "TASKS", lambda row: row.asked.tasks or 1),

@@ -1,10 +1,13 @@
 """Parses the ways in which a command line names jobs: ``7``, ``7_3``, ``7_[4-9]``, ``7.batch`` and ``-u ada``."""
 
+import os
 import pwd
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
+from spooler.client.boxes import own_boxes
 from spooler.client.spool_client import SpoolClient
 from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import own_name
@@ -51,9 +54,14 @@ def _parse_target(client: SpoolClient, text: str) -> Target:
     return Target(Key(number), spans, step)
 
 
-def users_in(given: Given) -> set[str]:
+def users_in(client: SpoolClient, given: Given) -> set[str]:
     """Returns the names of the users that ``--user`` and ``--me`` select. ``--user`` takes uids too."""
-    return {*map(_user_name, given.items_of("user")), *[own_name()] * ("me" in given)}
+    return {*map(_user_name, given.items_of("user")), *([own_user(client)] if "me" in given else [])}
+
+
+def own_user(client: SpoolClient) -> str:
+    """Returns the name that the caller's jobs have as their user. In a container, the caller's own may be another."""
+    return own_boxes(client.layout).inbox.parent.name if client.is_shared else own_name()
 
 
 def _user_name(word: str) -> str:
@@ -63,6 +71,12 @@ def _user_name(word: str) -> str:
         return word
 
 
+def is_known(client: SpoolClient, user: str) -> bool:
+    """Whether this user has an account here, or may have jobs all the same."""
+    return uid_of(user) != "N/A" or os.path.exists(client.layout.users / user)
+
+
+@cache
 def uid_of(user: str) -> str:
     try:
         return str(pwd.getpwnam(user).pw_uid)

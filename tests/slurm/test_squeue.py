@@ -104,11 +104,13 @@ def test_turm_reads_unpadded_fields(slurm):
 
 
 def test_widths_and_suffixes(slurm):
-    slurm.sbatch("-H", "-J", "f-longname", "--wrap", "true")
+    slurm.sbatch("-H", "-J", "f-longname", "-t", "2-3", "--wrap", "true")
     assert slurm.out("squeue", "-O", "jobid,name:5,state:.10x") == (
         "JOBID               NAME      STATEx\n1                   f-lon   PENDINGx\n"
     )
     assert slurm.out("squeue", "-o", "a%5jb %.5i") == "aNAME b JOBID\naf-lonb     1\n"
+    assert slurm.out("squeue", "-ho", "%.9l %o") == "2-03:00:00 (null)\n"
+    assert 'Invalid user: "nobody-here"' in slurm.run("squeue", "-u", "nobody-here").stderr
     assert slurm.out("squeue", "-h", env={"SQUEUE_FORMAT": "%j"}) == "f-longname\n"
 
 
