@@ -50,15 +50,17 @@ def test_a_stop_at_any_point_changes_no_batch_loss_rate_or_best_model(spool, pac
     assert events(spool, "later") == whole
 
 
-@pytest.mark.parametrize("launch", ["its own launcher", "an sbatch script"])
+@pytest.mark.parametrize("launch", ["its own launcher", "srun in an sbatch script"])
 def test_two_ranks_go_on_after_a_time_limit_and_a_preemption(spool, launch):
     fit = [*loopback_only(), *command("whole", devices=2, strategy="ddp")]
     completes(spool, spool.submit("--cpus", 2, "--", *fit))
-    fit = [*loopback_only(), *command("hold", devices=2, strategy="ddp")]
+    fit = command("hold", devices=2, strategy="ddp")
     if "sbatch" in launch:
-        fit = [write(spool.scratch / "fit.sh", f"#!/bin/bash\n#SBATCH -c 2\n{shlex.join(fit)}\necho next >> after")]
+        line = [*loopback_only(), "MASTER_ADDR=127.0.0.1", "bash", "-c", shlex.join(["srun", *fit])]
+        script = f"#!/bin/bash\n#SBATCH --ntasks-per-node=2\n{shlex.join(line)}\necho next >> after"
+        fit = [write(spool.scratch / "fit.sh", script)]
     else:
-        fit = ["--cpus", 2, "--", *fit]
+        fit = ["--cpus", 2, "--", *loopback_only(), *fit]
     job = spool.submit("--time", "1h", "--grace", "5m", "--requeue", 1, "--preemptible", *fit)
     holds(spool, job, 1)
     spool.ask("pause", reason="")
