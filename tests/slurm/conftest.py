@@ -51,5 +51,5 @@ def slurm(idle_slurm):
 
 @pytest.fixture(scope="session")
 def judges_python():
-    """The interpreter that has the packages which drive Slurm. It has no Spooler."""
+    """The interpreter that has the packages which drive Slurm. It need not have Spooler."""
     return os.environ.get("JUDGES_PYTHON") or pytest.skip("needs $JUDGES_PYTHON; run make test-slurm")
