@@ -99,7 +99,7 @@ needs_cgroups = pytest.mark.usefixtures("cgroups_here")
 
 def loopback_only():
     """The words that run a command in a network of its own. PyTorch's store listens on every address."""
-    words = "unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
+    words = "unshare", "--map-root-user", "--net", "bash", "-c", 'ip link set lo up && exec "$@"', "bash"
     if not shutil.which("unshare") or subprocess.run([*words, "true"], capture_output=True).returncode:
         pytest.skip("needs ip, and a network namespace")
     return [*words, "env", "GLOO_SOCKET_IFNAME=lo"]

@@ -27,7 +27,11 @@ def completes(spool, job):
 
 
 def holds(spool, job, attempt):
-    until(lambda: spool.status(job)["attempt"] == attempt and "holding" in spool.stdout(job), timeout=300)
+    def is_holding():
+        assert (status := spool.status(job))["state"] in LIVE, spool.stderr(job)
+        return status["attempt"] == attempt and "holding" in spool.stdout(job)
+
+    until(is_holding, timeout=300)
 
 
 def events(spool, name, rank=0):
