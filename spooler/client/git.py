@@ -8,6 +8,7 @@ import contextlib
 import os
 import select
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from spooler.model.checkout import Git, git_folders, head_of, is_commit, root_of
@@ -19,7 +20,7 @@ _LARGE_INDEX = 1 << 20  # about 10,000 files
 _WATCHED_INDEX = 200 << 10  # beyond about 2,000 files, a stat of each would take longer than a submit
 _ASK_EVERY = 2.0
 _TIMESTAMP_RESOLUTION = 50_000_000  # nanoseconds within which a second edit might leave a file's times as they are
-_STATUS = "status", "--porcelain=v2", "--branch", "--untracked-files=no", "--no-ahead-behind", "--no-renames"
+_STATUS = "status", "--porcelain=v2", "--branch", "--untracked-files=normal", "--no-ahead-behind", "--no-renames"
 _OF_ANOTHER_CHECKOUT = b"GIT_DIR", b"GIT_WORK_TREE", b"GIT_INDEX_FILE", b"GIT_COMMON_DIR"  # git sets them for its hooks
 
 
@@ -102,10 +103,8 @@ class _Answer(NamedTuple):
 
     git: Git
     at: float
-    tracked: list[bytes]
-    """The paths of the index and of the tracked files. It is empty if they are not watched."""
-    stamps: list[int] | None
-    """Their change times from before git was asked."""
+    stamps: dict[bytes, int]
+    """The paths whose change could change the answer, with their times from before git was asked. It may be empty."""
 
 
 _answers: dict[str, _Answer] = {}
@@ -128,27 +127,43 @@ def drop_early_question() -> None:
 def state_of(root: str, patience: float | None = None) -> Git:
     """Returns the present state of a checkout. With ``patience``, git always gets so many seconds.
 
-    A loop of submits does not run git each time. In a small checkout the last answer holds while no tracked file has
-    been touched. In any other, git is asked only now and then, and the jobs in between do not know if it is dirty.
+    A loop of submits does not run git each time. In a small checkout the last answer holds while nothing has been
+    touched. In any other, git is asked only now and then, and the jobs in between do not know if it is dirty.
     """
     head, last = head_of(root), _answers.get(root)
-    if last and last.stamps and last.git[:2] == head[:2] and last.stamps == _stamps(last.tracked):
+    is_recent = last and time.monotonic() < last.at + _ASK_EVERY
+    may_hold = is_recent or (last and not last.git.dirty)  # the removal of an untracked file is not watched
+    if last and may_hold and last.stamps and last.git[:2] == head[:2] and last.stamps == _stamps(last.stamps):
         return last.git
     index, size = _index_of(root)
     is_slow = last and (size > _WATCHED_INDEX or last.git.dirty is None)
-    if last and is_slow and not patience and time.monotonic() < last.at + _ASK_EVERY:
+    if is_slow and is_recent and not patience:
         return head
     patience = patience or (_PATIENCE_IF_LARGE if size > _LARGE_INDEX else PATIENCE)
-    tracked, stamps, git = [], None, head
+    stamps, git = dict[bytes, int](), head
     with contextlib.suppress(GitFailed):
-        if last and not is_slow:
-            names = GitCommand(root, "ls-files", "-z", "--recurse-submodules").output(patience).split(b"\0")[:-1]
-            tracked = [os.fsencode(index), *(b"%s/%s" % (os.fsencode(root), name) for name in names)]
-            if max(stamps := _stamps(tracked)) > time.time_ns() - _TIMESTAMP_RESOLUTION:
-                stamps = None
+        files, folders = _watched(root, index, patience) if last and not is_slow else ({}, {})
+        settled_ns = time.time_ns() - _TIMESTAMP_RESOLUTION
         git = _parse_status((_asked_early.pop(root, None) or _ask_status(root)).output(patience))
-    _answers[root] = _Answer(git, time.monotonic(), tracked, None if git.dirty is None else stamps)
+        stamps = files if git.dirty else files | folders  # a new file matters only to a clean checkout
+        if max(stamps.values(), default=0) > settled_ns:
+            stamps = {}
+    _answers[root] = _Answer(git, time.monotonic(), stamps)
     return git
+
+
+def _watched(root: str, index: str, patience: float) -> tuple[dict[bytes, int], dict[bytes, int]]:
+    """Returns the change times of the index and the tracked files, and of the folders that git does not ignore."""
+
+    def listed(*flags: str) -> list[bytes]:
+        names = GitCommand(root, "ls-files", "-z", *flags).output(patience).split(b"\0")[:-1]
+        return [b"%s/%s" % (os.fsencode(root), name) for name in names]
+
+    tracked, others = listed("--recurse-submodules"), listed("--others", "--directory", "--exclude-standard")
+    folders = {os.fsencode(root), *map(os.path.dirname, tracked + others)}
+    while above := {os.path.dirname(folder) for folder in folders if len(folder) > len(os.fsencode(root))} - folders:
+        folders |= above
+    return _stamps([os.fsencode(index), *tracked]), _stamps(folders)
 
 
 def _index_of(root: str) -> tuple[str, int]:
@@ -164,13 +179,13 @@ def _ask_status(root: str) -> GitCommand:
     return command
 
 
-def _stamps(paths: list[bytes]) -> list[int]:
-    stamps = []
+def _stamps(paths: Iterable[bytes]) -> dict[bytes, int]:
+    stamps = {}
     for path in paths:
         try:
-            stamps.append(os.lstat(path).st_ctime_ns)
+            stamps[path] = os.lstat(path).st_ctime_ns
         except OSError:
-            stamps.append(0)
+            stamps[path] = 0
     return stamps
 
 

@@ -24,7 +24,7 @@ class Git(NamedTuple):
     branch: str | None = None
     """None if no branch is checked out."""
     dirty: bool | None = None
-    """Whether a tracked file differs from the commit. None if git did not say."""
+    """Whether ``git status`` lists anything: a change, or a new file that is not ignored. None if git did not say."""
 
     @staticmethod
     @lru_cache(maxsize=64, typed=True)  # the daemon may hold a hundred thousand that are alike

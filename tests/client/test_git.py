@@ -28,10 +28,13 @@ def recorded(spool, *words, **run):
 
 def test_commands_scripts_and_sweeps_record_the_commit_the_branch_and_changes(spool, project):
     clean = {"commit": project.head, "branch": "main", "dirty": False}
-    project.write({"untracked.out": ""})
+    project.write({".git/info/exclude": "*.out", "ignored.out": ""})
     assert recorded(spool, "--", "true", cwd=project.path) == clean
     assert recorded(spool, "job.sh", cwd=project / "sub") == clean
     assert recorded(spool, project / "train.py") == clean
+    project.write({"helper.py": ""})
+    assert recorded(spool, "--", "true", cwd=project.path) == clean | {"dirty": True}
+    (project / "helper.py").unlink()
     project.write({"train.py": "print(2)\n"})
     index = (project / ".git/index").stat()
     assert recorded(spool, "--array", "0-1", "--", "true", cwd=project.path) == clean | {"dirty": True}
@@ -47,6 +50,8 @@ def test_commands_scripts_and_sweeps_record_the_commit_the_branch_and_changes(sp
 
 def test_loop_of_python_submits_notices_each_edit_and_commit_but_seldom_runs_git(spool, project, monkeypatch):
     monkeypatch.chdir(project.path)
+    monkeypatch.setattr(git, "_ASK_EVERY", 3600)
+    (project / "generated").mkdir()
     executor, started, real = spooler.Spool(spool.root, snapshot=False).options(hold=True), [], git.GitCommand
     monkeypatch.setattr(git, "GitCommand", lambda *words: started.append(words) or real(*words))
 
@@ -59,6 +64,11 @@ def test_loop_of_python_submits_notices_each_edit_and_commit_but_seldom_runs_git
     assert submit()["dirty"] is True
     commit = project.commit()
     assert submit() == {"commit": commit, "branch": "main", "dirty": False}
+    for name in ("sub/helper.py", "generated/config.yaml"):
+        until(lambda: started.clear() or (submit()["dirty"] is False and not started))
+        project.write({name: ""})
+        assert submit()["dirty"] is True
+        project.commit()
 
 
 def test_note_says_when_the_commit_had_changed_by_the_start(spool, project):
