@@ -135,6 +135,8 @@ class SnapshotLaunch(NamedTuple):
     """The folder in which a sweep's tasks pass on their copies. It is empty for other jobs."""
     leaves_spare: bool
     """Whether so many tasks are still to come that one of them will want this copy."""
+    replaced: str
+    """The folder for the project's files in whose place the attempt's own go."""
 
 
 class Delivery(NamedTuple):
@@ -142,6 +144,9 @@ class Delivery(NamedTuple):
 
     moved: str
     kept: str
+    replaced: str = ""
+    fault: str = ""
+    """The system's words for it, if files were kept because the project's disk is full or failing."""
 
 
 class Relay(NamedTuple):

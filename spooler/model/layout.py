@@ -100,6 +100,8 @@ class JobFolder:
     """The index of the copy of the project. Its packs are beside it."""
     kept = _Entry("kept-files")
     """This has the files that a job wrote in its copy of the project, and that could not go to the real one."""
+    replaced = _Entry("replaced-files")
+    """This has the project's earlier versions of the files that such a job has replaced."""
     cleaned_script = _Entry(".spool-script")
     verdict = _Entry(".spool-verdict")
     relay_progress = _Entry(".spool-note")
@@ -131,9 +133,6 @@ class JobFolder:
     def attempt(self, number: int) -> "JobFolder":
         """Returns the folder that keeps an earlier attempt's logs, result and status."""
         return JobFolder(self.attempts / str(number))
-
-    def kept_by(self, task: int | None, attempt: int) -> str:
-        return f"{self.kept}/{'' if task is None else f'task-{task}-'}attempt-{attempt}"
 
     def metrics(self, call: int | None) -> Path:
         return self.path / ("metrics.csv" if call is None else f"calls/{call}/metrics.csv")

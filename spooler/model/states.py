@@ -110,6 +110,7 @@ class ReasonCode(StrEnum):
     REBOOT = auto()
     NO_RECORD = auto()
     NO_CLIENT = auto()
+    NOT_DELIVERED = auto()
 
     # How an attempt ended, as its own process told. The executor cannot import this, and spells these as text.
     RETURNED = auto()

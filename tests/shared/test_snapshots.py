@@ -1,5 +1,6 @@
 """Snapshots and the git field on a shared spool, with real uids."""
 
+import fcntl
 import os
 
 from checkout import Checkout
@@ -27,3 +28,17 @@ def test_snapshot_is_its_owners_alone_and_keep_for_frees_it_but_spares_results(s
     until(lambda: shared.configure(rest='[users.alice]\nkeep_for = "1s"').reload() or not last.exists())
     assert not folder.exists() and text_of(alice.folder(appends) / "kept-files/attempt-1/table.csv") == "new\nrow\n"
     until(lambda: all(entry.stat().st_nlink == 2 for entry in os.scandir(alice.inbox / ".store")))
+
+
+def test_others_get_the_cpus_of_a_job_whose_files_are_being_moved(shared):
+    alice, bob = map(shared.configure(cpus=1).start().user, ("alice", "bob"))
+    project = Checkout(alice.home / "project", {"a": ""}, **identity("alice"))
+    job = alice.submit("--snapshot", "--command", "echo 1 > result; echo $$; exec sleep 600", cwd=project.path)
+    alice.pids(job)
+    fcntl.flock(lock := os.open(alice.boxes.copies, os.O_RDONLY), fcntl.LOCK_EX)  # a delivery waits for it
+    try:
+        alice.kill(job, grace=0)
+        assert bob.run("job.sh", "true")["state"] == "completed" and alice.status(job)["state"] == "running"
+    finally:
+        os.close(lock)
+    assert alice.final(job)["state"] == "cancelled" and text_of(project / "result") == "1\n"

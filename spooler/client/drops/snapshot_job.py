@@ -11,6 +11,7 @@ from typing import NamedTuple
 from spooler.client import git
 from spooler.client.drops import snapshot
 from spooler.client.drops.outer_copy import OuterCopy
+from spooler.executor.snapshot.index import CODE
 from spooler.executor.snapshot.project_paths import ProjectPaths
 from spooler.model.errors import SpoolError
 from spooler.model.invocation import invocation_of
@@ -19,10 +20,9 @@ from spooler.model.options import Options
 from spooler.model.script import cleaned_text
 from spooler.model.submission import Submission
 
-_CODE = (".py", ".sh", ".bash", ".sbatch", ".slurm", ".R", ".jl", ".pl", ".js", ".mk", "Makefile")
-_CONFIGS = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".gin", ".env")
 _ABSOLUTE_PATH = re.compile(r"""(?<![\w./~-])/[^\s:;,'"`|&<>()=]+""")
 _SETS_PYTHONPATH = re.compile(r"(?<![\w$])PYTHONPATH=(?!\S*\$\{?PYTHONPATH)|python[\d.]* -[A-Za-z]*[IE]\b")
+_ACTS_ON_LINKS = re.compile(r"(?<![\w./-])(?:mv|rsync|rm(?= +-\w*[rR])|cp(?= +-\w*[arR])(?! +-\w*[LH])) [^;&|#\n]*")
 _MOST_PLACES = 3
 
 
@@ -71,6 +71,7 @@ def add_snapshot(sent: Submission, job: Job, root: str | None, folder: JobFolder
     by_own_name = script.removeprefix(f"{root}/") in project.found and script.startswith(f"{root}/")
     own_text = b"" if copied or not job.script else Path(folder.path, os.path.basename(job.script)).read_bytes()
     notes = [*_on_script(job, root, copied), *_on_paths(taken, own_text), *_on_links(taken), *_on_installs(job, taken)]
+    notes += [*_on_ignored_operands(job, taken), *_on_outer_files(job, project, taken)]
     in_project = (script if by_own_name else f"{root}/{name}") if copied else ""
     return sent._replace(checkout=root, git=state, script_in_project=in_project, notes=(*notes, *sent.notes))
 
@@ -110,7 +111,7 @@ def _on_paths(taken: snapshot.Snapshot, own_script: bytes) -> Iterator[str]:
     paths, places = ProjectPaths(taken.listing, set(taken.listing.left_in_place)), []
     spellings = [os.fsencode(each) for each in (taken.listing.root, *taken.listing.aliases)]
     for name, data in [("the script", own_script), *taken.contents.items()]:
-        is_code = name.endswith(_CODE + _CONFIGS) or data.startswith(b"#!") or data is own_script
+        is_code = name.endswith(CODE) or data.startswith(b"#!") or data is own_script
         for number, line in enumerate(data.split(b"\n") if is_code and any(s in data for s in spellings) else (), 1):
             if not line.lstrip().startswith(b"#") and any(paths.found_in(os.fsdecode(line))):
                 places.append(f"{name}, line {number}")
@@ -127,17 +128,52 @@ def _on_links(taken: snapshot.Snapshot) -> Iterator[str]:
     root = taken.listing.root
     for name in taken.listing.links:
         target = os.path.realpath(f"{root}/{name}")
-        is_code = target.endswith(_CODE + _CONFIGS) or os.path.exists(f"{target}/__init__.py")
+        is_code = target.endswith(CODE) or os.path.exists(f"{target}/__init__.py")
         if is_code and not target.startswith(f"{root}/"):
             yield f"{name} is a link to {target}, which is outside the project and so not in the snapshot"
             return
 
 
+def _shell_code(job: Job, taken: snapshot.Snapshot) -> list[str]:
+    """Returns the job's command, its script, and the project's shell scripts that the command names."""
+    command = " ".join(job.words)
+    named = [name for name in taken.contents if name.endswith(".sh") and os.path.basename(name) in command]
+    named.append(job.script.removeprefix(f"{taken.listing.root}/"))
+    return [command, *(os.fsdecode(taken.contents.get(name, b"")) for name in named)]
+
+
+def _on_ignored_operands(job: Job, taken: snapshot.Snapshot) -> Iterator[str]:
+    """What git ignores is a link in the copy. After ``cp -r data work``, a change in work would be one in data."""
+    cwd = os.path.realpath(job.options.cwd or "")
+    linked = {f"{taken.listing.root}/{name}": name for name in taken.listing.left_in_place}
+    for line in (line for text in _shell_code(job, taken) for line in _ACTS_ON_LINKS.findall(text)):
+        program, *operands = (word.strip("'\"") for word in line.split() if not word.startswith("-"))
+        target = operands.pop() if operands and program != "rm" else ""
+        if program == "mv" and not (re.search("[/$]", target) or os.path.isdir(f"{cwd}/{target}")):
+            continue  # a rename within the copy is repeated in the project
+        for operand in operands:
+            if not operand.endswith(("/", "/.")) and (name := linked.get(os.path.normpath(f"{cwd}/{operand}"))):
+                yield (
+                    f"in a snapshot {name} is a link to the real one, and `{line.strip()[:100]}` acts only on the "
+                    f"link; write $SPOOL_PROJECT/{name}"
+                )
+                return
+
+
+def _on_outer_files(job: Job, project: snapshot.Project, taken: snapshot.Snapshot) -> Iterator[str]:
+    """A running job's new ignored files are not in the project yet, nor in the snapshot of a job that it submits."""
+    if project.source != project.root and not (job.options.after or job.options.after_any):
+        made = [name for name in taken.listing.left_in_place if not os.path.islink(f"{project.source}/{name}")]
+        if made:
+            yield (
+                f"the project gets {', '.join(made[:_MOST_PLACES])} only when the job that submits this one has ended; "
+                "to wait for that, add --after $SPOOL_JOB_ID"
+            )
+
+
 def _on_installs(job: Job, taken: snapshot.Snapshot) -> Iterator[str]:
     """An editable install is turned to the copy through PYTHONPATH, so the job must not drop that."""
-    named = [name for name in taken.contents if name.endswith(".sh") and os.path.basename(name) in " ".join(job.words)]
-    scripts = [taken.contents.get(name, b"") for name in (*named, job.script.removeprefix(f"{taken.listing.root}/"))]
-    if not any(map(_SETS_PYTHONPATH.search, [" ".join(job.words), *map(os.fsdecode, scripts)])):
+    if not any(map(_SETS_PYTHONPATH.search, _shell_code(job, taken))):
         return
     paths = ProjectPaths(taken.listing, set(taken.listing.left_in_place))
     for prefix in (job.python, os.path.dirname(os.path.dirname(job.python)), os.path.expanduser("~/.local")):

@@ -17,7 +17,7 @@ from spooler.daemon.launch.commit_note import notes_on_commit
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
 from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, early_signal_of, prepare
-from spooler.daemon.launch.snapshot import notes_for_sweep, notes_on_delivery
+from spooler.daemon.launch.snapshot import notes_for_sweep, notes_on_delivery, unless_undelivered
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
@@ -78,7 +78,9 @@ class Attempt:
         self._setting_up: asyncio.Timeout | None = None
         """The wait for the owner's files, which an order to stop ends."""
         self._kill_timer = (
-            KillTimer(self.record, user.account.uid, user.outbox.folder(status)) if is_guarded else NoKillTimer()
+            KillTimer(self.record, user.account.uid, user.outbox.folder(status), self._is_delivering)
+            if is_guarded
+            else NoKillTimer()
         )
         self.running = Running.of(status, status.allocation, self._began)
         """The attempt as the scheduler sees it. ``_apply_record`` keeps its end in step with the record."""
@@ -151,11 +153,13 @@ class Attempt:
                 self._order(Stop(grace, why, found))
 
     def handle_stall(self, record: Record, stall: Stall | None) -> None:
-        """Acts on the poller's latest look. It gives the reason, and frees what a job with no room keeps booked."""
+        """Acts on the poller's latest look. It gives the reason, and frees what a job that is done keeps booked."""
+        if stall and stall.cause is Cause.DELIVERING and not self.status.snapshot:
+            stall = None
         if stall != self._stall:
             self._stall, self._stalled_at = stall, time.monotonic()
         cause, lasted, status = stall and stall.cause, time.monotonic() - self._stalled_at, self.status
-        self._lend(cause is Cause.NO_ROOM_TO_END)
+        self._lend(cause in (Cause.NO_ROOM_TO_END, Cause.DELIVERING))
         if cause is Cause.NO_ROOM_TO_START and lasted > self._kill_timer.start_patience:
             self.stop_over_limit(protocol.NO_ROOM, 0, grace=0)
         code = status.reason_code
@@ -166,9 +170,13 @@ class Attempt:
                 self.explain(ReasonCode(code) if code in _TOLD_TO_STOP else ReasonCode.UNKILLABLE, reason)
         elif cause and code in (ReasonCode.RUNNING, ReasonCode.GPU_IDLE, ReasonCode.DISK):
             purpose = "to start" if cause is Cause.NO_ROOM_TO_START else "for its result"
-            self.explain(ReasonCode.DISK, f"waiting for room on the disk {purpose}")
+            reason = f"waiting for room on the disk {purpose}"
+            self.explain(ReasonCode.DISK, "moving its new files to the project" if self._is_delivering() else reason)
         elif code in (ReasonCode.DISK, ReasonCode.UNKILLABLE):
             self.explain(ReasonCode.RUNNING, "running")
+
+    def _is_delivering(self) -> bool:
+        return bool(self._stall and self._stall.cause is Cause.DELIVERING)
 
     def _why_unkillable(self, record: Record, pid: int) -> str:
         if self.status.reason_code in _TOLD_TO_STOP:
@@ -285,7 +293,7 @@ class Attempt:
         final = conclude(self.status, record, record.boot not in (None, boot_id()), self._measured(), notes)
         if final.code is ReasonCode.NO_RESULT and not self._user.outbox.has_folder(self.status):
             return final._replace(reason="its folder is gone, so it had nowhere to write its result")
-        return final
+        return unless_undelivered(final, self.status, record)
 
     def _measured(self) -> Usage:
         """What the daemon has seen the job use."""

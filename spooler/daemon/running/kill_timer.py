@@ -10,7 +10,8 @@ import logging
 import math
 import os
 import signal
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 SLACK = 5.0
 _LAUNCHERS_LAST_CHANCE = 30.0
+_DELIVERY_TAKES = 3600.0
 
 
 class NoKillTimer:
@@ -62,18 +64,22 @@ class NoKillTimer:
 
 
 class KillTimer(NoKillTimer):
-    """The daemon's own timer for one attempt. It fires a little after the launcher should have acted."""
+    """The daemon's own timer for one attempt. It fires a little after the launcher should have acted.
+
+    The launcher gets more time while ``is_delivering``, since other users then have what the job had booked.
+    """
 
     start_patience = 40.0  # others are waiting for what the job has booked, whatever its owner's quota
     kills_leftovers = True
 
-    def __init__(self, record: AttemptRecord, uid: int, folder: JobFolder) -> None:
+    def __init__(self, record: AttemptRecord, uid: int, folder: JobFolder, is_delivering: Callable[[], bool]) -> None:
+        self._is_delivering = is_delivering
         self._record = record
         self._uid = uid
         self._folder = folder
         self._deadline = self._stop_by = math.inf
         self._timer: asyncio.TimerHandle | None = None
-        self._has_fired = False
+        self._fired_at: float | None = None
         self._given_up = asyncio.Event()
 
     def set_deadline(self, kill_at: float) -> None:
@@ -85,7 +91,7 @@ class KillTimer(NoKillTimer):
         self._arm()
 
     def _arm(self) -> None:
-        if not self._has_fired:
+        if not self._fired_at:
             self.disarm()
             if (due := min(self._deadline, self._stop_by) + SLACK) < math.inf:
                 self._timer = asyncio.get_running_loop().call_at(due, self._force)
@@ -108,7 +114,7 @@ class KillTimer(NoKillTimer):
                 task.cancel()
 
     def _force(self) -> None:
-        self._has_fired = True  # from here on, no further order can put off the end
+        self._fired_at = self._fired_at or time.monotonic()  # from here on, no further order can put off the end
         with contextlib.suppress(OSError):
             record, launcher = self._record.read(), self._record.spawned()
             launcher = launcher if launcher and procfs.is_alive(launcher) else None
@@ -128,6 +134,9 @@ class KillTimer(NoKillTimer):
         self._timer = asyncio.get_running_loop().call_later(_LAUNCHERS_LAST_CHANCE, self._give_up)
 
     def _give_up(self) -> None:
+        if self._is_delivering() and time.monotonic() < (self._fired_at or 0) + _DELIVERY_TAKES:
+            self._force()
+            return
         with contextlib.suppress(OSError):
             if (launcher := self._record.spawned()) and procfs.is_alive(launcher):
                 os.killpg(launcher.pid, signal.SIGKILL)

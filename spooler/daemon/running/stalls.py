@@ -1,7 +1,7 @@
-"""Finds out from /proc why a running attempt does not get on: it has no room on the disk, or it cannot be killed.
+"""Finds out from /proc why a running attempt does not get on: it lacks room, moves its files, or cannot be killed.
 
-Neither can be reported by the job itself, since no message can be written to a full disk. The job's owner chooses the
-names that this reads, so nothing may follow from them that harms another user.
+The job cannot report these itself, since no message can be written to a full disk. The job's owner chooses the names
+that this reads, so nothing may follow from them that harms another user.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,6 +17,7 @@ class Cause(Enum):
 
     NO_ROOM_TO_START = auto()
     NO_ROOM_TO_END = auto()  # its work is done, and its result or its ending is still to be written
+    DELIVERING = auto()  # it has ended, and its launcher moves the files from its snapshot's copy
     UNKILLABLE = auto()
 
 
@@ -35,7 +36,9 @@ def find(record: Record, list_pids: Callable[[], Iterable[int]]) -> Stall | None
     if name is None or procfs.is_stuck_dying(first.pid):
         if stuck := next(filter(procfs.is_stuck_dying, list_pids()), None):
             return Stall(Cause.UNKILLABLE, stuck)
-        return Stall(Cause.NO_ROOM_TO_END, first.pid) if launcher_waits else None
+        if launcher_waits:
+            return Stall(Cause.NO_ROOM_TO_END, first.pid)
+        return Stall(Cause.DELIVERING, first.pid) if record.ending and not record.delivery else None
     if name == disk.WAITS_TO_START or (name == LAUNCHER_NAME and launcher_waits):  # see launcher/handover.py
         return Stall(Cause.NO_ROOM_TO_START, first.pid)
     return Stall(Cause.NO_ROOM_TO_END, first.pid) if name == disk.WAITS_FOR_ROOM else None

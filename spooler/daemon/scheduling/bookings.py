@@ -55,7 +55,7 @@ class Running(NamedTuple):
     stops_by: float = math.inf
     """When it should be gone, if it has been told to stop."""
     booked: tuple[Request, Allocation] | None = None
-    """What it booked, if it waits for room and has lent most of that to others. Its owner's jobs get none of it."""
+    """What it booked, if its work is done and it has lent most of that to others. Its owner's jobs get none of it."""
 
     @classmethod
     def of(cls, job: Status, allocation: Allocation, started: float, run_time: float | None = None) -> "Running":

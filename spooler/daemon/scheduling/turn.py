@@ -110,7 +110,7 @@ class Turn:
         if self._lends and (
             self._cpus + request.cpus > self._capacity.cpus or self._mem + (request.mem or 0) > self._capacity.mem
         ):  # or one job after another would end up waiting, each with its result in memory
-            return Wait(ReasonCode.DISK, "waiting behind its owner's jobs that have no room for their results")
+            return Wait(ReasonCode.DISK, "waiting behind its owner's jobs whose results are still to be written")
         if job.preemptible:
             # A job that books no CPU uses some all the same, and would not give way to one that needs them.
             most, running = self.user.most_without_cpus, self._without_cpus + self._preemptible_without_cpus

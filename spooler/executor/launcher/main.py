@@ -210,6 +210,8 @@ def _deliver(plan: protocol.SnapshotLaunch, record: int, ending: protocol.Ending
 
     if done := delivery.deliver(plan._replace(leaves_spare=False) if ending.stopped else plan):
         disk.when_there_is_room(lambda: protocol.append(record, delivery=done))
+        if not monitor.is_daemon_connected():
+            os.fsync(record)
 
 
 def _remove_verdict_file(launch: Launch) -> None:

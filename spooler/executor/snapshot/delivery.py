@@ -1,20 +1,23 @@
 """Moves what an attempt wrote in its copy to the same paths in the real project, and then deletes the copy.
 
 The launcher does this once the job's processes are gone. It never changes a tracked file, nor one that someone else has
-written since the job began. The job's version of such a file is **kept** in the job's folder instead. Each file is
-whole in one of the places at every moment, so a delivery that was cut short can be repeated.
+written meanwhile. The job's version of such a file is **kept** in the job's folder instead. Nor does it destroy what it
+**replaces**, since the job may have meant to save that, and have moved only the link. Each file is whole in one of the
+places at every moment, so a delivery that was cut short can be repeated.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import filecmp
 import json
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator
 
 from ..protocol import Delivery, SnapshotLaunch
 from ..system import disk
@@ -22,11 +25,14 @@ from . import index, spares
 from .index import Index, Packs
 
 LINKED = ".spooler-linked"
-"""The file in a base with its attempt's number, and the paths that were links to the real ones when that began."""
+"""The file in a base with the paths that were links to the real ones when its attempt began."""
+KEPT = "kept-files"
+"""The name of ``JobFolder.kept``."""
 _RESULTS = ".snapshot-results"
 """The file in a job's folder with the task and the paths of each delivery, for later attempts and jobs."""
 _OF_DEPENDENCIES = "dependencies"
 _MOST_NAMED = 4
+_FAULTS_OF_THE_DISK = errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE
 
 
 def unfinished(plan: SnapshotLaunch) -> str:
@@ -46,17 +52,22 @@ def deliver(plan: SnapshotLaunch) -> Delivery | None:
 
 def deliver_leftovers(plan: SnapshotLaunch) -> None:
     """Delivers the files of an earlier attempt, whose launcher died."""
-    if kept := _Deliverer(plan._replace(kept=f"{plan.kept}-earlier", spares="", leaves_spare=False)).run().kept:
-        disk.warn(f"an earlier attempt's version of {kept} is in {plan.kept}-earlier")
+    plan = plan._replace(kept=f"{plan.kept}-earlier", replaced=f"{plan.replaced}-earlier", spares="")
+    done = _Deliverer(plan._replace(leaves_spare=False)).run()
+    if done.kept:
+        disk.warn(f"an earlier attempt's version of {done.kept} is in {plan.kept}")
+    if done.replaced:
+        disk.warn(f"an earlier attempt has replaced {done.replaced}; what was there is in {plan.replaced}")
 
 
-def earlier_results(plan: SnapshotLaunch) -> set[str]:
-    """Returns the paths that the job's dependencies, and its own earlier attempts, have delivered."""
-    paths = {path for folder in plan.dependencies for _, some in _results_in(folder) for path in some}
+def earlier_results(plan: SnapshotLaunch, of_plain_jobs: set[str]) -> set[str]:
+    """Returns the paths that the job's dependencies and its own earlier attempts have written, with their folders."""
+    paths = of_plain_jobs.union(*(some for folder in plan.dependencies for _, some in _results_in(folder)))
     if paths and not os.path.exists(f"{plan.folder}/{_RESULTS}"):  # for the jobs that depend on this one in turn
         _note_results(plan.folder, _OF_DEPENDENCIES, sorted(paths))
     own = _results_in(plan.folder) if plan.attempt > 1 else ()
-    return paths.union(*(some for task, some in own if task == plan.task))
+    paths = paths.union(*(some for task, some in own if task == plan.task))
+    return paths | index.folders_of(paths)  # another job may have made the folder
 
 
 def _results_in(folder: str) -> Iterator[tuple[object, list[str]]]:
@@ -87,15 +98,14 @@ class _Deliverer:
         self._root = self._snapshot.root
         self._packs = Packs(plan.folder)
         self._linked: set[str] = set()
-        self._is_trusted = False
-        """False for an earlier attempt's copy. A power cut may have damaged that, so it must replace nothing."""
         with contextlib.suppress(OSError, ValueError, TypeError), open(f"{self._base}/{LINKED}") as file:
-            attempt, linked = json.load(file)
-            self._is_trusted, self._linked = attempt == plan.attempt, set(linked)
+            self._linked = set(json.load(file))
         self._has_project = os.path.isdir(self._root)
         self._moved: dict[str, None] = {}
         """The files that were delivered. A new folder stands for all in it, and ends with a slash."""
         self._kept: list[str] = []
+        self._replaced: list[str] = []
+        self._fault = ""
         self._made: set[str] = set()
         self._to_sync: set[str] = set()
 
@@ -109,7 +119,8 @@ class _Deliverer:
             _note_results(self._plan.folder, self._plan.task, [path.rstrip("/") for path in self._moved])
         os.rename(self._base, unfinished(self._plan))
         spares.leave(self._plan, unfinished(self._plan))
-        return Delivery(self._listed(list(self._moved)), self._listed(self._kept))
+        moved, kept, replaced = map(self._listed, (list(self._moved), self._kept, self._replaced))
+        return Delivery(moved, kept, replaced, self._fault)
 
     def _name(self, path: str) -> str:
         """The path from the project's root. One outside the project stays absolute."""
@@ -148,68 +159,98 @@ class _Deliverer:
         while ready := renames.keys() - renames.values():  # no other has yet to leave that name
             for path in ready:
                 old = renames.pop(path)
-                with contextlib.suppress(OSError):
-                    if not os.path.lexists(path) or self._may_replace(path):
-                        self._make_folder(os.path.dirname(path))
-                        os.rename(old, path)
-                        self._moved[path] = None
-                        done.add(path)
+                try:
+                    self._make_folder(os.path.dirname(path))
+                    self._put(old, path, written_ns=os.lstat(self._base + path).st_ctime_ns)
+                except OSError:
+                    self._linked.discard(old)  # the job meant to save it, so nothing may take its place
+                else:
+                    _relink(self._base + path, path)  # or a repeated delivery would rename the next one too
+                    self._moved[path] = None
+                    done.add(path)
+        self._linked -= set(renames.values())  # these have only changed places
         return [path for path in paths if path not in done]
 
     def _old_name(self, path: str) -> str | None:
         if not os.path.islink(self._base + path) or (old := os.readlink(self._base + path)) not in self._linked:
             return None
         is_still_linked = os.path.islink(self._base + old) and os.readlink(self._base + old) == old
-        return None if is_still_linked or not self._is_trusted else old
-
-    def _may_replace(self, path: str) -> bool:
-        """Tells whether the real file is one that the job saw, and that git does not track."""
-        if file := self._snapshot.files.get(self._name(path)):
-            if file.is_tracked:
-                return False
-            if self._packs.is_same(file, path):
-                return self._is_trusted
-        return self._is_trusted and not self._linked.isdisjoint(_with_parents(path))
+        return None if is_still_linked else old
 
     def _deliver(self, path: str) -> None:
         source, name = self._base + path, self._name(path)
         if os.path.islink(source) and (target := os.readlink(source)).startswith(f"{self._base}/"):
-            os.unlink(source)
-            os.symlink(target[len(self._base) :], source)
+            _relink(source, target[len(self._base) :])
         file = self._snapshot.files.get(name)
+        is_there_already = _is_same(source, path)
         if self._has_project and not (file and file.is_tracked) and name not in self._snapshot.links:
-            with contextlib.suppress(OSError):
-                self._move(source, path, lambda: self._may_replace(path))
+            try:
+                if not is_there_already:
+                    self._copy_to_project(source, path)
+            except OSError as error:
+                self._fault = os.strerror(error.errno) if error.errno in _FAULTS_OF_THE_DISK else self._fault
+            else:
                 new_folders = [each for each in _with_parents(path) if each in self._made]
                 self._moved[f"{new_folders[-1]}/" if new_folders else path] = None
                 return
-        if not (os.path.isfile(source) and os.path.isfile(path) and filecmp.cmp(source, path, shallow=False)):
-            self._move(source, f"{self._plan.kept}/{f'_outside{name}' if name.startswith('/') else name}", lambda: True)
+        if not is_there_already:
+            self._copy_to_folder(source, self._plan.kept, path)
             self._kept.append(path)
 
-    def _move(self, source: str, target: str, may_replace: Callable[[], bool]) -> None:
-        """Gives a file a second name, or a synced copy on another filesystem. The base is deleted later."""
-        if os.path.isdir(source) and not os.path.islink(source):
+    def _copy_to_project(self, source: str, path: str) -> None:
+        """Makes the job's version appear at ``path``, whole or not at all. The base is deleted later."""
+        if _is_folder(source):
+            return self._make_folder(path)
+        self._make_folder(folder := os.path.dirname(path))
+        written_ns = os.lstat(source).st_ctime_ns
+        self._check_may_replace(path, written_ns)  # before a long copy
+        temporary = f"{folder}/.spooler-{zlib.crc32(os.fsencode(source)):08x}"  # a repeated delivery clears it away
+        try:
+            _duplicate(source, temporary)
+            return self._put(temporary, path, written_ns)
+        finally:
+            _unlink(temporary)
+
+    def _put(self, source: str, path: str, written_ns: int) -> None:
+        """Renames ``source`` to a path in the project, and saves what is there."""
+        with _locked(os.path.dirname(self._base)):  # two tasks may deliver the same name at once
+            self._check_may_replace(path, written_ns)
+            if os.path.lexists(path):
+                self._copy_to_folder(path, self._plan.replaced, path)
+                self._replaced.append(path)
+            os.rename(source, path)
+        self._to_sync.add(os.path.dirname(path))
+
+    def _check_may_replace(self, path: str, written_ns: int) -> None:
+        """Raises if the name is taken, unless by an untracked file that the job saw and was the last to write."""
+        if not os.path.lexists(path):
+            return
+        file = self._snapshot.files.get(self._name(path))
+        is_as_copied = file and self._packs.is_same(file, path)
+        is_older = not self._linked.isdisjoint(_with_parents(path)) and os.lstat(path).st_mtime_ns <= written_ns
+        if _is_folder(path) or (file and file.is_tracked) or not (is_as_copied or is_older):
+            raise FileExistsError(path)
+
+    def _copy_to_folder(self, source: str, top: str, path: str) -> None:
+        """Saves a version of the project's ``path`` beneath ``top``, which is in the job's folder."""
+        name = self._name(path)
+        target = f"{top}/{f'_outside{name}' if name.startswith('/') else name}"
+        if _is_folder(source):
             return self._make_folder(target)
         self._make_folder(folder := os.path.dirname(target))
         self._to_sync.add(folder)
-        temporary = f"{folder}/.spooler-{os.urandom(6).hex()}"
-        try:
-            _duplicate(source, temporary)
-            with _locked(os.path.dirname(self._base)):  # two tasks may deliver the same name at once
-                if os.path.lexists(target) and not may_replace():
-                    raise FileExistsError(target)
-                return os.rename(temporary, target)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(temporary)
+        return _duplicate(source, target)
 
     def _make_folder(self, folder: str) -> None:
         if not os.path.isdir(folder):
             self._make_folder(parent := os.path.dirname(folder))
             own = self._base + folder
+            mode = os.stat(own).st_mode & 0o777 | 0o700 if os.path.isdir(own) else None
             with contextlib.suppress(FileExistsError):  # another task is making it too
-                os.mkdir(folder, stat.S_IMODE(os.stat(own).st_mode) | 0o700 if os.path.isdir(own) else 0o777)
+                os.mkdir(folder, mode or 0o777)
+                if mode and (made := stat.S_IMODE(os.stat(folder).st_mode)) & mode != mode:
+                    with contextlib.suppress(OSError):  # the launcher's umask is not the job's
+                        os.chmod(folder, made | mode)
             self._made.add(folder)
             self._to_sync.add(parent)
 
@@ -218,7 +259,32 @@ def _with_parents(path: str) -> list[str]:
     return [path, *_with_parents(path.rpartition("/")[0])] if path else []
 
 
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _is_same(source: str, path: str) -> bool:
+    """Tells whether both are links to one place, or files with the same bytes."""
+    with contextlib.suppress(OSError):
+        if os.path.islink(source) or os.path.islink(path):
+            return os.readlink(source) == os.readlink(path)
+        return os.path.samefile(source, path) or filecmp.cmp(source, path, shallow=False)
+    return False
+
+
+def _unlink(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _relink(link: str, target: str) -> None:
+    os.unlink(link)
+    os.symlink(target, link)
+
+
 def _duplicate(source: str, target: str) -> None:
+    """Gives a file a second name, or a synced copy on another filesystem."""
+    _unlink(target)
     try:
         os.link(source, target, follow_symlinks=False)
     except OSError:

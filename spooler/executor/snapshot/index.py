@@ -16,6 +16,12 @@ NAME = ".snapshot"
 """The name of the index in a job's folder."""
 NEVER_LINKED = (".git", "__pycache__")
 """A copy has its own of these. The real ones would give the job another commit, or other code."""
+CODE = (
+    *(".py", ".sh", ".bash", ".sbatch", ".slurm", ".R", ".jl", ".pl", ".js", ".mk", "Makefile"),
+    *(".ipynb", ".pyx", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".rs", ".go", ".f90", ".m"),
+    *(".yaml", ".yml", ".toml", ".cfg", ".ini", ".gin", ".env"),
+)
+"""How the names of code and of configs end."""
 
 
 class File(NamedTuple):

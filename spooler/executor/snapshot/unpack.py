@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 
 from ..paths import SNAPSHOT_STARTUP_FOLDER
 from ..protocol import Launch, SnapshotLaunch
+from ..system import disk
 from . import delivery, index, spares
 from .index import File, Index, Packs
 from .project_paths import ProjectPaths
@@ -38,6 +39,9 @@ def enter(launch: Launch) -> Launch:
     snapshot, cwd = index.read(plan.folder), os.path.realpath(plan.cwd)
     if os.path.lexists(plan.base):
         delivery.deliver_leftovers(plan)
+    for folder in plan.dependencies:
+        if os.path.exists(kept := f"{folder}/{delivery.KEPT}"):
+            disk.warn(f"a job that this one comes after has files that are not in the project, but in {kept}")
     if plan.makes_cwd:
         os.makedirs(cwd, exist_ok=True)
     unfinished = delivery.unfinished(plan)
@@ -55,7 +59,7 @@ def join(launch: Launch) -> Launch:
     while not os.path.exists(linked := f"{plan.base}/{delivery.LINKED}"):
         time.sleep(0.05)
     with open(linked) as file:
-        return _change_to_copy(launch, plan, index.read(plan.folder), json.load(file)[1])
+        return _change_to_copy(launch, plan, index.read(plan.folder), json.load(file))
 
 
 def _is_inside(folder: str, snapshot: Index) -> bool:
@@ -90,7 +94,28 @@ class _Copy:
         self._snapshot, self._plan, self._base = snapshot, plan, base
         self._root = snapshot.root
         self._git_env = {name: value for name, value in env.items() if not name.startswith("GIT_")}
-        self._results = delivery.earlier_results(plan)
+        self._results = delivery.earlier_results(plan, self._results_of_plain_jobs())
+
+    def _results_of_plain_jobs(self) -> set[str]:
+        """Returns what a dependency with no snapshot may have written: all that is new or changed, and is not code.
+
+        Such a job writes in the project itself, and leaves no list.
+        """
+        if all(os.path.exists(f"{folder}/{index.NAME}") for folder in self._plan.dependencies):
+            return set()
+        snapshot, folders = self._snapshot, self._snapshot.folders()
+        known = {*folders, *snapshot.links, *snapshot.left_in_place}
+        found = set()
+        with Packs(self._plan.folder) as packs:
+            for path in (path for folder in folders for path in _entries(f"{self._root}/{folder}".rstrip("/"))):
+                if (name := path[len(self._root) + 1 :]) in known or name.endswith(index.CODE):
+                    continue
+                if not (file := snapshot.files.get(name)):
+                    found.add(path)
+                elif not (file.is_tracked or packs.is_same(file, path)):
+                    found.add(path)
+                    disk.warn(f"{name} is read as it is now, since a job that this one comes after may have written it")
+        return found
 
     def make(self, cwd: str) -> list[str]:
         """Returns the paths that are links to the real ones."""
@@ -116,7 +141,7 @@ class _Copy:
             if f"{root}/.git" not in there:
                 self._make_repository(linked)
         with open(f"{base}/{delivery.LINKED}", "w") as file:  # last, so that its time is the copy's
-            json.dump([self._plan.attempt, linked], file)
+            json.dump(linked, file)
         return linked
 
     def _files(self) -> dict[str, File]:
@@ -147,9 +172,7 @@ class _Copy:
         """Leaves out those of the project's entries that are new since the submit, unless they are data."""
         known = {f"{self._root}/{name}" for name in self._snapshot.left_in_place} | self._results
         new = [path for path in paths if path not in known]
-        if self._plan.dependencies:  # they may have made it
-            known |= {path for path in new if not path.endswith(".py")}
-        if unknown := b"".join(os.fsencode(path) + b"\0" for path in new if path not in known):
+        if unknown := b"".join(os.fsencode(path) + b"\0" for path in new):
             ignored = self._git(self._root, "check-ignore", "--no-index", "-z", "--stdin", stdin=unknown)
             known.update(os.fsdecode(ignored).split("\0"))
         return [path for path in paths if path in known]

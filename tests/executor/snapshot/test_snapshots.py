@@ -1,11 +1,14 @@
 """Jobs with the option snapshot: what they run, what they reach, and where their files go."""
 
+import contextlib
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import pytest
@@ -54,6 +57,21 @@ def run(spool, project, line, *flags):
     status = spool.final(spool.submit("--snapshot", *flags, "--command", line, cwd=project.path))
     assert status["state"] == "completed", (status, spool.stderr(status))
     return status
+
+
+@contextlib.contextmanager
+def no_delivery(spool):
+    """Holds up each delivery just before its first file appears in the project."""
+    descriptor = os.open(spool.boxes.copies, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def kill_launcher(spool, job, attempt=1):
+    os.kill(protocol.parse(spool.layout.record(Key(job), attempt).read_bytes()).launcher.pid, signal.SIGKILL)
 
 
 def stored(spool):
@@ -224,6 +242,84 @@ def test_checkpoints_that_are_rotated_and_replaced_end_up_as_at_the_prompt(spool
     ]
 
 
+def test_file_that_a_job_moves_away_and_writes_anew_is_not_lost(spool, project):
+    project.write({"a.ckpt": "old", "data/set": ""})
+    said = spool.ctl("submit", "--snapshot", "--command", "mv a.ckpt data; printf new > a.ckpt", cwd=project.path)
+    assert "`mv a.ckpt data` acts only on the link; write $SPOOL_PROJECT/a.ckpt" in said.stderr
+    replaced = spool.folder(1) / "replaced-files/attempt-1"
+    assert spool.final(1)["notes"][-1] == f"it replaced a.ckpt; what was there is in {replaced}"
+    assert (text_of(project / "a.ckpt"), text_of(replaced / "a.ckpt")) == ("new", "old")
+
+
+def test_renames_that_cannot_be_repeated_in_the_project_destroy_nothing(spool, project):
+    files = {"a.ckpt": "a", "b.ckpt": "b", "outputs/model": "last", "data/model": "before"}
+    project.write(files)
+    line = "mv a.ckpt t; mv b.ckpt a.ckpt; mv t b.ckpt; rm data; mv outputs data; mkdir outputs; echo > outputs/model"
+    job = run(spool, project, line)
+    assert {name: text_of(project / name) for name in files} == files
+    assert text_of(spool.folder(job) / "kept-files/attempt-1/outputs/model") == "\n"
+
+
+def test_command_that_would_copy_or_remove_only_a_link_is_warned_of(spool, project):
+    project.write({"data/set": "", "a.ckpt": "", "job.sh": "cp -a ./data work\n"})
+
+    def is_warned(line):
+        said = spool.ctl("submit", "--snapshot", "--hold", "--command", line, cwd=project.path).stderr
+        return "acts only on the link" in said
+
+    assert all(map(is_warned, ["bash job.sh", "true && rm -rf data", "rsync -a data /scratch"]))
+    assert not is_warned("cp -r data/ w; cp -rL data w; cp a.ckpt w; cp -r src data; mv a.ckpt b.ckpt; rm -r w")
+
+
+def test_ignored_file_that_was_written_after_the_jobs_version_stays(spool, project, gate):
+    project.write({"best.ckpt": "first"})
+    line = f"printf job > t; mv t best.ckpt; echo $$; {gate.wait}"
+    spool.pids(job := spool.submit("--snapshot", "--command", line, cwd=project.path))
+    project.write({"best.ckpt": "later"})
+    os.utime(project / "best.ckpt", (time.time() + 1,) * 2)  # the two might share a tick of the clock
+    gate.open()
+    kept = spool.folder(spool.final(job)) / "kept-files"
+    assert (text_of(project / "best.ckpt"), text_of(kept / "attempt-1/best.ckpt")) == ("later", "job")
+    assert f"not in the project, but in {kept}" in spool.stderr(run(spool, project, "true", "--after", job))
+
+
+def test_each_task_resumes_from_its_file_in_a_folder_that_another_task_made(spool, project):
+    line = "mkdir -p state; echo step >> state/{task}; wc -l < state/{task}"
+    sweep = run(spool, project, line, "--array", "0-1")["id"]
+    spool.ctl("retry", f"{sweep}.0", f"{sweep}.1")
+    assert spool.final(sweep)["notes"] == [] and list(map(spool.stdout, spool.tasks(sweep))) == ["2\n"] * 2
+
+
+def test_job_reads_what_a_dependency_with_no_snapshot_wrote_but_no_new_code(spool, project):
+    project.write({"features.csv": "stale ", "own.yaml": "old "})
+    line = "printf 'fresh ' | tee features.csv made.csv"
+    first = spool.submit("--hold", "--command", line, cwd=project.path)
+    last = hold(spool, project, "--after", first, "--command", "cat features.csv made.csv own.yaml late.yaml || :")
+    project.write({"own.yaml": "new", "late.yaml": "new"})
+    finish(spool, first)
+    assert finish(spool, last) == "fresh fresh old " and "features.csv is read as it is now" in spool.stderr(last)
+
+
+def test_job_whose_move_is_cut_short_fails_and_its_retry_resumes_from_its_last_files(spool, project, gate):
+    project.write({"last.ckpt": "0"})
+    line = f"echo $$; {gate.wait}; cat last.ckpt; printf $SPOOL_ATTEMPT > t; mv t last.ckpt"
+    spool.pids(job := spool.submit("--snapshot", "--command", line, cwd=project.path))
+    after = spool.submit("--after", job, "--", "true")
+    with no_delivery(spool):
+        gate.open()
+        spool.when(job, state="running", reason="moving its new files to the project")
+        kill_launcher(spool, job)
+        assert spool.final(job)["reason_code"] == "not_delivered" and spool.final(after)["state"] == "cancelled"
+    spool.ctl("retry", job)
+    assert spool.final(job)["state"] == "completed" and spool.stdout(job).endswith("\n1")
+    assert text_of(project / "last.ckpt") == "2" and not list(project.path.glob(".spooler-*"))
+
+
+def test_new_folders_have_the_mode_that_the_job_gave_them(spool, project):
+    run(spool, project, "umask 002; mkdir open; echo > open/a; umask 077; mkdir closed; echo > closed/a")
+    assert [(project / name).stat().st_mode & 0o777 for name in ("open", "closed")] == [0o775, 0o700]
+
+
 def test_file_that_its_owner_edited_meanwhile_is_not_overwritten(spool, project):
     project.write({"notes.txt": "then"})
     job = hold(spool, project, "--command", "printf job > notes.txt")
@@ -237,7 +333,9 @@ def test_file_that_its_owner_edited_meanwhile_is_not_overwritten(spool, project)
 
 def test_files_reach_a_project_on_another_disk_or_are_kept_if_it_is_full_or_gone(spool, small_disk):
     project = Checkout(small_disk / "project", FILES)
-    job = run(spool, project, "mkdir outputs; echo 1 > outputs/small; head -c 9000000 /dev/zero > large")
+    line = "mkdir outputs; echo 1 > outputs/small; head -c 9000000 /dev/zero > large"
+    job = spool.final(spool.submit("--snapshot", "--command", line, cwd=project.path))
+    assert (job["state"], job["reason_code"]) == ("failed", "not_delivered") and "No space left" in job["reason"]
     assert text_of(project / "outputs/small") == "1\n" and not list(project.path.glob(".spooler-*"))
     assert (spool.folder(job) / "kept-files/attempt-1/large").stat().st_size == 9000000
     job = hold(spool, project, "--command", "cat ../config.yaml > result", cwd=project / "src")
@@ -254,7 +352,7 @@ def test_files_of_a_killed_job_are_moved_and_those_of_a_lost_one_wait_for_its_re
     assert spool.final(job)["notes"] == [f"moved to {project.path}: 1.ckpt"]
     spool.ctl("retry", job)
     pid = until(lambda: text_of(spool.scratch / "pid2"))
-    os.kill(protocol.parse(spool.layout.record(Key(job), 2).read_bytes()).launcher.pid, signal.SIGKILL)
+    kill_launcher(spool, job, 2)
     os.kill(int(pid), signal.SIGKILL)
     copy = Path(spool.final(job)["notes"][-1].rpartition("look in ")[2])
     assert (copy / "2.ckpt").exists() and "nothing to clean" in spool.ctl("clean", "--yes").stdout
@@ -267,7 +365,7 @@ def test_clean_of_a_copy_that_was_left_follows_no_link(spool, project, gate):
     project.write({"data/set": "precious", "../beside": "precious"})
     job = spool.submit("--snapshot", "--command", f"echo $$; {gate.wait}", cwd=project.path)
     (pid,) = spool.pids(job)
-    os.kill(protocol.parse(spool.layout.record(Key(job), 1).read_bytes()).launcher.pid, signal.SIGKILL)
+    kill_launcher(spool, job)
     os.kill(pid, signal.SIGKILL)
     assert spool.final(job)["state"] == "lost"
     spool.ctl("clean", job, "--yes")
@@ -344,10 +442,11 @@ def test_path_of_the_project_in_a_file_is_warned_of_and_python_still_runs_the_co
 
 def test_job_that_a_job_submits_gets_its_code_and_outlives_its_copy(spool, project):
     project.write({"data/set": "data"})
-    line = "printf made > config.yaml; spoolctl submit --hold --command 'python train.py; cat data/set'"
+    line = "touch new.ckpt; printf made > config.yaml; spoolctl submit --hold --command 'python train.py; cat data/set'"
     outer = hold(spool, project, "--command", line)
     edit(project)
     inner = int(finish(spool, outer))
+    assert "the project gets new.ckpt only when the job that submits this one has ended" in spool.stderr(outer)
     assert finish(spool, inner) == "old old made\ndata" and spool.status(inner)["cwd"] == str(project.path)
 
 
