@@ -118,6 +118,8 @@ def notes_on_body(code: str, options: Options, is_bash: bool, job: SlurmJob) -> 
     if has_srun and not job.is_from_sbatch:
         if not is_bash or re.search(r"\b(exec|env|nohup|timeout +\w+) +srun\s", code):
             yield "srun is a function of bash here; for exec, other shells and programs, see spoolctl install --slurm"
+        elif re.search(r"\bsrun\s.*&\s+\w+=\"?\$!", code) and re.search(r"\bkill\s", code):
+            yield "srun is a function of bash here, so killing its $! misses its tasks; see spoolctl install --slurm"
         elif job.tasks > 1 and re.search(r"(?<![\w-])srun\s(?![^\n]*(?<!\S)(-n|--ntasks))", code):
             yield f"srun runs its command {job.tasks} times at once, as --ntasks says; write srun -n 1 for one copy"
     if not has_srun and recipient(options.signal or "") == "srun":

@@ -32,10 +32,9 @@ _SHELLS = frozenset({"bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"})
 def run_in_new_job(flags: Mapping[str, str], command: Sequence[str]) -> int:
     """Queues a job that runs one step."""
     of_step = {name: value for name, value in flags.items() if name in known.OF_STEP or name == "ntasks"}
-    of_job = {name: value for name, value in flags.items() if name not in of_step or name in ("chdir", "immediate")}
+    of_job = {name: value for name, value in flags.items() if name not in of_step or name == "immediate"}
     if "ntasks" in flags and "overcommit" not in flags:
         of_job["ntasks"] = flags["ntasks"]
-    of_step.pop("chdir", None)
     if "pty" in flags and not has_terminal():
         warn("--pty needs a terminal on stdin, stdout and stderr; going on without one")
         del of_step["pty"]

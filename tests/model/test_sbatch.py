@@ -160,6 +160,11 @@ def test_what_the_commands_will_miss_is_noted(read):
     assert read("-n 1", "srun a", "#!/usr/bin/env bash").notes == read("-n 1", "srun a", "#!/bin/sh").notes == ()
 
 
+@pytest.mark.parametrize("body", ["exec srun a", "timeout 1h srun a", "srun a &\nPID=$!\nkill -USR1 $PID"])
+def test_what_the_function_srun_cannot_do_is_noted(read, body):
+    assert "srun is a function of bash here" in read("-n 1", body).notes[0]
+
+
 def test_a_signal_without_b_is_for_the_tasks_of_srun_and_is_noted_if_there_are_none(read):
     script = read("--signal=USR1@90", "srun a")
     assert (script.options.signal, script.notes) == ("srun:USR1@90s", ())

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import text_of, until, write
+from harness import is_alive, text_of, until, write
 
 
 def start(slurm, body, *flags):
@@ -99,7 +99,7 @@ def test_files_are_named_by_pattern_and_opened_as_the_job_says(slurm, mode, text
     assert text_of(slurm.cwd / "o-1-1.0-0-1-01-0-g-1-4294967294") == "out\n"
     assert text_of(slurm.cwd / "new/1.err") == "err\n"
     assert text_of(slurm.cwd / "1.log") == text
-    assert text_of(slurm.cwd / "sub/both") == "sub\nsub\n"
+    assert text_of(slurm.cwd / "both") == "sub\nsub\n"
 
 
 def test_output_that_cannot_be_written_fails_the_step(slurm):
@@ -131,10 +131,11 @@ def test_gpus_are_shared_out_among_ranks_and_steps(driver, idle_slurm):
         srun {show} a
         srun --gpus-per-task=1 {show} b | sort
         {{ srun -n1 --gres=gpu:1 {show} c & srun -n1 -G1 {show} c & wait; }} | sort
+        {{ srun -n1 --overlap -G1 {show} f & srun -n1 --overlap -G1 {show} f & wait; }} | sort
         srun -n1 {show} d >/dev/null & srun -n1 {show} d >/dev/null & wait
     """
     *cards, warning = lines_of(slurm, body, "-n2", "--gres=gpu:2")
-    assert cards == ["0,1", "0,1", "0", "1", "0", "1"] and "shares GPUs with another" in warning
+    assert cards == ["0,1", "0,1", "0", "1", "0", "1", "0", "1"] and "shares GPUs with another" in warning
     assert lines_of(slurm, f"srun {show} e | sort", "-n2", "--gpus-per-task=1") == ["0", "1"]
 
 
@@ -200,6 +201,18 @@ def test_a_step_that_waits_does_not_start_during_a_stop(slurm):
     slurm.spool.kill(job)
     slurm.spool.final(job)
     assert said(slurm, job, "saved") == ["0", "1"] and said(slurm, job, "next") == []
+
+
+def test_a_step_that_overlaps_is_not_pinned_to_the_first_cores(slurm):
+    (count,) = lines_of(slurm, "srun -n1 -c1 --overlap env -u OMP_NUM_THREADS nproc", "-n2")
+    assert int(count) == min(2, len(os.sched_getaffinity(0)))
+
+
+def test_the_ranks_end_if_srun_is_killed(slurm):
+    job = start(slurm, "srun sh -c 'echo $$ $PPID; exec sleep 600'; srun echo next; sleep 600")
+    rank, srun = map(int, until(lambda: log_of(slurm, job)).split())
+    os.kill(srun, signal.SIGKILL)
+    until(lambda: not is_alive(rank) and "next" in log_of(slurm, job))
 
 
 def test_a_script_gets_srun_with_no_commands_installed(spool):

@@ -58,7 +58,7 @@ def outcome(slurm, job):
 
 
 def test_the_ranks_find_each_other(slurm, start):
-    assert outcome(slurm, start(f"--mpi=pmix {sys.executable} rank.py")) == (0, JOINED)
+    assert outcome(slurm, start(f"--mpi=pmix {sys.executable} -m rank")) == (0, JOINED)
     assert text_of(slurm.cwd / "err") == ""
 
 
@@ -68,7 +68,7 @@ def test_a_program_that_is_linked_to_mpi_needs_no_flag(slurm, start):
 
 
 def test_a_program_that_is_not_known_for_one_fails_and_runs_no_lone_copies(slurm, start):
-    code, lines = outcome(slurm, start(f"{sys.executable} rank.py"))
+    code, lines = outcome(slurm, start(f"{sys.executable} -m rank"))
     assert code != 0 and lines == []
 
 
@@ -77,7 +77,7 @@ def test_an_abort_ends_the_step(slurm, start):
 
 
 def test_the_ranks_can_still_talk_during_a_stop(slurm, start):
-    job = start(f"--mpi=pmix {sys.executable} rank.py wait")
+    job = start(f"{sys.executable} rank.py wait")
     until(lambda: text_of(slurm.cwd / "out").count("ready") == 3)
     slurm.spool.kill(job)
     assert outcome(slurm, job)[1] == JOINED + ["ready"] * 3

@@ -56,20 +56,33 @@ class Steps:
     def _try(self, request: Request) -> Booking | None:
         job = self._job
         most_cpus = job.cpus if request.takes_free_cpus else request.cpus
-        cards = {_BOOKED_GPUS + zlib.crc32(os.fsencode(card)): card for card in job.gpus}
+        cards = self._cards(_BOOKED_GPUS)
         with self._holding(_CHOOSING):
             if request.overlaps:
-                return Booking(self._next_number(), list(range(most_cpus)), job.gpus[: request.gpus])
+                return Booking(self._next_number(), list(range(most_cpus)), self._least_shared(request.gpus))
             cpus = self._lock(range(_CPUS, _CPUS + job.cpus), most_cpus)
             booked = self._lock(cards, request.gpus or 0)
             if len(cpus) < request.cpus or len(booked) < min(request.gpus or 0, len(cards)):
                 for offset in cpus + booked:
                     fcntl.lockf(self._file, fcntl.LOCK_UN, 1, offset)
                 return None
-            seen = list(cards) if request.gpus is None else booked
-            if len(self._lock((offset - _BOOKED_GPUS + _SEEN_GPUS for offset in seen), len(seen))) < len(seen):
+            seen = job.gpus if request.gpus is None else [cards[offset] for offset in booked]
+            marks = [offset for offset, card in self._cards(_SEEN_GPUS).items() if card in seen]
+            if len(self._lock(marks, len(marks))) < len(marks):
                 warn("this step shares GPUs with another; --gpus-per-task=1 on each gives them cards of their own")
-            return Booking(self._next_number(), [offset - _CPUS for offset in cpus], [cards[each] for each in seen])
+            return Booking(self._next_number(), [offset - _CPUS for offset in cpus], seen)
+
+    def _least_shared(self, count: int | None) -> list[str]:
+        """Returns the cards for a step that overlaps: first those that no other step sees."""
+        if count is None:
+            return self._job.gpus
+        cards = self._cards(_SEEN_GPUS)
+        if len(unseen := [cards[offset] for offset in self._lock(cards, count)]) < count:
+            warn("this step shares GPUs with another")
+        return list(dict.fromkeys([*unseen, *self._job.gpus]))[:count]
+
+    def _cards(self, first_offset: int) -> dict[int, str]:
+        return {first_offset + zlib.crc32(os.fsencode(card)): card for card in self._job.gpus}
 
     def _next_number(self) -> int:
         number = os.fstat(self._file).st_size

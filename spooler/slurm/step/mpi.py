@@ -7,20 +7,24 @@ ended. The real ranks remain srun's children, with their own files, cores and ca
 
 import contextlib
 import os
+import re
 import select
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from spooler.executor.system import abstract_sockets, launcher_socket, procfs, step_mark
 from spooler.model.errors import SpoolError, quote
 from spooler.slurm.console import warn
 from spooler.slurm.step.ranks import Rank
 from spooler.slurm.step.request import Job
+from spooler.slurm.step.supervisor import Program, find_program
 
 HINT = "for an MPI program, put its mpirun on PATH and write srun --mpi=pmix"
 _MOST_READ = 4 << 20  # the names of a program's libraries are near its start
+_MPIRUNS = "mpirun", "mpiexec"
+_IMPORTS_MPI = re.compile(rb"^(from|import) mpi4py\b", re.MULTILINE)
 _ENDS_WITHIN = 5.0
 _PLACEHOLDER = """
 import json, os, socket, sys
@@ -33,30 +37,34 @@ srun.recv(1)
 _PREFIXES = "PMI", "PRTE_", "OPAL_", "HYDRA_"
 
 
-def mpirun_for(flags: Mapping[str, str], job: Job, program: str, ranks: int, find: Callable[[str], str]) -> str | None:
-    """Returns the ``mpirun`` that is to join the ranks, if ``--mpi`` or the program's libraries call for one."""
-    kind = flags.get("mpi") or job.env.get("SLURM_MPI_TYPE", "")
+def mpirun_for(flags: Mapping[str, str], job: Job, program: Program, ranks: int) -> str | None:
+    """Returns the ``mpirun`` that is to join the ranks, if ``--mpi`` or the program itself calls for one."""
+    kind, name = flags.get("mpi") or job.env.get("SLURM_MPI_TYPE", ""), program.argv[0]
     if kind not in ("", "none") and not kind.startswith("pmi"):
         raise SpoolError(f"--mpi {quote(kind)} is none of pmix, pmi2 and none")
-    if kind == "none" or (ranks == 1 and not job.is_from_sbatch) or os.path.basename(program) in ("mpirun", "mpiexec"):
+    if kind == "none" or (ranks == 1 and not job.is_from_sbatch) or os.path.basename(name) in _MPIRUNS:
         return None
-    if not (is_linked := _is_linked_to_mpi(program)) and not kind:
+    text = _start_of(find_program(name, program.path), program)
+    is_linked = text.startswith(b"\x7fELF") and b"\0libmpi" in text
+    if os.path.basename(name).startswith("python"):
+        text = _start_of(next((word for word in program.argv[1:] if not word.startswith("-")), ""), program)
+    if not (kind or is_linked or (not text.startswith(b"\x7fELF") and _IMPORTS_MPI.search(text))):
         return None
-    if found := next((path for path in map(find, ("mpirun", "mpiexec")) if "/" in path), None):
+    if found := next((path for each in _MPIRUNS if "/" in (path := find_program(each, program.path))), None):
         return found
     if ranks > 1 and is_linked:
-        raise SpoolError(f"{program} is an MPI program, and there is no mpirun on PATH to join its ranks")
+        raise SpoolError(f"{name} is an MPI program, and there is no mpirun on PATH to join its ranks")
     if ranks > 1:
-        warn("--mpi has no effect, since there is no mpirun on PATH")
+        warn("there is no mpirun on PATH, so the ranks cannot use MPI")
     return None
 
 
-def _is_linked_to_mpi(program: str) -> bool:
+def _start_of(name: str, program: Program) -> bytes:
     with contextlib.suppress(OSError):
-        if os.path.isfile(program):
-            with open(program, "rb") as file:
-                return file.read(4) == b"\x7fELF" and b"\0libmpi" in file.read(_MOST_READ)
-    return False
+        if os.path.isfile(path := os.path.join(program.directory, name)):
+            with open(path, "rb") as file:
+                return file.read(_MOST_READ)
+    return b""
 
 
 class Mpirun:

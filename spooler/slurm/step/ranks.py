@@ -26,11 +26,15 @@ def ranks_of(flags: Mapping[str, str], job: Job, request: Request, booking: Book
     shared = _exported(flags.get("export", job.env.get("SLURM_EXPORT_ENV", "")), job.env)
     shared |= _step_variables(flags, job, request, booking)
     is_bound = not {"no", "none"} & set(flags.get("cpu-bind", flags.get("cpu_bind", "")).split(","))
+    is_bound &= "pty" not in flags  # a shell is likely to start steps of its own
+    usable = (
+        list(range(job.cpus)) if request.overlaps else booking.cpus
+    )  # or steps that overlap would crowd on the first
     each, per_rank = max(1, len(booking.cpus) // request.ranks), request.gpus_per_rank
     ranks = []
     for number in range(request.ranks):
         first = number * each % len(booking.cpus)
-        cpus = booking.cpus[first : first + each] if is_bound else booking.cpus
+        cpus = booking.cpus[first : first + each] if is_bound and usable == booking.cpus else usable
         gpus = booking.gpus[number * per_rank : (number + 1) * per_rank] if per_rank else booking.gpus
         env = shared | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(number)) | _gpu_variables(gpus, job)
         # Where one rank has several cards, it is likely to start a process for each, as the job itself is.

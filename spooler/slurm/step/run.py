@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from spooler.model.errors import SpoolError, quote
@@ -18,7 +17,7 @@ from spooler.slurm.step.booking import Steps
 from spooler.slurm.step.ranks import Rank, ranks_of
 from spooler.slurm.step.request import Job, request_of
 from spooler.slurm.step.streams import Streams
-from spooler.slurm.step.supervisor import Patience, Program, Supervisor, catch_signals, find_program
+from spooler.slurm.step.supervisor import Patience, Program, Supervisor, catch_signals
 
 _HONOURED = known.RESOURCES | frozenset(
     """chdir cpu-bind cpu_bind error exact exclusive export immediate input job-name jobid kill-on-bad-exit label mpi
@@ -36,7 +35,7 @@ def run(flags: dict[str, str], argv: Sequence[str]) -> int:
     if "pty" in flags:
         flags = {"input": "0", "output": "0", "error": "0"} | flags if os.isatty(0) else flags
     if not is_quiet and (unused := sorted(flags.keys() - _HONOURED - _ALREADY_SO)):
-        warn(f"for a step, {', '.join(f'--{name}' for name in unused)} has no effect here")
+        warn(f"a step passes over {', '.join(f'--{name}' for name in unused)} here")
     directory = flags.get("chdir", "") and os.path.abspath(flags["chdir"])
     if directory and not os.path.isdir(directory):
         raise SpoolError(f"--chdir: there is no directory {quote(directory)}")
@@ -44,8 +43,7 @@ def run(flags: dict[str, str], argv: Sequence[str]) -> int:
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (open_files[1], open_files[1]))  # a rank may need three pipes
     program = Program(argv, directory, os.get_exec_path(job.env), open_files)
-    find = partial(find_program, folders=program.path)
-    path_of_mpirun = mpi.mpirun_for(flags, job, os.path.join(directory, find(argv[0])), request.ranks, find)
+    path_of_mpirun = mpi.mpirun_for(flags, job, program, request.ranks)
     # The other ranks of an MPI program would wait for ever for one that has failed.
     is_strict = flags.get("kill-on-bad-exit", job.env.get("SLURM_KILL_BAD_EXIT", "1" if path_of_mpirun else "0")) != "0"
     patience = Patience(request.seconds or math.inf, _seconds(flags, "wait", "0") or math.inf, is_strict)

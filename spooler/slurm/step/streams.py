@@ -74,7 +74,8 @@ class Streams:
             return "" if int(pattern) == rank.number else os.devnull
         if pattern.lower() in ("", "all", "-", "none"):
             return os.devnull if pattern.lower() == "none" else ""
-        return os.path.join(self._directory, _filled(pattern, rank.env))
+        # Slurm opens a file of one task or node where that runs, and any other where srun does.
+        return os.path.join(self._directory if re.search(r"%[0-9]*[tnN]", pattern) else ".", _filled(pattern, rank.env))
 
     def _open(self, path: str, mode: int, stream: str) -> int:
         try:
