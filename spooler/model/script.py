@@ -33,6 +33,11 @@ _PIECE = re.compile(
 )
 _QUOTED_OR_COMMENT = r"""'[^']*'|"[^"]*"|(?<=\s)#.*"""
 _TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace|begin)(=|$)")
+_HAS_OLD_OPTIONS = not hasattr(Options(), "snapshot")
+"""True in a client that started under 0.1.0 and imports this module after an upgrade, beside its own release's modules.
+
+Such a client needs only a waiting drop's name, or the ``#SPOOL`` lines of a Dask worker.
+"""
 
 
 class Script(NamedTuple):
@@ -85,6 +90,9 @@ def parse_script(data: bytes, path: Path, overrides: Options | None = None) -> S
     pasted_notes = list(itertools.islice(_notes_on_pasted([*header, *code[:1]]), sbatch.MOST_NOTES))
     notes += pasted_notes
     options, slurm = _read_header(header, path.name, notes)
+    if _HAS_OLD_OPTIONS:
+        named = Options(name=slurm.get("job-name") or None).overridden_by(options)
+        return Script(_interpreter(path, first_line, options), named, (), bool(slurm))
     options = options.overridden_by(overrides or Options())
     interpreter = _interpreter(path, first_line, options)
     if slurm:

@@ -37,7 +37,7 @@ if __name__ == "__main__":
     job = spool.options(name="training").submit(train, sys.argv[1])
     print(job.result(), flush=True)
     input()
-    print(spool.job("named").status()["drop"])
+    print(*(spool.job(name).status()["drop"] for name in ("named", "batch")))
     print(spool.submit(pow, 2, 3).result())
 """
 OUTSIDE_A_JOB = """
@@ -114,7 +114,8 @@ def test_upgrade_in_place_keeps_running_jobs_and_waiting_clients(release, new_wh
         assert idle.stdout(idle.final(held)) == "released\n"
         idle.ctl("stop")  # the client, which still has the old code, must now read the files and start a daemon
         idle.drop("dropped.sh", "#SPOOL --name named\ntrue")
-        assert client.communicate("\n")[0] == "dropped.sh\n8\n"
+        idle.drop("batch.sh", "#!/bin/bash\n#SBATCH -J batch --time 0 --begin now --signal B:USR1@9\nsrun true")
+        assert client.communicate("\n")[0] == "dropped.sh batch.sh\n8\n"
         assert local.communicate("\n")[0] == "1\n"
 
 
