@@ -28,7 +28,8 @@ def completes(spool, job):
 
 def holds(spool, job, attempt):
     def is_holding():
-        assert (status := spool.status(job))["state"] in LIVE, spool.stderr(job)
+        status = spool.status(job)
+        assert status["state"] in LIVE, spool.stderr(job)
         return status["attempt"] == attempt and "holding" in spool.stdout(job)
 
     until(is_holding, timeout=300)
