@@ -8,6 +8,9 @@ __all__ = ["SpoolCheckpoint"]
 
 
 class SpoolCheckpoint(SaveAndResume, Callback):  # type: ignore[misc]
-    """Saves a fit when its job is stopped, and ``every`` so often, and resumes it in the job's next attempt."""
+    """Saves a fit when its job is stopped, and ``every`` so often, and resumes it in the job's next attempt.
+
+    ``name`` tells the fit from the job's other fits, in place of the script's arguments and the model's hparams.
+    """
 
     _package = "lightning.pytorch"

@@ -6,15 +6,13 @@ methods of the Trainer's loops. Like ``spooler.current``, it needs none of Spool
 """
 
 import contextlib
-import hashlib
 import importlib
 import math
 import os
 import pickle
-import re
 import signal
-import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +22,7 @@ from spooler import current
 from spooler.executor import term
 from spooler.executor.injob import job_folder, lightning_checkpoints
 from spooler.executor.system import disk
+from spooler.integrations.lightning_identity import kind_of
 from spooler.model.units import parse_duration
 
 _KEY = "spooler"
@@ -44,16 +43,17 @@ class SaveAndResume:
 
     _package: ClassVar[str]
 
-    def __init__(self, every: str | float = "10m") -> None:
+    def __init__(self, every: str | float = "10m", *, name: str | None = None) -> None:
         try:
             self._every = parse_duration(every)
         except ValueError as error:
             raise ValueError(f"every = {every!r} {error}") from None
+        self._name = None if name is None else str(name)
         self._fit: _Fit | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and job_folder.attempt():
-            self._fit = _Fit(trainer, self._package, self._every)
+            self._fit = _Fit(trainer, self._package, self._every, self._name)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit:
@@ -91,7 +91,7 @@ class SaveAndResume:
 class _Fit:
     """One call of ``Trainer.fit``, in one rank."""
 
-    def __init__(self, trainer: Any, package: str, every: float) -> None:
+    def __init__(self, trainer: Any, package: str, every: float, name: str | None) -> None:
         self._trainer, self._every = trainer, every
         self._lightning = importlib.import_module(package)
         self._seed = importlib.import_module(f"{package}.utilities.seed")
@@ -101,20 +101,16 @@ class _Fit:
         self._resumed: _RankState | None = None
         self.to_save: dict[str, Any] = {}
         """What the checkpoint gets beside Lightning's own keys, while this is saving one."""
-        self._folder: Path = trainer.strategy.broadcast(self._claim() if trainer.is_global_zero else None)
+        self._folder: Path = trainer.strategy.broadcast(self._claim(name) if trainer.is_global_zero else None)
         self._resumes_from = lightning_checkpoints.latest(self._folder)
-        if self._resumes_from:
-            self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
-        elif job_folder.attempt() != 1 and trainer.is_global_zero:
-            disk.warn(f"no earlier attempt has saved this fit in {self._folder}, so it does not resume")
+        self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
+        if not self._resumes_from and job_folder.attempt() != 1 and trainer.is_global_zero:
+            advice = "" if name else "; if its arguments or hparams vary by attempt, give SpoolCheckpoint a name"
+            disk.warn(f"no earlier attempt has saved this fit in {self._folder}, so it does not resume{advice}")
 
-    def _claim(self) -> Path:
-        """A fit's kind is its script, its model's class and its numeric hyperparameters, which a search varies."""
-        model = self._trainer.lightning_module
-        numbers = sorted((str(key), value) for key, value in model.hparams.items() if isinstance(value, int | float))
-        digest = hashlib.sha256(repr((os.path.basename(sys.argv[0]), numbers)).encode()).hexdigest()[:8]
-        name = re.sub(r"\W", "_", type(model).__name__)[:50]
-        return lightning_checkpoints.claim(job_folder.folder(), job_folder.attempt() or 1, f"{name}-{digest}")
+    def _claim(self, name: str | None) -> Path:
+        kind = kind_of(self._trainer.lightning_module, name)
+        return lightning_checkpoints.claim(job_folder.folder(), job_folder.attempt() or 1, kind)
 
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., None]) -> None:
         original = getattr(owner, name)
@@ -128,7 +124,23 @@ class _Fit:
     def _load(self, resume_start: Callable[..., None], path: object = None, **options: Any) -> None:
         """Loads the job's own checkpoint, whichever the fit began from. The job wrote it, so it may hold any object."""
         vars(self._trainer._checkpoint_connector).pop("resume_start")
-        resume_start(str(self._resumes_from), **options | dict.fromkeys(options.keys() & {"weights_only"}, False))
+        if self._resumes_from:
+            path, options = str(self._resumes_from), options | dict.fromkeys(options.keys() & {"weights_only"}, False)
+        elif path and self._is_lightnings_choice(path):
+            if self._trainer.is_global_zero:
+                disk.warn(f"this fit does not resume from {path}, which may be another job's")
+            path = None
+        resume_start(path, **options)
+
+    def _is_lightnings_choice(self, path: object) -> bool:
+        """Under Slurm, a fit with no ``ckpt_path`` loads what any job saved in its directory when it was requeued.
+
+        Lightning chooses that before any hook, so only the call of ``fit`` shows whether the script asked for it.
+        """
+        connector, fit = self._trainer._checkpoint_connector, self._lightning.Trainer.fit.__code__
+        if connector._user_managed or path != connector._hpc_resume_path:
+            return False
+        return any(frame.f_code is fit and not frame.f_locals["ckpt_path"] for frame, _ in traceback.walk_stack(None))
 
     def restore_from(self, checkpoint: dict[str, Any]) -> None:
         if not self._resumes_from or _KEY not in checkpoint:

@@ -113,3 +113,70 @@ def test_each_of_a_jobs_fits_resumes_from_its_own_checkpoint_and_a_stray_term_is
     completes(spool, job)
     assert spool.final(job)["attempts"][0]["state"] == "failed"
     assert events(spool, "one") == [*events(spool, "two"), events(spool, "two")[-1]]
+
+
+# Attempt 1 finishes every fit and fails. Attempt 2 takes them in the other order. Each learns its own target.
+SEARCH = """
+import os, sys, time, uuid, lightning, torch
+from spooler.integrations.lightning import SpoolCheckpoint
+
+class Model(lightning.LightningModule):
+    def __init__(self, target, hparams):
+        super().__init__()
+        self.save_hyperparameters(hparams)
+        self.weight, self.target, self.steps = torch.nn.Parameter(torch.zeros(())), target, 0
+    def training_step(self, batch):
+        self.steps += 1
+        return (self.weight - self.target).square()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+def fit(target, hparams={}, argument="", name=None, ckpt_path=None):
+    sys.argv[1:] = [argument]
+    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+    trainer = lightning.Trainer(max_steps=1, accelerator="cpu", callbacks=[SpoolCheckpoint(name=name)], **quiet)
+    trainer.fit(model := Model(target, hparams), torch.utils.data.DataLoader(torch.ones(2)), ckpt_path=ckpt_path)
+    print(target, round(model.weight.item()), model.steps)
+    return trainer
+"""
+REORDERED = """
+attempt = os.environ["SPOOL_ATTEMPT"]
+fits = [
+    dict(argument="--fold=1"),
+    dict(argument="--fold=2"),
+    dict(hparams={"optimizer": "adam"}),
+    dict(hparams={"optimizer": "sgd"}),
+    dict(hparams={"net": {"widths": [8, 8]}}),
+    dict(hparams={"net": {"widths": [8, 16]}}),
+    dict(hparams={"out": f"outputs/2027-01-05/08-00-0{attempt}"}, argument=os.environ["SLURM_TMPDIR"] + "/data"),
+    dict(hparams={"run": uuid.uuid4().hex}, name="fold/1"),
+    dict(hparams={"run": uuid.uuid4().hex}, name="fold 1"),
+]
+for target, options in sorted(enumerate(fits, 1), reverse=attempt == "2"):
+    fit(target, **options)
+sys.exit(attempt == "1")
+"""
+
+
+def test_a_fit_finds_its_own_checkpoint_whatever_the_order_of_the_fits(idle):
+    spool = idle.configure(top="retry_backoff = 0").start()
+    write(spool.scratch / "search.py", SEARCH + REORDERED)
+    script = write(spool.scratch / "search.sh", f"#!/bin/bash\n#SBATCH -o out\n{sys.executable} search.py")
+    completes(spool, spool.submit("--retries", 1, script))
+    fits = [line for line in text_of(spool.scratch / "out").splitlines() if line[:1].isdigit()]
+    assert fits == [f"{n} {n} 1" for n in range(1, 10)] + [f"{n} {n} 0" for n in range(9, 0, -1)]
+
+
+LEFT_BY_ANOTHER_JOB = """
+os.environ.update(SLURM_NTASKS="1", SLURM_JOB_NAME="fit")
+fit(1).save_checkpoint("hpc_ckpt_1.ckpt")
+fit(2)
+fit(3, ckpt_path="hpc")
+"""
+
+
+def test_what_a_requeued_job_left_in_the_directory_is_loaded_only_if_asked_for(spool):
+    job = spool.submit("--", sys.executable, write(spool.scratch / "fit.py", SEARCH + LEFT_BY_ANOTHER_JOB))
+    completes(spool, job)
+    assert spool.stdout(job).splitlines() == ["1 1 1", "2 2 1", "3 1 0"]
+    assert "hpc_ckpt_1.ckpt, which may be another job's" in spool.stderr(job)
