@@ -1,10 +1,11 @@
 """Lightning, unchanged, under sbatch and srun."""
 
 import json
+import shlex
 
 import pytest
 
-from harness import text_of, until, write
+from harness import loopback_only, text_of, until, write
 
 TRAIN = """
 import json, os, sys, time, lightning, torch
@@ -39,7 +40,9 @@ def submit(slurm, judges_python):
     def submit(header, line):
         write(slurm.cwd / "train.py", TRAIN)
         line = line.replace("TRAIN", f"{judges_python} train.py")
-        script = f"#!/bin/bash\n#SBATCH -J train {header}\nexport GLOO_SOCKET_IFNAME=lo MASTER_ADDR=127.0.0.1\n{line}\n"
+        if line.endswith(" 2"):  # the ranks meet over the network
+            line = f"{shlex.join(loopback_only())} MASTER_ADDR=127.0.0.1 {line}"
+        script = f"#!/bin/bash\n#SBATCH -J train {header}\n{line}\n"
         return slurm.sbatch(write(slurm.cwd / "train.sh", script))
 
     return submit

@@ -39,11 +39,13 @@ def test_a_failed_rule_fails_the_workflow_and_keeps_its_log(slurm, workflow):
 
 
 def test_ctrl_c_cancels_the_running_job(slurm, workflow):
-    workflow.write_text('rule slow:\n  output: "never"\n  shell: "touch began; sleep 100"\n')
-    command = [*COMMAND, "15"]  # the plugin would miss the job if Ctrl-C came during one of its looks
+    workflow.write_text('rule slow:\n  output: "never"\n  shell: "touch began; sleep 600"\n')
+    command = [*COMMAND, "3600"]  # the plugin would miss the job if Ctrl-C came during one of its looks
     with subprocess.Popen(command, cwd=slurm.cwd, env=slurm.spool.env, start_new_session=True) as snakemake:
-        until((slurm.cwd / "began").exists)
-        os.killpg(snakemake.pid, signal.SIGINT)
-    assert snakemake.returncode
-    assert slurm.spool.final(1)["state"] == "cancelled"
+        try:
+            until((slurm.cwd / "began").exists, timeout=200)
+            os.killpg(snakemake.pid, signal.SIGINT)
+            assert slurm.spool.final(1)["state"] == "cancelled"
+        finally:
+            snakemake.kill()  # it exits only at its next look
     assert slurm.out("squeue", "-h") == ""
