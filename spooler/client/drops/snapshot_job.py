@@ -69,7 +69,7 @@ def add_snapshot(sent: Submission, job: Job, root: str | None, folder: JobFolder
     taken.put(folder)
     copied = name in taken.listing.files
     by_own_name = script.removeprefix(f"{root}/") in project.found and script.startswith(f"{root}/")
-    own_text = b"" if copied or not job.script else Path(folder.path, os.path.basename(job.script)).read_bytes()
+    own_text = b"" if copied or not sent.script else Path(folder.path, sent.script[0]).read_bytes()
     notes = [*_on_script(job, root, copied), *_on_paths(taken, own_text), *_on_links(taken), *_on_installs(job, taken)]
     notes += [*_on_ignored_operands(job, taken), *_on_outer_files(job, project, taken)]
     in_project = (script if by_own_name else f"{root}/{name}") if copied else ""
