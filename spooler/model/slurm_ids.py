@@ -6,7 +6,7 @@ range above the jobs' ids. As in Slurm, they start over at the end of the range.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from spooler.model.status import Status
@@ -14,6 +14,7 @@ from spooler.model.target import Key
 
 TASK_IDS = range(40_000_000, 0x03FF0000)
 """It ends at Slurm's highest id, a little below 2**26."""
+_STRIDE = 100_003
 
 
 class TaskIds(NamedTuple):
@@ -32,13 +33,13 @@ def slurm_id(key: Key) -> str:
 def raw_id(job: Status) -> int:
     """Returns ``SLURM_JOB_ID``, which is also ``%j`` and JobIDRaw.
 
-    A task of a sweep that has no block of ids, such as one of ``--param``, gets a number that ``find_task`` does not
-    know, and that is only very likely to be its own.
+    A task of a sweep that has no block of ids, such as one of ``--param``, gets a number that is only very likely to be
+    its own.
     """
     if job.task is None:
         return job.id
     if not job.task_ids:
-        return TASK_IDS[-1 - (job.id * 100_003 + job.task) % len(TASK_IDS)]
+        return TASK_IDS[-1 - (job.id * _STRIDE + job.task) % len(TASK_IDS)]
     block = TaskIds(*job.task_ids)
     return block.first_id + job.task - block.lowest
 
@@ -64,3 +65,10 @@ def find_task(number: int, jobs: Iterable[Status]) -> Key | None:
         <= block.highest
     ]
     return max(found)[1] if found else None
+
+
+def possible_tasks(number: int, sweeps: Iterable[Status]) -> Iterator[Key]:
+    """Yields, for each sweep with no block of ids, the task that has this raw id if the sweep has such a task."""
+    for sweep in sweeps:
+        if not sweep.task_ids:
+            yield Key(sweep.id, (TASK_IDS[-1] - number - sweep.id * _STRIDE) % len(TASK_IDS))

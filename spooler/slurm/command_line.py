@@ -1,6 +1,7 @@
 """Parses the command line of the commands that look at jobs or act on them, as GNU getopt does for Slurm's own."""
 
 import getopt
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class Flag(NamedTuple):
     """The word for its value in the help, or nothing for a switch."""
     help: str = ""
     aliases: tuple[str, ...] = ()
+    variable: str = ""
+    """The environment variable that gives its value if the command line does not."""
 
 
 class Given(dict[str, str]):
@@ -52,7 +55,9 @@ def parse(argv: list[str], usage: str, flags: Sequence[Flag], takes_words: bool 
         )
     except getopt.GetoptError as error:
         raise SpoolError(f"{error}; --help lists what Spooler's {usage.split()[0]} takes") from None
-    given = Given([((names | letters)[spelling].name, value) for spelling, value in pairs], words)
+    typed = [((names | letters)[spelling].name, value) for spelling, value in pairs]
+    preset = [(flag.name, os.environ[flag.variable]) for flag in flags if os.environ.get(flag.variable)]
+    given = Given([*(pair for pair in preset if pair[0] not in dict(typed)), *typed], words)
     if "help" in given:
         print(f"Usage: {usage}\n", *(_help_line(flag) for flag in flags if flag.help), sep="\n")
     elif "version" in given:

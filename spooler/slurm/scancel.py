@@ -22,12 +22,12 @@ from spooler.slurm.spool import open_client
 from spooler.slurm.targets import Target
 
 _FLAGS = (
-    Flag("name", "n", "NAME", "only jobs with this name", aliases=("jobname",)),
-    Flag("user", "u", "USER", "only this user's jobs"),
+    Flag("name", "n", "NAME", "only jobs with this name", aliases=("jobname",), variable="SCANCEL_NAME"),
+    Flag("user", "u", "USER", "only this user's jobs", variable="SCANCEL_USER"),
     Flag("me", help="only your own jobs"),
-    Flag("state", "t", "STATE", "only jobs in this state: PENDING or RUNNING"),
-    Flag("partition", "p", "NAME", "only jobs that asked for this partition"),
-    Flag("account", "A", "NAME", "only jobs that named this account"),
+    Flag("state", "t", "STATE", "only jobs in this state: PENDING or RUNNING", variable="SCANCEL_STATE"),
+    Flag("partition", "p", "NAME", "only jobs that asked for this partition", variable="SCANCEL_PARTITION"),
+    Flag("account", "A", "NAME", "only jobs that named this account", variable="SCANCEL_ACCOUNT"),
     Flag("signal", "s", "SIGNAL", "do not cancel, but send this to the tasks of srun"),
     Flag("batch", "b", help="send the signal to the script instead"),
     Flag("full", "f", help="send the signal to all of the job's processes"),

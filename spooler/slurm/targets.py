@@ -55,8 +55,8 @@ def _parse_target(client: SpoolClient, text: str) -> Target:
 
 
 def users_in(client: SpoolClient, given: Given) -> set[str]:
-    """Returns the names of the users that ``--user`` and ``--me`` select. ``--user`` takes uids too."""
-    return {*map(_user_name, given.items_of("user")), *([own_user(client)] if "me" in given else [])}
+    """Returns the names of the users that ``--me`` selects, or else ``--user``, which takes uids too."""
+    return {own_user(client)} if "me" in given else set(map(_user_name, given.items_of("user")))
 
 
 def own_user(client: SpoolClient) -> str:

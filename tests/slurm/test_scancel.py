@@ -105,3 +105,28 @@ def test_with_the_daemon_down_it_fails(slurm):
     slurm.sbatch("-H", "--wrap", "true")
     slurm.spool.end()
     assert "nothing was changed" in slurm.run("scancel", "1", code=1).stderr
+
+
+def test_the_raw_id_of_any_sweeps_task_leads_back_to_it(slurm):
+    slurm.spool.submit("--hold", "--array", "0-2", "--", "true")
+    slurm.spool.submit("--hold", "--array", "5", "--", "true")
+    raw_ids = dict(line.split() for line in slurm.out("squeue", "-rho", "%i %A").splitlines())
+    slurm.run("scancel", raw_ids["1_1"], raw_ids["2_5"])
+    assert live(slurm) == ["1_[0,2]"]
+
+
+def test_a_raw_id_that_two_tasks_have_cancels_neither(slurm):
+    for tasks in ("100003", "0"):
+        slurm.spool.submit("--hold", "--array", tasks, "--", "true")
+    (raw_id,) = set(slurm.out("squeue", "-rho", "%A").split())
+    assert "1_100003 and 2_0" in slurm.run("scancel", raw_id, code=1).stderr
+    assert live(slurm) == ["1_100003", "2_0"]
+
+
+def test_variables_select_unless_a_flag_does(slurm):
+    for name in "abc":
+        slurm.sbatch("-H", "-J", name, "--wrap", "true")
+    assert slurm.out("squeue", "-ho", "%j", env={"SQUEUE_NAMES": "a,b", "SQUEUE_SORT": "-j"}) == "b\na\n"
+    slurm.run("scancel", "--me", env={"SCANCEL_NAME": "a"})
+    slurm.run("scancel", "--name=b", env={"SCANCEL_NAME": "c"})
+    assert live(slurm) == ["3"]
