@@ -38,6 +38,8 @@ MOST_NOTES = 30
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 _MAY_BE_ZERO = {"time": {"time"}, "mem": {"mem"}, "gpus": {"gres", *_GPU_COUNTS}}
 """The flags whose 0 leaves our option unset, and must still win over a user's default."""
+_RUN_AGAIN = ("requeue", "retries", "preemptible")
+"""The options that start a job more than once. ``--no-requeue`` wins over a user's default for each."""
 _MEGABYTE = 1 << 20
 
 
@@ -50,6 +52,24 @@ class SbatchCall(NamedTuple):
     is_interactive: bool = False
     """Whether it is for ``srun`` or ``salloc``, whose job has no output file."""
     has_srun_on_path: bool = False
+
+
+class Export(NamedTuple):
+    """What ``--export`` passes on to a job."""
+
+    base: str
+    """ALL for the submitter's environment, NONE for the owner's login environment, or NIL for none."""
+    values: dict[str, str]
+    names: list[str]
+    """The variables that are to have the submitter's values."""
+
+    @classmethod
+    def of(cls, text: str) -> "Export":
+        """As in Slurm, ALL may stand anywhere, and quotes keep a comma in a value and stay a part of it."""
+        items = [item.partition("=") for item in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text)]
+        names = [name for name, equals, _ in items if not equals]
+        base = "ALL" if not items or "ALL" in map(str.upper, names) else "NIL" if text.upper() == "NIL" else "NONE"
+        return cls(base, {name: value for name, equals, value in items if equals}, names)
 
 
 class _Flags(dict[str, str]):
@@ -76,6 +96,7 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
     if seconds := parse_time(unread.pop("time", "0")):
         values["time"] = f"{seconds}s"
     zeros = [key for key, names in _MAY_BE_ZERO.items() if key not in values and flags.keys() & names]
+    zeros += _RUN_AGAIN if flags.get("requeue") == "no" else ()
     if zeros := zeros + ["cpus"] * job.exclusive:
         values["no_default"] = zeros
     if "signal" in unread:
@@ -91,7 +112,9 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
     name = chosen.name or str(values.get("name", script_name))
     files = _files(unread, FileNames(name, chosen.is_sweep or bool(array), is_from_sbatch), notes)
     values |= {key: files[key] for key in ("output", "error") if key in files and not call.is_interactive}
-    env, uses_login = _exported(unread.pop("export", ""), is_from_sbatch, notes)
+    base, env, _ = Export.of(unread.pop("export", ""))
+    if base != "ALL" and not is_from_sbatch:
+        notes.append("#SBATCH --export holds back no variable here")
     if job.cpus_per_task or not (is_from_sbatch or job.exclusive):
         env["SLURM_CPUS_PER_TASK"] = str(max(1, cpus // (job.tasks or 1)))
     values["env"] = env | ({TASKS: str(job.tasks)} if job.tasks > 1 else {})
@@ -103,8 +126,8 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
         input=files.get("input", ""),
         truncates=_truncates(unread.pop("open-mode", ""), is_from_sbatch),
         requeue=unread.pop("requeue") != "no" if "requeue" in unread else None,
-        uses_login=uses_login,
-        has_srun_on_path=call.has_srun_on_path and "PATH" not in options.env and _exports_all(flags),
+        uses_login=base == "NONE" and is_from_sbatch,
+        has_srun_on_path=call.has_srun_on_path and "PATH" not in options.env and base == "ALL",
         mail_user=mail_user,
         mail_on=mail_on,
     )
@@ -262,20 +285,6 @@ def _dependencies(text: str, notes: list[str]) -> dict[str, list[str]]:
         else:
             raise SpoolError(f"--dependency {quote(text)}: only afterok:JOB and afterany:JOB work here")
     return found
-
-
-def _exported(text: str, is_from_sbatch: bool, notes: list[str]) -> tuple[dict[str, str], bool]:
-    """Returns the variables that ``--export`` sets, and whether the job starts from its owner's login environment."""
-    parts = [part.partition("=") for part in text.split(",")]
-    holds_back = bool(text) and parts[0][0].upper() != "ALL"
-    if holds_back and not is_from_sbatch:
-        notes.append("#SBATCH --export holds back no variable here")
-    uses_login = holds_back and is_from_sbatch and text.upper() != "NIL"
-    return {name: value for name, equals, value in parts if equals}, uses_login
-
-
-def _exports_all(flags: Mapping[str, str]) -> bool:
-    return flags.get("export", "").partition(",")[0].upper() in ("", "ALL")
 
 
 def _files(unread: _Flags, names: FileNames, notes: list[str]) -> dict[str, str]:

@@ -3,12 +3,14 @@
 The flags travel with the drop, and count as ``#SBATCH`` lines that come after the script's own.
 """
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from spooler.client.defaults import completed, defaults_for, naming_in_refusal
+from spooler.client.drops.outer_copy import OuterCopy
 from spooler.client.drops.write import commit_drop, new_drop, own_environment, take_back, with_absolute_paths
 from spooler.client.preflight.surroundings import Surroundings
 from spooler.client.spool_client import SpoolClient
@@ -16,7 +18,7 @@ from spooler.model import durable, sbatch_line
 from spooler.model.errors import SpoolError, quote
 from spooler.model.layout import JobFolder
 from spooler.model.options import Options
-from spooler.model.sbatch import SbatchCall
+from spooler.model.sbatch import Export, SbatchCall
 from spooler.model.script import MAX_TEXT, Script, parse_script, slurm_flags
 from spooler.model.selector import Selector
 from spooler.model.slurm_ids import slurm_id
@@ -79,9 +81,11 @@ def main(argv: list[str]) -> int:
     except SpoolError as error:
         raise Failure(f'{error}; try "sbatch --help"', _BAD_FLAG) from None
     if typed.keys() & {"help", "usage", "version"}:
-        print(_version() if "version" in typed else _HELP)
+        from spooler.slurm.command_line import VERSION  # a submit does not pay for it
+
+        print(VERSION if "version" in typed else _HELP)
         return 0
-    source = _read_source(typed.get("wrap"), rest)
+    source = _read_source(typed, rest)
     flags = _all_flags(source, typed)
     client = open_client()
     if "dependency" in flags:
@@ -104,22 +108,19 @@ def main(argv: list[str]) -> int:
     return _exit_code(client, client.wait(job)) if "wait" in flags else 0
 
 
-def _version() -> str:
-    return "slurm 22.05.8"
-
-
 def _here() -> str:
     return with_absolute_paths(Options()).cwd or "/"
 
 
-def _read_source(wrap: str | None, rest: Sequence[str]) -> _Source:
-    if wrap is not None:
+def _read_source(typed: Mapping[str, str], rest: Sequence[str]) -> _Source:
+    if (wrap := typed.get("wrap")) is not None:
         if rest:
             raise SpoolError("Script arguments not permitted with --wrap option")
         # The first command ends the header, so that comments in the wrapped text are not read as options.
         return _Source(b"#!/bin/sh\n: made by sbatch --wrap\n" + os.fsencode(wrap) + b"\n", "wrap")
+    path = _find_script(rest[0], typed.get("chdir", "")) if rest else ""
     try:
-        with open(rest[0] if rest else 0, "rb", closefd=bool(rest)) as file:
+        with open(path if rest else 0, "rb", closefd=bool(rest)) as file:
             text = file.read(MAX_TEXT + 1)
     except OSError as error:
         raise SpoolError(f"Unable to open file {rest[0] if rest else 'stdin'}: {error.strerror}") from None
@@ -129,7 +130,13 @@ def _read_source(wrap: str | None, rest: Sequence[str]) -> _Source:
         raise SpoolError("Batch script is empty!")
     if not decode(text[:1000]).startswith("#!"):
         raise SpoolError("This does not look like a batch script. Its first line must be such as #!/bin/sh")
-    return _Source(text, os.path.basename(rest[0]), os.path.abspath(rest[0])) if rest else _Source(text, "sbatch")
+    return _Source(text, os.path.basename(path), os.path.abspath(path)) if rest else _Source(text, "sbatch")
+
+
+def _find_script(name: str, chdir: str) -> str:
+    """As in Slurm, the folder of ``--chdir`` comes first and PATH last, unless the name starts with a dot."""
+    folders = [] if name.startswith(".") else [chdir, "", *os.get_exec_path()]
+    return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), name)
 
 
 def _all_flags(source: _Source, typed: Mapping[str, str]) -> dict[str, str]:
@@ -187,12 +194,13 @@ def _test(client: SpoolClient, script: Script, source: _Source, arguments: Seque
 
 def _submit(client: SpoolClient, script: Script, source: _Source, arguments: Sequence[str], call: SbatchCall) -> Status:
     options, inherited = with_absolute_paths(script.options), own_environment()
-    words = [word.partition("=") for word in call.flags.get("export", "").split(",") if word]
-    if words and (first := words[0][0].upper()) != "ALL":
-        named = {name: inherited[name] for name, equals, _ in words if not equals and name in inherited}
+    if (export := Export.of(call.flags.get("export", ""))).base != "ALL":
+        named = {name: inherited[name] for name in export.names if name in inherited}
         options, inherited = options._replace(env=named | dict(options.env)), {}
-    if words:  # the values may be secrets, and go with the environment
-        call = call._replace(flags={**call.flags, "export": first if first in ("ALL", "NIL") else "NONE"})
+    call = call._replace(flags={**call.flags, "export": export.base})  # the values may be secrets, and go with env
+    if outer := OuterCopy.of_this_process():
+        flags = {name: outer.real(value) for name, value in call.flags.items()}
+        call = call._replace(flags=flags, directory=outer.real(call.directory), script=outer.real(call.script))
     with new_drop(client.layout) as folder:
         durable.create(copy := folder.path / source.copy_name, source.text, 0o700, synced=False)
         ticket = commit_drop(
@@ -203,6 +211,8 @@ def _submit(client: SpoolClient, script: Script, source: _Source, arguments: Seq
             sbatch=call,
         )
     job = client.accepted(ticket)
+    if not job.id and client.is_shared:
+        job = _after_restart(client, ticket)
     if not job.id:
         job = _withdrawn_or_accepted(client, job, ticket)
     if job.state is State.REJECTED:
@@ -210,6 +220,15 @@ def _submit(client: SpoolClient, script: Script, source: _Source, arguments: Seq
     for note in job.notes:
         warn(note)
     return job
+
+
+def _after_restart(client: SpoolClient, ticket: str) -> Status:
+    """Asks again once a daemon that may be restarting is back. A workflow takes a failed submit for a failed step."""
+    from spooler.slurm.lookup import Lookup  # a submit does not pay for it
+
+    with contextlib.suppress(SpoolError):
+        Lookup(client).wait_for_daemon()
+    return client.accepted(ticket)
 
 
 def _withdrawn_or_accepted(client: SpoolClient, drop: Status, ticket: str) -> Status:
@@ -225,5 +244,7 @@ def _exit_code(client: SpoolClient, ended: Status) -> int:
     """Returns a job's exit code, or the highest of an array's. One that did not complete never has 0."""
     if ended.state is State.COMPLETED:
         return 0
-    failed = client.tasks(ended) if ended.tasks else [ended]
-    return max(1, *(job.exit_code or 1 for job in failed))
+    from spooler.slurm.lookup import Lookup  # a submit does not pay for it
+
+    rows = Lookup(client).rows([ended], set(State) - {State.COMPLETED})
+    return max((row.job.exit_code or 1 for row in rows), default=1)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from checkout import Checkout
 from harness import write
 
 HOST = os.uname().nodename.partition(".")[0]
@@ -65,6 +66,8 @@ def test_what_cannot_be_queued_has_slurms_exit_code_and_no_id(idle_slurm, words,
 def test_wait_gives_an_arrays_highest_code_and_1_after_a_signal(slurm):
     slurm.run("sbatch", "-W", "-a", "0-3", "--wrap", "exit $((SLURM_ARRAY_TASK_ID * 3 % 7))", code=6)
     slurm.run("sbatch", "-W", "--wrap", "kill -9 $$", code=1)
+    line = "[ $SLURM_ARRAY_TASK_ID = 0 ] && exit 4; scancel $SLURM_ARRAY_JOB_ID"
+    slurm.run("sbatch", "-W", "-a", "0-9999999%1", "--wrap", line, code=4)
 
 
 def test_files_are_truncated_unless_appended_to_and_their_folders_are_made(slurm):
@@ -128,7 +131,8 @@ def test_a_job_gets_slurms_variables_and_the_task_count_only_if_it_asked(slurm):
 
 
 @pytest.mark.parametrize(
-    ("export", "seen"), [("ALL,C=3", "1 2 3"), ("NONE", "- - -"), ("NIL", "- - -"), ("A,C=3", "1 - 3")]
+    ("export", "seen"),
+    [("ALL,C=3", "1 2 3"), ("C=3,ALL,B='x,y'", "1 'x,y' 3"), ("NONE", "- - -"), ("NIL", "- - -"), ("A,C=3", "1 - 3")],
 )
 def test_export_chooses_the_variables_and_shows_no_value(slurm, export, seen):
     slurm.sbatch("-W", f"--export={export}", "--wrap", "echo ${A--} ${B--} ${C--}", env={"A": "1", "B": "2"})
@@ -185,3 +189,45 @@ def test_a_job_that_can_get_no_id_is_taken_back(idle_slurm):
     write(idle_slurm.spool.layout.settings, "nonsense = 1")  # which keeps the daemon from starting
     assert "Batch job submission failed" in idle_slurm.run("sbatch", "--wrap", "true", code=1).stderr
     assert os.listdir(idle_slurm.spool.inbox) == []
+
+
+def test_a_script_is_looked_for_in_the_jobs_folder_then_here_and_then_on_path(slurm):
+    for path in ("sub/a.sh", "a.sh", "b.sh", "tools/b.sh", "tools/c.sh"):
+        (slurm.cwd / path).parent.mkdir(exist_ok=True)
+        write(slurm.cwd / path, f"#!/bin/sh\necho {path}\n")
+    env = {"PATH": f"{slurm.cwd}/tools:{slurm.spool.env['PATH']}"}
+    for name in ("a.sh", "./a.sh", "b.sh", "c.sh"):
+        slurm.sbatch("-W", "-D", "sub", "-o", "ran", "--open-mode=append", name, env=env)
+    assert (slurm.cwd / "sub/ran").read_text().split() == ["sub/a.sh", "a.sh", "b.sh", "tools/c.sh"]
+
+
+def test_defaults_fill_in_what_the_flags_leave_and_no_requeue_wins_over_them(slurm):
+    (slurm.cwd / "spooler").mkdir()
+    write(slurm.cwd / "spooler/defaults.toml", 'time = "1h"\ncpus = 2\nrequeue = 3\nretries = 2\npreemptible = true')
+
+    def settings(*flags):
+        job = slurm.spool.status(slurm.sbatch("-H", *flags, "--wrap=true", env={"XDG_CONFIG_HOME": str(slurm.cwd)}))
+        again = [job.get(key) or None for key in ("requeues_left", "retries_left", "preemptible")]
+        return [job["request"]["time"], job["request"]["mem"], *again]
+
+    assert settings("--mem-per-cpu=10") == [3600, 20 << 20, 3, 2, True]
+    assert settings("--no-requeue", "-t0") == [None] * 5
+
+
+def test_a_job_in_a_snapshot_submits_one_that_outlives_its_copy(slurm):
+    files = {
+        "first.sh": "#!/bin/sh\n#SPOOL --snapshot\nsbatch -d afterok:$SLURM_JOB_ID -i $PWD/input second.sh\n",
+        "second.sh": "#!/bin/sh -e\ncd $SLURM_SUBMIT_DIR\ncat > result\n",
+        "input": "read",
+    }
+    project = Checkout(slurm.cwd / "project", files)
+    slurm.sbatch("-W", "first.sh", cwd=project.path)
+    assert slurm.spool.final(2)["state"] == "completed"
+    assert (project / "result").read_text() == "read"
+    assert slurm.out("squeue", "-hj2", "-tall", "-o%o") == f"{project / 'second.sh'}\n"
+
+
+def test_a_script_with_no_file_is_told_of_a_path_out_of_its_snapshot(slurm):
+    project = Checkout(slurm.cwd / "project", {"train.py": ""})
+    script = f"#!/bin/sh\n#SPOOL --snapshot\npython {project / 'train.py'}\n"
+    assert "leads out of the snapshot" in slurm.run("sbatch", "-H", input=script, cwd=project.path).stderr

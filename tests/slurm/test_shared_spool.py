@@ -1,5 +1,8 @@
 """Slurm's commands between real uids."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from harness import until
@@ -40,3 +43,12 @@ def test_only_the_owner_and_an_admin_change_a_job(run_as, shared):
     assert "an admin has held" in run_as("alice", "scontrol release 1", code=1)
     run_as("carol", "scancel -u alice")
     assert shared.final(1)["state"] == "cancelled"
+
+
+def test_sbatch_waits_for_a_daemon_that_restarts(run_as, shared):
+    shared.end()
+    with ThreadPoolExecutor() as threads:
+        said = threads.submit(run_as, "alice", "sbatch -H --wrap true")
+        until(lambda: any(not name.startswith(".") for name in os.listdir(shared.user("alice").inbox)))
+        shared.start()
+        assert said.result() == "Submitted batch job 2\n"
