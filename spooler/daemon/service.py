@@ -40,6 +40,7 @@ from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import LimitPoller
 from spooler.daemon.running.live_use import LiveUse
 from spooler.daemon.running.run_times import learn_from_ledger
+from spooler.daemon.running.scratch import ScratchFolders
 from spooler.daemon.spool_kinds import kind_of, reread_settings
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
@@ -151,6 +152,7 @@ class Service:
             LauncherPool(),
             LoginCache(job_cgroups, paths),
             paths,
+            ScratchFolders(self._mounts, self._tasks),
         )
         backends = Backends(context, self._tasks, on_change=lambda: self._dispatcher.wake())
         self._admission = Admission(context, backends)
@@ -170,6 +172,7 @@ class Service:
         gc.disable()  # what is loaded now is long-lived, so collections during the load would free nothing
         store.skip_ids_up_to(store.ledger.last_id())
         store.load(except_for=set(self._inboxes.half_accepted()))
+        self._context.scratch.remove_leftovers(self._context.users, store.live.values())
         self._dispatcher.adopt_running()
         store.ledger.file.mark_serving()
         await self._card_poller.check()  # before any drop is checked against the capacity

@@ -3,12 +3,13 @@
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 
 import hung_mount
-from harness import bundle, until, write
+from harness import Gate, bundle, until, write
 from lab import UIDS
 from spooler.model.errors import SpoolError
 
@@ -260,3 +261,21 @@ def test_disk_report_and_clean_pass_over_a_folder_with_a_hung_mount_in_it(shared
         done = shared.ctl("clean", "--yes", code=1, timeout=30)
         assert f"unmount {mount.path} first" in done.stderr
         assert "deleted 1 job folder" in done.stdout
+
+
+def test_scratch_is_deleted_with_its_owners_rights_and_never_through_a_mount(shared, mount):
+    alice, bob = map(shared.start().user, ("alice", "bob"))
+    gate = Gate(shared.scratch / "gate")
+    job = alice.drop("a.sh", f'#!/bin/sh\n#SBATCH -c 1\ntouch "$SLURM_TMPDIR/own"; echo "$SLURM_TMPDIR"; {gate.wait}')
+    alice.when(job, state="running")
+    folder = Path(until(lambda: alice.stdout(job)).strip())
+    write(folder / "of-root", {"file": "not hers to delete"})
+    gate.open()
+    assert "file: Permission denied" in alice.final(job)["notes"][0] and os.listdir(folder) == ["of-root"]
+    alice.boxes.scratch.rename(alice.outbox / "aside")
+    alice.boxes.scratch.symlink_to(mount.path)
+    mount.hang()
+    shared.end()
+    shared.start()
+    assert "another filesystem" in alice.final(alice.drop("b.sh", "#!/bin/sh\n#SBATCH -c 1\ntrue"))["reason"]
+    assert bob.final(bob.drop("c.sh", "#!/bin/sh\n#SBATCH -c 1\ntrue"))["state"] == "completed"

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from spooler.daemon.context import Context
 from spooler.daemon.control import snapshot_files
 from spooler.daemon.control.folders_in_use import FoldersInUse
-from spooler.daemon.running.scratch import discard_leftovers
 from spooler.daemon.store import trash
 from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.turns import give_way, in_turns
@@ -138,8 +137,6 @@ class Cleaner:
                     (outbox := self._outbox(job)).discard(job)
                     with outbox.account.acting():
                         snapshot_files.discard_copies(job, outbox.boxes)
-                    if job.slurm is not None:
-                        discard_leftovers(job, outbox, self._mounts)
                     removed.append(job)
                 except OSError as error:
                     passed_over.append(f"cannot delete the folder of job {job.id}: {explain(error)}")

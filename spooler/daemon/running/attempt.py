@@ -22,7 +22,6 @@ from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude, unless_requeued
-from spooler.daemon.running.scratch import make_scratch, remove_scratch
 from spooler.daemon.running.stalls import Cause, Stall
 from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
@@ -301,9 +300,10 @@ class Attempt:
             except OSError as error:
                 fault.report(error)
                 await asyncio.sleep(RETRY_AFTER)
-        if self._has_scratch:
-            self._add_notes(tuple(await remove_scratch(self.status, self._user.outbox, self._context.paths.mounts)))
         self._kill_timer.disarm()
+        seen = self._measured()  # its launcher may have another job by the end of the next wait
+        if self._has_scratch:
+            self._add_notes(await self._context.scratch.remove(self.status, self._user.outbox))
         if self._kill_timer.forced and record.ending:
             record = record._replace(ending=record.ending._replace(stopped=self._kill_timer.forced))
         if failure:
@@ -315,7 +315,7 @@ class Attempt:
                 self.record.append(gone=record.gone)
         self._add_notes(notes_for_sweep(self.status, record, self._user.outbox.boxes))
         notes = notes_on_delivery(self.status, record, self._user.outbox.boxes)
-        final = conclude(self.status, record, record.boot not in (None, boot_id()), self._measured(), notes)
+        final = conclude(self.status, record, record.boot not in (None, boot_id()), seen, notes)
         if final.code is ReasonCode.NO_RESULT and not self._user.outbox.has_folder(self.status):
             final = final._replace(reason="its folder is gone, so it had nowhere to write its result")
         return unless_requeued(unless_undelivered(final, self.status, record), self.status, record.stop)
@@ -413,7 +413,7 @@ class Attempt:
         max_output = context.resources.settings.limits_output
         shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
         socket_prefix = context.layout.launcher_socket_prefix(status.key, status.attempt)
-        scratch = make_scratch(status, user.outbox) if self._has_scratch else None
+        scratch = context.scratch.make(status, user.outbox) if self._has_scratch else None
         tasks = self._store.live[Key(status.id)].tasks or {}
         launch_context = LaunchContext(
             context.layout.root,

@@ -1,10 +1,10 @@
-"""Measuring and deleting job folders. Called in a thread, with the owner's rights. Links are never followed."""
+"""Measuring and deleting users' folders. Called in a thread, with the owner's rights. Links are never followed."""
 
 import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from spooler.model.layout import Boxes
 
@@ -38,7 +38,7 @@ def id_in(entry: str) -> int | None:
     return int(number) if number.isdecimal() else None
 
 
-def delete(path: str) -> str | None:
+def delete(path: str, is_called_off: Callable[[], bool] = lambda: False) -> str | None:
     """Deletes as much as it can, and returns the first thing that stood in the way."""
     causes = []
     try:
@@ -46,6 +46,8 @@ def delete(path: str) -> str | None:
             os.unlink(path)
             return None
         for parent, name, found in _walk(path, opens_up=True):
+            if is_called_off():
+                break
             try:
                 (os.rmdir if stat.S_ISDIR(found.st_mode) else os.unlink)(name, dir_fd=parent)
             except FileNotFoundError:

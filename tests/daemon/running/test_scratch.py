@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,12 +58,32 @@ def test_it_is_gone_after_a_reboot(idle, kept):
     assert (spool.final(job)["reason_code"], folder.exists()) == ("reboot", False)
 
 
-def test_clean_takes_what_was_left(spool):
-    spool.final(job := submit(spool, "true"))
-    for name in (f"{job}-1", f"{job}0-1"):
-        write(spool.boxes.scratch / name, {"left": "by an attempt that a lost ledger forgot"})
-    spool.ctl("clean", "--yes", job)
-    assert os.listdir(spool.boxes.scratch) == [f"{job}0-1"]
+def test_a_daemon_that_starts_deletes_what_is_no_running_jobs(spool, kept):
+    _, _, _, folder = running(spool, kept)
+    spool.crash()
+    for name in (f"{folder.name}0", "9.3-1"):
+        write(spool.boxes.scratch / name, {"left": "by a daemon that died as it deleted this"})
+    spool.start()
+    until(lambda: os.listdir(spool.boxes.scratch) == [folder.name])
+    assert os.listdir(folder) == ["a"]
+
+
+SLOW_TO_DELETE = """
+import os, runpy, time
+unlink = os.unlink
+os.unlink = lambda path, **at: (time.sleep(1) if str(path).startswith("slow") else None) or unlink(path, **at)
+runpy.run_module("spooler.daemon", run_name="__main__")
+"""
+
+
+def test_a_long_deletion_holds_up_neither_the_jobs_end_nor_the_daemons_stop(idle):
+    spool = idle.configure().start([sys.executable, "-c", SLOW_TO_DELETE])
+    assert spool.final(submit(spool, 'touch "$SLURM_TMPDIR"/slow{1..600}'))["state"] == "completed"
+    assert spool.final(submit(spool, "true"))["state"] == "completed"
+    spool.end()
+    assert os.listdir(spool.boxes.scratch) == ["1-1"]
+    spool.start()
+    until(lambda: not os.listdir(spool.boxes.scratch))
 
 
 def test_a_link_in_its_place_is_not_followed(spool, kept):
@@ -70,6 +91,6 @@ def test_a_link_in_its_place_is_not_followed(spool, kept):
     assert os.listdir(spool.boxes.scratch) == []
     (kept / "2-1").mkdir()
     swapped = spool.final(submit(spool, f"rm -r {spool.boxes.scratch}; ln -s {kept} {spool.boxes.scratch}"))
-    assert "has been replaced by a link" in swapped["notes"][0]
+    assert "is a link; remove it" in swapped["notes"][0]
     assert "is a link; remove it" in spool.final(submit(spool, "true"))["reason"]
     assert sorted(os.listdir(kept)) == ["2-1", "data"]
