@@ -248,6 +248,7 @@ class Signalled(NamedTuple):
 
     number: int
     after: float
+    began_stop: bool = False
 
 
 class Ending(NamedTuple):

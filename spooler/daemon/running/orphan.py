@@ -121,7 +121,7 @@ class Orphan:
         if age < due or time_left <= 0 or record.stop or not procfs.is_alive(first):
             return
         stop = early.as_stop(time_left, deadline.grace)
-        self._record.append(signalled=Signalled(early.number, age), **{"stop": stop} if stop else {})
+        self._record.append(signalled=Signalled(early.number, age, bool(stop)), **{"stop": stop} if stop else {})
         if not stop:
             await asyncio.to_thread(lambda: early.send(find(), first.pid))
 

@@ -46,7 +46,7 @@ def conclude(status: Status, record: Record, rebooted: bool, seen: Usage, more_n
     fields["notes"] = _with_notes(status, notes)
     if ending.stopped:
         change = _stopped(status, ending.stopped, record.stop, ending.peak_mem)
-        if change.event is Event.TIME_OUT and record.signalled and record.signalled.number == signal.SIGTERM:
+        if change.event is Event.TIME_OUT and record.signalled and record.signalled.began_stop:
             limit = format_duration(status.request.time or 0)
             change = change._replace(reason=f"stopped by its signal option ahead of its time limit of {limit}")
         if change.event is not Event.RUN_OUT_OF_MEMORY:

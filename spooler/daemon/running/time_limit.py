@@ -5,7 +5,6 @@ later daemon all go by the record.
 """
 
 import contextlib
-import signal
 import time
 from typing import Any
 
@@ -29,7 +28,7 @@ def why_fixed(attempt: Attempt) -> str | None:
         return attempt.why_limit_is_fixed
     if attempt.is_ending or record.stop or record.ending or record.boot != boot_id():
         return "is already ending"
-    if record.signalled and record.signalled.number == signal.SIGTERM:
+    if record.signalled and record.signalled.began_stop:
         return "is being stopped by its signal option"
     if record.sent and time.monotonic() > attempt.deadline(record).term_at - _ORDER_TAKES:
         return "has already reached its time limit"

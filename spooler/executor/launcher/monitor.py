@@ -201,10 +201,11 @@ class Monitor:
         if self._stopped or self._wait_status is not None:
             self._signal = None
             return
-        self._signalled = protocol.Signalled(early.number, time.monotonic() - self._began)
+        stop = early.as_stop(self._deadline - time.monotonic(), self._launch.grace)
+        self._signalled = protocol.Signalled(early.number, time.monotonic() - self._began, bool(stop))
         with contextlib.suppress(OSError):  # a full disk must not cost the job its signal
             protocol.append(self._record, signalled=self._signalled)
-        if stop := early.as_stop(self._deadline - time.monotonic(), self._launch.grace):
+        if stop:
             self._stop(stop.why, stop.grace)
         else:
             early.send(_processes(), self._pid)

@@ -34,8 +34,12 @@ class EarlySignal(NamedTuple):
         return math.inf if sent and after <= sent.after else after
 
     def as_stop(self, time_left: float, grace: float) -> Stop | None:
-        """Returns the order to stop that SIGTERM amounts to, since what a job returns after it is not its result."""
-        return Stop(time_left + grace, protocol.TIME) if self.number == signal.SIGTERM else None
+        """Returns the order to stop that SIGTERM amounts to, since what a job returns after it is not its result.
+
+        With a recipient it is a signal like any other, as in Slurm: the script goes on, to copy its results or requeue.
+        """
+        is_stop = self.number == signal.SIGTERM and self.to == recipients.CATCHERS
+        return Stop(time_left + grace, protocol.TIME) if is_stop else None
 
     def send(self, pids: Iterable[int], first: int) -> None:
         procfs.send(recipients.choose(self.to, self.number, pids, first), self.number)

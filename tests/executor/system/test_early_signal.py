@@ -175,5 +175,5 @@ def test_a_signal_that_does_not_fit_in_the_time_limit_is_refused_at_submit_updat
 
 
 def test_a_script_for_slurm_runs_without_a_signal_that_does_not_fit(spool):
-    status = spool.run("a.sh", "#!/bin/sh\n#SBATCH --time=1 --signal=USR1@90\ntrue")
+    status = spool.run("a.sh", "#!/bin/sh\n#SBATCH --time=1 --signal=B:USR1@90\ntrue")
     assert status["state"] == "completed" and "does not fit" in status["notes"][0]
