@@ -56,6 +56,14 @@ _REFUSED = frozenset(
 )
 """Without their effect, something else would run than the user means."""
 
+_VARIABLES = {
+    "SLURM_CPU_BIND": "cpu-bind", "SLURM_EXACT": "exact", "SLURM_EXCLUSIVE": "exclusive", "SLURM_EXPORT_ENV": "export",
+    "SRUN_EXPORT_ENV": "export", "SLURM_KILL_BAD_EXIT": "kill-on-bad-exit", "SLURM_LABELIO": "label",
+    "SLURM_MPI_TYPE": "mpi", "SLURM_OPEN_MODE": "open-mode", "SLURM_OVERCOMMIT": "overcommit",
+    "SLURM_OVERLAP": "overlap", "SLURM_STDERRMODE": "error", "SLURM_STDINMODE": "input", "SLURM_STDOUTMODE": "output",
+    "SLURM_UNBUFFEREDIO": "unbuffered", "SLURM_WAIT": "wait", "SRUN_CPUS_PER_TASK": "cpus-per-task",
+}  # fmt: skip
+
 
 def read(words: Sequence[str], grammar: Grammar, command: str) -> tuple[dict[str, str], list[str]]:
     """Returns the flags by their long names, and the command that follows them."""
@@ -63,9 +71,23 @@ def read(words: Sequence[str], grammar: Grammar, command: str) -> tuple[dict[str
         flags, rest = split_command_line(words, grammar)
     except SpoolError as error:
         raise Failure(f'{error}; try "{command} --help"', _BAD_FLAG) from None
+    if "cpu_bind" in flags:
+        flags["cpu-bind"] = flags.pop("cpu_bind")
     if refused := sorted(flags.keys() & _REFUSED):
         raise SpoolError(f"--{refused[0]} does not work here")
     return flags, rest
+
+
+def from_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the flags that srun's input variables stand for."""
+    found: dict[str, str] = {}
+    for variable, name in _VARIABLES.items():
+        value = env.get(variable)
+        if name in SRUN.switches or name == "exclusive":
+            found |= {} if value is None or value.lower() in ("0", "no") else {name: ""}
+        elif value:
+            found[name] = value
+    return found
 
 
 def spelled(flags: Mapping[str, str]) -> list[str]:

@@ -24,8 +24,12 @@ def main(argv: list[str]) -> int:
     if flags.keys() & {"help", "usage", "version"}:
         print(VERSION if "version" in flags else _HELP)
         return 0
+    if flags.get("mpi") == "list":
+        print("MPI plugin types are...", "none", "pmi2", "pmix", sep="\n\t")
+        return 0
     if not command:
         raise SpoolError("No command given to execute")
+    flags = known.from_variables(os.environ) | flags
     own_id = os.environ.get("SLURM_JOB_ID") or os.environ.get("SPOOL_JOB_ID")
     if "SPOOL_JOB_DIR" in os.environ and flags.get("jobid", own_id) == own_id:
         from spooler.slurm.step.run import run

@@ -60,6 +60,8 @@ def test_the_exit_code_is_the_highest_and_errors_are_slurms(slurm):
         "--gpus-per-task=1 true": 1,
         "-D /nonesuch true": 1,
         "--multi-prog a.conf": 1,
+        "-n1 true : -n1 true": 1,
+        "--mpi=list": 0,
         "--bogus true": 255,
         "": 1,
         "-K bash -c '[ $SLURM_PROCID = 0 ] && exit 3; sleep 600'": 143,
@@ -111,6 +113,21 @@ def test_export_chooses_the_variables(slurm):
     show = "sh -c 'echo ${A--} ${B--} ${C--} $SLURM_PROCID'"
     body = "export A=1 B=2\n" + "\n".join(f"srun --export={each} {show}" for each in ("ALL,C=3", "NONE", "A,C=3"))
     assert lines_of(slurm, body) == ["1 2 3 0", "- - - 0", "1 - 3 0"]
+
+
+def test_variables_stand_for_flags_and_a_flag_wins(slurm):
+    body = """
+        SLURM_LABELIO=1 srun -n1 echo a; SLURM_LABELIO=0 srun -n1 echo b
+        export SRUN_CPUS_PER_TASK=2; srun -n1 printenv SLURM_CPUS_PER_TASK; srun -n1 -c1 printenv SLURM_CPUS_PER_TASK
+        srun -n1 sh -c 'touch began; exec sleep 600' & until [ -e began ]; do sleep 0.05; done
+        SLURM_OVERLAP=1 srun -n1 -I0 echo beside
+    """
+    assert lines_of(slurm, body, "-n2")[:5] == ["0: a", "b", "2", "1", "beside"]
+
+
+def test_a_rank_ignores_no_signal_because_srun_does(slurm):
+    lines = lines_of(slurm, "trap '' USR1; nohup srun grep SigIgn /proc/self/status & wait")
+    assert int(lines[0].split()[1], 16) & 0x7FFFFFFF == 0
 
 
 def test_steps_run_side_by_side_and_wait_once_the_cpus_are_taken(slurm):
@@ -175,6 +192,25 @@ def test_the_early_signal_reaches_the_tasks_or_the_shell(slurm, prefix, reached)
     until(lambda: len(said(slurm, job, "usr1")) == len(reached))
     slurm.spool.kill(job)
     assert slurm.spool.final(job)["state"] == "cancelled" and said(slurm, job, "usr1") == reached
+
+
+@pytest.mark.parametrize("then", ["exit 0", "scontrol requeue $SLURM_JOB_ID"])
+def test_the_script_goes_on_after_an_early_term_to_its_tasks(slurm, then):
+    body = f"[ $SLURM_RESTART_COUNT ] && exit; srun RANK; echo next 0; {then}"
+    job = with_ranks(slurm, body, "-t120", "--signal=TERM@3600", "--open-mode=append")
+    slurm.spool.ask("update", jobs=[str(job)], options={"time": "1h"})
+    status = slurm.spool.final(job)
+    assert (status["state"], status["attempt"]) == ("completed", 1 + ("requeue" in then))
+    assert said(slurm, job, "saved") == ["0", "1"] and said(slurm, job, "next") == ["0"]
+
+
+def test_a_job_that_outlives_an_early_term_is_stopped_at_its_limit(slurm):
+    job = start(slurm, "trap 'echo term' TERM; echo ready; sleep 600 & wait; trap - TERM; wait", "--signal=B:TERM@3600")
+    until(lambda: log_of(slurm, job))
+    slurm.spool.ask("update", jobs=[str(job)], options={"time": "1h"})
+    until(lambda: "term" in log_of(slurm, job))
+    slurm.spool.ask("update", jobs=[str(job)], options={"time": "1ms"})
+    assert slurm.spool.final(job)["reason"].startswith("ran past its time limit")
 
 
 def test_srun_passes_on_a_signal_from_the_script(slurm):

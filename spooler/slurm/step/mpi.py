@@ -39,7 +39,7 @@ _PREFIXES = "PMI", "PRTE_", "OPAL_", "HYDRA_"
 
 def mpirun_for(flags: Mapping[str, str], job: Job, program: Program, ranks: int) -> str | None:
     """Returns the ``mpirun`` that is to join the ranks, if ``--mpi`` or the program itself calls for one."""
-    kind, name = flags.get("mpi") or job.env.get("SLURM_MPI_TYPE", ""), program.argv[0]
+    kind, name = flags.get("mpi", ""), program.argv[0]
     if kind not in ("", "none") and not kind.startswith("pmi"):
         raise SpoolError(f"--mpi {quote(kind)} is none of pmix, pmi2 and none")
     if kind == "none" or (ranks == 1 and not job.is_from_sbatch) or os.path.basename(name) in _MPIRUNS:

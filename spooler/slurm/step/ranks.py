@@ -23,13 +23,12 @@ class Rank(NamedTuple):
 
 
 def ranks_of(flags: Mapping[str, str], job: Job, request: Request, booking: Booking) -> list[Rank]:
-    shared = _exported(flags.get("export", job.env.get("SLURM_EXPORT_ENV", "")), job.env)
+    shared = _exported(flags.get("export", ""), job.env)
     shared |= _step_variables(flags, job, request, booking)
-    is_bound = not {"no", "none"} & set(flags.get("cpu-bind", flags.get("cpu_bind", "")).split(","))
+    is_bound = not {"no", "none"} & set(flags.get("cpu-bind", "").split(","))
     is_bound &= "pty" not in flags  # a shell is likely to start steps of its own
-    usable = (
-        list(range(job.cpus)) if request.overlaps else booking.cpus
-    )  # or steps that overlap would crowd on the first
+    # Steps that overlap may use every core, or they would crowd on the first ones.
+    usable = list(range(job.cpus)) if request.overlaps else booking.cpus
     each, per_rank = max(1, len(booking.cpus) // request.ranks), request.gpus_per_rank
     ranks = []
     for number in range(request.ranks):

@@ -20,7 +20,7 @@ from spooler.slurm.step.streams import Streams
 from spooler.slurm.step.supervisor import Patience, Program, Supervisor, catch_signals
 
 _HONOURED = known.RESOURCES | frozenset(
-    """chdir cpu-bind cpu_bind error exact exclusive export immediate input job-name jobid kill-on-bad-exit label mpi
+    """chdir cpu-bind error exact exclusive export immediate input job-name jobid kill-on-bad-exit label mpi
     open-mode output overcommit overlap preserve-env pty quiet time unbuffered wait""".split()  # noqa: SIM905
 )
 _ALREADY_SO = frozenset(
@@ -32,8 +32,10 @@ _ALREADY_SO = frozenset(
 
 def run(flags: dict[str, str], argv: Sequence[str]) -> int:
     caught, job, is_quiet = catch_signals(), Job.of(_environment()), "quiet" in flags
-    if "pty" in flags:
-        flags = {"input": "0", "output": "0", "error": "0"} | flags if os.isatty(0) else flags
+    if "pty" in flags and os.isatty(0):
+        flags = {"input": "0", "output": "0", "error": "0"} | flags
+    if ":" in argv and job.is_from_sbatch:  # Spooler 0.1.0 passed it to the command, so outside sbatch that stays
+        raise SpoolError("a lone : begins another part of a heterogeneous step, which does not work here")
     if not is_quiet and (unused := sorted(flags.keys() - _HONOURED - _ALREADY_SO)):
         warn(f"a step passes over {', '.join(f'--{name}' for name in unused)} here")
     directory = flags.get("chdir", "") and os.path.abspath(flags["chdir"])
@@ -45,14 +47,14 @@ def run(flags: dict[str, str], argv: Sequence[str]) -> int:
     program = Program(argv, directory, os.get_exec_path(job.env), open_files)
     path_of_mpirun = mpi.mpirun_for(flags, job, program, request.ranks)
     # The other ranks of an MPI program would wait for ever for one that has failed.
-    is_strict = flags.get("kill-on-bad-exit", job.env.get("SLURM_KILL_BAD_EXIT", "1" if path_of_mpirun else "0")) != "0"
+    is_strict = flags.get("kill-on-bad-exit", "1" if path_of_mpirun else "0") != "0"
     patience = Patience(request.seconds or math.inf, _seconds(flags, "wait", "0") or math.inf, is_strict)
     booking = Steps(job).book(request, _seconds(flags, "immediate", "1") if "immediate" in flags else None, is_quiet)
     ranks, supervisor = ranks_of(flags, job, request, booking), Supervisor(caught, patience)
     if path_of_mpirun:
         with contextlib.closing(mpi.Mpirun(path_of_mpirun, job, request.ranks)) as mpirun:
             return _run_ranks(flags, program, mpirun.joined(ranks), supervisor)
-    if request.ranks == 1 or flags.get("mpi", job.env.get("SLURM_MPI_TYPE")) == "none":
+    if request.ranks == 1 or flags.get("mpi") == "none":
         return _run_ranks(flags, program, ranks, supervisor)
     tripwire = mpi.Tripwire()
     code = _run_ranks(flags, program, [rank._replace(pmi=tripwire.theirs.fileno()) for rank in ranks], supervisor)

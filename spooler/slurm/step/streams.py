@@ -102,7 +102,7 @@ class Streams:
 
     def _output_file(self, path: str, own: int) -> int:
         if path and path not in self._opened:
-            mode = self._flags.get("open-mode") or self._ranks[0].env.get("SLURM_OPEN_MODE") or "truncate"
+            mode = self._flags.get("open-mode") or "truncate"
             if mode[0].lower() not in "at":
                 raise SpoolError(f"--open-mode {quote(mode)} is neither append nor truncate")
             how = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if mode[0].lower() == "t" else 0)

@@ -22,6 +22,8 @@ _GRACE = 30.0  # Slurm's KillWait
 _PR_SET_PDEATHSIG = 1
 _KEYS = signal.SIGINT, signal.SIGQUIT
 _PASSED_ON = *_KEYS, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+_MAY_BE_IGNORED = {*_PASSED_ON, signal.SIGPIPE, signal.SIGXFSZ}
+"""What ``&``, ``nohup``, a trap or Python has srun ignore. A rank that inherited that would miss its ``--signal``."""
 
 
 class Program(NamedTuple):
@@ -88,7 +90,7 @@ class Supervisor:
                 if os.getppid() == srun:
                     if not self._shares_terminal:
                         os.setpgid(0, 0)
-                    for number in (*self._awaited, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores the last two
+                    for number in self._awaited | _MAY_BE_IGNORED - set(_KEYS if self._shares_terminal else ()):
                         signal.signal(number, signal.SIG_DFL)
                     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                     _become(program, rank, files)
