@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from spooler.daemon.launch.launcher_pool import LauncherPool
 from spooler.daemon.launch.login_cache import LoginCache
+from spooler.daemon.launch.scratch import ScratchFolders
 from spooler.daemon.launch.user_paths import UserPaths
 from spooler.daemon.resources.capacity import Resources
 from spooler.daemon.resources.job_cgroups import JobCgroups
-from spooler.daemon.running.scratch import ScratchFolders
 from spooler.daemon.spool_kinds import SpoolKind
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.users import Users

@@ -26,6 +26,7 @@ from spooler.daemon.inbox.inotify import Observer
 from spooler.daemon.inbox.pickup import SCAN_EVERY
 from spooler.daemon.launch.launcher_pool import LauncherPool
 from spooler.daemon.launch.login_cache import LoginCache
+from spooler.daemon.launch.scratch import ScratchFolders
 from spooler.daemon.launch.user_paths import UserPaths
 from spooler.daemon.lock import DaemonLock
 from spooler.daemon.logs import Logs
@@ -40,7 +41,6 @@ from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.running.limit_poller import LimitPoller
 from spooler.daemon.running.live_use import LiveUse
 from spooler.daemon.running.run_times import learn_from_ledger
-from spooler.daemon.running.scratch import ScratchFolders
 from spooler.daemon.spool_kinds import kind_of, reread_settings
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
