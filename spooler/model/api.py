@@ -181,6 +181,12 @@ class MachineLoad(Message):
     default_time: float | None = None
     max_time: float | None = None
     """The settings of these names, as they hold for the caller."""
+    default_mem: int | None = None
+    """What a job of the caller's books if it asks for no memory."""
+    cpus_cap: int | None = None
+    mem_cap: int | None = None
+    gpus_cap: int | None = None
+    """The most that all of the caller's running jobs may have together."""
 
 
 class Load(SocketRequest[MachineLoad], ask="load"):

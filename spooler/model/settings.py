@@ -39,6 +39,11 @@ class UserLimits:
     interactive_time: float | None = 4 * 3600.0
     """The default time limit of an interactive job, which may be forgotten while it holds a GPU."""
 
+    def mem_for(self, machine: int) -> int | None:
+        """The memory limit of a job that asks for none. It would escape the user's limits, so it gets the lowest."""
+        ceilings = [size for size in (self.max_mem, self.mem) if size]
+        return self.default_mem or (min(*ceilings, machine) if ceilings else None)
+
     def time_for(self, is_interactive: bool | None) -> float | None:
         """The time limit of a job that asks for none."""
         if is_interactive and self.interactive_time:

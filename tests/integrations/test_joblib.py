@@ -130,6 +130,8 @@ def test_errors_keep_their_types_and_end_the_other_jobs(spool, script):
                 parallel(delayed(job)(threading.Lock() if number == 9 else 0) for number in range(20))
             with pytest.raises(ZeroDivisionError):
                 parallel(delayed(job)(1 / (9 - number)) for number in range(20))
+            with pytest.raises(SystemExit):
+                parallel([delayed(sys.exit)(0)])
             assert parallel(delayed(abs)(-number) for number in range(3)) == [0, 1, 2]
         with pytest.raises(multiprocessing.TimeoutError):
             Parallel(-1, "spooler", timeout=0.1)([delayed(work)(1)])
@@ -139,7 +141,7 @@ def test_errors_keep_their_types_and_end_the_other_jobs(spool, script):
         with pytest.raises(spooler.JobTimeout), parallel_config(backend="spooler", time="0.2s"):
             Parallel()([delayed(work)(1)])
     """
-    spool.python(script(code))
+    assert "Traceback" not in spool.python(script(code)).stderr
     assert len(list(spool.outbox.glob("*@*"))) == 2
 
 
@@ -197,4 +199,12 @@ def test_jobs_that_fill_the_machine_run_their_own_batches(spool, script, gate):
 def test_a_job_that_leaves_no_room_for_a_batch_does_not_hang(spool, script, gate, held, needed, said):
     gate.open()
     job = spool.final(spool.submit("--cpus", held, "--", sys.executable, script(IN_A_JOB), needed))
+    assert said in (spool.stdout(job) if job["state"] == "completed" else spool.stderr(job).splitlines()[-1])
+
+
+@pytest.mark.parametrize(("held", "said"), [(0, "give parallel_config a mem"), (1, "here")])
+def test_a_job_with_no_limit_that_gets_its_owners_whole_cap_does_not_hang(idle, script, gate, held, said):
+    spool = idle.configure(rest='[users]\nmem = "2G"').start()
+    gate.open()
+    job = spool.final(spool.submit("--cpus", held, "--", sys.executable, script(IN_A_JOB), 1))
     assert said in (spool.stdout(job) if job["state"] == "completed" else spool.stderr(job).splitlines()[-1])

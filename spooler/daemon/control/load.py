@@ -30,6 +30,10 @@ def of_machine(context: Context, dispatcher: Dispatcher, caller: str) -> api.Mac
         blocker=blocker and blocker.reason,
         default_time=limits.default_time,
         max_time=limits.max_time,
+        default_mem=limits.mem_for(capacity.mem),
+        cpus_cap=limits.cpus,
+        mem_cap=limits.mem,
+        gpus_cap=limits.gpus,
     )
 
 

@@ -73,9 +73,7 @@ class Resources:
             if options.gpu_mem:  # a part of a card comes with that part of its CPUs
                 each = math.ceil(each * options.gpu_mem / max(options.gpu_mem, *(c.size for c in capacity.cards)))
             cpus = min(gpus * each, self.most_cpus(job.user))
-        # A job with no memory limit of its own would escape the user's limits, so it gets the lowest of them.
-        ceilings = [size for size in (limits.max_mem, limits.mem) if size]
-        mem = options.mem or limits.default_mem or (min(*ceilings, capacity.mem) if ceilings else None)
+        mem = options.mem or limits.mem_for(capacity.mem)
         return Request(cpus, mem, gpus, options.time or limits.time_for(job.interactive), options.gpu_mem)
 
     def why_too_large(self, job: Status) -> str | None:

@@ -101,8 +101,9 @@ class SpoolBackend(ParallelBackendBase):  # type: ignore[misc]
                     stacklevel=4,
                 )
             return 1
-        self._caller = caller = CallingJob.find(self._spool)
-        if caller and (machine := self._machine()) and caller.leaves_no_room(machine):
+        machine = self._machine()
+        self._caller = caller = CallingJob.find(self._spool, machine) if machine else None
+        if caller and caller.leaves_no_room():
             caller.check_can_run_batches()
             workers = caller.workers if n_jobs < 0 else min(n_jobs, caller.workers)
             if workers > 1:

@@ -113,19 +113,19 @@ class Batches:
             if self._is_closed or job not in self._live:
                 return
             batch, result = self._live.pop(job), None
-            _pass_on_output(job)
             try:
                 error = job.exception()
                 result = None if error else job.result()
             except BaseException as raised:  # someone killed the job
                 error = raised
+            _pass_on_output(job, error)
             if not isinstance(error, JobFailed):  # that one's folder is all the evidence there is
                 self._ended.append(job)
             self._values.release(batch.future)
         if result:
             batch.future.set_result(result)
         else:
-            batch.future.set_exception(error)
+            batch.future.set_exception(error or SystemExit(0))  # a job that calls sys.exit(0) completes, with None
 
     def _run_one_here(self) -> bool:
         """Takes a batch back and runs it in the calling job if none is running, since that job may be in their way."""
@@ -158,11 +158,12 @@ class Batches:
             log.warning("%s", line)
 
 
-def _pass_on_output(job: Job[Any]) -> None:
-    """Prints what a batch printed, as joblib's own workers share the caller's terminal."""
+def _pass_on_output(job: Job[Any], error: BaseException | None) -> None:
+    """Prints what a batch printed, as joblib's own workers share the caller's terminal. An error has its traceback."""
     with contextlib.suppress(SpoolError, OSError, ValueError):
         print(job.logs("stdout"), end="", flush=True)
-        print(job.logs("stderr"), end="", file=sys.stderr, flush=True)
+        stderr = job.logs("stderr").removesuffix(getattr(error, "remote_traceback", ""))
+        print(stderr, end="", file=sys.stderr, flush=True)
 
 
 def _suited_to(spool: Spool, calls: Any, reducer: pickles.Reducer) -> Spool:

@@ -1,4 +1,4 @@
-"""Keeps a job that calls a ``Parallel`` from waiting for ever for the CPUs or the cards that it holds itself."""
+"""Keeps a job that calls a ``Parallel`` from waiting for ever for the CPUs, memory or cards that it holds itself."""
 
 import os
 
@@ -15,14 +15,15 @@ _ONLY_IN_A_JOB = ("cwd", "env", "python", "after", "after_any", "begin", "hold")
 class CallingJob:
     """The job that this process is part of, beside the options that its batches are to have."""
 
-    def __init__(self, status: Status, options: Options) -> None:
+    def __init__(self, status: Status, options: Options, machine: api.MachineLoad) -> None:
         self._key, self._has, self._needs = status.key, status.request, Request.as_written(options)
-        self._options = options
+        self._options, self._machine = options, machine
+        self._books = self._needs._replace(mem=options.mem or machine.default_mem)
         self._has_warned = False
 
     @staticmethod
-    def find(spool: Spool) -> "CallingJob | None":
-        """Returns None outside a job of this spool, and in one that holds no CPU."""
+    def find(spool: Spool, machine: api.MachineLoad) -> "CallingJob | None":
+        """Returns None outside a job of this spool, and in one that holds nothing."""
         job, task = os.environ.get("SPOOL_JOB_ID"), os.environ.get("SPOOL_TASK_ID")
         root = os.environ.get("SPOOL_DIR", "")
         if not job or os.path.realpath(root) != os.path.realpath(spool._client.layout.root):
@@ -31,7 +32,8 @@ class CallingJob:
             (status,) = spool._client.find([f"{job}.{task}" if task else job])
         except SpoolError:
             return None
-        return CallingJob(status, spool._options) if status.request.cpus and not status.state.is_final else None
+        holds = (status.request.cpus or status.request.mem or status.request.gpus) and not status.state.is_final
+        return CallingJob(status, spool._options, machine) if holds else None
 
     @property
     def workers(self) -> int:
@@ -43,13 +45,16 @@ class CallingJob:
         by_cards = 1 if needs.gpus else has.cpus  # its processes would all take the first card
         return min(has.cpus // max(1, needs.cpus), by_memory, by_cards)
 
-    def leaves_no_room(self, machine: api.MachineLoad) -> bool:
-        """Tells whether a batch would fit on the machine, but never beside this job."""
-        has, needs = self._has, self._needs
-        amounts = [(has.cpus, needs.cpus, machine.cpus[1]), (has.mem or 0, needs.mem or 0, machine.mem[1])]
-        if not (has.gpu_mem and needs.gpu_mem):
-            amounts.append((has.gpus, needs.gpus, len(machine.cards)))
-        return any(0 < needed <= total < held + needed for held, needed, total in amounts)
+    def leaves_no_room(self) -> bool:
+        """Tells whether a batch would fit on the machine and under its owner's caps, but never beside this job."""
+        has, books, machine = self._has, self._books, self._machine
+        amounts = [
+            (has.cpus, books.cpus, machine.cpus[1], machine.cpus_cap),
+            (has.mem or 0, books.mem or 0, machine.mem[1], machine.mem_cap),
+        ]
+        if not (has.gpu_mem and books.gpu_mem):
+            amounts.append((has.gpus, books.gpus, len(machine.cards), machine.gpus_cap))
+        return any(0 < needed <= min(total, cap or total) < held + needed for held, needed, total, cap in amounts)
 
     def check_can_run_batches(self) -> None:
         if not self.workers:
@@ -67,6 +72,7 @@ class CallingJob:
 
     def _advice(self) -> str:
         return (
-            f"each needs {self._needs} beside job {self._key}, which waits for them and holds {self._has}; "
+            f"each needs {self._books} beside job {self._key}, which waits for them and holds {self._has}; "
             "submit that job with --cpus 0, and no more memory than it needs itself"
+            + ("" if self._books == self._needs else ", and give parallel_config a mem")
         )
