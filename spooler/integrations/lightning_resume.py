@@ -104,6 +104,7 @@ class _Fit:
         self._folder: Path = trainer.strategy.broadcast(self._claim(name) if trainer.is_global_zero else None)
         self._resumes_from = lightning_checkpoints.latest(self._folder)
         self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
+        self._wrap(trainer._checkpoint_connector, "hpc_save_path", self._path_at_requeue)
         if not self._resumes_from and job_folder.attempt() != 1 and trainer.is_global_zero:
             advice = "" if name else "; if its arguments or hparams vary by attempt, give SpoolCheckpoint a name"
             disk.warn(f"no earlier attempt has saved this fit in {self._folder}, so it does not resume{advice}")
@@ -112,7 +113,7 @@ class _Fit:
         kind = kind_of(self._trainer.lightning_module, name)
         return lightning_checkpoints.claim(job_folder.folder(), job_folder.attempt() or 1, kind)
 
-    def _wrap(self, owner: object, name: str, wrapper: Callable[..., None]) -> None:
+    def _wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         original = getattr(owner, name)
         setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
         self._wrapped.append((owner, name))
@@ -131,6 +132,10 @@ class _Fit:
                 disk.warn(f"this fit does not resume from {path}, which may be another job's")
             path = None
         resume_start(path, **options)
+
+    def _path_at_requeue(self, hpc_save_path: Callable[..., str], directory: object) -> str:
+        """Has the save at the stop replace Lightning's at its requeue, which ``test`` and other jobs would load."""
+        return str(lightning_checkpoints.draft(self._folder))
 
     def _is_lightnings_choice(self, path: object) -> bool:
         """Under Slurm, a fit with no ``ckpt_path`` loads what any job saved in its directory when it was requeued.

@@ -76,3 +76,37 @@ def test_it_requeues_itself_at_the_signal_and_resumes_at_the_saved_step(slurm, s
     slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     assert completed(slurm, job)["attempt"] == 2
     assert report(slurm, 0) == ["", 1, [3, 4, 5]]
+
+
+WITH_THE_CALLBACK = """
+import os, time, lightning, torch
+from spooler import current
+from spooler.integrations.lightning import SpoolCheckpoint
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+    def training_step(self, batch):
+        if self.global_step == 3 and "SLURM_RESTART_COUNT" not in os.environ:
+            os.system("scancel -s USR1 $SLURM_JOB_ID")
+            while not current.stopping:
+                time.sleep(0.05)
+        return -self.weight
+    def test_step(self, batch):
+        open("tested", "w").write(str(self.weight.item()))
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+trainer = lightning.Trainer(accelerator="cpu", max_steps=6, logger=False, callbacks=[SpoolCheckpoint()])
+trainer.fit(model := Model(), data := torch.utils.data.DataLoader(torch.ones(12)))
+trainer.test(model, data)
+"""
+
+
+@pytest.mark.timeout(300)
+def test_with_spoolers_callback_its_requeue_leaves_no_checkpoint_that_test_would_load(slurm, judges_python):
+    write(slurm.cwd / "train.py", WITH_THE_CALLBACK)
+    assert completed(slurm, slurm.sbatch("--wrap", f"srun {judges_python} train.py"))["attempt"] == 2
+    assert text_of(slurm.cwd / "tested") == "6.0"
+    assert not list(slurm.cwd.glob("hpc_ckpt*"))
