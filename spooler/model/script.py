@@ -121,6 +121,7 @@ def parse_script(data: bytes, path: Path, overrides: Options | None = None, call
         ):  # which is bash on most clusters, and scripts count on it
             interpreter = ("bash", "--posix", *interpreter[1:])
         commands = "\n".join(line for line in code if not line.startswith("#"))
+        job = job._replace(needs_tmpdir=job.is_from_sbatch and bool(re.search(r"\$\{?TMPDIR\b(?!:?[-=+])", commands)))
         is_bash = any(os.path.basename(word) == "bash" for word in " ".join(interpreter).split())
         notes = [*ignored, *notes, *sbatch.notes_on_body(commands, options, is_bash, job)]
     return _with_notes_on_code(Script(interpreter, options, tuple(notes), is_for_slurm, slurm=job), text, path)

@@ -42,6 +42,8 @@ class SlurmJob(NamedTuple):
     gpus_per_task: int = 0
     has_srun_on_path: bool = False
     """Whether it inherits a PATH on which the first ``srun`` is one that ``install --slurm`` wrote."""
+    needs_tmpdir: bool = False
+    """Whether a script of ``sbatch`` reads ``$TMPDIR`` with no default, as it may under Slurm."""
 
     @property
     def is_from_sbatch(self) -> bool:

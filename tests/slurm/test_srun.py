@@ -251,6 +251,22 @@ def test_the_ranks_end_if_srun_is_killed(slurm):
     until(lambda: not is_alive(rank) and "next" in log_of(slurm, job))
 
 
+def test_a_login_shell_finds_the_commands_after_its_profile_has_reset_path(slurm):
+    write(slurm.spool.home / ".bash_profile", "PATH=/usr/bin:/bin\n")
+    job = slurm.sbatch(write(slurm.cwd / "job.sh", "#!/bin/bash -el\nsrun scontrol show hostnames a\necho $PATH\n"))
+    slurm.spool.final(job)
+    assert log_of(slurm, job).splitlines()[-2:] == ["a", f"{slurm.programs}:/usr/bin:/bin"]
+
+
+def test_a_script_that_reads_tmpdir_gets_its_scratch_folder_and_passes_that_to_no_other_job(slurm):
+    slurm.spool.env.pop("TMPDIR", None)
+    inner = "sbatch -WQ -o inner --wrap 'printenv TMPDIR CACHE PMI_FD KEPT'"
+    body = f"echo $TMPDIR; CACHE=$SLURM_TMPDIR/cache PMI_FD=9 KEPT=1 {inner}"
+    assert lines_of(slurm, body)[0] == f"{slurm.spool.boxes.scratch}/1-1" and text_of(slurm.cwd / "inner") == "1\n"
+    slurm.spool.env["TMPDIR"] = str(slurm.cwd)
+    assert lines_of(slurm, "echo $TMPDIR") == [str(slurm.cwd)]
+
+
 def test_a_script_gets_srun_with_no_commands_installed(spool):
     write(spool.scratch / "here", "exit 7").chmod(0o755)
     script = f"""#!/bin/bash

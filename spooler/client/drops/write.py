@@ -30,6 +30,7 @@ from spooler.model.ulimits import Ulimits
 
 _SUBMITTERS_OWN = re.compile(
     r"SPOOL_.*|JPY_.*|LISTEN_(FDS|PID|FDNAMES)|NOTIFY_SOCKET|WATCHDOG_(PID|USEC)|_|PWD|OLDPWD|TMUX(_PANE)?|STY|(SSH|GPG)_TTY"
+    r"|PMI_FD"
     r"|PYTEST_CURRENT_TEST"  # or each test would need a warm interpreter of its own
 )
 _RUNNERS = re.compile(r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|perl|node|torchrun|mpirun|uv|env|nice|time")
@@ -106,6 +107,9 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
     if "SPOOL_JOB_ID" in environment:  # what the spool set for the outer job's cards, and for its #SBATCH lines
         kept = {name: value for name, value in kept.items() if not name.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))}
+        if scratch := environment.get("SLURM_TMPDIR"):  # which is deleted when the outer job ends
+            in_scratch = re.compile(f"{re.escape(scratch)}(/[^:]*)?")
+            kept = {name: value for name, value in kept.items() if not in_scratch.fullmatch(value)}
     if "SPOOL_BASH_ENV" in environment and kept.get("BASH_ENV", "").endswith("/launch/shell/functions.sh"):
         del kept["BASH_ENV"]  # the spool put it in the place of the outer job's own
         kept |= {"BASH_ENV": own} if (own := environment["SPOOL_BASH_ENV"]) else {}

@@ -15,6 +15,7 @@ from spooler.daemon.launch import slurm_env
 from spooler.daemon.launch.directory import directory_of
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.job_ulimits import ulimits_of
+from spooler.daemon.launch.shell_functions import path_for_login_shell
 from spooler.daemon.launch.snapshot import with_snapshot
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.outbox import Outbox
@@ -115,7 +116,8 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
         **{variable_of(name): value for name, value in values.items()},
         **(slurm_env.variables(status, cwd, context.shape, account.uid) if spec.is_for_slurm else {}),
         **(slurm_env.cpus_per_task(status, options.env) if spec.is_for_slurm and status.updated else {}),
-        **({"SLURM_TMPDIR": context.scratch} if context.scratch else {}),
+        **(path_for_login_shell(spec.script_interpreter, env) if spec.slurm.has_srun_on_path else {}),
+        **(_scratch_variables(context.scratch, spec, env) if context.scratch else {}),
     }
     cards = context.cards.variables(status.booking.gpu_mem, env)
     own |= cards
@@ -163,6 +165,11 @@ def prepare(status: Status, spec: JobSpec, setup: Setup, outbox: Outbox, context
     if status.snapshot:
         launch = with_snapshot(launch, status, outbox.boxes, [*context.dependency_folders.values()], context.tasks)
     return Prepared(launch, python, env, given, own, files, folder, bundle, spec.shell_calls)
+
+
+def _scratch_variables(folder: str, spec: JobSpec, env: Mapping[str, str]) -> dict[str, str]:
+    """Slurm always sets TMPDIR. Only a script that reads it gets it here, since the path is long for a socket's."""
+    return {"SLURM_TMPDIR": folder} | ({"TMPDIR": folder} if spec.slurm.needs_tmpdir and not env.get("TMPDIR") else {})
 
 
 def early_signal_of(spec: JobSpec) -> EarlySignal | None:

@@ -16,12 +16,19 @@ _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shell")
 _FUNCTIONS = os.path.join(_FOLDER, "functions.sh")
 _BASH_ENV = re.sub(r"[$`\\]", r"\\\g<0>", _FUNCTIONS)  # bash expands the variable's value
 _READ_FUNCTIONS = '. "$SPOOL_SHELL_FUNCTIONS"; '
+_PATH_WITH_SLURM = "SPOOL_SLURM_PATH"
+
+
+def path_for_login_shell(interpreter: Sequence[str] | None, env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variable from which ``functions.sh`` finds Slurm's commands again, after a profile has reset PATH."""
+    is_login = re.search(r"\s(--login|-[a-z]*l)", " ".join(interpreter or ()))
+    return {_PATH_WITH_SLURM: env.get("PATH", "")} if is_login else {}
 
 
 def with_shell_functions(launch: Launch, calls: Sequence[ToolCall]) -> Launch:
     """Returns the launch of a command with the functions, or as it is if its environment shows none of the tools."""
     env, calls = launch.env, [call for call in calls if call.needs_function]
-    if not calls and not _lacks_functions(env):
+    if not calls and not _lacks_functions(env) and _PATH_WITH_SLURM not in env:
         return launch
     env = env | {"BASH_ENV": _BASH_ENV, "SPOOL_BASH_ENV": env.get("BASH_ENV", ""), "SPOOL_SHELL_FUNCTIONS": _FUNCTIONS}
     if any(call.tool == SOURCE_ACTIVATE for call in calls):

@@ -1,10 +1,16 @@
 # Gives a job's shell the functions conda, mamba, micromamba and module, which a prompt has and does not export.
 #
 # bash reads this file as BASH_ENV, and other shells are told to read it, so it is POSIX sh that holds under -e and -u.
-# Reading it starts no process: each function loads the real one when it is first called, and is replaced by it.
+# Reading it starts no program: each function loads the real one when it is first called, and is replaced by it.
 
 if [ "${_spooler_read_by-}" != "$$" ]; then
   _spooler_read_by=$$
+
+  # The profile of a login shell may have reset PATH. On a cluster, Slurm's commands would still be found.
+  if [ -n "${SPOOL_SLURM_PATH-}" ] && _spooler_file=$(PATH=$SPOOL_SLURM_PATH; command -v srun); then
+    case :$PATH: in *:"${_spooler_file%/*}":*) ;; *) PATH=${_spooler_file%/*}:$PATH ;; esac
+  fi
+  unset SPOOL_SLURM_PATH
 
   # The user's own BASH_ENV, which this file took the place of.
   if [ -n "${BASH_VERSION-}" ] && [ -n "${SPOOL_BASH_ENV-}" ]; then
