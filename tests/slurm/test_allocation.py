@@ -32,6 +32,14 @@ def test_srun_blocks_until_there_is_room_and_a_signal_cancels_it(slurm):
     assert slurm.spool.final(2)["state"] == "cancelled"
 
 
+def test_srun_passes_usr1_on_to_its_tasks(slurm):
+    words = ["srun", "-n2", "sh", "-c", "trap 'echo usr1; exit 0' USR1; echo ready; sleep 600 & wait"]
+    with subprocess.Popen(words, env=slurm.spool.env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as srun:
+        assert srun.stdout.readline() == srun.stdout.readline() == b"ready\n"
+        srun.send_signal(signal.SIGUSR1)
+        assert (srun.stdout.read(), srun.wait()) == (b"usr1\n" * 2, 0)
+
+
 def test_what_cannot_be_queued_is_refused(slurm):
     assert "2 machines" in slurm.run("srun", "-N2", "true", code=1).stderr
     assert "99" in slurm.run("srun", "-c99", "true", code=1).stderr

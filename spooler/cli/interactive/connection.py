@@ -182,8 +182,8 @@ class Connection:
         self._launcher.shutdown(socket.SHUT_RDWR)
 
     def _forwarding_signals(self) -> contextlib.AbstractContextManager[None]:
-        """Passes on Ctrl-C and Ctrl-\\. Any other fatal signal ends this process, and with that the connection."""
-        numbers = unless_ignored(signal.SIGINT, signal.SIGQUIT)
+        """Passes on Ctrl-C, Ctrl-\\, USR1 and USR2. Any other fatal signal ends this process, and the connection."""
+        numbers = unless_ignored(signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
         return _handling(numbers, lambda number: self._send(launcher_socket.SIGNAL, number=number))
 
     def _follow(self) -> Parting:
