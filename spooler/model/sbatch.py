@@ -18,6 +18,8 @@ from spooler.model.units import parse_count, parse_size, parse_time_limit
 
 TASKS = "SPOOL_SLURM_TASKS"
 """The variable that passes --ntasks to srun, where it is more than 1."""
+GPU_BIND = "SLURM_GPU_BIND"
+"""The variable that passes --gpu-bind to srun, or the binding that --ntasks-per-gpu implies."""
 CPUS, FROM_SBATCH = "SPOOL_SLURM_CPUS", "SPOOL_SLURM_SBATCH"
 """More of what srun needs to know. Some programs remove the ``SLURM_`` variables before they call it."""
 VARIABLES = frozenset(
@@ -117,6 +119,8 @@ def translate(call: SbatchCall, script_name: str, chosen: Options) -> tuple[Opti
         notes.append("#SBATCH --export holds back no variable here")
     if job.cpus_per_task or not (is_from_sbatch or job.exclusive):
         env["SLURM_CPUS_PER_TASK"] = str(max(1, cpus // (job.tasks or 1)))
+    if binding := unread.pop("gpu-bind", "") or (flags.get("ntasks-per-gpu") and f"single:{flags['ntasks-per-gpu']}"):
+        env[GPU_BIND] = binding
     values["env"] = env | ({TASKS: str(job.tasks)} if job.tasks > 1 else {})
     options = parse_options(values).overridden_by(chosen)
     mail_user, mail_on = translate_mail(unread.pop("mail-type", ""), unread.pop("mail-user", ""), notes)

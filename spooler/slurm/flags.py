@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from spooler.model.errors import SpoolError
+from spooler.model.sbatch import GPU_BIND
 from spooler.model.sbatch_line import SBATCH, Grammar, split_command_line
 from spooler.slurm.console import Failure
 
@@ -62,6 +63,7 @@ _VARIABLES = {
     "SLURM_MPI_TYPE": "mpi", "SLURM_OPEN_MODE": "open-mode", "SLURM_OVERCOMMIT": "overcommit",
     "SLURM_OVERLAP": "overlap", "SLURM_STDERRMODE": "error", "SLURM_STDINMODE": "input", "SLURM_STDOUTMODE": "output",
     "SLURM_UNBUFFEREDIO": "unbuffered", "SLURM_WAIT": "wait", "SRUN_CPUS_PER_TASK": "cpus-per-task",
+    GPU_BIND: "gpu-bind",
 }  # fmt: skip
 
 

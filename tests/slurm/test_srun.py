@@ -156,6 +156,21 @@ def test_gpus_are_shared_out_among_ranks_and_steps(driver, idle_slurm):
     assert lines_of(slurm, f"srun {show} e | sort", "-n2", "--gpus-per-task=1") == ["0", "1"]
 
 
+def test_ranks_are_bound_to_gpus_as_slurms_manual_says(driver, idle_slurm):
+    (slurm := idle_slurm).spool.configure(cpus=4).start()
+    cases = {
+        "": "0 0 1 1",
+        "--gpu-bind=verbose,single:1": "0 1 0 1",
+        "--gpu-bind=map_gpu:1,0": "1 0 1 0",
+        "-n1 --gpu-bind=per_task:2": "0,1",
+        "-n2 --gpus-per-task=1 --gpu-bind=none": "0,1 0,1",
+        "-n1 --gpu-bind=mask_gpu:1": "0,1",
+    }
+    show = "printenv CUDA_VISIBLE_DEVICES 2>/dev/null | sort | cut -c4- | xargs"
+    body = "\n".join(f"srun -l {flags} {show}" for flags in cases)
+    assert lines_of(slurm, body, "--gpus=2", "--ntasks-per-gpu=2") == list(cases.values())
+
+
 RANK = """
 import os, signal, sys, time
 rank = os.environ["SLURM_PROCID"]

@@ -23,7 +23,7 @@ def submit_line(
 
 def without_slurm(options: Options) -> Options:
     """Returns the options without the variables that reading ``#SBATCH`` lines adds of its own accord."""
-    from spooler.model.sbatch import TASKS
+    from spooler.model.sbatch import GPU_BIND, TASKS
 
-    added = ("SLURM_CPUS_PER_TASK", TASKS)
+    added = ("SLURM_CPUS_PER_TASK", GPU_BIND, TASKS)
     return options._replace(env={name: value for name, value in options.env.items() if name not in added})

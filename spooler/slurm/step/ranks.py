@@ -29,15 +29,16 @@ def ranks_of(flags: Mapping[str, str], job: Job, request: Request, booking: Book
     is_bound &= "pty" not in flags  # a shell is likely to start steps of its own
     # Steps that overlap may use every core, or they would crowd on the first ones.
     usable = list(range(job.cpus)) if request.overlaps else booking.cpus
-    each, per_rank = max(1, len(booking.cpus) // request.ranks), request.gpus_per_rank
+    each, binding = max(1, len(booking.cpus) // request.ranks), request.gpu_binding if booking.gpus else []
     ranks = []
     for number in range(request.ranks):
         first = number * each % len(booking.cpus)
         cpus = booking.cpus[first : first + each] if is_bound and usable == booking.cpus else usable
-        gpus = booking.gpus[number * per_rank : (number + 1) * per_rank] if per_rank else booking.gpus
+        seen = sorted({position % len(booking.gpus) for position in binding[number]}) if binding else []
+        gpus = [booking.gpus[position] for position in seen] or booking.gpus
         env = shared | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(number)) | _gpu_variables(gpus, job)
         # Where one rank has several cards, it is likely to start a process for each, as the job itself is.
-        processes = len(gpus) if per_rank or request.ranks == 1 else 1
+        processes = len(gpus) if binding or request.ranks == 1 else 1
         env = _with_thread_counts(env, max(1, each // (processes or 1)))
         ranks.append(Rank(number, env, sorted({job.cores[cpu % len(job.cores)] for cpu in cpus}) if job.cores else []))
     return ranks

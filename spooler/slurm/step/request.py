@@ -1,6 +1,7 @@
 """Works out what a step asks for, from srun's flags and the variables of the job that it runs in."""
 
 import os
+import re
 import signal
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -54,8 +55,8 @@ class Request(NamedTuple):
     """Whether it also takes those that no other step has."""
     gpus: int | None
     """How many it books. With None it books none, and sees all of the job's."""
-    gpus_per_rank: int
-    """With 0, each rank sees all of the step's."""
+    gpu_binding: list[list[int]]
+    """For each rank, the positions among the step's GPUs of those that it sees. If it is empty, each sees all."""
     overlaps: bool
     """Whether it runs beside the other steps, whatever they have booked."""
     seconds: float | None
@@ -80,6 +81,10 @@ def request_of(flags: Mapping[str, str], job: Job) -> Request:
         share = _number(job.env, "SLURM_CPUS_PER_TASK") or (1 if is_exact else job.cpus // ranks_of_job)
         cpus = ranks * max(1, min(share, job.cpus // ranks))
     gpus = (options.gpus or 0) if asked.keys() & _GPU_FLAGS else None
+    implied_binding = f"single:{asked['ntasks-per-gpu']}" if "ntasks-per-gpu" in asked else ""
+    if "gpus-per-task" in asked and gpus:
+        implied_binding = f"per_task:{gpus // ranks}"
+    is_as_in_slurm = ranks > 1 or job.is_from_sbatch  # under Spooler 0.1.0, one rank saw all cards
     if "overcommit" in flags:
         cpus = min(cpus, job.cpus)
     is_in_background = signal.getsignal(signal.SIGQUIT) == signal.SIG_IGN  # as a script's & leaves it
@@ -88,10 +93,26 @@ def request_of(flags: Mapping[str, str], job: Job) -> Request:
         cpus=_within(cpus, job.cpus, "CPU", ranks, job),
         takes_free_cpus=not (is_sized or is_exact or is_in_background),
         gpus=gpus and _within(gpus, len(job.gpus), "GPU", ranks, job),
-        gpus_per_rank=(gpus or 0) // ranks if "gpus-per-task" in asked else 0,
+        gpu_binding=_gpu_binding(flags.get("gpu-bind") or implied_binding, ranks) if is_as_in_slurm else [],
         overlaps="overlap" in flags or IN_STEP in job.env,
         seconds=options.time,
     )
+
+
+def _gpu_binding(text: str, ranks: int) -> list[list[int]]:
+    """Reads ``--gpu-bind``. A position may be past the step's last GPU, and then counts on from its first."""
+    kind, _, value = text.removeprefix("verbose").lstrip(",").partition(":")
+    if kind in ("", "none", "closest"):
+        return []
+    numbers = list(map(int, value.split(","))) if re.fullmatch(r"[0-9]{1,3}(,[0-9]{1,3})*", value) else []
+    if kind == "map_gpu" and numbers:
+        return [[numbers[rank % len(numbers)]] for rank in range(ranks)]
+    if kind in ("single", "per_task") and len(numbers) == 1 and (count := numbers[0]):
+        if kind == "single":
+            return [[rank // count] for rank in range(ranks)]
+        return [list(range(rank * count, (rank + 1) * count)) for rank in range(ranks)]
+    warn(f"--gpu-bind {quote(text)} has no effect here; write single:N, per_task:N or map_gpu:N,N,...")
+    return []
 
 
 def _within(count: int, most: int, what: str, ranks: int, job: Job) -> int:

@@ -20,8 +20,8 @@ from spooler.slurm.step.streams import Streams
 from spooler.slurm.step.supervisor import Patience, Program, Supervisor, catch_signals
 
 _HONOURED = known.RESOURCES | frozenset(
-    """chdir cpu-bind error exact exclusive export immediate input job-name jobid kill-on-bad-exit label mpi
-    open-mode output overcommit overlap preserve-env pty quiet time unbuffered wait""".split()  # noqa: SIM905
+    """chdir cpu-bind error exact exclusive export gpu-bind immediate input job-name jobid kill-on-bad-exit label
+    mpi open-mode output overcommit overlap preserve-env pty quiet time unbuffered wait""".split()  # noqa: SIM905
 )
 _ALREADY_SO = frozenset(
     """account disable-status distribution no-kill nodelist partition qos quit-on-interrupt verbose
