@@ -1,13 +1,17 @@
 """Layouts, words and exit codes are those that Slurm 22.05.8 gave for the same calls."""
 
+import json
 import os
 import re
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 
 from harness import until
 from spooler.model.layout import own_name
+from spooler.model.status import Status, timestamp
 from spooler.model.target import Key
 
 NODE = os.uname().nodename.partition(".")[0]
@@ -139,3 +143,18 @@ def test_what_is_not_supported_is_an_error(idle_slurm, words, error):
     done = idle_slurm.run("sacct", *words, code=1)
     assert error in done.stderr
     assert not done.stdout
+
+
+def test_a_long_history_hides_no_job_of_the_period(slurm):
+    slurm.sbatch("-W", "--wrap", "true")
+    slurm.spool.end()
+    recent = {1, 1001, 1002, 5003, 9500}
+    with closing(sqlite3.connect(slurm.spool.layout.ledger)) as ledger, ledger:
+        model = Status.unpack(json.loads(ledger.execute("SELECT status FROM jobs").fetchone()[0]))
+        for number in range(2, 12_000):
+            job = model._replace(id=number, ended=model.ended if number in recent else timestamp(1e9))
+            row = number, job.state, job.pack(), job.user, job.name.encode(), job.drop.encode()
+            ledger.execute("INSERT INTO jobs VALUES (?, 0, ?, 1, ?, NULL, ?, ?, ?)", row)
+    slurm.spool.start()
+    held = slurm.sbatch("-H", "--wrap", "true")
+    assert slurm.out("sacct", "-nXPo", "jobid", "-S", "now-1day").split() == list(map(str, sorted({*recent, held})))

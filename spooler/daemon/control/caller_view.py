@@ -162,6 +162,8 @@ class CallerView:
 
         The last page also has the drops and, without ``everything``, the newest ended jobs.
         """
+        if where.live_since and (skipped := self._ledger.skip_ended(after, where.live_since)) >= after + PAGE:
+            return api.Page(jobs=[], after=skipped)
         page = self._ledger.page(after, PAGE, live=True, finished=everything)
         found = page if len(page) == PAGE else page + self._drops_and_recent(not everything)
         jobs = [self._explained(job) async for job in in_turns(found) if self.matches(where, job)]

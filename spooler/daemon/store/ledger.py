@@ -41,6 +41,7 @@ _IS_LIVE = "state IN ('queued', 'held', 'running')"
 _BYTES_TO_A_COMMIT = 512 << 10
 _LAST_ID = "SELECT max(id) FROM jobs UNION SELECT last_id FROM origin"
 _COPY_LEFT_AFTER = 600
+_SKIPPED_AT_ONCE = 4000
 _TASK_BITS = 24
 _MAX_ID = 2 ** (63 - _TASK_BITS) - 1
 
@@ -514,6 +515,13 @@ class Ledger:
         """Up to ``most`` jobs with ids above ``after``. Reading in pages lets the daemon do other work in between."""
         conditions = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED
         return list(self._by_sync_state("jobs", conditions, after, most))
+
+    def skip_ended(self, after: int, before: str) -> int:
+        """An id up to which every job after ``after`` had ended before that timestamp. It makes no status of them."""
+        ended = f"CASE WHEN json_valid(status) THEN json_extract(status, '$[{Status._fields.index('ended')}]') END"
+        query = f"SELECT id FROM jobs WHERE id > ? AND id <= ? AND coalesce({ended} >= ?, 1) ORDER BY id LIMIT 1"
+        last = min(after + _SKIPPED_AT_ONCE, self.last_id())
+        return next((job_id - 1 for (job_id,) in self._rows(query, after, last, before)), last)
 
     def unsynced(self) -> Iterator[Status]:
         for table in ("jobs", "tasks"):
