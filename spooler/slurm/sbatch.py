@@ -101,8 +101,8 @@ def main(argv: list[str]) -> int:
             return _test(client, script, source, rest[1:])
         warnings = list(Surroundings(script.options).warnings())  # before the job can start and change its files
         job = _submit(client, script, source, rest[1:], call)
-    for warning in warnings:
-        warn(warning)
+    for note in (*job.notes, *warnings):
+        warn(f"batch job {job.id} has a note: {note}")  # batchtools takes the fourth word of both streams for the id
     if "quiet" not in flags:
         print(job.id if "parsable" in flags else f"Submitted batch job {job.id}", flush=True)
     return _exit_code(client, client.wait(job)) if "wait" in flags else 0
@@ -217,8 +217,6 @@ def _submit(client: SpoolClient, script: Script, source: _Source, arguments: Seq
         job = _withdrawn_or_accepted(client, job, ticket)
     if job.state is State.REJECTED:
         raise SpoolError(f"Batch job submission failed: {job.reason}")
-    for note in job.notes:
-        warn(note)
     return job
 
 

@@ -231,3 +231,8 @@ def test_a_script_with_no_file_is_told_of_a_path_out_of_its_snapshot(slurm):
     project = Checkout(slurm.cwd / "project", {"train.py": ""})
     script = f"#!/bin/sh\n#SPOOL --snapshot\npython {project / 'train.py'}\n"
     assert "leads out of the snapshot" in slurm.run("sbatch", "-H", input=script, cwd=project.path).stderr
+
+
+def test_the_id_is_the_fourth_word_and_the_last_also_with_notes_in_the_same_stream(slurm):
+    said = slurm.out("sh", "-c", "sbatch -H --qos=long --wrap=true 2>&1")
+    assert said == "sbatch: batch job 1 has a note: #SBATCH --qos has no effect here\nSubmitted batch job 1\n"
