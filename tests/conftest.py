@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import os
+import signal
 import subprocess
 
 import psutil
@@ -32,8 +33,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure():
-    """Keeps the developer's own defaults.toml from this process, and from all that it starts."""
+    """Keeps the developer's defaults.toml, and what a shell ignores for its background, from all that a test starts."""
     os.environ["XDG_CONFIG_HOME"] = "/nonexistent"
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

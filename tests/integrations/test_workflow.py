@@ -152,7 +152,6 @@ def test_ctrl_c_cancels_all_of_the_runs_jobs_and_no_others(spool, executor, gate
         [spool.spoolctl, "workflow", flow(spool, source)],
         env=spool.env,
         cwd=spool.scratch,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             until(lambda: len(spool.jobs()) > 4)

@@ -14,9 +14,8 @@ from terminal import Terminal
 @contextlib.contextmanager
 def started(spool, *words):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     command = [spool.spoolctl, "run", *words]
-    with subprocess.Popen(command, env=spool.env, cwd=spool.scratch, preexec_fn=restore, **streams) as process:
+    with subprocess.Popen(command, env=spool.env, cwd=spool.scratch, **streams) as process:
         try:
             yield process
         finally:

@@ -132,7 +132,6 @@ def test_signal_leaves_nothing_behind(idle, number, state):
         [spool.spoolctl, "doctor", "--self-test"],
         env=spool.env,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     ) as running:
         until(lambda: state in [job["state"] for job in own_jobs()])
         running.send_signal(number)
