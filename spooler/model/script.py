@@ -73,7 +73,7 @@ def has_options(path: Path) -> bool:
 
 def slurm_flags(data: bytes, name: str) -> dict[str, str]:
     """Returns the flags of a script's ``#SBATCH`` lines."""
-    header = _leading_comments(lines := decode(data[:MAX_HEADER]).split("\n"))
+    header = _leading_comments(lines := _as_slurm_reads(decode(data[:MAX_HEADER]).split("\n"), []))
     is_cut = len(header) == len(lines) and len(data) > MAX_HEADER
     return _read_header(header[:-1] if is_cut else header, name, [])[1]
 
@@ -92,9 +92,10 @@ def parse_script(data: bytes, path: Path, overrides: Options | None = None, call
         raise SpoolError(f"{path.name} is empty")
     first_line = text.lstrip().partition("\n")[0]
     check_is_text(first_line, path.name)
-    lines = [line.strip() for line in text.split("\n")]
+    lines, notes = text.split("\n"), list[str]()
+    lines = [line.strip() for line in (_as_slurm_reads(lines, notes) if call else lines)]
     header = _leading_comments(lines)
-    code, notes = lines[len(header) :], []
+    code = lines[len(header) :]
     if not code and len(data) > MAX_HEADER:
         header.pop()  # "--cpus 16" may have been cut to "--cpus 1"
         notes.append(f"options after the first {MAX_HEADER >> 10}K of a script have no effect")
@@ -162,6 +163,17 @@ def cleaned_text(path: Path) -> bytes | None:
     data = read_start(path, MAX_TEXT + 1)
     cleaned = decode(data).encode("utf-8", "surrogateescape")
     return cleaned if cleaned != data and len(data) <= MAX_TEXT and b"\0" not in cleaned else None
+
+
+def _as_slurm_reads(lines: Sequence[str], notes: list[str]) -> list[str]:
+    """Blanks the header's ``#SBATCH`` lines that are indented or in small letters, which Slurm takes for comments."""
+    read = list(lines)
+    for index, line in enumerate(_leading_comments(lines)):
+        if (found := _DIRECTIVE.match(line)) and found["slurm"] and not lines[index].startswith("#SBATCH"):
+            read[index] = ""
+            if len(notes) < sbatch.MOST_NOTES:
+                notes.append(f"line {index + 1} has no effect: as in Slurm, #SBATCH must start its line, in capitals")
+    return read
 
 
 def _leading_comments(lines: Sequence[str]) -> list[str]:

@@ -28,6 +28,14 @@ def test_a_script_comes_on_stdin_or_is_wrapped(slurm):
     assert [(slurm.cwd / f"slurm-{job}.out").read_text() for job in (1, 2)] == ["sbatch\n", "WRAP\n"]
 
 
+def test_a_line_that_is_indented_or_in_small_letters_is_a_comment_with_a_note(slurm):
+    done = slurm.run(
+        "sbatch", "-H", input="#!/bin/sh\n  #SBATCH -J indented\n#sbatch -t 7\n#SBATCH --comment=plain\ntrue"
+    )
+    assert re.findall(r"line (\d) has no effect", done.stderr) == ["2", "3"]
+    assert slurm.out("squeue", "-h", "-o", "%j %l %k") == "sbatch UNLIMITED plain\n"
+
+
 def test_flags_win_over_variables_and_those_over_the_header(slurm):
     header = "#SBATCH -J header -t 5 --mem 50 --parsable -W -o %j\n"
     write(slurm.cwd / "job.sh", f"#!/bin/bash\n{header}echo $SLURM_JOB_NAME\n")
