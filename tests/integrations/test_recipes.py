@@ -2,11 +2,12 @@
 
 import importlib.util
 import shlex
+import sys
 
 import pytest
 
 import manual
-from harness import REPOSITORY, loopback_only, write
+from harness import REPOSITORY, loopback_only, text_of, until, write
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -20,10 +21,26 @@ def recipe(heading):
 
 
 @needs("torch")
-def test_torchrun(spool):
+def test_torchrun_runs_and_goes_on_from_the_step_of_a_stop(spool):
     text = recipe("PyTorch with torchrun").replace("-- torchrun", f"-- {shlex.join(loopback_only())} torchrun")
     manual.run_sessions(spool, text)
     assert (spool.folder(1) / "metrics.csv").read_text().splitlines()[-1].startswith("49,")
+
+    def rows():
+        return text_of(spool.folder(2) / "metrics.csv").splitlines()[1:]
+
+    def stop_after(count):
+        until(lambda: len(rows()) > count, timeout=150)
+        spool.kill(2)
+        until(lambda: spool.status(2)["ended"], timeout=100)
+        return rows()
+
+    torchrun = *loopback_only(), sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    spool.submit("--cpus", 2, "--grace", "90s", "--", *torchrun, "--nproc-per-node=2", "ddp.py", 1_000_000)
+    first = stop_after(2)
+    spool.ctl("retry", 2)
+    both = stop_after(len(first))
+    assert both[: len(first)] == first and [int(row.split(",")[0]) for row in both] == list(range(len(both)))
 
 
 @needs("lightning")
