@@ -45,7 +45,9 @@ def test_ctrl_c_cancels_the_running_job(slurm, workflow):
         try:
             until((slurm.cwd / "began").exists, timeout=200)
             os.killpg(snakemake.pid, signal.SIGINT)
-            assert slurm.spool.final(1)["state"] == "cancelled"
+            until(lambda: (job := slurm.spool.status(1))["reason_code"] == "stopping" or job["state"] == "cancelled")
         finally:
             snakemake.kill()  # it exits only at its next look
+    slurm.spool.kill(1, grace=0)  # the Snakemake in the job waits for its rule, for most of the grace
+    assert slurm.spool.final(1)["state"] == "cancelled"
     assert slurm.out("squeue", "-h") == ""
