@@ -122,7 +122,7 @@ class Promises:
                 for status in (job, *(task for task in tasks if task["started"])):
                     self._check_folder(status)
         assert set(self._folders(after)) <= {self.rig.folder(job) for job in jobs}, "a folder of no job"
-        if self.removals_may_fail and self._leftovers().keys() & {"records", "drops"}:
+        if self.removals_may_fail and self._leftovers().keys() & {"records", "drops", "scratch"}:
             self.rig.restart()
         self._eventually(self._leftovers)
         return jobs
@@ -171,6 +171,7 @@ class Promises:
         found = {
             "drops": [name for user in rig.users for name in drops_of(user)],
             "records": os.listdir(rig.layout.records),
+            "scratch": [str(path) for user in rig.users for path in user.boxes.scratch.glob("*")],
             "notifications": load["notifications"],
             "bookings": load["cpus"][0] or load["mem"][0],
             "processes": self._leftover_processes(),

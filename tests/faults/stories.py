@@ -173,6 +173,32 @@ def requeued_after_its_launcher_died(trial):
     return status["state"]
 
 
+def requeued_on_request(trial):
+    """Its first attempt exits 0 when it is told to stop, and that is never shown as the job's end."""
+    listen = f"trap 'exit 0' TERM; {trial.witness.command(trial.name)}"
+    name = trial.promises.drop(trial.name, f'#!/bin/sh\n{listen}\n[ "$SPOOL_ATTEMPT" != 1 ] || {{ sleep 600 & wait; }}')
+    trial.wait(lambda: trial.status()["ended"] or trial.witness.has_run(name))
+
+    def is_moot():
+        return (status := trial.status())["attempt"] > 1 or status["reason_code"] == "requeued" or status["ended"]
+
+    trial.insist("requeue", unless=is_moot, jobs=[name])
+    status = trial.final()
+    endings = [each["reason_code"] for each in status["attempts"]]
+    assert status["state"] != "completed" or endings == ["requeued", "exit_code"], status
+    return status["state"]
+
+
+def slurm_script_with_scratch_whose_launcher_died(trial):
+    """Each attempt finds its scratch folder empty, and leaves something in it."""
+    fill = 'cd "$SLURM_TMPDIR" && [ -z "$(ls)" ] && mkdir a && touch a/b || exit 9'
+    body = trial.witness.command(trial.name, f'{fill}; [ "$SPOOL_ATTEMPT" != 1 ] || kill -9 $PPID')
+    trial.promises.drop(trial.name, f"#!/bin/sh\n#SBATCH --requeue\n{body}\n")
+    status = trial.final()
+    assert status["exit_code"] != 9 and (status["state"] != "completed" or status["attempt"] == 2)
+    return status["state"]
+
+
 def preempted(trial):
     """It exits 0 when it is told to stop, and no final state is shown for that attempt."""
     listen = f"trap 'exit 0' TERM; {trial.witness.command(trial.name)}"

@@ -17,6 +17,7 @@ STORIES = {
         *(stories.bad_drop, stories.withdrawn_drop, stories.kill_retry_clean),
         *(stories.updated_while_waiting, stories.updated_while_running, stories.job_that_waits_for_maintenance),
         *(stories.requeued_after_a_timeout, stories.requeued_after_its_launcher_died, stories.preempted),
+        *(stories.requeued_on_request, stories.slurm_script_with_scratch_whose_launcher_died),
         stories.script_with_on_end,
     ],
     Role.launcher: [
