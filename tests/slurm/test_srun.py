@@ -111,8 +111,9 @@ def test_output_that_cannot_be_written_fails_the_step(slurm):
 
 def test_export_chooses_the_variables(slurm):
     show = "sh -c 'echo ${A--} ${B--} ${C--} $SLURM_PROCID'"
-    body = "export A=1 B=2\n" + "\n".join(f"srun --export={each} {show}" for each in ("ALL,C=3", "NONE", "A,C=3"))
-    assert lines_of(slurm, body) == ["1 2 3 0", "- - - 0", "1 - 3 0"]
+    cases = {"ALL,C=3": "1 2 3 0", "NONE": "- - - 0", "A,C=3": "1 - 3 0", "'C=\"3,4\"'": '- - "3,4" 0'}
+    body = "export A=1 B=2\n" + "\n".join(f"srun --export={each} {show}" for each in cases)
+    assert lines_of(slurm, body) == list(cases.values())
 
 
 def test_variables_stand_for_flags_and_a_flag_wins(slurm):

@@ -46,11 +46,10 @@ def ranks_of(flags: Mapping[str, str], job: Job, request: Request, booking: Book
 
 def _exported(text: str, env: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that ``--export`` passes on."""
-    parts = [part.partition("=") for part in text.split(",") if part]
-    named = {name for name, equals, _ in parts if not equals}
-    if parts and "ALL" not in map(str.upper, named):
-        env = {name: value for name, value in env.items() if name in named or name.startswith(_ALWAYS_EXPORTED)}
-    return {**env, **{name: value for name, equals, value in parts if equals and name}}
+    export = sbatch.Export.of(text)
+    if export.base != "ALL":
+        env = {name: value for name, value in env.items() if name in export.names or name.startswith(_ALWAYS_EXPORTED)}
+    return {**env, **{name: value for name, value in export.values.items() if name}}
 
 
 def _step_variables(flags: Mapping[str, str], job: Job, request: Request, booking: Booking) -> dict[str, str]:
