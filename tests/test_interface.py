@@ -13,8 +13,8 @@ import typer
 
 import spooler
 from spooler.cli.commands import app
-from spooler.cli.commands.inspection import status_json
 from spooler.cli.commands.workflow import Scheduler
+from spooler.cli.status import status_json
 from spooler.cli.submit import FLAGS, SWITCHES
 from spooler.client.attempts import JobHistory
 from spooler.client.sweep import Task

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from spooler.client.spool_client import SpoolClient
-from spooler.model.selector import Selector, parse_selector
+from spooler.model.selector import MINE, Selector, parse_selector
 from spooler.model.states import State
 from spooler.model.status import Status
 
@@ -18,7 +18,7 @@ ENDED = [state for state in State if state.is_final]
 
 def _parse(
     user: Annotated[str | None, typer.Option("--user", metavar="USER", help="Only this user's jobs.")] = None,
-    mine: Annotated[bool, typer.Option("--mine", help="Only your own jobs.")] = False,
+    mine: Annotated[bool, typer.Option(MINE, help="Only your own jobs.")] = False,
     name: Annotated[str | None, typer.Option(metavar="GLOB", help="Only jobs with such a name, as in 'lr-*'.")] = None,
     state: Annotated[list[str] | None, typer.Option(metavar="STATE", help="Only this state; may be repeated.")] = None,
     since: Annotated[

@@ -18,5 +18,10 @@ def is_in_foreground(stream: TextIO) -> bool:
         return stream.isatty()
 
 
+def discard_stdout() -> None:
+    """Sends what is left of the output nowhere, once its reader has gone."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
 def warn(message: str) -> None:
     print(f"spoolctl: {printable(message)}", file=sys.stderr, flush=True)

@@ -9,6 +9,8 @@ from spooler.model.messages import Message
 from spooler.model.states import State
 from spooler.model.status import Status, timestamp
 
+MINE = "--mine"
+
 
 class Selector(Message):
     """The conditions that a job must all meet. With none, every job matches.

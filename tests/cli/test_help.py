@@ -53,7 +53,7 @@ def test_arguments_are_shown_without_python_types():
 
 
 def test_help_and_status_do_not_import_rich(idle):
-    for words in (["--help"], ["logs", "--help"], ["status"]):
+    for words in (["--help"], ["logs", "--help"], ["status", "--state", "failed"]):
         imported = idle.ctl(*words, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
         assert "typer" in imported and not re.search(r"(?m)\| +rich$", imported)
 

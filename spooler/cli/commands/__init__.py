@@ -1,4 +1,4 @@
-"""Holds every command but ``submit``, and runs the one that the command line names."""
+"""Declares every command but ``submit`` to typer, and runs the one that the command line names."""
 
 import typer
 

@@ -3,30 +3,21 @@
 Each imports its drawing library only when it draws, since importing rich alone takes longer than a whole ``status``.
 """
 
-import json
-import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from spooler.cli.app import Job, Jobs, SomeJobs, client_of, command
 from spooler.cli.selection import with_selectors
+from spooler.cli.status import SWITCHES, show
 from spooler.cli.views import plain
-from spooler.cli.views.advice import retry_advice, use_advice
+from spooler.cli.views.advice import retry_advice
 from spooler.cli.views.job_output import OutputWriter
 from spooler.client import output
-from spooler.client.attempts import JobHistory, history_of
-from spooler.client.spool_client import SpoolClient
-from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.selector import Selector
-from spooler.model.states import FAILURES, State
-from spooler.model.status import Status
-from spooler.model.target import RECENT
-from spooler.model.text import printable
-
-_FAILURES_SHOWN = 10
+from spooler.model.states import State
 
 
 @command(
@@ -41,73 +32,18 @@ def status(
     context: typer.Context,
     where: Selector,
     jobs: SomeJobs = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a list of status objects.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="List every job, however old.")] = False,
-    users: Annotated[bool, typer.Option("--users", help="Show each user's use and share instead.")] = False,
-    disk: Annotated[bool, typer.Option("--disk", help="Show how much the finished jobs' folders take.")] = False,
+    as_json: Annotated[bool, typer.Option(SWITCHES["as_json"], help="Print a list of status objects.")] = False,
+    everything: Annotated[bool, typer.Option(SWITCHES["everything"], help="List every job, however old.")] = False,
+    users: Annotated[bool, typer.Option(SWITCHES["users"], help="Show each user's use and share instead.")] = False,
+    disk: Annotated[
+        bool, typer.Option(SWITCHES["disk"], help="Show how much the finished jobs' folders take.")
+    ] = False,
 ) -> None:
     """Show the queue, or some jobs in full.
 
     With a selector it lists every job that matches, however old.
     """
-    client, everything = client_of(context), everything or bool(where)
-    if users or disk:
-        if jobs or as_json or everything or (users and disk):
-            raise SpoolError(f"{'--users' if users else '--disk'} takes no JOB and no other option")
-        if users:
-            print(plain.users(client.send(api.Users()).users))
-        else:
-            print(plain.disk_use(client.send(api.Disk(), patience=None).users))
-        return
-    if jobs:
-        found, more = client.matching(client.find(jobs), where), 0
-    elif as_json or everything:
-        has_ended = not where.states or any(State(state).is_final for state in where.states)
-        found, more = client.listing(everything and has_ended, where), 0
-    else:
-        found, more = client.overview()
-    if as_json:
-        forecasts = client.forecasts(found)
-        pasts = (history_of(client, job) if jobs and not job.tasks else None for job in found)
-        shown = [status_json(job, past, forecasts.get(str(job.key))) for job, past in zip(found, pasts, strict=True)]
-        print(json.dumps(shown, indent=2))
-    elif jobs:
-        live, forecasts = client.live_use(found), client.forecasts(found)
-        print("\n\n".join(_details(client, job, live.get(str(job.key)), forecasts.get(str(job.key))) for job in found))
-    else:
-        _print_queue(client, found, more, is_whole=everything)
-
-
-def _print_queue(client: SpoolClient, found: list[Status], more: int, is_whole: bool) -> None:
-    """Prints the table of jobs, and below it what was left out and what holds up the spool."""
-    if sys.stdout.isatty():
-        from spooler.cli.views.styled import print_table
-
-        print_table(found, client.is_shared, client.forecasts(found))
-    else:
-        print(plain.table(found, client.is_shared))
-    if more:
-        print(f"and {more} more that wait; --all shows them")
-    if not is_whole and sum(job.state.is_final for job in found) >= RECENT:
-        print(f"only the newest {RECENT} finished jobs are shown; see --all, or --state failed")
-    for line in client.notices():
-        print(printable(line))
-
-
-def status_json(job: Status, history: JobHistory | None, ahead: api.JobForecast | None) -> dict[str, Any]:
-    """Returns a job as ``status --json`` prints it, with its attempts if there is a history, and any forecast."""
-    shown = job.to_json() | ({"attempts": [each.attempt_json() for each in history.attempts]} if history else {})
-    if ahead:
-        shown["forecast"] = {name: getattr(ahead, name) for name in ("start", "earliest", "latest", "end")}
-    return shown
-
-
-def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: api.JobForecast | None) -> str:
-    folder = client.folder(job).path
-    has_failures = FAILURES.intersection(job.tasks or ()) and not client.is_anothers(job)
-    failed = client.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    text = plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job), now, ahead)
-    return f"{text}\n{plain.columns([('advice', advice)])}" if (advice := use_advice(client, job)) else text
+    show(client_of(context), jobs or (), where, as_json=as_json, everything=everything, users=users, disk=disk)
 
 
 @command(
