@@ -41,6 +41,7 @@ class Event(StrEnum):
     DEPENDENCY_FAILS = auto()
     BACK_OFF = auto()  # the ``retries`` option queues it again
     REQUEUE = auto()  # it is queued again at once, after a PREEMPT, by the ``requeue`` option, or on request
+    SKIP = auto()  # a task of a growing sweep is not needed, since the others have claimed every call
     LAST_TASK_ENDS = auto()  # only for a sweep
     NOTIFICATION_FAILS = auto()  # only its notes change, and the reason in the history says what failed
     EXPLAIN = auto()  # only the reason changes; this is the one event that the history leaves out
@@ -87,6 +88,7 @@ HELD = Target(State.HELD, ReasonCode.HELD, ON_HOLD)
 RUNNING = Target(State.RUNNING, ReasonCode.RUNNING, "running")
 STOPPING = Target(State.RUNNING, ReasonCode.STOPPING, "stopping")
 CANCELLED = Target(State.CANCELLED, ReasonCode.CANCELLED, "cancelled")
+SKIPPED = Target(State.COMPLETED, ReasonCode.NO_CALLS_LEFT, "no call was left for it, so it was not started")
 
 TRANSITIONS: dict[tuple[State, Event], Target] = {
     (State.INCOMPLETE, Event.ACCEPT): QUEUED,
@@ -100,6 +102,7 @@ TRANSITIONS: dict[tuple[State, Event], Target] = {
     (State.HELD, Event.HOLD): HELD,  # an admin takes over the owner's hold
     (State.HELD, Event.RELEASE): QUEUED,
     **{(state, event): CANCELLED for state in WAITING for event in (Event.KILL, Event.CANCEL)},
+    **{(state, Event.SKIP): SKIPPED for state in WAITING},
     **{(target.state, Event.UPDATE): target for target in (QUEUED, HELD, RUNNING)},
     (State.RUNNING, Event.EXPLAIN): RUNNING,
     (State.RUNNING, Event.KILL): STOPPING,

@@ -39,6 +39,8 @@ class JobCommand(NamedTuple):
         if name := options.inapplicable(is_function):
             way_out = "commands and scripts; use spool.sweep" if is_function else "Python functions, not commands"
             raise SpoolError(f"{name} is for {way_out}")
+        if options.has_auto_chunks and options.dask:
+            raise SpoolError('chunksize = "auto" needs its tasks on this machine; with dask, give a number')
         if not options.is_sweep:
             return None, self._notes_on_cwd()
         shape, words = Shape.of(options.array, options.param, lines), self.words()

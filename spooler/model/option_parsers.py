@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
+from typing import Literal
 
 from spooler.model.errors import quote
 from spooler.model.sweep import BUILT_IN, EACH, MAX_TASKS, parse_array, variable_of
@@ -51,6 +52,15 @@ def parse_switch(value: object) -> bool:
     if not isinstance(value, bool | str) or (word := str(value).lower()) not in ("true", "false"):
         raise ValueError("is neither true nor false")
     return word == "true"
+
+
+def parse_chunksize(value: object) -> int | Literal["auto"]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return parse_count(value, least=1, most=MAX_TASKS)
+    except ValueError:
+        raise ValueError(f'is neither "auto" nor a whole number between 1 and {MAX_TASKS}') from None
 
 
 def parse_snapshot(value: object) -> bool | str:

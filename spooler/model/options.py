@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from spooler.model import option_parsers as parsers
 from spooler.model.errors import SpoolError, nearest, quote, suggest
 from spooler.model.moment import parse_moment
 from spooler.model.notify import parse_occasions, parse_urls
 from spooler.model.signal_option import parse_signal
-from spooler.model.sweep import MAX_TASKS
 from spooler.model.text import normal_key
 from spooler.model.units import parse_count, parse_duration, parse_time_limit
 
@@ -257,8 +256,8 @@ class Options(NamedTuple):
         ),
     ] = None
     chunksize: Annotated[
-        int | None,
-        Option(partial(parse_count, least=1, most=MAX_TASKS), "N", "calls that one task makes", for_commands=False),
+        int | Literal["auto"] | None,
+        Option(parsers.parse_chunksize, "N", "calls that one task makes, or auto", for_commands=False),
     ] = None
     preload: Annotated[
         tuple[str, ...],
@@ -284,6 +283,10 @@ class Options(NamedTuple):
     @property
     def is_sweep(self) -> bool:
         return bool(self.array or self.param or self.each)
+
+    @property
+    def has_auto_chunks(self) -> bool:
+        return self.chunksize == "auto"
 
     def __repr__(self) -> str:
         return f"Options({', '.join(self.given())})"  # some values are secrets

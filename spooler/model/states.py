@@ -115,6 +115,7 @@ class ReasonCode(StrEnum):
 
     # How an attempt ended, as its own process told. The executor cannot import this, and spells these as text.
     RETURNED = auto()
+    NO_CALLS_LEFT = auto()  # as RETURNED, and every call of its growing sweep has now been claimed
     SYS_EXIT = auto()
     EXCEPTION = auto()
     BAD_CWD = auto()

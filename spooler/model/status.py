@@ -168,6 +168,8 @@ class Status(NamedTuple):
     """For a script with ``#SBATCH`` lines, the fields of a ``SlurmJob``."""
     task_ids: Sequence[int] | None = None
     """For an array with ``#SBATCH`` lines and for its tasks, the fields of ``slurm_ids.TaskIds``."""
+    growing: bool | None = None
+    """True for a sweep with ``chunksize = "auto"`` that may still get more tasks, and otherwise None."""
 
     @property
     def booking(self) -> Request:
@@ -304,7 +306,7 @@ _PUBLIC_FIELDS = (
     *("id", "task", "user", "state", "attempt", "submitted", "started", "ended"),
     *("request", "allocation", "usage", "grace", "priority", "tasks", "at_once", "pool"),
     *("after", "after_any", "retries_left", "retry_at", "preemptible"),
-    *("begin", "task_ids"),
+    *("begin", "task_ids", "growing"),
 )
 """The fields of a job that other users may see."""
 _PUBLIC_REASONS = frozenset(

@@ -56,6 +56,6 @@ def test_other_users_see_only_the_listed_fields_and_no_reason_that_is_not_listed
         *("id", "task", "user", "attempt", "submitted", "started", "ended", "request", "allocation", "usage"),
         *("grace", "priority", "tasks", "at_once", "pool", "after", "after_any", "retries_left", "retry_at"),
         "preemptible",
-        *("begin", "task_ids"),
+        *("begin", "task_ids", "growing"),
     }
     assert job(State.QUEUED)._replace(reason_code="cpus").public().reason == "reason"

@@ -37,7 +37,8 @@ def progress(sweep: Status) -> str:
     counts = sweep.tasks or {}
     states = [state for state in State if state.is_final and state is not State.COMPLETED] + [State.RUNNING, State.HELD]
     parts = [f"{counts[state]} {state}" for state in states if state in counts]
-    return ", ".join([f"{counts.get(State.COMPLETED, 0)}/{sum(counts.values())} done", *parts])
+    total = f"{sum(counts.values())}{'+' if sweep.growing else ''}"
+    return ", ".join([f"{counts.get(State.COMPLETED, 0)}/{total} done", *parts])
 
 
 def headings(with_users: bool) -> list[str]:

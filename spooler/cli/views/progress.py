@@ -60,10 +60,11 @@ def _line(
     total = sum(sum(job.tasks.values()) if job.tasks else 1 for job in jobs)
     completed = sum(job.tasks.get(State.COMPLETED, 0) if job.tasks else job.state is State.COMPLETED for job in jobs)
     parts, whole = [(float(done - completed), "red"), (completed, "green")], float(total)
-    words = [f"{done}/{total}"]
+    is_growing = any(job.growing for job in jobs)
+    words = [f"{done}/{total}{'+' * is_growing}"]
     if done > completed:
         words.append(f"{done - completed} did not complete")
-    if total == 1:  # the bar of a single job shows how much of its time limit it has used
+    if total == 1 and not is_growing:  # the bar of a single job shows how much of its time limit it has used
         ran, limit = plain.seconds_run(first), first.request.time
         parts, whole = [(ran if limit else 0, "cyan")], limit or 1
         words = [f"ran {format_duration(round(ran))}"] if first.started else []
@@ -71,7 +72,7 @@ def _line(
             words.append(f"likely {forecast.in_brief(ahead)}")
         if limit and first.started:
             words.append(f"at most {format_duration(round(max(0, limit - ran)))} left")
-    elif len(samples) > 1 and (gained := samples[-1][1] - samples[0][1]) > 0:
+    elif not is_growing and len(samples) > 1 and (gained := samples[-1][1] - samples[0][1]) > 0:
         left = (total - done) * (samples[-1][0] - samples[0][0]) / gained - (time.time() - samples[-1][0])
         words.append(_estimate(left))
     if not any(job.state is State.RUNNING for job in jobs):

@@ -118,6 +118,8 @@ class _Request:
             return "nothing like it has ended yet"
         if not job.tasks:
             return "it is held up"
+        if job.growing:
+            return "it is not known yet how many tasks its calls need"
         if job.tasks.get(State.HELD):
             return "some of its tasks are held"
         return "no job starts at present" if self._is_blocked else _NO_END[self.forecasting.why_unknown(job)]

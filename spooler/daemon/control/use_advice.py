@@ -13,7 +13,7 @@ from spooler.daemon.turns import in_turns
 from spooler.model import api
 from spooler.model.options import Options
 from spooler.model.signal_option import number_and_seconds
-from spooler.model.states import State
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Request, Status, seconds_of
 from spooler.model.units import format_duration, format_size, plural
 
@@ -71,6 +71,7 @@ async def advice_for(job: Status, daemon: Services) -> api.Advice:
     options, parts = ledger.spec(job.id).options, [] if job.tasks else [job]
     async for _ in in_turns(range(0, count, _PAGE)):
         parts += ledger.tasks(job.id, parts[-1].key.task + 1 if parts else 0, _PAGE)
+    parts = [part for part in parts if part.started or part.reason_code != ReasonCode.NO_CALLS_LEFT]
     # A later attempt may have gone on from a checkpoint, and so says nothing of a whole run.
     if not parts or not all(part.attempt == 1 and part.started and part.ended for part in parts):
         return none

@@ -196,5 +196,7 @@ def check_signal(spec: JobSpec, limit: float | None) -> list[str]:
 def _with_tasks(status: Status, spec: JobSpec) -> Status:
     shape, notes = spec.command.checked_shape(len(spec.lines), is_function=status.kind == "function")
     if shape:
-        status = status._replace(tasks={State.QUEUED.value: len(shape.numbers)}, at_once=shape.at_once)
+        grows = spec.options.has_auto_chunks and len(shape.numbers) > 1
+        tasks = {State.QUEUED.value: 1 if grows else len(shape.numbers)}
+        status = status._replace(tasks=tasks, at_once=shape.at_once, growing=grows or None)
     return status._replace(notes=(*status.notes, *notes))

@@ -59,7 +59,8 @@ class SweepEvidence(NamedTuple):
             sweep_tasks = _tasks_of(spec)
         except SpoolError:
             return False
-        if self.saved and self.counts.total() != sweep_tasks.left:
+        total, possible = self.counts.total(), sweep_tasks.left
+        if self.saved and (total > possible if spec.options.has_auto_chunks else total != possible):
             return False
         for number, evidence in self.tasks.items():
             if not sweep_tasks.is_untouched(number):
@@ -70,6 +71,12 @@ class SweepEvidence(NamedTuple):
                 return False
         return True
 
+    @property
+    def grown_length(self) -> int:
+        """How many tasks a sweep with ``chunksize = "auto"`` has got. Its status.json may lag behind their folders."""
+        has_untouched = not self.saved or (self.saved.growing and not self.saved.state.is_final)
+        return max(self.counts.total(), max(self.tasks, default=-1) + 1 + bool(has_untouched))
+
     def stand_in(self, spec: JobSpec) -> JobSpec:
         """Returns a spec that only numbers the tasks and cannot run, to replace one that does not fit."""
         first = min(self.tasks, default=0)
@@ -77,17 +84,18 @@ class SweepEvidence(NamedTuple):
         return replace(spec, options=Options(array=f"{first}-{last}"), lines=(), obstacle=spec.obstacle or CHANGED)
 
 
-def _tasks_of(spec: JobSpec) -> SweepTasks:
+def _tasks_of(spec: JobSpec, length: int | None = None) -> SweepTasks:
     shape = Shape.of(spec.options.array, spec.options.param, len(spec.lines))
-    return SweepTasks(shape, UntouchedTasks(), set(), spec.lines.__getitem__)
+    return SweepTasks(shape, UntouchedTasks(length=length), set(), spec.lines.__getitem__)
 
 
 def infer_sweep(
     fresh: Status, spec: JobSpec, found: SweepEvidence, admission: AdmissionResult
 ) -> tuple[Status, UntouchedTasks, list[Status]]:
     """Returns the sweep's status, the state of its untouched tasks, and the tasks that get a row."""
-    sweep_tasks, saved = _tasks_of(spec), found.saved
-    fresh = fresh._replace(tasks={State.QUEUED.value: sweep_tasks.left})
+    sweep_tasks, saved = _tasks_of(spec, found.grown_length if spec.options.has_auto_chunks else None), found.saved
+    growing = (not saved or saved.growing) and sweep_tasks.left < _tasks_of(spec).left
+    fresh = fresh._replace(tasks={State.QUEUED.value: sweep_tasks.left}, growing=None)
     tasks = []
     for number, evidence in found.tasks.items():
         task = sweep_tasks.untouched(fresh, number)
@@ -95,7 +103,7 @@ def infer_sweep(
             task = task._replace(inputs=evidence.saved.inputs)
         tasks.append(infer_status(task, evidence, found.records.get(number), admission))
     rest, others = _without_folders(sweep_tasks, found)
-    for number, (state, code, reason, _) in others.items():
+    for number, (state, code, reason, *_) in others.items():
         tasks.append(restored(sweep_tasks.untouched(fresh, number), State(state), code, reason))
     if admission.refusal and not State(rest.state).is_final:
         rest = UntouchedTasks(State.CANCELLED, admission.refusal.code, str(admission.refusal))
@@ -116,7 +124,8 @@ def infer_sweep(
     elif sweep.state is State.HELD and rest.code == ReasonCode.REBUILT:
         sweep = sweep._replace(reason_code=rest.code, reason=rest.reason)
     started = (saved and saved.started) or min(filter(None, (task.started for task in tasks)), default=None)
-    return sweep._replace(attempt=saved.attempt if saved else 1, started=started), sweep_tasks.rest, tasks
+    sweep = sweep._replace(attempt=saved.attempt if saved else 1, started=started, growing=bool(growing) or None)
+    return sweep, sweep_tasks.rest, tasks
 
 
 def _without_folders(sweep_tasks: SweepTasks, found: SweepEvidence) -> tuple[UntouchedTasks, dict[int, UntouchedTasks]]:

@@ -16,6 +16,7 @@ from spooler.daemon.scheduling.predictor import Prediction
 from spooler.daemon.scheduling.simulation import Simulation, Situation
 from spooler.model.states import State
 from spooler.model.status import Status
+from spooler.model.sweep import MAX_TASKS
 from spooler.model.target import Key
 
 MOST_PASSES = 2000
@@ -131,6 +132,8 @@ def _likeness(job: Status) -> Hashable:
 
 
 def _live_tasks(sweep: Status) -> int:
+    if sweep.growing:  # so it gets no end
+        return MAX_TASKS
     return sum(count for state, count in (sweep.tasks or {}).items() if not State(state).is_final)
 
 

@@ -108,6 +108,13 @@ class JobStore:
         assert status
         return status
 
+    def _added_task(self, key: Key) -> Status:
+        """Adds a task that the scheduler has chosen from beyond a growing sweep's end, with those before it."""
+        tasks = self.sweep_tasks(key.id)
+        assert tasks.rest.length is not None and key.task >= tasks.rest.length
+        self._stage(tasks.grown_to(self._known(Key(key.id)), key.task + 1), is_for_scheduler=True)
+        return self._known(key)
+
     def sweep_tasks(self, job_id: int) -> SweepTasks:
         """The tasks of a sweep that is live, or about to be."""
         if job_id not in self._sweeps:
@@ -176,7 +183,7 @@ class JobStore:
         Several changes count as one step, so nobody sees the states between them. A change to a task updates its sweep
         too. A change to a sweep moves only its untouched tasks.
         """
-        before = status = self._known(key)
+        before = status = self.get(key) or self._added_task(key)
         used = Usage()
         for change in changes:
             if status.tasks and change.event not in _REMARKS:
@@ -193,6 +200,8 @@ class JobStore:
         if key.is_task:
             sweep = self.sweep_tasks(key.id).count(self._known(Key(key.id)), before, status, used)
             self._stage(sweep, is_for_scheduler)
+            if (needless := self.sweep_tasks(key.id).to_skip(status)) is not None:
+                self.apply(Key(key.id, needless), Change(Event.SKIP))
         self.changed.set()
         return self._committed
 

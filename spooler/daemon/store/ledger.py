@@ -184,7 +184,7 @@ class Ledger:
                         kept.add(name)
                 except OSError as error:
                     raise OSError(f"cannot write the ledger: {explain(error)}") from None
-                rest = UntouchedTasks(status.state, status.reason_code, status.reason) if status.tasks else None
+                rest = UntouchedTasks.of_new(status) if status.tasks else None
                 self.insert(status, spec, rest)
                 self.add_history([(status.key, entry), *[(untouched_key(status.id), entry)] * bool(rest)])
                 self.add_notifications(owed)

@@ -19,6 +19,7 @@ from spooler.host.mount_probe import NoAnswer
 from spooler.model import durable, following
 from spooler.model.errors import explain
 from spooler.model.layout import Boxes, JobFolder, id_in
+from spooler.model.states import State
 from spooler.model.status import Status
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ class Outbox:
         except FileNotFoundError:
             if status.task is None:
                 raise
-            if not status.started:  # it gets a folder when it starts
+            if not status.started and status.state is not State.COMPLETED:  # it gets one as it starts or is skipped
                 return
             self._make_task_folder(status)
         if not status.started and status.attempt > 1:

@@ -2,10 +2,15 @@
 
 A task gets a status of its own only when something happens to it: it starts, or its owner names it. Until then it is
 **untouched**, and shares one state with the rest. So accepting, holding or killing a million tasks is one change.
+
+A sweep with ``chunksize = "auto"`` is **growing**: it starts with one task, and gets another whenever its last
+untouched one is touched, until a task reports that no call is left. So it cannot complete while a call is unmade. Its
+``array`` has a number for each call, which is the most tasks that it can need.
 """
 
 import bisect
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -22,13 +27,22 @@ from spooler.model.events import (
     Change,
     Event,
 )
-from spooler.model.states import FAILURES, ReasonCode, State
+from spooler.model.states import FAILURES, WAITING, ReasonCode, State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.sweep import EACH, Shape, spans_of
 from spooler.model.units import plural
 
 _NO_TASKS = {state.value: 0 for state in State}
 _LONGEST_COMMAND = 2000
+_CANNOT_CALL = frozenset(
+    {
+        *(ReasonCode.BAD_CWD, ReasonCode.CANNOT_START, ReasonCode.MISSING_INTERPRETER, ReasonCode.BAD_INTERPRETER),
+        *(ReasonCode.BAD_BUNDLE, ReasonCode.MISSING_MODULE, ReasonCode.PYTHON_MISMATCH),
+    }
+)
+_MOST_THAT_CANNOT_CALL = 20
+"""After so many tasks in a row have ended in one of those ways, a sweep gets no more until a task ends in another way
+or is retried. Otherwise it would fail once for each of its calls."""
 
 
 @lru_cache(maxsize=16)
@@ -45,13 +59,20 @@ class UntouchedTasks(NamedTuple):
     reason: str = IN_LINE
     first: int = 0
     """No task below this number is untouched."""
+    length: int | None = None
+    """How many tasks the sweep has so far, if it is growing or once was."""
+
+    @classmethod
+    def of_new(cls, sweep: Status) -> "UntouchedTasks":
+        return cls(sweep.state, sweep.reason_code, sweep.reason, length=1 if sweep.growing else None)
 
 
 class SweepTasks:
     """Knows which of one sweep's tasks are untouched, and works out the sweep's status when a task changes."""
 
     def __init__(self, shape: Shape, rest: UntouchedTasks, touched: set[int], line: Callable[[int], str]) -> None:
-        self.shape = shape
+        self._possible = shape.numbers
+        self.shape = shape if rest.length is None else shape._replace(numbers=shape.numbers[: rest.length])
         self.rest = rest
         self.live: set[int] = set()
         """The tasks that have a status of their own and have not ended."""
@@ -60,6 +81,7 @@ class SweepTasks:
         self._touched = touched
         """The tasks from ``rest.first`` on that have a status of their own."""
         self._line = line
+        self._could_not_call = 0
 
     def _index(self, start: int) -> int:
         """The index of the first task from this number on. Slicing from there would copy an array that has gaps."""
@@ -94,7 +116,8 @@ class SweepTasks:
         return spans
 
     def in_line(self, sweep: Status) -> Iterator[Status]:
-        numbers = self.shape.numbers
+        """The untouched tasks. Those that a growing sweep may still get follow, so that it can fill every free slot."""
+        numbers = self._possible if self._may_grow(sweep) else self.shape.numbers
         ahead = map(numbers.__getitem__, range(self._index(self.rest.first), len(numbers)))
         return (self.untouched(sweep, number) for number in ahead if number not in self._touched)
 
@@ -118,6 +141,7 @@ class SweepTasks:
             after=(),
             after_any=(),
             tasks=None,
+            growing=None,
             task=number,
             inputs=inputs or None,
             task_directory=None,
@@ -139,7 +163,33 @@ class SweepTasks:
         if before.state.is_final and self.rest.state == State.CANCELLED:  # a retry, so it is no longer being stopped
             sweep = sweep._replace(reason_code=ReasonCode.QUEUE)
         sweep = sweep._replace(usage=usage, started=(not sweep.state.is_final and sweep.started) or task.started)
+        if sweep.growing:
+            sweep = self._after_task_of_growing(sweep, before, task)
         return self._summed(sweep, before.state, task.state, 1)
+
+    def _after_task_of_growing(self, sweep: Status, before: Status, task: Status) -> Status:
+        """Ends the sweep's growth if the task has found no call left, and otherwise sees that one is untouched."""
+        if task.reason_code == ReasonCode.NO_CALLS_LEFT:
+            return sweep._replace(growing=None)
+        if task.state.is_final or before.state.is_final:
+            self._could_not_call = self._could_not_call + 1 if task.reason_code in _CANNOT_CALL else 0
+        return sweep if self.left or not self._may_grow(sweep) else self.grown_to(sweep, len(self.shape.numbers) + 1)
+
+    def _may_grow(self, sweep: Status) -> bool:
+        return bool(sweep.growing) and self._could_not_call < _MOST_THAT_CANNOT_CALL
+
+    def grown_to(self, sweep: Status, length: int) -> Status:
+        """Adds untouched tasks until the sweep has so many, and returns it with those in its counts."""
+        numbers, counts = self._possible[:length], Counter(sweep.tasks)
+        counts[self.rest.state] += len(numbers) - len(self.shape.numbers)
+        self.shape, self.rest = self.shape._replace(numbers=numbers), self.rest._replace(length=len(numbers))
+        return sweep._replace(tasks=dict(counts), growing=sweep.growing if length < len(self._possible) else None)
+
+    def to_skip(self, ended: Status) -> int | None:
+        """The task that need not start, if this one has found no call left. It might wait long for a slot."""
+        if ended.reason_code != ReasonCode.NO_CALLS_LEFT or self.rest.length is None or self.rest.state not in WAITING:
+            return None
+        return last if self.is_untouched(last := self.shape.numbers[-1]) else None
 
     def apply(self, sweep: Status, change: Change) -> Status:
         """The sweep's status after a change to its untouched tasks, which stay as they are if it is not for them."""
@@ -153,7 +203,7 @@ class SweepTasks:
         return sweep
 
     def move_untouched(self, sweep: Status, to: UntouchedTasks, is_kill: bool = False) -> Status:
-        before, self.rest = self.rest.state, to._replace(first=self.rest.first)
+        before, self.rest = self.rest.state, to._replace(first=self.rest.first, length=self.rest.length)
         sweep = sweep._replace(reason_code=ReasonCode.STOPPING if is_kill else to.code, reason=to.reason)
         sweep = sweep._replace(started=None) if sweep.state.is_final else sweep
         return self._summed(sweep, before, to.state, self.left)
