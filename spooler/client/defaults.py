@@ -96,10 +96,12 @@ def _unfit(own: Options, defaults: Options, is_function: bool) -> Iterator[str]:
         yield from ("gpus", "gpu_mem")  # either alone changes what the other means
     if defaults.snapshot and not is_function and not checkout_of(os.path.expanduser(own.cwd or defaults.cwd or ".")):
         yield "snapshot"
-    if any(getattr(own, key) for key in _NOT_WITH_DASK):
+    if own.has_auto_chunks or any(getattr(own, key) for key in _NOT_WITH_DASK):
         yield "dask"
     elif own.dask or (defaults.dask and "dask" not in own.no_default):
         yield from _NOT_WITH_DASK
+        if defaults.has_auto_chunks:
+            yield "chunksize"
 
 
 def _spools_time_limit(client: SpoolClient) -> float | None:

@@ -16,7 +16,7 @@ from spooler.executor import results
 from spooler.executor.serialization import exceptions
 from spooler.executor.serialization.sources import load_with
 from spooler.model.errors import SpoolError
-from spooler.model.states import State
+from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status
 from spooler.model.text import printable
 
@@ -70,6 +70,8 @@ def outcome_of(client: SpoolClient, job: Status) -> Outcome:
         check_is_own(client, job)
         if job.state is State.COMPLETED and job.kind != "function":
             return True, output.stdout_of(client, job)
+        if job.reason_code == ReasonCode.NO_CALLS_LEFT and not job.started:
+            return True, []
         if job.state is State.COMPLETED:
             return True, _load(client, job)
     except SpoolError as error:

@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -44,18 +44,31 @@ class Row:
 def rows_of(
     client: SpoolClient, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None
 ) -> Iterator[Row]:
-    """Yields the rows of a job, or for a sweep those of all its tasks or of the given ones.
+    """Yields the rows of a job, or for a sweep those of all its tasks or of the given ones, in the order of the calls.
 
     ``form`` chooses how a result comes: as JSON data, as text, or not at all. "brief" is as "data", but of a command's
     stdout it reads only the last line that is not blank.
     """
+    is_whole_sweep = bool(job.tasks) and tasks is None
     if tasks is None:
         tasks = client.tasks(job) if job.tasks else [job]
     if job.kind != "function":
         yield from (_of_command(client, part, form) for part in tasks)
         return
     with _result_loader(client, job, "data" if form == "brief" else form) as calls_of:
-        yield from (_of_call(part, call) for part in tasks for call in calls_of(part))
+        parts = list(tasks)
+        rows = [_of_call(part, call) for part in parts for call in calls_of(part)]
+        if is_whole_sweep and (unclaimed := calls_of(None)):
+            last = task_for_unclaimed(parts)
+            rows += [_of_call(last, call) for call in unclaimed]
+    yield from sorted(rows, key=lambda row: row.call or 0)
+
+
+def task_for_unclaimed(tasks: Sequence[Status]) -> Status:
+    """Returns the task whose state stands for the calls that no task of a growing sweep has claimed."""
+    if unfinished := [task for task in tasks if task.state is not State.COMPLETED]:
+        return unfinished[-1]
+    raise SpoolError(f"job {tasks[0].id} has calls that none of its tasks has made; its .claims file is damaged")
 
 
 def _of_call(job: Status, call: dict[str, Any]) -> Row:
@@ -81,8 +94,13 @@ def _of_command(client: SpoolClient, job: Status, form: Form) -> Row:
 
 
 @contextlib.contextmanager
-def _result_loader(client: SpoolClient, job: Status, form: Form) -> Iterator[Callable[[Status], list[dict[str, Any]]]]:
-    """Starts the process that unpickles the job's results, and gives a function that fetches a task's calls."""
+def _result_loader(
+    client: SpoolClient, job: Status, form: Form
+) -> Iterator[Callable[[Status | None], list[dict[str, Any]]]]:
+    """Starts the process that unpickles the job's results, and gives a function that fetches a task's calls.
+
+    For None, that function fetches the calls that none of the tasks so far has had.
+    """
     if client.is_anothers(job):
         raise SpoolError(f"job {job.key} belongs to another user, and unpickling could run their code; see --raw")
     bundle, python = folder_of(client, job._replace(task=None)), sys.executable
@@ -98,11 +116,12 @@ def _result_loader(client: SpoolClient, job: Status, form: Form) -> Iterator[Cal
         assert process.stdin and process.stdout
         questions, answers = process.stdin, io.BufferedReader(process.stdout)  # type: ignore[type-var]
 
-        def calls_of(part: Status) -> list[dict[str, Any]]:
+        def calls_of(part: Status | None) -> list[dict[str, Any]]:
+            question = part and [str(client.folder(part).path), part.to_json()]
             with contextlib.suppress(BrokenPipeError):
-                questions.write(json.dumps([str(client.folder(part).path), part.to_json()]).encode() + b"\n")
+                questions.write(json.dumps(question).encode() + b"\n")
             if not (line := answers.readline()):
-                raise SpoolError(f"{python} died while it loaded the result of job {part.key}; see --raw")
+                raise SpoolError(f"{python} died while it loaded the result of job {(part or job).key}; see --raw")
             return list(json.loads(line))
 
         yield calls_of

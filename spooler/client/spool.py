@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence, Se
 from concurrent import futures
 from datetime import date, timedelta
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from spooler.client.batching import SubmitBatcher
 from spooler.client.defaults import completed, defaults_for, naming_in_refusal
@@ -172,17 +172,19 @@ class Spool(futures.Executor):
         fn: Callable[..., _T],
         *iterables: Iterable[Any],
         timeout: float | None = None,
-        chunksize: int | None = None,
+        chunksize: int | Literal["auto"] | None = None,
         buffersize: int | None = None,
     ) -> Iterator[_T]:
         """Queues one sweep that calls ``fn`` on the items of the iterables, and returns its values in order.
 
-        ``chunksize`` is how many calls each task makes. ``timeout`` is in seconds from now, for all the values.
-        ``buffersize`` has no effect, since the sweep is submitted whole. The sweep goes on if the iterator is dropped
-        or raises.
+        ``chunksize`` is how many calls each task makes, and with "auto" that goes by how long they take. ``timeout`` is
+        in seconds from now, for all the values. ``buffersize`` has no effect, since the sweep is submitted whole. The
+        sweep goes on if the iterator is dropped or raises.
         """
         deadline = None if timeout is None else time.monotonic() + timeout
-        if chunksize is not None and chunksize < 1:
+        if isinstance(chunksize, str):
+            chunksize = parse_options({"chunksize": chunksize}).chunksize
+        elif chunksize is not None and chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         chunksize = chunksize or self._options.chunksize or defaults_for(self._options, self._client, True).chunksize
         options = self._options._replace(chunksize=chunksize)

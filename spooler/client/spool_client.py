@@ -267,6 +267,7 @@ class SpoolClient:
 def _why_rejected(job: Status) -> str:
     """The reason. A client sends only options that it knows, so a daemon that does not know one is older."""
     problem = job.reason.removeprefix("job.toml: ").partition(";")[0]
-    if 'unknown option "' in problem:  # in a script, a line number comes first
+    is_new_value = problem == 'chunksize = "auto" is not a whole number'
+    if is_new_value or 'unknown option "' in problem:  # in a script, a line number comes first
         return f"{problem}, since the daemon is of an earlier release; restart it, and submit the job again"
     return job.reason

@@ -3,21 +3,23 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from spooler.client import endings
 from spooler.client.connection import DaemonDown
 from spooler.client.endings import Outcome
 from spooler.client.job import Job, JobList, time_left
 from spooler.client.output import folder_of
-from spooler.client.result_rows import Form, Row, rows_of
+from spooler.client.result_rows import Form, Row, rows_of, task_for_unclaimed
 from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
-from spooler.model.errors import SpoolError
+from spooler.executor.serialization.claims import Claims
+from spooler.executor.serialization.sweep_inputs import Inputs
+from spooler.model.errors import SpoolError, explain
 from spooler.model.states import State
 from spooler.model.status import Status
 
@@ -39,16 +41,24 @@ class Task(Job[Any]):
         """The values that this task was given, as a dict by name.
 
         With ``chunksize`` it is a list with a dict for each call, just as the result is a list with a value for each.
+        With "auto" those are the calls that it has claimed so far.
         """
         task = self._with_present_name(self._status)
-        ((_, given, is_chunk),) = _with_inputs(self._client, task._replace(task=None), [task])
-        return given if is_chunk else given[0]
+        with _inputs_of(self._client, task._replace(task=None)) as inputs:
+            given = list(_given_to(self._client, task, inputs).values())
+        return given if inputs and inputs.has_chunks else given[0]
 
 
 class _TaskOfMap(Task):
     """A task that ``map`` waits for. Users never see it, so it need not be told when it starts running."""
 
     _wants_only_end = True
+
+    def ended(self, deadline: float | None) -> Status:
+        self._await_end(time_left(deadline))
+        if self._outcome:  # the daemon does not know it
+            raise self._outcome[1]
+        return self._status
 
 
 class Sweep(Job[list[Pair]]):
@@ -72,8 +82,18 @@ class Sweep(Job[list[Pair]]):
 
     @cached_property
     def tasks(self) -> list[Task]:
-        """A future for each task, in order. Pass them to ``as_completed`` to take results as they come."""
-        return JobList(Task(self._client, task) for task in self._client.tasks(self._accepted(None)))
+        """A future for each task, in order. Pass them to ``as_completed`` to take results as they come.
+
+        With ``chunksize="auto"`` it raises a SpoolError for as long as more tasks may be added.
+        """
+        if (sweep := self._accepted(None)).growing and not sweep.state.is_final:
+            sweep = self._client.refresh(sweep)
+        if sweep.growing and not sweep.state.is_final:
+            raise SpoolError(
+                f'job {sweep.id} has chunksize="auto", so its tasks are not known yet; '
+                "wait for it first, or use map to take the values as they come"
+            )
+        return JobList(Task(self._client, task) for task in self._client.tasks(sweep))
 
     def to_dataframe(
         self, *, metric: str | Sequence[str] = (), sort: str | Sequence[str] = (), mean: str | Sequence[str] = ()
@@ -98,7 +118,8 @@ class Sweep(Job[list[Pair]]):
         (sweep,) = self._client.find([str(self.id)])
         if not sweep.tasks:
             raise SpoolError(f"job {self.id} has no tasks: {sweep.reason}")
-        return sweep, list(rows_of(self._client, sweep, form, itertools.islice(self._client.tasks(sweep), most)))
+        tasks = None if most is None else itertools.islice(self._client.tasks(sweep), most)
+        return sweep, list(rows_of(self._client, sweep, form, tasks))
 
     def _repr_html_(self) -> str:
         from spooler.client import notebook
@@ -134,43 +155,116 @@ class Sweep(Job[list[Pair]]):
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
         """Yields the inputs and the outcome of each call of a sweep that has ended."""
-        for task, given, is_chunk in _with_inputs(self._client, self._status, self._client.tasks(self._status)):
-            if not task.state.is_final:
-                raise SpoolError(f"job {task.id} is being retried; wait for it again with spool.job({task.id})")
-            yield from zip(given, _outcomes(self._client, task, len(given) if is_chunk else None), strict=True)
+        client = self._client
+        with _inputs_of(client, self._status) as inputs:
+            tasks, claimed = [], dict[int, tuple[dict[str, Any], Outcome]]()
+            for task in client.tasks(self._status):
+                if not task.state.is_final:
+                    raise SpoolError(f"job {task.id} is being retried; wait for it again with spool.job({task.id})")
+                given = _given_to(client, task, inputs)
+                outcomes = _outcomes(client, task, len(given) if inputs and inputs.has_chunks else None)
+                pairs = zip(given.values(), outcomes, strict=True)
+                if inputs and inputs.is_auto:  # its calls lie among those of other tasks
+                    tasks.append(task)
+                    claimed.update(zip(given, pairs, strict=True))
+                else:
+                    yield from pairs
+            if not inputs or not inputs.is_auto:
+                return
+            if len(claimed) < inputs.count:
+                not_made = endings.outcome_of(client, last := task_for_unclaimed(tasks))
+                for call in (call for call in range(inputs.count) if call not in claimed):
+                    claimed[call] = endings.with_sources(client, last, partial(inputs.of_call, call)), not_made
+            yield from map(claimed.pop, range(inputs.count))
 
-    def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
+    def _values(self, calls: int, chunksize: int | Literal["auto"], deadline: float | None) -> Iterator[Any]:
         """Yields the values for ``map``, each as soon as it and those before it are there."""
         sweep = self._accepted(deadline)._replace(state=State.QUEUED, tasks=None)
+        if chunksize == "auto":
+            yield from _ClaimedValues(self._client, sweep, calls, deadline)
+            return
         coming = (_TaskOfMap(self._client, sweep._replace(task=n)) for n in range(-(-calls // chunksize)))
         ahead = deque(itertools.islice(coming, _AHEAD))
         while ahead:
             ahead.extend(itertools.islice(coming, _AHEAD if len(ahead) <= _AHEAD else 0))
-            task = ahead.popleft()
-            task._await_end(time_left(deadline))
-            if task._outcome:  # the daemon no longer knows it
-                raise task._outcome[1]
-            size = min(chunksize, calls - task._status.key.task * chunksize) if chunksize > 1 else None
-            outcomes = _outcomes(self._client, task._status, size)[::-1]
-            while outcomes:  # each is let go of as it is yielded, since values may be large
-                if not outcomes[-1][0]:
-                    raise outcomes[-1][1]
-                yield outcomes.pop()[1]
+            task = ahead.popleft().ended(deadline)
+            size = min(chunksize, calls - task.key.task * chunksize) if chunksize > 1 else None
+            outcomes = _outcomes(self._client, task, size)[::-1]
+            while outcomes:
+                yield _take(outcomes)
+
+
+class _ClaimedValues:
+    """The values of a ``map`` with ``chunksize="auto"``, in order. Each comes from the task that claimed its call."""
+
+    def __init__(self, client: SpoolClient, sweep: Status, calls: int, deadline: float | None) -> None:
+        self._client, self._sweep, self._calls, self._deadline = client, sweep, calls, deadline
+        self._claims = Claims(calls)
+        self._outcomes: dict[int, list[Outcome]] = {}
+        """For each task that has ended, the outcomes that are still to be yielded, the last first."""
+        self._failed: Status | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        unseen = (number for number in itertools.count() if number not in self._outcomes)
+        for call in range(self._calls):
+            if (number := self._claims.task_of(call)) is None:
+                number = self._await_claim(call, unseen)
+            if number not in self._outcomes:
+                self._await(number)
+            yield _take(self._outcomes[number])
+
+    def _await_claim(self, call: int, unseen: Iterator[int]) -> int:
+        """Waits for one task after another until the call has been claimed, and returns by which."""
+        while True:
+            try:
+                self._await(next(unseen))
+            except SpoolError:
+                if not self._failed:
+                    raise
+                break  # the sweep has got no further task, and the last one says why
+            if (number := self._claims.task_of(call)) is not None:
+                return number
+        raise endings.outcome_of(self._client, self._failed)[1]
+
+    def _await(self, number: int) -> None:
+        task = _TaskOfMap(self._client, self._sweep._replace(task=number)).ended(self._deadline)
+        try:
+            self._claims.read_new(folder_of(self._client, task._replace(task=None)).where)
+        except OSError as error:
+            raise SpoolError(f"cannot tell which calls job {task.key} has made: {explain(error)}") from None
+        self._outcomes[number] = _outcomes(self._client, task, len(self._claims.calls_of(number)))[::-1]
+        if task.state is not State.COMPLETED:
+            self._failed = task
+
+
+def _take(outcomes: list[Outcome]) -> Any:
+    """Returns the last value and lets go of it, since values may be large. It raises an exception instead."""
+    returned, value = outcomes.pop()
+    if not returned:
+        raise value
+    return value
 
 
 def _outcomes(client: SpoolClient, task: Status, chunk: int | None) -> list[Outcome]:
-    return endings.outcomes_of_chunk(client, task, chunk) if chunk else [endings.outcome_of(client, task)]
+    """Returns the outcome of each of a task's calls. ``chunk`` is how many it has, if its sweep has chunks."""
+    if chunk is None:
+        return [endings.outcome_of(client, task)]
+    outcomes = endings.outcomes_of_chunk(client, task, chunk) if chunk else []
+    if len(outcomes) != chunk:
+        raise SpoolError(f"job {task.key} has {len(outcomes)} results for {chunk} calls; its files are damaged")
+    return outcomes
 
 
-def _with_inputs(
-    client: SpoolClient, sweep: Status, tasks: Iterable[Status]
-) -> Iterator[tuple[Status, list[dict[str, Any]], bool]]:
-    """Yields each task with the inputs of its calls, and whether the sweep has a chunksize above 1."""
+def _given_to(client: SpoolClient, task: Status, inputs: Inputs | None) -> dict[int, dict[str, Any]]:
+    return endings.with_sources(client, task, partial(results.given_to, task.to_json(), inputs))
+
+
+@contextlib.contextmanager
+def _inputs_of(client: SpoolClient, sweep: Status) -> Iterator[Inputs | None]:
+    """Opens a sweep's inputs, if it has any, and turns an error in loading them into a SpoolError."""
     try:
         with results.inputs_of(str(folder_of(client, sweep).path)) as inputs:
-            for task in tasks:
-                given = endings.with_sources(client, task, partial(results.given_to, task.to_json(), inputs))
-                yield task, given, bool(inputs and inputs.chunksize > 1)
+            yield inputs
     except SpoolError:
         raise
     except Exception as error:

@@ -88,14 +88,14 @@ def inputs_of(sweep_folder: str) -> Iterator[Inputs | None]:
         yield None
         return
     with open_own(path) as file:
-        yield Inputs(file, lambda file: pickles.load_from(file, intercept))
+        yield Inputs(sweep_folder, file, lambda file: pickles.load_from(file, intercept))
 
 
-def given_to(task: dict[str, Any], inputs: Inputs | None) -> list[dict[str, Any]]:
-    """Returns the inputs of each call that a task makes. ``task`` is the task's status."""
+def given_to(task: dict[str, Any], inputs: Inputs | None) -> dict[int, dict[str, Any]]:
+    """Returns the inputs of each call that a task makes, by the call's number. ``task`` is the task's status."""
     if inputs:
-        return list(map(inputs.of_call, inputs.calls_of(task["task"])))
-    return [task.get("inputs") or {"task": task["task"]}]
+        return {call: inputs.of_call(call) for call in inputs.calls_of(task["task"])}
+    return {task["task"]: task.get("inputs") or {"task": task["task"]}}
 
 
 def result_of(job: str) -> Any:
@@ -116,16 +116,19 @@ def _result_in(folder: str) -> Any:
     status = _completed_status(folder)
     if "tasks" not in status:
         return _value(folder, status)
-    pairs: list[tuple[dict[str, Any], Any]] = []
+    pairs: dict[int, tuple[dict[str, Any], Any]] = {}
     top = os.path.join(folder, "tasks")
     with inputs_of(folder) as inputs:
         for task in (task for thousand in _numbered_folders(top) for task in _numbered_folders(thousand)):
-            value = _value(task, task_status := _completed_status(task))
-            pairs += zip(given_to(task_status, inputs), value if inputs and inputs.chunksize > 1 else [value])
+            if given := given_to(task_status := _completed_status(task), inputs):
+                value = _value(task, task_status)
+                pairs.update(zip(given, zip(given.values(), value if inputs and inputs.has_chunks else [value])))
             status["tasks"]["completed"] -= 1
     if status["tasks"]["completed"]:
         raise FileNotFoundError(f"some tasks' folders are gone from {top}")
-    return pairs
+    if inputs and len(pairs) < inputs.count:
+        raise RuntimeError(f"the sweep in {folder} has results for only {len(pairs)} of its {inputs.count} calls")
+    return [pairs[call] for call in sorted(pairs)]
 
 
 def _numbered_folders(folder: str) -> list[str]:

@@ -54,6 +54,7 @@ print("waiting", flush=True)
 job.result()
 print(job.status()["attempt"])
 """
+AUTO = "import spooler; print(sum(spooler.Spool().map(abs, range(9), chunksize='auto')))"
 CALLS = """
 import spooler
 spool = spooler.Spool()
@@ -175,6 +176,18 @@ def test_client_of_a_release_talks_to_todays_daemon(release, spool, gate):
     assert "has stopped" in spool.ctl("stop").stdout
 
 
+def test_client_of_a_release_lists_a_sweep_with_automatic_chunks_and_refuses_its_results(release, spool):
+    assert spool.python("-c", AUTO).stdout == "36\n"
+    old = Installation(spool.scratch / "venv", release[1])
+    spool.spoolctl = old.spoolctl
+    spool.ctl("wait", "abs")
+    assert "completed" in spool.ctl("status", "abs").stdout
+    assert "written by a newer Spooler" in spool.ctl("result", "abs", code=1).stderr
+    load = "import spooler; spooler.Spool().job('abs').result()"
+    refused = subprocess.run([old.python, "-c", load], env=spool.env, cwd="/", capture_output=True, text=True)
+    assert "written by a newer Spooler" in refused.stderr
+
+
 def test_job_under_an_earlier_launcher_keeps_its_limit_and_an_earlier_daemon_refuses_what_is_new(
     release, new_wheel, idle, gate
 ):
@@ -188,6 +201,8 @@ def test_job_under_an_earlier_launcher_keeps_its_limit_and_an_earlier_daemon_ref
     for words in (["update", old, "--time", "2h"], ["pause", "--at", "+1h"]):
         assert "after an upgrade, restart it" in idle.ctl(*words, code=1).stderr
     assert 'unknown option "begin"' in idle.ctl("submit", "--begin", "+1h", "--", "true", code=1).stderr
+    refused = subprocess.run([installed.python, "-c", AUTO], env=idle.env, cwd="/", capture_output=True, text=True)
+    assert "since the daemon is of an earlier release; restart it" in refused.stderr
     assert idle.ctl("resume").stdout == "resumed\n"
     idle.ctl("stop")
     idle.ctl("start")

@@ -17,7 +17,7 @@ from spooler.client.drops.write import commit_drop, new_drop, own_environment, w
 from spooler.client.job import Job
 from spooler.client.subscriber import log
 from spooler.executor import results
-from spooler.executor.serialization import call_context, exceptions, pickles, sweep_inputs
+from spooler.executor.serialization import call_context, claims, exceptions, pickles, sweep_inputs
 from spooler.executor.serialization.call_context import Context
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
@@ -105,9 +105,10 @@ def drop_call(
 ) -> str:
     """Writes the drop for a call, and returns its ticket once it is safe on the disk."""
     options = with_absolute_paths(options._replace(name=options.name or name_of(call.function)))
-    chunksize, pickler = options.chunksize or 1, _CallPickler(layout, call.reducer)
+    chunksize = None if options.chunksize == "auto" else options.chunksize or 1
+    pickler = _CallPickler(layout, call.reducer)
     if call.axes:
-        options = options._replace(array=_array(options, math.ceil(call.count / chunksize)))
+        options = options._replace(array=_array(options, math.ceil(call.count / (chunksize or 1))))
     with new_drop(layout) as folder:
         argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
         with open(folder.function, "xb", opener=_open_private) as function_file:
@@ -116,9 +117,10 @@ def drop_call(
                 pickler.dump(argument, file, "an argument")
             if call.axes:
                 with open(folder.inputs, "xb") as file:
-                    sweep_inputs.write(
-                        file, call.axes, call.is_grid, chunksize, lambda part: pickler.dump(part, file, "an input")
-                    )
+                    dump = functools.partial(pickler.dump, file=file, what="an input")
+                    sweep_inputs.write(file, call.axes, call.is_grid, chunksize, dump, options.time)
+                if not chunksize:
+                    claims.create(folder.where, call.count)
             function_file.write(call_context.encode(_context_for(pickler.survey)))
         _project.save(pickler.survey.names, pickler.survey.origins, snapshot_cap).put(folder.sources, 0o400)
         options = options._replace(after=(*options.after, *pickler.jobs))
@@ -176,6 +178,8 @@ def _array(options: Options, tasks: int) -> str:
     given = parse_array(options.array) if options.array else None
     if given and given.numbers:
         raise SpoolError('the inputs number the tasks, so array can only limit them; write array="%4"')
+    if tasks > MAX_TASKS and options.has_auto_chunks:
+        raise SpoolError(f'chunksize = "auto" takes at most {MAX_TASKS} calls; give a number')
     if tasks > MAX_TASKS:
         raise SpoolError(f"the sweep has more than {MAX_TASKS} tasks; give it a chunksize")
     return f"0-{tasks - 1}" + (f"%{given.at_once}" if given else "")

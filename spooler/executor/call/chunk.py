@@ -10,6 +10,7 @@ import io
 import os
 import pickle
 import sys
+from collections.abc import Iterable
 from typing import Any, Callable
 
 from .. import results, term
@@ -20,7 +21,8 @@ _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _MAX_COPIED_ITEMS = 1000
 _NOT_MADE = Verdict(False, "exception", "the call was not made, since its task was told to stop")
 
-Invoke = Callable[[dict[str, Any], Callable[[Any], Any]], tuple[Verdict, Any]]
+Invoke = Callable[[int, Callable[[Any], Any]], tuple[Verdict, Any]]
+"""Makes the call of this number, with its arguments passed through the given function."""
 
 
 class _Pickled:
@@ -33,34 +35,48 @@ class _Pickled:
         return pickle.loads, (self.data,)
 
 
-def run(calls: dict[int, dict[str, Any]], invoke: Invoke) -> tuple[Verdict, Any]:
-    """Makes the calls, and returns the verdict with the list of their values.
+class Chunk:
+    """The calls that one process makes. ``size`` is roughly how many bytes their results have come to so far."""
 
-    If any call failed, it returns the first exception in place of the list. That exception carries every call's
-    outcome.
-    """
-    pid, outcomes = os.getpid(), list[tuple[Verdict, Any]]()
-    for call, given in calls.items():
-        os.environ["SPOOL_CALL"] = str(call)
-        verdict, outcome = (
-            (_NOT_MADE, InterruptedError(_NOT_MADE.reason)) if _is_stopping() else invoke(given, _copy_containers)
-        )
-        if os.getpid() != pid:
-            return verdict, outcome
+    def __init__(self) -> None:
+        self.size = 0
+
+    def run(self, calls: Iterable[int], invoke: Invoke) -> tuple[Verdict, Any]:
+        """Makes the calls, and returns the verdict with the list of their values.
+
+        If any call failed, it returns the first exception in place of the list. That exception carries every call's
+        outcome.
+        """
+        pid, outcomes = os.getpid(), list[tuple[Verdict, Any]]()
+        for call in calls:
+            os.environ["SPOOL_CALL"] = str(call)
+            verdict, outcome = (
+                (_NOT_MADE, InterruptedError(_NOT_MADE.reason)) if is_stopping() else invoke(call, _copy_containers)
+            )
+            if os.getpid() != pid:
+                return verdict, outcome
+            outcomes.append(self._kept(verdict, outcome))
+        if not (failed := [(verdict, data) for verdict, data in outcomes if not verdict.ok]):
+            return Verdict(True, "returned", "every call returned"), [value for _, value in outcomes]
+        verdict, first = failed[0][0], pickles.load_from(io.BytesIO(failed[0][1]))
+        vars(first)[results.CHUNK] = [(each.ok, _dumps(value) if each.ok else value) for each, value in outcomes]
+        reason = f"{len(failed)} of {len(outcomes)} calls failed; the first: {verdict.reason}"
+        return verdict._replace(reason=reason), first
+
+    def _kept(self, verdict: Verdict, outcome: Any) -> tuple[Verdict, Any]:
+        """Returns a call's outcome in a form that later calls cannot change."""
         try:
             if verdict.ok and type(outcome) not in _IMMUTABLE:
                 outcome = _Pickled(outcome)
         except pickles.Unpicklable as error:
             verdict, outcome = exceptions.unpicklable(error)
-        outcomes.append((verdict, outcome if verdict.ok else exceptions.report(outcome, parsl=False)[0]))
-    if not (failed := [(verdict, data) for verdict, data in outcomes if not verdict.ok]):
-        return Verdict(True, "returned", "every call returned"), [value for _, value in outcomes]
-    verdict, first = failed[0][0], pickles.load_from(io.BytesIO(failed[0][1]))
-    vars(first)[results.CHUNK] = [(each.ok, _dumps(value) if each.ok else value) for each, value in outcomes]
-    return verdict._replace(reason=f"{len(failed)} of {len(calls)} calls failed; the first: {verdict.reason}"), first
+        if not verdict.ok:
+            outcome = exceptions.report(outcome, parsl=False)[0]
+        self.size += sys.getsizeof(outcome.data if type(outcome) is _Pickled else outcome)
+        return verdict, outcome
 
 
-def _is_stopping() -> bool:
+def is_stopping() -> bool:
     """Tells whether ``spooler.current`` has caught SIGTERM in this process.
 
     The job imports its own copy of the executor, apart from the one that runs this code, and a pickled ``stopping``

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any, Callable
 
 from .. import results
 from ..protocol import CallFiles, Verdict
 from ..serialization import exceptions, pickles
+from ..serialization.claims import Claimer
 from ..serialization.sweep_inputs import Inputs
 from ..serialization.version_check import ForeignCode
 from ..system import disk
-from . import chunk, main_module, pathmap, submitter_state
+from . import auto_chunk, chunk, main_module, pathmap, submitter_state
 from .result_keeper import ResultKeeper
 
 RETURNED = Verdict(True, "returned", "the function returned")
@@ -33,7 +36,8 @@ def run(
     """
     pid = os.getpid()
     parsl = pickles.is_parsl(files.function)
-    verdict, outcome = _call(files, task, prepare)
+    with contextlib.ExitStack() as opened:
+        verdict, outcome = _call(files, task, prepare, opened)
     if os.getpid() == pid:  # a function that forks may return in both processes
         verdict = _save(files.result, verdict, outcome, parsl, wait_for_room, keeper)
     if verdict.code == "sys_exit" and not verdict.ok and isinstance(outcome.code, int):
@@ -70,9 +74,11 @@ def _save(
     return verdict
 
 
-def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None) -> tuple[Verdict, Any]:
+def _call(
+    files: CallFiles, task: int | None, prepare: Callable[[], None] | None, opened: contextlib.ExitStack
+) -> tuple[Verdict, Any]:
     """Loads the function and its arguments and calls it. It returns the verdict, and the value or the exception."""
-    stage = "its modules"
+    stage, started = "its modules", time.monotonic()
     try:
         if prepare:
             prepare()
@@ -89,24 +95,36 @@ def _call(files: CallFiles, task: int | None, prepare: Callable[[], None] | None
         if disk.is_there(files.map):
             args, kwargs = pathmap.apply(pickles.load(files.map), args, kwargs)
         stage = "inputs"
-        path = os.path.join(os.path.dirname(files.function), results.INPUTS)
-        calls: dict[int, dict[str, Any]] = {0: {}}
-        is_grid = is_chunk = False
+        path = os.path.join(bundle := os.path.dirname(files.function), results.INPUTS)
+        loaded: dict[int, dict[str, Any]] = {0: {}}
+        inputs = claimer = None
         if task is not None and disk.is_there(path):
-            with open(path, "rb") as file:
-                inputs = Inputs(file, main_module.load_from)
-                is_grid, is_chunk = inputs.is_grid, inputs.chunksize > 1
-                calls = {call: inputs.of_call(call) for call in inputs.calls_of(task)}
+            file = opened.enter_context(open(path, "rb"))  # noqa: SIM115
+            inputs = Inputs(bundle, file, main_module.load_from)
+            if inputs.is_auto:
+                loaded, claimer = {}, Claimer(bundle, inputs.count, task)
+            else:
+                loaded = {call: inputs.of_call(call) for call in inputs.calls_of(task)}
+                file.close()
         stage = "the submitter's settings"
         submitter_state.restore(context)
     except BaseException as error:
         return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
 
-    def call_with(given: dict[str, Any], copy: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+    def make(call: int, copy: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+        try:
+            given = inputs.of_call(call) if inputs and claimer else loaded[call]
+        except BaseException as error:
+            return _failure(error, "exception", "cannot load inputs: "), error
+        is_grid = inputs and inputs.is_grid
         positional, keywords = (args, kwargs | given) if is_grid else ([*args, *given.values()], kwargs)
         return invoke(function, copy(positional), copy(keywords))
 
-    return chunk.run(calls, call_with) if is_chunk else call_with(next(iter(calls.values())), lambda same: same)
+    if inputs and claimer:
+        return auto_chunk.run(inputs, claimer, make, started)
+    if inputs and inputs.has_chunks:
+        return chunk.Chunk().run(loaded, make)
+    return make(next(iter(loaded)), lambda same: same)
 
 
 def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:

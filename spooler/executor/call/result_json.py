@@ -1,7 +1,8 @@
 """Prints a function's results as JSON, for ``spoolctl``.
 
 It runs with the caller's rights under the submitter's Python, which has the modules that the pickles need. Each line of
-stdin names one job or task, and gets a line of stdout with an entry for each of its calls.
+stdin names one job or task, and gets a line of stdout with an entry for each of its calls. A line of
+``null`` asks for the calls that have not had an entry, which with ``chunksize = "auto"`` no task has claimed.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import results
@@ -31,20 +32,28 @@ def main(spare_cloudpickle: str, bundle: str, form: str) -> None:
     if os.path.exists(sources := os.path.join(bundle, SOURCES)):
         Sources(sources).install()
     with results.inputs_of(bundle) as inputs:
-        for line in sys.stdin:
-            folder, status = json.loads(line)
-            print(json.dumps(_rows(folder, status, inputs, form)), file=answers, flush=True)
+        unseen = set(range(inputs.count)) if inputs and inputs.is_auto else set()
+        for question in map(json.loads, sys.stdin):
+            if question:
+                rows = _rows(question[0], question[1], inputs, form)
+                unseen.difference_update(row.get("call") for row in rows)
+            else:
+                rows = _entries(sorted(unseen), inputs) if inputs else []
+            print(json.dumps(rows), file=answers, flush=True)
+
+
+def _entries(calls: Iterable[int], inputs: Inputs) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = [{"call": call, "is_in_chunk": inputs.has_chunks} for call in calls]
+    for entry in entries:
+        with contextlib.suppress(Exception):  # then the task could not load them either, and has said why
+            entry["inputs"] = _as_json(inputs.of_call(entry["call"]))
+    return entries
 
 
 def _rows(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str) -> list[dict[str, Any]]:
     """Returns an entry for each call of a job or task. The entries' keys are fields of the client's ``Row``."""
-    calls: list[dict[str, Any]] = [{}]
-    is_chunk = bool(inputs and inputs.chunksize > 1)
-    if inputs and "task" in status:
-        calls = [{"call": call, "is_in_chunk": is_chunk} for call in inputs.calls_of(status["task"])]
-        for call in calls:
-            with contextlib.suppress(Exception):  # then the task could not load them either, and has said why
-                call["inputs"] = _as_json(inputs.of_call(call["call"]))
+    calls = _entries(inputs.calls_of(status["task"]), inputs) if inputs and "task" in status else [{}]
+    is_chunk = bool(inputs and inputs.has_chunks)
     if form == "none" or not (status["state"] == "completed" or (is_chunk and status["state"] == "failed")):
         return calls
     try:

@@ -24,7 +24,7 @@ _SPOOL_FILES = re.compile(
     r"status\.json|attempts|tasks|result|\.?std(out|err)\.log(\..*)?|\.spool-(verdict|note)|\..*\.new"
 )
 _NOT_FETCHED = re.compile(r"\.?std(out|err)\.log(\.1|\.offset|\.span)?|\.+spool-verdict.*|\.result\.new")
-_RESULT_FILES = re.compile(r"status\.json|result|stdout\.log|\.inputs|tasks|\d+")
+_RESULT_FILES = re.compile(r"status\.json|result|stdout\.log|\.inputs|\.claims|tasks|\d+")
 _FETCHED_WHILE_RUNNING = re.compile(r"(.*/)?(checkpoints/[^./][^/]*|metrics\.csv|all\.log|err\.log)")
 
 

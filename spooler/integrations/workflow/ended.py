@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from spooler.client.endings import Outcome, as_plain
 from spooler.client.job import Job
@@ -87,7 +87,7 @@ class EndedSweep(EndedJob, Sweep):
             rows.append(Row(job, job.state, None, task.inputs, *((value, None) if returned else (None, job.reason))))
         return self._status, rows
 
-    def _values(self, calls: int, chunksize: int, deadline: float | None) -> Iterator[Any]:
+    def _values(self, calls: int, chunksize: int | Literal["auto"], deadline: float | None) -> Iterator[Any]:
         return (task.result() for task in self._tasks)
 
 
