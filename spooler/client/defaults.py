@@ -17,8 +17,7 @@ from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import own_name
 from spooler.model.notify import ON_END_VARIABLE, occasions_in
 from spooler.model.options import ALL_DEFAULTS, OPTIONS, Options, find_option
-from spooler.model.signal_option import why_never_sent
-from spooler.model.text import normal_key, read_toml
+from spooler.model.text import MAX_TOML, normal_key, parse_toml, read_start
 
 _SECRET_VARIABLE = "(?i)KEY|TOKEN|SECRET|PASSW|CREDENTIAL"
 _NOT_WITH_DASK = ("gpu_mem", "preemptible", "snapshot")
@@ -56,8 +55,11 @@ def defaults_for(
     left_out = {*passed_over, *own.no_default, *_unfit(own, defaults, is_function), *own.given().keys() - {"env"}}
     defaults = defaults._replace(env={name: value for name, value in defaults.env.items() if name not in own.env})
     chosen = Options(**{key: value for key, value in defaults.given().items() if key not in left_out})
-    if chosen.signal and why_never_sent(chosen.signal, own.time or chosen.time or _spools_time_limit(client)):
-        return chosen._replace(signal=None)
+    if chosen.signal:
+        from spooler.model.signal_option import why_never_sent  # other submits do not pay for the import
+
+        if why_never_sent(chosen.signal, own.time or chosen.time or _spools_time_limit(client)):
+            return chosen._replace(signal=None)
     return chosen
 
 
@@ -131,7 +133,11 @@ def _read(warn: Callable[[str], None]) -> Options:
 @lru_cache(maxsize=1)  # a loop of submits in Python parses it once
 def _parsed(path: Path, version: object) -> tuple[Options, str | None]:
     """Returns the file's options, and a warning if it needs one. ``version`` changes whenever the file does."""
-    table = read_toml(path, str(path))
+    from spooler.client.simple_toml import parse_simple  # a user without the file does not pay for it
+
+    data = read_start(path, MAX_TOML + 1)
+    if (table := parse_simple(data)) is None:
+        table = parse_toml(data, str(path))
     try:
         defaults = _options_in(table)
     except SpoolError as error:
