@@ -4,8 +4,6 @@ From Python, start with ``Spool``, an executor whose calls run as jobs. Inside a
 folder, its checkpoints and its metrics.
 """
 
-import importlib
-
 TYPE_CHECKING = False  # spoolctl and jobs import this package, and must not pay for the rest
 if TYPE_CHECKING:
     import spooler.current as current
@@ -24,6 +22,8 @@ _MODULES = {"Job": "client.job", "Spool": "client.spool", "Sweep": "client.sweep
 
 def __getattr__(name: str) -> object:
     """Imports each public name when it is first used."""
+    import importlib
+
     if name not in __all__:
         raise AttributeError(f"module 'spooler' has no attribute {name!r}")
     if name == "current":

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from spooler.client.boxes import own_boxes
 from spooler.client.defaults import completed, defaults_for
@@ -23,17 +23,23 @@ _NOTIFICATIONS = ("--notify", "--notify-on", "--on-end")
 _SWITCHES = ("--wait", "--dry-run")
 
 
-class NewJob(NamedTuple):
-    """A command or a script that is ready to be submitted. Nothing has been written for it yet."""
+class NewJob:
+    """A command or a script that is ready to be submitted. Nothing has been written for it yet.
 
-    flags: Options
-    """What the command line says, with the command."""
-    defaults: Options
-    """Those of the user's defaults that it gets."""
-    script: "CopiedScript | None" = None
-    """Its header has the options of the header and the flags, without the defaults."""
-    stdin: bytes = b""
-    """The script's text, if that came on stdin."""
+    It is no NamedTuple, since that compiles a quoted annotation, and a process's first ``compile`` is slow.
+    """
+
+    def __init__(
+        self, flags: Options, defaults: Options, script: "CopiedScript | None" = None, stdin: bytes = b""
+    ) -> None:
+        self.flags = flags
+        """What the command line says, with the command."""
+        self.defaults = defaults
+        """Those of the user's defaults that it gets."""
+        self.script = script
+        """Its header has the options of the header and the flags, without the defaults."""
+        self.stdin = stdin
+        """The script's text, if that came on stdin."""
 
     @property
     def options(self) -> Options:
@@ -94,14 +100,14 @@ def _script_job(client: SpoolClient, flags: Options, path: str | None, arguments
 
 def _is_script(layout: Layout, name: str) -> bool:
     """Tells whether the first word is a script or a program. It raises for what can be neither."""
-    import shlex
-    import shutil
-
     from spooler.model.script import is_script
 
     first = Path(name)
     if os.path.isfile(first) and is_script(first):
         return True
+    import shlex
+    import shutil
+
     is_named_like_a_file = first.suffix.lower() in (".toml", ".sh", ".py", ".sbatch", ".slurm")
     if is_named_like_a_file and " " in name and not os.path.exists(first):
         raise SpoolError(f"{name}: no such script; for a shell line, write --command {shlex.quote(name)}")

@@ -3,9 +3,9 @@
 The exceptions here can end up pickled in a job's result, so they must not be moved or renamed.
 """
 
+import _socket  # importing socket, with its enums, would make a submit a tenth slower
 import contextlib
 import json
-import socket
 from typing import Any, TypeVar, cast
 
 from spooler.model import wire
@@ -14,6 +14,7 @@ from spooler.model.layout import Layout
 from spooler.model.messages import Message, SocketRequest
 
 PATIENCE = 60.0
+_AT_ONCE = 64 << 10
 
 _Reply = TypeVar("_Reply", bound=Message)
 
@@ -36,8 +37,8 @@ class NotYours(SpoolError):
         super().__init__(f"{layout.root} is another user's spool; name your own with --spool or SPOOL_DIR")
 
 
-def connect(layout: Layout) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
+def connect(layout: Layout) -> _socket.socket:
+    connection = _socket.socket(_socket.AF_UNIX)
     try:
         with wire.address(layout.socket) as address:
             connection.connect(address)
@@ -58,12 +59,11 @@ def exchange(layout: Layout, message: dict[str, Any], patience: float | None = P
     if len(request := wire.encode(message)) > wire.MAX_REQUEST:
         raise SpoolError(f"the request is larger than {wire.MAX_REQUEST >> 20}M; name fewer jobs at a time")
     try:
-        with connect(layout) as connection:
+        with contextlib.closing(connect(layout)) as connection:
             connection.settimeout(patience)
             with contextlib.suppress(BrokenPipeError):  # it may have refused us already, and said why
                 connection.sendall(request)
-            with connection.makefile("rb") as answers:
-                line = answers.readline()
+            line = _read_line(connection)
     except PermissionError:
         raise NotYours(layout) from None
     except TimeoutError:
@@ -76,3 +76,11 @@ def exchange(layout: Layout, message: dict[str, Any], patience: float | None = P
     if "error" in answer:
         raise SpoolError(answer["error"])
     return answer
+
+
+def _read_line(connection: _socket.socket) -> bytes:
+    """Returns the daemon's one line, or as much of it as came before the connection's end."""
+    parts = [connection.recv(_AT_ONCE)]
+    while parts[-1] and not parts[-1].endswith(b"\n"):
+        parts.append(connection.recv(_AT_ONCE))
+    return b"".join(parts)

@@ -87,7 +87,7 @@ class Subscriber:
     def _run(self) -> None:
         down_since, files_due, has_warned = None, 0.0, False
         while not self._is_finished():
-            with contextlib.suppress(OSError), connect(self._layout) as connection:
+            with contextlib.suppress(OSError), socket.socket(fileno=connect(self._layout).detach()) as connection:
                 if self._listen(connection):
                     return
                 down_since, has_warned = None, False

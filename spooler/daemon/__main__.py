@@ -16,6 +16,8 @@ from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import Layout
 
 if daemon_python.is_new_enough():  # an older Python cannot even import these
+    import webencodings  # noqa: F401  (now, and not while a drop is read with its owner's rights)
+
     from spooler.daemon.logs import Logs
     from spooler.daemon.service import Service
 

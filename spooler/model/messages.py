@@ -7,7 +7,7 @@ a tenth slower.
 import binascii
 import json
 from collections.abc import Callable, Iterator
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
 
 from spooler.model.backports import Self, dataclass_transform
@@ -60,10 +60,13 @@ class SocketRequest(Message, Generic[_Reply]):
     ask: ClassVar[str]
     reply_type: ClassVar[type[Message]]
 
+    # Generic's own versions of these two take longer than making the class, and every command makes dozens.
+    def __class_getitem__(cls, reply_type: type[Message]) -> GenericAlias:
+        return GenericAlias(cls, reply_type)
+
     def __init_subclass__(cls, ask: str) -> None:
-        super().__init_subclass__()
         cls.ask = ask
-        (cls.reply_type,) = get_args(vars(cls)["__orig_bases__"][0])
+        (cls.reply_type,) = vars(cls)["__orig_bases__"][0].__args__
 
 
 def _encode(value: Any, redact: Redact) -> Any:

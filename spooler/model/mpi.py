@@ -16,7 +16,7 @@ MARK = "SPOOL_MPI"
 """
 _PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")  # for Open MPI 4 and 5
 _FILES = (".openmpi/mca-params.conf", ".prte/mca-params.conf")
-_IN_FILE = re.compile(r"^[ \t]*(\w+)[ \t]*=", re.MULTILINE)
+_IN_FILE = r"(?m)^[ \t]*(\w+)[ \t]*="
 
 
 def settings_for(environment: Mapping[str, str], in_files: Sequence[str], cpus: int) -> Mapping[str, str]:
@@ -56,5 +56,5 @@ def parameters_in_home(home: str) -> list[str]:
     names = []
     for file in _FILES:
         with contextlib.suppress(OSError, SpoolError):
-            names += _IN_FILE.findall(decode(read_start(f"{home}/{file}", 1 << 16)))
+            names += re.findall(_IN_FILE, decode(read_start(f"{home}/{file}", 1 << 16)))
     return names

@@ -115,6 +115,18 @@ def parse_env(value: object) -> dict[str, str]:
 parse_memory = partial(parse_size, least=1 << 20)
 
 
+def parse_begin(value: object) -> str:
+    from spooler.model.moment import parse_moment  # a plain submit does not pay for it
+
+    return parse_moment(value)
+
+
+def parse_early_signal(value: object) -> str:
+    from spooler.model.signal_option import parse_signal  # a plain submit does not pay for it
+
+    return parse_signal(value)
+
+
 def parse_requeues(value: object) -> int:
     try:
         return parse_count(value, most=1000)

@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from spooler.model import option_parsers as parsers
 from spooler.model.errors import SpoolError, nearest, quote, suggest
-from spooler.model.moment import parse_moment
 from spooler.model.notify import parse_occasions, parse_urls
-from spooler.model.signal_option import parse_signal
 from spooler.model.text import normal_key
 from spooler.model.units import parse_count, parse_duration, parse_time_limit
 
@@ -155,7 +153,8 @@ class Options(NamedTuple):
     ] = None
     grace: Annotated[float | None, Option(parse_duration, "TIME", "time from TERM to KILL (default: 30s)")] = None
     signal: Annotated[
-        str | None, Option(parse_signal, "SIG@TIME", "send it a signal this long before its time limit: USR1@90s")
+        str | None,
+        Option(parsers.parse_early_signal, "SIG@TIME", "send it a signal this long before its time limit: USR1@90s"),
     ] = None
     priority: Annotated[
         int | None, Option(partial(parse_count, least=-1_000_000), "N", "higher goes first (default: 0)")
@@ -178,7 +177,7 @@ class Options(NamedTuple):
     begin: Annotated[
         str | None,
         Option(
-            parse_moment,
+            parsers.parse_begin,
             "TIME",
             "start no sooner than 22:00, 2027-01-05T08:00 or +2h",
             elsewhere="at delay not_before start start_time",

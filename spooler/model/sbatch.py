@@ -13,7 +13,7 @@ from spooler.model.sbatch_files import FileNames
 from spooler.model.sbatch_line import KNOWN
 from spooler.model.sbatch_mail import translate_mail
 from spooler.model.signal_option import parse_signal, recipient
-from spooler.model.slurm_job import LONGEST_TEXT, PARTITION, SlurmJob
+from spooler.model.slurm_job import LONGEST_TEXT, MOST_NOTES, PARTITION, SlurmJob
 from spooler.model.units import parse_count, parse_size, parse_time_limit
 
 TASKS = "SPOOL_SLURM_TASKS"
@@ -36,7 +36,6 @@ SBATCH_VARIABLES = frozenset(
 
 _STEP_VARIABLES = frozenset({"PROCID", "LOCALID", "NODEID", "STEP_ID", "STEPID", "STEP_NUM_TASKS", "TASK_PID"})
 _INSTEAD = {"JOBID": "JOB_ID", "NODELIST": "JOB_NODELIST", "NTASKS": "CPUS_ON_NODE", "NPROCS": "CPUS_ON_NODE"}
-MOST_NOTES = 30
 _GPU_COUNTS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 _MAY_BE_ZERO = {"time": {"time"}, "mem": {"mem"}, "gpus": {"gres", *_GPU_COUNTS}}
 """The flags whose 0 leaves our option unset, and must still win over a user's default."""

@@ -8,17 +8,19 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from spooler.model import pasted, sbatch, sbatch_line, script_body
+from spooler.model import pasted, script_body
 from spooler.model.containers import container_warnings
 from spooler.model.errors import SpoolError, quote
 from spooler.model.flags import parse_flags
 from spooler.model.invocation import is_python
 from spooler.model.options import Options
-from spooler.model.sbatch import SbatchCall
-from spooler.model.slurm_job import SlurmJob
+from spooler.model.slurm_job import MOST_NOTES, SlurmJob
 from spooler.model.text import check_is_text, decode, read_start
+
+if TYPE_CHECKING:
+    from spooler.model.sbatch import SbatchCall
 
 MAX_TEXT = 4 << 20  # beyond this a script carries a payload, and is run byte for byte
 MAX_HEADER = 64 << 10
@@ -34,7 +36,7 @@ _PIECE = re.compile(
     r"""\s+|\\(?P<escaped>.)|"(?P<double>[^"\\]*(?:\\.[^"\\]*)*)"|'(?P<single>[^']*)'|(?P<bare>[^\s\\"']+)"""
 )
 _QUOTED_OR_COMMENT = r"""'[^']*'|"[^"]*"|(?<=\s)#.*"""
-_TAKES_UNIT = re.compile(r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace|begin)(=|$)")
+_TAKES_UNIT = r"(?i)--((gpu[-_])?mem|mem-per-.pu|time|grace|begin)(=|$)"
 _HAS_OLD_OPTIONS = not hasattr(Options(), "snapshot")
 """True in a client that started under 0.1.0 and imports this module after an upgrade, beside its own release's modules.
 
@@ -78,11 +80,11 @@ def slurm_flags(data: bytes, name: str) -> dict[str, str]:
     return _read_header(header[:-1] if is_cut else header, name, [])[1]
 
 
-def read_script(path: Path, overrides: Options | None = None, call: SbatchCall | None = None) -> Script:
+def read_script(path: Path, overrides: Options | None = None, call: "SbatchCall | None" = None) -> Script:
     return parse_script(read_start(path, MAX_HEADER + 1), path, overrides, call)
 
 
-def parse_script(data: bytes, path: Path, overrides: Options | None = None, call: SbatchCall | None = None) -> Script:
+def parse_script(data: bytes, path: Path, overrides: Options | None = None, call: "SbatchCall | None" = None) -> Script:
     """Reads the header from the start of a script's text. Of ``path`` it uses only the name.
 
     The flags of a ``call`` of sbatch take the place of the ``#SBATCH`` lines, since they include those.
@@ -101,7 +103,7 @@ def parse_script(data: bytes, path: Path, overrides: Options | None = None, call
         notes.append(f"options after the first {MAX_HEADER >> 10}K of a script have no effect")
     if late := next((number for number, line in enumerate(code, len(header) + 1) if _DIRECTIVE.match(line)), None):
         notes.append(f"line {late} has no effect: options must come before the first line of code")
-    pasted_notes = list(itertools.islice(_notes_on_pasted([*header, *code[:1]]), sbatch.MOST_NOTES))
+    pasted_notes = list(itertools.islice(_notes_on_pasted([*header, *code[:1]]), MOST_NOTES))
     notes += pasted_notes
     options, slurm = _read_header(header, path.name, notes)
     if _HAS_OLD_OPTIONS:
@@ -111,8 +113,10 @@ def parse_script(data: bytes, path: Path, overrides: Options | None = None, call
     interpreter = _interpreter(path, first_line, options)
     job = SlurmJob()
     if is_for_slurm := bool(slurm or call):
+        from spooler.model import sbatch  # other scripts do not pay for it
+
         try:
-            options, job, ignored = sbatch.translate(call or SbatchCall(slurm), path.name, options)
+            options, job, ignored = sbatch.translate(call or sbatch.SbatchCall(slurm), path.name, options)
         except SpoolError as error:
             where = "" if call else f"{path.name}, #SBATCH: "
             raise SpoolError(where + "; ".join([str(error), *pasted_notes[:3]])) from None
@@ -171,7 +175,7 @@ def _as_slurm_reads(lines: Sequence[str], notes: list[str]) -> list[str]:
     for index, line in enumerate(_leading_comments(lines)):
         if (found := _DIRECTIVE.match(line)) and found["slurm"] and not lines[index].startswith("#SBATCH"):
             read[index] = ""
-            if len(notes) < sbatch.MOST_NOTES:
+            if len(notes) < MOST_NOTES:
                 notes.append(f"line {index + 1} has no effect: as in Slurm, #SBATCH must start its line, in capitals")
     return read
 
@@ -199,14 +203,17 @@ def _read_header(lines: Sequence[str], name: str, notes: list[str]) -> tuple[Opt
         try:
             if not directive["slurm"]:
                 ours += _checked(_join_split_values(list(_shell_words(text))))
-            elif sbatch_line.is_prose(text):
+                continue
+            from spooler.model import sbatch_line  # other scripts do not pay for it
+
+            if sbatch_line.is_prose(text):
                 passed_over.append(number)
             else:
                 slurm.update(sbatch_line.flags_in(_join_split_values(sbatch_line.words_in(text))))
         except SpoolError as error:
             found = pasted.describe(re.sub(r"(?<=\s)#.*", "", line))
             raise SpoolError(f"{name}, line {number}: {error}" + (f"; the line has {found}" if found else "")) from None
-    notes += (f"line {number} has no effect: an option starts with --" for number in passed_over[: sbatch.MOST_NOTES])
+    notes += (f"line {number} has no effect: an option starts with --" for number in passed_over[:MOST_NOTES])
     try:
         return parse_flags(ours)[0], slurm
     except SpoolError as error:  # the lines are right one by one, and at odds with each other
@@ -239,7 +246,7 @@ def _join_split_values(words: Sequence[str]) -> list[str]:
             flag, has_value = word, bool(word.partition("=")[2])
         elif word == "=" and flag and not has_value:
             continue
-        elif has_value and _TAKES_UNIT.match(flag):
+        elif has_value and re.match(_TAKES_UNIT, flag):
             groups[-1].append(word)
             continue
         else:

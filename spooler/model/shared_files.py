@@ -1,12 +1,12 @@
 """Stores once the files that many drops have in common. Each is written and synced once, and the drops link to it."""
 
 import contextlib
-import hashlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 from spooler.model import durable
+from spooler.model.digest import digest_of
 from spooler.model.layout import STORE
 from spooler.model.text import read_start
 
@@ -22,7 +22,7 @@ class SharedFile(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes) -> "SharedFile":
-        return cls(data, hashlib.sha256(data).hexdigest())
+        return cls(data, digest_of(data))
 
     def put(self, target: Path, mode: int) -> None:
         """Creates ``target``, as a hard link to the stored copy if there is one.

@@ -23,27 +23,23 @@ POSIX_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 _SHELLS = (*POSIX_SHELLS, "csh", "tcsh", "fish")
 _MOST_TEXT, _MOST_CALLS, _MOST_SCRIPTS = 256 << 10, 8, 4
 
-_CALL = re.compile(
-    r"""(?:^|[;&|({]|[ \t]-[a-z]{0,8}c[ \t]+['"]|\b(?:then|do|else|if)[ \t])[ \t]{0,80}(?:
+_CALL = r"""(?mx)(?:^|[;&|({]|[ \t]-[a-z]{0,8}c[ \t]+['"]|\b(?:then|do|else|if)[ \t])[ \t]{0,80}(?:
       (?P<tool>conda|mamba|micromamba|source|\.)[ \t]+activate(?![\w./-])(?:[ \t]+(?P<name>[^\s;&|)<>\#]{1,200}))?
-      | (?P<module>module[ \t]+(?:load|add|purge|use|swap|switch|restore|unload)\b|ml[ \t]+\w))""",
-    re.VERBOSE | re.MULTILINE,
+      | (?P<module>module[ \t]+(?:load|add|purge|use|swap|switch|restore|unload)\b|ml[ \t]+\w))"""
+_COMMENT = r"(?m)^[ \t]*#.*"
+_SETS_UP = (
+    r"(?m)(?:^|[;&])[ \t]{0,80}(?:source|\.)[ \t]+(?![ \t]|activate\b|\S{0,200}\.bashrc)"
+    r"|\beval\b|\bPATH=|(conda|mamba|module) ?\(\)"
 )
-_COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
-_SETS_UP = re.compile(
-    r"(?:^|[;&])[ \t]{0,80}(?:source|\.)[ \t]+(?![ \t]|activate\b|\S{0,200}\.bashrc)"
-    r"|\beval\b|\bPATH=|(conda|mamba|module) ?\(\)",
-    re.MULTILINE,
-)
-_MAKES_ENVIRONMENT = re.compile(r"(conda|mamba)[ \t]+(env[ \t]+)?(create|update)|CONDA_ENVS_|MAMBA_ROOT_PREFIX")
+_MAKES_ENVIRONMENT = r"(conda|mamba)[ \t]+(env[ \t]+)?(create|update)|CONDA_ENVS_|MAMBA_ROOT_PREFIX"
 _ONLY_IF_PYTHONPATH_IS_SET = r"\$\{PYTHONPATH:?\+[^\s}]{0,200}\}"
 _VALUE_OF_PYTHONPATH = r"\$(?:PYTHONPATH\b|\{PYTHONPATH(?::?-)?\})"
 _USES_OF_PYTHONPATH = {
     JOINS_PYTHONPATH: rf'PYTHONPATH=(?:"?{_VALUE_OF_PYTHONPATH}"?:|[^\n;=]{{0,500}}:"?{_VALUE_OF_PYTHONPATH})',
     TESTS_PYTHONPATH: rf'\$\{{PYTHONPATH:?[-=][^}}]|[ \t]-[zn][ \t]"?{_VALUE_OF_PYTHONPATH}',
 }
-_SCRIPT_NAME = re.compile(r"(?<![\w./$}-])[\w./-]{1,200}\.sh\b")
-_PLAIN_NAME = re.compile(r"\w[\w.+-]*|~?/[\w./+-]+")
+_SCRIPT_NAME = r"(?<![\w./$}-])[\w./-]{1,200}\.sh\b"
+_PLAIN_NAME = r"\w[\w.+-]*|~?/[\w./+-]+"
 
 
 class ShellCommand(NamedTuple):
@@ -112,7 +108,7 @@ def calls_in(words: Sequence[str], folder: str | None, script: str | None = None
     if command := ShellCommand.of(words):
         code = words[command.operand][:_MOST_TEXT] if command.is_line else read(words[command.operand])
         calls = list(_calls(code, command.shell, command.shell in POSIX_SHELLS))
-        names = _SCRIPT_NAME.findall(_COMMENT.sub("", code)) if folder and ".sh" in code else []
+        names = re.findall(_SCRIPT_NAME, re.sub(_COMMENT, "", code)) if folder and ".sh" in code else []
     else:
         calls, names = [], [word for word in words[:4] if word.endswith(".sh")]
     for code in map(read, list(dict.fromkeys(names))[:_MOST_SCRIPTS]):
@@ -126,21 +122,21 @@ def calls_in(words: Sequence[str], folder: str | None, script: str | None = None
 
 def _calls(code: str, shell: str, is_reached: bool) -> Iterator[ToolCall]:
     if "PYTHONPATH" in code:
-        uses = re.sub(_ONLY_IF_PYTHONPATH_IS_SET, "", _COMMENT.sub("", code))
+        uses = re.sub(_ONLY_IF_PYTHONPATH_IS_SET, "", re.sub(_COMMENT, "", code))
         for use, pattern in _USES_OF_PYTHONPATH.items():
             if re.search(pattern, uses):
                 yield ToolCall(use, "", "", is_reached=False, is_set_up=False)
     if "activate" not in code and "module" not in code and "ml " not in code:
         return
-    code = _COMMENT.sub("", code)
-    set_up, may_make = _SETS_UP.search(code), _MAKES_ENVIRONMENT.search(code)
+    code = re.sub(_COMMENT, "", code)
+    set_up, may_make = re.search(_SETS_UP, code), re.search(_MAKES_ENVIRONMENT, code)
     set_up_at = set_up.start() if set_up else len(code)
-    for _, match in zip(range(100), _CALL.finditer(code), strict=False):
+    for _, match in zip(range(100), re.finditer(_CALL, code), strict=False):
         tool = MODULE if match["module"] else SOURCE_ACTIVATE if match["tool"] in ("source", ".") else match["tool"]
         name = (match["name"] or "").strip("'\"")
         if tool == SOURCE_ACTIVATE and not name:  # a venv's, as likely as not
             continue
-        name = name if _PLAIN_NAME.fullmatch(name) and not may_make else ""
+        name = name if re.fullmatch(_PLAIN_NAME, name) and not may_make else ""
         yield ToolCall(tool, name, shell, is_reached, set_up_at < match.start())
         if tool == MODULE:  # a module may bring conda
             set_up_at = min(set_up_at, match.start())

@@ -7,6 +7,8 @@ PARTITION = "main"
 """The name of the one partition that a spool stands for."""
 CLUSTER = "spooler"
 LONGEST_TEXT = 4096
+MOST_NOTES = 30
+"""How many notes a script's header gets of each kind."""
 
 
 class SlurmJob(NamedTuple):

@@ -6,7 +6,6 @@ daemon takes it out before that folder appears. The submission names it by its d
 Any user can write these files by hand, so the daemon validates them as it reads them.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spooler.model.checkout import Git
+from spooler.model.digest import digest_of
 from spooler.model.errors import SpoolError
 from spooler.model.options import Options, parse_options
 from spooler.model.text import read_start
@@ -64,7 +64,7 @@ class Environment(NamedTuple):
     def of(cls, inherited: Mapping[str, str], given: Mapping[str, str], notify: tuple[str, ...] = ()) -> "Environment":
         urls = {"notify": notify} if notify else {}
         data = _encode({"inherited": inherited, "given": given, **urls}, "environment is")
-        return cls(inherited, given, data, hashlib.sha256(data).hexdigest(), notify)
+        return cls(inherited, given, data, digest_of(data), notify)
 
     @classmethod
     def read(cls, path: Path | str) -> "Environment":
@@ -77,7 +77,7 @@ class Environment(NamedTuple):
             both = json.loads(data)
             inherited, given = (parse_options({"env": dict(both[part])}).env for part in ("inherited", "given"))
             urls = parse_options({"notify": both["notify"]}).notify if "notify" in both else ()
-            return Environment(inherited, given, data, hashlib.sha256(data).hexdigest(), urls)
+            return Environment(inherited, given, data, digest_of(data), urls)
 
 
 class Submission(NamedTuple):

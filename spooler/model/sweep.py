@@ -23,7 +23,7 @@ BUILT_IN = ("id", "task", "dir")
 
 _MAX_IN_PARTS = 100_000  # an array of several parts is kept number by number
 _MAX_LINE = 100_000  # the kernel takes 128K in one argument
-_SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
+_SPAN = r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?"
 
 
 class Array(NamedTuple):
@@ -37,7 +37,7 @@ class Array(NamedTuple):
 @lru_cache(maxsize=16)
 def parse_array(text: str) -> Array:
     parts, percent, limit = "".join(text.split()).partition("%")
-    matches = [_SPAN.fullmatch(part) for part in parts.split(",")] if parts or not percent else []
+    matches = [re.fullmatch(_SPAN, part) for part in parts.split(",")] if parts or not percent else []
     if not all(matches) or (percent and not re.fullmatch("0*[1-9][0-9]{0,8}", limit)):
         raise ValueError("is not an array; write 0-99, 1,3,5-9, 0-99:10 or 0-99%4")
     spans = []

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 TICKET_PREFIX = "ticket-"
 RECENT = 20  # finished jobs in a listing that does not ask for all
 
-_KEY = re.compile(r"([1-9][0-9]{0,17})(?:\.(0|[1-9][0-9]{0,8}))?")
-_NAMED_TASK = re.compile(r"(?s)(.+)\.(0|[1-9][0-9]{0,8})")
+_KEY = r"([1-9][0-9]{0,17})(?:\.(0|[1-9][0-9]{0,8}))?"
+_NAMED_TASK = r"(?s)(.+)\.(0|[1-9][0-9]{0,8})"
 
 
 class NoSuchJob(SpoolError):
@@ -43,12 +43,12 @@ class Key(NamedTuple):
 
 
 def parse_target(text: str) -> Key | str:
-    return Key.of(text) if _KEY.fullmatch(text) else text.removesuffix("@")
+    return Key.of(text) if re.fullmatch(_KEY, text) else text.removesuffix("@")
 
 
 def named_task(text: str) -> tuple[str, int] | None:
     """Returns the name and the number in NAME.TASK. The text means that only if no job has all of it as its name."""
-    match = None if _KEY.fullmatch(text) else _NAMED_TASK.fullmatch(text)
+    match = None if re.fullmatch(_KEY, text) else re.fullmatch(_NAMED_TASK, text)
     return (match[1].removesuffix("@"), int(match[2])) if match else None
 
 

@@ -65,7 +65,9 @@ def decode(data: bytes) -> str:
     The file is UTF-8, unless a byte-order mark says UTF-16. Encoding the result as UTF-8 with ``surrogateescape``
     always works.
     """
-    import webencodings  # a plain submit does not pay for it
+    if data.isascii():  # so it has no byte-order mark
+        return _normalize_line_breaks(data.decode())
+    import webencodings  # most submits do not pay for it
 
     text, _ = webencodings.decode(data, "utf-8", _ESCAPE_OR_REPLACE)
     return _normalize_line_breaks(text)

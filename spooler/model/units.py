@@ -7,9 +7,9 @@ import math
 import re
 
 _NUMBER = r"(\d{1,15}(?:\.\d+)?|\.\d+)"
-_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])i?b?|b)")
-_PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
-_CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]?\d):([0-5]?\d)")
+_SIZE = rf"{_NUMBER}\s*(?:([kmgt])i?b?|b)"
+_PART = rf"{_NUMBER}\s*([a-z]+)\s*"
+_CLOCK = r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]?\d):([0-5]?\d)"
 _SECONDS = {
     word: seconds
     for words, seconds in (
@@ -51,7 +51,7 @@ def parse_size(value: object, least: int = 0) -> int:
     K, M, G and T are powers of 1024 however they are spelled. A bare number is refused, as too easily misread.
     """
     text = _spelling(value)
-    match = _SIZE.fullmatch("0b" if text == "0" else text)
+    match = re.fullmatch(_SIZE, "0b" if text == "0" else text)
     if not match:
         problem = "has no unit" if re.fullmatch(_NUMBER, text) else "is not a size"
         raise ValueError(f"{problem}; write 8G or 512M")
@@ -69,12 +69,12 @@ def parse_duration(value: object, needs_unit: bool = False) -> float:
         if needs_unit:  # Slurm would read minutes, and most other programs seconds
             raise ValueError(f"has no unit; write {text}m, {text}h or {text}d")
         seconds = float(text)
-    elif clock := _CLOCK.fullmatch(text):
+    elif clock := re.fullmatch(_CLOCK, text):
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     elif re.fullmatch(r"\d{1,6}:[0-5]\d", text):
         raise ValueError(f"is ambiguous; write {text}:00 for hours and minutes, or 0:{text} for minutes and seconds")
-    elif text and not _PART.sub("", text):
-        seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in _PART.findall(text))
+    elif text and not re.sub(_PART, "", text):
+        seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in re.findall(_PART, text))
     if not 0 <= seconds <= _LONGEST:
         raise ValueError("is not a duration; write 30s, 90m, 1h30m or 1:30:00")
     return float(seconds)

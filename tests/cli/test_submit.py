@@ -316,3 +316,14 @@ def test_pasted_character_in_the_flags_is_named(idle, words, code, said):
 def test_plain_submit_loads_nothing_that_only_a_script_or_a_warning_needs(spool):
     imported = spool.ctl("submit", "--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert not re.findall(r"(?m) (shlex|webencodings|spooler\.model\.(?:script\w*|pasted|placeholders))$", imported)
+
+
+@pytest.mark.parametrize("job", [["--mem", "100M", "--", "true"], ["job.sh"]], ids=["command", "script"])
+def test_submit_with_defaults_loads_none_of_the_slow_modules(spool, job):
+    write(spool.scratch / "job.sh", "#!/bin/sh\n#SPOOL --cpus 1\ntrue\n")
+    write(spool.home / ".config", {"spooler": {"defaults.toml": 'time = "1h"\n'}})
+    done = spool.ctl("submit", *job, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert spool.status(int(done.stdout))["request"]["time"] == 3600
+    imported = done.stderr.partition(" site\n")[2]
+    assert "spooler.cli.submit" in imported
+    assert not re.findall(r"(?m) (hashlib|socket|signal|shutil|tomllib|webencodings|spooler\.model\.sbatch)$", imported)

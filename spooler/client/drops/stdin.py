@@ -14,7 +14,7 @@ from spooler.model.script import MAX_HEADER, MAX_TEXT, read_script
 from spooler.model.text import decode
 
 NAME = "stdin"
-_PYTHON_CODE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*(?:import \w|from [\w.]+ import |def \w+\(|print\(|\"\"\")")
+_PYTHON_CODE = r"(?:[ \t]*(?:#.*)?\n)*(?:import \w|from [\w.]+ import |def \w+\(|print\(|\"\"\")"
 
 
 def check_stdin_is_free(options: Options) -> None:
@@ -41,7 +41,7 @@ def read_stdin() -> bytes:
     text = decode(data[:MAX_HEADER]).lstrip()
     if not text:
         raise SpoolError("stdin is empty, so there is nothing to run; write spoolctl submit - < job.sh")
-    if not text.startswith("#!") and _PYTHON_CODE.match(text):
+    if not text.startswith("#!") and re.match(_PYTHON_CODE, text):
         raise SpoolError(
             "the script on stdin looks like Python, but bash would run it; start it with #!/usr/bin/env python3"
         )

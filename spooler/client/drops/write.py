@@ -14,26 +14,26 @@ import tomli_w
 from spooler.client import git
 from spooler.client.boxes import inbox_for_drop, own_boxes
 from spooler.client.drops.outer_copy import OuterCopy
-from spooler.model import durable, gpu_memory, moment, mpi, threads
+from spooler.model import durable
 from spooler.model.checkout import checkout_of
 from spooler.model.errors import SpoolError, explain
 from spooler.model.interpreter import as_submitted, can_run
 from spooler.model.layout import JobFolder, Layout
 from spooler.model.option_parsers import is_scheduler_file
 from spooler.model.options import Options, parse_options
-from spooler.model.shared_files import SharedFile
 from spooler.model.submission import Environment, Submission
 from spooler.model.sweep import MAX_LIST, lines_in
 from spooler.model.target import TICKET_PREFIX
 from spooler.model.text import is_unicode
 from spooler.model.ulimits import Ulimits
 
-_SUBMITTERS_OWN = re.compile(
-    r"SPOOL_.*|JPY_.*|LISTEN_(FDS|PID|FDNAMES)|NOTIFY_SOCKET|WATCHDOG_(PID|USEC)|_|PWD|OLDPWD|TMUX(_PANE)?|STY|(SSH|GPG)_TTY"
-    r"|PMI_FD"
-    r"|PYTEST_CURRENT_TEST"  # or each test would need a warm interpreter of its own
-)
-_RUNNERS = re.compile(r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|perl|node|torchrun|mpirun|uv|env|nice|time")
+_SUBMITTERS_OWN = {
+    *("LISTEN_FDS", "LISTEN_PID", "LISTEN_FDNAMES", "NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC"),
+    *("_", "PWD", "OLDPWD", "TMUX", "TMUX_PANE", "STY", "SSH_TTY", "GPG_TTY", "PMI_FD"),
+    "PYTEST_CURRENT_TEST",  # or each test would need a warm interpreter of its own
+}
+_SUBMITTERS_PREFIXES = ("SPOOL_", "JPY_")
+_RUNNERS = r"python[\d.]*|(ba|z|da)?sh|Rscript|julia|perl|node|torchrun|mpirun|uv|env|nice|time"
 _SIGNS_OF_TOOLS = ("activate", "module", "ml ", ".sh", "PYTHONPATH")
 _LONG = 8000  # keeps job.toml within its size
 _SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".pl", ".js")
@@ -102,9 +102,10 @@ def _inherited_from(*variables: tuple[str | bytes, str | bytes]) -> dict[str, st
 
 def inherited(environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the environment without what belongs to the submitter's terminal, notebook, service or outer job."""
-    outer_jobs = " ".join(environment.get(each.MARK, "") for each in (gpu_memory, mpi, threads)).split()
+    outer_jobs = _set_for_outer_job(environment)
     kept = {name: value for name, value in environment.items() if f"{name}={value}" not in outer_jobs}
-    kept = {name: value for name, value in kept.items() if name and not _SUBMITTERS_OWN.fullmatch(name)}
+    kept = {name: value for name, value in kept.items() if name and name not in _SUBMITTERS_OWN}
+    kept = {name: value for name, value in kept.items() if not name.startswith(_SUBMITTERS_PREFIXES)}
     if "SPOOL_JOB_ID" in environment:  # what the spool set for the outer job's cards, and for its #SBATCH lines
         kept = {name: value for name, value in kept.items() if not name.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))}
         if scratch := environment.get("SLURM_TMPDIR"):  # which is deleted when the outer job ends
@@ -115,9 +116,18 @@ def inherited(environment: Mapping[str, str]) -> dict[str, str]:
         kept |= {"BASH_ENV": own} if (own := environment["SPOOL_BASH_ENV"]) else {}
     if kept.get("LC_CTYPE") == "C.UTF-8" and b"LC_CTYPE=" not in Path("/proc/self/environ").read_bytes():
         del kept["LC_CTYPE"]  # Python put it there, on finding no locale
-    if re.search("inline|ipympl|nbagg", kept.get("MPLBACKEND", ""), re.IGNORECASE):  # it needs the notebook
+    if any(name in kept.get("MPLBACKEND", "").lower() for name in ("inline", "ipympl", "nbagg")):  # needs the notebook
         del kept["MPLBACKEND"]
     return kept
+
+
+def _set_for_outer_job(environment: Mapping[str, str]) -> list[str]:
+    """Returns each ``NAME=VALUE`` that the spool chose for the job in which this process runs."""
+    if not any(name.startswith("SPOOL_") and name != "SPOOL_DIR" for name in environment):
+        return []
+    from spooler.model import gpu_memory, mpi, threads  # a submit from a prompt does not pay for them
+
+    return " ".join(environment.get(each.MARK, "") for each in (gpu_memory, mpi, threads)).split()
 
 
 def with_absolute_paths(options: Options) -> Options:
@@ -139,7 +149,7 @@ def name_of(options: Options) -> str:
     command = options.command or ()
     words = [os.path.basename(word.rstrip("/")) for word in (command.split() if isinstance(command, str) else command)]
     scripts = [word for word in words if word.endswith(_SCRIPT_SUFFIXES) and " " not in word]
-    return (scripts[0] if scripts and _RUNNERS.fullmatch(words[0]) else words[0].strip() or "job")[:200]
+    return (scripts[0] if scripts and re.fullmatch(_RUNNERS, words[0]) else words[0].strip() or "job")[:200]
 
 
 def new_ticket() -> str:
@@ -196,7 +206,7 @@ def commit_drop(
         (copy := folder.path / script[0]).chmod(copy.stat().st_mode & 0o700)
     if options.notify and not options.notify_on:  # so that an older daemon, which would send nothing, rejects the job
         options = options._replace(notify_on=("end",))
-    given = options._replace(env={}, notify=(), begin=options.begin and moment.fixed(options.begin)).spelled()
+    given = options._replace(env={}, notify=(), begin=options.begin and _fixed_moment(options.begin)).spelled()
     unfit = {key: value for key, value in given.items() if not _fits_toml(json.dumps(value, ensure_ascii=False))}
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
     durable.create(folder.manifest, manifest.encode(), synced=False)
@@ -223,6 +233,8 @@ def commit_drop(
     elif root:
         sent = sent._replace(checkout=root, git=git.state_of(root))
     if is_one_of_many:
+        from spooler.model.shared_files import SharedFile  # spoolctl does not pay for it
+
         SharedFile(private.data, private.digest).put(folder.environment, 0o400)
         SharedFile.of(sent.encode()).put(folder.submission, 0o444)
     else:
@@ -285,6 +297,12 @@ def cwd_pattern(cwd: str | None) -> str:
     from spooler.model.directory import pattern_in  # a plain submit does not pay for it
 
     return pattern_in(cwd, os.path.isdir, os.getcwd())
+
+
+def _fixed_moment(moment: str) -> str:
+    from spooler.model.moment import fixed  # a plain submit does not pay for it
+
+    return fixed(moment)
 
 
 def _fits_toml(text: str) -> bool:
