@@ -16,7 +16,7 @@ from ..serialization.sweep_inputs import Inputs
 from . import chunk
 
 _LEAST_SECONDS, _MOST_SECONDS = 0.5, 30.0
-_TIMES_THE_SET_UP = 10
+_TIMES_THE_SET_UP = 20
 _SHARE_OF_TIME_LIMIT = 0.1
 _MOST_RESULT_BYTES = 32 << 20
 
