@@ -1,5 +1,7 @@
 PYTHON ?= python3
 SEED ?= 1
+# The commit of 0.1.0, beside whose daemon make bench measures today's.
+BESIDE ?= bc5c403
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -90,7 +92,8 @@ build/conda-%/.ready:
 
 bench: $(BENCH)/.ready
 	$(BENCH)/bin/python -m pip install --quiet --force-reinstall --no-deps .
-	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH:$(CURDIR)/$(BENCH)/tsp/usr/bin" $(BENCH)/bin/python benchmarks/compare.py $(ONLY)
+	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH:$(CURDIR)/$(BENCH)/tsp/usr/bin" BENCH_SCALE="$(SCALE)" \
+		$(BENCH)/bin/python benchmarks/compare.py --beside "$(BESIDE)" $(ONLY)
 
 $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)

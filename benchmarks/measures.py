@@ -6,7 +6,9 @@ Rates are jobs a second on two slots, from the first submit to the last result, 
 import contextlib
 import json
 import os
+import socket
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
@@ -15,7 +17,18 @@ from functools import partial
 from pathlib import Path
 
 SPOOLCTL = str(Path(sys.executable).with_name("spoolctl"))
-JOBS, TASKS, CALLS, CHUNK = 2000, 5000, 100_000, 500
+STARTED_SPOOL = "BENCH_STARTED_SPOOL"
+"""The variable by which shared.py names the spool that it has started."""
+SCALE = float(os.environ.get("BENCH_SCALE") or 1)
+LATE_WORK = 35 * min(SCALE, 1)
+"""Seconds after a sweep's end within which the daemon has synced its statuses."""
+
+
+def scaled(count):
+    return max(2, round(count * SCALE))
+
+
+JOBS, TASKS, CALLS, CHUNK = scaled(2000), scaled(5000), scaled(100_000), 500
 
 
 def nothing(x):
@@ -52,20 +65,26 @@ def process(*command, count=20):
 
 
 @contextlib.contextmanager
-def spool(settings=""):
-    """With the default durability and limits."""
-    import spooler
-
+def _personal_daemon(settings):
     root = Path(os.environ["SPOOL_DIR"])
     root.mkdir(exist_ok=True)
     (root / "spooler.toml").write_text(f"[capacity]\ncpus = 2\n{settings}")
     subprocess.run([SPOOLCTL, "start"], stdout=subprocess.DEVNULL, check=True)
     try:
+        yield
+    finally:
+        subprocess.run([SPOOLCTL, "stop"], stdout=subprocess.DEVNULL, check=True)
+
+
+@contextlib.contextmanager
+def spool(settings=""):
+    """With the default durability and limits."""
+    import spooler
+
+    with contextlib.nullcontext() if STARTED_SPOOL in os.environ else _personal_daemon(settings):
         executor = spooler.Spool()
         list(executor.map(time.sleep, [0.1, 0.1]))
         yield executor
-    finally:
-        subprocess.run([SPOOLCTL, "stop"], stdout=subprocess.DEVNULL, check=True)
 
 
 @contextlib.contextmanager
@@ -120,6 +139,11 @@ def spooler_map():
         return rate(CALLS, lambda xs: list(executor.map(nothing, xs, chunksize=CHUNK)))
 
 
+def spooler_auto_map():
+    with spool() as executor:
+        return rate(CALLS, lambda xs: list(executor.map(nothing, xs, chunksize="auto")))
+
+
 def dask_map():
     def batched(xs):
         chunks = [list(xs[start : start + CHUNK]) for start in range(0, len(xs), CHUNK)]
@@ -136,6 +160,29 @@ def spooler_array():
     with spool() as executor:
         run_array(executor, range(2))
         return rate(TASKS, partial(run_array, executor))
+
+
+def _daemon_cpu(run):
+    """The daemon's milliseconds for each task: until the last result, and with the work that it puts off."""
+    with spool() as executor:
+        with socket.socket(socket.AF_UNIX) as connection:  # the kernel names the daemon of any release
+            connection.connect(f"{os.environ['SPOOL_DIR']}/state/control.sock")
+            pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        clock = ~pid << 3 | 2  # what clock_getcpuclockid gives, for the time of all its threads
+        run(executor, range(10))
+        before = time.clock_gettime(clock)
+        run(executor, range(TASKS))
+        at_end = time.clock_gettime(clock)
+        time.sleep(LATE_WORK)
+        return [(used - before) / TASKS * 1000 for used in (at_end, time.clock_gettime(clock))]
+
+
+def daemon_array():
+    return _daemon_cpu(run_array)
+
+
+def daemon_sweep():
+    return _daemon_cpu(run_sweep)
 
 
 def _hyperqueue(count, add):
@@ -156,7 +203,7 @@ def _hyperqueue(count, add):
 
 def hyperqueue_jobs():
     """Fewer, since each takes a tenth of a second."""
-    return _hyperqueue(60, lambda job, x: job.function(nothing, args=(x,)))
+    return _hyperqueue(scaled(60), lambda job, x: job.function(nothing, args=(x,)))
 
 
 def hyperqueue_array():
@@ -185,7 +232,7 @@ def _trips(submit):
         time.sleep(pause)
         return milliseconds(1, lambda: submit().result())[0]
 
-    loop, alone = [after(0.01) for _ in range(300)], [after(0.3) for _ in range(40)]
+    loop, alone = [after(0.01) for _ in range(scaled(300))], [after(0.3) for _ in range(scaled(40))]
     return {
         "median": statistics.median(loop),
         "p99": statistics.quantiles(loop, n=100)[98],
@@ -205,32 +252,36 @@ def dask_trip():
 
 def spooler_preload():
     with spool() as executor:
-        return rate(1000, partial(run_preloaded, executor))
+        return rate(scaled(1000), partial(run_preloaded, executor))
 
 
 def spooler_no_preload():
     with spool() as executor:
-        return rate(100, lambda xs: list(executor.map(with_numpy, xs)))
+        return rate(scaled(100), lambda xs: list(executor.map(with_numpy, xs)))
 
 
 def commands():
-    """Paused, so that the jobs do not compete with the next submit."""
-    Path("empty.py").write_text("import typer\n\ntyper.run(lambda: None)\n")
+    """Paused, so that the jobs do not compete with the next submit. The commands take turns."""
+    lines = {
+        "python": [sys.executable, "-c", "pass"],
+        "submit": [SPOOLCTL, "submit", "--", "true"],
+        "status": [SPOOLCTL, "status"],
+    }
     with spool():
         subprocess.run([SPOOLCTL, "pause"], stdout=subprocess.DEVNULL, check=True)
-        return {
-            "python": process(sys.executable, "-c", "pass"),
-            "submit": process(SPOOLCTL, "submit", "--", "true"),
-            "typer": process(sys.executable, "empty.py"),
-            "status": process(SPOOLCTL, "status"),
-        }
+        rounds = [{name: process(*line, count=1) for name, line in lines.items()} for _ in range(scaled(20))]
+    return {name: statistics.median(each[name] for each in rounds) for name in lines}
+
+
+def keep_to_two_cores():
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
 
 def main(measures):
     """The folder is left for compare.py to delete at the end: for minutes after a deletion, ext4 makes files slowly."""
     os.chdir(folder := tempfile.mkdtemp(prefix="bench-"))
-    os.environ["SPOOL_DIR"] = f"{folder}/spool"
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    os.environ["SPOOL_DIR"] = os.environ.get(STARTED_SPOOL, f"{folder}/spool")
+    keep_to_two_cores()
     print(json.dumps(measures[sys.argv[1]]()))
 
 
