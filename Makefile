@@ -16,7 +16,8 @@ CLIENT_PYTHON := build/conda-3.10
 # The suites that take minutes. docs/internals/testing.md says what they are.
 SLOW := tests/faults tests/releases tests/integrations tests/shared tests/differential tests/slurm tests/test_manual.py \
 	tests/client/self_test tests/cli/commands tests/cli/views tests/cli/test_help.py \
-	tests/daemon/recovery tests/daemon/resources tests/daemon/launch/test_conda_and_modules.py \
+	tests/daemon/recovery tests/daemon/resources tests/daemon/running/test_leases.py \
+	tests/daemon/launch/test_conda_and_modules.py \
 	tests/executor/dask_relay tests/executor/launcher/test_output_watch.py
 
 # The tests that need the packages in pyproject.toml's extra `judges`, and those that need PyTorch as well.

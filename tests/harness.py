@@ -19,10 +19,8 @@ import psutil
 import pytest
 
 from spooler.client.connection import DaemonDown, exchange
-from spooler.executor import protocol
 from spooler.host.cgroups import own_folders
 from spooler.model.layout import Layout
-from spooler.model.status import Status
 
 SPOOLCTL = str(Path(sys.executable).with_name("spoolctl"))
 REPOSITORY = Path(__file__).parent.parent
@@ -249,20 +247,11 @@ class Spool:
         return pickle.loads((self.folder(job) / "result").read_bytes())
 
     def pids(self, job, count=1):
-        """The first numbers that a job prints, once it has printed them and its record has its first process."""
+        """The first numbers that a job prints, once it has printed them."""
         until(lambda: self.status(job)["id"])
         folder = self.folder(job)
         until(lambda: text_of(folder / "stdout.log").count("\n") >= count)
-        until(lambda: not self._is_being_spawned(self.status(job)))
         return [int(word) for word in text_of(folder / "stdout.log").split()[:count]]
-
-    def _is_being_spawned(self, status):
-        """A command can print before its launcher knows its pid. It would not outlive the launcher's death then."""
-        with contextlib.suppress(OSError):
-            path = self.layout.record(Status.from_json(status).key, status["attempt"])
-            record = protocol.parse(path.read_bytes())
-            return record.started and record.started == record.launcher
-        return False
 
     def doctor(self):
         return dict(self.ask("doctor")["rows"])

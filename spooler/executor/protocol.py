@@ -119,6 +119,8 @@ class Launch(NamedTuple):
     """The file that the job reads as its stdin."""
     truncates: bool = False
     """Whether ``output`` and ``error`` are emptied first."""
+    lease: tuple[Any, ...] | None = None
+    """The fields of ``lease.Lease``, if further tasks of the sweep may follow this one."""
 
 
 class SnapshotLaunch(NamedTuple):
@@ -210,6 +212,8 @@ class Verdict(NamedTuple):
     code: str
     reason: str
 
+
+RETURNED = Verdict(True, "returned", "the function returned")
 
 CANCELLED, TIME, MEMORY, GPU_MEMORY, PROCESSES = "cancelled", "time", "memory", "gpu_memory", "processes"
 GPU_IDLE, PREEMPTED = "gpu_idle", "preempted"
@@ -306,6 +310,8 @@ class Record(NamedTuple):
     """It follows the ending of a job with a snapshot, unless some of its files are still in the copy."""
     error_doubt: str | None = None
     """As ``output_doubt``, for its ``error`` file."""
+    leased: list[int] | None = None
+    """The tasks that the attempt may move through, from the one that it began with. See ``lease.py``."""
 
 
 _PARTS: dict[str, Any] = {
@@ -385,7 +391,7 @@ def parse(data: bytes) -> Record:
     found: dict[str, Any] = {}
     for text in data.decode(errors="replace").split("\n"):
         try:
-            if text:
+            if text.startswith("{"):
                 found.update(
                     {key: _part(key, value) for key, value in _decode(text)[0].items() if key in Record._fields}
                 )

@@ -106,6 +106,8 @@ class JobFolder:
     verdict = _Entry(".spool-verdict")
     relay_progress = _Entry(".spool-note")
     """The progress file of a Dask job's relay."""
+    leased = _Entry(".spool-leased")
+    """In a sweep's folder, the first and the last task of those that leases may have started out of order."""
     tasks = _Entry("tasks")
     attempts = _Entry("attempts")
     status = _Entry("status.json")

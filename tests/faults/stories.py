@@ -89,6 +89,33 @@ def sweep(trial):
     return trial.final()["state"]
 
 
+def leased_commands(trial):
+    """Task 0 runs by itself, and the others in a lease."""
+    trial.promises.script(trial.name, then="echo said", options="--array 0-4%1")
+    return _end_of_a_lease(trial)
+
+
+def leased_calls(trial):
+    trial.promises.drop(trial.name, bundle(trial.witness.function(trial.name)) | {"job.toml": 'array = "0-3%1"'})
+    return _end_of_a_lease(trial)
+
+
+def _end_of_a_lease(trial):
+    status = trial.final()
+    assert trial.fault is Fault.broken or status["tasks"].get("lost", 0) + status["tasks"].get("failed", 0) <= 1
+    return status["state"]
+
+
+def lease_whose_task_is_killed(trial):
+    """Task 3 stays in the slot, so that the lease is recalled under it."""
+    trial.promises.script(trial.name, then='[ "$SPOOL_TASK_ID" != 3 ] || exec sleep 600', options="--array 0-5%1")
+    trial.wait(lambda: trial.status()["ended"] or (trial.name, 3, 1) in trial.witness.runs())
+    trial.insist("kill", unless=lambda: trial.status()["ended"], jobs=[trial.name], grace=0)
+    status = trial.final()
+    assert status["state"] != "cancelled" or status["tasks"] == {"completed": 3, "cancelled": 3}
+    return status["state"]
+
+
 def bad_drop(trial):
     trial.promises.drop(trial.name, {"job.toml": "comand = 1", "result": pickle.dumps(0)})
     status = trial.final()

@@ -19,19 +19,25 @@ STORIES = {
         *(stories.requeued_after_a_timeout, stories.requeued_after_its_launcher_died, stories.preempted),
         *(stories.requeued_on_request, stories.slurm_script_with_scratch_whose_launcher_died),
         stories.script_with_on_end,
+        *(stories.leased_commands, stories.lease_whose_task_is_killed),
     ],
     Role.launcher: [
         *(stories.copied_script, stories.script_with_an_output_file, stories.retried_function, stories.sweep),
-        stories.requeued_after_a_timeout,
+        *(stories.requeued_after_a_timeout, stories.leased_commands, stories.leased_calls),
     ],
-    Role.job: [stories.function, stories.script_with_an_output_file, stories.retried_function],
+    Role.job: [  # a lease's runner counts as a job's process
+        *(stories.function, stories.script_with_an_output_file, stories.retried_function),
+        *(stories.leased_commands, stories.leased_calls),
+    ],
 }
 ENDS = {
     stories.bad_drop: "rejected",
     stories.withdrawn_drop: "cancelled",
     stories.updated_while_running: "timeout",
     stories.requeued_after_a_timeout: "timeout",
+    stories.lease_whose_task_is_killed: "cancelled",
 }
+SWEEPS = stories.sweep, stories.leased_commands, stories.leased_calls, stories.lease_whose_task_is_killed
 RECOVERY_STEPS = 25
 
 
@@ -54,7 +60,7 @@ def strike(rig, promises, interposer):
             ):
                 allowed |= {"lost", "failed"}
             assert state in allowed, rig.status(trial.name)
-            if state == "failed" and fault is not Fault.crash and story is not stories.sweep:
+            if state == "failed" and fault is not Fault.crash and story not in SWEEPS:
                 assert fault.words in rig.status(trial.name)["reason"], rig.status(trial.name)["reason"]
             promises.check_new()
         rig.skip(30)  # or each recovery would write the status files of all earlier trials again

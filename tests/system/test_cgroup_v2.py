@@ -58,6 +58,17 @@ def test_every_test_of_a_limit_passes_as_root(guest):
     assert "test_limit_on_processes[cgroups]" in [case.get("name") for case in cases]
 
 
+def test_leased_tasks_keep_their_limits_usage_and_cause_of_death(guest):
+    done = guest.run(
+        "cd /opt/source && TEST_SLOWDOWN=5 systemd-run --scope --property Delegate=yes"
+        " /opt/spooler/bin/pytest tests/daemon/running/test_leases.py"
+        " -k 'not (runs_long or more_urgent)' --timeout 600 --tb short --junit-xml ~/leases.xml",  # those need speed
+        timeout=1700,
+    )
+    cases = list(ElementTree.fromstring(guest.run("cat leases.xml").stdout).iter("testcase"))
+    assert cases and not [case.get("name") for case in cases if case.find("skipped") is not None], done.stdout
+
+
 def test_job_that_booked_nothing_goes_first_and_each_is_told_the_true_cause(guest):
     done = guest.run(
         "cd /opt/source && TEST_SLOWDOWN=5 systemd-run --scope --property Delegate=yes"

@@ -26,6 +26,7 @@ class Actions:
         self._caller = caller
         self._store = daemon.context.store
         self._attempts = daemon.dispatcher.attempts
+        self._recall_leases = daemon.dispatcher.recall_leases
 
     async def kill(self, jobs: Iterable[Status], grace: float | None) -> None:
         """Ends jobs, and every task of a sweep. With no ``grace``, a running job gets its own.
@@ -90,6 +91,7 @@ class Actions:
         For a sweep, it applies the change to the untouched tasks, and yields the other live tasks.
         """
         async for job in in_turns(jobs, COST_OF_A_CHANGE):
+            self._recall_leases(job.key)
             # A task may have ended with its sweep, which was named as well.
             if not (live := self._store.get(job.key)) or live.state.is_final or not only(live):
                 continue

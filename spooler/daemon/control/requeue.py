@@ -22,7 +22,10 @@ async def requeue(jobs: Sequence[Status], caller: CallerView, daemon: Services) 
     """
     store, attempts = daemon.context.store, daemon.dispatcher.attempts
     running: list[Key] = []
-    async for job in in_turns(jobs):
+    current: list[Status] = []
+    async for named in in_turns(jobs):
+        daemon.dispatcher.recall_leases(named.key)
+        current.append(job := store.get(named.key) or named)
         if reason := _obstacle(job):
             raise SpoolError(f"{label(job)} {reason}")
         parts = store.live_tasks(job.id) if job.tasks and job.key in store.live else [job]
@@ -30,7 +33,7 @@ async def requeue(jobs: Sequence[Status], caller: CallerView, daemon: Services) 
     async for key in in_turns(running):
         if key in attempts and (reason := attempts[key].why_not_requeued()):
             raise SpoolError(f"job {key} {reason}")
-    ended = [job for job in jobs if job.state.is_final or any(State(state).is_final for state in job.tasks or ())]
+    ended = [job for job in current if job.state.is_final or any(State(state).is_final for state in job.tasks or ())]
     retry = Retry(daemon, Options(), were_named=True, caller=caller, takes_all_tasks=True)
     await retry.carry_out(ended, only_failed=False)
     async for key in in_turns(running, COST_OF_A_CHANGE):

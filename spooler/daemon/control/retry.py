@@ -161,6 +161,7 @@ class Retry:
         event = Event.RETRY_FAILED_TASKS if only_failed or not sweep.state.is_final else Event.RETRY
         if self._store.ledger.is_cleaned(sweep.id):
             return
+        self._dispatcher.recall_leases(sweep.key)  # their tasks have run with the old request
         self._store.apply(sweep.key, Change(event, by=self._caller.name, fields={"request": request, **UNLOCKED}))
         with contextlib.ExitStack() as until_all_are_queued:
             is_first = True

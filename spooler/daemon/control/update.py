@@ -57,11 +57,13 @@ class Updater:
         if is_rename:
             await self._folders_in_use.look({job.user for job in jobs})
         async for job in in_turns(jobs if were_named else ()):
+            self._dispatcher.recall_leases(job.key)
             self._plan(self._store.get(job.key) or job, self._update)
         had_links: set[Key] = set()
         async for job in in_turns(jobs, _COST_OF_A_RENAME if is_rename else COST_OF_A_CHANGE):
             if is_rename and job.id and self._users[job.user].outbox.is_linked(job):
                 had_links.add(job.key)
+            self._dispatcher.recall_leases(job.key)
             if changed := self._apply(self._store.get(job.key) or job, self._update):
                 log.info("job %s (%s) is updated by %s: %s", job.key, job.name, self._caller.name, changed)
                 self._changes[job.key] = changed

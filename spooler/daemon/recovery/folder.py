@@ -44,6 +44,8 @@ class FolderEvidence(NamedTuple):
     """Whether it has logs or a result. A job's process makes its logs before it runs anything of the user's."""
     begun: int = 0
     """The number of the highest attempt that has left files."""
+    leased: range = range(0)
+    """For a sweep, the tasks that its latest leases may have passed over."""
 
     def is_copy_of(self, status: Status) -> bool:
         return self.text.rstrip() == status.encode().encode()
@@ -91,7 +93,14 @@ def read_evidence(folder: JobFolder) -> FolderEvidence:
             begun = max(begun, number + has_output)
         elif folder.status.name in kept:
             begun = max(begun, number)
-    return FolderEvidence(saved, text, has_output, begun)
+    return FolderEvidence(saved, text, has_output, begun, _leased(folder) if folder.leased.name in names else range(0))
+
+
+def _leased(folder: JobFolder) -> range:
+    with _unless_unreadable():
+        first, last = map(int, read_start(folder.leased, 20).split())
+        return range(first, last + 1)
+    return range(0)
 
 
 def _has_output(folder: JobFolder, names: list[str]) -> bool:

@@ -1,8 +1,8 @@
 """Fills an empty ledger from the job folders and the attempts' records.
 
-It takes one commit, and changes no status and no record, so after a crash it simply starts again. What it finds running
-is adopted afterwards, as at any start. Folders are read with their owners' rights, and each job must pass admission
-again.
+It takes one commit, and changes no status and no record except to end leases, so after a crash it simply starts again.
+What it finds running is adopted afterwards, as at any start. Folders are read with their owners' rights, and each job
+must pass admission again.
 """
 
 import contextlib
@@ -131,7 +131,8 @@ class Rebuild:
         """
         saved = entry.evidence.saved
         tasks = {number: FolderEvidence() for number in entry.records if number >= 0} | tasks
-        found = SweepEvidence(saved, tasks, entry.records, _MOST_SINGLED_OUT - self._singled_out[status.user])
+        spare_rows = _MOST_SINGLED_OUT - self._singled_out[status.user]
+        found = SweepEvidence(saved, tasks, entry.records, spare_rows, entry.evidence.leased)
         is_sweep = -1 not in entry.records and bool(tasks or (saved.tasks if saved else spec.options.is_sweep))
         if is_sweep and not found.fits(spec):
             spec = found.stand_in(spec)

@@ -22,6 +22,7 @@ from spooler.host.mount_probe import NoAnswer
 from spooler.model import durable, following
 from spooler.model.errors import explain
 from spooler.model.layout import JobFolder, attempt_in, disk_name, id_in
+from spooler.model.target import Key
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,8 @@ class OutboxScan:
     def _read_records(self) -> dict[int, dict[int, RecordEvidence]]:
         records: dict[int, dict[int, RecordEvidence]] = {}
         layout = self._context.layout
+        for key, attempt in filter(None, map(attempt_in, os.listdir(layout.records))):
+            self._end_lease(key, attempt)
         for key, attempt in sorted(filter(None, map(attempt_in, os.listdir(layout.records)))):
             file = AttemptRecord(layout.record(key, attempt), self._context.kind.distrusts_launchers)
             is_held, record = file.is_held(), file.read()
@@ -81,6 +84,20 @@ class OutboxScan:
             )
             records.setdefault(key.id, {})[key.task] = found
         return records
+
+    def _end_lease(self, key: Key, attempt: int) -> None:
+        """Recalls the lease of a record that has one, and leaves that with only the name of the task that it is at."""
+        layout = self._context.layout
+        file = AttemptRecord(layout.record(key, attempt), self._context.kind.distrusts_launchers)
+        if not (leased := file.read().leased) or leased[0] != key.task:
+            return
+        if os.stat(file.path).st_nlink > 1:  # it has moved already
+            file.remove()
+        elif steps := file.recall_lease():
+            last = layout.record(Key(key.id, leased[min(len(steps), len(leased) - 1)]), attempt)
+            if not os.path.exists(last):  # its owner may have added steps after the lease
+                file.move_to(last)
+                AttemptRecord(layout.record(key, attempt), bool(file.trusted_copy)).remove()
 
     def entries(self) -> Iterator[FoundJob]:
         """Yields the jobs in order of id. Those whose id several users have come last, with new ids."""

@@ -1,7 +1,7 @@
 """Infers the state of a sweep and its tasks, for a rebuild. It does no I/O.
 
 Only a task that has started has a folder. For the others, the only evidence is the counts in the sweep's status.json,
-and the rule that tasks start in order.
+and the rule that tasks start in order, except within the range that leases have.
 """
 
 import itertools
@@ -43,6 +43,7 @@ class SweepEvidence(NamedTuple):
     records: Mapping[int, RecordEvidence]
     spare_rows: int
     """How many rows may still be made for tasks that have neither."""
+    leased: range
 
     @property
     def counts(self) -> Counter[str]:
@@ -140,6 +141,12 @@ def _without_folders(sweep_tasks: SweepTasks, found: SweepEvidence) -> tuple[Unt
     passed_over = sweep_tasks.left - sweep_tasks.count_from(max(found.tasks, default=0)) - max(0, len(found.tasks) - 1)
     unexplained = max(0, absent - sum(waiting.values()))
     (state, *aside) = waiting
+    numbers = (number for number in sweep_tasks.shape.numbers if number not in found.tasks)
+    if not aside and not unexplained and found.leased:
+        start, stop = found.leased.start, min(found.leased.stop, max(found.tasks, default=0))
+        in_leases = max(0, sweep_tasks.count_from(start) - sweep_tasks.count_from(stop))
+        passed_over -= in_leases - sum(start <= number < stop for number in found.tasks)
+        numbers = (number for number in numbers if number not in found.leased)
     if not aside:
         is_in_order = state is State.QUEUED  # so one that was passed over has run, and the counts lag
         rest, other, count = _RESTS[state], _LOST, max(unexplained, passed_over) if unexplained or is_in_order else 0
@@ -153,5 +160,4 @@ def _without_folders(sweep_tasks: SweepTasks, found: SweepEvidence) -> tuple[Unt
         )
     if count > found.spare_rows:
         return _LOST, {}
-    numbers = (number for number in sweep_tasks.shape.numbers if number not in found.tasks)
     return rest, dict.fromkeys(itertools.islice(numbers, count), other)

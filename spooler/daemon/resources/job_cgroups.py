@@ -2,7 +2,8 @@
 
 On a shared spool this runs as root. Each user has a branch, with a group for their launchers and one for each attempt.
 They may write to the join files of their attempts' groups and no others, so they can move a process into a job of
-theirs but never out. Under v1 they may also listen for their own groups running out of memory.
+theirs but never out. Under v1 they may also listen for their own groups running out of memory, and with a lease they
+may reset its group's peak.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from spooler.daemon.spool_kinds import kind_of
 from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.executor.protocol import Cgroup
 from spooler.executor.system import cgroup, kernel_files, oom
+from spooler.executor.system.reused_cgroup import SPARE_MEMORY
 from spooler.host import cgroups, devices, systemd
 from spooler.host.account import Account
 from spooler.host.cgroups import Cgroups, NoCgroups
@@ -165,11 +167,12 @@ class JobCgroups:
         return self.denies_devices and all(card.minor is not None for card in cards)
 
     def create_for(
-        self, status: Status, account: Account, record: AttemptRecord, cards: Sequence[Card]
+        self, status: Status, account: Account, record: AttemptRecord, cards: Sequence[Card], has_lease: bool
     ) -> Cgroup | None:
         """Makes an attempt's cgroup and sets its limits, or returns None if the attempt gets none.
 
-        The record names the group before it exists, so that no crash can leave one that nobody will remove.
+        The record names the group before it exists, so that no crash can leave one that nobody will remove. With a
+        lease, the limits leave room for its runner.
         """
         try:
             if not (branch := self._branch(account)):
@@ -180,7 +183,8 @@ class JobCgroups:
             if not self._isolates_users:  # v1 has a hierarchy for each, and these two would only cost time
                 group = group._replace(devices=None, quota=None)
             record.append(cgroup=group)
-            branch.create(group, status.allocation.cpus, status.booking.mem, self._settings.limits_processes)
+            mem = status.booking.mem and status.booking.mem + SPARE_MEMORY * has_lease
+            branch.create(group, status.allocation.cpus, mem, self._settings.limits_processes + has_lease)
             if self._isolates_users and not status.booking.cpus:
                 branch.throttle(group, LEAST_COST)
             if self._hides_other_cards(cards):
@@ -190,6 +194,9 @@ class JobCgroups:
             for folder in (group.memory, branch.parent.memory) if account.rights and group.version == 1 else ():
                 with contextlib.suppress(FileNotFoundError):  # the launcher then does without
                     os.chown(f"{folder}/{oom.V1_CONTROL}", account.uid, -1)
+            if account.rights and has_lease:
+                with contextlib.suppress(FileNotFoundError):
+                    os.chown(cgroup.peak_file(group), account.uid, -1)
             return group
         except OSError as error:
             if self._isolates_users:  # there, others rely on this job's limits

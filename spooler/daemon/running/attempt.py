@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from spooler.daemon.backends import Backend
@@ -16,8 +16,10 @@ from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
 from spooler.daemon.launch.commit_note import notes_on_commit
 from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
+from spooler.daemon.launch.lease import lease_for
 from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, early_signal_of, prepare
 from spooler.daemon.launch.snapshot import notes_for_sweep, notes_on_delivery, unless_undelivered
+from spooler.daemon.running import leases
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
@@ -27,6 +29,7 @@ from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor import protocol
+from spooler.executor.lease import Lease
 from spooler.executor.protocol import Cgroup, Gone, Launch, Record, Stop
 from spooler.executor.system import cgroup, procfs
 from spooler.host.gpus import Card
@@ -49,9 +52,13 @@ _TOLD_TO_STOP = ReasonCode.STOPPING, ReasonCode.PREEMPTED, ReasonCode.REQUEUED
 
 
 class Attempt:
-    """One run of a job or a task: it sends the job to a launcher, passes on orders, and cleans up afterwards."""
+    """One run of a job or a task: it sends the job to a launcher, passes on orders, and cleans up afterwards.
 
-    def __init__(self, context: Context, backend: Backend, status: Status) -> None:
+    One with a lease becomes the attempt of a later task at ``recall_lease``, and calls ``on_move`` with its old key.
+    Whoever acts on a sweep or its tasks has ``Dispatcher.recall_leases`` called first, so no order meets a lease.
+    """
+
+    def __init__(self, context: Context, backend: Backend, status: Status, on_move: Callable[[Key], None]) -> None:
         is_guarded, user = context.kind.distrusts_launchers, context.users[status.user]
         self.key = status.key
         self.record = AttemptRecord(context.layout.record(status.key, status.attempt), is_guarded)
@@ -64,6 +71,14 @@ class Attempt:
         """Whether it has been told to stop."""
         self.is_measured_here = backend.is_measured_here
         self.why_limit_is_fixed = backend.why_limit_is_fixed
+        self.leased = context.store.sweep_tasks(status.id).leased_with(status.task) if status.task is not None else ()
+        """The tasks that may follow this one in its slot."""
+        self.has_moved = False
+        self._on_move = on_move
+        self._was_lease_sent = False
+        self._committed: asyncio.Event | None = None
+        """It is set once the start is in the ledger."""
+        self._recall_timer: asyncio.TimerHandle | None = None
         self._has_scratch = status.slurm is not None and backend.is_measured_here
         self._context = context
         self._backend = backend
@@ -98,6 +113,45 @@ class Attempt:
     def create_record(self, started: Status) -> None:
         self.record.create(started)
         self._is_new = True
+
+    def lease(self, tasks: Sequence[int]) -> None:
+        """Lets these tasks follow this one. It must go into the same commit as the start."""
+        self.record.add_lease([self.key.task, *tasks])
+        self._store.set_lease(self.key, tasks)
+        self.leased, sweep_tasks = tasks, self._store.sweep_tasks(self.key.id)
+        self._user.outbox.note_leased(self.status, sweep_tasks.rest.first, sweep_tasks.last_taken)
+
+    def recall_lease(self) -> None:
+        """Ends the lease, if there is one, without waiting for the launcher. An OSError means that it goes on.
+
+        The tasks that have run get their statuses, and those that have not go back into the line.
+        """
+        if not self.leased:
+            return
+        first, leased = self.status, self.leased
+        steps = self.record.recall_lease() if self._was_lease_sent else []
+        if steps is None:
+            leases.lose(self._context, first, self._backend.start, leased)
+        elif steps := steps[: len(leased)]:
+            self.record.move_to(self._context.layout.record(last := Key(first.id, leased[len(steps) - 1]), 1))
+            leases.fold(self._context, first, self._backend.start, leased, steps)
+            self.key, self.has_moved = last, True
+            self.running = self.running._replace(job=self.status)
+            self._on_move(first.key)
+        self.leased, self._committed = (), self._store.set_lease(first.key, ())
+        if self._recall_timer:
+            self._recall_timer.cancel()
+
+    def _recall_in(self, seconds: float) -> None:
+        """Sets the timer that ends the lease if its last task runs long, or its launcher does not answer."""
+
+        def recall() -> None:
+            try:
+                self.recall_lease()
+            except OSError:
+                self._recall_in(RETRY_AFTER)
+
+        self._recall_timer = asyncio.get_running_loop().call_later(seconds, recall)
 
     def kill(self, grace: float | None, change: Change) -> None:
         status = self.status
@@ -148,6 +202,9 @@ class Attempt:
 
     def adopt(self) -> None:
         """Reads what the last daemon ordered, which it may have died before it could put into the status."""
+        self._was_lease_sent = bool(self.leased)
+        with contextlib.suppress(OSError):  # ``run`` tries again
+            self.recall_lease()
         ran = max(0.0, time.time() - seconds_of(self.status.started or timestamp()))
         self.running = self.running._replace(started=self._began - ran)
         with contextlib.suppress(OSError):  # ``run`` reads the record again, and reports the fault
@@ -290,16 +347,8 @@ class Attempt:
         """
         if committed:
             await committed.wait()
-        fault = OngoingFault(f"supervise job {self.key}")
         self._backend.on_running(self.status)
-        while True:
-            try:
-                record, failure = await self._until_over(adopted=not committed)
-                record = await self._clean_up(record)
-                break
-            except OSError as error:
-                fault.report(error)
-                await asyncio.sleep(RETRY_AFTER)
+        record, failure = await self._until_cleaned_up(adopted=not committed)
         self._kill_timer.disarm()
         seen = self._measured()  # its launcher may have another job by the end of the next wait
         if self._has_scratch:
@@ -320,6 +369,23 @@ class Attempt:
             final = final._replace(reason="its folder is gone, so it had nowhere to write its result")
         return unless_requeued(unless_undelivered(final, self.status, record), self.status, record.stop)
 
+    async def _until_cleaned_up(self, adopted: bool) -> tuple[Record, Refused | None]:
+        fault = OngoingFault(f"supervise job {self.key}")
+        if self.leased:
+            self._recall_in(leases.RECALLED_AFTER)
+        try:
+            while True:
+                try:
+                    record, failure = await self._until_over(adopted)
+                    self.recall_lease()
+                    return await self._clean_up(record), failure
+                except OSError as error:
+                    fault.report(error)
+                    await asyncio.sleep(RETRY_AFTER)
+        finally:
+            if self._recall_timer:
+                self._recall_timer.cancel()
+
     def _measured(self) -> Usage:
         """What the daemon has seen the job use."""
         if not self.is_measured_here:
@@ -336,6 +402,7 @@ class Attempt:
             if self._is_new:
                 self._is_new = False
             else:
+                self.recall_lease()
                 while not self._kill_timer.has_given_up and self.record.is_held():
                     await asyncio.sleep(POLL)
                 record = self.record.read()
@@ -348,6 +415,10 @@ class Attempt:
                 ):
                     return record, None
                 await self._empty(record)
+                if self._was_lease_sent:
+                    leases.note_trouble(self._store.sweep_tasks(self.key.id))
+                if self._committed:
+                    await self._committed.wait()
             # The lock is free and the record says that nothing began, so nothing can run twice.
             if adopted:
                 self.explain(
@@ -431,8 +502,21 @@ class Attempt:
             key, launch = self._backend.launch(status, spec.options, prepared)
         if status.attempt > 1:
             user.outbox.put_away_last_attempt(status)
-        self.cgroup = context.job_cgroups.create_for(status, user.account, self.record, cards)
-        return key, launch._replace(cgroup=self.cgroup, oom_score=context.resources.oom_score(status.booking.mem))
+        lease = self._lease_for(launch, spec) if self.leased else None
+        self.cgroup = context.job_cgroups.create_for(status, user.account, self.record, cards, bool(lease))
+        oom_score = context.resources.oom_score(status.booking.mem)
+        self._was_lease_sent |= bool(lease and self.cgroup)
+        return key, launch._replace(cgroup=self.cgroup, oom_score=oom_score, lease=lease if self.cgroup else None)
+
+    def _lease_for(self, launch: Launch, spec: JobSpec) -> Lease | None:
+        sweep_tasks, completed = self._store.sweep_tasks(self.key.id), leases.as_completed(self.status)
+        tasks = ((number, sweep_tasks.inputs_of(number)) for number in self.leased)
+        if not (
+            lease := lease_for(launch, completed, spec, tasks, self._user.outbox, self._context.layout, leases.LASTS)
+        ):
+            leases.note_trouble(sweep_tasks)
+            self.recall_lease()
+        return lease
 
     def _card(self, index: int) -> Card:
         return next((card for card in self._context.resources.capacity().cards if card.index == index), Card(index))

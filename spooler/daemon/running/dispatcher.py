@@ -16,6 +16,7 @@ from spooler.daemon.context import Context
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault
 from spooler.daemon.launch.path_gate import PathGate
 from spooler.daemon.resources.gpu_inventory import FRESH_FOR
+from spooler.daemon.running import leases
 from spooler.daemon.running.attempt import Attempt
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.next_attempt import next_attempt
@@ -116,8 +117,21 @@ class Dispatcher:
     def set_pause(self, reason: str | None) -> None:
         self._store.ledger.set_spool_state(PAUSE, reason)
         self.pause = reason
+        for attempt in list(self.attempts.values()):
+            with contextlib.suppress(OSError):  # the lease is about to run out in any case
+                attempt.recall_lease()
         log.info("%s", "resumed" if reason is None else f"paused: {reason or 'no reason given'}")
         self.wake()
+
+    def recall_leases(self, job: Key) -> None:
+        """Ends the leases of a job's sweep, so that its statuses are up to date and no task starts until the next pass.
+
+        Call it before reading a job in order to change it. It raises an OSError if a lease goes on.
+        """
+        if (sweep := self._store.live.get(Key(job.id))) and sweep.tasks:
+            for lease in self._store.sweep_tasks(job.id).rest.leases:
+                if not job.is_task or job.task in lease:
+                    self.attempts[Key(job.id, lease[0])].recall_lease()
 
     @property
     def maintenance(self) -> Maintenance | None:
@@ -177,12 +191,15 @@ class Dispatcher:
         for status in list(self._store.live.values()):
             if status.state is State.RUNNING and not status.tasks:
                 log.info("job %s (%s) was running when the last daemon ended; adopting it", status.key, status.name)
-                attempt = Attempt(self._context, self._backends.of(status), status)
+                attempt = self.attempts[status.key] = Attempt(
+                    self._context, self._backends.of(status), status, self._follow_move
+                )
                 attempt.gpu_use = GpuUse(*self._saved_use.get("cards", {}).get(_name_of(attempt), ()))
                 attempt.adopt()
                 commit_missed_limit(self._store, attempt)
                 self._track(attempt, committed=None)
-        in_use = {path for attempt in self.attempts.values() for path in attempt.record.paths}
+        records = [attempt.record for attempt in self.attempts.values()]
+        in_use = {path for record in records for path in (*record.former_paths, *record.paths)}
         for path in set(map(str, self._context.layout.records.iterdir())) - in_use:
             os.unlink(path)
 
@@ -272,12 +289,16 @@ class Dispatcher:
             self._claimed = due | decisions.claimed  # a start may be put off below
             # Someone may have taken a card since the last look. Its job keeps its place while the poller looks again.
             are_cards_known, hung = self._resources.cards.age <= FRESH_FOR, set()
+            untouched: list[Key] = []
             for job, allocation in decisions.starts:
                 if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
+                    untouched += [job.key] * (job.key not in self._store.live)
                     self._start(job, allocation)
                     self._claimed.pop(job.key, None)
                 elif self._gate.is_hung(job):
                     hung.add(job.user)
+            for key in untouched:  # only now, since a lease takes the tasks that are next in line
+                self._lease_to(self.attempts[key])
             for job, allocation, victims in (claim for claim in decisions.claims if claim.victims):
                 if (are_cards_known or not allocation.gpus) and self._gate.is_open(job):
                     for victim in victims:
@@ -344,11 +365,21 @@ class Dispatcher:
         backend = self._backends.of(job)
         start = backend.start._replace(fields={"started": timestamp(), "allocation": allocation})
         started = job._replace(**start.fields)
-        attempt = Attempt(self._context, backend, started)
+        attempt = Attempt(self._context, backend, started, self._follow_move)
         attempt.create_record(started)  # first, so that a committed start always has a record
         self._track(attempt, committed=self._store.apply(job.key, start))
         if allocation.gpus:
             self.wants_card_check.set()  # the poller may be in the middle of a long rest
+
+    def _lease_to(self, attempt: Attempt) -> None:
+        slots = (self._store.live[Key(attempt.key.id)].tasks or {})[State.RUNNING]
+        with contextlib.suppress(OSError):  # the task then runs by itself
+            if tasks := leases.tasks_to_lease(self._context, attempt.status, slots):
+                attempt.lease(tasks)
+
+    def _follow_move(self, old: Key) -> None:
+        attempt = self.attempts.pop(old)
+        self.attempts[attempt.key] = attempt
 
     def _track(self, attempt: Attempt, committed: asyncio.Event | None) -> None:
         self.attempts[attempt.key] = attempt
@@ -364,7 +395,9 @@ class Dispatcher:
         self._has_unsaved_use = True
         del self.attempts[status.key]
         self.shares.note_end(status, time.monotonic())
-        learn_from(self.predictor, transition(status, ending)[0])
+        learn_from(self.predictor, ended := transition(status, ending)[0])
+        if status.task is not None:
+            leases.note_end(self._store.sweep_tasks(status.id), ended, attempt.has_moved)
         if not self.attempts:
             self.has_attempts.clear()
         await self._store.apply(status.key, ending, *next_attempt(self._context, status, ending)).wait()

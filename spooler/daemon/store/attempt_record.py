@@ -4,10 +4,11 @@ import contextlib
 import fcntl
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spooler.executor import protocol
+from spooler.executor import lease, protocol
 from spooler.host.machine import boot_id
 from spooler.model import durable
 from spooler.model.status import Allocation, Request, Status
@@ -15,7 +16,7 @@ from spooler.model.status import Allocation, Request, Status
 POLL = 0.25
 """How often to look at an attempt whose launcher is not connected to this daemon."""
 
-_DAEMONS_FIELDS = ("format", "boot", "cgroup", "sent", "stop", "time_limit", "gone")
+_DAEMONS_FIELDS = ("format", "boot", "cgroup", "sent", "stop", "time_limit", "gone", "leased")
 _MODE = os.O_RDWR | os.O_APPEND
 
 
@@ -52,6 +53,11 @@ class AttemptRecord:
     """
 
     def __init__(self, path: Path, has_trusted_copy: bool) -> None:
+        self.former_paths: list[str] = []
+        """The names that it had before it moved on to another task of its lease."""
+        self._name(path, has_trusted_copy)
+
+    def _name(self, path: Path, has_trusted_copy: bool) -> None:
         self.path = str(path)
         self.trusted_copy = f"{path}.booking" if has_trusted_copy else None
         self.paths = [self.trusted_copy, self.path] if self.trusted_copy else [self.path]
@@ -66,6 +72,39 @@ class AttemptRecord:
             except FileExistsError:  # left by a start that was never committed
                 os.unlink(path)
                 durable.create(path, header, 0o600, synced=False)
+
+    def add_lease(self, tasks: Sequence[int]) -> None:
+        """Names the tasks of a lease, and syncs the record, so that its lack of steps shows that none has started."""
+        self.append(leased=tasks)
+        durable.sync(self.path)
+        durable.sync(os.path.dirname(self.path))
+
+    def recall_lease(self) -> list[lease.Step] | None:
+        """Lets no further task of the lease start, and returns its steps, or None if the record has been deleted."""
+        is_held = self.is_held()
+        try:
+            descriptor = os.open(self.path, _MODE)
+        except FileNotFoundError:
+            return None
+        try:
+            if is_held:
+                protocol.append_line(descriptor, lease.RECALL)
+            data = os.pread(descriptor, protocol.MAX_RECORD, 0)
+        finally:
+            os.close(descriptor)
+        return lease.steps_in(data) if b'"leased"' in data else None
+
+    def move_to(self, path: Path) -> None:
+        """Makes it another task's. It keeps its former names too, by which a daemon looks until that is committed."""
+        if (moved := AttemptRecord(path, bool(self.trusted_copy))).path == self.path:
+            return
+        for old, new in zip(self.paths, moved.paths, strict=True):
+            with contextlib.suppress(FileNotFoundError):  # left by a move that was never committed
+                os.unlink(new)
+            with contextlib.suppress(FileNotFoundError):  # a power cut may have taken the trusted copy
+                os.link(old, new)
+        self.former_paths = self.paths
+        self._name(path, bool(self.trusted_copy))
 
     def read(self) -> protocol.Record:
         theirs = _read(self.path)
@@ -132,7 +171,7 @@ class AttemptRecord:
         return False
 
     def remove(self) -> None:
-        for path in self.paths:
+        for path in (*self.former_paths, *self.paths):
             with contextlib.suppress(OSError):  # the next daemon removes what is left
                 os.unlink(path)
 

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from spooler.daemon.faults import OngoingFault
 from spooler.daemon.store.job_spec import JobSpec
@@ -18,7 +18,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.store.owed import NewNotification, owed_for, without_failure_notes
 from spooler.daemon.store.status_writer import StatusWriter
 from spooler.daemon.store.sweep_history import SweepAction, sweep_entries
-from spooler.daemon.store.sweep_tasks import SweepTasks
+from spooler.daemon.store.sweep_tasks import Run, SweepTasks
 from spooler.daemon.turns import give_way
 from spooler.daemon.wakeup import Broadcast, Wakeup
 from spooler.model.errors import SpoolError
@@ -71,6 +71,8 @@ class JobStore:
         self._committed = asyncio.Event()
         self._requeued: set[Key] = set()
         """The ended jobs that were queued again since the last commit."""
+        self._written: dict[Key, Status] = {}
+        """The uncommitted statuses that are in their status.json already."""
 
     def load(self, except_for: Container[int]) -> None:
         """Loads the live jobs, and writes again each status.json that a crash may have left behind the ledger."""
@@ -205,6 +207,29 @@ class JobStore:
         self.changed.set()
         return self._committed
 
+    def set_lease(self, first: Key, leased: Sequence[int]) -> asyncio.Event:
+        """Notes which untouched tasks may follow a running one. With none, its lease is over."""
+        self.sweep_tasks(first.id).set_lease(first.task, leased)
+        self._stage(self.live[Key(first.id)], is_for_scheduler=True)
+        self.changed.set()
+        return self._committed
+
+    def apply_runs(self, job_id: int, runs: Sequence[Run]) -> None:
+        """Does what ``apply`` would for each of a lease's tasks, but works out their sweep only once."""
+        sweep, sweep_tasks, tasks = self.live[Key(job_id)], self.sweep_tasks(job_id), []
+        for run, task in zip(runs, sweep_tasks.as_leased(sweep, [run.task for run in runs]), strict=True):
+            key = Key(job_id, run.task)
+            for change in (run.start, run.end) if run.end else (run.start,):
+                task, entry = transition(task, change)
+                assert entry
+                self._uncommitted_history.append((key, entry))
+            self._stage(task, is_for_scheduler=True)
+            if run.is_written:
+                self._written[key] = task
+            tasks.append(task)
+        self._stage(sweep_tasks.count_leased(sweep, tasks), is_for_scheduler=True)
+        self.changed.set()
+
     def owe(self, occasion: Occasion, job: Status, mark: str | None) -> None:
         """Adds a message about a running job or task to the next commit, if its owner wants one on this occasion."""
         if occasion in (job.notify_on or ()):
@@ -279,14 +304,17 @@ class JobStore:
             self.fault.report(error)
             return False
         self.fault.clear()
-        statuses, requeued = self._uncommitted.values(), self._requeued
+        statuses, requeued, written = self._uncommitted.values(), self._requeued, self._written
         self._uncommitted, self._uncommitted_history, self._sweep_actions, self._requeued = {}, [], [], set()
         if self._uncommitted_owed:
             self.has_owed.set()
-        self._uncommitted_owed, self._ended_earlier = [], set()
+        self._uncommitted_owed, self._ended_earlier, self._written = [], set(), {}
         self._committed.set()
         self._committed = asyncio.Event()
         for status in statuses:
+            if written and written.get(status.key) is status:
+                self.status_files.note_written(status)
+                continue
             if status.tasks and status.state.is_final:
                 self._sweeps.pop(status.id, None)
                 if status.key not in ended_earlier:

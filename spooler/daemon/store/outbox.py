@@ -144,6 +144,17 @@ class Outbox:
                 durable.sync(path)
 
     @_as_owner
+    def note_leased(self, task: Status, first: int, last: int) -> None:
+        """Tells a rebuild that a task in this range may have no folder only because its lease has not reached it."""
+        with contextlib.suppress(OSError):  # such tasks would then be lost, which is safe
+            path = self._enter(task._replace(task=None)).at(JobFolder.leased)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY, 0o666)
+            try:
+                os.pwrite(descriptor, b"%9d %9d\n" % (first, last), 0)
+            finally:
+                os.close(descriptor)
+
+    @_as_owner
     def keep_status(self, ended: Status) -> None:
         """Saves the final status of an attempt in that attempt's own folder, before the job is retried."""
         earlier = self.folder(ended).attempt(ended.attempt)

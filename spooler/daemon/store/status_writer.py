@@ -56,6 +56,10 @@ class StatusWriter:
         self._unsynced[status.key] = status
         return True
 
+    def note_written(self, status: Status) -> None:
+        """Takes over a file that a launcher has written, to sync it in its turn."""
+        self._unsynced[status.key] = status
+
     def write_soon(self, status: Status) -> None:
         """Writes the file a moment later, unless a newer status replaces this one first."""
         self._delayed[status.key] = status

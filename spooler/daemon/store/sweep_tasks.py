@@ -9,9 +9,11 @@ untouched one is touched, until a task reports that no call is left. So it canno
 """
 
 import bisect
+import itertools
+import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -61,10 +63,22 @@ class UntouchedTasks(NamedTuple):
     """No task below this number is untouched."""
     length: int | None = None
     """How many tasks the sweep has so far, if it is growing or once was."""
+    leases: Sequence[Sequence[int]] = ()
+    """For each lease, the running task that it came with, and then the untouched tasks that may follow that one."""
 
     @classmethod
     def of_new(cls, sweep: Status) -> "UntouchedTasks":
         return cls(sweep.state, sweep.reason_code, sweep.reason, length=1 if sweep.growing else None)
+
+
+class Run(NamedTuple):
+    """The start of a leased task, and its end if it has had one."""
+
+    task: int
+    start: Change
+    end: Change | None = None
+    is_written: bool = False
+    """Whether its status.json says all that already."""
 
 
 class SweepTasks:
@@ -78,6 +92,11 @@ class SweepTasks:
         """The tasks that have a status of their own and have not ended."""
         self.dependency_folders: dict[str, str] | None = None
         """Where the results of the sweep's dependencies are, kept from one task's start to the next."""
+        self.task_seconds = math.inf
+        """How long its latest tasks took, if they completed."""
+        self.lease_pause = 0
+        """How many tasks are to start by themselves before the next lease."""
+        self._leased = {number for lease in rest.leases for number in lease[1:]}
         self._touched = touched
         """The tasks from ``rest.first`` on that have a status of their own."""
         self._line = line
@@ -115,17 +134,50 @@ class SweepTasks:
             first = end + 1
         return spans
 
+    def _numbers_in_line(self, numbers: Sequence[int]) -> Iterator[int]:
+        ahead = map(numbers.__getitem__, range(self._index(self.rest.first), len(numbers)))
+        return itertools.filterfalse(
+            self._leased.__contains__, itertools.filterfalse(self._touched.__contains__, ahead)
+        )
+
     def in_line(self, sweep: Status) -> Iterator[Status]:
         """The untouched tasks. Those that a growing sweep may still get follow, so that it can fill every free slot."""
         numbers = self._possible if self._may_grow(sweep) else self.shape.numbers
-        ahead = map(numbers.__getitem__, range(self._index(self.rest.first), len(numbers)))
-        return (self.untouched(sweep, number) for number in ahead if number not in self._touched)
+        return (self.untouched(sweep, number) for number in self._numbers_in_line(numbers))
+
+    def next_in_line(self, most: int) -> list[int]:
+        """The tasks for a new lease. A growing sweep has none, since its untouched task may be skipped at any time."""
+        return [] if self.rest.length else list(itertools.islice(self._numbers_in_line(self.shape.numbers), most))
+
+    def leased_with(self, first: int) -> Sequence[int]:
+        return next((lease[1:] for lease in self.rest.leases if lease[0] == first), ())
+
+    @property
+    def last_taken(self) -> int:
+        """The highest number of a task that is leased, or has a status of its own while an earlier one has none."""
+        return max(max(self._touched, default=0), max(self._leased, default=0))
+
+    def set_lease(self, first: int, leased: Sequence[int]) -> None:
+        """Takes these tasks out of the line, to follow a running one. Those that were to follow it go back in."""
+        self._leased.difference_update(self.leased_with(first))
+        self._leased.update(leased)
+        others = [lease for lease in self.rest.leases if lease[0] != first]
+        self.rest = self.rest._replace(leases=[*others, (first, *leased)] if leased else others)
+
+    def inputs_of(self, number: int) -> Mapping[str, str] | None:
+        if not self.shape.lines and not self.shape.param:
+            return None
+        line, values = self.shape.values(number)
+        return ({EACH: self._line(line)} if self.shape.lines else {}) | values
+
+    def as_leased(self, sweep: Status, numbers: Sequence[int]) -> list[Status]:
+        """These untouched tasks as they were at their lease: queued, whatever has become of the others since."""
+        model = self.untouched(sweep, numbers[0])._replace(state=State.QUEUED, ended=None)
+        return [model._replace(task=number, inputs=self.inputs_of(number)) for number in numbers]
 
     def untouched(self, sweep: Status, number: int) -> Status:
         """The status that an untouched task is shown with."""
-        line, values = self.shape.values(number)
-        state = State(self.rest.state)
-        inputs, cwd = ({EACH: self._line(line)} if self.shape.lines else {}) | values, sweep.cwd
+        state, inputs, cwd = State(self.rest.state), self.inputs_of(number), sweep.cwd
         if sweep.task_directory:
             cwd = os.path.normpath(Directory(*sweep.task_directory).of(sweep.id, number, inputs))
         return sweep._replace(
@@ -143,7 +195,7 @@ class SweepTasks:
             tasks=None,
             growing=None,
             task=number,
-            inputs=inputs or None,
+            inputs=inputs,
             task_directory=None,
             cwd=cwd,
             renamed_from=None,
@@ -155,10 +207,7 @@ class SweepTasks:
         """The sweep's status after a change to one of its tasks. ``used`` is that of an attempt that has just ended."""
         assert task.task is not None
         if self.is_untouched(task.task):
-            self._touched.add(task.task)
-            while (first := self.numbers_from(self.rest.first, 1)) and first[0] in self._touched:
-                self._touched.remove(first[0])
-                self.rest = self.rest._replace(first=first[0] + 1)
+            self._touch([task.task])
         usage = sweep.usage if used == Usage() else sweep.usage.plus(used)
         if before.state.is_final and self.rest.state == State.CANCELLED:  # a retry, so it is no longer being stopped
             sweep = sweep._replace(reason_code=ReasonCode.QUEUE)
@@ -191,6 +240,27 @@ class SweepTasks:
             return None
         return last if self.is_untouched(last := self.shape.numbers[-1]) else None
 
+    def count_leased(self, sweep: Status, tasks: Sequence[Status]) -> Status:
+        """The sweep's status after these untouched tasks have started, and perhaps ended."""
+        self._touch(task.key.task for task in tasks)
+        used = [task.usage for task in tasks if task.state.is_final]
+        if used:
+            cpu_seconds, peak = sum(each.cpu_seconds or 0 for each in used), max(each.peak_mem or 0 for each in used)
+            sweep = sweep._replace(usage=sweep.usage.plus(Usage(cpu_seconds, peak)))
+        for state, count in Counter(task.state for task in tasks).items():
+            sweep = self._summed(sweep, self.rest.state, state, count)
+        return sweep
+
+    def _touch(self, untouched: Iterable[int]) -> None:
+        self._touched.update(untouched)
+        numbers, first = self.shape.numbers, self.rest.first
+        for number in map(numbers.__getitem__, range(self._index(first), len(numbers))):
+            if number not in self._touched:
+                break
+            self._touched.remove(number)
+            first = number + 1
+        self.rest = self.rest._replace(first=first)
+
     def apply(self, sweep: Status, change: Change) -> Status:
         """The sweep's status after a change to its untouched tasks, which stay as they are if it is not for them."""
         sweep = sweep._replace(**change.fields)
@@ -203,7 +273,7 @@ class SweepTasks:
         return sweep
 
     def move_untouched(self, sweep: Status, to: UntouchedTasks, is_kill: bool = False) -> Status:
-        before, self.rest = self.rest.state, to._replace(first=self.rest.first, length=self.rest.length)
+        before, self.rest = self.rest.state, self.rest._replace(state=to.state, code=to.code, reason=to.reason)
         sweep = sweep._replace(reason_code=ReasonCode.STOPPING if is_kill else to.code, reason=to.reason)
         sweep = sweep._replace(started=None) if sweep.state.is_final else sweep
         return self._summed(sweep, before, to.state, self.left)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, Callable
 
 from .. import results
-from ..protocol import CallFiles, Verdict
+from ..protocol import RETURNED, CallFiles, Verdict
 from ..serialization import exceptions, pickles
 from ..serialization.claims import Claimer
 from ..serialization.sweep_inputs import Inputs
@@ -19,8 +19,6 @@ from ..serialization.version_check import ForeignCode
 from ..system import disk
 from . import auto_chunk, chunk, main_module, pathmap, submitter_state
 from .result_keeper import ResultKeeper
-
-RETURNED = Verdict(True, "returned", "the function returned")
 
 
 def run(

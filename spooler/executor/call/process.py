@@ -28,7 +28,7 @@ _PYTHONPATH = os.environ.get("PYTHONPATH", "")
 _RELATIVE_ENTRIES = [entry for entry in _PYTHONPATH.split(":") if _PYTHONPATH and not os.path.isabs(entry)]
 _DUMMY_CALLS = 10  # Python specialises a function's bytecode at its eighth call
 _MAX_READ_AHEAD = 4 << 20
-_RETURNED = protocol.line(verdict=invocation.RETURNED)
+_RETURNED = protocol.line(verdict=protocol.RETURNED)
 _FILE = io.IOBase.__base__ or object  # issubclass with the abstract IOBase would be far slower
 _PLAIN_FILES = io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -109,9 +109,7 @@ class CallProcess:
     """
 
     def __init__(self, launch: Launch) -> None:
-        self._launch = launch
-        self._files = CallFiles(*launch.call)
-        self._bundle = os.path.dirname(self._files.function)
+        self._bundle = os.path.dirname(CallFiles(*launch.call).function)
         path = os.path.join(self._bundle, SOURCES)
         self._sources_path = path if os.access(path, os.F_OK) else None
         self._sources: Sources | None = None
@@ -119,7 +117,14 @@ class CallProcess:
         with contextlib.suppress(Exception):
             if self._sources_path and os.stat(path).st_size <= _MAX_READ_AHEAD:
                 self._sources = Sources(path)
-        _environment.apply(launch.env | {_SOURCES_VARIABLE: path} if self._sources_path else launch.env)
+        self.for_task(launch)
+
+    def for_task(self, launch: Launch) -> CallProcess:
+        """Turns this into the call of another task of the same sweep."""
+        self._launch = launch
+        self._files = CallFiles(*launch.call)
+        _environment.apply(launch.env | {_SOURCES_VARIABLE: self._sources_path} if self._sources_path else launch.env)
+        return self
 
     def run(self) -> NoReturn:
         """Makes the call, or acts as the relay of a Dask job, and exits. It runs in the forked process."""
@@ -134,7 +139,7 @@ class CallProcess:
         keeper = ResultKeeper(launch.cgroup) if launch.env.get("CUDA_VISIBLE_DEVICES") else None
         verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, wait_for_room=True, keeper=keeper)
         if os.getpid() == pid:
-            text = _RETURNED if verdict is invocation.RETURNED else protocol.line(verdict=verdict)
+            text = _RETURNED if verdict is protocol.RETURNED else protocol.line(verdict=verdict)
             if not keeper:
                 disk.when_there_is_room(lambda: write_verdict(launch.verdict, text))
             elif keeper.copy is not None or not _has_written_verdict(launch.verdict, text):

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import protocol
-from ..protocol import Cgroup, Launch, Verdict
+from ..protocol import Launch, Verdict
 from ..system import cgroup, disk, kernel_files, log_rotation, procfs
 from . import ulimits
 from .handover import Handover
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .interactive import InteractiveJob
 
 prctl = ctypes.CDLL(None, use_errno=True).prctl
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 _when_there_is_room = functools.partial(disk.when_there_is_room, name=disk.WAITS_TO_START)
 
@@ -72,7 +72,10 @@ def become_job(launch: Launch, record: int, handover: Handover, interactive: Int
 
 def take_limits(launch: Launch) -> None:
     """Puts this process under the job's limits, with the job's umask and no signal blocked."""
-    confine(launch.cgroup, launch.cores)
+    if launch.cgroup:
+        cgroup.join(launch.cgroup)
+    if launch.cores:
+        os.sched_setaffinity(0, launch.cores)
     kernel_files.try_write("/proc/self", "oom_score_adj", launch.oom_score)
     _set_signal_mask(signal.SIG_SETMASK, ())
     os.umask(launch.umask)
@@ -96,7 +99,7 @@ def enter_directory(launch: Launch) -> None:
 
 
 def detach_from_launcher() -> None:
-    """Gives a preforked process its own session, unblocks its signals, and closes its copy of the launcher's socket.
+    """Gives a fork of the launcher its own session, unblocks its signals, and closes its copy of the launcher's socket.
 
     The daemon learns of the launcher's death when that socket closes, so no other process may keep it open.
     """
@@ -108,14 +111,6 @@ def detach_from_launcher() -> None:
 def die_with_launcher(is_tied: bool) -> None:
     """Sets whether the kernel kills this process when its launcher dies."""
     prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL if is_tied else 0))
-
-
-def confine(group: Cgroup | None, cores: Sequence[int]) -> None:
-    """Moves the calling thread into the job's cgroup and onto its cores."""
-    if group:
-        cgroup.join(group)
-    if cores:
-        os.sched_setaffinity(0, cores)
 
 
 def _redirect(path: str, flags: int, *targets: int) -> None:

@@ -6,7 +6,7 @@ It is a child of the launcher and joins the job's cgroup, so it is limited and m
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ..paths import job_pythonpath
 from ..protocol import Launch
@@ -21,7 +21,9 @@ _STREAMS = 3
 class ExecSessions:
     """The sessions that ``exec`` has started in one attempt. It is false while there is none."""
 
-    def __init__(self) -> None:
+    def __init__(self, all_processes: Callable[[], list[int]]) -> None:
+        self.all_processes = all_processes
+        """Lists the attempt's processes, parents first."""
         self._leaders: set[int] = set()
 
     def __bool__(self) -> bool:
@@ -33,7 +35,7 @@ class ExecSessions:
     def on_exit(self, pid: int) -> None:
         """Forgets the sessions that are empty once a leader has ended, since their ids may be used again."""
         if pid in self._leaders:
-            self._leaders &= {each for facts in _descendants() for each in (facts.process.pid, facts.session)}
+            self._leaders &= {each for facts in self._facts() for each in (facts.process.pid, facts.session)}
 
     def processes(self) -> list[int]:
         """Lists the processes in these sessions, and their descendants."""
@@ -45,15 +47,13 @@ class ExecSessions:
 
     def _split(self) -> tuple[list[int], list[int]]:
         inside: dict[int, bool] = {}
-        for facts in _descendants():
+        for facts in self._facts():
             is_in_session = facts.session in self._leaders or facts.process.pid in self._leaders
             inside[facts.process.pid] = is_in_session or inside.get(facts.parent, False)
         return [pid for pid in inside if inside[pid]], [pid for pid in inside if not inside[pid]]
 
-
-def _descendants() -> list[procfs.Facts]:
-    """Lists the launcher's descendants, parents first."""
-    return list(filter(None, map(procfs.facts_of, procfs.descendants(os.getpid()))))
+    def _facts(self) -> list[procfs.Facts]:
+        return list(filter(None, map(procfs.facts_of, self.all_processes())))
 
 
 def start(launch: Launch, inherited: Mapping[str, str], request: Message) -> int:

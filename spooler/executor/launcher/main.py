@@ -27,7 +27,7 @@ from .handover import Handover
 from .interactive import InteractiveJob
 from .monitor import Monitor
 from .prefork import Prefork
-from .spawn import Spawner
+from .runner import Runner
 from .ulimits import InheritedLimits
 
 if TYPE_CHECKING:
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from ..system.output_span import Doubt
 
 _PREFORK_DELAY = 0.005  # until then the daemon, which is on our core, is still reporting the last call's end
-_PR_SET_CHILD_SUBREAPER = 36
 _TAIL = 1 << 14
 
 
@@ -46,7 +45,7 @@ def main(arguments: list[str]) -> None:
     to fall back on and the modules to preload.
     """
     _reset_signals()
-    if child.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+    if child.prctl(child.PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
     own_name = kernel_files.read("/proc/self", "comm")
     kernel_files.try_write("/proc/self", "comm", protocol.LAUNCHER_NAME)
@@ -81,7 +80,6 @@ class _Launcher:
         self._channel = _socket.socket(fileno=0)
         self._limits = InheritedLimits()
         self._cores = list(os.sched_getaffinity(0))
-        self._spawner = Spawner(identity, self._cores)
         self._run_dummy_call = run_dummy_call
         self._prefork = Prefork()
         self._handover = Handover()
@@ -108,15 +106,23 @@ class _Launcher:
         with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
             os.write(record, self._launcher_line)
         may_start = not protocol.orders_in(record).stop
-        preforked = self._prefork.hand_over(line, record) if may_start else None
         launch = channel.parse_launch(line)
+        if launch.lease:
+            self._prefork.discard()
+        preforked = self._prefork.hand_over(line, record) if may_start else None
         ending, doubts = self._wait(preforked, record, launch) if preforked else (None, {})
         if ending and not ending.stopped and not protocol.read(record).started:
             ending = None  # the preforked process died before anything of the user's ran, so nothing can run twice
-        if may_start and not ending:
+        if may_start and launch.lease:
+            call = self._prepare(launch)
+            runner = Runner(launch, record)
+            if call := runner.fork(call, self._handover.close):
+                return call
+            launch, ending = self._wait_for_lease(runner, record, launch)
+        elif may_start and not ending:
             call = self._prepare(launch)
             interactive = InteractiveJob(launch) if launch.interactive else None
-            if not (pid := self._spawner.start(launch, record) or os.fork()):
+            if not (pid := os.fork()):
                 child.become_job(launch, record, self._handover, interactive)
                 return call
             ending, doubts = self._wait(pid, record, launch, interactive)
@@ -146,6 +152,17 @@ class _Launcher:
         sys.path_importer_cache.clear()  # as prepare_launcher left it, so that later calls read folders anew
         watch = OutputWatch(launch, self._handover)
         return supervisor.wait(), watch.finish()
+
+    def _wait_for_lease(self, runner: Runner, record: int, first: Launch) -> tuple[Launch, protocol.Ending | None]:
+        """Supervises the last task of a lease to its end, and returns its launch too.
+
+        If that task has not begun, it has no ending. The daemon then sends it again, once its start is in the ledger.
+        """
+        with contextlib.closing(runner):
+            if last := runner.wait():
+                return last, Monitor(runner, record, last, self._cores, self._environment, None).wait()
+        disk.when_there_is_room(lambda: protocol.append(record, started=None))
+        return first, None
 
     def _prefork_next_call(self) -> CallProcess | None:
         if not self._run_dummy_call or not channel.stays_idle(self._channel, _PREFORK_DELAY):

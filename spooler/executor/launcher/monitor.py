@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Mapping
 
@@ -14,9 +15,11 @@ from ..protocol import Launch
 from ..system import cgroup, log_rotation, procfs
 from ..system.early_signal import EarlySignal
 from ..system.oom import OomWatch
+from ..system.reused_cgroup import Baseline
 from ..system.termination import Termination
 from .exec_process import ExecSessions
 from .interactive import InteractiveJob
+from .runner import EXITED, RUNNING, Runner
 from .server import Server
 
 SIGNALS = {signal.SIGCHLD, protocol.ORDER_SIGNAL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT}
@@ -40,20 +43,18 @@ def move_to_cores(cores: list[int]) -> None:
         os.sched_setaffinity(0, cores)
 
 
-def _processes() -> list[int]:
-    return procfs.descendants(os.getpid())
-
-
 class Monitor:
     """Supervises one attempt, from the start of its first process until all of its processes are gone.
 
     It enforces the deadline, obeys the orders in the record, rotates the logs and measures what the job uses. From its
     first poll on it also serves the job's owner, so a job that is over at once pays for no socket.
+
+    ``first`` is the pid of the job's first process, or the runner of a lease that has started it.
     """
 
     def __init__(
         self,
-        pid: int,
+        first: int | Runner,
         record: int,
         launch: Launch,
         own_cores: list[int],
@@ -63,9 +64,9 @@ class Monitor:
         self._own_environment = own_environment
         self._interactive = interactive
         self._server: Server | None = None
-        self._exec_sessions = ExecSessions()
+        self._exec_sessions = ExecSessions(self._processes)
         self._own_cores = own_cores
-        self._pid = pid
+        self._pid = first if isinstance(first, int) else first.pid
         self._record = record
         self._launch = launch
         self._group = group = launch.cgroup
@@ -93,6 +94,23 @@ class Monitor:
         self._largest_process = self._leftovers = 0
         self._memory = cgroup.PeakMemory(group) if group else None
         self._oom = OomWatch(group) if group else None
+        self._runner = None if isinstance(first, int) else first
+        self._runners_pid = 0
+        self._baseline = Baseline()
+        if self._runner:
+            self._take_over(self._runner)
+
+    def _take_over(self, runner: Runner) -> None:
+        report = runner.latest()
+        self._runners_pid, self._pid = runner.pid, report.pid or runner.pid
+        self._began, self._baseline = report.began, report.baseline
+        self._poll_at = self._began + self._poll_every
+        if report.stage == RUNNING and (first := procfs.identify(report.pid)):
+            with contextlib.suppress(OSError):  # the job is running, and must be supervised regardless
+                os.write(self._record, protocol.started(first))
+
+    def _processes(self) -> list[int]:
+        return [pid for pid in procfs.descendants(os.getpid()) if pid != self._runners_pid]
 
     def wait(self) -> protocol.Ending:
         """Returns the attempt's ending once no process of the job is left."""
@@ -112,8 +130,11 @@ class Monitor:
         self._poll(is_over=True)
         if self._oom:
             self._oom.close()
-        assert self._wait_status is not None
+        if self._wait_status is None:
+            sys.exit("the runner has died with the job's exit code")
         code, group = os.waitstatus_to_exitcode(self._wait_status), self._group
+        in_cgroup = cgroup.cpu_seconds(group) - self._baseline.cpu_seconds if group else 0
+        peak = self._runner.counters.peak(self._baseline, self._largest_process) if self._runner else None
         if self._server:
             self._server.close(code, bool(self._stopped), rests)
         for rest in rests:
@@ -122,8 +143,8 @@ class Monitor:
             time=ended,
             exit_code=code if code >= 0 else None,
             signal=-code if code < 0 else None,
-            cpu_seconds=round(max(self._cpu_seconds, cgroup.cpu_seconds(group) if group else 0), 3),
-            peak_mem=(self._memory.final(self._met_memory_limit, self._largest_process) if self._memory else 0)
+            cpu_seconds=round(max(self._cpu_seconds, in_cgroup), 3),
+            peak_mem=(self._memory.final(self._met_memory_limit, self._largest_process, peak) if self._memory else 0)
             or self._largest_process,
             stopped="" if self._has_finished_despite_preemption() else self._stopped,
             interrupted=time.monotonic() - self._interrupted_at < _SHUTDOWN_WINDOW,
@@ -163,13 +184,30 @@ class Monitor:
                 return False
             if pid == 0:
                 return True
-            self._cpu_seconds += usage.ru_utime + usage.ru_stime
-            self._largest_process = max(self._largest_process, usage.ru_maxrss * 1024)
-            if pid == self._pid and self._wait_status is None:
-                self._wait_status = wait_status
-                self._schedule_signals(_LINGER, self._launch.grace)
-            elif self._server:
-                self._on_other_exit(self._server, pid, os.waitstatus_to_exitcode(wait_status))
+            if self._runner and pid == self._runners_pid:
+                self._on_runners_exit(self._runner, wait_status)
+            else:
+                self._on_exit(pid, wait_status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+
+    def _on_exit(self, pid: int, wait_status: int, cpu_seconds: float, size: int) -> None:
+        self._cpu_seconds += cpu_seconds
+        self._largest_process = max(self._largest_process, size)
+        if pid == self._pid and self._wait_status is None:
+            self._wait_status = wait_status
+            self._schedule_signals(_LINGER, self._launch.grace)
+        elif self._server:
+            self._on_other_exit(self._server, pid, os.waitstatus_to_exitcode(wait_status))
+
+    def _on_runners_exit(self, runner: Runner, wait_status: int) -> None:
+        """Takes the first process's exit from the runner. If that was killed first, the process is our child now."""
+        report, self._runners_pid = runner.latest(), 0
+        self._pid = report.pid or runner.pid
+        if report.stage == EXITED:
+            self._on_exit(report.pid, report.wait_status, report.cpu_seconds, report.largest_process)
+        elif report.stage != RUNNING and not self._stopped:
+            sys.exit("the runner has died as it started the job")  # the daemon takes over, as at any launcher's death
+        elif report.stage != RUNNING:
+            self._on_exit(runner.pid, wait_status, 0.0, 0)
 
     def _on_other_exit(self, server: Server, pid: int, code: int) -> None:
         """Tells the client of an ``exec`` how its process has ended, and whether that was the job's doing."""
@@ -208,7 +246,7 @@ class Monitor:
         if stop:
             self._stop(stop.why, stop.grace)
         else:
-            early.send(_processes(), self._pid)
+            early.send(self._processes(), self._pid)
 
     def _stop(self, why: str, grace: float) -> None:
         if self._wait_status is None:
@@ -248,7 +286,7 @@ class Monitor:
         if now >= self._kill_at:
             if self._group:
                 cgroup.kill(self._group)
-            procfs.send(_processes(), signal.SIGKILL)
+            procfs.send(self._processes(), signal.SIGKILL)
             self._has_sent_kill, self._term_at = True, math.inf
             self._kill_at = now + 0.1  # again, for those that were forked meanwhile
         if now >= self._poll_at:
@@ -259,7 +297,7 @@ class Monitor:
 
     def _begin_terminations(self) -> None:
         sessions = self._exec_sessions
-        finders = [sessions.other_processes, sessions.processes] if sessions else [_processes]
+        finders = [sessions.other_processes, sessions.processes] if sessions else [self._processes]
         self._leftovers = 0 if self._wait_status is None else len(finders[0]())
         self._terminations = list(map(Termination, finders))
 

@@ -127,7 +127,7 @@ class Server:
 
     def _signal_job(self, request: Message) -> int:
         """Returns how many processes got the signal."""
-        number, to, own = request.fields["number"], request.fields["to"], procfs.descendants(os.getpid())
+        number, to, own = request.fields["number"], request.fields["to"], self._exec_sessions.all_processes()
         chosen = [pid for pid in recipients.choose(to, number, own, self._first) if pid in own]
         procfs.send(chosen, number)
         return len(chosen)

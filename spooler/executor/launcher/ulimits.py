@@ -27,14 +27,9 @@ class InheritedLimits:
             _set_soft(resource.RLIMIT_MEMLOCK, launch.locked_memory)
 
 
-def is_too_low_to_inherit(launch: Launch) -> bool:
-    """Tells whether the job gets fewer open files than the launcher needs for itself."""
-    return launch.open_files < _LAUNCHERS_FILES
-
-
 def lower_in_job(launch: Launch) -> None:
     """In the job's own process, sets what it could not inherit."""
-    if is_too_low_to_inherit(launch):
+    if launch.open_files < _LAUNCHERS_FILES:
         _set_soft(resource.RLIMIT_NOFILE, launch.open_files)
 
 

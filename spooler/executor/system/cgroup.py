@@ -64,6 +64,10 @@ def remove(group: Cgroup) -> bool:
     return is_gone
 
 
+def peak_file(group: Cgroup) -> str:
+    return f"{group.memory}/{'memory.max_usage_in_bytes' if group.version == 1 else 'memory.peak'}"
+
+
 def memory_limit(group: Cgroup) -> int | None:
     limit = read(group.memory, "memory.limit_in_bytes" if group.version == 1 else "memory.max")
     return int(limit) if limit.isdecimal() and int(limit) < 2**62 else None
@@ -109,15 +113,15 @@ class PeakMemory:
         self._most_cached = max(self._most_cached, cached - shared)
         self._most_mapped = max(self._most_mapped, mapped)
 
-    def final(self, met_limit: bool, largest_process: int = 0) -> int:
-        """Returns the estimate, in bytes, once the job has ended.
+    def final(self, met_limit: bool, largest_process: int = 0, peak: int | None = None) -> int:
+        """Returns the estimate, in bytes, once the job has ended. ``peak`` replaces the kernel's for a reused cgroup.
 
         A burst between two samples shows in the kernel's peak or, if the cache grew later, in the size of the largest
         process. A job that was killed at its own limit had that much, which matters where the kernel keeps no peak.
         """
         self.sample()
         group = self._group
-        peak = int(read(group.memory, "memory.max_usage_in_bytes" if group.version == 1 else "memory.peak") or 0)
+        peak = int(read(*os.path.split(peak_file(group))) or 0) if peak is None else peak
         if met_limit:
             return max(self._most_used, peak or memory_limit(group) or 0)
         process = min(largest_process, peak or largest_process) - self._most_mapped
