@@ -114,6 +114,12 @@ def test_crash_at_any_step_of_the_daemon_loses_no_job_and_runs_none_twice(strike
     promises.check()
 
 
+def test_crash_at_any_step_of_a_runner_costs_at_most_one_task_and_runs_none_twice(strike, promises):
+    skip_without_cgroups()
+    strike_every_step(strike, stories.leased_commands, Role.job, Fault.crash)
+    promises.check()
+
+
 def test_crash_at_every_step_of_a_rebuild_costs_nothing(rig, promises, interposer):
     done = rig.interpose(interposer).start().final(promises.script("done"))
     rig.ask("pause", reason="")
