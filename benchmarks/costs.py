@@ -1,7 +1,8 @@
 """Where the two cores' time goes: python benchmarks/costs.py NAME prints a row of milliseconds for each task.
 
 The row is the job's process, its launcher, the daemon, the client, idle, the rest and all; then the page faults of the
-first two. The rest is the kernel's own threads, other programs, and what a virtual machine's host takes.
+first two. The runner of a lease counts with the job's process. The rest is the kernel's own threads, other programs,
+and what a virtual machine's host takes.
 """
 
 import os

@@ -6,8 +6,6 @@ Two loops, one on each core, with no queue, scheduler, socket or recovery, and w
 import gc
 import json
 import os
-import sqlite3
-import threading
 
 import cloudpickle
 from measures import JOBS, main, nothing, rate
@@ -19,22 +17,23 @@ from spooler.model import durable
 _LOG = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
-def _loop(xs, core, start, before):
-    """For each job a synced commit, a cgroup if there can be one, a folder with two logs, a process and a status."""
+def _new_cgroup(parent, name, core):
+    if group := parent and parent.named(f"spooler-floor-{os.getpid()}-{name}")._replace(devices=None, quota=None):
+        parent.create(group, [core], None, 1000)
+    return group
+
+
+def _loop(xs, core, start, before, parent):
+    """For each job a synced line, a folder with two logs, a process and a status. With ``parent``, also a cgroup."""
     os.sched_setaffinity(0, [core])
-    ledger = sqlite3.connect(f"ledger-{core}", isolation_level=None)
-    ledger.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE jobs (id, state)")
-    try:
-        parent = cgroups.find("spooler-floor")
-    except cgroups.NoCgroups:
-        parent = None
+    record = os.open(f"record-{os.getpid()}", _LOG)
     gc.freeze()
     for x in xs:
         os.mkdir(str(x))
         before(x)
-        ledger.execute("INSERT INTO jobs VALUES (?, 'running')", (x,))  # stands for the last one's end, too
-        if group := parent and parent.named(f"spooler-floor-{x}")._replace(devices=None, quota=None):
-            parent.create(group, [core], None, 1000)
+        os.write(record, b"%d\n" % x)  # stands for the last one's end, too
+        os.fdatasync(record)
+        group = _new_cgroup(parent, x, core)
         logs = [os.open(f"{x}/{name}.log", _LOG) for name in ("stdout", "stderr")]
         assert os.waitpid(start(x, group, logs), 0)[1] == 0
         for log in logs:
@@ -44,14 +43,27 @@ def _loop(xs, core, start, before):
         durable.replace(f"{x}/status.json", json.dumps({"id": x, "state": "completed"}).encode(), synced=False)
 
 
-def _floor(start, before=lambda x: None):
+def _floor(start, before=lambda x: None, are_separate=False):
+    """The tasks of a sweep share a cgroup for each slot, in which its loop stays."""
+    try:
+        parent = cgroups.find("spooler-floor")
+    except cgroups.NoCgroups:
+        parent = None
+
     def run(xs):
-        cores = sorted(os.sched_getaffinity(0))
-        if not (pid := os.fork()):
-            _loop(xs[::2], cores[0], start, before)
-            os._exit(0)
-        _loop(xs[1::2], cores[-1], start, before)
-        assert os.waitpid(pid, 0)[1] == 0
+        cores, slots = sorted(os.sched_getaffinity(0)), {}
+        for number, core in enumerate((cores[0], cores[-1])):
+            group = None if are_separate else _new_cgroup(parent, f"slot-{number}", core)
+            if not (pid := os.fork()):
+                if group:
+                    cgroup.join(group)
+                _loop(xs[number::2], core, start, before, parent if are_separate else None)
+                os._exit(0)
+            slots[pid] = group
+        for pid, group in slots.items():
+            assert os.waitpid(pid, 0)[1] == 0
+            if group:
+                cgroup.remove(group)
 
     return rate(JOBS, run)
 
@@ -90,23 +102,13 @@ def floor_jobs():
         durable.sync(str(x))
         durable.sync(".")
 
-    return _floor(_call, submit)
+    return _floor(_call, submit, are_separate=True)
 
 
 def floor_array():
     def spawn(x, group, logs):
-        def in_thread():
-            if group and group.version == 1:
-                cgroup.join(group)
-            streams = [(os.POSIX_SPAWN_DUP2, log, stream) for stream, log in enumerate(logs, 1)]
-            pids.append(os.posix_spawn("/bin/true", ["true"], {}, file_actions=streams))
-
-        pids = []
-        (thread := threading.Thread(target=in_thread)).start()
-        thread.join()
-        while os.path.exists(f"/proc/self/task/{thread.native_id}"):
-            os.sched_yield()
-        return pids[0]
+        streams = [(os.POSIX_SPAWN_DUP2, log, stream) for stream, log in enumerate(logs, 1)]
+        return os.posix_spawn("/bin/true", ["true"], {}, file_actions=streams)
 
     return _floor(spawn)
 

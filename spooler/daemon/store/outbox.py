@@ -5,6 +5,7 @@ relied on. A job's folder may be a link to another disk, so entering it raises `
 """
 
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -142,6 +143,16 @@ class Outbox:
             durable.sync(folder.status)
             for path in (folder.path, *folder.path.parents[: 0 if status.task is None else 2]):
                 durable.sync(path)
+
+    @_as_owner
+    def sync_filesystem(self, status: Status) -> None:
+        """Flushes all of the filesystem that has the job's folder."""
+        descriptor = os.open(self._enter(status).where, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        finally:
+            os.close(descriptor)
 
     @_as_owner
     def note_leased(self, task: Status, first: int, last: int) -> None:

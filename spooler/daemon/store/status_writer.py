@@ -7,6 +7,7 @@ is on the disk, and a new daemon writes the file of every marked row again.
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 from spooler.daemon.faults import RETRY_AFTER, is_transient
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _DELAY = 0.1
 _SYNCED_AT_ONCE = 500
+_MANY_TASKS = 1000  # each takes four syncs by itself, which cost the daemon more than all else in a leased task
 _SYNC_EVERY = 30.0  # by then the kernel has written most of them anyway
 
 
@@ -87,15 +89,26 @@ class StatusWriter:
         while True:
             await asyncio.sleep(_SYNC_EVERY)
             unsynced = list(self._unsynced.values())
+            whole = await self._sync_large_sweeps(unsynced)
             for start in range(0, len(unsynced), _SYNCED_AT_ONCE):
                 batch = unsynced[start : start + _SYNCED_AT_ONCE]
                 with contextlib.suppress(OSError):  # they stay marked, for the next round
-                    await asyncio.to_thread(_sync, [(self._outbox_of(status.user), status) for status in batch])
+                    singly = [(self._outbox_of(status.user), status) for status in batch if status.id not in whole]
+                    await asyncio.to_thread(_sync, singly)
                     done = [status.key for status in batch if self._unsynced.get(status.key) is status]
                     done = [key for key in done if key not in self._failed and key not in self._delayed]
                     self._ledger.mark_synced(done)
                     for key in done:
                         del self._unsynced[key]
+
+    async def _sync_large_sweeps(self, unsynced: list[Status]) -> set[int]:
+        """Syncs the whole filesystem of each sweep that has very many files to sync, and returns those sweeps' ids."""
+        counts, synced = Counter(status.id for status in unsynced), set()
+        for job_id, status in {status.id: status for status in unsynced if counts[status.id] >= _MANY_TASKS}.items():
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(self._outbox_of(status.user).sync_filesystem, status)
+                synced.add(job_id)
+        return synced
 
 
 def _sync(batch: list[tuple[Outbox, Status]]) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import sys
 from collections import Counter
 
@@ -428,3 +429,16 @@ def test_forged_steps_reach_only_the_tasks_of_the_lease_and_free_no_slot(slot):
     assert (slot.user.status(1)["state"], bob.status(other)["state"]) == ("held", "queued")
     slot.user.kill(job, grace=0)
     assert bob.final(other)["state"] == "completed"
+
+
+def test_status_files_of_a_large_sweep_are_synced_together(slot):
+    many = "from spooler.daemon.store import status_writer; vars(status_writer).update(_MANY_TASKS=2, _SYNC_EVERY=0.5)"
+    slot.spool.start([sys.executable, "-c", many + DAEMON.format(lasts=600)])
+    slot.ended(slot.sweep())
+
+    def unsynced():
+        copy = slot.spool.layout.ledger_copies / slot.spool.ask("copy_ledger")["name"]
+        with contextlib.closing(sqlite3.connect(copy)) as ledger:
+            return ledger.execute("SELECT count(*) FROM tasks WHERE shelf IS NOT NULL").fetchone()[0]
+
+    until(lambda: not unsynced())
