@@ -231,6 +231,7 @@ if __name__ == "__main__":
     if unknown := [table for table in given.tables if table not in TABLES]:
         parser.error(f"there is no table {unknown[0]}; choose from {', '.join(TABLES)}")
     os.environ["XDG_CONFIG_HOME"] = "/nonexistent"  # so that the jobs get nothing from the user's defaults.toml
-    with tempfile.TemporaryDirectory(prefix="spooler-bench-") as os.environ["TMPDIR"]:
-        os.chmod(os.environ["TMPDIR"], 0o711)  # a shared spool's users have their homes in it
+    with tempfile.TemporaryDirectory(prefix="spooler-bench-") as scratch:
+        tempfile.tempdir = os.environ["TMPDIR"] = scratch
+        os.chmod(scratch, 0o711)  # a shared spool's users have their homes in it
         run(given.tables or list(TABLES), given.beside)
