@@ -28,7 +28,10 @@ def daemon():
 
 
 def launchers():
-    return [child for child in daemon().children() if child.name() == "spool-launcher"]
+    """With their templates, and the launchers that those have forked."""
+    templates = [child for child in daemon().children() if child.name() == "spool-template"]
+    children = (child for parent in (daemon(), *templates) for child in parent.children())
+    return [*templates, *(child for child in children if child.name() == "spool-launcher")]
 
 
 def percent_of_a_core(processes, seconds):
@@ -112,7 +115,11 @@ def asleep():
         time.sleep(35)
         ours = [
             daemon(),
-            *(launcher for launcher in launchers() if any(job.name() == "sleep" for job in launcher.children())),
+            *(
+                launcher
+                for launcher in launchers()
+                if any(job.name() == "sleep" for job in launcher.children(recursive=True))
+            ),
         ]
         found = {"cpu": percent_of_a_core(ours, 30), "memory": sum(p.memory_full_info().pss for p in ours) / MB}
         sweep.kill()

@@ -29,6 +29,8 @@ DONE = b"\0"
 """Sent by a launcher that is free again. Anything else on its socket is its stderr."""
 LAUNCHER_NAME = "spool-launcher"
 """A launcher's process name, which "killall python" misses. A job's process has it too until the job begins."""
+TEMPLATE_NAME, AS_TEMPLATE = "spool-template", "--template"
+"""The name of a process that forks launchers, and the argument that makes a launcher one."""
 MAX_RECORD = 32 << 10
 UNLIMITED = 2**63 - 1
 """A ``locked_memory`` that means no limit."""

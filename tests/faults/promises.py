@@ -14,8 +14,10 @@ from spooler.model.layout import id_in, is_drop
 
 
 def is_preforked_under(daemon, process):
+    """A process that waits for a launcher's next call, or an idle launcher from a template."""
     launcher = psutil.Process(process.ppid())
-    return process.name() == "spool-launcher" and launcher.ppid() == daemon and launcher.children() == [process]
+    is_idle = launcher.children() == [process] or (launcher.name() == "spool-template" and not process.children())
+    return process.name() == "spool-launcher" and launcher.ppid() == daemon and is_idle
 
 
 def drops_of(user):

@@ -15,7 +15,7 @@ from spooler.daemon.deadline import Deadline
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
 from spooler.daemon.launch.commit_note import notes_on_commit
 from spooler.daemon.launch.gpu_env import GivenCards
-from spooler.daemon.launch.launcher_pool import Launcher, LauncherKey
+from spooler.daemon.launch.launcher_pool import LauncherKey
 from spooler.daemon.launch.lease import lease_for
 from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, early_signal_of, prepare
 from spooler.daemon.launch.snapshot import notes_for_sweep, notes_on_delivery, unless_undelivered
@@ -552,7 +552,9 @@ class Attempt:
         key, launch = prepared
         account, launchers = self._user.account, self._context.launchers
         idle = None if self._tries else launchers.take_idle(account, key)
-        launcher = idle or Launcher(account, key, self._joiner_for(launch))
+        launcher = idle or await launchers.new(account, key, self._joiner_for(launch))
+        if launch.lease and not self.leased:  # it was recalled during that wait
+            launch = launch._replace(lease=None)
         must_kill_launcher = self._kill_timer.kills_leftovers and not self.cgroup
         is_free = False
         try:

@@ -22,7 +22,7 @@ from ..dask_relay.ending import relayed_ending
 from ..paths import job_pythonpath
 from ..protocol import Launch
 from ..system import cgroup, disk, kernel_files, procfs
-from . import channel, child, monitor, stale_variables
+from . import channel, child, monitor, stale_variables, template
 from .handover import Handover
 from .interactive import InteractiveJob
 from .monitor import Monitor
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ..system.output_span import Doubt
 
 _PREFORK_DELAY = 0.005  # until then the daemon, which is on our core, is still reporting the last call's end
+_ONE = ctypes.c_ulong(1)
 _TAIL = 1 << 14
 
 
@@ -42,23 +43,31 @@ def main(arguments: list[str]) -> None:
     """Runs the launcher.
 
     With no arguments it runs commands. Otherwise it runs functions, and the arguments are the folder of a cloudpickle
-    to fall back on and the modules to preload.
+    to fall back on and the modules to preload. With ``AS_TEMPLATE`` it forks launchers of commands.
     """
     _reset_signals()
-    if child.prctl(child.PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
-        sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
     own_name = kernel_files.read("/proc/self", "comm")
-    kernel_files.try_write("/proc/self", "comm", protocol.LAUNCHER_NAME)
-    if arguments:
+    _become_launcher()
+    is_template = arguments == [protocol.AS_TEMPLATE]
+    if runs_functions := bool(arguments) and not is_template:
         from ..call.process import prepare_launcher, run_dummy_call
 
         prepare_launcher(arguments[0], arguments[1:])
-    launcher = _Launcher(run_dummy_call if arguments else None)
+    launcher = _Launcher(run_dummy_call if runs_functions else None)
     gc.freeze()
+    if is_template:
+        template.serve(launcher.channel, is_stale=launcher.installation.has_changed)
+        _become_launcher()
     call = launcher.serve()
     # Only a function's process gets here, with none of the launcher's loop left on its stack.
     kernel_files.try_write("/proc/self", "comm", own_name)
     call.run()
+
+
+def _become_launcher() -> None:
+    if child.prctl(child.PR_SET_CHILD_SUBREAPER, _ONE):
+        sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
+    kernel_files.try_write("/proc/self", "comm", protocol.LAUNCHER_NAME)
 
 
 def _reset_signals() -> None:
@@ -73,16 +82,12 @@ class _Launcher:
     """Receives launches from the daemon on descriptor 0, and runs them one after another."""
 
     def __init__(self, run_dummy_call: Callable[[], object] | None) -> None:
-        identity = procfs.identify(os.getpid())
-        self._packages = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
-        self._installation = _change_times(self._packages)
-        self._launcher_line = protocol.line(launcher=identity, follows_limit=True)
-        self._channel = _socket.socket(fileno=0)
+        self.installation = _Installation()
+        self.channel = _socket.socket(fileno=0)
         self._limits = InheritedLimits()
         self._cores = list(os.sched_getaffinity(0))
         self._run_dummy_call = run_dummy_call
         self._prefork = Prefork()
-        self._handover = Handover()
         self._environment = dict(os.environ)
 
     def serve(self) -> CallProcess:
@@ -91,12 +96,15 @@ class _Launcher:
         It returns only in the forked process of a function, with the call to run there. Likewise, ``_supervise`` and
         ``_prefork_next_call`` return a call only in that process, and None in the launcher.
         """
-        while message := channel.receive(self._channel):
-            if _change_times(self._packages) != self._installation:
+        # These two are this process's own, whereas a template may have made the rest.
+        self._launcher_line = protocol.line(launcher=procfs.identify(os.getpid()), follows_limit=True)
+        self._handover = Handover()
+        while message := channel.receive(self.channel):
+            if self.installation.has_changed():
                 self._prefork.discard()
                 sys.exit("packages were installed after this launcher started")  # the daemon starts another
             if call := self._supervise(*message):
-                self._channel.detach()
+                self.channel.detach()
                 return call
         self._prefork.discard()
         sys.exit(0)
@@ -165,7 +173,7 @@ class _Launcher:
         return first, None
 
     def _prefork_next_call(self) -> CallProcess | None:
-        if not self._run_dummy_call or not channel.stays_idle(self._channel, _PREFORK_DELAY):
+        if not self._run_dummy_call or not channel.stays_idle(self.channel, _PREFORK_DELAY):
             return None
         if not (message := self._prefork.fork(self._run_dummy_call)):
             return None
@@ -190,6 +198,17 @@ class _Launcher:
 
         _remove_verdict_file(launch)
         return CallProcess(launch)
+
+
+class _Installation:
+    """This interpreter and its packages, as they were when this was made."""
+
+    def __init__(self) -> None:
+        self._paths = [sys.executable, *(path for path in sys.path if path.endswith("-packages"))]
+        self._times = _change_times(self._paths)
+
+    def has_changed(self) -> bool:
+        return _change_times(self._paths) != self._times
 
 
 def _change_times(paths: list[str]) -> list[int]:

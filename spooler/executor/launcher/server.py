@@ -23,7 +23,10 @@ from . import exec_process
 from .interactive import InteractiveJob, Refusal
 
 _MOST_CLIENTS = 32
-_SIGSET_SIZE = 128
+# These are made once, so that the launchers which a template forks share them.
+_SignalSet = ctypes.c_char * 128
+_libc = ctypes.CDLL(None, use_errno=True)
+_sigaddset, _signalfd = _libc.sigaddset, _libc.signalfd
 
 
 class Server:
@@ -198,9 +201,9 @@ def _has_group(leader: int) -> bool:
 
 def _signal_file(signals: Collection[int]) -> int:
     """Returns a descriptor that is readable while one of these blocked signals is pending."""
-    libc, mask = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(_SIGSET_SIZE)
+    mask = _SignalSet()
     for number in signals:
-        libc.sigaddset(mask, int(number))
-    if (descriptor := int(libc.signalfd(-1, mask, os.O_CLOEXEC))) < 0:
+        _sigaddset(mask, int(number))
+    if (descriptor := int(_signalfd(-1, mask, os.O_CLOEXEC))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

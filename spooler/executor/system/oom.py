@@ -15,6 +15,8 @@ from .kernel_files import read, write
 V1_CONTROL = "cgroup.event_control"
 """The file through which a listener is added to a v1 group. Recent kernels let only its owner write to it."""
 
+_eventfd = ctypes.CDLL(None).eventfd
+
 
 class OomWatch:
     """Reads the kernel's counters for one attempt's cgroup. The owner calls ``cause`` at intervals, and then ``close``.
@@ -95,7 +97,7 @@ def _has_touched_limit(folder: str) -> bool:
 
 def _listener_for(folder: str) -> int:
     """Returns an eventfd that counts the times that this v1 group, or one above it, runs out of memory."""
-    listener: int = ctypes.CDLL(None).eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK)  # Python 3.9 has no os.eventfd
+    listener: int = _eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK)  # Python 3.9 has no os.eventfd
     if listener < 0:
         raise OSError("no eventfd")
     try:
