@@ -26,7 +26,7 @@ IDLE_FOR = 60.0
 MAX_IDLE = 32
 _MOST_SERVED = 10_000  # libc keeps every value that a launcher's variables have had
 _MOST_BY_THEMSELVES = 4  # for fewer, a template would save little
-_FORK_TAKES = 5.0
+_FORK_TAKES = 20.0  # the template may first have to start, on a busy machine
 _CREDENTIALS = struct.Struct("iII")
 
 

@@ -204,6 +204,13 @@ def execute(launch: Launch) -> NoReturn:
         raise CannotStart("cannot_start", f"cannot run {program}: {error.strerror}") from None
 
 
+def execute_or_fail(launch: Launch, record: int) -> NoReturn:
+    try:
+        execute(launch)
+    except CannotStart as error:
+        _fail(record, error)
+
+
 def _fail(record: int, error: CannotStart) -> NoReturn:
     """Writes why the job could not start to its record and its stderr, and exits."""
     try:

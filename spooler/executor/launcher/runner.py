@@ -224,12 +224,12 @@ class _Tasks:
     def _start(self, launch: Launch, logs: list[int], place: int) -> Report | None:
         """Starts a task's process. It returns None in that process, if the task is a call."""
         os.chdir(launch.cwd)
-        program = launch.argv and _find_program(launch.argv[0], launch.env.get("PATH", os.defpath))
+        program = _find_program(launch.argv[0], launch.env.get("PATH", os.defpath)) if launch.argv else None
         began, baseline = time.monotonic(), self._counters.begin()
         self._tell(Report(place, STARTING, 0, 0, began, 0.0, *baseline))
         try:
-            pid = _spawn(program, launch, logs) if program else os.fork()
-        except (OSError, ValueError, NotImplementedError):
+            pid = (program and _spawn(program, launch, logs)) or os.fork()
+        except (OSError, ValueError):
             self._tell(Report(place))
             raise
         if pid:
@@ -237,10 +237,12 @@ class _Tasks:
         os.setsid()
         for target, log in enumerate(logs, 1):
             os.dup2(log, target)
+        _set_signal_mask(signal.SIG_SETMASK, ())
+        if program:
+            child.execute_or_fail(launch, self._record)
         for descriptor in (*logs, self._record, self._reports):
             os.close(descriptor)
         self._counters.close()
-        _set_signal_mask(signal.SIG_SETMASK, ())
         return None
 
     def _until_exit(self, running: Report) -> Report:
@@ -330,8 +332,11 @@ def _find_program(program: str, path: str) -> str:
     raise FileNotFoundError(program)
 
 
-def _spawn(program: str, launch: Launch, logs: list[int]) -> int:
+def _spawn(program: str, launch: Launch, logs: list[int]) -> int | None:
+    """Returns None under a Python that was built against a glibc too old for ``setsid``, as conda-forge's are."""
     streams: list[Any] = [(os.POSIX_SPAWN_DUP2, log, target) for target, log in enumerate(logs, 1)]
-    return os.posix_spawn(
-        program, launch.argv, launch.env, file_actions=streams, setsid=True, setsigmask=(), setsigdef=_IGNORED_BY_PYTHON
-    )
+    how: dict[str, Any] = {"setsid": True, "setsigmask": (), "setsigdef": _IGNORED_BY_PYTHON}
+    try:
+        return os.posix_spawn(program, launch.argv, launch.env, file_actions=streams, **how)
+    except NotImplementedError:
+        return None

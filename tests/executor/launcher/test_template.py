@@ -1,6 +1,7 @@
 """A user's many launchers of commands, which are forked from one template."""
 
 import signal
+import sys
 
 import psutil
 import pytest
@@ -51,14 +52,27 @@ def test_forked_launchers_obey_orders_and_outlive_the_daemon_and_their_template(
     ]
 
 
-def test_jobs_start_although_the_template_is_dead_or_suspended(spool_and_user):
+def test_jobs_start_although_the_template_has_died(spool_and_user):
     spool, user = spool_and_user
     launchers_of(user, waiting_sweep(user, gate := Gate(user.home / "gate")))
-    for strike in (psutil.Process.kill, psutil.Process.suspend):
-        (template,) = until(lambda: templates_of(spool))
-        strike(template)
-        for _ in range(2):  # the second gets a new template
-            launchers_of(user, waiting_sweep(user, gate, tasks=1))
-    template.resume()
-    until(lambda: not is_alive(template.pid))
+    (dead,) = templates_of(spool)
+    dead.kill()
+    until(lambda: not is_alive(dead.pid))
+    launchers_of(user, waiting_sweep(user, gate, tasks=1))
+    (launcher,) = launchers_of(user, waiting_sweep(user, gate, tasks=1))
+    assert [launcher.parent()] == templates_of(spool) != [dead]
     gate.open()
+
+
+IMPATIENT_DAEMON = """
+import sys
+from spooler.daemon.__main__ import main
+from spooler.daemon.launch import launcher_pool
+launcher_pool._FORK_TAKES = 0
+sys.exit(main(sys.argv[1], detach=False))
+"""
+
+
+def test_jobs_start_although_the_template_does_not_answer_in_time(idle, gate):
+    spool = idle.configure(cpus=TASKS).start([sys.executable, "-c", IMPATIENT_DAEMON])
+    assert len(set(launchers_of(spool, waiting_sweep(spool, gate)))) == TASKS
