@@ -179,13 +179,20 @@ def requeued_on_request(trial):
     name = trial.promises.drop(trial.name, f'#!/bin/sh\n{listen}\n[ "$SPOOL_ATTEMPT" != 1 ] || {{ sleep 600 & wait; }}')
     trial.wait(lambda: trial.status()["ended"] or trial.witness.has_run(name))
 
+    requests = 0
+
     def is_moot():
-        return (status := trial.status())["attempt"] > 1 or status["reason_code"] == "requeued" or status["ended"]
+        nonlocal requests
+        moot = (status := trial.status())["attempt"] > 1 or status["reason_code"] == "requeued" or status["ended"]
+        requests += not moot
+        return moot
 
     trial.insist("requeue", unless=is_moot, jobs=[name])
     status = trial.final()
-    endings = [each["reason_code"] for each in status["attempts"]]
-    assert status["state"] != "completed" or endings == ["requeued", "exit_code"], status
+    if status["state"] == "completed":
+        first, *later = (each["reason_code"] for each in status["attempts"])
+        # A request whose commit has failed holds all the same, so one that repeats it may reach the next attempt.
+        assert first == "requeued" and 1 <= len(later) <= requests and later[-1] == "exit_code", status
     return status["state"]
 
 
