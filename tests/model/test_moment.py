@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import time
 
 import pytest
 
@@ -14,15 +13,7 @@ from spooler.model.script import read_script
 from spooler.model.status import seconds_of
 
 NOW = seconds_of("2027-03-27T20:00:00+01:00")  # the evening before summer time
-
-
-@pytest.fixture(autouse=True)
-def in_central_europe():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
-        time.tzset()
-        yield
-    time.tzset()
+pytestmark = pytest.mark.usefixtures("in_central_europe")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import time
 from datetime import UTC, date, datetime, timedelta
 
 import pytest
@@ -7,15 +6,7 @@ from spooler.model.period import span_of
 from spooler.model.status import seconds_of, timestamp
 
 NOW = seconds_of("2027-03-30T22:30:00Z")  # 00:30 on a Wednesday in Berlin, where summer time began on Sunday
-
-
-@pytest.fixture(autouse=True)
-def berlin():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
-        time.tzset()
-        yield
-    time.tzset()
+pytestmark = pytest.mark.usefixtures("in_central_europe")
 
 
 @pytest.mark.parametrize(
