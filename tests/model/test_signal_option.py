@@ -25,7 +25,7 @@ def test_a_signal_is_read_in_any_spelling_and_reads_back_the_same(written, meant
         ("signal", "USR1", "is not a signal with a time; write USR1@90s"),
         ("signal", 10, "is not a signal with a time"),
         ("signal", "USR3@90s", "names no signal"),
-        ("signal", "B:USR1@90", "names no signal"),
+        ("signal", "B:USR1@90", "names no recipient"),
         ("signal", "0@90s", "names no signal"),
         ("signal", "KILL@90s", "names SIGKILL, which no program can catch"),
         ("signal", "USR1@soon", "has a time that is not a duration"),
