@@ -10,8 +10,6 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from aiosmtpd.controller import Controller
-
 from harness import until
 
 SECRET = "s3cr3t-t0ken"
@@ -68,6 +66,8 @@ def webhook():
 @contextlib.contextmanager
 def mail_server():
     """Yields its URL, and the list that gets each mail with its recipients."""
+    from aiosmtpd.controller import Controller  # conftest.py imports this module also where that is not installed
+
     mails = []
 
     class Keeper:
