@@ -1,8 +1,10 @@
 """Defines ``SpoolCheckpoint`` for a Trainer from ``lightning.pytorch``."""
 
-from lightning.pytorch import Callback
-
 from spooler.integrations.lightning_resume import SaveAndResume
+from spooler.model.extras import needs
+
+with needs("lightning"):
+    from lightning.pytorch import Callback
 
 __all__ = ["SpoolCheckpoint"]
 

@@ -1,8 +1,10 @@
 """Defines ``SpoolCheckpoint`` for a Trainer from ``pytorch_lightning``."""
 
-from pytorch_lightning import Callback
-
 from spooler.integrations.lightning_resume import SaveAndResume
+from spooler.model.extras import needs
+
+with needs("lightning"):
+    from pytorch_lightning import Callback
 
 __all__ = ["SpoolCheckpoint"]
 
