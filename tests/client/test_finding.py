@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import threading
 from datetime import date, timedelta
 
 import pytest
@@ -60,3 +61,4 @@ def test_a_notebook_gets_escaped_tables_without_waiting_for_jobs(spool, executor
         assert "cannot be shown at once" in sweep._repr_html_()
     finally:
         os.kill(daemon, signal.SIGCONT)
+    until(lambda: all(thread.name != "spooler-notebook" for thread in threading.enumerate()))

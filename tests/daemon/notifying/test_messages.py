@@ -226,7 +226,10 @@ def test_flood_of_jobs_comes_as_a_summary_that_leads_with_the_failures(spool, ho
 
 
 def test_summary_that_is_under_way_when_the_daemon_stops_comes_once(idle, hook):
-    command = receivers.daemon_with("from spooler.daemon.notifying import allowance; allowance.BURST = 2")
+    in_one_commit = "from spooler.daemon import turns; turns._TURN = 60"
+    command = receivers.daemon_with(
+        f"{in_one_commit}; from spooler.daemon.notifying import allowance as it; it.BURST = 2"
+    )
     spool = idle.start(command)
     jobs = [spool.submit("--notify", hook.url, "--hold", "--", "true") for _ in range(3)]
     hook.is_open.clear()
