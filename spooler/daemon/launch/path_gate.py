@@ -68,12 +68,14 @@ class PathGate:
         except (SpoolError, ValueError):
             return True  # its start fails, and says why
         self._expire()
-        if all((job.user, path) in self._answered for path in paths):
+        if not (unknown := [path for path in paths if (job.user, path) not in self._answered]):
             return True
+        crossing = Resolver(self._paths.mounts).crossing
         with outbox.account.acting():
-            foreign = list(filter(None, map(Resolver(self._paths.mounts).crossing, paths)))
+            # All are tried together, or two slow ones could take turns at being out of date.
+            foreign = list(filter(None, map(crossing, paths))) if any(map(crossing, unknown)) else []
         if not foreign:
-            self._note_answer(job.user, paths)
+            self._note_answer(job.user, unknown)
             return True
         hung = next((where for where in foreign if self._paths.hangs(outbox.account, where.mount)), None)
         self._checks[key] = _Check(asyncio.create_task(self._check(key, job.user, outbox.account, foreign, paths)))

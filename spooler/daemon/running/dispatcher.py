@@ -271,11 +271,11 @@ class Dispatcher:
             return self.pending.next_backoff_end
         blocker, maintenance = self.blocker(), self.maintenance
         due = maintenance.next_look(now) if maintenance else math.inf
-        for job, wait in self.pending.set_waits(blocker or self._start_what_fits(now), maintenance):
+        for job, wait in self.pending.set_waits(blocker or self._start_what_fits(now), maintenance, now):
             self._explain(job, Change(Event.EXPLAIN, *wait))
         is_short_of_disk = blocker and self.pause is None  # nothing announces that there is room again
         due = min(due, self._plan_holds_until, now + RETRY_AFTER if is_short_of_disk else math.inf)
-        return min(self.pending.next_backoff_end, due)
+        return min(self.pending.next_backoff_end, self.pending.next_explanation, due)
 
     def _start_what_fits(self, now: float) -> dict[Key, Wait]:
         """Starts the jobs that the scheduler chooses, and returns why the first job left in each lane waits."""

@@ -23,6 +23,8 @@ MAX_BACKOFF = 600.0
 _LATE = 60.0
 _EXPLAINED = 20
 """How many jobs of each lane get the lane's reason in their status.json. ``spoolctl status`` shows it for all."""
+_EXPLAIN_EVERY = 1.0
+"""Jobs that move up a longer lane get its reason this often. Otherwise each short job would cost one more write."""
 
 _Lane = tuple[object, ...]
 
@@ -43,6 +45,9 @@ class PendingJobs:
         self._lanes: dict[_Lane, list[Key]] = {}
         self._lane_of: dict[Key, _Lane] = {}
         self._waits: dict[_Lane, Wait] = {}
+        self._explained_at: dict[_Lane, float] = {}
+        self.next_explanation = math.inf
+        """When ``set_waits`` has to be called again for the jobs that it has put off."""
         self._joined_late: dict[Key, float] = {}
         self._is_loaded = False
         self._backing_off: dict[Key, float] = {}
@@ -115,11 +120,14 @@ class PendingJobs:
         """The first job of each lane."""
         return (job for keys in self._lanes.values() if (job := self._store.live.get(keys[0])))
 
-    def set_waits(self, waits: Mapping[Key, Wait] | Wait, maintenance: Maintenance | None) -> list[tuple[Status, Wait]]:
+    def set_waits(
+        self, waits: Mapping[Key, Wait] | Wait, maintenance: Maintenance | None, now: float
+    ) -> list[tuple[Status, Wait]]:
         """Stores why each lane waits, given by its first job or as one reason for all.
 
         Returns the jobs whose status should get that reason.
         """
+        before = self._waits
         if isinstance(waits, Wait):
             self._waits = dict.fromkeys(self._lanes, waits)
         else:
@@ -128,7 +136,17 @@ class PendingJobs:
         if maintenance:
             for lane, wait in self._waits.items():
                 self._waits[lane] = maintenance.explained(live[self._lanes[lane][0]], wait)
-        return [(live[key], wait) for lane, wait in self._waits.items() for key in self._lanes[lane][:_EXPLAINED]]
+        put_off = {
+            lane: at
+            for lane, at in self._explained_at.items()
+            if now < at + _EXPLAIN_EVERY
+            and len(self._lanes.get(lane, ())) > _EXPLAINED
+            and self._waits.get(lane) == before[lane]
+        }
+        self._explained_at = {lane: put_off.get(lane, now) for lane in self._waits}
+        self.next_explanation = min(put_off.values(), default=math.inf) + _EXPLAIN_EVERY
+        due = (lane for lane in self._waits if lane not in put_off)
+        return [(live[key], self._waits[lane]) for lane in due for key in self._lanes[lane][:_EXPLAINED]]
 
     def explained(self, status: Status) -> Status:
         """The status with its present reason, which the ledger does not have for a job far down a lane."""
