@@ -17,7 +17,7 @@ from spooler.model.errors import SpoolError, explain
 from spooler.model.layout import own_name
 from spooler.model.notify import ON_END_VARIABLE, occasions_in
 from spooler.model.options import ALL_DEFAULTS, OPTIONS, Options, find_option
-from spooler.model.text import MAX_TOML, normal_key, parse_toml, read_start
+from spooler.model.text import normal_key, read_toml
 
 _SECRET_VARIABLE = "(?i)KEY|TOKEN|SECRET|PASSW|CREDENTIAL"
 _NOT_WITH_DASK = ("gpu_mem", "preemptible", "snapshot")
@@ -133,11 +133,7 @@ def _read(warn: Callable[[str], None]) -> Options:
 @lru_cache(maxsize=1)  # a loop of submits in Python parses it once
 def _parsed(path: Path, version: object) -> tuple[Options, str | None]:
     """Returns the file's options, and a warning if it needs one. ``version`` changes whenever the file does."""
-    from spooler.client.simple_toml import parse_simple  # a user without the file does not pay for it
-
-    data = read_start(path, MAX_TOML + 1)
-    if (table := parse_simple(data)) is None:
-        table = parse_toml(data, str(path))
+    table = read_toml(path, str(path))
     try:
         defaults = _options_in(table)
     except SpoolError as error:

@@ -326,4 +326,4 @@ def test_submit_with_defaults_loads_none_of_the_slow_modules(spool, job):
     assert spool.status(int(done.stdout))["request"]["time"] == 3600
     imported = done.stderr.partition(" site\n")[2]
     assert "spooler.cli.submit" in imported
-    assert not re.findall(r"(?m) (hashlib|socket|signal|shutil|tomllib|webencodings|spooler\.model\.sbatch)$", imported)
+    assert not re.findall(r"(?m) (hashlib|socket|signal|shutil|webencodings|spooler\.model\.sbatch)$", imported)
