@@ -112,5 +112,11 @@ def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: ap
     folder = client.folder(job).path
     has_failures = FAILURES.intersection(job.tasks or ()) and not client.is_anothers(job)
     failed = client.some_tasks(job, FAILURES, _FAILURES_SHOWN) if has_failures else []
-    text = plain.details(job, folder if os.path.isdir(folder) else None, failed, history_of(client, job), now, ahead)
+    calls = None
+    if job.growing:
+        from spooler.client.call_count import call_count  # other jobs do not pay for it
+
+        calls = call_count(client, job)
+    past = history_of(client, job)
+    text = plain.details(job, folder if os.path.isdir(folder) else None, failed, past, now, ahead, calls)
     return f"{text}\n{plain.columns([('advice', advice)])}" if (advice := use_advice(client, job)) else text

@@ -43,6 +43,7 @@ def of_sweep(known: Status, steps: Callable[[], Iterator[tuple[Status, Table]]])
     sweep, table = found[-1]
     columns, rows = table.columns[:_MOST_COLUMNS], table.rows[:MOST_ROWS]
     is_whole = sum((sweep.tasks or {}).values()) <= len(table.rows) == len(rows) and len(columns) == len(table.columns)
+    is_whole = is_whole and not sweep.growing  # no task has its unclaimed calls
     note = "" if is_whole else f"the first {plural(len(rows), 'row')}; to_dataframe() has the whole table"
     note = "the results are slow to load; to_dataframe() has them" if thread.is_alive() else note
     cells = ([column.text_of(row.get(column.name)) for column in columns] for row in rows)

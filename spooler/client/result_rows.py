@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -59,15 +59,18 @@ def rows_of(
         parts = list(tasks)
         rows = [_of_call(part, call) for part in parts for call in calls_of(part)]
         if is_whole_sweep and (unclaimed := calls_of(None)):
-            last = task_for_unclaimed(parts)
+            last = task_for_unclaimed(parts, {row.job.task for row in rows})
             rows += [_of_call(last, call) for call in unclaimed]
     yield from sorted(rows, key=lambda row: row.call or 0)
 
 
-def task_for_unclaimed(tasks: Sequence[Status]) -> Status:
-    """Returns the task whose state stands for the calls that no task of a growing sweep has claimed."""
+def task_for_unclaimed(tasks: Sequence[Status], with_calls: Container[int | None]) -> Status:
+    """Returns the task whose state stands for the calls that no task of a growing sweep has claimed.
+
+    It is one that has no calls, since the failure of another may be that of one of its own calls.
+    """
     if unfinished := [task for task in tasks if task.state is not State.COMPLETED]:
-        return unfinished[-1]
+        return ([task for task in unfinished if task.task not in with_calls] or unfinished)[-1]
     raise SpoolError(f"job {tasks[0].id} has calls that none of its tasks has made; its .claims file is damaged")
 
 

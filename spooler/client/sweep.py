@@ -17,8 +17,8 @@ from spooler.client.result_rows import Form, Row, rows_of, task_for_unclaimed
 from spooler.client.spool_client import SpoolClient
 from spooler.executor import results
 from spooler.executor.serialization import exceptions
-from spooler.executor.serialization.claims import Claims
 from spooler.executor.serialization.sweep_inputs import Inputs
+from spooler.executor.system.claims import Claims
 from spooler.model.errors import SpoolError, explain
 from spooler.model.states import State
 from spooler.model.status import Status
@@ -157,7 +157,7 @@ class Sweep(Job[list[Pair]]):
         """Yields the inputs and the outcome of each call of a sweep that has ended."""
         client = self._client
         with _inputs_of(client, self._status) as inputs:
-            tasks, claimed = [], dict[int, tuple[dict[str, Any], Outcome]]()
+            tasks, with_calls, claimed = [], set(), dict[int, tuple[dict[str, Any], Outcome]]()
             for task in client.tasks(self._status):
                 if not task.state.is_final:
                     raise SpoolError(f"job {task.id} is being retried; wait for it again with spool.job({task.id})")
@@ -166,13 +166,15 @@ class Sweep(Job[list[Pair]]):
                 pairs = zip(given.values(), outcomes, strict=True)
                 if inputs and inputs.is_auto:  # its calls lie among those of other tasks
                     tasks.append(task)
+                    if given:
+                        with_calls.add(task.task)
                     claimed.update(zip(given, pairs, strict=True))
                 else:
                     yield from pairs
             if not inputs or not inputs.is_auto:
                 return
             if len(claimed) < inputs.count:
-                not_made = endings.outcome_of(client, last := task_for_unclaimed(tasks))
+                not_made = endings.outcome_of(client, last := task_for_unclaimed(tasks, with_calls))
                 for call in (call for call in range(inputs.count) if call not in claimed):
                     claimed[call] = endings.with_sources(client, last, partial(inputs.of_call, call)), not_made
             yield from map(claimed.pop, range(inputs.count))
@@ -202,39 +204,45 @@ class _ClaimedValues:
         self._claims = Claims(calls)
         self._outcomes: dict[int, list[Outcome]] = {}
         """For each task that has ended, the outcomes that are still to be yielded, the last first."""
-        self._failed: Status | None = None
+        self._ended: dict[int, Status] = {}
+        self._first_unseen = 0
 
     def __iter__(self) -> Iterator[Any]:
-        unseen = (number for number in itertools.count() if number not in self._outcomes)
         for call in range(self._calls):
-            if (number := self._claims.task_of(call)) is None:
-                number = self._await_claim(call, unseen)
-            if number not in self._outcomes:
-                self._await(number)
+            while (number := self._claims.task_of(call)) is None:
+                self._take_in(self._await_another())
+            if not self._outcomes.get(number):  # one that ended with no call may have been retried since
+                self._take_in(self._await(number))
             yield _take(self._outcomes[number])
 
-    def _await_claim(self, call: int, unseen: Iterator[int]) -> int:
-        """Waits for one task after another until the call has been claimed, and returns by which."""
-        while True:
-            try:
-                self._await(next(unseen))
-            except SpoolError:
-                if not self._failed:
-                    raise
-                break  # the sweep has got no further task, and the last one says why
-            if (number := self._claims.task_of(call)) is not None:
-                return number
-        raise endings.outcome_of(self._client, self._failed)[1]
+    def _await_another(self) -> Status:
+        """Waits for a task that may have claimed further calls. If there is none, it raises why they were not made."""
+        while self._first_unseen in self._ended:
+            self._first_unseen += 1
+        try:
+            return self._await(self._first_unseen)
+        except SpoolError:
+            unfinished = [task for task in self._ended.values() if task.state is not State.COMPLETED]
+            if not unfinished:
+                raise
+        with_calls = {task.task for task in unfinished if self._claims.calls_of(task.key.task)}
+        for earlier in (task for task in unfinished if task.task not in with_calls):
+            if (task := self._await(earlier.key.task)).ended != earlier.ended:  # it has been retried
+                return task
+        raise endings.outcome_of(self._client, task_for_unclaimed(unfinished, with_calls))[1]
 
-    def _await(self, number: int) -> None:
-        task = _TaskOfMap(self._client, self._sweep._replace(task=number)).ended(self._deadline)
+    def _await(self, number: int) -> Status:
+        return _TaskOfMap(self._client, self._sweep._replace(task=number)).ended(self._deadline)
+
+    def _take_in(self, task: Status) -> None:
+        """Reads the claims, and the outcomes of a task that has ended."""
         try:
             self._claims.read_new(folder_of(self._client, task._replace(task=None)).where)
         except OSError as error:
             raise SpoolError(f"cannot tell which calls job {task.key} has made: {explain(error)}") from None
+        number = task.key.task
         self._outcomes[number] = _outcomes(self._client, task, len(self._claims.calls_of(number)))[::-1]
-        if task.state is not State.COMPLETED:
-            self._failed = task
+        self._ended[number] = task
 
 
 def _take(outcomes: list[Outcome]) -> Any:

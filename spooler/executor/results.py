@@ -122,7 +122,10 @@ def _result_in(folder: str) -> Any:
         for task in (task for thousand in _numbered_folders(top) for task in _numbered_folders(thousand)):
             if given := given_to(task_status := _completed_status(task), inputs):
                 value = _value(task, task_status)
-                pairs.update(zip(given, zip(given.values(), value if inputs and inputs.has_chunks else [value])))
+                values = value if inputs and inputs.has_chunks else [value]
+                if len(values) != len(given):
+                    raise RuntimeError(f"{task} has {len(values)} results for {len(given)} calls, so it is damaged")
+                pairs.update(zip(given, zip(given.values(), values)))
             status["tasks"]["completed"] -= 1
     if status["tasks"]["completed"]:
         raise FileNotFoundError(f"some tasks' folders are gone from {top}")

@@ -12,7 +12,7 @@ import pytest
 
 import spooler
 from harness import text_of, until, write
-from spooler.executor.serialization import claims
+from spooler.executor.system import claims
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_slow_calls_after_fast_ones_fill_every_slot_at_once(idle, gate, tally):
     until(lambda: len(tally.counts()) == 205)
     status = idle.status(1)
     assert status["growing"] and (status["tasks"]["running"], status["tasks"]["queued"]) == (5, 1)
-    assert "+ done" in idle.ctl("status", 1).stdout
+    assert "+ done" in (shown := idle.ctl("status", 1).stdout) and "205/210 begun" in shown
     assert json.loads(idle.ctl("status", 1, "--json").stdout)[0]["forecast"]["end"] is None
     rows = rows_of(idle, 1, code=1)
     assert [row["inputs"]["number"] for row in rows] == list(range(210))
@@ -111,14 +111,57 @@ def test_slow_calls_after_fast_ones_fill_every_slot_at_once(idle, gate, tally):
     assert values_of(sweep) == list(range(210)) and tally.counts() == Counter(range(210))
 
 
-def test_no_call_begins_after_a_tenth_of_the_time_limit(auto):
+def taking(seconds):
+    """A function whose calls move their process's clock on by ``seconds(calls that it has made before)``."""
+    made = []
+
     def call(number):
-        time.sleep(1)
+        real, skipped = time.monotonic, seconds(len(made))
+        time.monotonic = lambda: real() + skipped
+        made.append(number)
         return number
 
-    sweep = auto.options(time="10s").sweep(call, number=range(4))
-    assert values_of(sweep) == list(range(4))
-    assert max(len(task.inputs) for task in sweep.tasks) == 1
+    return call
+
+
+def sizes_of(sweep):
+    assert sweep.exception() is None
+    return [len(task.inputs) for task in sweep.tasks if task.inputs]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "sizes"),
+    [
+        (lambda made: 100, [2, 2, 2]),
+        (lambda made: 700, [1] * 6),
+        (lambda made: 1 if made else 100, [6]),
+    ],
+    ids=["slow", "very slow", "the first loads a model"],
+)
+def test_chunks_go_by_the_time_of_the_calls(auto, seconds, sizes):
+    assert sizes_of(auto.options(array="%1").sweep(taking(seconds), number=range(6))) == sizes
+
+
+@pytest.mark.parametrize("limit", [None, "10m"])
+def test_slow_import_does_not_leave_each_task_one_call(auto, limit):
+    class SlowToLoad:
+        def __reduce__(self):
+            return taking(lambda made: 100), (0,)
+
+    assert sizes_of(
+        auto.options(array="%1", time=limit).sweep(lambda number, _: 0, number=range(6), _=SlowToLoad())
+    ) == [6]
+
+
+@pytest.mark.parametrize("set_by", ["option", "spool", "update"])
+def test_no_call_begins_after_a_tenth_of_the_time_limit(idle, set_by):
+    idle.configure(rest='[users]\ndefault_time = "10m"' if set_by == "spool" else "").start()
+    auto = spooler.Spool(idle.root, snapshot=False).options(chunksize="auto", array="%1", hold=True)
+    sweep = auto.options(time="10m" if set_by == "option" else None).sweep(taking(lambda made: 61), number=range(3))
+    if set_by == "update":
+        idle.ask("update", jobs=[str(sweep.id)], options={"time": "10m"})
+    idle.ctl("release", sweep.id)
+    assert sizes_of(sweep) == [1, 1, 1]
 
 
 def test_large_results_end_a_chunk(auto):
@@ -235,6 +278,46 @@ def test_sweep_that_cannot_start_gives_up_early_and_goes_on_at_a_retry(spool, au
     cwd.mkdir()
     spool.ctl("retry", 1)
     assert values_of(auto.job(1)) == list(range(10_000))
+
+
+def test_sweep_whose_tasks_die_as_they_load_gives_up_early_also_with_retries(idle):
+    class Fatal:
+        def __reduce__(self):
+            return signal.raise_signal, (signal.SIGKILL,)
+
+    executor = spooler.Spool(idle.configure(top="retry_backoff = 0").start().root, snapshot=False)
+    sweep = executor.options(chunksize="auto", retries=1).sweep(lambda number, _: 0, number=range(5000), _=Fatal())
+    status = idle.final(sweep.id)
+    assert status["tasks"]["failed"] < 30 and "20 in a row failed before their first call" in status["reason"]
+    assert values_of(sweep) == [spooler.JobFailed] * 5000
+
+
+def test_calls_that_lack_a_module_do_not_stop_the_sweep(auto):
+    slow = taking(lambda made: 700)
+
+    def call(number):
+        return __import__("not_installed") if slow(number) < 23 else number
+
+    assert values_of(auto.sweep(call, number=range(30))) == [ModuleNotFoundError] * 23 + list(range(23, 30))
+
+
+def test_unclaimed_call_does_not_get_the_exception_of_another(spool, auto):
+    slow = taking(lambda made: 700)
+    sweep = auto.options(hold=True, array="%1").sweep(lambda number: 1 // slow(1 - number), number=range(3))
+    spool.kill(f"{sweep.id}.0")
+    spool.ctl("release", 1)
+    assert values_of(sweep) == [1, ZeroDivisionError, CancelledError]
+    assert [row["state"] for row in rows_of(spool, 1, code=1)] == ["completed", "failed", "cancelled"]
+
+
+def test_map_takes_the_values_of_a_task_that_had_no_call_until_it_was_retried(spool, auto):
+    values = auto.options(hold=True, array="%1").map(taking(lambda made: 700), range(3))
+    spool.kill(f"{auto.job('calls').id}.0")
+    spool.ctl("release", 1)
+    assert [next(values), next(values)] == [0, 1]
+    spool.final(1)
+    spool.ctl("retry", "1.0")
+    assert list(values) == [2]
 
 
 @pytest.mark.parametrize("left_as", [b"", bytes(4000)], ids=["cut short", "zeros"])

@@ -104,8 +104,12 @@ def details(
     past: JobHistory | None,
     now: api.JobUse | None,
     ahead: api.JobForecast | None,
+    calls: tuple[int, int] | None = None,
 ) -> str:
-    """Returns the text of ``status JOB``. For a sweep, ``failed`` are some of the tasks that failed."""
+    """Returns the text of ``status JOB``.
+
+    For a sweep, ``failed`` are some of the tasks that failed, and ``calls`` is how many of how many have been begun.
+    """
     command = job.command if isinstance(job.command, str | None) else shlex.join(job.command)
     rows = [
         ("id", job.id and job.key),
@@ -115,6 +119,7 @@ def details(
         ("reason", job.reason),
         ("forecast", forecast.in_full(job, ahead)),
         ("tasks", job.tasks and progress(job) + (f"; at most {job.at_once} at once" if job.at_once else "")),
+        ("calls", calls and f"{calls[0]}/{calls[1]} begun"),
         *((str(task.key), state_in_words(task)) for task in failed),
         ("command", command),
         *(("input", f"{name} = {value}") for name, value in (job.inputs or {}).items()),

@@ -47,7 +47,7 @@ def cells(job: Status, now: api.JobUse | None = None) -> dict[str, Text]:
     found["STATE"] = state_cell(job.state)
     if job.state is State.RUNNING and job.reason_code == ReasonCode.GPU_IDLE:
         found["REASON"].stylize("yellow")
-    if job.tasks and job.started and not job.state.is_final:
+    if job.tasks and job.started and not job.state.is_final and not job.growing:
         completed = job.tasks.get(State.COMPLETED, 0)
         parts = [(plain.ended_tasks(job) - completed, "red"), (completed, "green")]
         found["REASON"] = Text.assemble(bar(parts, sum(job.tasks.values()), 6), " ", found["REASON"])

@@ -17,8 +17,9 @@ from spooler.client.drops.write import commit_drop, new_drop, own_environment, w
 from spooler.client.job import Job
 from spooler.client.subscriber import log
 from spooler.executor import results
-from spooler.executor.serialization import call_context, claims, exceptions, pickles, sweep_inputs
+from spooler.executor.serialization import call_context, exceptions, pickles, sweep_inputs
 from spooler.executor.serialization.call_context import Context
+from spooler.executor.system import claims
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout
 from spooler.model.options import Options
@@ -118,7 +119,7 @@ def drop_call(
             if call.axes:
                 with open(folder.inputs, "xb") as file:
                     dump = functools.partial(pickler.dump, file=file, what="an input")
-                    sweep_inputs.write(file, call.axes, call.is_grid, chunksize, dump, options.time)
+                    sweep_inputs.write(file, call.axes, call.is_grid, chunksize, dump)
                 if not chunksize:
                     claims.create(folder.where, call.count)
             function_file.write(call_context.encode(_context_for(pickler.survey)))

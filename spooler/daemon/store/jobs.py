@@ -25,7 +25,7 @@ from spooler.model.errors import SpoolError
 from spooler.model.events import Change, Event, transition
 from spooler.model.history import HistoryEntry
 from spooler.model.notify import Occasion
-from spooler.model.states import WAITING, ReasonCode, State
+from spooler.model.states import FAILURES, WAITING, ReasonCode, State
 from spooler.model.status import Status, Usage, timestamp
 from spooler.model.target import Key
 from spooler.model.update import with_sweeps_updates
@@ -44,6 +44,7 @@ class JobStore:
 
     def __init__(self, ledger: Ledger, outbox_of: Callable[[str], Outbox]) -> None:
         self.ledger = ledger
+        self._outbox_of = outbox_of
         self.status_files = StatusWriter(ledger, outbox_of)
         self.live: dict[Key, Status] = {}
         """The jobs that have not ended, which may be a moment ahead of the ledger. Untouched tasks are not here."""
@@ -197,6 +198,8 @@ class JobStore:
             if entry:
                 self._uncommitted_history.append((key, entry))
                 used = status.usage if entry.is_attempt else used
+                if entry.is_attempt and key.is_task and self._known(Key(key.id)).growing:
+                    self._note_attempt_of_growing(status)
         is_for_scheduler = any(change.event not in _REMARKS for change in changes)
         self._stage(status, is_for_scheduler)
         if key.is_task:
@@ -206,6 +209,12 @@ class JobStore:
                 self.apply(Key(key.id, needless), Change(Event.SKIP))
         self.changed.set()
         return self._committed
+
+    def _note_attempt_of_growing(self, ended: Status) -> None:
+        if ended.state is State.COMPLETED:
+            self.sweep_tasks(ended.id).note_attempt(has_made_a_call=True)
+        elif ended.state in FAILURES:
+            self.sweep_tasks(ended.id).note_attempt(self._outbox_of(ended.user).has_made_a_call(ended))
 
     def set_lease(self, first: Key, leased: Sequence[int]) -> asyncio.Event:
         """Notes which untouched tasks may follow a running one. With none, its lease is over."""

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from spooler.executor.system import disk, log_rotation
+from spooler.executor.system import claims, disk, log_rotation
 from spooler.host.account import Account
 from spooler.host.mount_probe import NoAnswer
 from spooler.model import durable, following
@@ -164,6 +164,14 @@ class Outbox:
                 os.pwrite(descriptor, b"%9d %9d\n" % (first, last), 0)
             finally:
                 os.close(descriptor)
+
+    @_as_owner
+    def has_made_a_call(self, task: Status) -> bool:
+        """Whether a task of a sweep with ``chunksize = "auto"`` has begun any call, as far as can be told."""
+        try:
+            return claims.has_begun(self._enter(task._replace(task=None)).where, task.key.task)
+        except OSError:
+            return False
 
     @_as_owner
     def keep_status(self, ended: Status) -> None:

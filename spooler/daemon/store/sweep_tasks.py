@@ -36,15 +36,9 @@ from spooler.model.units import plural
 
 _NO_TASKS = {state.value: 0 for state in State}
 _LONGEST_COMMAND = 2000
-_CANNOT_CALL = frozenset(
-    {
-        *(ReasonCode.BAD_CWD, ReasonCode.CANNOT_START, ReasonCode.MISSING_INTERPRETER, ReasonCode.BAD_INTERPRETER),
-        *(ReasonCode.BAD_BUNDLE, ReasonCode.MISSING_MODULE, ReasonCode.PYTHON_MISMATCH),
-    }
-)
-_MOST_THAT_CANNOT_CALL = 20
-"""After so many tasks in a row have ended in one of those ways, a sweep gets no more until a task ends in another way
-or is retried. Otherwise it would fail once for each of its calls."""
+_MOST_WITHOUT_A_CALL = 20
+"""After so many attempts in a row have failed before their first call, a growing sweep gets no more tasks until one
+makes a call or is retried. If its imports need more than its ``mem``, it would otherwise fail once for each call."""
 
 
 @lru_cache(maxsize=16)
@@ -100,7 +94,7 @@ class SweepTasks:
         self._touched = touched
         """The tasks from ``rest.first`` on that have a status of their own."""
         self._line = line
-        self._could_not_call = 0
+        self._failed_without_a_call = 0
 
     def _index(self, start: int) -> int:
         """The index of the first task from this number on. Slicing from there would copy an array that has gaps."""
@@ -220,12 +214,16 @@ class SweepTasks:
         """Ends the sweep's growth if the task has found no call left, and otherwise sees that one is untouched."""
         if task.reason_code == ReasonCode.NO_CALLS_LEFT:
             return sweep._replace(growing=None)
-        if task.state.is_final or before.state.is_final:
-            self._could_not_call = self._could_not_call + 1 if task.reason_code in _CANNOT_CALL else 0
+        if before.state.is_final:  # its owner has retried it
+            self._failed_without_a_call = 0
         return sweep if self.left or not self._may_grow(sweep) else self.grown_to(sweep, len(self.shape.numbers) + 1)
 
+    def note_attempt(self, has_made_a_call: bool) -> None:
+        """Takes in an attempt of a growing sweep's task that has completed or failed. Call it before ``count``."""
+        self._failed_without_a_call = 0 if has_made_a_call else self._failed_without_a_call + 1
+
     def _may_grow(self, sweep: Status) -> bool:
-        return bool(sweep.growing) and self._could_not_call < _MOST_THAT_CANNOT_CALL
+        return bool(sweep.growing) and self._failed_without_a_call < _MOST_WITHOUT_A_CALL
 
     def grown_to(self, sweep: Status, length: int) -> Status:
         """Adds untouched tasks until the sweep has so many, and returns it with those in its counts."""
@@ -315,4 +313,6 @@ class SweepTasks:
         others = [state for state in State if counts[state] and state != State.COMPLETED]
         how = ", ".join(f"{counts[state]} {state.predicate.removeprefix('was ')}" for state in others)
         reason = f"{total - counts[State.COMPLETED]} of {plural(total, 'task')} did not complete: {how}"
+        if sweep.growing and not self._may_grow(sweep):
+            reason += f"; it got no more, since {_MOST_WITHOUT_A_CALL} in a row failed before their first call"
         return State.FAILED if any(counts[state] for state in FAILURES) else State.CANCELLED, ReasonCode.TASKS, reason

@@ -13,10 +13,10 @@ from typing import Any, Callable
 from .. import results
 from ..protocol import RETURNED, CallFiles, Verdict
 from ..serialization import exceptions, pickles
-from ..serialization.claims import Claimer
 from ..serialization.sweep_inputs import Inputs
 from ..serialization.version_check import ForeignCode
 from ..system import disk
+from ..system.claims import Claimer
 from . import auto_chunk, chunk, main_module, pathmap, submitter_state
 from .result_keeper import ResultKeeper
 

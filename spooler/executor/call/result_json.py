@@ -62,6 +62,8 @@ def _rows(folder: str, status: dict[str, Any], inputs: Inputs | None, form: str)
             outcomes = [(True, each) for each in value] if is_chunk else [(True, value)]
         else:
             outcomes = results.outcomes_in(value) or []
+        if outcomes and len(outcomes) != len(calls):
+            raise ValueError(f"it has {len(outcomes)} results for {len(calls)} calls, so its files are damaged")
         for call, (returned, outcome) in zip(calls, outcomes):
             if returned:
                 call["result"] = _as_json(outcome) if form == "data" else _text(outcome)

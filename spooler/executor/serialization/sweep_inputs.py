@@ -3,7 +3,7 @@
 Each axis, which is the list of values for one argument, is stored as a run of blocks and then a table of their offsets.
 A block is a pickled list of ``per`` values. The file ends with a line of JSON that says where the tables are.
 
-With ``chunksize = "auto"`` the file has format 2, and the tasks share out the calls as they run; see ``claims.py``.
+With ``chunksize = "auto"`` the file has format 2, and the tasks share out the calls; see ``system/claims.py``.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, BinaryIO, Callable
 
-from .claims import Claims
+from ..system.claims import Claims
 
 FORMAT = 2
 _OFFSET = struct.Struct("<Q")
@@ -33,12 +33,11 @@ def write(
     is_grid: bool,
     chunksize: int | None,
     dump: Callable[[object], None],
-    time_limit: float | None = None,
 ) -> None:
     """Writes the inputs of a sweep.
 
     A grid's axes are keyword arguments, taken in every combination. Otherwise the axes are positional arguments, taken
-    side by side as ``zip`` does. A ``chunksize`` of None is "auto", whose chunks must fit each task's ``time_limit``.
+    side by side as ``zip`` does. A ``chunksize`` of None is "auto".
     """
     described, large_per_block = [], 1 if is_grid else chunksize or 1
     for name, values in axes.items():
@@ -51,9 +50,7 @@ def write(
             dump(list(values[start : start + per]))
         described.append({"name": name, "length": len(values), "per": per, "table": file.tell()})
         file.write(b"".join(map(_OFFSET.pack, offsets)))
-    header: dict[str, object] = {"format": 1, "grid": is_grid, "chunksize": chunksize, "axes": described}
-    if not chunksize:
-        header |= {"format": FORMAT, "time_limit": time_limit}
+    header = {"format": 1 if chunksize else FORMAT, "grid": is_grid, "chunksize": chunksize, "axes": described}
     file.write(b"\n" + json.dumps(header).encode())
 
 
@@ -85,7 +82,6 @@ class Inputs:
         self.is_auto = self.chunksize is None
         self.has_chunks = self.chunksize != 1
         """Whether a task's result is a list, with a value for each of its calls."""
-        self.time_limit: float | None = header.get("time_limit")
         self.folder = folder
         self._file = file
         self._load = load

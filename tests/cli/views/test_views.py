@@ -90,6 +90,16 @@ def test_wait_shows_progress_and_the_time_left(spool, gate):
         assert terminal.process.returncode == 1
 
 
+def test_wait_counts_the_calls_of_a_sweep_that_is_growing(spool, executor, gate):
+    held = gate.function
+    executor.map(lambda number: number < 8 or held(), range(1000), chunksize="auto")
+    with Terminal(spool, "wait", 1) as terminal:
+        terminal.shows("━─", "10/1000 calls begun, about ", " left")
+        gate.open()
+        terminal.ended()
+        assert terminal.process.returncode == 0
+
+
 def test_top_shows_the_machine_the_queue_and_the_chosen_log(idle, gate):
     spool = idle.configure(capacity="gpus = [3]").start()
     spool.submit("--name", "[b]one", "--gpus", 1, "--command", f"printf 'first \\033[2Jlog'; {gate.wait}")

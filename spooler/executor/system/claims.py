@@ -22,7 +22,7 @@ import time
 from array import array
 from collections.abc import Iterator
 
-from ..system import disk, kernel_files
+from . import disk, kernel_files
 
 CLAIMS = ".claims"
 _BOOT_SIZE = 40
@@ -37,6 +37,21 @@ def create(folder: str, calls: int) -> None:
     """Makes the file for a new sweep. The reservations are a hole in it."""
     with open(os.path.join(folder, CLAIMS), "xb") as file:
         file.truncate(_first_claim(calls))
+
+
+def count(folder: str, calls: int) -> int:
+    """How many of a sweep's calls have been claimed."""
+    size = os.stat(os.path.join(folder, CLAIMS)).st_size
+    return min(calls, max(0, size - _first_claim(calls)) // _NUMBER.size)
+
+
+def has_begun(folder: str, task: int) -> bool:
+    """Whether a task has begun a call. The daemon asks this, so it waits for nothing and follows no link."""
+    descriptor = os.open(os.path.join(folder, CLAIMS), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY)
+    try:
+        return any(_numbers(descriptor, _reservation(task), 1))
+    finally:
+        os.close(descriptor)
 
 
 def _reservation(task: int) -> int:
@@ -134,7 +149,7 @@ class Claimer:
         return has_calls_left or self._is_overtaken
 
     def _claim(self) -> int:
-        os.write(self._appending, self._mark)
+        os.write(self._appending, self._mark)  # it lies within one block, so a full disk cannot cut it short
         return (os.lseek(self._appending, 0, os.SEEK_CUR) - self._first) // _NUMBER.size - 1
 
     def _reserve(self, stop: int) -> None:
