@@ -173,10 +173,11 @@ int open64(const char *name, int flags, ...) {
     return openat64(AT_FDCWD, name, flags, mode);
 }
 
-/* The write that fills a disk is cut short, and only the next one fails. */
+/* The write that fills a disk is cut short, and only the next one fails. One word, such as a claim on a call, lies
+ * within a block, and so is written whole or not at all. */
 ssize_t write(int file, const void *data, size_t size) {
     enum outcome outcome = size ? CHANGES("write", file, "") : PASSES;
-    if (outcome == IS_STRUCK && board->error == ENOSPC && size > 1) return REAL(write)(file, data, size / 2);
+    if (outcome == IS_STRUCK && board->error == ENOSPC && size > 4) return REAL(write)(file, data, size / 2);
     return outcome ? -1 : REAL(write)(file, data, size);
 }
 

@@ -10,6 +10,7 @@ import psutil
 
 from faults.witness import Witness, is_whole
 from harness import LIVE, Gate, is_alive, text_of
+from spooler.executor.system.claims import Claims
 from spooler.model.layout import id_in, is_drop
 
 
@@ -33,8 +34,9 @@ class Promises:
     def __init__(self, rig):
         self.rig = rig
         self.witness = Witness(rig.scratch / "witness")
-        self.witness.path.touch()
-        self.witness.path.chmod(0o666)
+        for path in (self.witness.path, self.witness.calls_path):
+            path.touch()
+            path.chmod(0o666)
         self.acknowledged = set()
         self.refused = set()
         """Their submitter was told that nothing was submitted."""
@@ -81,6 +83,19 @@ class Promises:
         self._checked |= self.acknowledged
         self._last_id = max([self._last_id, *(job["id"] for job in jobs)])
         return jobs
+
+    def check_calls(self, sweep, count):
+        """The calls of a sweep with automatic chunks that has ended."""
+        (claims := Claims(count)).read_new(self.rig.folder(sweep))
+        begun, returned = self.witness.calls(sweep["name"]), []
+        for (task, _), calls in begun.items():
+            assert calls == claims.calls_of(task)[: len(calls)], f"task {task} repeated a call, or made another's"
+        for task in self.rig.tasks(sweep["id"]):
+            if task["state"] == "completed":
+                calls = [len(data) for _, data, _ in self.rig.result(task)] if task["started"] else []
+                assert calls == claims.calls_of(task["task"]) == begun[task["task"], task["attempt"]], task
+                returned += calls
+        assert sweep["state"] != "completed" or sorted(returned) == list(range(count)), "completed, but not every call"
 
     def fill_one_users_space(self):
         """Until ``check``. A job of theirs ends meanwhile, so that the daemon owes them a status.json all that time."""
@@ -142,7 +157,8 @@ class Promises:
     def _check_attempts(self, status, last_run):
         assert status["state"] not in LIVE, status
         assert last_run <= status["attempt"] - (not status["started"]), f"it ran without a recorded start: {status}"
-        assert status["state"] != "completed" or last_run == status["attempt"], f"completed, but never ran: {status}"
+        is_due = status["state"] == "completed" and not status["reason"].startswith("no call was left")
+        assert not is_due or last_run == status["attempt"], f"completed, but never ran: {status}"
 
     def _check_folder(self, status):
         folder = self.rig.folder(status)
@@ -160,7 +176,7 @@ class Promises:
 
     def _check_result(self, status, folder, is_due):
         is_due = is_due and (status["state"], status["kind"]) == ("completed", "function") and "tasks" not in status
-        if is_due or (folder / "result").exists():
+        if (is_due and status["started"]) or (folder / "result").exists():
             try:
                 value = pickle.loads((folder / "result").read_bytes())
             except (OSError, EOFError, pickle.UnpicklingError) as error:

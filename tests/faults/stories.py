@@ -1,6 +1,7 @@
 """What a user does with one job, from its submit to its end. Each returns the final state, or False for no job."""
 
 import pickle
+import time
 
 import cloudpickle
 import pytest
@@ -26,6 +27,30 @@ def python_map(trial):
         os._exit(0)"""
     trial.submit(trial.rig.interpreter, "-c", program, function)
     return trial.is_submitted and trial.final()["state"]
+
+
+def automatic_chunks(trial):
+    """Its tasks make two, two and one of the calls, and a fourth is skipped. A retry makes up for any one crash."""
+
+    def end_of_the_chunk(_, made):
+        if made == 2:
+            time.monotonic = lambda real=time.monotonic: real() + 3600
+
+    function = write(
+        trial.rig.scratch / "function", cloudpickle.dumps(trial.witness.call(trial.name, end_of_the_chunk))
+    )
+    program = f"""if True:
+        import os, pickle, sys, spooler
+        spool = spooler.Spool().options(name="{trial.name}", array="%1", retries=1)
+        spool.map(pickle.load(open(sys.argv[1], "rb")), range(5), chunksize="auto")
+        os._exit(0)"""
+    trial.submit(trial.rig.interpreter, "-c", program, function)
+    if not trial.is_submitted:
+        return False
+    status = trial.final()
+    trial.wait(lambda: trial.promises.check_calls(status, 5) or True)
+    assert status["state"] == "completed" or trial.fault is Fault.broken, status
+    return status["state"]
 
 
 def copied_script(trial):

@@ -1,5 +1,6 @@
 """A real filesystem, filled to its last block or its last inode."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 import spooler
 from faults.rig import Filler, on_both_kinds
 from harness import bundle, is_alive, preforked_process_of, text_of, until
+from spooler.executor.system.claims import CLAIMS
 from spooler.executor.system.disk import WAITS_FOR_ROOM, WAITS_TO_START
 from spooler.model.errors import SpoolError
 
@@ -85,6 +87,29 @@ def test_call_in_a_preforked_process_waits_for_room_and_runs_once(rig, promises,
     until(lambda: psutil.Process(preforked).name() == (WAITS_TO_START if what == "inodes" else WAITS_FOR_ROOM))
     filler.remove()
     assert [job["state"] for job in promises.check()] == ["completed"] * 2
+
+
+def test_automatic_chunks_wait_for_room_for_their_claims_and_make_each_call_once(rig, promises, filler, gate):
+    count, held, witness = 1500, gate.function, promises.witness  # the claims take several blocks
+    executor = spooler.Spool(rig.start().root, snapshot=False).options(name="calls")
+    values = executor.map(witness.call("calls", lambda number, _: held()), range(count), chunksize="auto")
+    until(lambda: len(witness.calls("calls")) == 2)
+    running = [each for each in psutil.Process(rig.pid()).children(recursive=True) if holds_claims(each)]
+    filler.fill()
+    gate.open()
+    until(lambda: [each.name() for each in running] == [WAITS_FOR_ROOM] * 2)
+    assert sum(map(len, witness.calls("calls").values())) < count
+    filler.remove()
+    rig.hurry(lambda: rig.status("calls")["ended"])
+    assert [len(data) for _, data, _ in values] == list(range(count))
+    (sweep,) = promises.check()
+    promises.check_calls(sweep, count)
+    assert sweep["state"] == "completed"
+
+
+def holds_claims(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return any(file.path.endswith(CLAIMS) for file in process.open_files())
 
 
 def test_status_says_why_nothing_changes_while_the_ledger_cannot_be_written(rig, promises, filler, gate):

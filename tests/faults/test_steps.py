@@ -11,7 +11,7 @@ from faults.trial import Trial
 from harness import is_alive, skip_without_cgroups, until
 
 STORIES = {
-    Role.client: [stories.command, stories.python_map],
+    Role.client: [stories.command, stories.python_map, stories.automatic_chunks],
     Role.daemon: [
         *(stories.command, stories.copied_script, stories.retried_function, stories.sweep),
         *(stories.bad_drop, stories.withdrawn_drop, stories.kill_retry_clean),
@@ -19,15 +19,16 @@ STORIES = {
         *(stories.requeued_after_a_timeout, stories.requeued_after_its_launcher_died, stories.preempted),
         *(stories.requeued_on_request, stories.slurm_script_with_scratch_whose_launcher_died),
         stories.script_with_on_end,
-        *(stories.leased_commands, stories.lease_whose_task_is_killed),
+        *(stories.leased_commands, stories.lease_whose_task_is_killed, stories.automatic_chunks),
     ],
     Role.launcher: [
         *(stories.copied_script, stories.script_with_an_output_file, stories.retried_function, stories.sweep),
         *(stories.requeued_after_a_timeout, stories.leased_commands, stories.leased_calls),
+        stories.automatic_chunks,
     ],
     Role.job: [  # a lease's runner counts as a job's process
         *(stories.function, stories.script_with_an_output_file, stories.retried_function),
-        *(stories.leased_commands, stories.leased_calls),
+        *(stories.leased_commands, stories.leased_calls, stories.automatic_chunks),
     ],
 }
 ENDS = {
@@ -37,7 +38,10 @@ ENDS = {
     stories.requeued_after_a_timeout: "timeout",
     stories.lease_whose_task_is_killed: "cancelled",
 }
-SWEEPS = stories.sweep, stories.leased_commands, stories.leased_calls, stories.lease_whose_task_is_killed
+SWEEPS = (
+    *(stories.sweep, stories.automatic_chunks),
+    *(stories.leased_commands, stories.leased_calls, stories.lease_whose_task_is_killed),
+)
 RECOVERY_STEPS = 25
 
 
@@ -117,6 +121,11 @@ def test_crash_at_any_step_of_the_daemon_loses_no_job_and_runs_none_twice(strike
 def test_crash_at_any_step_of_a_runner_costs_at_most_one_task_and_runs_none_twice(strike, promises):
     skip_without_cgroups()
     strike_every_step(strike, stories.leased_commands, Role.job, Fault.crash)
+    promises.check()
+
+
+def test_crash_at_any_step_of_an_automatic_chunk_loses_no_call_and_makes_none_twice(strike, promises):
+    strike_every_step(strike, stories.automatic_chunks, Role.job, Fault.crash)
     promises.check()
 
 
