@@ -13,26 +13,21 @@ from spooler.daemon.backends import Backend
 from spooler.daemon.context import Context
 from spooler.daemon.deadline import Deadline
 from spooler.daemon.faults import RETRY_AFTER, OngoingFault, is_transient
-from spooler.daemon.launch.commit_note import notes_on_commit
-from spooler.daemon.launch.gpu_env import GivenCards
 from spooler.daemon.launch.launcher_pool import LauncherKey
-from spooler.daemon.launch.lease import lease_for
-from spooler.daemon.launch.prepare import LaunchContext, Setup, clean_script, early_signal_of, prepare
+from spooler.daemon.launch.prepare import early_signal_of
 from spooler.daemon.launch.snapshot import notes_for_sweep, notes_on_delivery, unless_undelivered
 from spooler.daemon.running import leases
 from spooler.daemon.running.gpu_use import GpuUse
 from spooler.daemon.running.kill_timer import KillTimer, NoKillTimer
 from spooler.daemon.running.orphan import Orphan
 from spooler.daemon.running.outcome import conclude, unless_requeued
+from spooler.daemon.running.preparation import Findings, Preparation
 from spooler.daemon.running.stalls import Cause, Stall
 from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
-from spooler.daemon.store.job_spec import JobSpec
 from spooler.executor import protocol
-from spooler.executor.lease import Lease
 from spooler.executor.protocol import Cgroup, Gone, Launch, Record, Stop
 from spooler.executor.system import cgroup, procfs
-from spooler.host.gpus import Card
 from spooler.host.machine import boot_id, move_to_cores
 from spooler.host.processes import owner_of
 from spooler.model.errors import Refused
@@ -80,6 +75,7 @@ class Attempt:
         """It is set once the start is in the ledger."""
         self._recall_timer: asyncio.TimerHandle | None = None
         self._has_scratch = status.slurm is not None and backend.is_measured_here
+        self._preparation = Preparation(context, backend, user, self._has_scratch)
         self._context = context
         self._backend = backend
         self._store = context.store
@@ -441,9 +437,8 @@ class Attempt:
         if not record.cgroup:
             await self._kill_timer.kill_leftovers()
 
-    async def _set_up(self, spec: JobSpec) -> tuple[Setup, str | None] | None:
-        """Finds what the job needs in its owner's files, and its cleaned script. None if it is stopped meanwhile."""
-        context, outbox, cleaned = self._context, self._user.outbox, None
+    async def _look_up(self) -> Findings | None:
+        """Waits for the owner's files, and says so in the status. None if the job is stopped meanwhile."""
 
         def on_wait(reason: str) -> None:
             if self.status.reason_code not in _TOLD_TO_STOP:
@@ -451,11 +446,7 @@ class Attempt:
 
         try:
             async with asyncio.timeout(None) as self._setting_up:
-                setup = await context.logins.for_job(self.status, spec, outbox, on_wait)
-                if spec.script:
-                    script = f"{outbox.boxes.folder(self.status.name, self.key.id).where}/{spec.script[0]}"
-                    cleaned = await context.paths.call(outbox.account, on_wait, clean_script, script)
-                notes = await notes_on_commit(self.status, spec, context.paths, outbox.account, on_wait)
+                found = await self._preparation.look_up(self.status, on_wait)
         except TimeoutError:
             if self._setting_up and self._setting_up.expired():
                 return None
@@ -465,94 +456,28 @@ class Attempt:
         if self.status.reason_code == ReasonCode.PATH:
             start = self._backend.start
             self.explain(start.code or ReasonCode.RUNNING, start.reason or "running")
-        self._add_notes((*setup.login.notes, *notes))
-        return setup, cleaned
+        self._add_notes(found.notes)
+        return found
 
-    async def _prepare(self) -> tuple[LauncherKey, Launch] | None:
-        context, user = self._context, self._user
-        if context.job_cgroups.renew_scope():
-            context.launchers.dismiss_idle()
-        spec = self._store.ledger.spec(self.key.id)
-        if (whole := self._store.live[Key(self.key.id)]).renamed_from:
-            user.outbox.follow_rename(whole)
-        if not (found := await self._set_up(spec)):
-            return None
-        setup, cleaned = found
-        status = self.status
-        cards = list(map(self._card, status.allocation.gpus))
-        given = GivenCards(cards, context.job_cgroups.cards_as_seen(cards))
-        max_output = context.resources.settings.limits_output
-        shape = None if status.task is None else self._store.sweep_tasks(status.id).shape
-        socket_prefix = context.layout.launcher_socket_prefix(status.key, status.attempt)
-        scratch = context.scratch.make(status, user.outbox) if self._has_scratch else None
-        tasks = self._store.live[Key(status.id)].tasks or {}
-        launch_context = LaunchContext(
-            context.layout.root,
-            max_output,
-            given,
-            self._dependency_folders(),
-            shape,
-            cleaned,
-            socket_prefix,
-            scratch,
-            tasks,
-        )
-        with user.account.acting():
-            prepared = prepare(status, spec, setup, user.outbox, launch_context)
-            key, launch = self._backend.launch(status, spec.options, prepared)
-        if status.attempt > 1:
-            user.outbox.put_away_last_attempt(status)
-        lease = self._lease_for(launch, spec) if self.leased else None
-        self.cgroup = context.job_cgroups.create_for(status, user.account, self.record, cards, bool(lease))
-        oom_score = context.resources.oom_score(status.booking.mem)
-        self._was_lease_sent |= bool(lease and self.cgroup)
-        return key, launch._replace(cgroup=self.cgroup, oom_score=oom_score, lease=lease if self.cgroup else None)
-
-    def _lease_for(self, launch: Launch, spec: JobSpec) -> Lease | None:
-        sweep_tasks, completed = self._store.sweep_tasks(self.key.id), leases.as_completed(self.status)
-        tasks = ((number, sweep_tasks.inputs_of(number)) for number in self.leased)
-        if not (
-            lease := lease_for(launch, completed, spec, tasks, self._user.outbox, self._context.layout, leases.LASTS)
-        ):
-            leases.note_trouble(sweep_tasks)
+    def _prepare(self, found: Findings) -> tuple[LauncherKey, Launch]:
+        key, launch = self._preparation.launch(status := self.status, found)
+        lease = self._preparation.lease(status, found.spec, launch, self.leased) if self.leased else None
+        if self.leased and not lease:
+            leases.note_trouble(self._store.sweep_tasks(status.id))
             self.recall_lease()
-        return lease
-
-    def _card(self, index: int) -> Card:
-        return next((card for card in self._context.resources.capacity().cards if card.index == index), Card(index))
-
-    def _dependency_folders(self) -> dict[str, str]:
-        """The folders of the jobs whose results a function may be given, by id and by ticket.
-
-        A job with a snapshot gets those of all its dependencies, whose files it may need.
-        """
-        whole = self._store.live[Key(self.key.id)]
-        if whole.snapshot:
-            earlier = filter(None, (self._store.get(Key(key.id)) for key in whole.dependencies))
-            return {str(job.id): self._user.outbox.folder(job).where for job in earlier}
-        if not whole.after:
-            return {}
-        sweep_tasks = self._store.sweep_tasks(whole.id) if whole.tasks else None
-        if sweep_tasks and sweep_tasks.dependency_folders is not None:
-            return sweep_tasks.dependency_folders
-        jobs = filter(None, (self._store.get(Key.of(job)) for job in whole.after if whole.kind == "function"))
-        folders = {
-            name: str(self._user.outbox.folder(job).path)
-            for job in jobs
-            for name in (str(job.key), *[job.drop] * (job.task is None))
-        }
-        if sweep_tasks:
-            sweep_tasks.dependency_folders = folders
-        return folders
+        launch = self._preparation.confined(status, launch, self.record, lease)
+        self.cgroup = launch.cgroup
+        self._was_lease_sent |= bool(launch.lease)
+        return key, launch
 
     async def _launch(self) -> None:
         """Sends the job to a launcher, and returns once that is done with the attempt, or dead."""
-        if not (prepared := await self._prepare()):
+        if not (found := await self._look_up()):
             return
-        key, launch = prepared
+        key, launch = self._prepare(found)
         account, launchers = self._user.account, self._context.launchers
         idle = None if self._tries else launchers.take_idle(account, key)
-        launcher = idle or await launchers.new(account, key, self._joiner_for(launch))
+        launcher = idle or await launchers.new(account, key, self._preparation.joiner_for(self.status, launch))
         if launch.lease and not self.leased:  # it was recalled during that wait
             launch = launch._replace(lease=None)
         must_kill_launcher = self._kill_timer.kills_leftovers and not self.cgroup
@@ -586,13 +511,6 @@ class Attempt:
         ):
             cause = words or f"it exited with code {code}"
             raise Refused(ReasonCode.BAD_INTERPRETER, f"{key.argv[0]} cannot run jobs: {cause}")
-
-    def _joiner_for(self, launch: Launch) -> Callable[[int], None] | None:
-        """A launcher that preloads has the attempt's cards while that lasts, since a library may look as it loads."""
-        job_cgroups, account = self._context.job_cgroups, self._user.account
-        if launch.preload and (cards := list(map(self._card, self.status.allocation.gpus))):
-            return job_cgroups.joiner_with_cards(account, self.status, cards)
-        return job_cgroups.joiner_for(account)
 
     async def _clean_up(self, record: Record) -> Record:
         """Does what a launcher that has finished or died left undone, and returns the final record."""
