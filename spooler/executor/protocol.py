@@ -279,6 +279,13 @@ class Ending(NamedTuple):
     """How many bytes of an interactive job's output could not be written to its logs."""
 
 
+class EarlierUse(NamedTuple):
+    """Says that the attempt's cgroup has served a lease, so that its counters are not the last task's alone."""
+
+    cpu_seconds: float | None
+    """What it had counted when that task began. It is None while further tasks may start."""
+
+
 class Gone(NamedTuple):
     """When the daemon found an attempt over that has no ``Ending``. A later daemon then gives it the same end."""
 
@@ -314,6 +321,7 @@ class Record(NamedTuple):
     """As ``output_doubt``, for its ``error`` file."""
     leased: list[int] | None = None
     """The tasks that the attempt may move through, from the one that it began with. See ``lease.py``."""
+    earlier_use: EarlierUse | None = None
 
 
 _PARTS: dict[str, Any] = {
@@ -328,6 +336,7 @@ _PARTS: dict[str, Any] = {
     "verdict": Verdict,
     "ending": Ending,
     "gone": Gone,
+    "earlier_use": EarlierUse,
 }
 _TYPES: dict[str, tuple[type, ...]] = {
     "int": (int,),

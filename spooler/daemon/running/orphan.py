@@ -11,7 +11,7 @@ from spooler.daemon.deadline import Deadline
 from spooler.daemon.store.attempt_record import POLL, AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor import protocol
-from spooler.executor.protocol import Cgroup, Process, Record, Signalled, Stop
+from spooler.executor.protocol import Cgroup, EarlierUse, Process, Record, Signalled, Stop
 from spooler.executor.system import cgroup, log_rotation, output_peers, output_span, procfs
 from spooler.executor.system.early_signal import EarlySignal
 from spooler.executor.system.oom import OomWatch
@@ -60,7 +60,7 @@ class Orphan:
 
     async def _until_gone(self, first: Process, group: Cgroup | None, oom: OomWatch | None) -> None:
         finder = OrphanFinder(first, self._account.uid, self._folder.path)
-        memory = cgroup.PeakMemory(group) if group else None
+        memory, earlier = cgroup.PeakMemory(group) if group else None, self._record.read().earlier_use
         search_at, termed_at = 0.0, math.inf
         termination: Termination | None = None
 
@@ -77,7 +77,7 @@ class Orphan:
             if must_end or time.monotonic() >= search_at:
                 self.pids = await asyncio.to_thread(find_processes)
                 if group and memory:
-                    self.usage = Usage(round(cgroup.cpu_seconds(group), 3), memory.final(oom_cause == protocol.MEMORY))
+                    self.usage = _usage(group, memory, earlier, met_limit=oom_cause == protocol.MEMORY)
                 if not self.pids:
                     return
                 search_at = time.monotonic() + _SEARCH_EVERY
@@ -153,6 +153,13 @@ class Orphan:
                 with self._account.acting():
                     self._folder.verdict.unlink()
         return record
+
+
+def _usage(group: Cgroup, memory: cgroup.PeakMemory, earlier: EarlierUse | None, met_limit: bool) -> Usage:
+    """What the job has used of its cgroup. After a lease, the kernel's peak may be another task's."""
+    before = earlier.cpu_seconds if earlier else 0.0
+    cpu_seconds = None if before is None else round(max(0.0, cgroup.cpu_seconds(group) - before), 3)
+    return Usage(cpu_seconds, memory.final(met_limit, peak=0 if earlier else None))
 
 
 async def _advance_for_one_poll(termination: Termination, kill_at: float) -> None:

@@ -169,7 +169,7 @@ class _Launcher:
         with contextlib.closing(runner):
             if last := runner.wait():
                 return last, Monitor(runner, record, last, self._cores, self._environment, None).wait()
-        disk.when_there_is_room(lambda: protocol.append(record, started=None))
+        disk.when_there_is_room(lambda: protocol.append(record, started=None, earlier_use=None))
         return first, None
 
     def _prefork_next_call(self) -> CallProcess | None:

@@ -107,7 +107,7 @@ class Monitor:
         self._poll_at = self._began + self._poll_every
         if report.stage == RUNNING and (first := procfs.identify(report.pid)):
             with contextlib.suppress(OSError):  # the job is running, and must be supervised regardless
-                os.write(self._record, protocol.started(first))
+                protocol.append(self._record, started=first, earlier_use=protocol.EarlierUse(report.cpu_before))
 
     def _processes(self) -> list[int]:
         return [pid for pid in procfs.descendants(os.getpid()) if pid != self._runners_pid]
@@ -130,6 +130,8 @@ class Monitor:
         self._poll(is_over=True)
         if self._oom:
             self._oom.close()
+        if self._wait_status is None and self._stopped:  # one KILL hit both, and the runner reaped it as it died
+            self._wait_status = signal.SIGKILL
         if self._wait_status is None:
             sys.exit("the runner has died with the job's exit code")
         code, group = os.waitstatus_to_exitcode(self._wait_status), self._group

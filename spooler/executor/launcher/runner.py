@@ -144,7 +144,12 @@ class Runner:
 
 
 def _is_unreaped(pid: int) -> bool:
-    return os.access(f"/proc/{pid}", os.F_OK)
+    """It does not ask /proc, which may hide a process that runs a setuid program."""
+    try:
+        os.getsid(pid)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def _read(record: int) -> bytes:
@@ -185,7 +190,7 @@ class _Tasks:
             raise PermissionError
         kernel_files.try_write("/proc/self", "comm", NAME)
         # Until the launcher names a task's process, a daemon must know that something may have begun.
-        protocol.append(self._record, started=procfs.identify(os.getpid()))
+        protocol.append(self._record, started=procfs.identify(os.getpid()), earlier_use=protocol.EarlierUse(None))
         child.take_limits(self._first)
         _set_signal_mask(signal.SIG_SETMASK, range(1, signal.SIGSYS + 1))
         ulimits.lower_in_job(self._first)
@@ -200,8 +205,10 @@ class _Tasks:
             if not (report := self._start(launch, logs, place)):
                 return call
             report = self._until_exit(report)
-            step = self._plain_end(launch, logs, report)
-            if not step or place == len(self._lease.tasks) or time.monotonic() >= ends:
+            # The launcher learns of the last task's end by our exit, which must not wait for a sync of its logs.
+            if place == len(self._lease.tasks) or time.monotonic() >= ends:
+                break
+            if not (step := self._plain_end(launch, logs, report)) or time.monotonic() >= ends:
                 break
             step = step._replace(time=max(step.time, started))
             if not self._take_step(step, place):
