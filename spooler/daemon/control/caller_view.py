@@ -37,6 +37,7 @@ class CallerView:
         self._store = daemon.context.store
         self._ledger = daemon.context.store.ledger
         self._pending = daemon.dispatcher.pending
+        self._recall_leases = daemon.dispatcher.recall_leases
 
     @property
     def user(self) -> User:
@@ -94,7 +95,12 @@ class CallerView:
         """Each of these jobs once. A job may change while the others are read, so look again before changing it."""
         assert self._only_own
         named = {(status.key, status.drop): status for status in await self.find_all(jobs)}
-        return [self._store.get(status.key) or status async for status in in_turns(named.values())]
+        return [self._up_to_date(status) async for status in in_turns(named.values())]
+
+    def _up_to_date(self, recorded: Status) -> Status:
+        """A leased task may have started or ended since the ledger last heard of it."""
+        self._recall_leases(recorded.key)
+        return self._store.get(recorded.key) or recorded
 
     async def unambiguous(self, jobs: list[str], verb: str) -> list[Status]:
         """As ``to_change``, but refuses a name that several live jobs have. ``verb`` is the command that asks."""

@@ -220,6 +220,8 @@ class Dispatcher:
                     self.dependencies.obstacle(job) or self.pending.begins.obstacle(job) or self._gate.obstacle(job)
                 )
                 if obstacle and obstacle.event is Event.DEPENDENCY_FAILS:
+                    with contextlib.suppress(OSError):  # the lease is about to run out in any case
+                        self.recall_leases(key)
                     self._store.apply(key, obstacle)  # it comes by again, as a changed job
                 else:
                     self._sort_into_queue(key, job, obstacle, now)
