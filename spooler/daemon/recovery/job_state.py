@@ -3,9 +3,11 @@
 A status.json may lag, so any sign of an attempt outweighs it. Nothing that may have begun is left queued.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from spooler.daemon.recovery.folder import FolderEvidence
+from spooler.daemon.running.leases import as_completed
 from spooler.daemon.store.attempt_record import Granted
 from spooler.model.errors import Refused
 from spooler.model.events import IN_LINE, ON_HOLD, restored
@@ -24,6 +26,8 @@ class RecordEvidence(NamedTuple):
     """True if the attempt has begun, may have begun, or has been ordered to stop."""
     is_over: bool
     """True if none of its processes is left. The record may still lack its ending, as one from a backup does."""
+    completed: Mapping[int, Mapping[str, Any]]
+    """The tasks that its lease has completed before this one, each with its times and usage."""
 
 
 class AdmissionResult(NamedTuple):
@@ -58,6 +62,16 @@ def infer_status(
     if saved.reason_code == ReasonCode.BACKOFF and saved.retry_at:
         return restored(status, State.QUEUED, ReasonCode.BACKOFF, saved.reason, retry_at=saved.retry_at)
     return restored(status, State.QUEUED, ReasonCode.QUEUE, IN_LINE)
+
+
+def with_step(evidence: FolderEvidence, fresh: Status, record: RecordEvidence) -> FolderEvidence:
+    """The evidence for a task that this record's lease has completed, whose status.json may not say so yet."""
+    saved = evidence.saved
+    if evidence.begun > 1 or (saved and (saved.attempt > 1 or saved.state.is_final)) or not record.granted:
+        return evidence
+    running = restored(record.granted.put_into(fresh), State.RUNNING, ReasonCode.RUNNING, "running")
+    fields = {"allocation": record.granted.allocation, **record.completed[fresh.key.task]}
+    return evidence._replace(saved=as_completed(running)._replace(**fields))
 
 
 def _is_open(record: RecordEvidence, evidence: FolderEvidence) -> bool:

@@ -14,6 +14,7 @@ from spooler.daemon.context import Context
 from spooler.daemon.faults import is_transient
 from spooler.daemon.recovery.folder import FolderEvidence, names_in, read_evidence
 from spooler.daemon.recovery.job_state import RecordEvidence
+from spooler.daemon.running import leases
 from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.daemon.store.outbox import Outbox
 from spooler.executor.system import cgroup, procfs
@@ -79,9 +80,12 @@ class OutboxScan:
             is_alive = is_held or bool(record.boot == boot_id() and record.cgroup and cgroup.members(record.cgroup))
             has_begun = is_alive or record.boot != boot_id() or any((record.started, record.ending, record.stop))
             first = record.started if record.boot == boot_id() and not record.ending else None
-            found = RecordEvidence(
-                attempt, file.granted(), has_begun, is_over=not (is_alive or (first and procfs.is_alive(first)))
+            is_over, granted = not (is_alive or (first and procfs.is_alive(first))), file.granted()
+            earlier = (
+                record.leased[: record.leased.index(key.task)] if record.leased and key.task in record.leased else ()
             )
+            completed = leases.ends_in(earlier, file.steps(), granted.started) if earlier and granted else {}
+            found = RecordEvidence(attempt, granted, has_begun, is_over, completed)
             records.setdefault(key.id, {})[key.task] = found
         return records
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from spooler.daemon.recovery.folder import FolderEvidence
-from spooler.daemon.recovery.job_state import AdmissionResult, RecordEvidence, infer_status
+from spooler.daemon.recovery.job_state import AdmissionResult, RecordEvidence, infer_status, with_step
 from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.model.errors import SpoolError
@@ -98,10 +98,13 @@ def infer_sweep(
     growing = (not saved or saved.growing) and sweep_tasks.left < _tasks_of(spec).left
     fresh = fresh._replace(tasks={State.QUEUED.value: sweep_tasks.left}, growing=None)
     tasks = []
+    leases = {number: record for record in found.records.values() for number in record.completed}
     for number, evidence in found.tasks.items():
         task = sweep_tasks.untouched(fresh, number)
         if spec.obstacle and evidence.saved:
             task = task._replace(inputs=evidence.saved.inputs)
+        if number in leases:
+            evidence = with_step(evidence, task, leases[number])
         tasks.append(infer_status(task, evidence, found.records.get(number), admission))
     rest, others = _without_folders(sweep_tasks, found)
     for number, (state, code, reason, *_) in others.items():

@@ -70,7 +70,7 @@ class Attempt:
         """The tasks that may follow this one in its slot."""
         self.has_moved = False
         self._on_move = on_move
-        self._was_lease_sent = False
+        self._is_adopted = self._was_lease_sent = False
         self._committed: asyncio.Event | None = None
         """It is set once the start is in the ledger."""
         self._recall_timer: asyncio.TimerHandle | None = None
@@ -130,9 +130,10 @@ class Attempt:
             leases.lose(self._context, first, self._backend.start, leased)
         elif steps := steps[: len(leased)]:
             self.record.move_to(self._context.layout.record(last := Key(first.id, leased[len(steps) - 1]), 1))
-            leases.fold(self._context, first, self._backend.start, leased, steps)
+            leases.fold(self._context, first, self._backend.start, leased, steps, self._is_adopted)
             self.key, self.has_moved = last, True
             self.running = self.running._replace(job=self.status)
+            self._kill_timer.follow_move(self._user.outbox.folder(self.status))
             self._on_move(first.key)
         self.leased, self._committed = (), self._store.set_lease(first.key, ())
         if self._recall_timer:
@@ -198,7 +199,7 @@ class Attempt:
 
     def adopt(self) -> None:
         """Reads what the last daemon ordered, which it may have died before it could put into the status."""
-        self._was_lease_sent = bool(self.leased)
+        self._is_adopted, self._was_lease_sent = True, bool(self.leased)
         with contextlib.suppress(OSError):  # ``run`` tries again
             self.recall_lease()
         ran = max(0.0, time.time() - seconds_of(self.status.started or timestamp()))
@@ -344,7 +345,7 @@ class Attempt:
         if committed:
             await committed.wait()
         self._backend.on_running(self.status)
-        record, failure = await self._until_cleaned_up(adopted=not committed)
+        record, failure = await self._until_cleaned_up()
         self._kill_timer.disarm()
         seen = self._measured()  # its launcher may have another job by the end of the next wait
         if self._has_scratch:
@@ -365,14 +366,14 @@ class Attempt:
             final = final._replace(reason="its folder is gone, so it had nowhere to write its result")
         return unless_requeued(unless_undelivered(final, self.status, record), self.status, record.stop)
 
-    async def _until_cleaned_up(self, adopted: bool) -> tuple[Record, Refused | None]:
+    async def _until_cleaned_up(self) -> tuple[Record, Refused | None]:
         fault = OngoingFault(f"supervise job {self.key}")
         if self.leased:
             self._recall_in(leases.RECALLED_AFTER)
         try:
             while True:
                 try:
-                    record, failure = await self._until_over(adopted)
+                    record, failure = await self._until_over()
                     self.recall_lease()
                     return await self._clean_up(record), failure
                 except OSError as error:
@@ -389,9 +390,9 @@ class Attempt:
         seen = self.orphan.usage if self.orphan else Usage()
         return self.gpu_use.added_to(seen._replace(peak_mem=max(seen.peak_mem or 0, self.peak_mem) or None))
 
-    async def _until_over(self, adopted: bool) -> tuple[Record, Refused | None]:
+    async def _until_over(self) -> tuple[Record, Refused | None]:
         """Launches the job unless it has begun, and waits for its launcher. Also returns why it could not start."""
-        if adopted:
+        if self._is_adopted:
             self.cgroup = (record := self.record.read()).cgroup
             self._apply_record(record)
         while True:
@@ -416,7 +417,7 @@ class Attempt:
                 if self._committed:
                     await self._committed.wait()
             # The lock is free and the record says that nothing began, so nothing can run twice.
-            if adopted:
+            if self._is_adopted:
                 self.explain(
                     ReasonCode.parse(self.status.reason_code, ReasonCode.RUNNING),
                     self.status.reason,

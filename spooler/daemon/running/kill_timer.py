@@ -50,6 +50,9 @@ class NoKillTimer:
     def disarm(self) -> None:
         pass
 
+    def follow_move(self, folder: JobFolder) -> None:
+        """Takes the folder of the task that a lease has moved on to."""
+
     @property
     def has_given_up(self) -> bool:
         """Whether the launcher is no longer worth waiting for."""
@@ -89,6 +92,9 @@ class KillTimer(NoKillTimer):
     def expect_stop_by(self, kill_at: float) -> None:
         self._stop_by = min(self._stop_by, kill_at)
         self._arm()
+
+    def follow_move(self, folder: JobFolder) -> None:
+        self._folder = folder
 
     def _arm(self) -> None:
         if not self._fired_at:

@@ -7,6 +7,7 @@ complete the tasks of that lease, in their order, and at times at which the slot
 import math
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from spooler.daemon.context import Context
 from spooler.daemon.launch.lease import can_be_leased
@@ -69,12 +70,17 @@ def _completion(first: Status) -> Change:
     return conclude(first, Record(ending=ending, verdict=verdict), rebooted=False, seen=Usage())
 
 
-def fold(context: Context, first: Status, start: Change, leased: Sequence[int], steps: Sequence[Step]) -> None:
-    """Completes a task for each step, from the lease's first on, and starts the one that comes after them."""
+def fold(
+    context: Context, first: Status, start: Change, leased: Sequence[int], steps: Sequence[Step], is_adopted: bool
+) -> None:
+    """Completes a task for each step, from the lease's first on, and starts the one that comes after them.
+
+    The runner's status files are not synced, so those of an adopted lease may have gone in a power cut.
+    """
     store, completion = context.store, _completion(first)
     began = round(seconds_of(first.started or timestamp()) * 1000)
     times = list(_in_order((step.time for step in steps), began, round(time.time() * 1000)))
-    are_true = times == [step.time for step in steps]
+    are_files_true = not is_adopted and times == [step.time for step in steps]
     stamps = list(map(stamp, times))
     starts = [start._replace(fields={"started": at, "allocation": first.allocation}) for at in stamps]
     ends = [
@@ -83,13 +89,23 @@ def fold(context: Context, first: Status, start: Change, leased: Sequence[int], 
     ]
     # The runner writes a task's status.json before it starts the next, so only the last one's is in doubt.
     runs = [
-        Run(number, starts[place], ends[place + 1], is_written=are_true and place + 2 < len(steps))
+        Run(number, starts[place], ends[place + 1], is_written=are_files_true and place + 2 < len(steps))
         for place, number in enumerate(leased[: len(steps) - 1])
     ]
     store.apply_runs(first.id, [*runs, Run(leased[len(steps) - 1], starts[-1])])
     store.apply(first.key, ends[0])
     since = times[0] if len(times) > 1 else began  # the first task's time includes the setting up
     store.sweep_tasks(first.id).task_seconds = (times[-1] - since) / 1000 / max(1, len(times) - 1)
+
+
+def ends_in(tasks: Sequence[int], steps: Sequence[Step], started: str | None) -> dict[int, dict[str, Any]]:
+    """For a rebuild, the times and the usage of each task that a step has completed. ``started`` is the first's."""
+    began = round(seconds_of(started or timestamp()) * 1000)
+    stamps = list(map(stamp, [began, *_in_order((step.time for step in steps), began, round(time.time() * 1000))]))
+    return {
+        task: {"started": stamps[place], "ended": stamps[place + 1], "usage": Usage(step.cpu / 1000, step.peak_mem)}
+        for place, (task, step) in enumerate(zip(tasks, steps, strict=False))
+    }
 
 
 def _in_order(times: Iterator[int], earliest: int, latest: int) -> Iterator[int]:

@@ -94,6 +94,11 @@ class AttemptRecord:
             os.close(descriptor)
         return lease.steps_in(data) if b'"leased"' in data else None
 
+    def steps(self) -> list[lease.Step]:
+        """Those of a lease that has been recalled."""
+        with open(self.path, "rb") as file:
+            return lease.steps_in(file.read(protocol.MAX_RECORD))
+
     def move_to(self, path: Path) -> None:
         """Makes it another task's. It keeps its former names too, by which a daemon looks until that is committed."""
         if (moved := AttemptRecord(path, bool(self.trusted_copy))).path == self.path:

@@ -153,6 +153,7 @@ def test_each_leased_call_has_a_fresh_process_and_its_own_end(slot):
 
 
 HOG = "python3 -c 'x = b\"x\" * (200 << 20)'"
+BUSY = "python3 -c 'import time\nx = b\"x\" * (80 << 20)\nwhile time.process_time() < 0.3: pass'"
 
 
 @on_both_kinds
@@ -177,8 +178,7 @@ def test_leased_task_is_told_its_own_cause_of_death_and_the_next_none(slot, comm
 
 @on_both_kinds
 def test_each_leased_task_has_its_own_usage(slot):
-    busy = "python3 -c 'import time\nx = b\"x\" * (80 << 20)\nwhile time.process_time() < 0.3: pass'"
-    tasks = slot.start().ended(slot.sweep(busy))
+    tasks = slot.start().ended(slot.sweep(BUSY))
     usage = [task["usage"] for task in tasks]
     assert usage[3]["cpu_seconds"] >= 0.3 and 80 << 20 < usage[3]["peak_mem"] < 100 << 20
     for other in (usage[2], usage[4], usage[5]):
@@ -279,6 +279,15 @@ def test_update_of_a_sweep_reaches_the_tasks_that_were_leased_and_have_not_start
     assert [task["request"]["mem"] >> 20 for task in slot.ended(job)] == [100] * 4 + [200] * 2
 
 
+def test_request_is_judged_by_how_far_the_lease_has_come(slot):
+    job = slot.start().held_at_task_3()
+    slot.user.ctl("retry", f"{job}.2")
+    assert "only a queued job" in slot.user.ctl("hold", f"{job}.3", code=1).stderr
+    slot.gate.open()
+    slot.user.final(job)
+    assert [task["attempt"] for task in slot.user.tasks(job)] == [1, 1, 2, 1, 1, 1]
+
+
 def test_requeue_reaches_the_leased_task_that_really_runs(slot):
     job = slot.start().held_at_task_3()
     slot.user.ask("requeue", jobs=[f"{job}.3"])
@@ -335,6 +344,34 @@ def test_death_of_the_launcher_costs_only_the_task_that_runs(slot):
     assert slot.states(job) == "completed completed completed lost completed completed"
 
 
+@pytest.mark.parametrize("is_taken_over", [False, True], ids=["in the lease", "after it"])
+def test_task_whose_launcher_dies_is_not_given_the_usage_of_earlier_ones(slot, is_taken_over):
+    line = f"case {{task}} in 2) {BUSY};; 3) trap ': > {slot.gate.path}' TERM; echo 3 >> {slot.ran}; "
+    job = slot.start().user.submit("--array", "0-3", "--", "sh", "-c", line + "sleep 600 & wait; sleep 600;; esac")
+    until(slot.runs)
+    if is_taken_over:  # the launcher takes over the task in order to stop it
+        slot.user.kill(job, grace=600)
+        until(slot.gate.path.exists)
+    process_named("spool-launcher").kill()
+    until(lambda: "launcher of job 1.3" in slot.spool.log())
+    slot.user.kill(job, grace=0)
+    *_, busy, last = (task["usage"] for task in slot.ended(job))
+    assert last["cpu_seconds"] < busy["cpu_seconds"] if is_taken_over else last["cpu_seconds"] is None
+    assert (last["peak_mem"] or 0) < 20 << 20
+
+
+def test_task_that_dies_with_its_runner_at_a_kill_keeps_its_launcher_and_its_ending(slot):
+    """A runner that is killed as it waits may still reap the task, and then cannot say how that ended."""
+    job = slot.start().sweep("trap '' TERM; exec sleep 600")
+    until(lambda: any(each.name() == "sleep" for each in psutil.Process().children(recursive=True)))
+    runner, task = process_named("spool-runner"), process_named("sleep")
+    slot.user.kill(job, grace=600)
+    until(lambda: protocol.parse(slot.record(job, 3).read_bytes()).started.pid == task.pid)
+    os.sched_setscheduler(runner.pid, os.SCHED_IDLE, os.sched_param(0))  # so that the task is the first to die
+    slot.user.kill(job, grace=0)
+    assert slot.ended(job)[3]["signal"] == signal.SIGKILL and "died" not in slot.spool.log()
+
+
 def test_task_outlives_its_runner(slot):
     job = slot.start().held_at_task_3()
     runner = process_named("spool-runner")
@@ -378,6 +415,29 @@ def test_power_cut_costs_only_the_task_that_runs(slot):
     assert slot.states(job) == "completed completed completed lost completed completed"
 
 
+def test_status_files_that_a_power_cut_took_from_a_lease_are_written_again(slot):
+    job = slot.start().held_at_task_3()
+    slot.spool.crash()
+    slot.gate.open()
+    until(lambda: protocol.parse(slot.record(job, 1).read_bytes()).ending)
+    with slot.record(job, 1).open("ab") as record:
+        record.write(protocol.line(boot="another"))
+    shutil.rmtree(slot.user.folder({"name": "sh", "id": job, "task": 2}))
+    (slot.user.folder({"name": "sh", "id": job, "task": 3}) / "status.json").write_text("")
+    assert {task["state"] for task in slot.start().ended(job)} == {"completed"}
+
+
+def test_leased_task_is_not_cancelled_with_its_sweep_once_it_has_run(slot):
+    first = slot.start().user.submit("--cpus", "0", "--", "test", "!", "-e", slot.ran)
+    job = slot.held_at_task_3("--after", first)
+    slot.user.ctl("retry", first)
+    until(lambda: "cancelled" in slot.states(job))
+    assert slot.states(job) == "completed completed completed running cancelled cancelled"
+    slot.gate.open()
+    slot.ended(job)
+    assert slot.runs() == [0, 1, 2, 3]
+
+
 def test_no_leased_task_runs_again_if_the_record_is_deleted(slot):
     job = slot.start().held_at_task_3()
     cut_power(slot)
@@ -392,10 +452,13 @@ def test_rebuild_finds_the_task_that_a_lease_is_at(slot):
     job = slot.start().held_at_task_3()
     slot.spool.end()
     slot.spool.layout.ledger.unlink()
-    assert slot.start().states(job) == "completed lost completed running queued queued"
+    second = slot.user.on_disk(task := {"name": "sh", "id": job, "task": 2})
+    (slot.user.folder(task) / "status.json").unlink()  # as if the runner had not come to write it
+    assert slot.start().states(job) == "completed completed completed running queued queued"
     slot.gate.open()
-    slot.ended(job)
-    assert slot.states(job) == "completed lost completed completed completed completed"
+    tasks = slot.ended(job)
+    assert {task["state"] for task in tasks} == {"completed"} and tasks[2] == second
+    assert tasks[1]["ended"] == second["started"] and tasks[1]["usage"]["peak_mem"]
 
 
 def test_rebuild_leaves_queued_the_tasks_that_a_lease_gave_back(slot):
