@@ -367,7 +367,12 @@ def test_task_that_dies_with_its_runner_at_a_kill_keeps_its_launcher_and_its_end
     runner, task = process_named("spool-runner"), process_named("sleep")
     slot.user.kill(job, grace=600)
     until(lambda: protocol.parse(slot.record(job, 3).read_bytes()).started.pid == task.pid)
-    os.sched_setscheduler(runner.pid, os.SCHED_IDLE, os.sched_param(0))  # so that the task is the first to die
+    try:  # on one core, the launcher now kills both, and the task dies, before the runner gets a turn
+        for priority, process in enumerate((task, runner.parent()), 1):
+            process.cpu_affinity(runner.cpu_affinity()[:1])
+            os.sched_setscheduler(process.pid, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(priority))
+    except PermissionError:
+        pytest.skip("needs real-time priority")
     slot.user.kill(job, grace=0)
     assert slot.ended(job)[3]["signal"] == signal.SIGKILL and "died" not in slot.spool.log()
 
