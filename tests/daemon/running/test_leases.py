@@ -98,8 +98,9 @@ def test_leased_task_gets_what_a_task_by_itself_gets(slot):
     lines = write(slot.user.home / "lines", "a 100% b\n{task}\n'\"é\n$x\n")
     show = (
         'printf "%s\\n" "$@" {} {n}; pwd; umask; ulimit -n; cat /proc/self/oom_score_adj; ls /proc/self/fd;'
-        "grep -E '^(SigBlk|Cpus_allowed_list|Uid)' /proc/self/status; readlink /proc/$$/fd/0; env | sort;"
-        "[ $$ = $(cut -d' ' -f6 /proc/$$/stat) ] && echo leader; cat /proc/$PPID/comm /proc/self/cgroup >&2"
+        "grep -E '^(SigBlk|Uid)' /proc/self/status; readlink /proc/$$/fd/0; env | sort;"
+        "[ $$ = $(cut -d' ' -f6 /proc/$$/stat) ] && echo leader; cat /proc/$PPID/comm /proc/self/cgroup >&2;"
+        "grep Cpus_allowed_list /proc/self/status >&2"
     )
     words = "--each", lines, "--param", "n=1,2", "--name", "50%", "--", "sh", "-c", show, "sh", "<{}>{task}", "{dir}/x"
     user = slot.start().user
@@ -108,6 +109,8 @@ def test_leased_task_gets_what_a_task_by_itself_gets(slot):
     assert [user.stderr(task).split()[0] for task in leased] == ["spool-launcher"] + ["spool-runner"] * 7
     assert {user.stderr(task).split()[0] for task in alone} == {"spool-launcher"}
     assert len({user.stderr(task) for task in leased[1:]}) == 1 and "-1.1-1\n" in user.stderr(leased[7])
+    for task in (*leased, *alone):
+        assert [int(user.stderr(task).split()[-1])] == task["allocation"]["cpus"]
     for one, other in zip(leased, alone, strict=True):
         assert user.stdout(one) == user.stdout(other).replace("%@2", "%@1").replace("JOB_ID=2", "JOB_ID=1")
         own = "id", "submitted", "started", "ended", "usage", "request", "drop", "allocation"
@@ -409,7 +412,8 @@ def cut_power(slot):
 def remove_cgroups(spool):
     for group in spool.cgroups():
         until(lambda group=group: not text_of(group / "cgroup.procs"))
-        group.rmdir()
+        with contextlib.suppress(FileNotFoundError):  # systemd removes a scope once it is empty
+            group.rmdir()
 
 
 def test_power_cut_costs_only_the_task_that_runs(slot):
