@@ -44,6 +44,7 @@ from spooler.daemon.running.run_times import learn_from_ledger
 from spooler.daemon.spool_kinds import kind_of, reread_settings
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
+from spooler.daemon.store.spool_state import CARDS
 from spooler.host import rights
 from spooler.host.account import Account
 from spooler.host.mount_probe import MountProbes
@@ -140,7 +141,7 @@ class Service:
         self._tasks = asyncio.TaskGroup()
         users = self._kind.users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
-        cards = GpuInventory(ledger.spool_state("cards") or (), partial(ledger.set_spool_state, "cards"))
+        cards = GpuInventory(ledger.spool_state(CARDS) or (), partial(ledger.set_spool_state, CARDS))
         resources, paths = Resources(layout, settings, cards), UserPaths(self._mounts, job_cgroups)
         self._context = context = Context(
             layout,
@@ -215,6 +216,7 @@ class Service:
             self._learn_run_times(),
             context.store.status_files.keep_retrying(),
             context.store.status_files.keep_syncing(),
+            context.store.ledger.usage.keep_filing(),
             self._card_poller.run(),
             self._poller.keep_measuring_jobs(),
             self._poller.keep_finding_stalls(),

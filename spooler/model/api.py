@@ -14,6 +14,9 @@ from spooler.model.status import Status
 MAX_FORECASTS = 2000
 MAX_NAMED = 10_000
 """How many jobs one request may name."""
+MAX_REPORT_ROWS = 20_000
+MAX_REPORT_PERIODS = 1000
+MAX_SPANS = 5000
 
 
 class Done(Message):
@@ -282,6 +285,98 @@ class DiskUse(Message):
 
 class Disk(SocketRequest[DiskUse], ask="disk"):
     """Asks how much ``Clean`` could free for each user."""
+
+
+# The usage history. A period is given in seconds since the epoch, and excludes its end.
+
+
+class UsageRow(Message):
+    """What one user's jobs, or those of one name, booked and used in a period. None means that it is not known.
+
+    ``docs/reference/usage.md`` defines the fields, which are also the keys of ``spoolctl report --json``.
+    """
+
+    user: str
+    name: str | None
+    """None if the row is for all of the user's jobs, as it always is where the caller may not see their names."""
+    since: str
+    until: str
+    jobs: int
+    attempts: int
+    completed: int
+    failed: int
+    timeout: int
+    out_of_memory: int
+    lost: int
+    cancelled: int
+    preempted: int
+    requeued: int
+    running: int
+    mean_wait: float | None
+    max_wait: float | None
+    cpu_hours: float
+    cpu_hours_used: float | None
+    cpu_hours_unmeasured: float
+    gpu_hours: float
+    gpu_hours_used: float | None
+    gpu_hours_idle: float | None
+    gpu_hours_unmeasured: float
+
+
+class UsageReport(Message):
+    """The rows in order of period, user and name. The period ends no later than the report was made."""
+
+    since: str
+    until: str
+    complete_from: str
+    """Attempts from before this time may be missing."""
+    rows: list[UsageRow]
+
+
+class Report(SocketRequest[UsageReport], ask="report"):
+    """Asks what was used between each of these times and the next. The last three fields are as in ``Selector``."""
+
+    edges: list[float]
+    by_name: bool = False
+    user: str | None = None
+    mine: bool = False
+    name: str | None = None
+
+
+class Span(Message):
+    """One attempt on a timeline, or several short ones of one user on the same cards."""
+
+    user: str
+    job: str | None
+    """This field and the next three are None for merged attempts, and the name also where the caller may not see it."""
+    attempt: int | None
+    name: str | None
+    outcome: str | None
+    """One of the counts of ``UsageRow`` from ``completed`` to ``running``."""
+    count: int
+    start: float
+    end: float
+    """The present, if it runs. Both times may lie outside the period."""
+    cpus: float
+    """What it booked. For merged attempts, this and ``gpus`` are the mean from ``start`` to ``end``."""
+    gpus: float
+    cards: list[int]
+    gpu_busy: float | None
+
+
+class Spans(Message):
+    """A timeline, in order of start."""
+
+    spans: list[Span]
+    complete_from: str
+
+
+class Timeline(SocketRequest[Spans], ask="timeline"):
+    """Asks for the running attempts, the ``most`` longest ended ones, and about as many spans for all the rest."""
+
+    since: float
+    until: float
+    most: int
 
 
 # Looking at jobs.

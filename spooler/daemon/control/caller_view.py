@@ -53,7 +53,10 @@ class CallerView:
         return job if self._caller.may_see(job.user) else job.public()
 
     def is_own(self, job: Status) -> bool:
-        return job.user in self._caller.own_names or self._users[job.user] is self._caller.user
+        return self.is_named(job.user)
+
+    def is_named(self, user: str) -> bool:
+        return user in self._caller.own_names or self._users[user] is self._caller.user
 
     def matches(self, where: Selector, job: Status) -> bool:
         return where.matches(self.redact(job) if where.name else job, self.is_own)

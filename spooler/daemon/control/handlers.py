@@ -20,9 +20,11 @@ from spooler.daemon.control.clean import has_ended_before
 from spooler.daemon.control.dry_run import dry_run
 from spooler.daemon.control.forecasts import forecasts
 from spooler.daemon.control.pieces import read_piece
+from spooler.daemon.control.report import report
 from spooler.daemon.control.requeue import requeue
 from spooler.daemon.control.retry import Retry
 from spooler.daemon.control.services import Services
+from spooler.daemon.control.timeline import timeline
 from spooler.daemon.control.update import Updater
 from spooler.daemon.control.use_advice import advice_for
 from spooler.daemon.scheduling.maintenance import Maintenance
@@ -292,6 +294,8 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Forecast: Handler(_forecast, Access.ANYONE),
     api.Users: Handler(_users, Access.ANYONE),
     api.Disk: Handler(_disk, Access.ANYONE),
+    api.Report: Handler(report, Access.ANYONE),
+    api.Timeline: Handler(timeline, Access.ANYONE),
     api.List: Handler(_list, Access.ANYONE),
     api.Overview: Handler(_overview, Access.ANYONE),
     api.Find: Handler(_find, Access.ANYONE),

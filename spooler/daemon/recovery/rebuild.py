@@ -97,7 +97,9 @@ class Rebuild:
         self._ledger.insert(status, spec, rest, is_synced=entry.evidence.is_copy_of(status))
         for task, is_synced in tasks:
             self._ledger.insert_task(task, is_synced)
-        self._ledger.add_history((job.key, restore_entry(job)) for job in (status, *(task for task, _ in tasks)))
+        restored = [status, *(task for task, _ in tasks)]
+        self._ledger.add_history((job.key, restore_entry(job)) for job in restored)
+        self._ledger.usage.add_rebuilt(restored)
         self._states[status.state] += 1
         self._waiting[status.user] += status.state in WAITING
         saved = entry.evidence.saved

@@ -41,15 +41,24 @@ class LiveUse:
 
     async def of_all(self) -> list[api.JobUse]:
         """A row for each running job and task, and one for each sweep with the sum of its tasks."""
-        if not self._measuring or self._measuring.done():
-            self._measuring = self._tasks.create_task(self._measure())
-        await asyncio.wait([self._measuring], timeout=_PATIENCE)  # reading /proc can hang on a job's filesystem
+        await self._refresh()
         now, groups = time.monotonic(), dict[Key, list[Attempt]]()
         for attempt in self._attempts.values():
             if attempt in self._latest and now - self._latest[attempt].at < _LONGEST_SPAN:
                 for key in {attempt.key, Key(attempt.key.id)}:
                     groups.setdefault(key, []).append(attempt)
         return [self._sum(key, attempts, now) for key, attempts in groups.items()]
+
+    async def cpu_seconds(self) -> dict[Attempt, float]:
+        """The CPU time so far of each attempt for which that is known."""
+        await self._refresh()
+        oldest = time.monotonic() - _LONGEST_SPAN
+        return {attempt: reading.cpu_seconds for attempt, reading in self._latest.items() if reading.at > oldest}
+
+    async def _refresh(self) -> None:
+        if not self._measuring or self._measuring.done():
+            self._measuring = self._tasks.create_task(self._measure())
+        await asyncio.wait([self._measuring], timeout=_PATIENCE)  # reading /proc can hang on a job's filesystem
 
     async def _measure(self) -> None:
         if (age := time.monotonic() - self._read_at) < _SHORTEST_SPAN:

@@ -58,6 +58,8 @@ class JobStore:
         self.has_owed = Wakeup()
         """An event that is set when a commit may have added to the ledger's notifications."""
         self.fault = OngoingFault("record changes")
+        self.unrecorded_attempts: list[Sequence[Status]] = []
+        """The attempts that have ended since the last commit: each by itself, or those of a lease together."""
         self._last_id = ledger.last_id()
         self._sweeps: dict[int, SweepTasks] = {}
         self._changed_keys: dict[Key, None] = {}
@@ -196,7 +198,9 @@ class JobStore:
                 status = with_sweeps_updates(status, earlier, self._known(Key(key.id)))
             if entry:
                 self._uncommitted_history.append((key, entry))
-                used = status.usage if entry.is_attempt else used
+                if entry.is_attempt:
+                    used = status.usage
+                    self.unrecorded_attempts.append((status,))
         is_for_scheduler = any(change.event not in _REMARKS for change in changes)
         self._stage(status, is_for_scheduler)
         if key.is_task:
@@ -227,6 +231,8 @@ class JobStore:
             if run.is_written:
                 self._written[key] = task
             tasks.append(task)
+        if ended := [task for task in tasks if task.state.is_final]:
+            self.unrecorded_attempts.append(ended)
         self._stage(sweep_tasks.count_leased(sweep, tasks), is_for_scheduler=True)
         self.changed.set()
 
@@ -299,7 +305,9 @@ class JobStore:
         of_sweeps = sweep_entries(self._sweep_actions, self._uncommitted, ended_earlier)
         history = itertools.chain(self._uncommitted_history, of_sweeps)
         try:
-            self.ledger.update(self._uncommitted.values(), history, self._sweeps, self._uncommitted_owed)
+            self.ledger.update(
+                self._uncommitted.values(), history, self._sweeps, self._uncommitted_owed, self.unrecorded_attempts
+            )
         except OSError as error:
             self.fault.report(error)
             return False
@@ -308,7 +316,7 @@ class JobStore:
         self._uncommitted, self._uncommitted_history, self._sweep_actions, self._requeued = {}, [], [], set()
         if self._uncommitted_owed:
             self.has_owed.set()
-        self._uncommitted_owed, self._ended_earlier, self._written = [], set(), {}
+        self._uncommitted_owed, self._ended_earlier, self._written, self.unrecorded_attempts = [], set(), {}, []
         self._committed.set()
         self._committed = asyncio.Event()
         for status in statuses:

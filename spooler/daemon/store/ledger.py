@@ -15,6 +15,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from spooler.daemon.store.attempt_rows import CardShares
 from spooler.daemon.store.each_list import StoredList, lines_to_a_block
 from spooler.daemon.store.environments import GONE, Environments
 from spooler.daemon.store.id_owners import IdOwners
@@ -22,9 +23,10 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger_file import Damaged, LedgerFile
 from spooler.daemon.store.migrations import MIGRATIONS
 from spooler.daemon.store.owed import NewNotification, Owed
-from spooler.daemon.store.spool_state import read_spool_state, write_spool_state
+from spooler.daemon.store.spool_state import CARDS, read_spool_state, write_spool_state
 from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
+from spooler.daemon.store.usage_history import UsageHistory
 from spooler.daemon.turns import give_way
 from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
@@ -90,7 +92,9 @@ class Ledger:
     """
 
     def __init__(self, layout: Layout, on_damage: Callable[[], None] = lambda: None) -> None:
-        self.file = LedgerFile(layout, MIGRATIONS, on_damage)
+        shares = CardShares(lambda: read_spool_state(layout.facts, CARDS))
+        self.file = LedgerFile(layout, MIGRATIONS, {"card_share": shares.in_sql}, on_damage)
+        self.usage = UsageHistory(self.file.connection, self._rows, self._commit, self.get, shares)
         self.environments = Environments(layout.environments)
         self._spec = lru_cache(maxsize=16)(self._read_spec)
         self._shape = lru_cache(maxsize=32)(self._read_shape)
@@ -125,6 +129,7 @@ class Ledger:
                 for table in ("jobs", "tasks"):
                     copy.execute(f"UPDATE {table} SET shelf = {_UNSYNCED} WHERE shelf = {_LIVE}")
                 copy.execute("DELETE FROM notifications")  # they will have been carried out before it is restored
+                copy.execute("UPDATE history_start SET time = NULL")  # it will lack what ran until then
                 return max(last or 0 for (last,) in copy.execute(_LAST_ID))
 
         try:
@@ -260,6 +265,7 @@ class Ledger:
         No id up to ``last_id`` is given out afterwards, whether or not a job has it.
         """
         self._db.execute("INSERT INTO origin VALUES (?)", (last_id,))
+        self.usage.begin_now()
 
     def is_filled(self) -> bool:
         return bool(self._rows("SELECT 1 FROM origin"))
@@ -332,14 +338,16 @@ class Ledger:
         history: Iterable[tuple[Key, HistoryEntry]],
         sweeps: Mapping[int, SweepTasks],
         owed: Iterable[NewNotification] = (),
+        attempts: Iterable[Sequence[Status]] = (),
     ) -> None:
-        """Commits changed statuses together with the events that changed them, and the notifications for those.
+        """Commits changed statuses together with their events, the notifications for those, and the ended attempts.
 
         Setting a column rewrites its index's page even if the value stays, so ``shelf`` is set only where it changes.
         """
         execute = self._db.execute
         with self._commit():
             self.add_history(history)
+            self.usage.add(attempts)
             self.add_notifications(owed)
             for status in statuses:
                 if status.task is not None:

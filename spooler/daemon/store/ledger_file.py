@@ -10,7 +10,7 @@ import sqlite3
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from spooler.daemon.store.commit_marker import CommitMarker
@@ -45,8 +45,14 @@ class LedgerFile:
     Once it is open, the ledger is either sound as far as can be seen, or empty, with the damaged one set aside.
     """
 
-    def __init__(self, layout: Layout, migrations: Sequence[str], on_damage: Callable[[], None]) -> None:
-        """``on_damage`` is called if the ledger is found damaged later, while it is in use."""
+    def __init__(
+        self,
+        layout: Layout,
+        migrations: Sequence[str],
+        functions: Mapping[str, Callable[..., float]],
+        on_damage: Callable[[], None],
+    ) -> None:
+        """``functions`` are for the migrations' SQL. ``on_damage`` is called if damage is found while it is in use."""
         self._on_damage: Callable[[], None] = lambda: None
         self.is_damaged = False
         self.connection = sqlite3.connect(":memory:")  # a placeholder until the file has passed the first checks
@@ -54,6 +60,7 @@ class LedgerFile:
         self._layout = layout
         self._is_closing, self._copying = False, threading.Lock()
         self._migrations = migrations
+        self._functions = functions
         self._files = layout.ledger, layout.ledger_log
         self._seen: dict[Path, os.stat_result] = {}
         self.marker = CommitMarker(layout.tally)
@@ -121,6 +128,8 @@ class LedgerFile:
         execute("PRAGMA synchronous = FULL")
         execute(f"PRAGMA journal_size_limit = {_LOG_KEPT}")
         execute("PRAGMA temp_store = MEMORY")  # so that it opens no file while we have a user's rights
+        for name, function in self._functions.items():
+            self.connection.create_function(name, -1, function)
         for version, script in enumerate(self._migrations[found:], found + 1):
             self.connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
 

@@ -99,4 +99,63 @@ _NOTIFICATIONS = """
     CREATE TABLE marks (job INTEGER, mark TEXT, PRIMARY KEY (job, mark)) WITHOUT ROWID
 """
 
-MIGRATIONS = (_JOBS, f"{_HISTORY}; {_NOTIFICATIONS}")
+
+def _milliseconds(stamp: str) -> str:
+    return f"CAST(round((julianday({stamp}) - 2440587.5) * 86400000) AS INTEGER)"
+
+
+# See usage_history.py. The columns of ``attempts`` are the fields of ``AttemptRow``, and those of ``totals`` from
+# ``longest_wait`` on are the fields of ``Totals``. Format 1 gives the attempts that ``_HISTORY`` has just found, and a
+# wait only for a first attempt with no dependencies (9 is ``submitted``, 21 and 22 are ``after`` and ``after_any``).
+# It lacks earlier attempts, the tasks of cleaned sweeps, and whatever a rebuild did not find. So the history is
+# complete from the first submit, or from the last moment at which one of those may have run.
+_USAGE = f"""
+    CREATE TABLE attempts (
+        number INTEGER PRIMARY KEY,
+        job INTEGER NOT NULL, task INTEGER, attempt INTEGER NOT NULL, user TEXT NOT NULL, name BLOB NOT NULL,
+        outcome TEXT NOT NULL, started INTEGER NOT NULL, ended INTEGER NOT NULL, previous INTEGER, wait INTEGER,
+        cpus INTEGER NOT NULL, gpus REAL NOT NULL, cards TEXT NOT NULL, cpu_seconds REAL, gpu_use REAL
+    );
+    CREATE TABLE batches (
+        first INTEGER NOT NULL, last INTEGER PRIMARY KEY, earliest INTEGER NOT NULL, latest INTEGER NOT NULL
+    );
+    CREATE TABLE totals (
+        level INTEGER, start INTEGER, user TEXT, name BLOB,
+        longest_wait INTEGER, attempts INTEGER, jobs INTEGER, waits INTEGER, wait INTEGER,
+        completed INTEGER, failed INTEGER, timeout INTEGER, out_of_memory INTEGER,
+        lost INTEGER, cancelled INTEGER, preempted INTEGER, requeued INTEGER,
+        cpu_booked INTEGER, cpu_unmeasured INTEGER, cpu_used INTEGER,
+        gpu_booked INTEGER, gpu_unmeasured INTEGER, gpu_used INTEGER, gpu_idle INTEGER,
+        PRIMARY KEY (level, start, user, name)
+    ) WITHOUT ROWID;
+    CREATE TABLE history_start (time INTEGER);  -- one row, which is NULL in a backup
+    WITH found AS (
+        SELECT events.*, user, name, CASE WHEN json_valid(status) THEN status END AS s,
+        {_milliseconds("started")} AS first, {_milliseconds("time")} AS last
+        FROM events JOIN jobs ON id = job
+    )
+    INSERT INTO attempts SELECT
+        NULL, job, nullif(task, -1), attempt, user, name, state, first, max(first, last), NULL,
+        CASE WHEN attempt = 1 AND json_array_length(s, '$[21]') + json_array_length(s, '$[22]') = 0
+        THEN max(0, first - {_milliseconds("json_extract(s, '$[9]')")}) END,
+        cpus, CASE WHEN gpu_mem AND gpus THEN card_share(cards, gpus, gpu_mem) ELSE gpus END,
+        trim(coalesce(cards, ''), '[]'),
+        CASE WHEN json_extract(s, '$[30]') IS NOT NULL THEN 0 WHEN cpu_seconds BETWEEN 0 AND 1e10 THEN cpu_seconds END,
+        NULL
+    FROM found WHERE first AND last AND cpus IS NOT NULL AND gpus IS NOT NULL ORDER BY last;
+    WITH every (s, is_cleaned) AS (SELECT status, shelf IS NULL FROM jobs UNION ALL SELECT status, 0 FROM tasks),
+    gaps (stamp) AS (
+        SELECT CASE WHEN NOT json_valid(s) THEN 'now'
+            WHEN json_extract(s, '$[25]') IS NOT NULL THEN CASE WHEN is_cleaned THEN json_extract(s, '$[11]') END
+            WHEN json_extract(s, '$[8]') > 1 THEN coalesce(json_extract(s, '$[10]'), json_extract(s, '$[11]'), 'now')
+        END FROM every
+        UNION ALL SELECT 'now' FROM origin WHERE last_id > 0
+        UNION ALL SELECT coalesce(
+            (SELECT CASE WHEN json_valid(status) THEN json_extract(status, '$[9]') END FROM jobs ORDER BY id LIMIT 1),
+            'now'
+        )
+    )
+    INSERT INTO history_start SELECT max({_milliseconds("stamp")}) FROM gaps
+"""
+
+MIGRATIONS = (_JOBS, f"{_HISTORY}; {_NOTIFICATIONS}; {_USAGE}")

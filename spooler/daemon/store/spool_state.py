@@ -14,7 +14,7 @@ from spooler.model.layout import PAUSE
 log = logging.getLogger(__name__)
 
 LAST_REBUILD, PAUSED_CARDS, MAINTENANCE = "rebuild", "paused-cards", "maintenance"
-NEXT_TASK_ID = "next-task-id"
+NEXT_TASK_ID, CARDS = "next-task-id", "cards"
 
 _IF_DAMAGED = {
     PAUSE: "the file that says whether it is paused was damaged",

@@ -1,0 +1,136 @@
+"""Turns an attempt into its row of the ledger's table ``attempts``, from which use is reported."""
+
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from spooler.model.states import ReasonCode, State
+from spooler.model.status import Status, seconds_of
+
+_MOST_CPUS = 8192
+"""More CPUs than Linux can have. The CPU time comes from the attempt's record, where its owner can write anything."""
+_INTERRUPTIONS = frozenset({ReasonCode.PREEMPTED, ReasonCode.REQUEUED})
+
+
+class AttemptRow(NamedTuple):
+    """What one attempt booked and used on this machine. Times are in milliseconds, and None means unknown."""
+
+    job: int
+    task: int | None
+    attempt: int
+    user: str
+    name: bytes
+    outcome: str
+    """The state that it ended in, or ``preempted``, ``requeued`` or ``running``."""
+    started: int
+    ended: int
+    previous: int | None
+    """When the job's previous attempt ended, if it had one."""
+    wait: int | None
+    cpus: int
+    gpus: float
+    """How many cards it booked, with a part of a shared card as a fraction."""
+    cards: str
+    """Their indices, joined by commas."""
+    cpu_seconds: float | None
+    gpu_use: float | None
+    """How many cards it kept busy, on average."""
+
+
+def milliseconds_of(stamp: str) -> int:
+    return round(seconds_of(stamp) * 1000)
+
+
+def milliseconds_or_none(stamp: object) -> int | None:
+    """For a field that a rebuild may have taken from a status.json which its owner had edited."""
+    try:
+        return milliseconds_of(stamp) if isinstance(stamp, str) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def row_of(job: Status, name: bytes, ready: int | None, gpus: float) -> AttemptRow:
+    """The row of the attempt that this status describes. ``ready`` is from when only the scheduler held it back."""
+    assert job.started and job.ended
+    started, cards, usage = milliseconds_of(job.started), job.allocation.gpus, job.usage
+    ended = max(started, milliseconds_of(job.ended))
+    previous = milliseconds_or_none(job.earlier_attempts[-1].get("ended")) if job.earlier_attempts else None
+    is_interrupted = job.state is State.CANCELLED and job.reason_code in _INTERRUPTIONS
+    # What a job uses on a Dask cluster is not use of this machine.
+    cpu_seconds = 0.0 if job.dask else _within(usage.cpu_seconds, _MOST_CPUS * ((ended - started) / 1000 + 1))
+    busy = _within(usage.gpu_busy, 1) if cards else None
+    return AttemptRow(
+        job.id,
+        job.task,
+        job.attempt,
+        job.user,
+        name,
+        str(job.reason_code if is_interrupted else job.state),
+        started,
+        ended,
+        previous and min(started, previous),
+        None if ready is None else max(0, started - ready),
+        job.booking.cpus,
+        gpus,
+        _joined(cards),
+        cpu_seconds,
+        None if busy is None else busy * len(cards),
+    )
+
+
+def _within(value: float | None, most: float) -> float | None:
+    return value if value is not None and 0 <= value <= most else None
+
+
+@lru_cache(maxsize=64)
+def _joined(cards: tuple[int, ...]) -> str:
+    return ",".join(map(str, cards))
+
+
+def with_earlier_attempts(job: Status) -> list[Status]:
+    """A status for each ended attempt that a rebuilt job tells of. The earlier ones get the request that it has now."""
+    found: list[Status] = []
+    for fields in job.earlier_attempts or ():
+        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # its owner may have edited it
+            found.append(_earlier(job, fields))
+    found += [job] if job.started and job.state.is_final else []
+    before: list[dict[str, object]] = [{"ended": each.ended} for each in found]
+    return [each._replace(earlier_attempts=before[:place][-1:]) for place, each in enumerate(found)]
+
+
+def _earlier(job: Status, fields: dict[str, Any]) -> Status:
+    started, ended, usage = fields["started"], fields["ended"], fields["usage"]
+    state, number = State(fields["state"]), int(fields["attempt"])
+    if not (seconds_of(started) <= seconds_of(ended) and state.is_final and 0 < number < job.attempt):
+        raise ValueError
+    cpu_seconds, busy = (None if usage.get(key) is None else float(usage[key]) for key in ("cpu_seconds", "gpu_busy"))
+    return job._replace(
+        attempt=number,
+        state=state,
+        reason_code=str(fields["reason_code"]),
+        started=started,
+        ended=ended,
+        usage=job.usage._replace(cpu_seconds=cpu_seconds, gpu_busy=busy),
+    )
+
+
+class CardShares:
+    """Works out how many cards an attempt booked, by the sizes of the cards that were last seen."""
+
+    def __init__(self, known_cards: Callable[[], Any]) -> None:
+        self._known_cards = known_cards
+
+    def of(self, job: Status) -> float:
+        booked = job.booking
+        return self._share(job.allocation.gpus, booked.gpus, booked.gpu_mem) if booked.gpu_mem else booked.gpus
+
+    def in_sql(self, cards: str | None, gpus: int, gpu_mem: int) -> float:
+        """The function ``card_share`` of the migrations."""
+        return self._share(json.loads(cards or "[]"), gpus, gpu_mem)
+
+    def _share(self, cards: Sequence[int], gpus: int, gpu_mem: int) -> float:
+        """A card of unknown size counts whole."""
+        sizes = {card["index"]: card["mem"] for card in self._known_cards() or ()}
+        return sum(min(1.0, gpu_mem / (sizes.get(index) or gpu_mem)) for index in cards) or gpus
