@@ -14,8 +14,9 @@ import typer
 import spooler
 from spooler.cli.commands import app
 from spooler.cli.commands.workflow import Scheduler
-from spooler.cli.status import status_json
+from spooler.cli.status import status_json, users_json
 from spooler.cli.submit import FLAGS, SWITCHES
+from spooler.cli.views import prometheus, report
 from spooler.client.attempts import JobHistory
 from spooler.client.sweep import Task
 from spooler.integrations.lightning_resume import SaveAndResume
@@ -142,6 +143,21 @@ def attempt_fields():
     return ["attempts", *(f"attempts[].{key}" for key in keys(added.pop("attempts")[0])), *keys(added)]
 
 
+def ones(kind, **fields):
+    return kind(**dict.fromkeys(kind.__annotations__, 1) | fields)
+
+
+def user_fields():
+    return users_json([ones(api.UserLoad)])[0]
+
+
+def metric_names():
+    user = ones(api.UserMeasures, user="ada", ended=ones(api.UsageRow))
+    machine = ones(api.MachineLoad, cpus=(1, 1), mem=(1, 1), cards=[ones(api.CardLoad, jobs=[])])
+    text = prometheus.text_of(machine, [], ones(api.Measures, users=[user])).decode()
+    return [re.sub(r'=".*?"', "", line.rpartition(" ")[0]) for line in text.splitlines() if line[0] != "#"]
+
+
 SECTIONS = {
     "python": python,
     "current": lambda: names(spooler.current),
@@ -154,6 +170,9 @@ SECTIONS = {
     "settings": setting_keys,
     "status": status_fields,
     "status JOB --json": attempt_fields,
+    "status --users --json": user_fields,
+    "report --json": lambda: report.keys(by_name=True),
+    "metrics": metric_names,
     "states": lambda: [f"{state} (final)" if state.is_final else str(state) for state in State],
 }
 

@@ -20,6 +20,7 @@ from spooler.model.units import parse_duration
 COMMAND_GROUPS = {
     "Run jobs": ("app", "interactive", "workflow"),
     "Look at jobs": ("inspection", "watching"),
+    "See the server": ("usage",),
     "Change jobs": ("actions",),
     "Run the spool": ("admin",),
 }

@@ -58,9 +58,12 @@ def show(
     """Prints the queue, these jobs in full, or the table of users or of their folders."""
     everything = everything or bool(where)
     if users or disk:
-        if jobs or as_json or everything or (users and disk):
-            raise SpoolError(f"{'--users' if users else '--disk'} takes no JOB and no other option")
-        if users:
+        if jobs or everything or (disk and (users or as_json)):
+            flag, exception = ("--users", " but --json") if users else ("--disk", "")
+            raise SpoolError(f"{flag} takes no JOB and no other option{exception}")
+        if users and as_json:
+            print(json.dumps(users_json(client.send(api.Users()).users), indent=2))
+        elif users:
             print(plain.users(client.send(api.Users()).users))
         else:
             print(plain.disk_use(client.send(api.Disk(), patience=None).users))
@@ -106,6 +109,12 @@ def status_json(job: Status, history: JobHistory | None, ahead: api.JobForecast 
     if ahead:
         shown["forecast"] = {name: getattr(ahead, name) for name in ("start", "earliest", "latest", "end")}
     return shown
+
+
+def users_json(users: Sequence[api.UserLoad]) -> list[dict[str, Any]]:
+    """Returns the rows of ``status --users --json``, in the order in which the users are served."""
+    total, in_order = sum(user.use for user in users), sorted(users, key=lambda user: user.use / user.weight)
+    return [user.to_json() | {"share": user.use / total if total else 0.0} for user in in_order]
 
 
 def _details(client: SpoolClient, job: Status, now: api.JobUse | None, ahead: api.JobForecast | None) -> str:

@@ -1,5 +1,6 @@
 """Asks the daemon what was used in a period. Times are seconds since the epoch, and a period excludes its end."""
 
+import time
 from datetime import date, datetime, timedelta
 
 from spooler.client.spool_client import SpoolClient
@@ -22,7 +23,7 @@ def report(
 
     With ``by_day`` each local day has rows of its own, and those of all days add up to the period's.
     """
-    edges = [since, *(_midnights(since, until) if by_day else ()), until]
+    edges = [since, *(_midnights(since, min(until, time.time())) if by_day else ()), until]
     request = api.Report(edges=edges, by_name=by_name, user=where.user, mine=where.mine, name=where.name)
     return client.send(request, patience=None)
 

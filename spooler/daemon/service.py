@@ -47,6 +47,7 @@ from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.spool_state import CARDS
 from spooler.host import rights
 from spooler.host.account import Account
+from spooler.host.machine import boot_id
 from spooler.host.mount_probe import MountProbes
 from spooler.host.mounts import Mounts
 from spooler.host.notify import Notifier
@@ -143,6 +144,9 @@ class Service:
         store = JobStore(ledger, lambda name: users[name].outbox)
         cards = GpuInventory(ledger.spool_state(CARDS) or (), partial(ledger.set_spool_state, CARDS))
         resources, paths = Resources(layout, settings, cards), UserPaths(self._mounts, job_cgroups)
+        ledger.usage.shares.cards = lambda: resources.capacity().cards
+        if (saved := ledger.spool_state("use")) and saved["boot"] != boot_id():
+            ledger.usage.seen_before_reboot = saved["at"]
         self._context = context = Context(
             layout,
             self._kind,

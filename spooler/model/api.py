@@ -17,6 +17,8 @@ MAX_NAMED = 10_000
 MAX_REPORT_ROWS = 20_000
 MAX_REPORT_PERIODS = 1000
 MAX_SPANS = 5000
+OUTCOMES = "completed", "failed", "timeout", "out_of_memory", "lost", "cancelled", "preempted", "requeued"
+"""How an attempt can end, for the usage history."""
 
 
 class Done(Message):
@@ -331,6 +333,8 @@ class UsageReport(Message):
     complete_from: str
     """Attempts from before this time may be missing."""
     rows: list[UsageRow]
+    total: UsageRow
+    """The sum of the rows, with no user."""
 
 
 class Report(SocketRequest[UsageReport], ask="report"):
@@ -377,6 +381,40 @@ class Timeline(SocketRequest[Spans], ask="timeline"):
     since: float
     until: float
     most: int
+
+
+class UserMeasures(Message):
+    """One user's live jobs, of which each task is one, and what all their ended attempts add up to."""
+
+    user: str
+    queued: int
+    held: int
+    running: int
+    longest_wait: float
+    cpus_used: float | None
+    mem_used: int | None
+    waits: int
+    """How many ended attempts have a known wait."""
+    wait: float
+    """The sum of those waits."""
+    ended: UsageRow
+
+
+class Measures(Message):
+    """What ``spoolctl metrics`` shows besides ``Load`` and ``Users``: every user who has had a job, and the daemon."""
+
+    users: list[UserMeasures]
+    version: str
+    started: float
+    mem: int
+    cpu_seconds: float
+    is_paused: bool
+    problems: int
+    free_disk: int | None
+
+
+class Measure(SocketRequest[Measures], ask="measure"):
+    """Asks for figures to monitor. The answer may take a quarter of a second, as that of ``Use`` does."""
 
 
 # Looking at jobs.

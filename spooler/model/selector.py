@@ -70,21 +70,7 @@ def check_states(states: Sequence[str], known: Sequence[str], dashes: str = "--"
 
 def _period(since: object, until: object, dashes: str) -> tuple[str | None, str | None]:
     """Returns the timestamps of a period's ends. A day counts whole at either end."""
-    from spooler.model.moment import format_moment  # a plain submit does not pay for these
-    from spooler.model.period import span_of
+    from spooler.model.period import spans_of  # a plain submit does not pay for this
 
-    def span(key: str, value: object) -> tuple[float, float]:
-        try:
-            return span_of(value, now)
-        except ValueError as error:
-            raise SpoolError(f"{dashes}{key} {quote(value)} {error}") from None
-
-    now = time.time()
-    first = None if since is None else span("since", since)[0]
-    last = None if until is None else span("until", until)[1]
-    if first is not None and last is not None and last < first:
-        raise SpoolError(
-            f"{dashes}until {quote(until)} means {format_moment(last)}, "
-            f"which is before {dashes}since {quote(since)}, {format_moment(first)}"
-        )
-    return None if first is None else timestamp(first), None if last is None else timestamp(last)
+    first, last = spans_of(since, until, time.time(), dashes)
+    return timestamp(first[0]) if first else None, timestamp(last[1]) if last else None

@@ -40,7 +40,9 @@ def examples_in(text):
 def test_help_lists_every_command_in_a_group_with_its_whole_description():
     text = help_of()
     sections = dict(re.findall(r"(?m)^(\w.*):\n((?:  .*\n)+)", text))
-    assert list(sections) == ["Options", "Run jobs", "Look at jobs", "Change jobs", "Run the spool", "Examples"]
+    assert list(sections) == [
+        *("Options", "Run jobs", "Look at jobs", "See the server", "Change jobs", "Run the spool", "Examples")
+    ]
     listed = [name for heading in COMMAND_GROUPS for name in re.findall(r"(?m)^  (\w+)", sections[heading])]
     assert sorted(listed) == sorted(COMMANDS)
     for name, command in COMMANDS.items():

@@ -13,6 +13,7 @@ from spooler.daemon.store.attempt_record import AttemptRecord
 from spooler.daemon.store.commit_marker import CommitMarker
 from spooler.daemon.store.id_owners import IdOwners
 from spooler.model.layout import own_name
+from spooler.model.status import seconds_of
 
 KEPT = sorted(Path(__file__).parent.glob("*.spool"))
 ENDED = {
@@ -95,3 +96,17 @@ def test_migration_carries_each_last_attempt_into_the_history(kept):
         assert (same | job["usage"] | {"time": job["ended"], "cpus": 1, "cards": []}).items() <= entry.items()
     (retried,) = json.loads(kept.ctl("status", "--json", "retried.sh").stdout)
     assert [attempt["state"] for attempt in retried["attempts"]] == ["failed", "completed"]
+
+
+def test_migration_reports_each_last_attempt_and_is_complete_after_the_one_that_is_gone(kept):
+    saved = [json.loads(path.read_text()) for path in kept.outbox.glob("*@*/**/status.json")]
+    (retried,) = (job for job in saved if job["attempt"] == 2)
+    found = json.loads(kept.start().ctl("report", "--json", "--by", "name", "--since", "2020-01").stdout)
+    by_name = {row["name"]: row for row in found}
+    assert by_name["retried.sh"]["complete_from"] >= retried["started"] and by_name["retried.sh"]["mean_wait"] is None
+    for job in (job for job in saved if job["name"] in ("finished.sh", "failed.toml")):
+        submitted, started, ended = (seconds_of(job[key]) for key in ("submitted", "started", "ended"))
+        expected = {"jobs": 1, job["state"]: 1, "mean_wait": started - submitted, "cpu_hours": (ended - started) / 3600}
+        expected["cpu_hours_used"] = job["usage"]["cpu_seconds"] / 3600
+        assert {key: by_name[job["name"]][key] for key in expected} == pytest.approx(expected, abs=1e-6)
+    assert by_name["sweep"]["completed"] == 2

@@ -3,7 +3,7 @@
 import typer
 
 from spooler.cli.app import app
-from spooler.cli.commands import actions, admin, inspection, interactive, watching, workflow  # noqa: F401  (they add their commands)
+from spooler.cli.commands import actions, admin, inspection, interactive, usage, watching, workflow  # noqa: F401  (they add their commands)
 from spooler.cli.terminal import warn
 
 

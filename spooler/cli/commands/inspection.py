@@ -32,7 +32,9 @@ def status(
     context: typer.Context,
     where: Selector,
     jobs: SomeJobs = None,
-    as_json: Annotated[bool, typer.Option(SWITCHES["as_json"], help="Print a list of status objects.")] = False,
+    as_json: Annotated[
+        bool, typer.Option(SWITCHES["as_json"], help="Print a list of status objects, or of users.")
+    ] = False,
     everything: Annotated[bool, typer.Option(SWITCHES["everything"], help="List every job, however old.")] = False,
     users: Annotated[bool, typer.Option(SWITCHES["users"], help="Show each user's use and share instead.")] = False,
     disk: Annotated[

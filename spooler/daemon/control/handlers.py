@@ -19,6 +19,7 @@ from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.clean import has_ended_before
 from spooler.daemon.control.dry_run import dry_run
 from spooler.daemon.control.forecasts import forecasts
+from spooler.daemon.control.measures import measures
 from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.report import report
 from spooler.daemon.control.requeue import requeue
@@ -295,6 +296,7 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Users: Handler(_users, Access.ANYONE),
     api.Disk: Handler(_disk, Access.ANYONE),
     api.Report: Handler(report, Access.ANYONE),
+    api.Measure: Handler(measures, Access.ANYONE),
     api.Timeline: Handler(timeline, Access.ANYONE),
     api.List: Handler(_list, Access.ANYONE),
     api.Overview: Handler(_overview, Access.ANYONE),

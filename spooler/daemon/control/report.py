@@ -9,7 +9,7 @@ from functools import lru_cache
 from spooler.daemon.control.caller_view import CallerView
 from spooler.daemon.control.services import Services
 from spooler.daemon.control.usage_snapshot import UsageSnapshot, usage_snapshot
-from spooler.daemon.store.totals import NOTHING, OUTCOMES, Totals
+from spooler.daemon.store.totals import NOTHING, Totals
 from spooler.daemon.store.usage_history import BY_NAME, BY_USER, HOUR, Batch, Level
 from spooler.daemon.turns import in_turns
 from spooler.model import api
@@ -27,8 +27,8 @@ async def report(request: api.Report, caller: CallerView, daemon: Services) -> a
     edges = checked_edges(request.edges)
     levels = BY_NAME if request.by_name or request.name else BY_USER
     key_of, rows = _row_keys(request, caller), list[api.UsageRow]()
-    running: dict[_RowKey, int] = {}
-    async with usage_snapshot(daemon, edges[0], edges[-1]) as snapshot:
+    running, total = dict[_RowKey, int](), NOTHING
+    async with usage_snapshot(daemon, edges[0], edges[-1], with_cpu_time=True) as snapshot:
         for since, until in itertools.pairwise(edges):
             if since >= (until := min(until, snapshot.until)):
                 break
@@ -44,19 +44,21 @@ async def report(request: api.Report, caller: CallerView, daemon: Services) -> a
                         )
             async for key in in_turns(sorted(sums, key=lambda key: (key[0], key[1] or ""))):
                 running[key] = running.get(key, 0) + sums[key].attempts - sums[key].ended
-                rows.append(_row(key, since, until, sums[key], running[key]))
+                rows.append(usage_row(key, since, until, sums[key], running[key]))
+                total = total.plus(sums[key])
         return api.UsageReport(
             since=timestamp(snapshot.since / 1000),
             until=timestamp(snapshot.until / 1000),
             complete_from=timestamp(snapshot.history.complete_from() / 1000),
             rows=rows,
+            total=usage_row(("", None), snapshot.since, snapshot.until, total, total.attempts - total.ended),
         )
 
 
 async def ended_totals(daemon: Services) -> dict[str, Totals]:
     """Each user's sum of all the attempts in the ledger. Unlike a report's, it can never go down."""
     sums: dict[str, Totals] = {}
-    async with usage_snapshot(daemon, 0, 0, with_running=False) as snapshot:
+    async with usage_snapshot(daemon, 0, 0) as snapshot:
         history = snapshot.history
         unfiled = (part for batch in snapshot.unfiled for part in _of_batch(snapshot, batch, 0, _LATEST))
         async for user, _, part in in_turns(itertools.chain(history.sums(BY_USER[0], 0, _LATEST), unfiled)):
@@ -142,7 +144,7 @@ def _of_batch(snapshot: UsageSnapshot, batch: Batch, since: int, until: int) -> 
     yield _PAUSE
 
 
-def _row(key: _RowKey, since: int, until: int, totals: Totals, running: int) -> api.UsageRow:
+def usage_row(key: _RowKey, since: int, until: int, totals: Totals, running: int) -> api.UsageRow:
     is_cpu_unknown = 0 < totals.cpu_booked <= totals.cpu_unmeasured and not totals.cpu_used
     is_gpu_unknown = 0 < totals.gpu_booked <= totals.gpu_unmeasured
     return api.UsageRow(
@@ -152,7 +154,7 @@ def _row(key: _RowKey, since: int, until: int, totals: Totals, running: int) -> 
         until=timestamp(until / 1000),
         jobs=totals.jobs,
         attempts=totals.attempts,
-        **{outcome: getattr(totals, outcome) for outcome in OUTCOMES},
+        **{outcome: getattr(totals, outcome) for outcome in api.OUTCOMES},
         running=running,
         mean_wait=round(totals.wait / totals.waits) / 1000 if totals.waits else None,
         max_wait=totals.longest_wait / 1000 if totals.waits else None,

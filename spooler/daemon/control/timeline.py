@@ -15,7 +15,7 @@ from spooler.model.status import timestamp
 from spooler.model.target import Key
 from spooler.model.units import parse_count
 
-_CELLS = 512
+_CELLS = 256
 """Into how many cells the period is cut at most. Short attempts are merged if they start in the same one."""
 _ROWS = "attempts WHERE number BETWEEN ?1 AND ?2 AND started < ?4 AND ended >= ?3"
 _LENGTHS = f"SELECT ended - started FROM {_ROWS} AND ended - started > ?5"

@@ -30,20 +30,21 @@ class UsageSnapshot(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def usage_snapshot(
-    daemon: Services, since: int, until: int, with_running: bool = True
+    daemon: Services, since: int, until: int, with_cpu_time: bool = False
 ) -> AsyncIterator[UsageSnapshot]:
-    store, attempts = daemon.context.store, daemon.dispatcher.attempts if with_running else {}
+    """``with_cpu_time`` has that of the running attempts measured, which may take a quarter of a second."""
+    store, attempts = daemon.context.store, daemon.dispatcher.attempts
     history = store.ledger.usage
-    cpu_seconds = await daemon.live_use.cpu_seconds() if attempts else {}
+    cpu_seconds = await daemon.live_use.cpu_seconds() if attempts and with_cpu_time else {}
     async with history.reading() as (last_filed, last):
         now = time.time()
-        runs = list(store.unrecorded_attempts)
+        jobs = [job for run in store.unrecorded_attempts for job in run]
         for attempt in attempts.values():
             if (job := store.live.get(attempt.key)) and job.state is State.RUNNING and job.started:
                 usage = attempt.gpu_use.added_to(Usage(cpu_seconds.get(attempt)))
-                runs.append([job._replace(ended=timestamp(now), usage=usage)])
+                jobs.append(job._replace(ended=timestamp(now), usage=usage))
         until = max(since, min(until, int(now * 1000) + 1))
-        rows = [row async for run in in_turns(runs) for row in history.rows_of(run)]
+        rows = [history.row_of(job) async for job in in_turns(jobs)]
         filed = await history.filed_batches(since)
         yield UsageSnapshot(
             history,

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from spooler.host.gpus import Card
 from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, seconds_of
 
@@ -51,7 +53,7 @@ def milliseconds_or_none(stamp: object) -> int | None:
         return None
 
 
-def row_of(job: Status, name: bytes, ready: int | None, gpus: float) -> AttemptRow:
+def row_of(job: Status, ready: int | None, gpus: float) -> AttemptRow:
     """The row of the attempt that this status describes. ``ready`` is from when only the scheduler held it back."""
     assert job.started and job.ended
     started, cards, usage = milliseconds_of(job.started), job.allocation.gpus, job.usage
@@ -66,18 +68,31 @@ def row_of(job: Status, name: bytes, ready: int | None, gpus: float) -> AttemptR
         job.task,
         job.attempt,
         job.user,
-        name,
+        os.fsencode(job.name),
         str(job.reason_code if is_interrupted else job.state),
         started,
         ended,
         previous and min(started, previous),
         None if ready is None else max(0, started - ready),
-        job.booking.cpus,
-        gpus,
+        min(job.booking.cpus, _MOST_CPUS),
+        min(gpus, _MOST_CPUS),
         _joined(cards),
         cpu_seconds,
         None if busy is None else busy * len(cards),
     )
+
+
+def following(first: AttemptRow, tasks: Iterable[Status]) -> Iterator[tuple[object, ...]]:
+    """The columns that are set in the rows of a lease's further tasks, each of which starts as the one before ends.
+
+    This runs for every short task. The sqlite3 module binds a bytearray several times as fast as bytes or None.
+    """
+    job, _, _, user, name, outcome, started, ended, _, wait, cpus, gpus, cards, *_ = first
+    ready, quick_name = started - (wait or 0), bytearray(name)
+    for task in tasks:
+        started, ended = ended, max(ended, milliseconds_of(str(task.ended)))
+        used = _within(task.usage.cpu_seconds, _MOST_CPUS)
+        yield job, task.task, user, quick_name, outcome, started, ended, started - ready, cpus, gpus, cards, used
 
 
 def _within(value: float | None, most: float) -> float | None:
@@ -117,10 +132,11 @@ def _earlier(job: Status, fields: dict[str, Any]) -> Status:
 
 
 class CardShares:
-    """Works out how many cards an attempt booked, by the sizes of the cards that were last seen."""
+    """Works out how many cards an attempt booked. Its ``gpu_mem`` is a part of each card's nominal size."""
 
-    def __init__(self, known_cards: Callable[[], Any]) -> None:
-        self._known_cards = known_cards
+    def __init__(self, cards: Callable[[], Iterable[Card]]) -> None:
+        self.cards = cards
+        """Gives the cards that were last seen, until the daemon replaces it with its own inventory."""
 
     def of(self, job: Status) -> float:
         booked = job.booking
@@ -131,6 +147,6 @@ class CardShares:
         return self._share(json.loads(cards or "[]"), gpus, gpu_mem)
 
     def _share(self, cards: Sequence[int], gpus: int, gpu_mem: int) -> float:
-        """A card of unknown size counts whole."""
-        sizes = {card["index"]: card["mem"] for card in self._known_cards() or ()}
-        return sum(min(1.0, gpu_mem / (sizes.get(index) or gpu_mem)) for index in cards) or gpus
+        """A card of unknown size counts whole. A rebuild may not know which cards an attempt had."""
+        sizes = {card.index: card.size for card in self.cards()}
+        return sum(min(1.0, gpu_mem / (sizes.get(index) or gpu_mem)) for index in cards or list(sizes)[:gpus]) or gpus

@@ -59,7 +59,7 @@ class JobStore:
         """An event that is set when a commit may have added to the ledger's notifications."""
         self.fault = OngoingFault("record changes")
         self.unrecorded_attempts: list[Sequence[Status]] = []
-        """The attempts that have ended since the last commit: each by itself, or those of a lease together."""
+        """The attempts that have ended since the last commit: each by itself, or those of a lease in their order."""
         self._last_id = ledger.last_id()
         self._sweeps: dict[int, SweepTasks] = {}
         self._changed_keys: dict[Key, None] = {}

@@ -28,6 +28,7 @@ from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
 from spooler.daemon.store.usage_history import UsageHistory
 from spooler.daemon.turns import give_way
+from spooler.host.gpus import Card
 from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
 from spooler.model.events import ACCEPTS
@@ -92,7 +93,7 @@ class Ledger:
     """
 
     def __init__(self, layout: Layout, on_damage: Callable[[], None] = lambda: None) -> None:
-        shares = CardShares(lambda: read_spool_state(layout.facts, CARDS))
+        shares = CardShares(lambda: [Card(**card) for card in read_spool_state(layout.facts, CARDS) or ()])
         self.file = LedgerFile(layout, MIGRATIONS, {"card_share": shares.in_sql}, on_damage)
         self.usage = UsageHistory(self.file.connection, self._rows, self._commit, self.get, shares)
         self.environments = Environments(layout.environments)

@@ -3,7 +3,7 @@
 from operator import add
 from typing import NamedTuple
 
-OUTCOMES = "completed", "failed", "timeout", "out_of_memory", "lost", "cancelled", "preempted", "requeued"
+from spooler.model.api import OUTCOMES
 
 
 class Totals(NamedTuple):

@@ -8,25 +8,28 @@ its period, and rows only for the edges and for what is not filed yet. Times are
 import asyncio
 import contextlib
 import logging
-import os
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from spooler.daemon.store.attempt_rows import (
     AttemptRow,
     CardShares,
+    following,
     milliseconds_or_none,
     row_of,
     with_earlier_attempts,
 )
 from spooler.daemon.store.sweep_history import untouched_key
-from spooler.daemon.store.totals import NOTHING, OUTCOMES, Group, Totals
+from spooler.daemon.store.totals import NOTHING, Group, Totals
 from spooler.daemon.turns import give_way, in_turns
+from spooler.model.api import OUTCOMES
 from spooler.model.errors import SpoolError
 from spooler.model.events import Event
+from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.target import Key
 
@@ -67,6 +70,10 @@ class Batch(NamedTuple):
 _COLUMNS = ", ".join(AttemptRow._fields)
 _MARKS = ", ".join("?" * len(AttemptRow._fields))
 _ADD_ROW = f"INSERT INTO attempts ({_COLUMNS}) VALUES ({_MARKS})"
+_ADD_FOLLOWER = """
+    INSERT INTO attempts (job, task, attempt, user, name, outcome, started, ended, wait, cpus, gpus, cards, cpu_seconds)
+    VALUES (?, ?, 1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+"""
 _SUMMED = Totals._fields[1:]
 _ADD_SUM = f"""
     INSERT INTO totals VALUES (?, ?, ?, ?, {", ".join("?" * len(Totals._fields))})
@@ -75,9 +82,12 @@ _ADD_SUM = f"""
 """
 _SUMS = "totals WHERE level = ?1 AND (start, user, name) >= (?2, ?3, ?4) AND start < ?5 ORDER BY start, user, name"
 _PAGE_OF_SUMS = f"""
-    SELECT count(*), user, name, max(longest_wait), {", ".join(f"sum({column})" for column in _SUMMED)}
+    SELECT count(*), user, name, max(longest_wait),
+    {", ".join(f"CAST(total({column}) AS INTEGER)" for column in _SUMMED)}
     FROM (SELECT * FROM {_SUMS} LIMIT {_PAGE}) GROUP BY user, name
 """
+_PAGE_OF_NAMED_SUMS = f"SELECT 1, user, name, {', '.join(Totals._fields)} FROM {_SUMS} LIMIT {_PAGE}"
+"""Few sums on one page have the same name, so grouping them would only cost time."""
 _AMOUNTS = (
     "cpus * (ended - started)",
     "(cpu_seconds IS NULL) * cpus * (ended - started)",
@@ -113,6 +123,7 @@ _LAST_QUEUED = f"""
     ORDER BY number DESC LIMIT 1
 """
 _MOST_DEPENDENCIES = 100
+_UNSEEN_ENDS = frozenset({ReasonCode.REBOOT, ReasonCode.NO_RECORD, ReasonCode.REBUILT})
 
 
 class UsageHistory:
@@ -127,11 +138,14 @@ class UsageHistory:
         shares: CardShares,
     ) -> None:
         """``rows``, ``commit`` and ``get`` are the ledger's own ways to read, to write and to look up a job."""
+        self.seen_before_reboot: float | None = None
+        """If the machine has restarted since attempts were last seen running, when that was, in seconds."""
+        self.shares = shares
         self._db = connection
         self.rows = rows
         self._commit = commit
         self._get = get
-        self._shares = shares
+        self._ends_of = lru_cache(maxsize=256)(self._read_ends)
         self._opened = round(time.time() * 1000)
         self._readers = 0
         self._has_no_readers, self._admits_readers = asyncio.Event(), asyncio.Event()
@@ -143,33 +157,49 @@ class UsageHistory:
     def add(self, runs: Iterable[Sequence[Status]]) -> None:
         """Appends ended attempts. Must be called within a commit, after their events were added.
 
-        The attempts of one run are a lease's, and differ only in their task, their times and their use.
+        The attempts of one run are a lease's: first attempts that differ only in their task, times and CPU time.
         """
-        for run in runs:
-            self._db.executemany(_ADD_ROW, self.rows_of(run))
+        for first, *others in runs:
+            self._db.execute(_ADD_ROW, row := self.row_of(first))
+            if others:
+                self._db.executemany(_ADD_FOLLOWER, following(row, others))
 
-    def rows_of(self, run: Sequence[Status]) -> list[AttemptRow]:
-        first = run[0]
-        name, ready, gpus = os.fsencode(first.name), self._ready_at(first), self._shares.of(first)
-        return [row_of(job, name, ready, gpus) for job in run]
+    def row_of(self, job: Status) -> AttemptRow:
+        return self._without_outage(job, row_of(job, self.ready_at(job, str(job.started)), self.shares.of(job)))
 
-    def _ready_at(self, job: Status) -> int | None:
-        """The latest of when a started job was queued, when its ``begin`` came and when its dependencies ended."""
+    def _without_outage(self, job: Status, row: AttemptRow) -> AttemptRow:
+        """An attempt that a power cut ended has the time of the restart as its end, but had no machine until then."""
+        if self.seen_before_reboot is None or job.reason_code not in _UNSEEN_ENDS or row.started > self._opened:
+            return row
+        if job.exit_code is not None or job.signal is not None:  # its launcher saw it end
+            return row
+        return row._replace(ended=max(row.started, min(row.ended, round(self.seen_before_reboot * 1000))))
+
+    def ready_at(self, job: Status, by: str) -> int | None:
+        """The latest, up to ``by``, of when a job was queued, its ``begin`` came and its dependencies ended."""
         keys = (job.key, untouched_key(job.id)) if job.key.is_task else (job.key,)
         times = [job.submitted, job.begin]
-        times += [time for key in keys for (time,) in self.rows(_LAST_QUEUED, *key, job.started)]
-        if job.after or job.after_any:  # of a long list, the newest jobs are the likeliest to have ended last
-            times += [other.ended for other in map(self._get, sorted(job.dependencies)[-_MOST_DEPENDENCIES:]) if other]
-        latest = max((time for time in times if time and time <= str(job.started)), default=None)
+        times += [time for key in keys for (time,) in self.rows(_LAST_QUEUED, *key, by)]
+        if job.after or job.after_any or job.task is not None:
+            times += (self._ends_of if job.started else self._read_ends)(job.id, job.attempt)
+        latest = max((time for time in times if time and time <= by), default=None)
         return milliseconds_or_none(latest)
+
+    def _read_ends(self, job_id: int, attempt: int) -> list[str | None]:
+        """When the dependencies of a job or a sweep ended. Of a long list it reads the newest, likeliest to end last.
+
+        ``attempt`` is only a key of the cache, which spares each task of a sweep these reads.
+        """
+        others = sorted(job.dependencies)[-_MOST_DEPENDENCIES:] if (job := self._get(Key(job_id))) else []
+        return [other.ended for other in map(self._get, others) if other]
 
     def add_rebuilt(self, jobs: Iterable[Status]) -> None:
         """Appends the attempts that rebuilt jobs and tasks tell of, with no waits. Must be called within a commit."""
         for job in (attempt for each in jobs if not each.tasks for attempt in with_earlier_attempts(each)):
             with contextlib.suppress(ValueError, TypeError, OverflowError):  # its owner may have edited its status
-                row = row_of(job, os.fsencode(job.name), None, self._shares.of(job))
-                if self._opened - 3650 * DAY < row.started <= row.ended <= time.time() * 1000:
-                    self._db.execute(_ADD_ROW, row)
+                row = row_of(job, None, self.shares.of(job))
+                if row.ended - 366 * DAY < row.started and 0 < row.ended <= time.time() * 1000:
+                    self._db.execute(_ADD_ROW, self._without_outage(job, row))
 
     def begin_now(self) -> None:
         """Notes that attempts from before now may be missing. Must be called within a commit."""
@@ -185,7 +215,7 @@ class UsageHistory:
         while True:
             try:
                 await self.file()
-            except (OSError, SpoolError) as error:
+            except (OSError, SpoolError, TypeError) as error:  # a TypeError is a damaged value, which costs no job
                 log.debug("cannot file the usage history now: %s", error)
             await asyncio.sleep(_FILED_EVERY)
 
@@ -283,7 +313,7 @@ class UsageHistory:
         """The sums between two multiples of the level's width. They are read in pages, so it may be used in turns."""
         start: Sequence[object] = since, "", b""
         while True:
-            page = self.rows(_PAGE_OF_SUMS, level.number, *start, until)
+            page = self.rows(_PAGE_OF_NAMED_SUMS if level.has_names else _PAGE_OF_SUMS, level.number, *start, until)
             yield from ((row[1], row[2], Totals._make(row[3:])) for row in page)
             if sum(row[0] for row in page) < _PAGE:
                 return

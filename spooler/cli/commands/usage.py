@@ -1,0 +1,80 @@
+"""The commands that tell how the server is used: report and metrics."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from spooler.cli.app import client_of, command
+from spooler.cli.terminal import warn
+from spooler.client import usage
+from spooler.client.connection import DaemonDown, send
+from spooler.model import api
+from spooler.model.errors import SpoolError, quote
+from spooler.model.period import bounds
+from spooler.model.selector import MINE, parse_selector
+
+_PATIENCE = 15.0
+"""After this long a daemon counts as down, so that a run each minute never overtakes the one before."""
+
+
+@command(
+    "spoolctl report                                  # the last 30 days",
+    "spoolctl report --since last-month --until last-month",
+    "spoolctl report --mine --by name --since 7d",
+    "spoolctl report --since 365d --csv > use.csv",
+)
+def report(
+    context: typer.Context,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The period's start: 7d, monday, 2027-01-05 or last-month.")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Its end, if not now; a day or a month counts to its end.")
+    ] = None,
+    by: Annotated[str, typer.Option(metavar="user|name", help="A row for each user, or each job name.")] = "user",
+    user: Annotated[str | None, typer.Option("--user", metavar="USER", help="Only this user's jobs.")] = None,
+    mine: Annotated[bool, typer.Option(MINE, help="Only your own jobs.")] = False,
+    name: Annotated[str | None, typer.Option(metavar="GLOB", help="Only jobs with such a name, as in 'lr-*'.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a list of rows.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the same rows as CSV.")] = False,
+) -> None:
+    """Show who booked and used what over a period.
+
+    It counts every attempt, also of jobs that were cleaned, and only the part of each that lies within the period.
+    Without --since the period is 30 days long. You see everyone's totals, and the names of your own jobs.
+    """
+    from spooler.cli.views import report as view
+
+    if as_json and as_csv:
+        raise SpoolError("give only one of --csv and --json")
+    if by not in ("user", "name"):
+        raise SpoolError(f"--by cannot be {quote(by)}; write user or name")
+    where, by_name = parse_selector(user, mine, name, (), None, None, dashes="--"), by == "name"
+    found = usage.report(client_of(context), *bounds(since, until, time.time()), by_name=by_name, where=where)
+    if not (as_json or as_csv):
+        print(view.table(found, by_name))
+        return
+    (view.write_json if as_json else view.write_csv)(found, sys.stdout, by_name)
+    if gap := view.gap(found):
+        warn(gap)
+
+
+@command("spoolctl metrics", "spoolctl metrics > spooler.new && mv spooler.new spooler.prom")
+def metrics(context: typer.Context) -> None:
+    """Print the queue, the GPUs, each user's use and the daemon's health for Prometheus.
+
+    If the daemon is down it prints only spooler_up 0, and still exits 0.
+    """
+    from spooler.cli.views import prometheus
+
+    layout = client_of(context).layout
+    try:
+        measures = send(layout, api.Measure(), _PATIENCE)
+        machine, users = send(layout, api.Load(), _PATIENCE), send(layout, api.Users(), _PATIENCE).users
+        text = prometheus.text_of(machine, users, measures)
+    except DaemonDown as down:
+        warn(str(down))
+        text = prometheus.text_while_down()
+    sys.stdout.buffer.write(text)
