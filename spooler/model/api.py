@@ -245,6 +245,33 @@ class Forecast(SocketRequest[Forecasts], ask="forecast"):
     jobs: list[str]
 
 
+class PlannedRun(Message):
+    """When and where a job or a task runs, or is likely to."""
+
+    job: Status
+    """It is ``running`` only for the attempt that is under way."""
+    start: str
+    end: str | None
+    """None if nothing like it has ended and it has no time limit."""
+    is_predicted: bool
+    """Whether like jobs tell its end, which is otherwise its time limit."""
+    cards: list[int]
+
+
+class Planned(Message):
+    """The running attempts, followed by the likely starts in order of time, and the maintenance window."""
+
+    runs: list[PlannedRun]
+    known_until: str | None
+    """If the queue was too long to plan, the time from which starts may be missing."""
+    maintenance: list[tuple[str, str | None, str]]
+    """The start, the end and the reason of the window, if there is one."""
+
+
+class Plan(SocketRequest[Planned], ask="plan"):
+    """Asks what is likely to run on which cards, as far as the queue reaches. The answer may take a fifth of a second."""
+
+
 class UserLoad(Message):
     """One user's jobs, what the running ones have booked, and the user's fair-share use in CPU-seconds."""
 
@@ -435,6 +462,16 @@ class List(SocketRequest[Page], ask="list"):
     after: int = 0
     where: Selector = Selector()
     """An earlier daemon passes this over, so a client checks the jobs again."""
+
+
+class Search(SocketRequest[Page], ask="search"):
+    """Asks for the first jobs that match, at a small cost for each that does not. Drops come on the last page."""
+
+    where: Selector
+    most: int
+    newest_first: bool
+    after: int | None
+    """The id to go on from, in that direction, or None for the first page."""
 
 
 class Summary(Message):

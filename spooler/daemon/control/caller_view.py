@@ -1,10 +1,13 @@
 """Looks up jobs for one caller. It reads the ledger, so a client never hears of what a crash could undo."""
 
 import contextlib
+import fnmatch
 import heapq
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 from spooler.daemon.control.services import Services
 from spooler.daemon.inbox.pickup import Pickup
@@ -20,6 +23,7 @@ from spooler.model.target import RECENT, Key, NoSuchJob, find_target, named_task
 
 PAGE = 1000
 _MOST_COUNTED = 1000
+_SEARCHED_AT_ONCE = 1000
 _FIRST_SHOWN, _LAST_SHOWN = 90, 10
 
 
@@ -171,6 +175,33 @@ class CallerView:
         found = page if len(page) == PAGE else page + self._drops_and_recent(not everything)
         jobs = [self._explained(job) async for job in in_turns(found) if self.matches(where, job)]
         return api.Page(jobs=jobs, after=page[-1].id if len(page) == PAGE else None)
+
+    async def search(self, where: Selector, most: int, newest_first: bool, after: int | None) -> api.Page:
+        """The first ``most`` jobs that match, from the id ``after`` on in that direction."""
+        end, step = self._ledger.last_id() + 1, -1 if newest_first else 1
+        ids = range(1, min(end, after or end)) if newest_first else range((after or 0) + 1, end)
+        has_name = re.compile(fnmatch.translate(where.name or "*")).match
+
+        @cache
+        def counts(user: str) -> bool:
+            return (not where.name or self.may_see(user)) and (not where.mine or self.is_named(user))
+
+        def looks() -> Iterator[Status | None]:
+            """Yields each job that may match, and None wherever the turn may end."""
+            for start in range(0, len(ids), _SEARCHED_AT_ONCE)[::step]:
+                for job_id, user, name in self._ledger.names(ids[start : start + _SEARCHED_AT_ONCE], where)[::step]:
+                    if counts(user) and has_name(name):
+                        yield self._ledger.get(Key(job_id))
+                yield None
+
+        found: list[Status] = []
+        async for job in in_turns(looks()):
+            if job and self.matches(where, job):
+                if len(found) == most:
+                    return api.Page(jobs=found, after=found[-1].id)
+                found.append(self._explained(job))
+        drops = (drop for drop in self._drops_and_recent(False) if self.matches(where, drop))
+        return api.Page(jobs=[*found, *itertools.islice(drops, most)], after=None)
 
     def overview(self) -> api.Summary:
         """The running jobs, and of each user's waiting jobs only the first and the last."""

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from spooler.daemon.control.services import Services
 from spooler.daemon.running.dispatcher import Dispatcher
 from spooler.daemon.scheduling.bookings import lacks_cards
-from spooler.daemon.scheduling.forecast import Forecasting, Later, Unknown
+from spooler.daemon.scheduling.forecast import Forecasting, Later, Run, Unknown
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.turns import in_turns
 from spooler.model import api
@@ -19,6 +19,7 @@ from spooler.model.target import Key, parse_target
 
 _PATIENCE = 0.4
 """For how many seconds the scheduler is run forward. A job that it has not reached by then gets no forecast."""
+_PATIENCE_FOR_PLAN, _MOST_PLANNED = 0.15, 500
 _MOST_OUTSIDE = 1000
 """How many of the jobs that wait outside the lanes take part."""
 _MOST_DEPENDENCIES = 20_000
@@ -49,6 +50,35 @@ async def forecasts(daemon: Services, named: Sequence[str]) -> list[api.JobForec
         if time.monotonic() > ends:
             break
     return [request.answer(job) async for job in in_turns(jobs)]
+
+
+async def plan(daemon: Services) -> api.Planned:
+    """What runs, and what is likely to start next on which cards. The statuses are redacted on their way out."""
+    dispatcher, store = daemon.dispatcher, daemon.context.store
+    request, runs, reached = _Request(dispatcher, store, []), list[Run](), math.inf
+    under_way = [attempt.status for attempt in dispatcher.attempts.values()]
+    ends = time.monotonic() + _PATIENCE_FOR_PLAN
+    async for reached in in_turns(request.forecasting.likely_runs(runs)):  # noqa: B007
+        if time.monotonic() > ends or len(runs) > len(under_way) + _MOST_PLANNED:
+            break
+    present = {job.key: job for job in under_way}
+
+    def planned(run: Run) -> api.PlannedRun:
+        running, job = run.running, present.pop(run.running.job.key, None)  # a second run follows a pre-emption
+        return api.PlannedRun(
+            job=job or running.job._replace(state=State.QUEUED),
+            start=(job and job.started) or request.stamp(running.started),
+            end=request.stamp(run.end) if run.end < math.inf else None,
+            is_predicted=run.is_predicted,
+            cards=list(running.allocation.gpus),
+        )
+
+    windows = filter(None, [dispatcher.maintenance])
+    return api.Planned(
+        runs=[planned(run) async for run in in_turns(runs)],
+        known_until=request.stamp(reached) if reached < math.inf else None,
+        maintenance=[(timestamp(start), timestamp(end) if end else None, reason) for start, end, reason in windows],
+    )
 
 
 class _Request:
@@ -105,9 +135,13 @@ class _Request:
     def _hopeless(self, job: Status) -> str | None:
         return _HOPELESS.get(ReasonCode.parse(self._dispatcher.pending.explained(job).reason_code, ReasonCode.QUEUE))
 
+    def stamp(self, at: float) -> str:
+        """The timestamp of a time on the scheduler's clock."""
+        return timestamp(at + self._offset)
+
     def answer(self, job: Status) -> api.JobForecast:
         times = self.forecasting.of(job)
-        start, earliest, latest, end = (None if at is None else timestamp(at + self._offset) for at in times)
+        start, earliest, latest, end = (None if at is None else self.stamp(at) for at in times)
         why = None if start or end else self._why_no_start(job) if job.state is State.QUEUED else self._why_no_end(job)
         return api.JobForecast(job=str(job.key), start=start, earliest=earliest, latest=latest, end=end, why_none=why)
 

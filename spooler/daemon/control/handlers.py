@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from spooler.daemon.control import health, load, retention
 from spooler.daemon.control.actions import Actions
-from spooler.daemon.control.caller_view import CallerView
+from spooler.daemon.control.caller_view import PAGE, CallerView
 from spooler.daemon.control.clean import has_ended_before
 from spooler.daemon.control.dry_run import dry_run
-from spooler.daemon.control.forecasts import forecasts
+from spooler.daemon.control.forecasts import forecasts, plan
 from spooler.daemon.control.measures import measures
 from spooler.daemon.control.pieces import read_piece
 from spooler.daemon.control.report import report
@@ -159,12 +159,21 @@ async def _forecast(request: api.Forecast, caller: CallerView, daemon: Services)
     return api.Forecasts(forecasts=await forecasts(daemon, request.jobs))
 
 
+async def _plan(request: api.Plan, caller: CallerView, daemon: Services) -> api.Planned:
+    return await plan(daemon)
+
+
 async def _users(request: api.Users, caller: CallerView, daemon: Services) -> api.UserLoads:
     return api.UserLoads(users=load.of_users(daemon.context, daemon.dispatcher))
 
 
 async def _list(request: api.List, caller: CallerView, daemon: Services) -> api.Page:
     return await caller.page(request.all, _count(request.after), request.where)
+
+
+async def _search(request: api.Search, caller: CallerView, daemon: Services) -> api.Page:
+    after = None if request.after is None else _count(request.after)
+    return await caller.search(request.where, parse_count(request.most, 1, PAGE), request.newest_first, after)
 
 
 async def _overview(request: api.Overview, caller: CallerView, daemon: Services) -> api.Summary:
@@ -293,12 +302,14 @@ HANDLERS: dict[type[SocketRequest[Any]], Handler] = {
     api.Load: Handler(_load, Access.ANYONE),
     api.Use: Handler(_use, Access.ANYONE, is_light=True),
     api.Forecast: Handler(_forecast, Access.ANYONE),
+    api.Plan: Handler(_plan, Access.ANYONE),
     api.Users: Handler(_users, Access.ANYONE),
     api.Disk: Handler(_disk, Access.ANYONE),
     api.Report: Handler(report, Access.ANYONE),
     api.Measure: Handler(measures, Access.ANYONE),
     api.Timeline: Handler(timeline, Access.ANYONE),
     api.List: Handler(_list, Access.ANYONE),
+    api.Search: Handler(_search, Access.ANYONE),
     api.Overview: Handler(_overview, Access.ANYONE),
     api.Find: Handler(_find, Access.ANYONE),
     api.Outline: Handler(_outline, Access.ANYONE),

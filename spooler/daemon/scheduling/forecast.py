@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from spooler.daemon.scheduling.bookings import Running
 from spooler.daemon.scheduling.predictor import Prediction
-from spooler.daemon.scheduling.simulation import Simulation, Situation
+from spooler.daemon.scheduling.simulation import Simulation, Situation, Step
 from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.sweep import MAX_TASKS
@@ -36,6 +36,14 @@ class Times(NamedTuple):
     earliest: float | None = None
     latest: float | None = None
     end: float | None = None
+
+
+class Run(NamedTuple):
+    """An attempt in the likely course of events. Its ``end`` is infinite if nothing bounds it."""
+
+    running: Running
+    end: float
+    is_predicted: bool
 
 
 class Unknown(Enum):
@@ -98,21 +106,25 @@ class _Trial:
         to_start, to_end = set(starting), set(ending)
         if not to_start and not to_end:
             return
+        for step in self.passes():
+            to_start.difference_update(key for job in step.started for key in (job.job.key, Key(job.job.id)))
+            to_end.difference_update([key for key in to_end if key in self.ends])
+            if not to_start and not to_end:
+                return
+            yield
+
+    def passes(self) -> Iterator[Step]:
         for step in itertools.islice(self._simulation.steps(), MOST_PASSES):
             for job in (job.job for job in step.started):
                 for key in (job.key, Key(job.id)):
                     self.starts.setdefault(key, step.now)
-                    to_start.discard(key)
             self._victims.difference_update(job.job.key for job in step.started)
             for job in (job.job for job in step.ended):
                 if job.key in self._victims:
                     self._simulation.submit([job], step.now)
                 else:
                     self._note_end(job.key, step.now)
-            to_end.difference_update([key for key in to_end if key in self.ends])
-            if not to_start and not to_end:
-                return
-            yield
+            yield step
         self.has_run_out = self._simulation.is_over
 
     def _note_end(self, key: Key, now: float) -> None:
@@ -203,6 +215,30 @@ class Forecasting:
                 if next(steps, steps) is steps:
                     under_way.remove(steps)
                 yield
+
+    def likely_runs(self, runs: list[Run]) -> Iterator[float]:
+        """In place of ``steps``: adds the running attempts to ``runs``, and then each likely start.
+
+        After each scheduling pass it yields how far it has come, and at last infinity if nothing more can happen.
+        """
+        ends_at, latest = self._ends_at(_likely), dict[Key, int]()
+
+        def add(started: Iterable[Running]) -> None:
+            for job in started:
+                latest[job.job.key], end = len(runs), ends_at(job)
+                runs.append(Run(job, end if end < self._now + _FURTHEST else math.inf, bool(self._predict(job.job))))
+
+        add(self._situation.running)
+        simulation = Simulation(self._situation, ends_at, self._lanes)
+        for step in _Trial(simulation, self._later, self._sweeps, self._victims).passes():
+            if step.now > self._now + _FURTHEST:
+                return
+            for index in (latest[job.job.key] for job in step.preempted if job.job.key in latest):
+                runs[index] = runs[index]._replace(end=step.now, is_predicted=True)
+            add(job for job in step.started if simulation.running.get(job.job.key) is job)
+            yield step.now
+        if simulation.is_over:
+            yield math.inf
 
     def of(self, job: Status) -> Times:
         times = self._of_queued(job) if job.state is State.QUEUED else Times(end=self._likely_end(job))

@@ -35,6 +35,7 @@ from spooler.model.events import ACCEPTS
 from spooler.model.history import HistoryEntry
 from spooler.model.layout import Layout
 from spooler.model.notification import is_failure
+from spooler.model.selector import Selector
 from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.sweep import Shape
@@ -524,6 +525,23 @@ class Ledger:
         """Up to ``most`` jobs with ids above ``after``. Reading in pages lets the daemon do other work in between."""
         conditions = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED
         return list(self._by_sync_state("jobs", conditions, after, most))
+
+    def names(self, ids: range, where: Selector) -> list[tuple[int, str, str]]:
+        """The id, user and name of those of these jobs whose state, user and time of submission match, in order of id.
+
+        It makes no status of them, and looks at no settled job that has ended if only live ones are asked for.
+        """
+        states = [state for state in State if not where.states or state in where.states]
+        is_live = not any(state.is_final for state in states)
+        source = f"jobs INDEXED BY jobs_by_shelf WHERE shelf IN ({_LIVE}, {_UNSYNCED})"
+        at = f"CASE WHEN json_valid(status) THEN json_extract(status, '$[{Status._fields.index('submitted')}]') END"
+        query = f"""
+            SELECT id, user, name FROM {source if is_live else "jobs NOT INDEXED WHERE shelf IS NOT NULL"}
+            AND shelf IS NOT NULL AND id >= ?1 AND id < ?2 AND state IN (SELECT value FROM json_each(?3))
+            AND (?4 IS NULL OR user = ?4) AND (?5 IS NULL OR {at} >= ?5) AND (?6 IS NULL OR {at} <= ?6)
+        """
+        rows = self._rows(query, ids.start, ids.stop, json.dumps(states), where.user, where.since, where.until)
+        return [(job_id, user, name.decode(errors="surrogateescape")) for job_id, user, name in sorted(rows)]
 
     def skip_ended(self, after: int, before: str) -> int:
         """An id up to which every job after ``after`` had ended before that timestamp. It makes no status of them."""
