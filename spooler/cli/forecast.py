@@ -16,7 +16,7 @@ def in_full(job: Status, forecast: api.JobForecast | None) -> str | None:
         return None
     parts = [of_start(forecast)] if job.state is State.QUEUED else []
     if forecast.end:
-        parts.append(f"likely to end {_when(forecast.end)}")
+        parts.append(f"likely to end {when(forecast.end)}")
     elif job.state is State.RUNNING:
         parts.append(f"no likely end, since {forecast.why_none}")
     if job.state is State.RUNNING and job.request.time and job.started and not job.tasks:
@@ -29,7 +29,7 @@ def of_start(forecast: api.JobForecast) -> str:
         return f"no forecast: {forecast.why_none}"
     earliest, latest = (_from_now(stamp) for stamp in (forecast.earliest, forecast.latest))
     span = "" if earliest == latest else f" ({earliest} to {latest})"
-    return f"likely to start {_when(forecast.start)}{span}"
+    return f"likely to start {when(forecast.start)}{span}"
 
 
 def starts_at_once(forecast: api.JobForecast) -> bool:
@@ -39,11 +39,11 @@ def starts_at_once(forecast: api.JobForecast) -> bool:
 def in_brief(forecast: api.JobForecast | None) -> str:
     """Returns the cell for the table's column LIKELY."""
     if forecast and forecast.start:
-        return f"start {_when(forecast.start)}"
-    return f"end {_when(forecast.end)}" if forecast and forecast.end else "-"
+        return f"start {when(forecast.start)}"
+    return f"end {when(forecast.end)}" if forecast and forecast.end else "-"
 
 
-def _when(stamp: str) -> str:
+def when(stamp: str) -> str:
     return "now" if (words := _from_now(stamp)) == "now" else f"in {words}"
 
 

@@ -94,6 +94,24 @@ class MetricsReader:
         return found
 
 
+def thinned(points: Points, most: int) -> Points:
+    """Reduces a curve to about ``most`` points, among them its first and its last.
+
+    Each stretch keeps its lowest, its highest and its first NaN, so a spike or a divergence still shows.
+    """
+    if len(points) <= most:
+        return points
+    values, size = [value for _, value in points], math.ceil(len(points) / most * 2)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), size):
+        stretch = range(start, min(start + size, len(points)))
+        if numbers := [at for at in stretch if not math.isnan(values[at])]:
+            kept |= {min(numbers, key=values.__getitem__), max(numbers, key=values.__getitem__)}
+        if len(numbers) < len(stretch):
+            kept.add(next(at for at in stretch if math.isnan(values[at])))
+    return [points[at] for at in sorted(kept)]
+
+
 def _versions_in(folder: Path, depth: int) -> Iterator[Path]:
     """Yields each ``version_*/metrics.csv`` below a folder. It follows no link, which could lead to shared logs."""
     try:

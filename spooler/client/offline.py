@@ -22,9 +22,12 @@ from spooler.model.text import read_start, read_toml
 _DOWN_CODE, _DOWN_REASON = ReasonCode.DAEMON_DOWN, "waiting for the daemon to start"
 
 
-def listing(boxes: Boxes, everything: bool) -> list[Status]:
-    """Returns the live jobs, the newest finished ones (or all, with ``everything``), and the drops in the inbox."""
-    jobs = [status for _, folder in _folders(boxes) if (status := read_status(folder))]
+def listing(boxes: Boxes, everything: bool, newest: int | None = None) -> list[Status]:
+    """Returns the live jobs, the newest finished ones (or all, with ``everything``), and the drops in the inbox.
+
+    With ``newest``, it reads only so many folders.
+    """
+    jobs = [status for _, name in _folders(boxes)[-(newest or 0) :] if (status := read_status(boxes.outbox / name))]
     old = set() if everything else set([job.id for job in jobs if job.state.is_final][:-RECENT])
     return [job for job in jobs if job.id not in old] + _drops(boxes)
 
@@ -35,13 +38,13 @@ def find(boxes: Boxes, job: str) -> Status:
 
 
 def _by_name(boxes: Boxes, name: str) -> Status | None:
-    jobs = filter(None, (read_status(folder) for _, folder in reversed(_folders(boxes))))
+    jobs = filter(None, (read_status(boxes.outbox / folder) for _, folder in reversed(_folders(boxes))))
     return next((job for job in itertools.chain(reversed(_drops(boxes)), jobs) if name in (job.name, job.drop)), None)
 
 
 def _by_key(boxes: Boxes, key: Key) -> Status | None:
-    for job_id, folder in reversed(_folders(boxes)):
-        if job_id == key.id and (status := read_status(folder)):
+    for job_id, name in reversed(_folders(boxes)):
+        if job_id == key.id and (status := read_status(folder := boxes.outbox / name)):
             return _task(status, JobFolder(folder), key.task) if key.is_task else status
     return None
 
@@ -79,8 +82,8 @@ def _names(folder: Path) -> list[str]:
         return []
 
 
-def _folders(boxes: Boxes) -> list[tuple[int, Path]]:
-    return sorted((job_id, boxes.outbox / name) for name in _names(boxes.outbox) if (job_id := id_in(name)))
+def _folders(boxes: Boxes) -> list[tuple[int, str]]:
+    return sorted((job_id, name) for name in _names(boxes.outbox) if (job_id := id_in(name)))
 
 
 def read_status(folder: Path, job_id: int | None = None) -> Status | None:

@@ -124,6 +124,23 @@ def pieces(
         client.warn(_doubt_in_words(status, span))
 
 
+def length_of(client: SpoolClient, status: Status, file: str, attempt: int) -> int:
+    """Returns the position at which a log ends for now, which counts what was rotated away. With no log it is 0."""
+    return _piece(client, status, file, attempt, _PAST_THE_END)[2] % _PAST_THE_END
+
+
+def between(client: SpoolClient, status: Status, file: str, attempt: int, start: int, stop: int) -> tuple[int, bytes]:
+    """Returns the position of a log's first byte from ``start`` on that is still there, and its bytes up to ``stop``.
+
+    It warns of what was rotated away, and if the job's share of an ``output`` file is in doubt.
+    """
+    found = list(_pieces(client, status, file, attempt, start, stop))
+    if (span := _span(client, status, file, attempt)) and span.doubt:
+        client.warn(_doubt_in_words(status, span))
+    data = b"".join(piece for _, piece in found)
+    return (found[-1][0] - len(data) if found else start), data
+
+
 def stdout_of(client: SpoolClient, status: Status) -> str:
     """Returns the stdout of a command that has ended. It warns and raises as ``pieces`` does."""
     data = b"".join(piece for _, piece in pieces(client, status, JobFolder.stdout.name, status.attempt))

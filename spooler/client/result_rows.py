@@ -5,6 +5,7 @@ Pickles are loaded in a child process that runs the submitter's Python, which ha
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import subprocess
@@ -42,23 +43,29 @@ class Row:
 
 
 def rows_of(
-    client: SpoolClient, job: Status, form: Form = "data", tasks: Iterable[Status] | None = None
+    client: SpoolClient,
+    job: Status,
+    form: Form = "data",
+    tasks: Iterable[Status] | None = None,
+    most: int | None = None,
 ) -> Iterator[Row]:
     """Yields the rows of a job, or for a sweep those of all its tasks or of the given ones, in the order of the calls.
 
     ``form`` chooses how a result comes: as JSON data, as text, or not at all. "brief" is as "data", but of a command's
-    stdout it reads only the last line that is not blank.
+    stdout it reads only the last line that is not blank. With ``most``, it starts on no further task once it has
+    so many rows.
     """
     is_whole_sweep = bool(job.tasks) and tasks is None
     if tasks is None:
         tasks = client.tasks(job) if job.tasks else [job]
     if job.kind != "function":
-        yield from (_of_command(client, part, form) for part in tasks)
+        yield from (_of_command(client, part, form) for part in itertools.islice(tasks, most))
         return
     with _result_loader(client, job, "data" if form == "brief" else form) as calls_of:
-        parts = list(tasks)
-        rows = [_of_call(part, call) for part in parts for call in calls_of(part)]
-        if is_whole_sweep and (unclaimed := calls_of(None)):
+        parts, rows = list(tasks), list[Row]()
+        for part in itertools.takewhile(lambda _: most is None or len(rows) < most, parts):
+            rows += [_of_call(part, call) for call in calls_of(part)]
+        if is_whole_sweep and most is None and (unclaimed := calls_of(None)):
             last = task_for_unclaimed(parts)
             rows += [_of_call(last, call) for call in unclaimed]
     yield from sorted(rows, key=lambda row: row.call or 0)

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from spooler.cli.terminal import warn
 from spooler.cli.views import plain
-from spooler.client.job_metrics import MetricsReader, Points
+from spooler.client.job_metrics import MetricsReader, Points, thinned
 from spooler.client.output import check_is_own, folder_of
 from spooler.client.result_rows import rows_of
 from spooler.client.spool_client import SpoolClient
@@ -88,7 +88,7 @@ def _draw(name: str, curves: Sequence[tuple[str, Points]], log: bool) -> None:
         marker = plotext.marker("braille" if is_dotted else symbol, plotext.pixel(foreground=colour))
         shown = [(x, y) for x, y in points if abs(x) < 1e300 and abs(y) < 1e300 and (y > 0 or not log)]
         shown = [(x, math.log10(y)) for x, y in shown] if log else shown  # plotext's log scale labels small values 0
-        if shown := _thinned(shown, width * _POINTS_TO_A_COLUMN):
+        if shown := thinned(shown, width * _POINTS_TO_A_COLUMN):
             levels.update(y for _, y in shown)
             steps.update(x for x, _ in shown)
             figure.draw(figure.signal(*map(list, zip(*shown, strict=True)), marker=marker).lines())
@@ -115,13 +115,3 @@ def _whole_ticks(first: float, last: float, width: int) -> list[int]:
     distances = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
     distance: int = next(each for each in distances if (high - low) // each < most)
     return list(range(low + -low % distance, high + 1, distance))
-
-
-def _thinned(points: Points, most: int) -> Points:
-    """Reduces a curve to about ``most`` points. Each stretch keeps its lowest and highest, so a spike still shows."""
-    if len(points) <= most:
-        return points
-    size = math.ceil(len(points) / most * 2)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    ends = ({min(part, key=lambda p: p[1]), max(part, key=lambda p: p[1])} for part in stretches)
-    return [point for pair in ends for point in sorted(pair)]

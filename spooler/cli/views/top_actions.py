@@ -1,7 +1,7 @@
-"""What the keys of ``top`` do to a job: kill it, hold or release it, and retry it."""
+"""What the keys of ``top`` and the buttons of the web page do to a job: kill it, hold or release it, and retry it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from spooler.cli.views import plain
 from spooler.client.retry import Retrier
@@ -33,18 +33,24 @@ def kill(client: SpoolClient, name: str, seen: Status) -> str:
 
 
 def hold_or_release(client: SpoolClient, name: str, seen: Status) -> str:
-    if seen.has_held:
-        (job,) = client.send(api.Release(jobs=[name])).jobs
-        if job.has_held:
-            raise SpoolError(f"only an admin can release what an admin has held of {plain.label(job)}")
-        return f"{plain.label(job)} was released"
+    return (release if seen.has_held else hold)(client, name, seen)
+
+
+def release(client: SpoolClient, name: str, seen: Status) -> str:
+    (job,) = client.send(api.Release(jobs=[name])).jobs
+    if job.has_held:
+        raise SpoolError(f"only an admin can release what an admin has held of {plain.label(job)}")
+    return f"{plain.label(job)} was released"
+
+
+def hold(client: SpoolClient, name: str, seen: Status) -> str:
     (job,) = client.send(api.Hold(jobs=[name])).jobs
     return f"{plain.label(job)} is held" if job.tasks or job.has_held else plain.outcome(job)
 
 
-def retry(client: SpoolClient, name: str, seen: Status) -> str:
-    """Of a sweep that is still live, it retries the tasks that failed."""
-    request = api.Retry(jobs=[name], failed=bool(seen.tasks) and not seen.state.is_final, limits={})
+def retry(client: SpoolClient, name: str, seen: Status, limits: Mapping[str, object] = {}) -> str:
+    """Of a sweep that is still live, it retries the tasks that failed. ``limits`` are as for ``api.Retry``."""
+    request = api.Retry(jobs=[name], failed=bool(seen.tasks) and not seen.state.is_final, limits=dict(limits))
     if not (jobs := Retrier(client).retry(request, False).jobs):
         return f"{plain.label(seen)} has no failed task to retry"
     return f"{plain.label(seen)} is queued again" + (f", with {len(jobs) - 1} that came after it" if jobs[1:] else "")
