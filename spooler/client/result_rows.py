@@ -63,7 +63,9 @@ def rows_of(
         return
     with _result_loader(client, job, "data" if form == "brief" else form) as calls_of:
         parts, rows = list(tasks), list[Row]()
-        for part in itertools.takewhile(lambda _: most is None or len(rows) < most, parts):
+        for part in parts:
+            if most is not None and len(rows) >= most:
+                break
             rows += [_of_call(part, call) for call in calls_of(part)]
         if is_whole_sweep and most is None and (unclaimed := calls_of(None)):
             last = task_for_unclaimed(parts)

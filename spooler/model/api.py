@@ -269,7 +269,7 @@ class Planned(Message):
 
 
 class Plan(SocketRequest[Planned], ask="plan"):
-    """Asks what is likely to run on which cards, as far as the queue reaches. The answer may take a fifth of a second."""
+    """Asks what is likely to run on which cards. The answer may take a fifth of a second."""
 
 
 class UserLoad(Message):

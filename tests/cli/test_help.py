@@ -14,8 +14,8 @@ from spooler.cli.app import COMMAND_GROUPS
 from spooler.cli.commands import app
 
 COMMANDS = typer.main.get_command(app).commands
-# One never returns, two would change this machine, and the rest need a terminal or a running job.
-NOT_RUN = ("daemon", "install", "uninstall", "attach", "exec")
+# Two never return, two would change this machine, and the rest need a terminal or a running job.
+NOT_RUN = ("daemon", "web", "install", "uninstall", "attach", "exec")
 FILES = {
     "train.py": "import pathlib, os\n"
     "pathlib.Path(os.environ['SPOOL_JOB_DIR'], 'metrics.csv').write_text('step,loss,accuracy\\n0,2,1\\n1,1,2\\n')",

@@ -1,4 +1,4 @@
-"""The commands that follow jobs as they run: logs, wait and top.
+"""The commands that follow jobs as they run: logs, wait, top and web.
 
 Each imports its drawing library only when it draws, since importing rich alone takes longer than a whole ``status``.
 """
@@ -16,6 +16,7 @@ from spooler.cli.views.job_output import OutputWriter
 from spooler.client import output
 from spooler.client.spool_client import POLL
 from spooler.model.errors import SpoolError
+from spooler.model.extras import needs
 from spooler.model.selector import Selector
 from spooler.model.states import State
 from spooler.model.units import format_duration, plural
@@ -108,3 +109,19 @@ def top(context: typer.Context) -> None:
     from spooler.cli.views.top import top
 
     top(client_of(context))
+
+
+@command("spoolctl web", "spoolctl web --port 8642   # the same port each time, for ssh -L")
+def web(
+    context: typer.Context,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="The port; 0 takes a free one.")] = 0,
+) -> None:
+    """Serve a web page of the server, the jobs and their use.
+
+    It prints the page's URL, and the ssh line that reaches it from another machine. The page can see and do what you
+    can, so keep the URL's token to yourself. It runs until you press Ctrl-C.
+    """
+    with needs("web"):
+        from spooler.web.serving import serve
+
+    serve(client_of(context).layout, port)

@@ -19,7 +19,8 @@ from spooler.model.target import Key, parse_target
 
 _PATIENCE = 0.4
 """For how many seconds the scheduler is run forward. A job that it has not reached by then gets no forecast."""
-_PATIENCE_FOR_PLAN, _MOST_PLANNED = 0.15, 500
+_PLAN_CPU_TIME, _MOST_PLANNED = 0.1, 500
+"""Where a plan is cut short. It goes by CPU time, or its length would come and go with the machine's load."""
 _MOST_OUTSIDE = 1000
 """How many of the jobs that wait outside the lanes take part."""
 _MOST_DEPENDENCIES = 20_000
@@ -57,9 +58,9 @@ async def plan(daemon: Services) -> api.Planned:
     dispatcher, store = daemon.dispatcher, daemon.context.store
     request, runs, reached = _Request(dispatcher, store, []), list[Run](), math.inf
     under_way = [attempt.status for attempt in dispatcher.attempts.values()]
-    ends = time.monotonic() + _PATIENCE_FOR_PLAN
+    ends = time.thread_time() + _PLAN_CPU_TIME
     async for reached in in_turns(request.forecasting.likely_runs(runs)):  # noqa: B007
-        if time.monotonic() > ends or len(runs) > len(under_way) + _MOST_PLANNED:
+        if time.thread_time() > ends or len(runs) > len(under_way) + _MOST_PLANNED:
             break
     present = {job.key: job for job in under_way}
 

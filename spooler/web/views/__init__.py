@@ -1,0 +1,1 @@
+"""The page's views, and the parts of them that are fetched apart. Each takes a ``Visit`` and returns a response."""

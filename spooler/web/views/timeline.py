@@ -1,0 +1,198 @@
+"""Lays out the server's timeline: bars for each card, and an area for the CPUs. Places are percent of its width."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import Literal, NamedTuple
+
+from spooler.model import api
+from spooler.model.states import ReasonCode, State
+from spooler.model.status import seconds_of
+from spooler.model.units import format_duration
+from spooler.web.templating import clock
+
+_NARROW = 0.5
+"""Narrower bars of one user that follow each other are drawn as one."""
+_MOST_LANES = 8
+_COLUMNS = 300
+_IDLE = 0.01
+_TICKS = (60, 120, 300, 900, 1800, 3600, 2 * 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86400, 2 * 86400, 7 * 86400)
+_MOST_TICKS = 9
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A stretch of time for which a user has cards and CPUs."""
+
+    kind: Literal["ended", "running", "remaining", "planned"]
+    """"remaining" is the likely rest of a running attempt."""
+    user: str
+    job: str | None
+    """None if it stands for several jobs."""
+    name: str | None
+    start: float
+    end: float
+    cpus: float
+    cards: Sequence[int]
+    is_shared: bool = False
+    is_idle: bool = False
+    count: int = 1
+    detail: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.name or (self.user if self.job else f"{self.count:,} jobs")
+
+    @property
+    def in_words(self) -> str:
+        what = f"Job {self.job}" + (f" ({self.name})" if self.name else "") if self.job else f"{self.count:,} jobs"
+        return f"{what} of {self.user}: {self.detail or f'{clock(self.start)} to {clock(self.end)}'}"
+
+
+class Placed(NamedTuple):
+    """A bar in its card's row. Jobs that share the card lie in lanes, one above the other."""
+
+    bar: Bar
+    left: float
+    width: float
+    lane: int
+    lanes: int
+
+
+class Area(NamedTuple):
+    """One user's booked CPUs, stacked on the others', as the points of a polygon in a square of 100."""
+
+    user: str
+    points: str
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The period that is shown."""
+
+    start: float
+    now: float
+    end: float
+
+    def place(self, at: float) -> float:
+        return round(100 * (min(max(at, self.start), self.end) - self.start) / (self.end - self.start), 2)
+
+    def ticks(self) -> Iterator[tuple[float, str]]:
+        """Yields the place and the label of round local times."""
+        step = next((step for step in _TICKS if (self.end - self.start) / step <= _MOST_TICKS), _TICKS[-1])
+        midnight = datetime.fromtimestamp(self.start).replace(hour=0, minute=0, second=0, microsecond=0)
+        moments = (midnight + timedelta(seconds=step * number) for number in itertools.count())
+        for moment in itertools.takewhile(lambda moment: moment.timestamp() < self.end, moments):
+            if moment.timestamp() > self.start:
+                is_day = not moment.hour and not moment.minute
+                yield self.place(moment.timestamp()), moment.strftime("%a %-d" if is_day else "%H:%M")
+
+
+def bars_of(spans: Iterable[api.Span], runs: Iterable[api.PlannedRun], now: float) -> Iterator[Bar]:
+    """The attempts that have ended come from the history, and the others from the plan."""
+    ended = set()
+    for span in spans:
+        if span.outcome != "running":
+            ended.add((span.job, span.attempt))
+            yield _of_span(span)
+    for run in runs:
+        if run.job.state is not State.RUNNING or (str(run.job.key), run.job.attempt) not in ended:
+            yield from _of_run(run, now)
+
+
+def _of_span(span: api.Span) -> Bar:
+    is_idle = span.gpu_busy is not None and span.gpu_busy < _IDLE
+    parts = [f"{clock(span.start)} to {clock(span.end)}"]
+    if span.outcome:
+        parts.append(f"{span.outcome.replace('_', ' ')} after {format_duration(span.end - span.start)}")
+    if span.gpu_busy is not None:
+        parts.append(f"GPU {span.gpu_busy:.0%} busy")
+    return Bar(
+        *("ended", span.user, span.job, span.name, span.start, span.end, span.cpus, span.cards),
+        is_shared=span.gpus < len(span.cards),
+        is_idle=is_idle,
+        count=span.count,
+        detail=", ".join(parts),
+    )
+
+
+def _of_run(run: api.PlannedRun, now: float) -> Iterator[Bar]:
+    job, start, end = run.job, seconds_of(run.start), seconds_of(run.end) if run.end else math.inf
+    ends = f"{'likely to end' if run.is_predicted else 'ends by'} {clock(end)}" if run.end else "no known end"
+    name = None if job.is_redacted else job.name
+    bar = Bar(
+        "planned", job.user, str(job.key), name, start, end, job.booking.cpus, run.cards, bool(job.request.gpu_mem)
+    )
+    if job.state is not State.RUNNING:
+        yield replace(bar, start=max(start, now), detail=f"likely to start {clock(start)}, {ends}")
+        return
+    is_idle = job.reason_code == ReasonCode.GPU_IDLE
+    detail = f"running since {clock(start)}, {ends}" + (f"; {job.reason}" if is_idle else "")
+    yield replace(bar, kind="running", end=now, is_idle=is_idle, detail=detail)
+    yield replace(bar, kind="remaining", start=now, detail=detail)
+
+
+def row_of(card: int, bars: Iterable[Bar], axis: Axis) -> list[Placed]:
+    """Places the bars of one card. A bar that shares it gets the first lane that is free, and keeps that past now."""
+    shown = (bar for bar in bars if card in bar.cards and bar.end > axis.start and bar.start < axis.end)
+    placed: list[Placed] = []
+    lanes: list[Bar] = []
+    """The latest bar in each lane, among bars that overlap one another. ``placed[first:]`` are those bars."""
+    first = 0
+    for bar in _merged(sorted(shown, key=lambda bar: (bar.start, bar.kind != "remaining")), axis):
+        slack = (axis.end - axis.start) / 1000
+        free = [lane for lane, last in enumerate(lanes) if last.end <= bar.start + slack]
+        own = [lane for lane, last in enumerate(lanes) if bar.kind == "remaining" and last.job == bar.job]
+        if not own and (len(free) == len(lanes) or not (bar.is_shared or any(last.is_shared for last in lanes))):
+            lanes, free, first = [], [], len(placed)
+        lane = next(iter(own or free), min(len(lanes), _MOST_LANES - 1))
+        if lane == len(lanes):
+            placed[first:] = [each._replace(lanes=lane + 1) for each in placed[first:]]
+        lanes[lane : lane + 1] = [bar]
+        left = axis.place(bar.start)
+        placed.append(Placed(bar, left, round(axis.place(bar.end) - left, 2), lane, len(lanes)))
+    return placed
+
+
+def _merged(bars: Iterable[Bar], axis: Axis) -> list[Bar]:
+    narrow, found, was_narrow = (axis.end - axis.start) * _NARROW / 100, list[Bar](), False
+    for bar in bars:
+        is_narrow = bar.kind in ("ended", "planned") and (bar.end - bar.start < narrow or not bar.job)
+        last = found[-1] if found else bar
+        is_alike = (last.kind, last.user, last.is_idle) == (bar.kind, bar.user, bar.is_idle)
+        if is_narrow and was_narrow and is_alike and bar.start - last.end < narrow / 4:
+            count, end = last.count + bar.count, max(last.end, bar.end)
+            found[-1] = replace(last, job=None, name=None, end=end, count=count, detail="")
+        else:
+            found.append(bar)
+        was_narrow = is_narrow
+    return found
+
+
+def areas_of(bars: Iterable[Bar], axis: Axis, cpus: int) -> list[Area]:
+    """Stacks each user's mean booking of CPUs in each of some narrow columns. The top is ``cpus``, or the peak."""
+    scale = _COLUMNS / (axis.end - axis.start)
+    changes: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * (_COLUMNS + 2))
+    for bar in bars:
+        if bar.cpus and bar.end > axis.start and bar.start < axis.end:
+            for at, change in ((max(bar.start, axis.start), bar.cpus), (min(bar.end, axis.end), -bar.cpus)):
+                column, part = divmod((at - axis.start) * scale, 1)
+                changes[bar.user][int(column)] += change * (1 - part)
+                changes[bar.user][int(column) + 1] += change * part
+    edges = [[0.0] * _COLUMNS]
+    for user in sorted(changes):
+        edges.append([below + own for below, own in zip(edges[-1], itertools.accumulate(changes[user]), strict=False)])
+    top = max(cpus, *edges[-1], 1)
+
+    def corners(heights: Sequence[float]) -> list[str]:
+        found, column = [], 0
+        for y, same in itertools.groupby(round(100 - 100 * height / top, 1) for height in heights):
+            left, column = column, column + len(list(same))
+            found += [f"{100 * x / _COLUMNS:.2f},{y}" for x in (left, column)]
+        return found
+
+    pairs = zip(sorted(changes), itertools.pairwise(edges), strict=True)
+    return [Area(user, " ".join(corners(upper) + corners(lower)[::-1])) for user, (lower, upper) in pairs]
