@@ -25,17 +25,23 @@ JUDGED := tests/slurm/judges tests/integrations/test_recipes.py
 JUDGED_WITH_TORCH := $(wildcard tests/integrations/test_pytorch*.py tests/integrations/test_lightning*.py)
 JUDGE := JUDGES_PYTHON="$(CURDIR)/$(JUDGES)/bin/python" $(JUDGES)/bin/pytest -n 2
 
-.PHONY: bench demo picture soak test test-slow test-conda test-old-client test-parsl test-slurm test-slurm-no-torch \
-	test-system lint wheel
+.PHONY: bench demo demo-web picture picture-web soak test test-slow test-conda test-old-client test-parsl test-slurm test-slurm-no-torch \
+	test-system test-web lint wheel
 
 demo: $(READY)
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh spool/examples/demo.sh
+
+demo-web: $(READY)-dev
+	@$(BIN)/python docs/picture/web/demo.py
 
 test: lint $(READY)-dev
 	$(BIN)/pytest -n 4 $(SLOW:%=--ignore %)
 
 test-slow: $(READY)-dev
 	$(BIN)/pytest -n 4 $(SLOW)
+
+test-web: $(READY)-dev
+	$(BIN)/pytest -n 2 tests/web
 
 test-conda: $(CONDA_PYTHON)/.ready
 	$(MAKE) PYTHON=$(CONDA_PYTHON)/bin/python VENV=$(CONDA_VENV) $(CONDA_VENV)/.ready-dev
@@ -47,6 +53,9 @@ test-old-client: $(READY)-dev $(CLIENT_PYTHON)/.ready
 
 picture: $(READY)-dev
 	$(BIN)/python docs/picture/make_picture.py
+
+picture-web: $(READY)-dev
+	$(BIN)/python docs/picture/web/demo.py --picture
 
 soak: $(READY)-dev
 	$(BIN)/pytest -n 3 tests/faults --soak --seed $(SEED) --timeout 1800 -rP
@@ -68,7 +77,8 @@ lint: $(READY)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --python-version 3.10 -p spooler.cli -p spooler.client -p spooler.integrations -p spooler.model -p spooler.slurm
+	$(BIN)/mypy --python-version 3.10 -p spooler.cli -p spooler.client -p spooler.integrations -p spooler.model -p spooler.slurm \
+		-p spooler.web
 	$(BIN)/lint-imports
 
 wheel: $(READY)

@@ -17,7 +17,7 @@ from nvml import Driver, build_library
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 
-collect_ignore = ["old_client", "system"]  # they run when named: make test-old-client, make test-system
+collect_ignore = ["old_client", "system", "web"]  # they run when named: make test-old-client, test-system, test-web
 
 PR_SET_CHILD_SUBREAPER = 36
 

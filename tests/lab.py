@@ -20,6 +20,7 @@ UIDS = {"alice": 61001, "bob": 61002, "carol": 61003, "dave": 61004}
 GROUPS = {"lab": (62001, ["alice", "bob"]), "wardens": (62002, ["carol"])}
 
 _FOR_DEVELOPERS = ("*mypy*", "parsl*", "hypothesis*", "pip*", "setuptools*", "*zmq*", "ruff*", "grimp*", "*.pth")
+_FOR_DEVELOPERS += ("playwright*", "graph_objs", "labextension")  # the last two are most of Plotly, and are not used
 
 
 def identity(name):
@@ -128,7 +129,7 @@ class Member(Spool):
 
     def __init__(self, spool, name):
         vars(self).update(vars(spool))
-        self.name, self.uid = name, UIDS[name]
+        self.lab, self.name, self.uid = spool, name, UIDS[name]
         self.home = self.scratch = spool.scratch / name
         self.env = {"PATH": "/usr/bin:/bin", "HOME": str(self.home), "SPOOL_DIR": str(self.root)}
         self.boxes = self.layout.boxes_of(name)

@@ -5,6 +5,7 @@
  *     process CARD PID BYTES        listed for as long as that pid lives; -1 bytes is "not available"
  *     graphics CARD PID BYTES       the same for the list of rendering processes
  *     mps CARD PID BYTES            the same for the list of an MPS server's clients
+ *     used CARD BYTES               the memory in use on the card
  *     busy CARD PERCENT             the card's load; -1 is "not supported"
  *     video CARD PERCENT            the load of its decoder
  *     load CARD PID PERCENT         one process's load; on a card with no such line that is not supported
@@ -32,7 +33,7 @@ typedef struct { unsigned pid; bytes time; unsigned compute, memory, encoder, de
 enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
 enum { COMPUTE, GRAPHICS, MPS, LOAD, LISTS };
 
-typedef struct { bytes total; int error; bytes ecc; int busy, video; list lists[LISTS]; } card;
+typedef struct { bytes total, used; int error; bytes ecc; int busy, video; list lists[LISTS]; } card;
 
 static const char *formats[LISTS] = {"process %d %d %lld", "graphics %d %d %lld", "mps %d %d %lld", "load %d %d %lld"};
 static card cards[16];
@@ -51,6 +52,8 @@ static int load(void) {
         sscanf(line, "driver %d", &driver);
         if (sscanf(line, "card %llu %d %llu", &next->total, &next->error, &next->ecc) == 3)
             card_count++;
+        if (sscanf(line, "used %d %lld", &index, &used) == 2)
+            cards[index].used = used;
         if (sscanf(line, "busy %d %d", &index, &percent) == 2)
             cards[index].busy = percent;
         if (sscanf(line, "video %d %d", &index, &percent) == 2)
@@ -115,7 +118,9 @@ int nvmlDeviceGetMinorNumber(long handle, unsigned *minor) {
 
 int nvmlDeviceGetMemoryInfo(long handle, bytes total_free_used[3]) {
     int error = check(handle);
-    total_free_used[0] = total_free_used[1] = cards[handle - 1].total;
+    total_free_used[0] = cards[handle - 1].total;
+    total_free_used[2] = cards[handle - 1].used;
+    total_free_used[1] = total_free_used[0] - total_free_used[2];
     return error ? error : cards[handle - 1].total ? SUCCESS : NOT_SUPPORTED;
 }
 
