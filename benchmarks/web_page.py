@@ -6,6 +6,7 @@ of real ones, put straight into the ledger.
 
 import contextlib
 import os
+import random
 import sqlite3
 import statistics
 import sys
@@ -23,8 +24,7 @@ from sizes import copy_job, percent_of_a_core
 from harness import Spool
 from nvml import Driver, G, build_library
 from page import Web, chromium
-from spooler.daemon.store.ledger import Ledger
-from spooler.model.status import Status, timestamp
+from usage_lab import DAY, attempt, give_past
 
 JOBS, LOG_BYTES, RUNS = scaled(100_000), scaled(10**9), 3
 LINE = "epoch 12  step 3400  loss 0.3127  accuracy 0.9114  lr 3.0e-04  41.2 it/s"
@@ -54,20 +54,19 @@ def fill(spool):
         waiting = spool.submit("--gpus", 1, "--time", "1h", "--", "sleep", 3600)
     spool.end()
     with contextlib.closing(sqlite3.connect(spool.layout.ledger)) as ledger, ledger:
-        copies = copy_job(ledger, ended["id"], JOBS)
+        copy_job(ledger, ended["id"], JOBS)
         copy_job(ledger, waiting, JOBS)
-    now, length = time.time(), 30 * 86400 / JOBS * 8
-    with contextlib.closing(Ledger(spool.layout)) as ledger, ledger.filling():
-        ledger.usage.add([(spread(job, number, now, length),) for number, job in enumerate(copies)])
+    give_past(spool.layout, month_of_attempts(time.time()))
     os.sync()
     spool.start()
 
 
-def spread(job: Status, number, now, length):
-    """The job as if the copies had kept all cards busy for the last 30 days."""
-    start = now - 30 * 86400 + number // 8 * length
-    times = {"submitted": timestamp(start), "started": timestamp(start), "ended": timestamp(start + length)}
-    return job._replace(allocation=job.allocation._replace(gpus=(number % 8,)), **times)
+def month_of_attempts(now):
+    """As if six users had kept all cards busy."""
+    draw, length = random.Random(1), 30 * DAY / JOBS * 8
+    for number in range(JOBS):
+        started, user = now - 30 * DAY + number // 8 * length, f"user{draw.randrange(6)}"
+        yield attempt(100 + number, started, length, user, cpus=4, cards=[number % 8], used=2, busy=0.7)
 
 
 def cpu_seconds(pids):

@@ -34,7 +34,7 @@ def make_app(layout: Layout, token: str) -> Starlette:
                 visit.ping()
                 return view(visit)
             except (SpoolError, OSError) as error:
-                status = 503 if visit.outage else 404 if isinstance(error, NoSuchJob) else 400
+                status = 503 if visit.finds_outage() else 404 if isinstance(error, NoSuchJob) else 400
                 return visit.render(on_error, status, error=explain(error))
 
         return Route(path, answer, methods=[method])

@@ -50,18 +50,29 @@ class Visit:
         self.warnings: list[str] = []
         self.client = SpoolClient(site.layout, self.warnings.append)
         self.outage: DaemonDown | None = None
-        """Why the daemon cannot be asked, once ``ping`` has found that."""
+        """Why the daemon cannot be asked, once that has been found."""
         self.user = own_name()
         self.host = socket.gethostname()
 
     def ping(self) -> None:
         """Finds out whether the daemon is up. It raises if that hangs, since so would each further request."""
+        if self.finds_outage() and self.is_hung:
+            self.need_daemon()
+
+    def finds_outage(self) -> bool:
+        """Asks the daemon, unless it is known to be down. After an error, this tells whether that was the cause."""
         try:
-            send(self.site.layout, api.Ping(), _PATIENCE)
+            if not self.outage:
+                send(self.site.layout, api.Ping(), _PATIENCE)
         except DaemonDown as down:
             self.outage = down
-            if isinstance(down, NoAnswerYet):
-                raise
+        except SpoolError:  # it is up, and refuses the caller, as the view's own requests will find
+            pass
+        return bool(self.outage)
+
+    @property
+    def is_hung(self) -> bool:
+        return isinstance(self.outage, NoAnswerYet)
 
     def need_daemon(self) -> None:
         if self.outage:
@@ -109,7 +120,7 @@ class Visit:
         """Returns the number of a user's colour, which is the same in every view."""
         if user in self.users:
             return self.users.index(user) % _COLOURS
-        return zlib.crc32(user.encode(errors="replace")) % _COLOURS if self.client.is_shared else 0
+        return zlib.crc32(user.encode(errors="replace")) % _COLOURS if user != self.user else 0
 
     def notices(self) -> list[str]:
         return [] if self.outage else self.site.answers.get("notices", self.client.notices)

@@ -1,6 +1,7 @@
 """Which of Lightning's files count as a job's. tests/integrations/test_lightning.py runs Lightning itself."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 
 from harness import until, write
+from spooler.client.job_metrics import thinned
 
 AS_LIGHTNING = r"""
 import os, pathlib, sys, time
@@ -95,3 +97,10 @@ def test_logs_that_were_linked_or_dropped_into_the_jobs_folder_are_not_its_own(s
     os.utime(old / "version_0/metrics.csv", (1e9, 1e9))
     status = spool.run("bundle", {"job.toml": job})
     assert (spool.folder(status) / "linked").is_dir() and losses(spool, status["id"])[0] == [None]
+
+
+def test_thinned_curve_keeps_its_ends_its_extremes_and_its_first_nan():
+    values = {3001: 99.0, 5002: -99.0, 7003: math.nan}
+    points = [(step, values.get(step, step % 7)) for step in range(10_000)]
+    kept = [step for step, _ in thinned(points, 100)]
+    assert len(kept) <= 103 and kept == sorted(kept) and {0, *values, 9999} <= set(kept)

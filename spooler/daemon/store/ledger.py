@@ -5,6 +5,7 @@ import heapq
 import itertools
 import json
 import os
+import re
 import sqlite3
 import time
 import weakref
@@ -529,7 +530,8 @@ class Ledger:
     def names(self, ids: range, where: Selector) -> list[tuple[int, str, str]]:
         """The id, user and name of those of these jobs whose state, user and time of submission match, in order of id.
 
-        It makes no status of them, and looks at no settled job that has ended if only live ones are asked for.
+        Of a pattern, only the longest plain part is checked. It makes no statuses, and if only live jobs are asked for,
+        it does not go through the history.
         """
         states = [state for state in State if not where.states or state in where.states]
         is_live = not any(state.is_final for state in states)
@@ -538,9 +540,11 @@ class Ledger:
         query = f"""
             SELECT id, user, name FROM {source if is_live else "jobs NOT INDEXED WHERE shelf IS NOT NULL"}
             AND shelf IS NOT NULL AND id >= ?1 AND id < ?2 AND state IN (SELECT value FROM json_each(?3))
-            AND (?4 IS NULL OR user = ?4) AND (?5 IS NULL OR {at} >= ?5) AND (?6 IS NULL OR {at} <= ?6)
+            AND (?4 IS NULL OR user = ?4) AND (?7 IS NULL OR instr(name, ?7))
+            AND (?5 IS NULL OR {at} >= ?5) AND (?6 IS NULL OR {at} <= ?6)
         """
-        rows = self._rows(query, ids.start, ids.stop, json.dumps(states), where.user, where.since, where.until)
+        literal = os.fsencode(max(re.split(r"[*?]", (where.name or "").partition("[")[0]), key=len)) or None
+        rows = self._rows(query, ids.start, ids.stop, json.dumps(states), where.user, where.since, where.until, literal)
         return [(job_id, user, name.decode(errors="surrogateescape")) for job_id, user, name in sorted(rows)]
 
     def skip_ended(self, after: int, before: str) -> int:

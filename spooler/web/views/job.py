@@ -78,7 +78,7 @@ def _meters(visit: Visit, now: api.JobUse | None) -> Iterator[Meter]:
     """A running job's figures are those of this moment, and an ended one's its means and peaks."""
     job = visit.job
     request, usage, ran = job.request, job.usage, plain.seconds_run(job)
-    limit = f"of {format_duration(request.time)}" if request.time else "no limit"
+    limit = f"of {format_duration(request.time)}" if request.time else "with no limit"
     yield _limited("Time", ran if job.started else None, request.time, format_duration(ran), limit, job)
 
     cpus = now.cpus if now else usage.cpu_seconds / ran if usage.cpu_seconds is not None and ran else None
@@ -87,7 +87,7 @@ def _meters(visit: Visit, now: api.JobUse | None) -> Iterator[Meter]:
     yield Meter(title, None if cpus is None else f"{cpus:.1f}", f"of {request.cpus}", share)
 
     mem = now.mem if now else usage.peak_mem
-    limit = f"of {format_size(request.mem)}" if request.mem else "no limit"
+    limit = f"of {format_size(request.mem)}" if request.mem else "with no limit"
     yield _limited("Memory" if now or not mem else "Memory, peak", mem, request.mem, format_size(mem or 0), limit, job)
     if not job.booking.gpus:
         return

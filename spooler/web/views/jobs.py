@@ -51,6 +51,8 @@ def page(visit: Visit) -> Response:
             key = "jobs", bool(visit.outage), *sorted(given.items())
             sections, forecasts = visit.site.answers.get(key, lambda: _fetch(visit))
         except SpoolError as refusal:  # the filters stay on the page, so that the user can mend them
+            if not visit.outage and visit.finds_outage():
+                raise
             error = str(refusal)
     return visit.render(
         "jobs.html",

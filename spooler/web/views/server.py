@@ -17,7 +17,7 @@ from spooler.web.visit import Visit
 
 _SPANS = {"10m": 600, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400}
 """How far the timeline can look back. It looks half as far ahead."""
-_MOST_SPANS, _MOST_NEXT = 400, 6
+_MOST_SPANS, _MOST_NEXT = 2000, 6
 _NO_GAP = 2.0
 
 
@@ -37,6 +37,7 @@ class Card(NamedTuple):
 
     load: api.CardLoad
     bars: list[timeline.Placed]
+    areas: list[timeline.Area]
     opening: Opening | None
     """None if it is not known."""
     is_idle: bool
@@ -55,7 +56,7 @@ class _Answers(NamedTuple):
 
 def page(visit: Visit) -> Response:
     visit.need_daemon()
-    span = visit.choice("span", _SPANS) or visit.site.answers.get("span", lambda: _fitting_span(visit), at_least=60)
+    span = visit.choice("span", _SPANS) or visit.site.answers.get("span", lambda: _fitting_span(visit), at_least=10)
     now, plan, past, load, users = visit.site.answers.get(("server", span), lambda: _ask(visit, _SPANS[span]))
     axis = Axis(now - _SPANS[span], now, now + _SPANS[span] / 2)
     bars = list(timeline.bars_of(past.spans, plan.runs, now))
@@ -70,7 +71,7 @@ def page(visit: Visit) -> Response:
         load=load,
         cards=cards,
         first_free=min(openings, key=lambda pair: pair[0].at or "", default=(None, None))[1],
-        areas=timeline.areas_of(bars, axis, load.cpus[1]),
+        areas=timeline.areas_of(((bar, bar.cpus) for bar in bars), axis, load.cpus[1]),
         shown_users=sorted({bar.user for bar in bars if bar.end > axis.start and bar.start < axis.end}),
         maintenance=[(seconds_of(a), seconds_of(b) if b else math.inf, why) for a, b, why in plan.maintenance],
         known_until=plan.known_until and seconds_of(plan.known_until),
@@ -102,7 +103,7 @@ def _card(load: api.CardLoad, bars: Sequence[timeline.Bar], plan: api.Planned, a
     running = [run.job for run in runs if run.job.state is State.RUNNING]
     return Card(
         load,
-        timeline.row_of(load.index, bars, axis),
+        *timeline.row_of(load.index, bars, axis),
         None if load.note else _opening(runs, plan, axis.now),
         is_idle=bool(running) and all(job.reason_code == ReasonCode.GPU_IDLE for job in running),
         note=load.note and load.note.removeprefix(f"GPU {load.index} is "),

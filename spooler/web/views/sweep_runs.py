@@ -38,6 +38,7 @@ class SweepRuns:
 
     def __init__(self) -> None:
         self._rows: dict[Key, list[Row]] = {}
+        self._endings: dict[Key, object] = {}
         self._extremes: dict[tuple[Key, int | None], Mapping[str, Points]] = {}
         self._notes: dict[Key, list[str]] = {}
         self._lock = threading.Lock()
@@ -63,10 +64,9 @@ class SweepRuns:
         for task in tasks:
             if count >= MOST_RUNS:
                 break
-            known = self._rows.get(task.key)
-            count += len(known or ())
+            count += len(self._rows.get(task.key, ()))
             is_claiming = visit.job.growing and not task.state.is_final
-            if known is None or is_claiming or (known and _ending(known[0].job) != _ending(task)):
+            if is_claiming or self._endings.get(task.key) != _ending(task):
                 stale.append(task)
         if not stale:
             return set()
@@ -82,6 +82,7 @@ class SweepRuns:
         if sum(map(len, loaded.values())) < MOST_RUNS:  # the others have no calls, and were not just left out
             loaded |= {task.key: [] for task in stale if task.key not in loaded and task.state.is_final}
         self._rows |= loaded
+        self._endings |= {task.key: _ending(task) for task in stale if task.key in loaded}
         return set(loaded)
 
 

@@ -16,11 +16,13 @@ from spooler.web.templating import clock
 
 _NARROW = 0.5
 """Narrower bars of one user that follow each other are drawn as one."""
+_MOST_NARROW = 60
+"""With more ended ones than this on a card, they are drawn as an area."""
 _MOST_LANES = 8
 _COLUMNS = 300
 _IDLE = 0.01
 _TICKS = (60, 120, 300, 900, 1800, 3600, 2 * 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86400, 2 * 86400, 7 * 86400)
-_MOST_TICKS = 9
+_MOST_TICKS = 11
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Bar:
     end: float
     cpus: float
     cards: Sequence[int]
-    is_shared: bool = False
+    share: float | None = 1.0
+    """The part of each card that it has, or None for a part that is not known. For several jobs it is the mean."""
     is_idle: bool = False
     count: int = 1
     detail: str = ""
@@ -63,7 +66,7 @@ class Placed(NamedTuple):
 
 
 class Area(NamedTuple):
-    """One user's booked CPUs, stacked on the others', as the points of a polygon in a square of 100."""
+    """What one user has booked, stacked on the others', as the points of a polygon in a square of 100."""
 
     user: str
     points: str
@@ -112,7 +115,7 @@ def _of_span(span: api.Span) -> Bar:
         parts.append(f"GPU {span.gpu_busy:.0%} busy")
     return Bar(
         *("ended", span.user, span.job, span.name, span.start, span.end, span.cpus, span.cards),
-        is_shared=span.gpus < len(span.cards),
+        share=span.gpus / (len(span.cards) or 1),
         is_idle=is_idle,
         count=span.count,
         detail=", ".join(parts),
@@ -123,9 +126,8 @@ def _of_run(run: api.PlannedRun, now: float) -> Iterator[Bar]:
     job, start, end = run.job, seconds_of(run.start), seconds_of(run.end) if run.end else math.inf
     ends = f"{'likely to end' if run.is_predicted else 'ends by'} {clock(end)}" if run.end else "no known end"
     name = None if job.is_redacted else job.name
-    bar = Bar(
-        "planned", job.user, str(job.key), name, start, end, job.booking.cpus, run.cards, bool(job.request.gpu_mem)
-    )
+    share = None if job.request.gpu_mem else 1.0
+    bar = Bar("planned", job.user, str(job.key), name, start, end, job.booking.cpus, run.cards, share)
     if job.state is not State.RUNNING:
         yield replace(bar, start=max(start, now), detail=f"likely to start {clock(start)}, {ends}")
         return
@@ -135,9 +137,24 @@ def _of_run(run: api.PlannedRun, now: float) -> Iterator[Bar]:
     yield replace(bar, kind="remaining", start=now, detail=detail)
 
 
-def row_of(card: int, bars: Iterable[Bar], axis: Axis) -> list[Placed]:
-    """Places the bars of one card. A bar that shares it gets the first lane that is free, and keeps that past now."""
-    shown = (bar for bar in bars if card in bar.cards and bar.end > axis.start and bar.start < axis.end)
+def row_of(card: int, bars: Iterable[Bar], axis: Axis) -> tuple[list[Placed], list[Area]]:
+    """Returns a card's bars, and an area in place of its short attempts if there are too many to tell apart."""
+    short: list[Bar] = []
+    others: list[Bar] = []
+    for bar in bars:
+        if card in bar.cards and bar.end > axis.start and bar.start < axis.end:
+            (short if bar.kind == "ended" and _is_narrow(bar, axis) else others).append(bar)
+    if sum(bar.count for bar in short) <= _MOST_NARROW:
+        return _placed(short + others, axis), []
+    return _placed(others, axis), areas_of(((bar, bar.share or 0) for bar in short), axis, 1)
+
+
+def _is_narrow(bar: Bar, axis: Axis) -> bool:
+    return not bar.job or bar.end - bar.start < (axis.end - axis.start) * _NARROW / 100
+
+
+def _placed(shown: Iterable[Bar], axis: Axis) -> list[Placed]:
+    """A bar that shares its card gets the first lane that is free, and keeps that past now."""
     placed: list[Placed] = []
     lanes: list[Bar] = []
     """The latest bar in each lane, among bars that overlap one another. ``placed[first:]`` are those bars."""
@@ -146,7 +163,7 @@ def row_of(card: int, bars: Iterable[Bar], axis: Axis) -> list[Placed]:
         slack = (axis.end - axis.start) / 1000
         free = [lane for lane, last in enumerate(lanes) if last.end <= bar.start + slack]
         own = [lane for lane, last in enumerate(lanes) if bar.kind == "remaining" and last.job == bar.job]
-        if not own and (len(free) == len(lanes) or not (bar.is_shared or any(last.is_shared for last in lanes))):
+        if not own and (len(free) == len(lanes) or all(each.share == 1 for each in (bar, *lanes))):
             lanes, free, first = [], [], len(placed)
         lane = next(iter(own or free), min(len(lanes), _MOST_LANES - 1))
         if lane == len(lanes):
@@ -160,7 +177,7 @@ def row_of(card: int, bars: Iterable[Bar], axis: Axis) -> list[Placed]:
 def _merged(bars: Iterable[Bar], axis: Axis) -> list[Bar]:
     narrow, found, was_narrow = (axis.end - axis.start) * _NARROW / 100, list[Bar](), False
     for bar in bars:
-        is_narrow = bar.kind in ("ended", "planned") and (bar.end - bar.start < narrow or not bar.job)
+        is_narrow = bar.kind in ("ended", "planned") and _is_narrow(bar, axis)
         last = found[-1] if found else bar
         is_alike = (last.kind, last.user, last.is_idle) == (bar.kind, bar.user, bar.is_idle)
         if is_narrow and was_narrow and is_alike and bar.start - last.end < narrow / 4:
@@ -172,24 +189,23 @@ def _merged(bars: Iterable[Bar], axis: Axis) -> list[Bar]:
     return found
 
 
-def areas_of(bars: Iterable[Bar], axis: Axis, cpus: int) -> list[Area]:
-    """Stacks each user's mean booking of CPUs in each of some narrow columns. The top is ``cpus``, or the peak."""
+def areas_of(amounts: Iterable[tuple[Bar, float]], axis: Axis, capacity: int) -> list[Area]:
+    """Stacks the mean of what each user's bars booked, in each of some narrow columns. The top is ``capacity``."""
     scale = _COLUMNS / (axis.end - axis.start)
     changes: defaultdict[str, list[float]] = defaultdict(lambda: [0.0] * (_COLUMNS + 2))
-    for bar in bars:
-        if bar.cpus and bar.end > axis.start and bar.start < axis.end:
-            for at, change in ((max(bar.start, axis.start), bar.cpus), (min(bar.end, axis.end), -bar.cpus)):
+    for bar, amount in amounts:
+        if amount and bar.end > axis.start and bar.start < axis.end:
+            for at, change in ((max(bar.start, axis.start), amount), (min(bar.end, axis.end), -amount)):
                 column, part = divmod((at - axis.start) * scale, 1)
                 changes[bar.user][int(column)] += change * (1 - part)
                 changes[bar.user][int(column) + 1] += change * part
     edges = [[0.0] * _COLUMNS]
     for user in sorted(changes):
         edges.append([below + own for below, own in zip(edges[-1], itertools.accumulate(changes[user]), strict=False)])
-    top = max(cpus, *edges[-1], 1)
 
     def corners(heights: Sequence[float]) -> list[str]:
         found, column = [], 0
-        for y, same in itertools.groupby(round(100 - 100 * height / top, 1) for height in heights):
+        for y, same in itertools.groupby(round(100 - 100 * min(1, height / (capacity or 1))) for height in heights):
             left, column = column, column + len(list(same))
             found += [f"{100 * x / _COLUMNS:.2f},{y}" for x in (left, column)]
         return found

@@ -42,6 +42,8 @@ def page(visit: Visit) -> Response:
     try:
         report, days = visit.site.answers.get(("usage", *sorted(visit.query.items())), lambda: _ask(visit))
     except SpoolError as error:  # the form stays on the page, so that the user can mend it
+        if visit.finds_outage():
+            raise
         return visit.render("usage.html", 400, error=str(error), **values)
     rows = sorted(report.rows, key=lambda row: (-row.gpu_hours, -row.cpu_hours))
     kinds = {"GPU": "gpu_hours"} if report.total.gpu_hours else {}
