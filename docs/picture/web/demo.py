@@ -106,7 +106,7 @@ def keep_busy(spool, users, driver):
 
 def take_picture(web):
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1180, "height": 800}, color_scheme="light")
+        page = browser.new_page(viewport={"width": 1180, "height": 812}, color_scheme="light")
         page.goto(web.at("/?span=10m"))
         page.evaluate("document.querySelector('.brand span').textContent = 'gpu-server'")  # not this machine's name
         page.screenshot(path=PICTURE)

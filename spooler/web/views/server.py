@@ -18,7 +18,8 @@ from spooler.web.visit import Visit
 _SPANS = {"10m": 600, "1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400}
 """How far the timeline can look back. It looks half as far ahead."""
 _MOST_SPANS, _MOST_NEXT = 2000, 6
-_NO_GAP = 2.0
+_NO_GAP = 60.0
+"""A card that is without a job for no longer than this is of no use to anyone, and does not count as free."""
 
 
 class Opening(NamedTuple):
