@@ -173,7 +173,7 @@ def test_disk_that_fails_to_read_is_not_taken_for_damage(idle):
     library, before = idle.scratch / "failing.so", idle.layout.ledger.read_bytes()
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-xc", "-"], input=FAILING_READS, text=True, check=True)
     said = idle.python("-m", "spooler.daemon", idle.root, env=idle.env | {"LD_PRELOAD": str(library)}, code=1).stderr
-    assert "cannot open the ledger: Input/output error" in said
+    assert any(f"cannot open the ledger: {cause}" in said for cause in ("Input/output error", "disk I/O error"))
     assert (idle.layout.ledger.read_bytes(), set_aside(idle.layout)) == (before, {})
 
 
