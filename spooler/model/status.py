@@ -177,6 +177,11 @@ class Status(NamedTuple):
         return _RELAY if self.dask else self.request
 
     @property
+    def usage_here(self) -> Usage:
+        """What it has used of this machine. That is nothing if it runs on other machines."""
+        return Usage(cpu_seconds=0.0) if self.dask else self.usage
+
+    @property
     def groups(self) -> tuple[int | str, ...]:
         """The groups that it counts in while it runs: those in ``caps``, and then its ``backend_group``."""
         capped = tuple(self.caps) if self.at_once or self.pool else ()

@@ -72,7 +72,7 @@ async def _uses(daemon: Services) -> defaultdict[str, list[api.JobUse | None]]:
     attempts, found = daemon.dispatcher.attempts, defaultdict[str, list[api.JobUse | None]](list)
     uses = {use.job: use for use in await daemon.live_use.of_all()} if attempts else {}
     for key, attempt in attempts.items():
-        if not attempt.status.dask:
+        if attempt.is_measured_here:
             found[attempt.status.user].append(uses.get(str(key)))
     return found
 

@@ -15,6 +15,7 @@ from spooler.daemon.context import Context
 from spooler.daemon.faults import is_transient
 from spooler.daemon.inbox.admission import Admission
 from spooler.daemon.launch.directory import with_directory
+from spooler.daemon.recovery.ended_attempts import ended_attempts
 from spooler.daemon.recovery.folder import FolderEvidence, read_anew, read_tasks, return_environments
 from spooler.daemon.recovery.job_state import AdmissionResult, infer_status
 from spooler.daemon.recovery.scan import FoundJob, OutboxScan
@@ -97,9 +98,9 @@ class Rebuild:
         self._ledger.insert(status, spec, rest, is_synced=entry.evidence.is_copy_of(status))
         for task, is_synced in tasks:
             self._ledger.insert_task(task, is_synced)
-        restored = [status, *(task for task, _ in tasks)]
-        self._ledger.add_history((job.key, restore_entry(job)) for job in restored)
-        self._ledger.usage.add_rebuilt(restored)
+        jobs = [status, *(task for task, _ in tasks)]
+        self._ledger.add_history((job.key, restore_entry(job)) for job in jobs)
+        self._ledger.usage.add_rebuilt(attempt for job in jobs for attempt in ended_attempts(job))
         self._states[status.state] += 1
         self._waiting[status.user] += status.state in WAITING
         saved = entry.evidence.saved

@@ -1,11 +1,10 @@
 """Turns an attempt into its row of the ledger's table ``attempts``, from which use is reported."""
 
-import contextlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from spooler.host.gpus import Card
 from spooler.model.states import ReasonCode, State
@@ -56,12 +55,11 @@ def milliseconds_or_none(stamp: object) -> int | None:
 def row_of(job: Status, ready: int | None, gpus: float) -> AttemptRow:
     """The row of the attempt that this status describes. ``ready`` is from when only the scheduler held it back."""
     assert job.started and job.ended
-    started, cards, usage = milliseconds_of(job.started), job.allocation.gpus, job.usage
+    started, cards, usage = milliseconds_of(job.started), job.allocation.gpus, job.usage_here
     ended = max(started, milliseconds_of(job.ended))
     previous = milliseconds_or_none(job.earlier_attempts[-1].get("ended")) if job.earlier_attempts else None
     is_interrupted = job.state is State.CANCELLED and job.reason_code in _INTERRUPTIONS
-    # What a job uses on a Dask cluster is not use of this machine.
-    cpu_seconds = 0.0 if job.dask else _within(usage.cpu_seconds, _MOST_CPUS * ((ended - started) / 1000 + 1))
+    cpu_seconds = _within(usage.cpu_seconds, _MOST_CPUS * ((ended - started) / 1000 + 1))
     busy = _within(usage.gpu_busy, 1) if cards else None
     return AttemptRow(
         job.id,
@@ -102,33 +100,6 @@ def _within(value: float | None, most: float) -> float | None:
 @lru_cache(maxsize=64)
 def _joined(cards: tuple[int, ...]) -> str:
     return ",".join(map(str, cards))
-
-
-def with_earlier_attempts(job: Status) -> list[Status]:
-    """A status for each ended attempt that a rebuilt job tells of. The earlier ones get the request that it has now."""
-    found: list[Status] = []
-    for fields in job.earlier_attempts or ():
-        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # its owner may have edited it
-            found.append(_earlier(job, fields))
-    found += [job] if job.started and job.state.is_final else []
-    before: list[dict[str, object]] = [{"ended": each.ended} for each in found]
-    return [each._replace(earlier_attempts=before[:place][-1:]) for place, each in enumerate(found)]
-
-
-def _earlier(job: Status, fields: dict[str, Any]) -> Status:
-    started, ended, usage = fields["started"], fields["ended"], fields["usage"]
-    state, number = State(fields["state"]), int(fields["attempt"])
-    if not (seconds_of(started) <= seconds_of(ended) and state.is_final and 0 < number < job.attempt):
-        raise ValueError
-    cpu_seconds, busy = (None if usage.get(key) is None else float(usage[key]) for key in ("cpu_seconds", "gpu_busy"))
-    return job._replace(
-        attempt=number,
-        state=state,
-        reason_code=str(fields["reason_code"]),
-        started=started,
-        ended=ended,
-        usage=job.usage._replace(cpu_seconds=cpu_seconds, gpu_busy=busy),
-    )
 
 
 class CardShares:

@@ -21,7 +21,6 @@ from spooler.daemon.store.attempt_rows import (
     following,
     milliseconds_or_none,
     row_of,
-    with_earlier_attempts,
 )
 from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.totals import NOTHING, Group, Totals
@@ -193,9 +192,9 @@ class UsageHistory:
         others = sorted(job.dependencies)[-_MOST_DEPENDENCIES:] if (job := self._get(Key(job_id))) else []
         return [other.ended for other in map(self._get, others) if other]
 
-    def add_rebuilt(self, jobs: Iterable[Status]) -> None:
-        """Appends the attempts that rebuilt jobs and tasks tell of, with no waits. Must be called within a commit."""
-        for job in (attempt for each in jobs if not each.tasks for attempt in with_earlier_attempts(each)):
+    def add_rebuilt(self, attempts: Iterable[Status]) -> None:
+        """Appends attempts that a rebuild has found, with no waits. Must be called within a commit."""
+        for job in attempts:
             with contextlib.suppress(ValueError, TypeError, OverflowError):  # its owner may have edited its status
                 row = row_of(job, None, self.shares.of(job))
                 if row.ended - 366 * DAY < row.started and 0 < row.ended <= time.time() * 1000:
