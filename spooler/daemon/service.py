@@ -47,7 +47,6 @@ from spooler.daemon.store.ledger import Ledger
 from spooler.daemon.store.spool_state import CARDS
 from spooler.host import rights
 from spooler.host.account import Account
-from spooler.host.machine import boot_id
 from spooler.host.mount_probe import MountProbes
 from spooler.host.mounts import Mounts
 from spooler.host.notify import Notifier
@@ -145,8 +144,8 @@ class Service:
         cards = GpuInventory(ledger.spool_state(CARDS) or (), partial(ledger.set_spool_state, CARDS))
         resources, paths = Resources(layout, settings, cards), UserPaths(self._mounts, job_cgroups)
         ledger.usage.shares.cards = lambda: resources.capacity().cards
-        if (saved := ledger.spool_state("use")) and saved["boot"] != boot_id():
-            ledger.usage.seen_before_reboot = saved["at"]
+        if saved := ledger.spool_state("use"):
+            ledger.usage.last_seen = saved["at"]
         self._context = context = Context(
             layout,
             self._kind,
@@ -179,6 +178,7 @@ class Service:
         store.load(except_for=set(self._inboxes.half_accepted()))
         self._context.scratch.remove_leftovers(self._context.users, store.live.values())
         self._dispatcher.adopt_running()
+        store.ledger.usage.adopted_at = time.time()
         store.ledger.file.mark_serving()
         await self._card_poller.check()  # before any drop is checked against the capacity
         self._inboxes.finish_accepting()

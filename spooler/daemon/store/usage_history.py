@@ -8,6 +8,7 @@ its period, and rows only for the edges and for what is not filed yet. Times are
 import asyncio
 import contextlib
 import logging
+import math
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -28,7 +29,6 @@ from spooler.daemon.turns import give_way, in_turns
 from spooler.model.api import OUTCOMES
 from spooler.model.errors import SpoolError
 from spooler.model.events import Event
-from spooler.model.states import ReasonCode
 from spooler.model.status import Status
 from spooler.model.target import Key
 
@@ -122,7 +122,8 @@ _LAST_QUEUED = f"""
     ORDER BY number DESC LIMIT 1
 """
 _MOST_DEPENDENCIES = 100
-_UNSEEN_ENDS = frozenset({ReasonCode.REBOOT, ReasonCode.NO_RECORD, ReasonCode.REBUILT})
+_FOUND_DEAD_WITHIN = 30.0
+"""A daemon that adopts an attempt with no process left has ended it within so many seconds."""
 
 
 class UsageHistory:
@@ -137,8 +138,10 @@ class UsageHistory:
         shares: CardShares,
     ) -> None:
         """``rows``, ``commit`` and ``get`` are the ledger's own ways to read, to write and to look up a job."""
-        self.seen_before_reboot: float | None = None
-        """If the machine has restarted since attempts were last seen running, when that was, in seconds."""
+        self.last_seen = 0.0
+        """When the last daemon last noted that its attempts ran, in seconds."""
+        self.adopted_at = math.inf
+        """When this daemon took those attempts over, in seconds."""
         self.shares = shares
         self._db = connection
         self.rows = rows
@@ -167,12 +170,14 @@ class UsageHistory:
         return self._without_outage(job, row_of(job, self.ready_at(job, str(job.started)), self.shares.of(job)))
 
     def _without_outage(self, job: Status, row: AttemptRow) -> AttemptRow:
-        """An attempt that a power cut ended has the time of the restart as its end, but had no machine until then."""
-        if self.seen_before_reboot is None or job.reason_code not in _UNSEEN_ENDS or row.started > self._opened:
-            return row
-        if job.exit_code is not None or job.signal is not None:  # its launcher saw it end
-            return row
-        return row._replace(ended=max(row.started, min(row.ended, round(self.seen_before_reboot * 1000))))
+        """Ends an attempt when it was last seen running, if this daemon found it dead and nothing tells when it died.
+
+        Its status has the time of the finding, which may be days after a power cut or the making of a restored backup.
+        """
+        has_unseen_end = job.state.is_final and job.exit_code is None and job.signal is None
+        if has_unseen_end and row.started < self._opened <= row.ended < (self.adopted_at + _FOUND_DEAD_WITHIN) * 1000:
+            return row._replace(ended=max(row.started, min(row.ended, round(self.last_seen * 1000))))
+        return row
 
     def ready_at(self, job: Status, by: str) -> int | None:
         """The latest, up to ``by``, of when a job was queued, its ``begin`` came and its dependencies ended."""

@@ -231,9 +231,19 @@ def test_job_on_dask_is_counted_but_uses_nothing_here_and_forged_use_is_unknown(
     assert has(forger, cpu_hours=1, cpu_hours_used=None)
 
 
-def test_time_in_which_the_machine_was_off_is_not_booked(spool):
-    job = spool.submit("--", "sh", "-c", "echo $$; exec sleep 600")
+@pytest.mark.parametrize(
+    ("has_rebooted", "order", "code", "outcome"),
+    [
+        (True, None, "reboot", "lost"),
+        (True, "kill", "cancelled", "cancelled"),
+        (False, None, "launcher_died", "lost"),
+    ],
+)
+def test_attempt_that_is_found_dead_is_booked_until_it_was_last_seen(spool, has_rebooted, order, code, outcome):
+    job = spool.submit("--grace", "10m", "--", "sh", "-c", "trap '' TERM; echo $$; exec sleep 600")
     (pid,) = spool.pids(job)
+    if order:
+        spool.ask(order, jobs=[str(job)])
     spool.end()
     saved = json.loads((use := spool.layout.facts / "use").read_text())
     psutil.Process(pid).parent().kill()
@@ -241,11 +251,22 @@ def test_time_in_which_the_machine_was_off_is_not_booked(spool):
     (record,) = spool.layout.records.iterdir()
     if group := protocol.parse(record.read_bytes()).cgroup:
         until(lambda: cgroup.remove(group))
-    for file in (use, record):
+    for file in (use, record) if has_rebooted else ():
         file.write_text(file.read_text().replace(boot_id(), "an-earlier-boot"))
-    lost = spool.start().final(job)
-    hours = pytest.approx((saved["at"] - seconds_of(lost["started"])) / HOUR, abs=1e-6)
-    assert lost["reason_code"] == "reboot" and has(*rows(spool), lost=1, cpu_hours=hours, cpu_hours_used=None)
+    dead = spool.start().final(job)
+    hours = pytest.approx((saved["at"] - seconds_of(dead["started"])) / HOUR, abs=1e-6)
+    assert dead["reason_code"] == code and has(*rows(spool), **{outcome: 1}, cpu_hours=hours, cpu_hours_used=None)
+
+
+def test_attempt_that_outlives_the_daemon_is_booked_whole(spool, gate):
+    spool.when(job := spool.submit("--command", gate.wait), state="running")
+    spool.end()
+    assert has(*(found := rows(spool.start())), running=1)
+    started = spool.status(job)["started"]
+    assert has(*found, cpu_hours=pytest.approx(hours_of({"started": started, "ended": found[0]["until"]}), abs=1e-6))
+    gate.open()
+    hours = hours_of(spool.final(job))
+    assert has(*rows(spool), completed=1, cpu_hours=near(hours))
 
 
 def test_rebuild_keeps_the_attempts_in_the_folders_and_is_complete_only_from_then(idle):
