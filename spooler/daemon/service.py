@@ -108,7 +108,8 @@ class Service:
         Damage ends all stages, as a stop does. The next call then rebuilds the ledger.
         """
         self._stop, self._observer = asyncio.Event(), Observer()
-        with contextlib.closing(Ledger(self._layout, on_damage=self._stop.set)) as ledger:
+        on_progress = partial(self._report_progress, "upgrading the ledger")
+        with contextlib.closing(Ledger(self._layout, self._stop.set, on_progress)) as ledger:
             self._assemble(ledger)
             self._observer.start()
             try:
@@ -187,15 +188,16 @@ class Service:
     async def _rebuild(self) -> None:
         gc.unfreeze()  # so that the stages which served the damaged ledger can be collected
         gc.enable()
-        rebuild = Rebuild(self._context, self._admission, on_progress=self._report_progress)
+        rebuild = Rebuild(self._context, self._admission, partial(self._report_progress, "rebuilding the ledger"))
         if not rebuild.scan.is_empty:
             await self._card_poller.check()
         rebuild.run()
 
-    def _report_progress(self) -> None:
+    def _report_progress(self, work: str) -> None:
+        """Keeps systemd from ending long work, which would then begin again at each start."""
         if time.monotonic() > self._reported_at + 1:
             self._reported_at = time.monotonic()
-            self._notifier.send("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", "STATUS=rebuilding the ledger")
+            self._notifier.send("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", f"STATUS={work}")
 
     def _tell_to_stop(self) -> None:
         self._is_told_to_stop = True

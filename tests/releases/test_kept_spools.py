@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import socket
 import sys
 from pathlib import Path
 
@@ -82,6 +84,17 @@ def test_files_beside_the_ledger_are_understood(kept):
     assert IdOwners(layout.owners, 0).look_up({1})[:2] == ({1: own_name()}, 100)
     (record,) = layout.records.iterdir()
     assert AttemptRecord(record, has_trusted_copy=False).granted().user == own_name()
+
+
+@pytest.mark.skipif(os.path.isdir("/run/systemd/system"), reason="needs a machine without systemd")
+def test_migration_asks_systemd_for_more_time(kept):
+    """A large ledger would take longer than a start may, and never be upgraded."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(address := f"\0spooler-test-upgrade-{os.getpid()}")
+        kept.env["NOTIFY_SOCKET"] = f"@{address[1:]}"
+        kept.start()
+        heard = systemd.recv(1000).decode().split("\n")
+    assert {"EXTEND_TIMEOUT_USEC=600000000", "STATUS=upgrading the ledger"} <= set(heard)
 
 
 def test_migration_carries_each_last_attempt_into_the_history(kept):

@@ -94,9 +94,14 @@ class Ledger:
     Any call may raise ``Damaged``, after which nothing is committed, or an OSError for a transient fault.
     """
 
-    def __init__(self, layout: Layout, on_damage: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        on_damage: Callable[[], None] = lambda: None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
         shares = CardShares(lambda: [Card(**card) for card in read_spool_state(layout.facts, CARDS) or ()])
-        self.file = LedgerFile(layout, MIGRATIONS, {"card_share": shares.in_sql}, on_damage)
+        self.file = LedgerFile(layout, MIGRATIONS, {"card_share": shares.in_sql}, on_damage, on_progress)
         self.usage = UsageHistory(self.file.connection, self._rows, self._commit, self.get, shares)
         self.environments = Environments(layout.environments)
         self._spec = lru_cache(maxsize=16)(self._read_spec)

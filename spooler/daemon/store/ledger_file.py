@@ -26,6 +26,7 @@ _PAGE = 4096
 _PAGES_TO_A_STEP = 512
 _LONGEST_PATH = 504
 _CHECKED_UP_TO = 16 << 20  # checking a larger ledger would delay the start; a later read finds its damage
+_STEPS_TO_PROGRESS = 1000
 _LOG_KEPT = 8 << 20  # the size to which the write-ahead log shrinks back after a large commit
 _OLDEST_SQLITE = (3, 26)  # that of RHEL 8; the ledger's SQL must use nothing newer
 _CORRUPT_INDEX = 779  # Python names it only if it was built with SQLite 3.32 or newer
@@ -51,8 +52,12 @@ class LedgerFile:
         migrations: Sequence[str],
         functions: Mapping[str, Callable[..., float]],
         on_damage: Callable[[], None],
+        on_progress: Callable[[], None],
     ) -> None:
-        """``functions`` are for the migrations' SQL. ``on_damage`` is called if damage is found while it is in use."""
+        """``on_damage`` is called if damage is found while the ledger is in use.
+
+        ``functions`` are for the migrations' SQL, and ``on_progress`` is called often while that upgrades a ledger.
+        """
         self._on_damage: Callable[[], None] = lambda: None
         self.is_damaged = False
         self.connection = sqlite3.connect(":memory:")  # a placeholder until the file has passed the first checks
@@ -61,6 +66,7 @@ class LedgerFile:
         self._is_closing, self._copying = False, threading.Lock()
         self._migrations = migrations
         self._functions = functions
+        self._on_progress = on_progress
         self._files = layout.ledger, layout.ledger_log
         self._seen: dict[Path, os.stat_result] = {}
         self.marker = CommitMarker(layout.tally)
@@ -130,8 +136,10 @@ class LedgerFile:
         execute("PRAGMA temp_store = MEMORY")  # so that it opens no file while we have a user's rights
         for name, function in self._functions.items():
             self.connection.create_function(name, -1, function)
+        self.connection.set_progress_handler(self._on_progress if found else None, _STEPS_TO_PROGRESS)
         for version, script in enumerate(self._migrations[found:], found + 1):
             self.connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
+        self.connection.set_progress_handler(None, 0)
 
     def _passes(self, check: str) -> bool:
         return bool(self.connection.execute(f"PRAGMA {check}(1)").fetchone() == ("ok",))
