@@ -36,13 +36,17 @@ def report(
     by: Annotated[str, typer.Option(metavar="user|name", help="A row for each user, or each job name.")] = "user",
     user: Annotated[str | None, typer.Option("--user", metavar="USER", help="Only this user's jobs.")] = None,
     mine: Annotated[bool, typer.Option(MINE, help="Only your own jobs.")] = False,
-    name: Annotated[str | None, typer.Option(metavar="GLOB", help="Only jobs with such a name, as in 'lr-*'.")] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="GLOB", help="Only jobs with such a name that you may see, as in 'lr-*'.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of rows.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the same rows as CSV.")] = False,
 ) -> None:
     """Show who booked and used what over a period.
 
     It counts every attempt, also of jobs that were cleaned, and only the part of each that lies within the period.
+    Jobs that never started are not counted; spoolctl status --state cancelled,rejected lists those.
+
     Without --since the period is 30 days long. You see everyone's totals, and the names of your own jobs.
     """
     from spooler.cli.views import report as view
@@ -54,7 +58,7 @@ def report(
     where, by_name = parse_selector(user, mine, name, (), None, None, dashes="--"), by == "name"
     found = usage.report(client_of(context), *bounds(since, until, time.time()), by_name=by_name, where=where)
     if not (as_json or as_csv):
-        print(view.table(found, by_name))
+        print(view.tables(found, by_name, is_narrowed=bool(where)))
         return
     (view.write_json if as_json else view.write_csv)(found, sys.stdout, by_name)
     if gap := view.gap(found):

@@ -1,4 +1,4 @@
-"""Writes a report of use as a table, as JSON or as CSV."""
+"""Writes a report of use as tables, as JSON or as CSV."""
 
 import csv
 import json
@@ -13,7 +13,10 @@ from spooler.model.text import printable
 from spooler.model.units import format_duration
 
 _HIDDEN = "-"
-_TEXT_COLUMNS = "USER", "NAME", "OUTCOMES"
+_TEXT_COLUMNS = "USER", "NAME"
+_OUTCOME_COLUMNS = {key: key.upper() for key in (*api.OUTCOMES, "running")} | {"out_of_memory": "OOM"}
+_LEAST_SHOWN = 0.005
+"""Fewer hours than this round to 0.00."""
 
 
 def _in_order(rows: Sequence[api.UsageRow]) -> list[api.UsageRow]:
@@ -61,32 +64,50 @@ def _moment(stamp: str) -> str:
     return format_moment(seconds_of(stamp))
 
 
-def table(report: api.UsageReport, by_name: bool) -> str:
-    """Returns the period, the rows with their total, and notes on what is not known."""
+def tables(report: api.UsageReport, by_name: bool, is_narrowed: bool) -> str:
+    """Returns the table of use and the table of outcomes, which are apart so that each fits into 80 columns.
+
+    ``is_narrowed`` says that a selector has left jobs out.
+    """
     total, period = report.total, f"from {_moment(report.since)} to {_moment(report.until)}"
-    completeness = gap(report) or _completeness(report)
+    job, completeness = "matching job" if is_narrowed else "job", gap(report) or _completeness(report)
     if not report.rows:
-        return f"no job ran {period}\n{completeness}"
+        return f"no {job} ran {period}\n{completeness}"
     rows = [_cells(row) for row in _in_order(report.rows)]
     rows += [_cells(total) | {"USER": "total", "NAME": ""}] if len(rows) > 1 else []
-    left_out = ["NAME"] * (not by_name) + ["GPU-H", "GPU-USED", "GPU-IDLE"] * (not total.gpu_hours)
-    headings = [heading for heading in rows[0] if heading not in left_out]
+    whose = ["USER", "NAME"] if by_name else ["USER"]
+    use = ["JOBS", "WAIT", "MAX-WAIT", "CPU-H", "CPU-USED"] + ["GPU-H", "GPU-USED", "GPU-IDLE"] * bool(total.gpu_hours)
+    outcomes = [heading for key, heading in _OUTCOME_COLUMNS.items() if getattr(total, key)]
+    return "\n".join(
+        [
+            f"{job}s that ran {period}",
+            *_lines(rows, whose + use),
+            *_unmeasured(total, any("?" in (row["CPU-USED"], row["GPU-USED"]) for row in rows)),
+            "\nhow their attempts ended; jobs that never started are not counted",
+            *_lines(rows, whose + outcomes),
+            f"\n{completeness}",
+        ]
+    )
+
+
+def _lines(rows: Sequence[dict[str, str]], headings: Sequence[str]) -> list[str]:
     widths = {heading: max(len(heading), *(len(row[heading]) for row in rows)) for heading in headings}
-    lines = [
+    return [
         "  ".join((str.ljust if each in _TEXT_COLUMNS else str.rjust)(row[each], widths[each]) for each in headings)
         for row in (dict(zip(headings, headings, strict=True)), *rows)
     ]
-    unmeasured = [
-        f"{_hours(hours)} {unit}-hours"
-        for unit, hours in (("CPU", total.cpu_hours_unmeasured), ("GPU", total.gpu_hours_unmeasured))
-        if hours
-    ]
-    notes = [f"the use of {' and '.join(unmeasured)} was not measured: ? is unknown, + is at least"] * bool(unmeasured)
-    return "\n".join([period, *map(str.rstrip, lines), *notes, completeness])
+
+
+def _unmeasured(total: api.UsageRow, has_unknown: bool) -> list[str]:
+    """The note that explains the marks in the table of use, if it has any."""
+    parts = {"CPU": total.cpu_hours_unmeasured, "GPU": total.gpu_hours_unmeasured}
+    if not has_unknown and max(parts.values()) < _LEAST_SHOWN:
+        return []
+    amounts = " and ".join(f"{_hours(hours)} {unit}-H" for unit, hours in parts.items() if hours)
+    return [f"not measured: {amounts}; ? is unknown, + is at least"]
 
 
 def _cells(row: api.UsageRow) -> dict[str, str]:
-    counts = ((getattr(row, outcome), outcome) for outcome in (*api.OUTCOMES, "running"))
     return {
         "USER": printable(row.user),
         "NAME": _HIDDEN if row.name is None else printable(row.name),
@@ -98,7 +119,7 @@ def _cells(row: api.UsageRow) -> dict[str, str]:
         "GPU-H": _hours(row.gpu_hours),
         "GPU-USED": _hours(row.gpu_hours_used, row.gpu_hours_unmeasured),
         "GPU-IDLE": _hours(row.gpu_hours_idle, row.gpu_hours_unmeasured),
-        "OUTCOMES": ", ".join(f"{count} {outcome}" for count, outcome in counts if count),
+        **{heading: str(getattr(row, key)) for key, heading in _OUTCOME_COLUMNS.items()},
     }
 
 
@@ -107,6 +128,7 @@ def _wait(seconds: float | None) -> str:
 
 
 def _hours(hours: float | None, unmeasured: float = 0.0) -> str:
+    """An unmeasured part that is too small to show, like that of a job which could not start, gets no mark."""
     if hours is None:
         return "?"
-    return ("<0.01" if 0 < hours < 0.005 else f"{hours:.2f}") + "+" * bool(unmeasured)
+    return ("<0.01" if 0 < hours < _LEAST_SHOWN else f"{hours:.2f}") + "+" * (unmeasured >= _LEAST_SHOWN)

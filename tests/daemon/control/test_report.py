@@ -128,18 +128,32 @@ def test_table_tells_unknown_use_from_none_and_says_from_when_it_is_complete(idl
     ]
     spool = with_past(idle, past, complete_from=START)
     assert spool.ctl("report", "--since", "2025-03-01", "--until", "2025-03-01", env={"TZ": "UTC"}).stdout == (
-        "from 2025-03-01 00:00 UTC to 2025-03-02 00:00 UTC\n"
-        "USER   JOBS   WAIT  MAX-WAIT  CPU-H  CPU-USED  GPU-H  GPU-USED  GPU-IDLE  OUTCOMES\n"
-        "ada       2     2m        3m   9.00      2.00   5.00     2.00+     2.00+  1 completed, 1 timeout\n"
-        "bob       1     0s        0s   1.00         ?   1.00         ?         ?  1 lost\n"
-        "total     3  1m20s        3m  10.00     2.00+   6.00     2.00+     2.00+  1 completed, 1 timeout, 1 lost\n"
-        "the use of 1.00 CPU-hours and 2.00 GPU-hours was not measured: ? is unknown, + is at least\n"
+        "jobs that ran from 2025-03-01 00:00 UTC to 2025-03-02 00:00 UTC\n"
+        "USER   JOBS   WAIT  MAX-WAIT  CPU-H  CPU-USED  GPU-H  GPU-USED  GPU-IDLE\n"
+        "ada       2     2m        3m   9.00      2.00   5.00     2.00+     2.00+\n"
+        "bob       1     0s        0s   1.00         ?   1.00         ?         ?\n"
+        "total     3  1m20s        3m  10.00     2.00+   6.00     2.00+     2.00+\n"
+        "not measured: 1.00 CPU-H and 2.00 GPU-H; ? is unknown, + is at least\n"
+        "\n"
+        "how their attempts ended; jobs that never started are not counted\n"
+        "USER   COMPLETED  TIMEOUT  LOST\n"
+        "ada            1        1     0\n"
+        "bob            0        0     1\n"
+        "total          1        1     1\n"
+        "\n"
         "the history is complete from 2025-03-01 00:00 UTC\n"
     )
     done = spool.ctl("report", "--json", "--since", "2025-02", "--user", "bob")
     assert has(*json.loads(done.stdout), cpu_hours_used=None, gpu_hours_idle=None, complete_from=timestamp(START))
     assert "attempts before that may be missing" in done.stderr
     assert spool.ctl("report").stdout.startswith("no job ran from ")
+    assert spool.ctl("report", "--since", "2025-02", "--user", "eve").stdout.startswith("no matching job ran from ")
+
+
+def test_moment_of_unmeasured_use_does_not_mark_a_month_as_incomplete(idle):
+    spool = with_past(idle, [attempt(1, START, DAY, used=1), attempt(2, START, 0.01, state=State.FAILED)])
+    text = spool.ctl("report", "--since", "2025-02").stdout
+    assert "24.00" in text and "24.00+" not in text and "not measured" not in text
 
 
 def test_names_stay_text_in_a_spreadsheet_and_at_a_terminal(idle):
