@@ -1,21 +1,22 @@
 """The commands that tell how the server is used: report and metrics."""
 
+import signal
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from spooler.cli.app import client_of, command
 from spooler.cli.terminal import warn
 from spooler.client import usage
-from spooler.client.connection import DaemonDown, send
+from spooler.client.connection import DaemonDown, NoAnswerYet, send
 from spooler.model import api
 from spooler.model.errors import SpoolError, quote
 from spooler.model.period import bounds
 from spooler.model.selector import MINE, parse_selector
 
-_PATIENCE = 15.0
+_PATIENCE = 15
 """After this long a daemon counts as down, so that a run each minute never overtakes the one before."""
 
 
@@ -69,16 +70,24 @@ def report(
 def metrics(context: typer.Context) -> None:
     """Print the queue, the GPUs, each user's use and the daemon's health for Prometheus.
 
-    If the daemon is down it prints only spooler_up 0, and still exits 0.
+    If the daemon is down, or does not answer within 15 s, it prints only spooler_up 0 and still exits 0.
     """
     from spooler.cli.views import prometheus
 
     layout = client_of(context).layout
+
+    def give_up(*_: object) -> NoReturn:
+        raise NoAnswerYet(layout, "does not answer")
+
+    # A request's own patience does not cover connecting, which blocks once a hung daemon's backlog is full.
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_PATIENCE)
     try:
-        measures = send(layout, api.Measure(), _PATIENCE)
-        machine, users = send(layout, api.Load(), _PATIENCE), send(layout, api.Users(), _PATIENCE).users
-        text = prometheus.text_of(machine, users, measures)
+        measures, machine, loads = send(layout, api.Measure()), send(layout, api.Load()), send(layout, api.Users())
+        text = prometheus.text_of(machine, loads.users, measures)
     except DaemonDown as down:
         warn(str(down))
         text = prometheus.text_while_down()
+    finally:
+        signal.alarm(0)
     sys.stdout.buffer.write(text)

@@ -1,9 +1,14 @@
 """``spoolctl metrics``, as Prometheus's own parser and checker read it."""
 
+import contextlib
 import re
+import shlex
 import shutil
+import socket
 import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,6 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpu_lab import job
 from harness import REPOSITORY
 from nvml import G
+from spooler.client.connection import connect
+from spooler.model import wire
 from spooler.model.status import seconds_of
 from usage_lab import HOUR, attempt, with_past
 
@@ -79,6 +86,32 @@ def test_promtool_accepts_the_metrics_and_the_manuals_alerts(busy, tmp_path):
 
 def test_daemon_that_is_down_is_a_sample_and_no_error(idle):
     assert samples(idle) == {("up",): 0} and not idle.pid()
+
+
+def test_hung_daemon_with_a_full_backlog_is_down_too(idle):
+    idle.start().end()
+    idle.layout.socket.unlink(missing_ok=True)
+    program = "import spooler.cli.commands.usage as usage, spooler.cli.app as cli; usage._PATIENCE = 1; cli.app()"
+    with socket.socket(socket.AF_UNIX) as hung:
+        with wire.address(idle.layout.socket) as address:
+            hung.bind(address)
+        hung.listen(0)
+        with contextlib.closing(connect(idle.layout)):
+            command = [sys.executable, "-c", program, "--spool", idle.root, "metrics"]
+            done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    assert done.stdout.endswith("\nspooler_up 0.0\n") and "does not answer" in done.stderr
+
+
+def test_manuals_cron_line_renews_the_file_and_prints_nothing(idle, tmp_path):
+    (line,) = re.findall(r"(?m)^\* \* \* \* \* root (.*)", (REPOSITORY / "docs/guides/usage.md").read_text())
+    spoolctl = shlex.join([str(Path(sys.executable).with_name("spoolctl")), "--spool", str(idle.root)])
+    line = line.replace("/var/lib/prometheus/node-exporter", ".").replace("/usr/local/bin/spoolctl", spoolctl)
+    for is_up in (False, True):
+        if is_up:
+            idle.start()
+        done = subprocess.run(line, shell=True, cwd=tmp_path, env={"PATH": "/usr/bin:/bin"}, capture_output=True)
+        assert (done.returncode, done.stdout + done.stderr) == (0, b"")
+        assert f"\nspooler_up {is_up:.1f}\n" in (tmp_path / "spooler.prom").read_text()
 
 
 def test_reference_lists_every_metric():
