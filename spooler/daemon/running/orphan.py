@@ -76,8 +76,8 @@ class Orphan:
             must_end = stop or not procfs.is_alive(first)
             if must_end or time.monotonic() >= search_at:
                 self.pids = await asyncio.to_thread(find_processes)
-                if group and memory:
-                    self.usage = Usage(round(cgroup.cpu_seconds(group), 3), memory.final(oom_cause == protocol.MEMORY))
+                if group and memory and (used := cgroup.cpu_seconds(group)):  # a cgroup that is gone reads as 0
+                    self.usage = Usage(round(used, 3), memory.final(oom_cause == protocol.MEMORY))
                 if not self.pids:
                     return
                 search_at = time.monotonic() + _SEARCH_EVERY
