@@ -122,7 +122,7 @@ _LAST_QUEUED = f"""
     ORDER BY number DESC LIMIT 1
 """
 _MOST_DEPENDENCIES = 100
-_FOUND_DEAD_WITHIN = 30.0
+_FOUND_DEAD_WITHIN = 60.0
 """A daemon that adopts an attempt with no process left has ended it within so many seconds."""
 
 

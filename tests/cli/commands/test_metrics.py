@@ -91,14 +91,13 @@ def test_daemon_that_is_down_is_a_sample_and_no_error(idle):
 def test_hung_daemon_with_a_full_backlog_is_down_too(idle):
     idle.start().end()
     idle.layout.socket.unlink(missing_ok=True)
-    program = "import spooler.cli.commands.usage as usage, spooler.cli.app as cli; usage._PATIENCE = 1; cli.app()"
+    program = "import spooler.cli.commands.usage as usage, spooler.cli as cli; usage._PATIENCE = 1; exit(cli.main())"
     with socket.socket(socket.AF_UNIX) as hung:
         with wire.address(idle.layout.socket) as address:
             hung.bind(address)
         hung.listen(0)
         with contextlib.closing(connect(idle.layout)):
-            command = [sys.executable, "-c", program, "--spool", idle.root, "metrics"]
-            done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+            done = idle.python("-c", program, "metrics", timeout=120)
     assert done.stdout.endswith("\nspooler_up 0.0\n") and "does not answer" in done.stderr
 
 
@@ -106,10 +105,11 @@ def test_manuals_cron_line_renews_the_file_and_prints_nothing(idle, tmp_path):
     (line,) = re.findall(r"(?m)^\* \* \* \* \* root (.*)", (REPOSITORY / "docs/guides/usage.md").read_text())
     spoolctl = shlex.join([str(Path(sys.executable).with_name("spoolctl")), "--spool", str(idle.root)])
     line = line.replace("/var/lib/prometheus/node-exporter", ".").replace("/usr/local/bin/spoolctl", spoolctl)
+    crons = {"PATH": "/usr/bin:/bin", "HOME": str(idle.home)}
     for is_up in (False, True):
         if is_up:
             idle.start()
-        done = subprocess.run(line, shell=True, cwd=tmp_path, env={"PATH": "/usr/bin:/bin"}, capture_output=True)
+        done = subprocess.run(line, shell=True, cwd=tmp_path, env=crons, capture_output=True)
         assert (done.returncode, done.stdout + done.stderr) == (0, b"")
         assert f"\nspooler_up {is_up:.1f}\n" in (tmp_path / "spooler.prom").read_text()
 

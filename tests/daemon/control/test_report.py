@@ -246,18 +246,18 @@ def test_job_on_dask_is_counted_but_uses_nothing_here_and_forged_use_is_unknown(
 
 
 @pytest.mark.parametrize(
-    ("has_rebooted", "order", "code", "outcome"),
+    ("has_rebooted", "is_killed", "code", "outcome"),
     [
-        (True, None, "reboot", "lost"),
-        (True, "kill", "cancelled", "cancelled"),
-        (False, None, "launcher_died", "lost"),
+        (True, False, "reboot", "lost"),
+        (True, True, "cancelled", "cancelled"),
+        (False, False, "launcher_died", "lost"),
     ],
 )
-def test_attempt_that_is_found_dead_is_booked_until_it_was_last_seen(spool, has_rebooted, order, code, outcome):
+def test_attempt_that_is_found_dead_is_booked_until_it_was_last_seen(spool, has_rebooted, is_killed, code, outcome):
     job = spool.submit("--grace", "10m", "--", "sh", "-c", "trap '' TERM; echo $$; exec sleep 600")
     (pid,) = spool.pids(job)
-    if order:
-        spool.ask(order, jobs=[str(job)])
+    if is_killed:
+        spool.kill(job)
     spool.end()
     saved = json.loads((use := spool.layout.facts / "use").read_text())
     psutil.Process(pid).parent().kill()
@@ -275,9 +275,9 @@ def test_attempt_that_is_found_dead_is_booked_until_it_was_last_seen(spool, has_
 def test_attempt_that_outlives_the_daemon_is_booked_whole(spool, gate):
     spool.when(job := spool.submit("--command", gate.wait), state="running")
     spool.end()
-    assert has(*(found := rows(spool.start())), running=1)
-    started = spool.status(job)["started"]
-    assert has(*found, cpu_hours=pytest.approx(hours_of({"started": started, "ended": found[0]["until"]}), abs=1e-6))
+    (row,) = rows(spool.start())
+    so_far = hours_of({"started": spool.status(job)["started"], "ended": row["until"]})
+    assert has(row, running=1, cpu_hours=pytest.approx(so_far, abs=1e-6))
     gate.open()
     hours = hours_of(spool.final(job))
     assert has(*rows(spool), completed=1, cpu_hours=near(hours))
