@@ -311,6 +311,20 @@ def test_restored_backup_is_complete_only_from_its_restoring(spool, tmp_path):
     assert has(*rows(spool.start()), complete_from=row["complete_from"])
 
 
+def test_attempt_that_ran_at_a_backup_is_not_booked_until_its_restoring(spool, gate, tmp_path):
+    spool.when(job := spool.submit("--command", gate.wait), state="running")
+    spool.ctl("backup", "spool.tar")
+    gate.open()
+    at_most = hours_of(spool.final(job))
+    spool.end()
+    spool.root.rename(tmp_path / "lost")
+    spool.root.mkdir()
+    subprocess.run(["tar", "-xpf", "spool.tar", "-C", spool.root], cwd=tmp_path, check=True)
+    assert spool.start().final(job)["state"] == "lost"
+    (row,) = rows(spool)
+    assert has(row, attempts=1, lost=1) and row["cpu_hours"] <= at_most
+
+
 def test_timeline_has_the_longest_attempts_and_merges_the_rest_without_losing_any(idle, gate):
     past = random_past(600)
     spool = with_past(idle, past)
