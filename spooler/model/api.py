@@ -249,7 +249,8 @@ class PlannedRun(Message):
     """When and where a job or a task runs, or is likely to."""
 
     job: Status
-    """It is ``running`` only for the attempt that is under way."""
+    is_under_way: bool
+    """Otherwise it is still to start. A running job that is likely to be pre-empted has a run of each kind."""
     start: str
     end: str | None
     """None if nothing like it has ended and it has no time limit."""

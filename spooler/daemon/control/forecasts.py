@@ -67,7 +67,8 @@ async def plan(daemon: Services) -> api.Planned:
     def planned(run: Run) -> api.PlannedRun:
         running, job = run.running, present.pop(run.running.job.key, None)  # a second run follows a pre-emption
         return api.PlannedRun(
-            job=job or running.job._replace(state=State.QUEUED),
+            job=job or running.job,
+            is_under_way=bool(job),
             start=(job and job.started) or request.stamp(running.started),
             end=request.stamp(run.end) if run.end < math.inf else None,
             is_predicted=run.is_predicted,

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from spooler.client import usage
 from spooler.model import api
-from spooler.model.states import ReasonCode, State
+from spooler.model.states import ReasonCode
 from spooler.model.status import seconds_of, timestamp
 from spooler.web.views import timeline
 from spooler.web.views.timeline import Axis
@@ -78,7 +78,7 @@ def page(visit: Visit) -> Response:
         known_until=plan.known_until and seconds_of(plan.known_until),
         complete_from=seconds_of(past.complete_from),
         users=sorted((user for user in users if user.running or user.waiting), key=lambda user: user.user),
-        upcoming=[run for run in plan.runs if run.job.state is not State.RUNNING][:_MOST_NEXT],
+        upcoming=[run for run in plan.runs if not run.is_under_way][:_MOST_NEXT],
         notices=[notice for notice in visit.notices() if notice not in notes],
     )
 
@@ -101,7 +101,7 @@ def _ask(visit: Visit, seconds: float) -> _Answers:
 
 def _card(load: api.CardLoad, bars: Sequence[timeline.Bar], plan: api.Planned, axis: Axis) -> Card:
     runs = [run for run in plan.runs if load.index in run.cards]
-    running = [run.job for run in runs if run.job.state is State.RUNNING]
+    running = [run.job for run in runs if run.is_under_way]
     return Card(
         load,
         *timeline.row_of(load.index, bars, axis),

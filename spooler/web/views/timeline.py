@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from spooler.model import api
-from spooler.model.states import ReasonCode, State
+from spooler.model.states import ReasonCode
 from spooler.model.status import seconds_of
 from spooler.model.units import format_duration
 from spooler.web.templating import clock
@@ -102,7 +102,7 @@ def bars_of(spans: Iterable[api.Span], runs: Iterable[api.PlannedRun], now: floa
             ended.add((span.job, span.attempt))
             yield _of_span(span)
     for run in runs:
-        if run.job.state is not State.RUNNING or (str(run.job.key), run.job.attempt) not in ended:
+        if not run.is_under_way or (str(run.job.key), run.job.attempt) not in ended:
             yield from _of_run(run, now)
 
 
@@ -128,7 +128,7 @@ def _of_run(run: api.PlannedRun, now: float) -> Iterator[Bar]:
     name = None if job.is_redacted else job.name
     share = None if job.request.gpu_mem else 1.0
     bar = Bar("planned", job.user, str(job.key), name, start, end, job.booking.cpus, run.cards, share)
-    if job.state is not State.RUNNING:
+    if not run.is_under_way:
         yield replace(bar, start=max(start, now), detail=f"likely to start {clock(start)}, {ends}")
         return
     is_idle = job.reason_code == ReasonCode.GPU_IDLE

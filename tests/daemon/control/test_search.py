@@ -53,11 +53,11 @@ def test_plan_has_each_likely_start_with_its_cards(driver, idle):
         return stamp and round((seconds_of(stamp) - began) / 60)
 
     runs = [
-        (r["job"]["id"], r["job"]["state"], r["cards"], minutes(r["start"]), minutes(r["end"])) for r in plan["runs"]
+        (r["job"]["id"], r["is_under_way"], r["cards"], minutes(r["start"]), minutes(r["end"])) for r in plan["runs"]
     ]
     assert runs == [
-        *((1, "running", [0], 0, 20), (2, "running", [1], 0, 10)),
-        *((3, "queued", [1], 10, 15), (3, "queued", [1], 15, 20), (4, "queued", [], 20, None)),
+        *((1, True, [0], 0, 20), (2, True, [1], 0, 10)),
+        *((3, False, [1], 10, 15), (3, False, [1], 15, 20), (4, False, [], 20, None)),
     ]
     assert (plan["known_until"], plan["maintenance"]) == (None, [])
     spool.submit("--gpus", 1, "--time", "5m", "--array", "1-100000", "--", "true")
@@ -65,3 +65,13 @@ def test_plan_has_each_likely_start_with_its_cards(driver, idle):
     assert len(long["runs"]) < 600 and long["known_until"] >= max(run["start"] for run in long["runs"])
     spool.ask("pause", reason="")
     assert [run["job"]["id"] for run in spool.ask("plan")["runs"]] == [1, 2]
+
+
+def test_plan_ends_a_preemptible_job_where_it_gives_way_and_starts_it_again(idle):
+    spool = idle.start()
+    spool.when(spool.submit("--cpus", 1, "--time", "10m", "--", "sleep", 600), state="running")
+    spool.when(spool.submit("--preemptible", "--time", "1h", "--", "sleep", 600), state="running")
+    spool.submit("--cpus", 2, "--time", "5m", "--", "true")
+    first, giving_way, large, again = spool.ask("plan")["runs"]
+    assert [(run["job"]["id"], run["is_under_way"]) for run in (giving_way, again)] == [(2, True), (2, False)]
+    assert first["end"] == giving_way["end"] == large["start"] < large["end"] == again["start"]
