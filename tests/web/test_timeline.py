@@ -1,5 +1,8 @@
 """Where the timeline puts its bars and areas."""
 
+from spooler.model import api
+from spooler.model.status import seconds_of, timestamp
+from spooler.web.views.server import opening_among
 from spooler.web.views.timeline import Axis, Bar, areas_of, row_of
 
 AXIS = Axis(start=0, now=2000, end=3000)
@@ -41,3 +44,21 @@ def test_users_cpus_are_stacked_against_the_machines():
     ada, bo = areas_of([(bar(1, 0, 1500), 2), (bar(2, 750, 9000, user="bo"), 4)], AXIS, capacity=8)
     assert ada.points.startswith("0.00,75 50.00,75 50.00,100 100.00,100 ")
     assert bo.points.startswith("0.00,75 25.00,75 25.00,25 50.00,25 50.00,50 100.00,50 ")
+
+
+def test_card_is_free_in_its_first_gap_of_over_a_minute_and_only_until_the_maintenance():
+    def opening(*minutes, maintenance=(), known_until=None):
+        def stamp(minute):
+            return None if minute is None else timestamp(minute * 60)
+
+        runs = [api.PlannedRun(start=stamp(start), end=stamp(end), is_predicted=True) for start, end in minutes]
+        windows = [(stamp(start), stamp(end), "") for start, end in maintenance]
+        found = opening_among(runs, api.Planned(maintenance=windows, known_until=stamp(known_until)), now=600)
+        return found and tuple(at and seconds_of(at) / 60 for at in (found.at, found.until))
+
+    assert opening() == (None, None)
+    assert opening((30, 40)) == (None, 30)
+    assert opening((0, 20), (20.5, 30), (50, 60)) == (30, 50)
+    assert opening((0, 20), (50, 60), maintenance=[(40, 50)]) == (20, 40)
+    assert opening((0, 40), maintenance=[(40, 50)]) == (50, None)
+    assert opening((0, None)) is opening((0, 20), known_until=15) is opening(maintenance=[(5, None)]) is None

@@ -65,7 +65,8 @@ def busy_server():
         driver.set(cards=[(80 * G, 0, 0)] * CARDS)
         spool.env |= {"LD_LIBRARY_PATH": str(build_library(spool.scratch)), "NVML_STAND_IN": str(driver.path)}
         spool.uses_cgroups = False
-        spool.configure(cpus=64, capacity='mem = "512G"', rest='[gpus]\nidle_after = "45s"').start()
+        spool.configure(cpus=64, capacity='mem = "512G"', rest='[gpus]\nidle_after = "45s"')
+        spool.start(start_new_session=True)  # so that Ctrl-C leaves it there to end the jobs
         for user in users.values():
             (user.scratch / "train.py").write_text(Path(__file__).with_name("train.py").read_text())
         yield spool, users, driver
@@ -115,7 +116,8 @@ def take_picture(web):
 
 def main():
     print("Setting up a temporary spool…", file=sys.stderr)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), busy_server() as (spool, users, driver), Web(users["alice"]) as web:
         print(web.url, web.process.stdout.readline(), sep="\n", end="")
         print(

@@ -30,7 +30,7 @@ class Opening(NamedTuple):
     is_predicted: bool
     """Otherwise a time limit went into it, and it may well be sooner."""
     until: str | None
-    """When the next job is likely to take it."""
+    """If a job is likely to take it later, when that or the maintenance before it begins."""
 
 
 class Card(NamedTuple):
@@ -105,13 +105,13 @@ def _card(load: api.CardLoad, bars: Sequence[timeline.Bar], plan: api.Planned, a
     return Card(
         load,
         *timeline.row_of(load.index, bars, axis),
-        None if load.note else _opening(runs, plan, axis.now),
+        None if load.note else opening_among(runs, plan, axis.now),
         is_idle=bool(running) and all(job.reason_code == ReasonCode.GPU_IDLE for job in running),
         note=load.note and load.note.removeprefix(f"GPU {load.index} is "),
     )
 
 
-def _opening(runs: Sequence[api.PlannedRun], plan: api.Planned, now: float) -> Opening | None:
+def opening_among(runs: Sequence[api.PlannedRun], plan: api.Planned, now: float) -> Opening | None:
     """Finds the first gap between a card's runs and the maintenance window."""
     taken = [(run.start, run.end, run.is_predicted) for run in runs]
     taken += [(start, end, True) for start, end, _ in plan.maintenance]
@@ -124,5 +124,6 @@ def _opening(runs: Sequence[api.PlannedRun], plan: api.Planned, now: float) -> O
         free, is_taken, is_predicted = max(free, seconds_of(end)), True, is_predicted and is_likely
     if is_taken and plan.known_until and free >= seconds_of(plan.known_until) - _NO_GAP:
         return None
-    until = min((run.start for run in runs if seconds_of(run.start) > free + _NO_GAP), default=None)
+    later = [start for start, _, _ in taken if seconds_of(start) > free + _NO_GAP]
+    until = min(later) if any(run.start in later for run in runs) else None
     return Opening(timestamp(free) if is_taken else None, is_predicted, until)
