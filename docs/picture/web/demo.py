@@ -105,6 +105,13 @@ def keep_busy(spool, users, driver):
         time.sleep(1)
 
 
+def open_in_browser(url, file):
+    """It goes through a private file, since a browser's arguments show in ps."""
+    file.touch(0o600)
+    file.write_text(f'<meta http-equiv="refresh" content="0; url={url}">')
+    webbrowser.open(file.as_uri())
+
+
 def take_picture(web):
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 1180, "height": 812}, color_scheme="light")
@@ -128,7 +135,7 @@ def main():
         )
         wants_picture, began = sys.argv[1:] == ["--picture"], time.monotonic()
         if not wants_picture and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-            webbrowser.open(web.url)
+            open_in_browser(web.url, spool.scratch / "open.html")
         for _ in keep_busy(spool, users, driver):
             if wants_picture and time.monotonic() - began > PICTURE_AFTER:
                 take_picture(web)
