@@ -44,6 +44,7 @@ from spooler.daemon.running.run_times import learn_from_ledger
 from spooler.daemon.spool_kinds import kind_of, reread_settings
 from spooler.daemon.store.jobs import JobStore
 from spooler.daemon.store.ledger import Ledger
+from spooler.daemon.store.spool_state import CARDS
 from spooler.host import rights
 from spooler.host.account import Account
 from spooler.host.mount_probe import MountProbes
@@ -107,7 +108,8 @@ class Service:
         Damage ends all stages, as a stop does. The next call then rebuilds the ledger.
         """
         self._stop, self._observer = asyncio.Event(), Observer()
-        with contextlib.closing(Ledger(self._layout, on_damage=self._stop.set)) as ledger:
+        on_progress = partial(self._report_progress, "upgrading the ledger")
+        with contextlib.closing(Ledger(self._layout, self._stop.set, on_progress)) as ledger:
             self._assemble(ledger)
             self._observer.start()
             try:
@@ -140,8 +142,11 @@ class Service:
         self._tasks = asyncio.TaskGroup()
         users = self._kind.users(layout, self._settings)
         store = JobStore(ledger, lambda name: users[name].outbox)
-        cards = GpuInventory(ledger.spool_state("cards") or (), partial(ledger.set_spool_state, "cards"))
+        cards = GpuInventory(ledger.spool_state(CARDS) or (), partial(ledger.set_spool_state, CARDS))
         resources, paths = Resources(layout, settings, cards), UserPaths(self._mounts, job_cgroups)
+        ledger.usage.shares.cards = lambda: resources.capacity().cards
+        if saved := ledger.spool_state("use"):
+            ledger.usage.last_seen = saved["at"]
         self._context = context = Context(
             layout,
             self._kind,
@@ -174,6 +179,7 @@ class Service:
         store.load(except_for=set(self._inboxes.half_accepted()))
         self._context.scratch.remove_leftovers(self._context.users, store.live.values())
         self._dispatcher.adopt_running()
+        store.ledger.usage.adopted_at = time.time()
         store.ledger.file.mark_serving()
         await self._card_poller.check()  # before any drop is checked against the capacity
         self._inboxes.finish_accepting()
@@ -182,15 +188,16 @@ class Service:
     async def _rebuild(self) -> None:
         gc.unfreeze()  # so that the stages which served the damaged ledger can be collected
         gc.enable()
-        rebuild = Rebuild(self._context, self._admission, on_progress=self._report_progress)
+        rebuild = Rebuild(self._context, self._admission, partial(self._report_progress, "rebuilding the ledger"))
         if not rebuild.scan.is_empty:
             await self._card_poller.check()
         rebuild.run()
 
-    def _report_progress(self) -> None:
+    def _report_progress(self, work: str) -> None:
+        """Keeps systemd from ending long work, which would then begin again at each start."""
         if time.monotonic() > self._reported_at + 1:
             self._reported_at = time.monotonic()
-            self._notifier.send("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", "STATUS=rebuilding the ledger")
+            self._notifier.send("WATCHDOG=1", "EXTEND_TIMEOUT_USEC=600000000", f"STATUS={work}")
 
     def _tell_to_stop(self) -> None:
         self._is_told_to_stop = True
@@ -215,6 +222,7 @@ class Service:
             self._learn_run_times(),
             context.store.status_files.keep_retrying(),
             context.store.status_files.keep_syncing(),
+            context.store.ledger.usage.keep_filing(),
             self._card_poller.run(),
             self._poller.keep_measuring_jobs(),
             self._poller.keep_finding_stalls(),

@@ -14,6 +14,11 @@ from spooler.model.status import Status
 MAX_FORECASTS = 2000
 MAX_NAMED = 10_000
 """How many jobs one request may name."""
+MAX_REPORT_ROWS = 20_000
+MAX_REPORT_PERIODS = 1000
+MAX_SPANS = 5000
+OUTCOMES = "completed", "failed", "timeout", "out_of_memory", "lost", "cancelled", "preempted", "requeued"
+"""How an attempt can end, for the usage history."""
 
 
 class Done(Message):
@@ -240,6 +245,34 @@ class Forecast(SocketRequest[Forecasts], ask="forecast"):
     jobs: list[str]
 
 
+class PlannedRun(Message):
+    """When and where a job or a task runs, or is likely to."""
+
+    job: Status
+    is_under_way: bool
+    """Otherwise it is still to start. A running job that is likely to be pre-empted has a run of each kind."""
+    start: str
+    end: str | None
+    """None if nothing like it has ended and it has no time limit."""
+    is_predicted: bool
+    """Whether like jobs tell its end, which is otherwise its time limit."""
+    cards: list[int]
+
+
+class Planned(Message):
+    """The running attempts, followed by the likely starts in order of time, and the maintenance window."""
+
+    runs: list[PlannedRun]
+    known_until: str | None
+    """If the queue was too long to plan, the time from which starts may be missing."""
+    maintenance: list[tuple[str, str | None, str]]
+    """The start, the end and the reason of the window, if there is one."""
+
+
+class Plan(SocketRequest[Planned], ask="plan"):
+    """Asks what is likely to run on which cards. The answer may take a fifth of a second."""
+
+
 class UserLoad(Message):
     """One user's jobs, what the running ones have booked, and the user's fair-share use in CPU-seconds."""
 
@@ -284,6 +317,134 @@ class Disk(SocketRequest[DiskUse], ask="disk"):
     """Asks how much ``Clean`` could free for each user."""
 
 
+# The usage history. A period is given in seconds since the epoch, and excludes its end.
+
+
+class UsageRow(Message):
+    """What one user's jobs, or those of one name, booked and used in a period. None means that it is not known.
+
+    ``docs/reference/usage.md`` defines the fields, which are also the keys of ``spoolctl report --json``.
+    """
+
+    user: str
+    name: str | None
+    """None if the row is for all of the user's jobs, as it always is where the caller may not see their names."""
+    since: str
+    until: str
+    jobs: int
+    attempts: int
+    completed: int
+    failed: int
+    timeout: int
+    out_of_memory: int
+    lost: int
+    cancelled: int
+    preempted: int
+    requeued: int
+    running: int
+    mean_wait: float | None
+    max_wait: float | None
+    cpu_hours: float
+    cpu_hours_used: float | None
+    cpu_hours_unmeasured: float
+    gpu_hours: float
+    gpu_hours_used: float | None
+    gpu_hours_idle: float | None
+    gpu_hours_unmeasured: float
+
+
+class UsageReport(Message):
+    """The rows in order of period, user and name. The period ends no later than the report was made."""
+
+    since: str
+    until: str
+    complete_from: str
+    """Attempts from before this time may be missing."""
+    rows: list[UsageRow]
+    total: UsageRow
+    """The sum of the rows, with no user."""
+
+
+class Report(SocketRequest[UsageReport], ask="report"):
+    """Asks what was used between each of these times and the next. The last three fields are as in ``Selector``."""
+
+    edges: list[float]
+    by_name: bool = False
+    user: str | None = None
+    mine: bool = False
+    name: str | None = None
+
+
+class Span(Message):
+    """One attempt on a timeline, or several short ones of one user on the same cards."""
+
+    user: str
+    job: str | None
+    """This field and the next three are None for merged attempts, and the name also where the caller may not see it."""
+    attempt: int | None
+    name: str | None
+    outcome: str | None
+    """One of the counts of ``UsageRow`` from ``completed`` to ``running``."""
+    count: int
+    start: float
+    end: float
+    """The present, if it runs. Both times may lie outside the period."""
+    cpus: float
+    """What it booked. For merged attempts, this and ``gpus`` are the mean from ``start`` to ``end``."""
+    gpus: float
+    cards: list[int]
+    gpu_busy: float | None
+
+
+class Spans(Message):
+    """A timeline, in order of start."""
+
+    spans: list[Span]
+    complete_from: str
+
+
+class Timeline(SocketRequest[Spans], ask="timeline"):
+    """Asks for the running attempts, the ``most`` longest ended ones, and about as many spans for all the rest."""
+
+    since: float
+    until: float
+    most: int
+
+
+class UserMeasures(Message):
+    """One user's live jobs, of which each task is one, and what all their ended attempts add up to."""
+
+    user: str
+    queued: int
+    held: int
+    running: int
+    longest_wait: float
+    cpus_used: float | None
+    mem_used: int | None
+    waits: int
+    """How many ended attempts have a known wait."""
+    wait: float
+    """The sum of those waits."""
+    ended: UsageRow
+
+
+class Measures(Message):
+    """What ``spoolctl metrics`` shows besides ``Load`` and ``Users``: every user who has had a job, and the daemon."""
+
+    users: list[UserMeasures]
+    version: str
+    started: float
+    mem: int
+    cpu_seconds: float
+    is_paused: bool
+    problems: int
+    free_disk: int | None
+
+
+class Measure(SocketRequest[Measures], ask="measure"):
+    """Asks for figures to monitor. The answer may take a quarter of a second, as that of ``Use`` does."""
+
+
 # Looking at jobs.
 
 
@@ -302,6 +463,16 @@ class List(SocketRequest[Page], ask="list"):
     after: int = 0
     where: Selector = Selector()
     """An earlier daemon passes this over, so a client checks the jobs again."""
+
+
+class Search(SocketRequest[Page], ask="search"):
+    """Asks for the first jobs that match, at a small cost for each that does not. Drops come on the last page."""
+
+    where: Selector
+    most: int
+    newest_first: bool
+    after: int | None
+    """The id to go on from, in that direction, or None for the first page."""
 
 
 class Summary(Message):

@@ -14,8 +14,8 @@ from spooler.cli.app import COMMAND_GROUPS
 from spooler.cli.commands import app
 
 COMMANDS = typer.main.get_command(app).commands
-# One never returns, two would change this machine, and the rest need a terminal or a running job.
-NOT_RUN = ("daemon", "install", "uninstall", "attach", "exec")
+# Two never return, two would change this machine, and the rest need a terminal or a running job.
+NOT_RUN = ("daemon", "web", "install", "uninstall", "attach", "exec")
 FILES = {
     "train.py": "import pathlib, os\n"
     "pathlib.Path(os.environ['SPOOL_JOB_DIR'], 'metrics.csv').write_text('step,loss,accuracy\\n0,2,1\\n1,1,2\\n')",
@@ -40,7 +40,9 @@ def examples_in(text):
 def test_help_lists_every_command_in_a_group_with_its_whole_description():
     text = help_of()
     sections = dict(re.findall(r"(?m)^(\w.*):\n((?:  .*\n)+)", text))
-    assert list(sections) == ["Options", "Run jobs", "Look at jobs", "Change jobs", "Run the spool", "Examples"]
+    assert list(sections) == [
+        *("Options", "Run jobs", "Look at jobs", "See the server", "Change jobs", "Run the spool", "Examples")
+    ]
     listed = [name for heading in COMMAND_GROUPS for name in re.findall(r"(?m)^  (\w+)", sections[heading])]
     assert sorted(listed) == sorted(COMMANDS)
     for name, command in COMMANDS.items():

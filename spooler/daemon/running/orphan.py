@@ -76,7 +76,7 @@ class Orphan:
             must_end = stop or not procfs.is_alive(first)
             if must_end or time.monotonic() >= search_at:
                 self.pids = await asyncio.to_thread(find_processes)
-                if group and memory:
+                if group and memory and cgroup.cpu_seconds(group):  # a cgroup that is gone reads as 0
                     self.usage = _usage(group, memory, earlier, met_limit=oom_cause == protocol.MEMORY)
                 if not self.pids:
                     return

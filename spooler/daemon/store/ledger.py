@@ -5,6 +5,7 @@ import heapq
 import itertools
 import json
 import os
+import re
 import sqlite3
 import time
 import weakref
@@ -15,6 +16,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from spooler.daemon.store.attempt_rows import CardShares
 from spooler.daemon.store.each_list import StoredList, lines_to_a_block
 from spooler.daemon.store.environments import GONE, Environments
 from spooler.daemon.store.id_owners import IdOwners
@@ -22,16 +24,19 @@ from spooler.daemon.store.job_spec import JobSpec
 from spooler.daemon.store.ledger_file import Damaged, LedgerFile
 from spooler.daemon.store.migrations import MIGRATIONS
 from spooler.daemon.store.owed import NewNotification, Owed
-from spooler.daemon.store.spool_state import read_spool_state, write_spool_state
+from spooler.daemon.store.spool_state import CARDS, read_spool_state, write_spool_state
 from spooler.daemon.store.sweep_history import untouched_key
 from spooler.daemon.store.sweep_tasks import SweepTasks, UntouchedTasks
+from spooler.daemon.store.usage_history import UsageHistory
 from spooler.daemon.turns import give_way
+from spooler.host.gpus import Card
 from spooler.model import durable
 from spooler.model.errors import SpoolError, explain
 from spooler.model.events import ACCEPTS
 from spooler.model.history import HistoryEntry
 from spooler.model.layout import Layout
 from spooler.model.notification import is_failure
+from spooler.model.selector import Selector
 from spooler.model.states import State
 from spooler.model.status import Status
 from spooler.model.sweep import Shape
@@ -89,8 +94,15 @@ class Ledger:
     Any call may raise ``Damaged``, after which nothing is committed, or an OSError for a transient fault.
     """
 
-    def __init__(self, layout: Layout, on_damage: Callable[[], None] = lambda: None) -> None:
-        self.file = LedgerFile(layout, MIGRATIONS, on_damage)
+    def __init__(
+        self,
+        layout: Layout,
+        on_damage: Callable[[], None] = lambda: None,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        shares = CardShares(lambda: [Card(**card) for card in read_spool_state(layout.facts, CARDS) or ()])
+        self.file = LedgerFile(layout, MIGRATIONS, {"card_share": shares.in_sql}, on_damage, on_progress)
+        self.usage = UsageHistory(self.file.connection, self._rows, self._commit, self.get, shares)
         self.environments = Environments(layout.environments)
         self._spec = lru_cache(maxsize=16)(self._read_spec)
         self._shape = lru_cache(maxsize=32)(self._read_shape)
@@ -125,6 +137,7 @@ class Ledger:
                 for table in ("jobs", "tasks"):
                     copy.execute(f"UPDATE {table} SET shelf = {_UNSYNCED} WHERE shelf = {_LIVE}")
                 copy.execute("DELETE FROM notifications")  # they will have been carried out before it is restored
+                copy.execute("UPDATE history_start SET time = NULL")  # it will lack what ran until then
                 return max(last or 0 for (last,) in copy.execute(_LAST_ID))
 
         try:
@@ -260,6 +273,7 @@ class Ledger:
         No id up to ``last_id`` is given out afterwards, whether or not a job has it.
         """
         self._db.execute("INSERT INTO origin VALUES (?)", (last_id,))
+        self.usage.begin_now()
 
     def is_filled(self) -> bool:
         return bool(self._rows("SELECT 1 FROM origin"))
@@ -332,14 +346,16 @@ class Ledger:
         history: Iterable[tuple[Key, HistoryEntry]],
         sweeps: Mapping[int, SweepTasks],
         owed: Iterable[NewNotification] = (),
+        attempts: Iterable[Sequence[Status]] = (),
     ) -> None:
-        """Commits changed statuses together with the events that changed them, and the notifications for those.
+        """Commits changed statuses together with their events, the notifications for those, and the ended attempts.
 
         Setting a column rewrites its index's page even if the value stays, so ``shelf`` is set only where it changes.
         """
         execute = self._db.execute
         with self._commit():
             self.add_history(history)
+            self.usage.add(attempts)
             self.add_notifications(owed)
             for status in statuses:
                 if status.task is not None:
@@ -515,6 +531,26 @@ class Ledger:
         """Up to ``most`` jobs with ids above ``after``. Reading in pages lets the daemon do other work in between."""
         conditions = _ALL_KEPT if live and finished else _ALL_LIVE if live else _ALL_ENDED
         return list(self._by_sync_state("jobs", conditions, after, most))
+
+    def names(self, ids: range, where: Selector) -> list[tuple[int, str, str]]:
+        """The id, user and name of those of these jobs whose state, user and time of submission match, in order of id.
+
+        Of a pattern, only the longest plain part is checked. It makes no statuses, and if only live jobs are asked for,
+        it does not go through the history.
+        """
+        states = [state for state in State if not where.states or state in where.states]
+        is_live = not any(state.is_final for state in states)
+        source = f"jobs INDEXED BY jobs_by_shelf WHERE shelf IN ({_LIVE}, {_UNSYNCED})"
+        at = f"CASE WHEN json_valid(status) THEN json_extract(status, '$[{Status._fields.index('submitted')}]') END"
+        query = f"""
+            SELECT id, user, name FROM {source if is_live else "jobs NOT INDEXED WHERE shelf IS NOT NULL"}
+            AND shelf IS NOT NULL AND id >= ?1 AND id < ?2 AND state IN (SELECT value FROM json_each(?3))
+            AND (?4 IS NULL OR user = ?4) AND (?7 IS NULL OR instr(name, ?7))
+            AND (?5 IS NULL OR {at} >= ?5) AND (?6 IS NULL OR {at} <= ?6)
+        """
+        literal = os.fsencode(max(re.split(r"[*?]", (where.name or "").partition("[")[0]), key=len)) or None
+        rows = self._rows(query, ids.start, ids.stop, json.dumps(states), where.user, where.since, where.until, literal)
+        return [(job_id, user, name.decode(errors="surrogateescape")) for job_id, user, name in sorted(rows)]
 
     def skip_ended(self, after: int, before: str) -> int:
         """An id up to which every job after ``after`` had ended before that timestamp. It makes no status of them."""

@@ -10,7 +10,7 @@ import sqlite3
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from spooler.daemon.store.commit_marker import CommitMarker
@@ -26,6 +26,7 @@ _PAGE = 4096
 _PAGES_TO_A_STEP = 512
 _LONGEST_PATH = 504
 _CHECKED_UP_TO = 16 << 20  # checking a larger ledger would delay the start; a later read finds its damage
+_STEPS_TO_PROGRESS = 1000
 _LOG_KEPT = 8 << 20  # the size to which the write-ahead log shrinks back after a large commit
 _OLDEST_SQLITE = (3, 26)  # that of RHEL 8; the ledger's SQL must use nothing newer
 _CORRUPT_INDEX = 779  # Python names it only if it was built with SQLite 3.32 or newer
@@ -45,8 +46,18 @@ class LedgerFile:
     Once it is open, the ledger is either sound as far as can be seen, or empty, with the damaged one set aside.
     """
 
-    def __init__(self, layout: Layout, migrations: Sequence[str], on_damage: Callable[[], None]) -> None:
-        """``on_damage`` is called if the ledger is found damaged later, while it is in use."""
+    def __init__(
+        self,
+        layout: Layout,
+        migrations: Sequence[str],
+        functions: Mapping[str, Callable[..., float]],
+        on_damage: Callable[[], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        """``on_damage`` is called if damage is found while the ledger is in use.
+
+        ``functions`` are for the migrations' SQL, and ``on_progress`` is called often while that upgrades a ledger.
+        """
         self._on_damage: Callable[[], None] = lambda: None
         self.is_damaged = False
         self.connection = sqlite3.connect(":memory:")  # a placeholder until the file has passed the first checks
@@ -54,6 +65,8 @@ class LedgerFile:
         self._layout = layout
         self._is_closing, self._copying = False, threading.Lock()
         self._migrations = migrations
+        self._functions = functions
+        self._on_progress = on_progress
         self._files = layout.ledger, layout.ledger_log
         self._seen: dict[Path, os.stat_result] = {}
         self.marker = CommitMarker(layout.tally)
@@ -121,8 +134,12 @@ class LedgerFile:
         execute("PRAGMA synchronous = FULL")
         execute(f"PRAGMA journal_size_limit = {_LOG_KEPT}")
         execute("PRAGMA temp_store = MEMORY")  # so that it opens no file while we have a user's rights
+        for name, function in self._functions.items():
+            self.connection.create_function(name, -1, function)
+        self.connection.set_progress_handler(self._on_progress if found else None, _STEPS_TO_PROGRESS)
         for version, script in enumerate(self._migrations[found:], found + 1):
             self.connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {version}; COMMIT;")
+        self.connection.set_progress_handler(None, 0)
 
     def _passes(self, check: str) -> bool:
         return bool(self.connection.execute(f"PRAGMA {check}(1)").fetchone() == ("ok",))
