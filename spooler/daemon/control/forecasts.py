@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import cache
 from itertools import chain, islice
+from typing import TypeVar
 
 from spooler.daemon.control.services import Services
 from spooler.daemon.running.dispatcher import Dispatcher
@@ -17,10 +18,12 @@ from spooler.model.states import ReasonCode, State
 from spooler.model.status import Status, seconds_of, timestamp
 from spooler.model.target import Key, parse_target
 
-_PATIENCE = 0.4
+_Step = TypeVar("_Step")
+
+_FORECAST_CPU_TIME = 0.4
 """For how many seconds the scheduler is run forward. A job that it has not reached by then gets no forecast."""
 _PLAN_CPU_TIME, _MOST_PLANNED = 0.1, 500
-"""Where a plan is cut short. It goes by CPU time, or its length would come and go with the machine's load."""
+"""Where a plan is cut short. It needs only one of a forecast's three simulations."""
 _MOST_OUTSIDE = 1000
 """How many of the jobs that wait outside the lanes take part."""
 _MOST_DEPENDENCIES = 20_000
@@ -40,16 +43,26 @@ _NO_END = {
 }
 
 
+async def _for_cpu_time(steps: Iterator[_Step], seconds: float) -> AsyncIterator[_Step]:
+    """Yields the steps in turns, until the daemon's loop has used this much CPU time on them or on anything else.
+
+    By the wall clock, a forecast would come and go with the machine's load.
+    """
+    ends = time.thread_time() + seconds
+    async for step in in_turns(steps):
+        yield step
+        if time.thread_time() > ends:
+            return
+
+
 async def forecasts(daemon: Services, named: Sequence[str]) -> list[api.JobForecast]:
     """The forecast of each of these that is queued or running. Anyone may have it, since it tells only times."""
     store, keys = daemon.context.store, map(parse_target, named[: api.MAX_FORECASTS])
     found = [store.get(key) async for key in in_turns(keys) if isinstance(key, Key)]
     jobs = [store.live.get(job.key, job) for job in found if job and job.state in (State.QUEUED, State.RUNNING)]
     request = _Request(daemon.dispatcher, store, jobs)
-    ends = time.monotonic() + _PATIENCE
-    async for _ in in_turns(request.forecasting.steps()):
-        if time.monotonic() > ends:
-            break
+    async for _ in _for_cpu_time(request.forecasting.steps(), _FORECAST_CPU_TIME):
+        pass
     return [request.answer(job) async for job in in_turns(jobs)]
 
 
@@ -58,9 +71,8 @@ async def plan(daemon: Services) -> api.Planned:
     dispatcher, store = daemon.dispatcher, daemon.context.store
     request, runs, reached = _Request(dispatcher, store, []), list[Run](), math.inf
     under_way = [attempt.status for attempt in dispatcher.attempts.values()]
-    ends = time.thread_time() + _PLAN_CPU_TIME
-    async for reached in in_turns(request.forecasting.likely_runs(runs)):  # noqa: B007
-        if time.thread_time() > ends or len(runs) > len(under_way) + _MOST_PLANNED:
+    async for reached in _for_cpu_time(request.forecasting.likely_runs(runs), _PLAN_CPU_TIME):  # noqa: B007
+        if len(runs) > len(under_way) + _MOST_PLANNED:
             break
     present = {job.key: job for job in under_way}
 
