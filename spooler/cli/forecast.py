@@ -20,7 +20,7 @@ def in_full(job: Status, forecast: api.JobForecast | None) -> str | None:
     elif job.state is State.RUNNING:
         parts.append(f"no likely end, since {forecast.why_none}")
     if job.state is State.RUNNING and job.request.time and job.started and not job.tasks:
-        parts.append(f"{_rounded(max(0, seconds_of(job.started) + job.request.time - time.time()))} left to its limit")
+        parts.append(f"{rounded(max(0, seconds_of(job.started) + job.request.time - time.time()))} left to its limit")
     return "; ".join(parts)
 
 
@@ -48,10 +48,10 @@ def when(stamp: str) -> str:
 
 
 def _from_now(stamp: str) -> str:
-    return "now" if (seconds := seconds_of(stamp) - time.time()) < _SOON else _rounded(seconds)
+    return "now" if (seconds := seconds_of(stamp) - time.time()) < _SOON else rounded(seconds)
 
 
-def _rounded(seconds: float) -> str:
+def rounded(seconds: float) -> str:
     """A forecast is never exact to the second over an hour, nor to the minute over a day."""
     step = 1 if seconds < 600 else 60 if seconds < 6 * 3600 else 3600
     return format_duration(round(seconds / step) * step)

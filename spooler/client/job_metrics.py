@@ -3,6 +3,7 @@
 A file of Lightning's counts only if it is certain to be this job's: it lies in the job's folder, or the job claimed it.
 """
 
+import errno
 import math
 import os
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from spooler.executor.injob import lightning_claims, metrics
 from spooler.model.errors import explain
 from spooler.model.layout import JobFolder
 from spooler.model.status import Status, seconds_of
+from spooler.model.units import format_size
 
 Points = list[tuple[float, float]]
 """A metric's (step, value) pairs, in the order in which they were logged."""
@@ -26,10 +28,14 @@ _WAY_OUT = "give the Trainer logger=CSVLogger(spooler.current.dir)"
 
 
 class MetricsReader:
-    """Reads the metrics of one row after another, and collects what the user should know about them."""
+    """Reads the metrics of one row after another, and collects what the user should know about them.
 
-    def __init__(self, client: SpoolClient) -> None:
+    A job with a file of more than ``largest`` bytes gets a note in place of its metrics.
+    """
+
+    def __init__(self, client: SpoolClient, largest: int | None = None) -> None:
         self._client = client
+        self._largest = largest
         self._notes: dict[str, list[str]] = {}
 
     def read(self, row: Row) -> dict[str, Points]:
@@ -42,7 +48,7 @@ class MetricsReader:
             return {}
         own = self._client.folder(job).metrics(row.call if row.is_in_chunk else None)
         try:
-            found = metrics.read(own) if own.is_file() else {}
+            found = self._read(own) if own.is_file() else {}
             found |= {name: points for name, points in self._of_lightning(job, own.parent).items() if name not in found}
         except OSError as error:
             self._note("unreadable", f"cannot read the metrics of job {job.key}: {explain(error)}")
@@ -57,6 +63,11 @@ class MetricsReader:
         """Returns a sentence for each kind of thing that was met, on the first job that it concerns."""
         return [first + (f" (likewise for {len(more)} more)" if more else "") for first, *more in self._notes.values()]
 
+    def _read(self, path: Path) -> dict[str, Points]:
+        if self._largest and path.stat().st_size > self._largest:
+            raise OSError(errno.EFBIG, f"over {format_size(self._largest)}, so only spoolctl plot draws it", str(path))
+        return metrics.read(path)
+
     def _note(self, kind: str, sentence: str) -> None:
         self._notes.setdefault(kind, []).append(sentence)
 
@@ -65,7 +76,7 @@ class MetricsReader:
         joined: dict[str, Points] = {}
         overlaps = False
         for path in sorted(self._lightning_files(job, folder), key=lambda path: (_changed_at(path), path)):
-            for name, points in metrics.read(path).items():
+            for name, points in self._read(path).items():
                 earlier = joined.get(name, [])
                 kept = [point for point in earlier if point[0] < points[0][0]]
                 overlaps |= len(kept) < len(earlier) and name != "epoch"

@@ -20,13 +20,13 @@ _NOT_A_TIME = "is not a time; write 2h, yesterday, tuesday, last-tuesday, last-m
 _USUAL_LENGTH = 30 * 86400
 
 
-def bounds(since: str | None, until: str | None, now: float) -> tuple[float, float]:
+def bounds(since: str | None, until: str | None, now: float, dashes: str = "--") -> tuple[float, float]:
     """Returns a report's start, and the first moment after it. It ends now and lasts 30 days, unless these say."""
-    first, last = spans_of(since, until, now, "--")
+    first, last = spans_of(since, until, now, dashes)
     end = now if not last else last[0] if last[0] == last[1] else round(last[1] + 0.001)
     start = first[0] if first else max(0, min(end, now) - _USUAL_LENGTH)
     if start > now:
-        raise SpoolError(f"--since {quote(since)} means {format_moment(start)}, which has not come yet")
+        raise SpoolError(f"{dashes}since {quote(since)} means {format_moment(start)}, which has not come yet")
     return start, end
 
 

@@ -1,8 +1,6 @@
 """The page's routes, and the answers to errors."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
-from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -14,9 +12,9 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from spooler.model.errors import SpoolError, explain
-from spooler.model.extras import MissingExtra, install_line
 from spooler.model.layout import Layout
 from spooler.model.target import NoSuchJob
+from spooler.web import plotly
 from spooler.web.guard import LOOPBACK_NAMES, Guard
 from spooler.web.views import actions, curves, job, jobs, log, server, sweep, usage
 from spooler.web.visit import Site, Visit
@@ -40,7 +38,7 @@ def make_app(layout: Layout, token: str) -> Starlette:
         return Route(path, answer, methods=[method])
 
     routes = [
-        Mount("/static/plotly", StaticFiles(directory=_plotly_files())),
+        Mount(plotly.PREFIX, StaticFiles(directory=plotly.FOLDER)),
         Mount("/static", StaticFiles(packages=[("spooler.web", "static")])),
         route("/", server.page),
         route("/jobs", jobs.page),
@@ -60,10 +58,3 @@ def make_app(layout: Layout, token: str) -> Starlette:
         Middleware(GZipMiddleware, compresslevel=1),
     ]
     return Starlette(routes=routes, middleware=middleware)
-
-
-def _plotly_files() -> Path:
-    """The folder in which Plotly's package has its script. Its Python is not needed, and is not imported."""
-    if not (package := find_spec("plotly")) or not package.origin:
-        raise MissingExtra(f"plotly is not installed; run {install_line('web')}")
-    return Path(package.origin).with_name("package_data")

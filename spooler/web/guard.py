@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from spooler.web import plotly
 from spooler.web.templating import html
 
 LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
@@ -41,8 +42,9 @@ class Guard:
 
         async def with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                caching = {"Cache-Control": "no-cache" if is_static else "no-store"}
-                MutableHeaders(scope=message).update(_HEADERS | caching)
+                is_lasting = scope["path"] == plotly.URL and message["status"] in (200, 304)
+                caching = "max-age=31536000, immutable" if is_lasting else "no-cache" if is_static else "no-store"
+                MutableHeaders(scope=message).update(_HEADERS | {"Cache-Control": caching})
             await send(message)
 
         await (self._refusal(Request(scope), is_static) or self._app)(scope, receive, with_headers)

@@ -1,20 +1,24 @@
 """Renders the templates. Every value is escaped, and characters that would not show are spelled out."""
 
 import hashlib
+import re
 import time
-from datetime import date
+from datetime import date, datetime
 
 import jinja2
 from markupsafe import Markup
 from starlette.responses import Response
 
 from spooler.cli import forecast
-from spooler.cli.views import history, plain, use
+from spooler.cli.views import history, plain, report, use
 from spooler.model.events import Event
+from spooler.model.moment import format_moment
 from spooler.model.status import seconds_of
 from spooler.model.text import printable
 from spooler.model.units import format_duration, format_size, plural
+from spooler.web import plotly
 
+_MOMENT = re.compile(r"(2\d{3}-\d\d-\d\d \d\d:\d\d(?::\d\d)?) [\w+-]+")
 _EVENTS: dict[str, str] = {
     Event.ACCEPT: "Submitted",
     Event.ACCEPT_HELD: "Submitted as held",
@@ -55,13 +59,28 @@ def clock(moment: str | float | None, with_seconds: bool = False) -> str:
     return time.strftime(f"{prefix}%H:%M{':%S' if with_seconds else ''}", time.localtime(seconds))
 
 
+def short_times(text: str) -> str:
+    """Writes the full times in a sentence of the daemon's as ``clock`` does. One in another zone stays as it is."""
+
+    def shortened(found: re.Match[str]) -> str:
+        try:
+            seconds = datetime.fromisoformat(found[1]).timestamp()
+        except ValueError:
+            return found[0]
+        return clock(seconds) if format_moment(seconds) == found[0] else found[0]
+
+    return _MOMENT.sub(shortened, text)
+
+
 def sentence(text: str) -> str:
     """Starts a text with a capital, and leaves the rest as it is."""
     return text[:1].upper() + text[1:]
 
 
 def _hours(hours: float) -> str:
-    return "<0.01" if 0 < hours < 0.005 else f"{hours:,.{0 if hours >= 100 or not hours else 1 if hours >= 10 else 2}f}"
+    if 0 < hours < report.LEAST_SHOWN:
+        return "<0.01"
+    return f"{hours:,.{0 if hours >= 100 or not hours else 1 if hours >= 10 else 2}f}"
 
 
 def _as_text(value: object) -> object:
@@ -91,15 +110,17 @@ _templates.filters |= {
     "percent": "{:.0%}".format,
     "plural": plural,
     "printable": printable,
+    "rounded": forecast.rounded,
     "seconds_run": plain.seconds_run,
     "sentence": sentence,
+    "short_times": short_times,
     "size": format_size,
     "task_counts": plain.progress,
     "use_in_brief": use.in_brief,
     "when": forecast.when,
     "words": lambda name: name.replace("_", " "),
 }
-_templates.globals["seconds_between"] = history.seconds_between
+_templates.globals |= {"plotly_url": plotly.URL, "seconds_between": history.seconds_between}
 for _name in _templates.list_templates():  # now, since an upgrade may replace the files under a page that is left open
     _templates.get_template(_name)
 

@@ -144,6 +144,28 @@ def test_page_says_that_the_daemon_or_the_command_is_down_and_recovers(browse, s
         page.close()
 
 
+def test_plotly_is_fetched_ahead_and_once_and_no_view_waits_for_it(browse, alice):
+    script = "printf 'step,loss\\n0,1\\n' > $SPOOL_JOB_DIR/metrics.csv; echo {x}"
+    alice.final(alice.submit("--param", "x=1,2", "--", "sh", "-c", script))
+    sent = "performance.getEntriesByType('resource').filter(e => /plotly/.test(e.name)).map(e => e.transferSize)"
+    page = browse(alice, "/jobs")
+    assert until(lambda: page.evaluate(sent))[0] > 0 and page.evaluate("typeof Plotly") == "undefined"
+    other = browse(alice, "/jobs/1")
+    expect(other.locator(".chart .trace").first).to_be_attached()
+    assert set(other.evaluate(sent)) == {0}
+
+    page.route("**/plotly.min.js", lambda route: None)  # it never comes
+    page.goto(page.web.at("/usage"))
+    page.get_by_role("link", name="By name").click()
+    expect(page.locator("body")).not_to_have_class("loading")
+    page.keyboard.press("2")
+    page.locator("#open-1").click()
+    expect(page.locator(".runs .state")).to_have_text(["completed"] * 2)
+    alice.ctl("retry", "1.0")
+    expect(page.locator(".runs th", has_text="attempt")).to_be_visible()
+    expect(page.locator(".chart")).to_be_empty()
+
+
 def test_hidden_tab_asks_for_nothing(browse, alice):
     hide = "value => { Object.defineProperty(document, 'hidden', { value, configurable: true }) }"
     page = browse(alice, "/jobs")

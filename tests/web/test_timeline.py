@@ -34,6 +34,22 @@ def test_short_jobs_of_one_user_become_one_bar_but_not_across_a_gap():
     ]
 
 
+def test_tasks_of_one_sweep_become_one_bar_unless_they_share_the_card():
+    tasks = [bar(f"7.{task}", 100 * task, 100 * task + 100) for task in range(3)] + [bar("8.0", 300, 400)]
+    sweep, other = (each.bar for each in row_of(0, tasks, AXIS)[0])
+    assert (sweep.job, sweep.count, sweep.end, other.job) == ("7", 3, 300, "8.0")
+    assert sweep.in_words.startswith("Job 7 of ada: 3 tasks, ")
+    assert len(row_of(0, [bar(f"7.{task}", 0, 100, share=0.5) for task in range(2)], AXIS)[0]) == 2
+    endless = [bar("7.0", 2000, 2100, "planned"), bar("7.1", 2100, float("inf"), "planned")]
+    assert row_of(0, endless, AXIS)[0][0].bar.in_words.endswith("with no known end")
+
+
+def test_attempt_that_has_just_started_has_its_label_on_its_rest():
+    for start, labelled in ((1990, "remaining"), (1000, "running")):
+        placed = row_of(0, [bar(1, start, 2000, "running"), bar(1, 2000, 3000, "remaining")], AXIS)[0]
+        assert [each.bar.kind for each in placed if each.has_label] == [labelled]
+
+
 def test_very_many_short_jobs_become_an_area_of_each_users_share_of_the_card():
     bars = [bar(job, job, job + 1, user="bo" if job % 2 else "ada") for job in range(1500)] + [bar(0, 1500, 1800)]
     (long,), (ada, bo) = row_of(0, bars, AXIS)

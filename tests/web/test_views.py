@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from gpu_lab import until_sampled
 from harness import until, write
 from nvml import G
+from page import Web
 
 TRAIN = """
 import sys
@@ -70,6 +71,7 @@ def test_timeline_shows_who_ran_who_runs_and_who_is_next_on_each_card(browse, se
     expect(page.locator("#gpu-2")).to_contain_text("paused: its fan has failed")
     expect(page.locator("#tiles")).to_contain_text("GPU 0 is free by")
     expect(page.locator("#notices")).to_contain_text("new disks")
+    expect(page.locator("#notices")).to_contain_text(re.compile(r"from (\w+ \d+, )?\d\d:\d\d until"))
     expect(page.locator("#cpus polygon")).to_have_count(2)
     assert "bobs-secret" not in page.content()
 
@@ -238,6 +240,39 @@ def test_sweep_has_progress_a_sortable_table_overlaid_curves_and_its_failures(br
     assert "grid" not in bobs.locator("main").inner_text() and "lr" not in bobs.web.ask("/jobs/1/runs").text
 
 
+def test_diverged_run_does_not_flatten_the_others_until_the_whole_range_is_asked_for(browse, alice):
+    log = 'printf "step,loss\\n0,1\\n1,{last}\\n" > $SPOOL_JOB_DIR/metrics.csv'
+    alice.final(alice.submit("--param", "last=0.2,0.5,9000", "--", "sh", "-c", log))
+    page = browse(alice, "/jobs/1")
+    top = "document.querySelector('.js-plotly-plot').layout.yaxis.range[1]"
+    expect(page.locator(".off-scale")).to_contain_text("One run goes off the scale: 1.2 last=9000")
+    assert curves(page)[2]["y"] == [1, 9000] and 1 < page.evaluate(top) < 1.1
+    page.get_by_role("link", name="Show the whole range").click()
+    until(lambda: page.evaluate(top) > 9000)
+    page.get_by_label("Whole range").uncheck()
+    until(lambda: page.evaluate(top) < 1.1)
+
+
+def test_nothing_private_of_another_users_sweep_is_in_any_view_or_can_be_searched_for(alice, bob):
+    options = "--name", "secret-name", "--gpus", 1, "--param", "secret_key=secret-a,secret-b", "--env", "A=secret-env"
+    script = "echo secret-out {secret_key}; printf 'step,secret\\n0,1\\n' > $SPOOL_JOB_DIR/metrics.csv"
+    bob.final(bob.submit(*options, "--", "sh", "-c", f"{script}; echo secret-error >&2; false"))
+    bob.when(
+        bob.submit(*options, "--array", "%1", "--time", "1h", "--", "sh", "-c", f"{script}; sleep 600"), state="running"
+    )
+    bob.submit("--name", "secret-later", "--after", 2, "--", "echo", "secret-word")
+    bob.run("secret-drop.toml", "secret_option = 1")
+    parts = "", "/log", "/curves", "/runs?sort=secret_key&mean=secret_key", "/actions/kill", "/actions/retry"
+    paths = [f"/jobs/{job}{part}" for job in ("1", "1.0", "2", "2.0", "2.1", "3", "4") for part in parts]
+    paths += ["/", "/jobs", "/jobs?user=bob", "/usage?by=name", "/usage.csv?by=name"]
+    with Web(alice) as web, Web(bob) as bobs:
+        for path in paths:
+            assert "secret" not in web.ask(path).text.replace("=secret_key", ""), path
+        for name in ("secret", "s*", "[!x]*-*"):
+            assert "No job matches" in web.ask(f"/jobs?name={name}").text
+            assert "secret-name" in bobs.ask(f"/jobs?name={name}").text
+
+
 def test_results_of_functions_are_unpickled_in_another_process(browse, alice):
     source = """
 import os, spooler
@@ -273,6 +308,7 @@ def test_usage_has_everyones_totals_only_ones_own_names_and_the_reports_csv(brow
     page = browse(alice, "/usage")
     expect(page.locator(".usage .user")).to_have_text(["alice", "bob"])
     expect(page.locator(".usage .outcomes")).to_have_text(["1 completed", "1 failed"])
+    expect(page.locator("#tiles")).to_contain_text("never started are not counted")
     assert [bars["name"] for bars in curves(page)] == ["alice"]  # of GPU-hours
     page.get_by_role("link", name="By name").click()
     expect(page.locator(".usage .text")).to_have_text(["=SUM(A1)", "private"])

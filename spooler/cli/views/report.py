@@ -15,7 +15,7 @@ from spooler.model.units import format_duration
 _HIDDEN = "-"
 _TEXT_COLUMNS = "USER", "NAME"
 _OUTCOME_COLUMNS = {key: key.upper() for key in (*api.OUTCOMES, "running")} | {"out_of_memory": "OOM"}
-_LEAST_SHOWN = 0.005
+LEAST_SHOWN = 0.005
 """Fewer hours than this round to 0.00."""
 
 
@@ -101,7 +101,7 @@ def _lines(rows: Sequence[dict[str, str]], headings: Sequence[str]) -> list[str]
 def _unmeasured(total: api.UsageRow, has_unknown: bool) -> list[str]:
     """The note that explains the marks in the table of use, if it has any."""
     parts = {"CPU": total.cpu_hours_unmeasured, "GPU": total.gpu_hours_unmeasured}
-    if not has_unknown and max(parts.values()) < _LEAST_SHOWN:
+    if not has_unknown and max(parts.values()) < LEAST_SHOWN:
         return []
     amounts = " and ".join(f"{_hours(hours)} {unit}-H" for unit, hours in parts.items() if hours)
     return [f"not measured: {amounts}; ? is unknown, + is at least"]
@@ -131,4 +131,4 @@ def _hours(hours: float | None, unmeasured: float = 0.0) -> str:
     """An unmeasured part that is too small to show, like that of a job which could not start, gets no mark."""
     if hours is None:
         return "?"
-    return ("<0.01" if 0 < hours < _LEAST_SHOWN else f"{hours:.2f}") + "+" * (unmeasured >= _LEAST_SHOWN)
+    return ("<0.01" if 0 < hours < LEAST_SHOWN else f"{hours:.2f}") + "+" * (unmeasured >= LEAST_SHOWN)

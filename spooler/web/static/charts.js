@@ -1,5 +1,8 @@
-// Draws each element that has `data-chart`, with Plotly. That script is large, so it is loaded with the first chart.
+// Draws each element that has `data-chart`, with Plotly. That script is large, so it is fetched ahead, and run with
+// the first chart.
 
+const SCRIPT = document.documentElement.dataset.plotly;
+const FETCH_AHEAD_AFTER = 1000;
 const COLOURS = 10;
 const DAY = 86_400_000;
 const drawn = new Map(); // by element: Plotly's own element inside it, and the data that it shows
@@ -7,9 +10,15 @@ const resizes = new ResizeObserver((entries) => entries.forEach(({ target }) => 
 let plotly = null;
 let highlighted = null;
 
+/** Gets the script into the browser's cache, once the view has had time to open. If that fails, a chart tries again. */
+export function fetchPlotlyAhead() {
+  const intoCache = () => fetch(SCRIPT, { priority: "low" }).then((response) => response.blob());
+  setTimeout(() => plotly || document.hidden || intoCache().catch(() => {}), FETCH_AHEAD_AFTER);
+}
+
 function loadPlotly() {
   return (plotly ??= new Promise((resolve, reject) => {
-    const script = Object.assign(document.createElement("script"), { src: "/static/plotly/plotly.min.js" });
+    const script = Object.assign(document.createElement("script"), { src: SCRIPT });
     script.onload = resolve;
     script.onerror = () => {
       plotly = null;
@@ -102,10 +111,11 @@ function layoutOf(data, element) {
     hovermode: "closest",
     hoverlabel: { bgcolor: colour("panel"), bordercolor: grid, font: { ...font, size: 12, color: colour("text") } },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page
-    uirevision: JSON.stringify([data.log, data.days]), // a zoom lasts for as long as this stays the same
+    uirevision: JSON.stringify([data.log, data.days, data.whole]), // a zoom lasts for as long as this stays the same
     xaxis: { ...axis, showgrid: false, showline: true },
     yaxis: { ...axis, type: data.log ? "log" : "linear", exponentformat: "e", nticks: 6 },
   };
+  if (data.range) layout.yaxis.autorangeoptions = { minallowed: data.range[0], maxallowed: data.range[1] };
   if (data.kind === "days") {
     const [first, last] = data.days.map(Date.parse);
     const range = [first - DAY / 2, last + DAY / 2].map((time) => new Date(time).toISOString().slice(0, 19));

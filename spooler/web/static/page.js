@@ -1,7 +1,7 @@
 // Starts the page, and handles its links, filters, keys and tooltips.
 
 import { ask, download } from "./actions.js";
-import { drawCharts, highlight } from "./charts.js";
+import { drawCharts, fetchPlotlyAhead, highlight } from "./charts.js";
 import { isOpen, openView, startRefreshing } from "./refresh.js";
 import { takeToken } from "./requests.js";
 
@@ -111,3 +111,4 @@ prefersDark.addEventListener("change", () => drawCharts(page));
 const isLocked = page.hasAttribute("data-locked");
 takeToken(!isLocked);
 startRefreshing(!isLocked);
+fetchPlotlyAhead();

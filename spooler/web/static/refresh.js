@@ -85,7 +85,7 @@ async function refresh(region, isNew) {
       show(region, fetched, keepsContent, isNew);
       if (region === page && isNew) for (const part of parts()) stateOf(part).source = null;
       queueMicrotask(refreshWhatIsDue);
-      await drawCharts(region);
+      drawCharts(region).catch(() => (state.tag = null)); // nothing waits for Plotly, and the next answer tries again
     }
   } catch (error) {
     if (underWay.signal.aborted) return;

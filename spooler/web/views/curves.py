@@ -1,11 +1,14 @@
 """Reads the metrics of runs and makes charts of them, for a job's part "curves" and for a sweep."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from starlette.responses import Response
 
+from spooler.client import output
+from spooler.client.comparison.direction import higher_is_better
 from spooler.client.job_metrics import MetricsReader, Points, thinned
 from spooler.client.result_rows import Row, rows_of
 from spooler.model.text import printable
@@ -15,6 +18,10 @@ _MOST_POINTS = 400
 _MOST_CHARTS, _MOST_CURVES = 6, 20
 _LARGEST = 1e300
 """An axis cannot be worked out for values beyond this."""
+_FAR = 3
+"""A run has diverged if it gets this many times as far from the best value as the median run does."""
+_LARGEST_FILE = 64 << 20
+"""A file is read whole, into some fifteen times its size."""
 
 
 class Metrics(NamedTuple):
@@ -41,11 +48,13 @@ class Chart(NamedTuple):
     last: str | None
     """The latest value, if there is only one curve."""
     notes: Sequence[str]
+    off_scale: Sequence[str]
+    """The labels of the runs that go beyond the axis, the furthest first."""
 
 
 def metrics_of(visit: Visit, row: Row) -> Metrics:
     def read() -> Metrics:
-        reader = MetricsReader(visit.client)
+        reader = MetricsReader(visit.client, _LARGEST_FILE)
         curves = {name: thinned(points, _MOST_POINTS) for name, points in reader.read(row).items()}
         return Metrics(curves, reader.notes())
 
@@ -58,6 +67,8 @@ def part(visit: Visit) -> Response:
     """A task that makes several calls has a curve for each."""
     job = visit.job
     rows = [Row(job, job.state)]
+    if job.started and not visit.client.is_anothers(job):
+        output.folder_of(visit.client, job)  # raises if it has been cleaned, which would otherwise pass for no metrics
     if job.kind == "function" and job.task is not None and job.started and not visit.client.is_anothers(job):
         key = "calls", job.key, job.attempt, job.ended
         rows = visit.site.answers.get(key, lambda: list(rows_of(visit.client, job, "none"))[:_MOST_CURVES], 60) or rows
@@ -78,11 +89,12 @@ def charts_of(visit: Visit, runs: Sequence[Run]) -> dict[str, object]:
     """Returns the values for the macro ``metric_charts``: the first few metrics, or the one that the query names."""
     names = list(dict.fromkeys(name for run in runs for name in run.curves))
     chosen = [name for name in names if name == visit.query.get("metric")] or names[:_MOST_CHARTS]
-    charts = [_chart(name, [run for run in runs if name in run.curves], "log" in visit.query) for name in chosen]
+    is_log, is_whole = "log" in visit.query, "whole" in visit.query
+    charts = [_chart(name, [run for run in runs if name in run.curves], is_log, is_whole) for name in chosen]
     return {"metric_names": names, "charts": charts}
 
 
-def _chart(name: str, runs: Sequence[Run], is_log: bool) -> Chart:
+def _chart(name: str, runs: Sequence[Run], is_log: bool, is_whole: bool) -> Chart:
     """A value that cannot be drawn leaves a gap, and a note says so."""
     series, diverged, is_cut = [], [], False
     for run in runs:
@@ -98,4 +110,27 @@ def _chart(name: str, runs: Sequence[Run], is_log: bool) -> Chart:
         who = f" in {label}" + (f", and in {len(diverged) - 1} more" if diverged[1:] else "") if runs[1:] else ""
         notes.append(f"{'NaN' if math.isnan(value) else f'{value:g}'} at step {step}{who}")
     last = None if runs[1:] else "{1:.4g} at step {0}".format(*runs[0].curves[name][-1])
-    return Chart(name, {"kind": "lines", "log": is_log, "series": series}, last, notes)
+    ends, off_scale = (None, []) if is_log or is_whole else range_without_diverged(name, runs)
+    data = {"kind": "lines", "log": is_log, "whole": is_whole, "range": ends, "series": series}
+    return Chart(name, data, last, notes, off_scale)
+
+
+def range_without_diverged(name: str, runs: Sequence[Run]) -> tuple[list[float] | None, list[str]]:
+    """Returns the ends of an axis that a few far-off runs do not flatten, and their labels; or None if all fit.
+
+    Only the bad end is ever cut, since the one run that learns is far off too. So the name must tell which that is.
+    """
+    if (is_higher := higher_is_better(name)) is None:
+        return None, []
+    sign = -1 if is_higher else 1
+    each = ((run.label, [sign * value for _, value in run.curves[name] if abs(value) < _LARGEST]) for run in runs)
+    if not (extremes := [(label, min(values), max(values)) for label, values in each if values]):
+        return None, []
+    best, worsts = min(low for _, low, _ in extremes), [worst for _, _, worst in extremes]
+    reach = _FAR * (statistics.median_low(worsts) - best)
+    top = max(worst for worst in worsts if worst - best <= reach)
+    if not reach or max(worsts) - best < _FAR * (top - best):
+        return None, []
+    margin = (top - best) / 20
+    ends = sorted([sign * (best - margin), sign * (top + margin)])
+    return ends, [label for label, _, worst in sorted(extremes, key=lambda each: -each[2]) if worst > top]

@@ -32,6 +32,9 @@ class Opening(NamedTuple):
     until: str | None
     """If a job is likely to take it later, when that or the maintenance before it begins."""
 
+    def lasts(self, now: float) -> float:
+        return seconds_of(self.until) - (seconds_of(self.at) if self.at else now) if self.until else math.inf
+
 
 class Card(NamedTuple):
     """One card's row."""

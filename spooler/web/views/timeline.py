@@ -18,6 +18,8 @@ _NARROW = 0.5
 """Narrower bars of one user that follow each other are drawn as one."""
 _MOST_NARROW = 60
 """With more ended ones than this on a card, they are drawn as an area."""
+_ROOMY = 8.0
+"""A running bar of this width keeps its label, however long its likely rest is."""
 _MOST_LANES = 8
 _COLUMNS = 300
 _IDLE = 0.01
@@ -33,7 +35,7 @@ class Bar:
     """"remaining" is the likely rest of a running attempt."""
     user: str
     job: str | None
-    """None if it stands for several jobs."""
+    """For several tasks of one sweep it is the sweep, and for several jobs None."""
     name: str | None
     start: float
     end: float
@@ -50,9 +52,17 @@ class Bar:
         return self.name or (self.user if self.job else f"{self.count:,} jobs")
 
     @property
+    def sweep(self) -> str | None:
+        """The sweep's id, if it stands for one task or more."""
+        return self.job.partition(".")[0] if self.job and ("." in self.job or self.count > 1) else None
+
+    @property
     def in_words(self) -> str:
         what = f"Job {self.job}" + (f" ({self.name})" if self.name else "") if self.job else f"{self.count:,} jobs"
-        return f"{what} of {self.user}: {self.detail or f'{clock(self.start)} to {clock(self.end)}'}"
+        tasks = f"{self.count:,} tasks, " if self.job and self.count > 1 else ""
+        end = f" to {clock(self.end)}" if self.end < math.inf else ", with no known end"
+        times = f"{'likely from ' if self.kind == 'planned' else ''}{clock(self.start)}{end}"
+        return f"{what} of {self.user}: {self.detail or tasks + times}"
 
 
 class Placed(NamedTuple):
@@ -63,6 +73,8 @@ class Placed(NamedTuple):
     width: float
     lane: int
     lanes: int
+    has_label: bool = True
+    """A running attempt has two bars, and one label."""
 
 
 class Area(NamedTuple):
@@ -171,22 +183,45 @@ def _placed(shown: Iterable[Bar], axis: Axis) -> list[Placed]:
         lanes[lane : lane + 1] = [bar]
         left = axis.place(bar.start)
         placed.append(Placed(bar, left, round(axis.place(bar.end) - left, 2), lane, len(lanes)))
-    return placed
+    return _labelled_once(placed)
+
+
+def _labelled_once(placed: Sequence[Placed]) -> list[Placed]:
+    """An attempt that has only just started has its label on its likely rest."""
+    so_far = {each.bar.job: each.width for each in placed if each.bar.kind == "running"}
+    rests = (each for each in placed if each.bar.kind == "remaining")
+    young = {each.bar.job for each in rests if so_far.get(each.bar.job, 0) < min(each.width, _ROOMY)}
+    return [
+        each._replace(has_label=each.bar.kind != ("running" if each.bar.job in young else "remaining"))
+        for each in placed
+    ]
 
 
 def _merged(bars: Iterable[Bar], axis: Axis) -> list[Bar]:
+    """Joins bars that follow each other: the tasks of one sweep, and one user's narrow ones."""
     narrow, found, was_narrow = (axis.end - axis.start) * _NARROW / 100, list[Bar](), False
     for bar in bars:
-        is_narrow = bar.kind in ("ended", "planned") and _is_narrow(bar, axis)
-        last = found[-1] if found else bar
-        is_alike = (last.kind, last.user, last.is_idle) == (bar.kind, bar.user, bar.is_idle)
-        if is_narrow and was_narrow and is_alike and bar.start - last.end < narrow / 4:
-            count, end = last.count + bar.count, max(last.end, bar.end)
-            found[-1] = replace(last, job=None, name=None, end=end, count=count, detail="")
+        is_narrow = _is_narrow(bar, axis)
+        last = found[-1] if found and _follows(bar, found[-1], narrow / 4) else None
+        if last and bar.sweep and bar.sweep == last.sweep and bar.share == last.share == 1:
+            found[-1] = _joined(last, bar, bar.sweep)
+            was_narrow = _is_narrow(found[-1], axis)
+        elif last and is_narrow and was_narrow:
+            found[-1] = _joined(last, bar, None)
         else:
             found.append(bar)
-        was_narrow = is_narrow
+            was_narrow = is_narrow
     return found
+
+
+def _follows(bar: Bar, last: Bar, longest_gap: float) -> bool:
+    is_alike = (last.kind, last.user, last.is_idle) == (bar.kind, bar.user, bar.is_idle)
+    return is_alike and bar.kind in ("ended", "planned") and bar.start - last.end < longest_gap
+
+
+def _joined(last: Bar, bar: Bar, sweep: str | None) -> Bar:
+    count, end = last.count + bar.count, max(last.end, bar.end)
+    return replace(last, job=sweep, name=last.name if sweep else None, end=end, count=count, detail="")
 
 
 def areas_of(amounts: Iterable[tuple[Bar, float]], axis: Axis, capacity: int) -> list[Area]:

@@ -55,6 +55,7 @@ def page(visit: Visit) -> Response:
         rows=rows[:_MOST_ROWS],
         gap=report_view.gap(report),
         charts=charts,
+        least_shown=report_view.LEAST_SHOWN,
         outcomes=(*api.OUTCOMES, "running"),
         **values,
     )
@@ -75,7 +76,7 @@ def _is_by_name(visit: Visit) -> bool:
 
 
 def _report(visit: Visit) -> api.UsageReport:
-    since, until = bounds(visit.query.get("since"), visit.query.get("until"), time.time())
+    since, until = bounds(visit.query.get("since"), visit.query.get("until"), time.time(), dashes="")
     return usage.report(visit.client, since, until, by_name=_is_by_name(visit))
 
 
