@@ -129,6 +129,13 @@ def length_of(client: SpoolClient, status: Status, file: str, attempt: int) -> i
     return _piece(client, status, file, attempt, _PAST_THE_END)[2] % _PAST_THE_END
 
 
+def log_that_is_no_file(client: SpoolClient, status: Status, file: str, attempt: int) -> str | None:
+    """Returns the path of a log that the job has replaced by a FIFO, a folder or a device, and that reads as empty."""
+    path = _locate(client, status, file, attempt)[0]
+    is_odd = os.path.lexists(path) and not os.path.isfile(path)
+    return path if is_odd and not _span(client, status, file, attempt) else None
+
+
 def between(client: SpoolClient, status: Status, file: str, attempt: int, start: int, stop: int) -> tuple[int, bytes]:
     """Returns the position of a log's first byte from ``start`` on that is still there, and its bytes up to ``stop``.
 

@@ -13,16 +13,29 @@ from spooler.client.connection import DaemonDown, send
 from spooler.model import api
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Layout, own_name
+from spooler.model.selector import Selector
 from spooler.web.app import make_app
 
 _ADDRESS = "127.0.0.1"
 """Never "localhost", which may also mean ::1, where another user could listen on the same port and get the token."""
+_PATIENCE = 2.0
+
+
+def _check_daemon(layout: Layout) -> None:
+    """Raises if the daemon refuses the caller, or is too old to answer what the views ask."""
+    send(layout, api.Ping(), _PATIENCE)
+    try:
+        send(layout, api.Search(where=Selector(), most=1, newest_first=True, after=1), _PATIENCE)
+    except DaemonDown:
+        raise
+    except SpoolError:
+        raise SpoolError("the daemon is of an earlier release than the page needs; restart it") from None
 
 
 def serve(layout: Layout, port: int) -> None:
     """The token exists only in this process's memory and in the URL that it prints."""
-    with contextlib.suppress(DaemonDown):  # the page says that, but a spool that refuses the caller is an error
-        send(layout, api.Ping(), patience=2)
+    with contextlib.suppress(DaemonDown):  # the page says that
+        _check_daemon(layout)
     token = secrets.token_hex(24)
     app = make_app(layout, token)
     try:

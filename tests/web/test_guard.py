@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from harness import REPOSITORY
 from page import Web
+from receivers import daemon_with
 
 VIEWS = "/", "/jobs", "/jobs/1", "/jobs/1/log", "/jobs/1/curves", "/jobs/1/actions/kill", "/usage", "/usage.csv"
 
@@ -92,7 +93,7 @@ def test_bad_urls_get_an_error_that_names_the_cause(alice):
         "/jobs/1/log?stream=result": (400, "Stream cannot be"),
         "/jobs/1/runs": (400, "is not a sweep"),
         "/jobs/1/actions/kill": (400, "completed, so it cannot be killed"),
-        "/usage?since=soon": (400, "is not a time"),
+        "/usage?since=soon": (400, ">Since &#34;soon&#34; is not a time"),
     }
     with Web(alice) as web:
         for path, (status, cause) in causes.items():
@@ -105,6 +106,11 @@ def test_without_the_extra_it_says_how_to_install_it(idle):
         code = f"import sys; sys.modules[{library!r}] = None; from spooler.cli import main; sys.exit(main())"
         said = idle.python("-c", code, "web", code=1).stderr
         assert library in said and "is not installed" in said and "[web]" in said
+
+
+def test_daemon_that_lacks_the_pages_requests_is_refused_at_the_start(idle):
+    idle.start(daemon_with("from spooler.daemon.control.handlers import HANDLERS, api; del HANDLERS[api.Search]"))
+    assert "of an earlier release than the page needs; restart it" in idle.ctl("web", code=1, timeout=60).stderr
 
 
 def test_wheel_has_every_file_of_the_page(tmp_path):

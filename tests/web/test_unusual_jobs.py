@@ -4,6 +4,7 @@ import re
 
 from harness import until
 from page import Web
+from receivers import daemon_with
 
 
 def cells(text, column):
@@ -43,6 +44,48 @@ def test_every_view_takes_jobs_that_were_rejected_cleaned_never_started_or_oddly
         for path, text in expected.items():
             answer = web.ask(path)
             assert text in answer.text and answer.status == (400 if path == "/jobs/3/runs" else 200), path
+
+
+def test_log_or_metrics_that_cannot_be_read_do_not_pass_for_none(spool):
+    for script in (
+        "rm stdout.log; mkfifo stdout.log metrics.csv",
+        "rm stdout.log; ln -s /dev/zero stdout.log",
+        "truncate -s 65M metrics.csv",
+        "true",
+    ):
+        spool.final(spool.submit("--", "sh", "-c", f"cd $SPOOL_JOB_DIR; {script}"))
+    spool.ctl("clean", 4, "--yes")
+    expected = {
+        "/jobs/1/log": "is not a regular file",
+        "/jobs/2/log": "is not a regular file",
+        "/jobs/3/curves": "over 64M, so only spoolctl plot draws it",
+        "/jobs/4/curves": "The folder of job 4 is gone",
+    }
+    with Web(spool) as web:
+        for path, cause in expected.items():
+            text = web.ask(path).text
+            assert cause in text and "Nothing has been written" not in text and "None were logged" not in text, text
+        assert web.ask("/jobs/1/curves").status == 200
+
+
+def test_growing_sweep_is_not_said_to_be_cut_and_has_its_calls_in_order(spool, executor, gate):
+    sweep = executor.options(chunksize="auto").sweep(gate.function, value=range(40))
+    with Web(spool) as web:
+        until(lambda: len(cells(web.ask("/jobs/1/runs").text, "state")) > 1)
+        growing = web.ask("/jobs/1/runs").text
+        assert "More calls show here" in growing and "only the first" not in growing
+        gate.open()
+        sweep.result()
+        spool.final(1)
+        until(lambda: cells(web.ask("/jobs/1/runs").text, "value") == list(map(str, range(40))))
+
+
+def test_action_during_which_the_daemon_dies_is_not_said_to_have_failed(idle):
+    dies = "HANDLERS[api.Kill] = HANDLERS[api.Kill]._replace(serve=lambda *_: os._exit(1))"
+    idle.start(daemon_with(f"import os; from spooler.daemon.control.handlers import HANDLERS, api; {dies}"))
+    idle.submit("--name", "train", "--hold", "--", "true")
+    with Web(idle) as web:
+        assert "not known whether job 1 (train) was killed" in web.ask("/jobs/1/actions/kill", "POST").text
 
 
 def test_large_sweep_is_sorted_across_its_pages_and_says_where_it_is_cut(spool, executor):

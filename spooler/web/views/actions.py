@@ -69,6 +69,11 @@ def carry_out(visit: Visit) -> Response:
     }
     try:
         return visit.render("done.html", message=top_actions.carry_out(actions[name], visit.client, job))
+    except SpoolError:
+        if not visit.finds_outage():
+            raise
+        # It was up a moment ago, so it may have had the request.
+        raise SpoolError(f"{visit.outage}, and it is not known whether {plain.label(job)} was {_PAST[name]}") from None
     finally:
         visit.site.answers.clear()
 

@@ -43,6 +43,9 @@ def part(visit: Visit) -> Response:
     lengths = {stream: output.length_of(client, job, file, attempt) for stream, file in _FILES.items()}
     prefers_errors = lengths["stderr"] and (job.state in FAILURES or not lengths["stdout"])
     stream = visit.choice("stream", _FILES) or ("stderr" if prefers_errors else "stdout")
+    if not client.is_anothers(job) and (path := output.log_that_is_no_file(client, job, _FILES[stream], attempt)):
+        visit.warnings.append(f"`{path}` is not a regular file, so it cannot be shown")
+        lengths[stream] = 0
     length, first, last = lengths[stream], visit.count("from"), visit.count("to")
     if first is not None and first < length:
         start, lines = _lines_from(visit, _FILES[stream], attempt, first, length)

@@ -67,7 +67,7 @@ def runs_part(visit: Visit) -> Response:
         return visit.render("error_part.html", 400, error=f"job {job.key} is not a sweep")
     if not visit.client.is_anothers(job):
         output.folder_of(visit.client, job)  # raises if it has been cleaned, which would otherwise pass for no runs
-    known = site.sweeps.get(job.id, SweepRuns, at_least=math.inf)
+    known = site.sweeps.get((job.id, job.submitted), SweepRuns, at_least=math.inf)
     runs = site.answers.get(("runs", job.id, job.ended), lambda: known.refreshed(visit))
     visit.warnings += runs.notes
     table = _table(runs)

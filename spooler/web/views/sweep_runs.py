@@ -48,7 +48,10 @@ class SweepRuns:
             tasks = list(itertools.islice(visit.client.tasks(visit.job), MOST_RUNS))
             changed = self._load(visit, tasks)
             rows = [(task, row) for task in tasks for row in self._rows.get(task.key, ())]
-            is_whole = len(rows) <= MOST_RUNS and len(self._rows) >= sum((visit.job.tasks or {}).values())
+            rows.sort(key=lambda pair: pair[1].call or 0)  # the calls of an automatic chunk are not neighbours
+            is_whole = len(rows) < MOST_RUNS or (
+                len(rows) == MOST_RUNS and len(self._rows) >= sum((visit.job.tasks or {}).values())
+            )
             shown = [row if task.state.is_final else _waiting(row, task) for task, row in rows[:MOST_RUNS]]
             for row in shown:
                 if row.job.key in changed or (row.job.started and not row.job.state.is_final):
