@@ -2,7 +2,7 @@
 
 import re
 
-from harness import until
+from harness import until, write
 from page import Web
 from receivers import daemon_with
 
@@ -23,7 +23,7 @@ def test_every_view_takes_jobs_that_were_rejected_cleaned_never_started_or_oddly
     spool.final(spool.submit("--output", "out.txt", "--", "echo", "hello"))
     spool.ctl("clean", 3, "--yes")
     (spool.scratch / "out.txt").unlink()
-    spool.drop("half", {"function": b"x"})
+    write(spool.inbox / "half", {"function": b"x"})
     until(lambda: any(not job["id"] for job in spool.jobs()))
     expected = {
         "/": "Timeline",
