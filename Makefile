@@ -104,7 +104,7 @@ build/conda-%/.ready:
 bench: $(BENCH)/.ready
 	$(BENCH)/bin/python -m pip install --quiet --force-reinstall --no-deps .
 	PATH="$(CURDIR)/$(BENCH)/bin:$$PATH:$(CURDIR)/$(BENCH)/tsp/usr/bin" BENCH_SCALE="$(SCALE)" \
-		$(BENCH)/bin/python benchmarks/compare.py --beside "$(BESIDE)" $(ONLY)
+		BENCH_ROUNDS="$(ROUNDS)" $(BENCH)/bin/python benchmarks/compare.py --beside "$(BESIDE)" $(ONLY)
 
 $(BENCH)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH)

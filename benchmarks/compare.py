@@ -18,7 +18,7 @@ import psutil
 import real_slurm
 from measures import CALLS, CHUNK, JOBS, LATE_WORK, SCALE, TASKS
 
-ROUNDS = 3 if SCALE >= 1 else 1
+ROUNDS = int(os.environ.get("BENCH_ROUNDS") or (3 if SCALE >= 1 else 1))
 SPEEDS = """spooler_jobs dask_jobs hyperqueue_jobs spooler_sweep dask_sweep spooler_map spooler_auto_map dask_map
 spooler_array hyperqueue_array tsp_array slurm_array spooler_trip dask_trip spooler_preload spooler_no_preload commands
 floor_jobs floor_sweep floor_array floor_preload""".split()  # noqa: SIM905

@@ -70,7 +70,7 @@ class Attempt:
         """The tasks that may follow this one in its slot."""
         self.has_moved = False
         self._on_move = on_move
-        self._is_adopted = self._was_lease_sent = False
+        self._is_adopted = self.was_lease_sent = False
         self._committed: asyncio.Event | None = None
         """It is set once the start is in the ledger."""
         self._recall_timer: asyncio.TimerHandle | None = None
@@ -125,7 +125,7 @@ class Attempt:
         if not self.leased:
             return
         first, leased = self.status, self.leased
-        steps = self.record.recall_lease() if self._was_lease_sent else []
+        steps = self.record.recall_lease() if self.was_lease_sent else []
         if steps is None:
             leases.lose(self._context, first, self._backend.start, leased)
         elif steps := steps[: len(leased)]:
@@ -199,7 +199,7 @@ class Attempt:
 
     def adopt(self) -> None:
         """Reads what the last daemon ordered, which it may have died before it could put into the status."""
-        self._is_adopted, self._was_lease_sent = True, bool(self.leased)
+        self._is_adopted, self.was_lease_sent = True, bool(self.leased)
         with contextlib.suppress(OSError):  # ``run`` tries again
             self.recall_lease()
         ran = max(0.0, time.time() - seconds_of(self.status.started or timestamp()))
@@ -412,7 +412,7 @@ class Attempt:
                 ):
                     return record, None
                 await self._empty(record)
-                if self._was_lease_sent:
+                if self.was_lease_sent:
                     leases.note_trouble(self._store.sweep_tasks(self.key.id))
                 if self._committed:
                     await self._committed.wait()
@@ -468,7 +468,7 @@ class Attempt:
             self.recall_lease()
         launch = self._preparation.confined(status, launch, self.record, lease)
         self.cgroup = launch.cgroup
-        self._was_lease_sent |= bool(launch.lease)
+        self.was_lease_sent |= bool(launch.lease)
         return key, launch
 
     async def _launch(self) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any, Callable
 
 from .. import results, term
-from ..protocol import Verdict
+from ..protocol import RETURNED, Verdict
 from ..serialization import exceptions, pickles
 
 _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -57,7 +57,7 @@ class Chunk:
                 return verdict, outcome
             outcomes.append(self._kept(verdict, outcome))
         if not (failed := [(verdict, data) for verdict, data in outcomes if not verdict.ok]):
-            return Verdict(True, "returned", "every call returned"), [value for _, value in outcomes]
+            return RETURNED, [value for _, value in outcomes]  # any other verdict would end a lease
         verdict, first = failed[0][0], pickles.load_from(io.BytesIO(failed[0][1]))
         vars(first)[results.CHUNK] = [(each.ok, _dumps(value) if each.ok else value) for each, value in outcomes]
         reason = f"{len(failed)} of {len(outcomes)} calls failed; the first: {verdict.reason}"

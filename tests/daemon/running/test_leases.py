@@ -125,6 +125,26 @@ def test_leased_task_gets_what_a_task_by_itself_gets(slot):
     assert [entry["event"] for entry in user.ask("history", job="1.4")["entries"]] == ["accept", "start", "complete"]
 
 
+def test_chunks_share_a_lease(slot):
+    program = """if True:
+        import os, spooler
+        print(*spooler.Spool().map(lambda x: os.getppid(), range(12), chunksize=2))"""
+    parents = slot.start().spool.python("-c", program).stdout.split()
+    assert len(parents) == 12 and len(set(parents[2:])) == 1 and parents[0] != parents[2]
+
+
+def test_sweep_whose_tasks_never_complete_plainly_stops_getting_leases(slot):
+    program = """if True:
+        import os, sys, spooler
+        def call(x):
+            print(open(f"/proc/{os.getppid()}/comm").read())
+            sys.exit(0)
+        spooler.Spool().sweep(call, x=range(6)).result()"""
+    slot.start().spool.python("-c", program)
+    parents = [slot.user.stdout(task).strip() for task in slot.ended(1)]
+    assert parents == ["spool-launcher", "spool-runner", *["spool-launcher"] * 4]
+
+
 @on_both_kinds
 def test_each_leased_call_has_a_fresh_process_and_its_own_end(slot):
     program = """if True:
