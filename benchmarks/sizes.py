@@ -28,10 +28,10 @@ def daemon():
 
 
 def launchers():
-    """With their templates, and the launchers that those have forked."""
+    """With those that a template has forked. They are found only while it lives, which is a minute after its last."""
     templates = [child for child in daemon().children() if child.name() == "spool-template"]
     children = (child for parent in (daemon(), *templates) for child in parent.children())
-    return [*templates, *(child for child in children if child.name() == "spool-launcher")]
+    return [child for child in children if child.name() == "spool-launcher"]
 
 
 def percent_of_a_core(processes, seconds):
@@ -108,19 +108,17 @@ def million_tasks():
 
 
 def asleep():
+    def has_sleep(launcher):
+        return any(job.name() == "sleep" for job in launcher.children())
+
     with spool() as executor:
         sweep = executor.options(cpus=0, command=["sleep", "600"], array="0-255").submit()
         while sweep.status()["tasks"] != {"running": 256}:
             time.sleep(0.5)
+        while len(busy := [each for each in launchers() if has_sleep(each)]) < 256:
+            time.sleep(0.5)
         time.sleep(35)
-        ours = [
-            daemon(),
-            *(
-                launcher
-                for launcher in launchers()
-                if any(job.name() == "sleep" for job in launcher.children(recursive=True))
-            ),
-        ]
+        ours = [daemon(), *busy]
         found = {"cpu": percent_of_a_core(ours, 30), "memory": sum(p.memory_full_info().pss for p in ours) / MB}
         sweep.kill()
         while not sweep.done():
