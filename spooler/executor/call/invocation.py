@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any, Callable
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, Callable
 
 from .. import results
 from ..protocol import RETURNED, CallFiles, Verdict
@@ -27,17 +26,17 @@ def run(
     prepare: Callable[[], None] | None = None,
     wait_for_room: bool = False,
     keeper: ResultKeeper | None = None,
+    bundle: Bundle | None = None,
 ) -> tuple[Verdict, int]:
-    """Runs the call and writes its result file.
+    """Runs the call and writes its result file. ``bundle`` is given if the files were loaded before the fork.
 
     It returns the verdict, and the exit code that a script which ended in the same way would have.
     """
-    pid = os.getpid()
-    parsl = pickles.is_parsl(files.function)
-    with contextlib.ExitStack() as opened:
-        verdict, outcome = _call(files, task, prepare, opened)
+    pid, bundle = os.getpid(), bundle or Bundle(files)
+    verdict, outcome = bundle.call(task, prepare)
+    bundle.close()
     if os.getpid() == pid:  # a function that forks may return in both processes
-        verdict = _save(files.result, verdict, outcome, parsl, wait_for_room, keeper)
+        verdict = _save(files.result, verdict, outcome, bundle.is_parsl, wait_for_room, keeper)
     if verdict.code == "sys_exit" and not verdict.ok and isinstance(outcome.code, int):
         return verdict, outcome.code & 0xFF
     return verdict, 0 if verdict.ok else 1
@@ -72,57 +71,79 @@ def _save(
     return verdict
 
 
-def _call(
-    files: CallFiles, task: int | None, prepare: Callable[[], None] | None, opened: contextlib.ExitStack
-) -> tuple[Verdict, Any]:
-    """Loads the function and its arguments and calls it. It returns the verdict, and the value or the exception."""
-    stage, started = "its modules", time.monotonic()
-    try:
-        if prepare:
-            prepare()
-        stage = "function"
-        context = main_module.read_context(files.function)
-        if context.argv:  # first, since a module may parse it as it is imported
-            sys.argv[:] = context.argv
-        function = main_module.load(files.function)
-        if not callable(function):
-            raise TypeError(f"it holds a {type(function).__name__}, which cannot be called")
-        stage = "argument"
-        args, kwargs = arguments_in(main_module.load(files.argument))
-        stage = "map"
-        if disk.is_there(files.map):
-            args, kwargs = pathmap.apply(pickles.load(files.map), args, kwargs)
-        stage = "inputs"
-        path = os.path.join(bundle := os.path.dirname(files.function), results.INPUTS)
-        loaded: dict[int, dict[str, Any]] = {0: {}}
-        inputs = claimer = None
-        if task is not None and disk.is_there(path):
-            file = opened.enter_context(open(path, "rb"))  # noqa: SIM115
-            inputs = Inputs(bundle, file, main_module.load_from)
-            if inputs.is_auto:
-                loaded, claimer = {}, Claimer(bundle, inputs.count, task)
-            else:
-                loaded = {call: inputs.of_call(call) for call in inputs.calls_of(task)}
-                file.close()
-        stage = "the submitter's settings"
-        submitter_state.restore(context)
-    except BaseException as error:
-        return _failure(error, "bad_bundle", f"cannot load {stage}: "), error
+class Bundle:
+    """A job's function and arguments, with the inputs of the tasks that they were loaded for."""
 
-    def make(call: int, copy: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+    def __init__(self, files: CallFiles) -> None:
+        self.is_loaded = False
+        self.is_parsl = pickles.is_parsl(files.function)
+        self.stage = "its modules"
+        """What is being loaded, for the message if that fails."""
+        self._files = files
+        self._inputs: Inputs | None = None
+        self._file: BinaryIO | None = None
+        self._given: dict[int, dict[str, Any]] = {0: {}}
+
+    def load(self, tasks: Sequence[int]) -> None:
+        files = self._files
+        self.stage = "function"
+        self.context = main_module.read_context(files.function)
+        if self.context.argv:  # first, since a module may parse it as it is imported
+            sys.argv[:] = self.context.argv
+        self._function = main_module.load(files.function)
+        if not callable(self._function):
+            raise TypeError(f"it holds a {type(self._function).__name__}, which cannot be called")
+        self.stage = "argument"
+        self._args, self._kwargs = arguments_in(main_module.load(files.argument))
+        self.stage = "map"
+        if disk.is_there(files.map):
+            self._args, self._kwargs = pathmap.apply(pickles.load(files.map), self._args, self._kwargs)
+        self.stage = "inputs"
+        path = os.path.join(folder := os.path.dirname(files.function), results.INPUTS)
+        if tasks and disk.is_there(path):
+            self._file = open(path, "rb")  # noqa: SIM115
+            self._inputs = inputs = Inputs(folder, self._file, main_module.load_from)
+            if not inputs.is_auto:
+                self._given = {call: inputs.of_call(call) for task in tasks for call in inputs.calls_of(task)}
+                self.close()
+        self.is_loaded = True
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def call(self, task: int | None, prepare: Callable[[], None] | None) -> tuple[Verdict, Any]:
+        """Loads what is not loaded yet, and makes the task's calls. It returns the verdict, and the outcome."""
+        started, claimer = time.monotonic(), None
         try:
-            given = inputs.of_call(call) if inputs and claimer else loaded[call]
+            self.stage = "its modules"
+            if prepare:
+                prepare()
+            if not self.is_loaded:
+                self.load(() if task is None else [task])
+            if (inputs := self._inputs) and inputs.is_auto:
+                claimer = Claimer(inputs.folder, inputs.count, task or 0)
+            calls = inputs.calls_of(task or 0) if inputs and not claimer else range(1)
+            self.stage = "the submitter's settings"
+            submitter_state.restore(self.context)
+        except BaseException as error:
+            return _failure(error, "bad_bundle", f"cannot load {self.stage}: "), error
+        if inputs and claimer:
+            return auto_chunk.run(inputs, claimer, self._make, started)
+        if inputs and inputs.has_chunks:
+            return chunk.Chunk().run(calls, self._make)
+        return self._make(calls[0], lambda same: same)
+
+    def _make(self, call: int, copy: Callable[[Any], Any]) -> tuple[Verdict, Any]:
+        inputs, args, kwargs = self._inputs, self._args, self._kwargs
+        try:
+            given = inputs.of_call(call) if inputs and inputs.is_auto else self._given[call]
         except BaseException as error:
             return _failure(error, "exception", "cannot load inputs: "), error
         is_grid = inputs and inputs.is_grid
         positional, keywords = (args, kwargs | given) if is_grid else ([*args, *given.values()], kwargs)
-        return invoke(function, copy(positional), copy(keywords))
-
-    if inputs and claimer:
-        return auto_chunk.run(inputs, claimer, make, started)
-    if inputs and inputs.has_chunks:
-        return chunk.Chunk().run(loaded, make)
-    return make(next(iter(loaded)), lambda same: same)
+        return invoke(self._function, copy(positional), copy(keywords))
 
 
 def invoke(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> tuple[Verdict, Any]:

@@ -6,7 +6,6 @@ random generators that it inherited.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import importlib.util
 import os
@@ -95,7 +94,7 @@ def in_call(names: Sequence[str]) -> None:
     """
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
-    with contextlib.suppress(KeyError, AttributeError):
+    if hasattr(sys.modules.get("torch"), "default_generator"):
         sys.modules["torch"].default_generator.seed()
     for name in names:
         if name not in sys.modules:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextlib
 import ctypes
@@ -12,6 +13,7 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import protocol, results
@@ -19,8 +21,8 @@ from ..paths import PYTHONPATH_FOLDER, job_pythonpath
 from ..protocol import CallFiles, Launch
 from ..serialization import call_context, pickles
 from ..serialization.sources import SOURCES, Sources
-from ..system import disk
-from . import invocation, main_module, preload, submitter_state
+from ..system import disk, fork_hooks
+from . import invocation, main_module, plain_bundle, preload, submitter_state
 from .result_keeper import ResultKeeper, write_verdict
 
 _SOURCES_VARIABLE = "SPOOL_CALL_SOURCES"
@@ -31,6 +33,7 @@ _MAX_READ_AHEAD = 4 << 20
 _RETURNED = protocol.line(verdict=protocol.RETURNED)
 _FILE = io.IOBase.__base__ or object  # issubclass with the abstract IOBase would be far slower
 _PLAIN_FILES = io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
+_MAIN_THREAD = threading.main_thread()
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -46,6 +49,7 @@ def prepare_launcher(spare_cloudpickle: str, modules: list[str]) -> None:
     _offer_spooler()
     os.environ["PYTHONPATH"] = job_pythonpath(_PYTHONPATH)  # for the Pythons that a call starts
     if modules:
+        fork_hooks.register()
         preload.in_launcher(modules)
     for _ in range(_DUMMY_CALLS):
         run_dummy_call()
@@ -113,6 +117,7 @@ class CallProcess:
         path = os.path.join(self._bundle, SOURCES)
         self._sources_path = path if os.access(path, os.F_OK) else None
         self._sources: Sources | None = None
+        self._loaded: invocation.Bundle | None = None
         # On an error the call reads the file itself, within its limits, and can report why that fails.
         with contextlib.suppress(Exception):
             if self._sources_path and os.stat(path).st_size <= _MAX_READ_AHEAD:
@@ -126,18 +131,32 @@ class CallProcess:
         _environment.apply(launch.env | {_SOURCES_VARIABLE: self._sources_path} if self._sources_path else launch.env)
         return self
 
+    def load_ahead(self, tasks: Sequence[int]) -> None:
+        """In a lease's runner, loads the function once for these tasks, if that makes no difference to any of them."""
+        if plain_bundle.is_plain(self._files, tasks):
+            self._become_call()
+            self._set_import_path()
+            self._loaded = invocation.Bundle(self._files)
+            self._loaded.load(tasks)
+
+    def _become_call(self) -> None:
+        main_module.become_main(self._files.function)
+        results.dependency_folders.update(self._launch.followed)
+
     def run(self) -> NoReturn:
         """Makes the call, or acts as the relay of a Dask job, and exits. It runs in the forked process."""
+        fork_hooks.register()
         if self._launch.relay:
             from ..dask_relay import main
 
             main.run(self._launch)
         gc.freeze()
         launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
-        main_module.become_main(self._files.function)
-        results.dependency_folders.update(launch.followed)
+        _MAIN_THREAD._native_id = pid  # type: ignore[attr-defined]  # as threading's hook would, from Python 3.13 on
+        if not self._loaded:
+            self._become_call()
         keeper = ResultKeeper(launch.cgroup) if launch.env.get("CUDA_VISIBLE_DEVICES") else None
-        verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, wait_for_room=True, keeper=keeper)
+        verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, True, keeper, self._loaded)
         if os.getpid() == pid:
             text = _RETURNED if verdict is protocol.RETURNED else protocol.line(verdict=verdict)
             if not keeper:
@@ -151,6 +170,11 @@ class CallProcess:
 
     def _prepare(self) -> None:
         """Sets up the import path and the preloaded modules, just before the function is loaded."""
+        if not self._loaded:
+            self._set_import_path()
+        preload.in_call(self._launch.preload)
+
+    def _set_import_path(self) -> None:
         cwd = self._launch.cwd
         if _RELATIVE_ENTRIES:
             _resolve_import_path()
@@ -159,7 +183,6 @@ class CallProcess:
             sys.path += [cwd] * (cwd not in sys.path)
         else:
             sys.path[:0] = dict.fromkeys((cwd, self._bundle))
-        preload.in_call(self._launch.preload)
 
 
 def _has_written_verdict(path: str, line: bytes) -> bool:
@@ -201,7 +224,8 @@ def _exit_without_teardown(exit_code: int) -> None:
     It is only for a call that imported nothing and left nothing open, so that nothing depends on that unloading. If a
     file is still open or a flush fails, it returns, and the caller exits normally.
     """
-    threading._shutdown()  # type: ignore[attr-defined]
+    if _thread._count():
+        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     if _has_open_files():
         return

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .interactive import InteractiveJob
 
 prctl = ctypes.CDLL(None, use_errno=True).prctl
-_PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
 _when_there_is_room = functools.partial(disk.when_there_is_room, name=disk.WAITS_TO_START)
 

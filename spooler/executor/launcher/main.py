@@ -21,13 +21,13 @@ from .. import protocol
 from ..dask_relay.ending import relayed_ending
 from ..paths import job_pythonpath
 from ..protocol import Launch
-from ..system import cgroup, disk, kernel_files, procfs
+from ..system import cgroup, disk, fork_hooks, kernel_files, procfs
 from . import channel, child, monitor, stale_variables, template
 from .handover import Handover
 from .interactive import InteractiveJob
 from .monitor import Monitor
 from .prefork import Prefork
-from .runner import Runner
+from .runner import LeasedTasks, Runner
 from .ulimits import InheritedLimits
 
 if TYPE_CHECKING:
@@ -46,10 +46,11 @@ def main(arguments: list[str]) -> None:
     to fall back on and the modules to preload. With ``AS_TEMPLATE`` it forks launchers of commands.
     """
     _reset_signals()
-    own_name = kernel_files.read("/proc/self", "comm")
+    own_name = kernel_files.read("/proc/self", "comm").encode()
     _become_launcher()
     is_template = arguments == [protocol.AS_TEMPLATE]
     if runs_functions := bool(arguments) and not is_template:
+        fork_hooks.import_with_hooks_deferred()
         from ..call.process import prepare_launcher, run_dummy_call
 
         prepare_launcher(arguments[0], arguments[1:])
@@ -58,9 +59,10 @@ def main(arguments: list[str]) -> None:
     if is_template:
         template.serve(launcher.channel, is_stale=launcher.installation.has_changed)
         _become_launcher()
-    call = launcher.serve()
-    # Only a function's process gets here, with none of the launcher's loop left on its stack.
-    kernel_files.try_write("/proc/self", "comm", own_name)
+    work = launcher.serve()
+    # Only a function's process or a lease's runner gets here, with none of the launcher's loop left on its stack.
+    call = work.run() if isinstance(work, LeasedTasks) else work
+    child.prctl(child.PR_SET_NAME, own_name)
     call.run()
 
 
@@ -90,11 +92,11 @@ class _Launcher:
         self._prefork = Prefork()
         self._environment = dict(os.environ)
 
-    def serve(self) -> CallProcess:
+    def serve(self) -> CallProcess | LeasedTasks:
         """Runs attempts until the daemon goes away, and then exits.
 
-        It returns only in the forked process of a function, with the call to run there. Likewise, ``_supervise`` and
-        ``_prefork_next_call`` return a call only in that process, and None in the launcher.
+        It returns only in the forked process of a function or in a lease's runner, with what is to run there. Likewise,
+        ``_supervise`` and ``_prefork_next_call`` return None in the launcher.
         """
         # These two are this process's own, whereas a template may have made the rest.
         self._launcher_line = protocol.line(launcher=procfs.identify(os.getpid()), follows_limit=True)
@@ -103,13 +105,13 @@ class _Launcher:
             if self.installation.has_changed():
                 self._prefork.discard()
                 sys.exit("packages were installed after this launcher started")  # the daemon starts another
-            if call := self._supervise(*message):
+            if work := self._supervise(*message):
                 self.channel.detach()
-                return call
+                return work
         self._prefork.discard()
         sys.exit(0)
 
-    def _supervise(self, line: bytes, record: int) -> CallProcess | None:
+    def _supervise(self, line: bytes, record: int) -> CallProcess | LeasedTasks | None:
         """Starts one attempt, waits until it is over, records its ending, and tells the daemon."""
         with contextlib.suppress(OSError):  # the daemon knows only what it started, which may be a wrapper
             os.write(record, self._launcher_line)
@@ -124,8 +126,8 @@ class _Launcher:
         if may_start and launch.lease:
             call = self._prepare(launch)
             runner = Runner(launch, record)
-            if call := runner.fork(call, self._handover.close):
-                return call
+            if tasks := runner.fork(call, self._handover.close):
+                return tasks
             launch, ending = self._wait_for_lease(runner, record, launch)
         elif may_start and not ending:
             call = self._prepare(launch)
@@ -158,6 +160,7 @@ class _Launcher:
         from .output_watch import OutputWatch  # other jobs do not pay for importing threads and sockets
 
         sys.path_importer_cache.clear()  # as prepare_launcher left it, so that later calls read folders anew
+        fork_hooks.register()
         watch = OutputWatch(launch, self._handover)
         return supervisor.wait(), watch.finish()
 

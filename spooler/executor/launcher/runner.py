@@ -78,8 +78,8 @@ class Runner:
         self._reports, self._theirs = os.pipe()
         self._latest = Report()
 
-    def fork(self, call: CallProcess | None, close_launchers_files: Callable[[], None]) -> CallProcess | None:
-        """Starts the runner. It returns None in the launcher, and in the process of each call, that call."""
+    def fork(self, call: CallProcess | None, close_launchers_files: Callable[[], None]) -> LeasedTasks | None:
+        """Starts the runner. It returns None in the launcher, and in the runner, the tasks to run there."""
         launcher = os.getpid()
         if pid := os.fork():
             self.pid = pid
@@ -89,13 +89,11 @@ class Runner:
         try:
             os.close(self._reports)
             close_launchers_files()
-            tasks = _Tasks(self._first, self._lease, self._record, self._theirs, self.counters)
+            tasks = LeasedTasks(self._first, call, self._record, self._theirs, self.counters, self._ends)
             tasks.enter_slot(launcher)
-            if call := tasks.run(call, self._ends):
-                return call
-        except BaseException:  # the task is then started in the ordinary way, which can wait for room and say why not
+        except BaseException:
             os._exit(126)
-        os._exit(0)
+        return tasks
 
     def close(self) -> None:
         os.close(self._reports)
@@ -170,12 +168,20 @@ def _launch_of(task: LeasedTask, first: Launch, lease: Lease) -> Launch:
     )
 
 
-class _Tasks:
-    """The runner's own side. Any error ends it, and the launcher finds out from its last report what that means."""
+class LeasedTasks:
+    """The runner's own side. Any error ends it, and the launcher finds out from its last report what that means.
 
-    def __init__(self, first: Launch, lease: Lease, record: int, reports: int, counters: ReusedCgroup) -> None:
+    A task that has not begun is then started in the ordinary way, which can wait for room and say why it cannot start.
+    """
+
+    def __init__(
+        self, first: Launch, call: CallProcess | None, record: int, reports: int, counters: ReusedCgroup, ends: float
+    ) -> None:
+        assert first.lease
         self._first = first
-        self._lease = lease
+        self._call = call
+        self._lease = Lease(*first.lease)
+        self._ends = ends
         self._record = record
         self._reports = reports
         self._counters = counters
@@ -195,9 +201,19 @@ class _Tasks:
         _set_signal_mask(signal.SIG_SETMASK, range(1, signal.SIGSYS + 1))
         ulimits.lower_in_job(self._first)
 
-    def run(self, call: CallProcess | None, ends: float) -> CallProcess | None:
-        """Returns None after the last task. In the process of a call, it returns that call."""
+    def run(self) -> CallProcess:
+        """Runs the tasks, and exits. It returns only in the process of a call, with that call."""
+        try:
+            call = self._run(self._call, self._ends)
+        except BaseException:
+            os._exit(126)
+        return call or os._exit(0)
+
+    def _run(self, call: CallProcess | None, ends: float) -> CallProcess | None:
         launch, task, started = self._first, None, 0
+        if call:
+            os.chdir(launch.cwd)
+            call.load_ahead([launch.task or 0, *(LeasedTask(*fields).number for fields in self._lease.tasks)])
         for place in range(len(self._lease.tasks) + 1):
             if call and place:
                 call = call.for_task(launch)

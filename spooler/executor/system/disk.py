@@ -100,17 +100,24 @@ def sync(path: str) -> None:
     with contextlib.suppress(OSError):
         found = os.stat(path)
         if stat.S_ISDIR(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size):
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            _sync(path, os.O_RDONLY | os.O_NONBLOCK)
+
+
+def _sync(path: str, flags: int) -> None:
+    try:
+        descriptor = os.open(path, flags)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        pass
 
 
 def replace(path: str, write: Callable[[BinaryIO], object], synced: bool = True) -> None:
     """Writes ``path`` through a temporary file, so that it appears whole or not at all."""
-    folder, name = os.path.split(path)
-    temporary = os.path.join(folder, f".{name[:200]}.new")
+    folder, slash, name = path.rpartition("/")
+    temporary = f"{folder}{slash}.{name[:200]}.new"
     try:
         if is_there(temporary):
             os.unlink(temporary)
@@ -125,4 +132,4 @@ def replace(path: str, write: Callable[[BinaryIO], object], synced: bool = True)
             os.unlink(temporary)
         raise
     if synced:
-        sync(folder)
+        _sync(folder + slash, os.O_DIRECTORY)
