@@ -2,11 +2,17 @@
 
 import contextlib
 import os
+import time
 
 from spooler.client.connection import DaemonDown, NotYours, send
 from spooler.model import api, durable
 from spooler.model.errors import SpoolError
 from spooler.model.layout import Boxes, Layout, own_name
+
+_ENROLLED_FOR = 1.0
+
+_enrolled: dict[tuple[str, int], tuple[Boxes, float]] = {}
+"""The daemon's latest answer for each spool and uid, and when it came."""
 
 
 def is_shared(layout: Layout) -> bool:
@@ -46,7 +52,7 @@ def inbox_for_drop(layout: Layout) -> Boxes:
     """Returns the caller's inbox and outbox, and has the inbox created if this is the caller's first submit."""
     if is_shared(layout):
         try:
-            return layout.boxes_of(send(layout, api.Enrol()).user)
+            return _enrol(layout)
         except DaemonDown as down:
             if not is_own(boxes := own_boxes(layout)):
                 raise SpoolError(f"{down}, and you have no inbox there yet; ask an admin to start it") from None
@@ -56,3 +62,11 @@ def inbox_for_drop(layout: Layout) -> Boxes:
         raise NotYours(layout)
     durable.make_folder(layout.boxes.inbox, 0o700)
     return layout.boxes
+
+
+def _enrol(layout: Layout) -> Boxes:
+    """Asks the daemon once a second, since a loop of submits would otherwise wait for it each time."""
+    known = _enrolled.get(key := (str(layout.root), os.geteuid()))
+    if not known or time.monotonic() > known[1] + _ENROLLED_FOR or not is_own(known[0]):
+        known = _enrolled[key] = layout.boxes_of(send(layout, api.Enrol()).user), time.monotonic()
+    return known[0]

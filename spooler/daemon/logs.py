@@ -64,6 +64,9 @@ class Logs:
         logging.getLogger("spooler").setLevel(logging.DEBUG)
         logging.captureWarnings(True)
         logging.raiseExceptions = False  # a full disk or a closed terminal is no reason to stop
+        # No line shows where it came from, and finding that out is a third of its cost.
+        logging._srcfile = None
+        logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
 
     def open(self, settings: Settings) -> None:
         """Opens or reopens the log files. If that fails, the files that were open stay in use."""

@@ -155,7 +155,7 @@ class Service:
             resources,
             job_cgroups,
             LauncherPool(),
-            LoginCache(job_cgroups, paths),
+            LoginCache(job_cgroups, paths, store.ledger.last_id),
             paths,
             ScratchFolders(self._mounts, self._tasks),
         )

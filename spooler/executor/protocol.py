@@ -277,6 +277,8 @@ class Ending(NamedTuple):
     output_dropped: int = 0
     output_unlogged: int = 0
     """How many bytes of an interactive job's output could not be written to its logs."""
+    seconds: float = 0.0
+    """How long its processes ran, without the daemon's time to set it up. A launcher of 0.1.0 does not say."""
 
 
 class EarlierUse(NamedTuple):
@@ -366,6 +368,10 @@ def line(**fields: Any) -> bytes:
     return b"\n" + json.dumps(plain).encode() + b"\n"  # the first newline closes a line that was cut short
 
 
+RETURNED_LINE = line(verdict=RETURNED)
+_HAS_RETURNED = Record(verdict=RETURNED)
+
+
 def started(process: Process) -> bytes:
     """Returns the same as ``line(started=process)``, more cheaply.
 
@@ -409,6 +415,11 @@ def parse(data: bytes) -> Record:
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             continue
     return Record(**found)
+
+
+def parse_verdict(data: bytes) -> Record:
+    """Parses a verdict file. Nearly all say the same, which is not worth the pages that parsing touches."""
+    return _HAS_RETURNED if data == RETURNED_LINE else parse(data)
 
 
 def _part(key: str, value: Any) -> Any:

@@ -19,6 +19,7 @@ _PROG_LOAD, _PROG_ATTACH = 5, 8
 _PROG_TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE = 15, 6
 _LOAD_WORD, _AND, _JUMP_IF_NOT_EQUAL, _MOVE, _EXIT = 0x61, 0x57, 0x55, 0xB7, 0x95
 _CHARACTER_DEVICE = 2
+_CARD = re.compile(r"nvidia([0-9]+)")
 
 
 def cards_other_than(minors: Collection[int]) -> list[int]:
@@ -28,7 +29,7 @@ def cards_other_than(minors: Collection[int]) -> list[int]:
     """
     numbers = []
     for name in os.listdir("/dev"):
-        if (match := re.fullmatch(r"nvidia([0-9]+)", name)) and int(match[1]) not in minors:
+        if (match := _CARD.fullmatch(name)) and int(match[1]) not in minors:
             with contextlib.suppress(FileNotFoundError):
                 if stat.S_ISCHR((found := os.stat(f"/dev/{name}")).st_mode):
                     numbers.append(found.st_rdev)

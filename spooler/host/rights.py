@@ -81,8 +81,10 @@ def reset_thread() -> None:
 
 def _set_thread_ids(rights: Rights | None) -> None:
     wanted = rights or _OWN
-    system_call("setresuid", -1, _OWN.uid, -1)
+    if os.geteuid() != _OWN.uid:
+        system_call("setresuid", -1, _OWN.uid, -1)
     system_call("setgroups", len(wanted.groups), (ctypes.c_uint32 * len(wanted.groups))(*wanted.groups))
     system_call("setresgid", -1, wanted.gid, -1)
-    system_call("setresuid", -1, wanted.uid, -1)
+    if wanted.uid != _OWN.uid:
+        system_call("setresuid", -1, wanted.uid, -1)
     _thread.rights = rights

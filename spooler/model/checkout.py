@@ -59,7 +59,8 @@ def root_of(path: str) -> str | None:
 
 def checkout_of(cwd: str | None, script: str = "") -> str | None:
     """Returns the top folder of the checkout in which a job runs, or else of its script's or the submitter's."""
-    return next(filter(None, map(root_of, filter(None, (cwd, script, ".")))), None)
+    root = next(filter(None, map(root_of, filter(None, (cwd, script)))), None)
+    return root or (None if cwd == os.getcwd() else root_of("."))
 
 
 def git_folders(root: str) -> tuple[str, str]:

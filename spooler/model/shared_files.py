@@ -24,12 +24,12 @@ class SharedFile(NamedTuple):
     def of(cls, data: bytes) -> "SharedFile":
         return cls(data, digest_of(data))
 
-    def put(self, target: Path, mode: int) -> None:
+    def put(self, target: Path | str, mode: int) -> None:
         """Creates ``target``, as a hard link to the stored copy if there is one.
 
         ``target`` must be directly inside a drop, since the store is the folder beside that drop.
         """
-        store = target.parent.with_name(STORE)
+        store = f"{os.path.dirname(os.path.dirname(target))}/{STORE}"
         kept = f"{store}/{self.digest}"
         with contextlib.suppress(OSError):
             if self._is_in(kept):
@@ -37,8 +37,8 @@ class SharedFile(NamedTuple):
                 return
         durable.create(target, self.data, mode)
         with contextlib.suppress(OSError):  # the next job then gets a copy of its own, too
-            store.mkdir(0o700, exist_ok=True)
-            tidy(store, _UNUSED_KEPT)
+            Path(store).mkdir(0o700, exist_ok=True)
+            tidy(Path(store), _UNUSED_KEPT)
             Path(kept).unlink(missing_ok=True)  # damaged, or with all the links that a file can have
             os.link(target, kept)
 

@@ -21,7 +21,7 @@ from spooler.executor.serialization import call_context, exceptions, pickles, sw
 from spooler.executor.serialization.call_context import Context
 from spooler.executor.system import claims
 from spooler.model.errors import SpoolError
-from spooler.model.layout import Layout
+from spooler.model.layout import JobFolder, Layout
 from spooler.model.options import Options
 from spooler.model.sweep import MAX_TASKS, parse_array
 
@@ -112,9 +112,9 @@ def drop_call(
         options = options._replace(array=_array(options, math.ceil(call.count / (chunksize or 1))))
     with new_drop(layout) as folder:
         argument = {"args": list(call.args), "kwargs": dict(call.kwargs)}
-        with open(folder.function, "xb", opener=_open_private) as function_file:
+        with open(folder.at(JobFolder.function), "xb", opener=_open_private) as function_file:
             pickler.dump(call.function, function_file, "the function")
-            with open(folder.argument, "xb") as file:
+            with open(folder.at(JobFolder.argument), "xb") as file:
                 pickler.dump(argument, file, "an argument")
             if call.axes:
                 with open(folder.inputs, "xb") as file:
@@ -123,7 +123,8 @@ def drop_call(
                 if not chunksize:
                     claims.create(folder.where, call.count)
             function_file.write(call_context.encode(_context_for(pickler.survey)))
-        _project.save(pickler.survey.names, pickler.survey.origins, snapshot_cap).put(folder.sources, 0o400)
+        sources = _project.save(pickler.survey.names, pickler.survey.origins, snapshot_cap)
+        sources.put(folder.at(JobFolder.sources), 0o400)
         options = options._replace(after=(*options.after, *pickler.jobs))
         return commit_drop(layout, folder, options, own_environment(), sys.executable, pool=pool, is_one_of_many=True)
 

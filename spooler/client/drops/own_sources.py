@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -160,7 +161,12 @@ def _spec_of(module: object) -> Any:
 
 def _import_path() -> tuple[list[str], list[str]]:
     """Returns the entries that the submitter added to ``sys.path``, before and after the standard library."""
-    entries = list(dict.fromkeys(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)))
+    return _added_to(os.getcwd(), *(entry for entry in sys.path if isinstance(entry, str)))
+
+
+@lru_cache(maxsize=1)
+def _added_to(cwd: str, *path: str) -> tuple[list[str], list[str]]:
+    entries = list(dict.fromkeys(os.path.normpath(os.path.join(cwd, entry)) for entry in path))
     standard = os.path.dirname(os.__file__)
     split = entries.index(standard) if standard in entries else 0
     usual = (standard, f"{standard}/lib-dynload", site.getusersitepackages(), *site.getsitepackages())

@@ -159,9 +159,9 @@ def new_ticket() -> str:
 @contextlib.contextmanager
 def new_drop(layout: Layout, ticket: str = "") -> Iterator[JobFolder]:
     """Makes a hidden folder in the inbox, to fill and pass to ``commit_drop``. An exception removes it again."""
-    folder = JobFolder(inbox_for_drop(layout).inbox / f".{ticket or new_ticket()}")
+    folder = JobFolder(f"{inbox_for_drop(layout).inbox}/.{ticket or new_ticket()}")
     try:
-        folder.path.mkdir()
+        os.mkdir(folder.where)
         yield folder
     except BaseException as error:
         with contextlib.suppress(OSError):
@@ -209,7 +209,7 @@ def commit_drop(
     given = options._replace(env={}, notify=(), begin=options.begin and _fixed_moment(options.begin)).spelled()
     unfit = {key: value for key, value in given.items() if not _fits_toml(json.dumps(value, ensure_ascii=False))}
     manifest = tomli_w.dumps({key: value for key, value in given.items() if key not in unfit})
-    durable.create(folder.manifest, manifest.encode(), synced=False)
+    durable.create(folder.at(JobFolder.manifest), manifest.encode(), synced=False)
     private = Environment.of(environment, options.env, options.notify)
     interpreter, pattern = python or _python_on_path(), cwd_pattern(options.cwd)
     sent = Submission(
@@ -235,20 +235,20 @@ def commit_drop(
     if is_one_of_many:
         from spooler.model.shared_files import SharedFile  # spoolctl does not pay for it
 
-        SharedFile(private.data, private.digest).put(folder.environment, 0o400)
-        SharedFile.of(sent.encode()).put(folder.submission, 0o444)
+        SharedFile(private.data, private.digest).put(folder.at(JobFolder.environment), 0o400)
+        SharedFile.of(sent.encode()).put(folder.at(JobFolder.submission), 0o444)
     else:
         durable.create(folder.environment, private.data, 0o400, synced=False)
         durable.create(folder.submission, sent.encode(), 0o444, synced=False)
     # A file with more than one link is from the store, and is synced already.
-    durable.sync_all([entry.path for entry in os.scandir(folder.path) if entry.stat().st_nlink == 1])
-    durable.sync(folder.path)
-    inbox, ticket = folder.path.parent, folder.path.name[1:]
-    durable.rename(folder.path, inbox / ticket)
+    durable.sync_all([entry.path for entry in os.scandir(folder.where) if entry.stat().st_nlink == 1])
+    durable.sync(folder.where)
+    inbox, _, ticket = folder.where.rpartition("/.")
+    durable.rename(folder.where, f"{inbox}/{ticket}")
     try:
         durable.sync(inbox)
     except OSError:
-        if _hide_again(inbox / ticket, folder.path):
+        if _hide_again(Path(inbox, ticket), folder.path):
             raise
     return ticket
 

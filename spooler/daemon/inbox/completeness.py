@@ -10,7 +10,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from spooler.daemon.inbox.reader import Incomplete, read_drop
+from spooler.daemon.inbox.reader import Drop, Incomplete, read_drop
 from spooler.host.writers import open_for_writing
 from spooler.model import durable, following
 from spooler.model.errors import SpoolError
@@ -55,6 +55,8 @@ class DropCheck:
     synced: bool
     excess: str | None = None
     """The limit that it is over."""
+    drop: Drop | None = None
+    """What it asks for, if a client has written it and none of that depends on where it lies."""
 
 
 def check_drop(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, small_only: bool) -> DropCheck:
@@ -72,13 +74,15 @@ def check_drop(entry: Path, uid: int, *, renamed_in: bool, settled: int | None, 
     except SpoolError as error:
         return DropCheck(_NOT_LISTED, None, Options(), synced=False, excess=str(error))
     busy = None if renamed_in else open_for_writing(contents.files)
-    missing, options = None, Options()
+    missing, options, drop = None, Options(), None
     try:
-        options = read_drop(entry, uid).spec.options
+        options = (drop := read_drop(entry, uid)).spec.options
     except Incomplete as error:
         missing, options = str(error), error.options
     except Exception:
         pass  # once it is whole, the intake rejects it for that
+    if is_clients and drop and not drop.spec.script:
+        return DropCheck(contents, None, options, synced=True, drop=drop)
     if busy:
         missing = f"{busy.relative_to(entry) if busy != entry else entry.name} is open for writing"
     if not renamed_in and (missing or contents.signature != settled):

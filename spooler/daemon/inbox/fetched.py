@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from spooler.daemon.inbox.reader import path_of_each, read_drop, with_cwd_pattern
+from spooler.daemon.inbox.reader import Drop, path_of_each, read_drop, with_cwd_pattern
 from spooler.daemon.launch.user_paths import OnWait, UserPaths
 from spooler.daemon.store.each_list import lines_to_a_block
 from spooler.daemon.store.ledger import Ledger
@@ -87,6 +87,8 @@ class Fetched(following.Watcher):
     def __init__(self, fetcher: Fetcher) -> None:
         self.missing: list[_Need] = []
         """What the last reading did without. Its result counts only if this is empty."""
+        self.drop: Drop | None = None
+        """The result of that reading, if the intake need not read the drop again."""
         self._fetcher = fetcher
         self._resolver = Resolver(fetcher.mounts)
         self._found: dict[object, Copy | Sequence[str] | SpoolError] = {}

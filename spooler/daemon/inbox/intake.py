@@ -245,7 +245,7 @@ class Intake:
         spec, is_whole = JobSpec(), not refusal
         try:
             with fetched.reading(), _unless_missing(fetched):
-                spec = (drop := read_drop(entry, self._account.uid)).spec
+                spec = (drop := fetched.drop or read_drop(entry, self._account.uid)).spec
                 status, where = self._described(status, drop, entry), (entry, drop.spec.options, self._account)
                 lines = read_each(*where) if (stored := fetched.long_list(*where)) is None else stored
                 spec = with_cwd_pattern(entry, replace(drop.spec, lines=lines) if lines else drop.spec, self._account)
@@ -280,6 +280,8 @@ class Intake:
         return JobSpec(options, umask=spec.umask, environment=spec.environment)
 
     def _saved_refusal(self, job_id: int) -> Refused | None:
+        if not disk.is_there(self._boxes.refusal(job_id)):
+            return None
         try:
             code, _, reason = os.fsdecode(read_start(self._boxes.refusal(job_id), _MOST_REFUSAL)).partition(" ")
         except (FileNotFoundError, SpoolError):

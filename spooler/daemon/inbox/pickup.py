@@ -267,7 +267,7 @@ class Pickup:
                 arrival.reason, arrival.due = "checking the URLs of notify", now + SCAN_EVERY
                 arrival.awaits_url_check = True
                 return False
-            arrival.reason = ""
+            arrival.reason, fetched.drop = "", seen.drop
             return True
         missing = f"it depends on {dependency}, which is not accepted yet" if dependency else seen.missing
         still_for = now - arrival.still_since

@@ -50,15 +50,18 @@ class _Cached:
 class _MpiFiles(NamedTuple):
     """What Open MPI's files in a home said when a job last needed them."""
 
-    job_and_home: tuple[int, str]
+    home: str
     read_at: float
+    last_job: int
+    """The highest id that had been given out by then."""
     parameters: list[str]
 
 
 class LoginCache:
     """Runs each user's login shell once, and again when their account or one of their profile files changes."""
 
-    def __init__(self, job_cgroups: JobCgroups, paths: UserPaths) -> None:
+    def __init__(self, job_cgroups: JobCgroups, paths: UserPaths, last_id: Callable[[], int]) -> None:
+        self._last_id = last_id
         self._paths = paths
         self._early: set[asyncio.Task[None]] = set()
         self._job_cgroups = job_cgroups
@@ -93,11 +96,12 @@ class LoginCache:
         return Setup(await self._activated(login, python.prefix, env, account, on_wait), python, mpi_parameters)
 
     async def _mpi_parameters(self, job: Status, home: str, account: Account, on_wait: OnWait) -> list[str]:
-        """Reads Open MPI's files for each job, but once for all the tasks of a sweep that start within a second."""
+        """Reads Open MPI's files, unless that was done within the last second and after the job was accepted."""
         known, now = self._mpi_files.get(account.name), time.monotonic()
-        if not known or known.job_and_home != (job.id, home) or now > known.read_at + _MPI_FRESH_FOR:
+        if not known or known.home != home or job.id > known.last_job or now > known.read_at + _MPI_FRESH_FOR:
+            last_job = self._last_id()
             names = await self._paths.call(account, on_wait, mpi.parameters_in_home, home)
-            known = self._mpi_files[account.name] = _MpiFiles((job.id, home), now, list(map(str, names)))
+            known = self._mpi_files[account.name] = _MpiFiles(home, now, last_job, list(map(str, names)))
         return known.parameters
 
     def log_in_early(self, account: Account) -> None:

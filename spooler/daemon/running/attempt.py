@@ -69,6 +69,8 @@ class Attempt:
         self.leased = context.store.sweep_tasks(status.id).leased_with(status.task) if status.task is not None else ()
         """The tasks that may follow this one in its slot."""
         self.has_moved = False
+        self.seconds = math.inf
+        """How long its processes ran, once its launcher has said."""
         self._on_move = on_move
         self._is_adopted = self.was_lease_sent = False
         self._committed: asyncio.Event | None = None
@@ -347,6 +349,7 @@ class Attempt:
         self._backend.on_running(self.status)
         record, failure = await self._until_cleaned_up()
         self._kill_timer.disarm()
+        self.seconds = (record.ending and record.ending.seconds) or math.inf
         seen = self._measured()  # its launcher may have another job by the end of the next wait
         if self._has_scratch:
             self._add_notes(await self._context.scratch.remove(self.status, self._user.outbox))

@@ -399,7 +399,8 @@ class Dispatcher:
         self.shares.note_end(status, time.monotonic())
         learn_from(self.predictor, ended := transition(status, ending)[0])
         if status.task is not None:
-            leases.note_end(self._store.sweep_tasks(status.id), ended, attempt.was_lease_sent, attempt.has_moved)
+            tasks = self._store.sweep_tasks(status.id)
+            leases.note_end(tasks, ended, attempt.seconds, attempt.was_lease_sent, attempt.has_moved)
         if not self.attempts:
             self.has_attempts.clear()
         await self._store.apply(status.key, ending, *next_attempt(self._context, status, ending)).wait()

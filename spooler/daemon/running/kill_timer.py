@@ -83,7 +83,8 @@ class KillTimer(NoKillTimer):
         self._deadline = self._stop_by = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._fired_at: float | None = None
-        self._given_up = asyncio.Event()
+        self._has_given_up = False
+        self._wait: asyncio.Timeout | None = None
 
     def set_deadline(self, kill_at: float) -> None:
         self._deadline = kill_at
@@ -108,16 +109,16 @@ class KillTimer(NoKillTimer):
 
     @property
     def has_given_up(self) -> bool:
-        return self._given_up.is_set()
+        return self._has_given_up
 
     async def unless_given_up(self, waiting: Coroutine[Any, Any, bool]) -> bool:
-        tasks = asyncio.create_task(waiting), asyncio.create_task(self._given_up.wait())
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return tasks[0].done() and tasks[0].result()
+            async with asyncio.timeout(0 if self._has_given_up else None) as self._wait:
+                return await waiting
+        except TimeoutError:
+            return False
         finally:
-            for task in tasks:
-                task.cancel()
+            self._wait = None
 
     def _force(self) -> None:
         self._fired_at = self._fired_at or time.monotonic()  # from here on, no further order can put off the end
@@ -146,7 +147,9 @@ class KillTimer(NoKillTimer):
         with contextlib.suppress(OSError):
             if (launcher := self._record.spawned()) and procfs.is_alive(launcher):
                 os.killpg(launcher.pid, signal.SIGKILL)
-        self._given_up.set()
+        self._has_given_up = True
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
 
     async def kill_leftovers(self) -> None:
         if launcher := self._record.spawned():

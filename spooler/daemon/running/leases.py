@@ -45,9 +45,11 @@ def tasks_to_lease(context: Context, first: Status, slots: int) -> list[int]:
     return tasks.next_in_line(most) if is_worth_it else []
 
 
-def note_end(tasks: SweepTasks, ended: Status, had_lease: bool, has_moved: bool) -> None:
-    """Takes an attempt's length as that of its sweep's tasks, unless a lease has measured more of them."""
-    seconds = seconds_of(ended.ended) - seconds_of(ended.started) if ended.started and ended.ended else math.inf
+def note_end(tasks: SweepTasks, ended: Status, seconds: float, had_lease: bool, has_moved: bool) -> None:
+    """Takes an attempt's length as that of its sweep's tasks, unless a lease has measured more of them.
+
+    ``seconds`` leaves out the wait for the daemon, since a daemon that falls behind is when leases are needed most.
+    """
     if had_lease and not has_moved and ended.state is State.COMPLETED and seconds <= _SHORT:
         note_trouble(tasks)  # if no task completes plainly, each lease only adds the fork of a runner
     if ended.state is not State.COMPLETED and not has_moved:

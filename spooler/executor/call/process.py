@@ -30,7 +30,6 @@ _PYTHONPATH = os.environ.get("PYTHONPATH", "")
 _RELATIVE_ENTRIES = [entry for entry in _PYTHONPATH.split(":") if _PYTHONPATH and not os.path.isabs(entry)]
 _DUMMY_CALLS = 10  # Python specialises a function's bytecode at its eighth call
 _MAX_READ_AHEAD = 4 << 20
-_RETURNED = protocol.line(verdict=protocol.RETURNED)
 _FILE = io.IOBase.__base__ or object  # issubclass with the abstract IOBase would be far slower
 _PLAIN_FILES = io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 _MAIN_THREAD = threading.main_thread()
@@ -158,7 +157,7 @@ class CallProcess:
         keeper = ResultKeeper(launch.cgroup) if launch.env.get("CUDA_VISIBLE_DEVICES") else None
         verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, True, keeper, self._loaded)
         if os.getpid() == pid:
-            text = _RETURNED if verdict is protocol.RETURNED else protocol.line(verdict=verdict)
+            text = protocol.RETURNED_LINE if verdict is protocol.RETURNED else protocol.line(verdict=verdict)
             if not keeper:
                 disk.when_there_is_room(lambda: write_verdict(launch.verdict, text))
             elif keeper.copy is not None or not _has_written_verdict(launch.verdict, text):

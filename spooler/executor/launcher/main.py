@@ -228,7 +228,7 @@ def _record_ending(launch: Launch, record: int, ending: protocol.Ending, doubts:
         disk.sync(path)
     keys = {launch.stdout: "output_doubt", launch.stderr: "error_doubt"}
     fields: dict[str, object] = {keys[log]: doubt.value for log, doubt in doubts.items() if doubt}
-    reported = protocol.parse(_tail(launch.verdict)) if launch.call else protocol.Record()
+    reported = protocol.parse_verdict(_tail(launch.verdict)) if launch.call else protocol.Record()
     verdict = reported.verdict
     if launch.relay:
         ending, verdict = relayed_ending(ending, reported)

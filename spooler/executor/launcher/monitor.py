@@ -125,7 +125,7 @@ class Monitor:
                 self._interrupted_at = time.monotonic()
         if signal.sigtimedwait([signal.SIGTERM], 0):
             self._interrupted_at = time.monotonic()
-        ended = time.time()
+        ended, seconds = time.time(), time.monotonic() - self._began
         rests = self._interactive.finish() if self._interactive else []
         self._poll(is_over=True)
         if self._oom:
@@ -155,6 +155,7 @@ class Monitor:
             forks_refused=bool(group and not self._stopped and cgroup.refused_forks(group)),
             output_dropped=sum(map(log_rotation.dropped, self._rotated)),
             output_unlogged=self._interactive.unlogged if self._interactive else 0,
+            seconds=round(seconds, 6),
         )
 
     def _serve(self, server: Server, seconds: float) -> None:

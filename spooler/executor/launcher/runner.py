@@ -40,7 +40,6 @@ IDLE, STARTING, RUNNING, EXITED = range(4)
 _REPORT = struct.Struct("4q3d3q")
 _PATIENCE = 1.0
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-_RETURNED = protocol.line(verdict=protocol.RETURNED)
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
@@ -321,7 +320,7 @@ def _has_children() -> bool:
 def _has_returned(verdict: str) -> bool:
     descriptor = os.open(verdict, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        return os.read(descriptor, len(_RETURNED) + 1) == _RETURNED
+        return os.read(descriptor, len(protocol.RETURNED_LINE) + 1) == protocol.RETURNED_LINE
     finally:
         os.close(descriptor)
 
