@@ -123,7 +123,7 @@ class Subscriber:
                 if not events and self._is_finished():
                     return True
                 if events & ~select.POLLOUT:
-                    if not (data := connection.recv(1 << 18)):
+                    if not (data := connection.recv(1 << 16)):
                         return False
                     *lines, received = (received + data).split(b"\n")
                     for line in lines:

@@ -13,6 +13,7 @@ from watchdog.observers.inotify import InotifyFullEmitter, InotifyObserver
 from watchdog.observers.inotify_c import InotifyConstants, Mask
 
 from spooler.model.errors import explain
+from spooler.model.layout import is_drop
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class InboxEvents(FileSystemEventHandler):
     def dispatch(self, event: FileSystemEvent) -> None:
         if event.event_type in ("moved", "created"):
             name = os.path.basename(os.fsdecode(event.dest_path or event.src_path))
-            self._loop.call_soon_threadsafe(self._on_arrival, name, event.event_type == "moved")
+            if is_drop(name):
+                self._loop.call_soon_threadsafe(self._on_arrival, name, event.event_type == "moved")
         elif event.event_type != "modified":
             self._loop.call_soon_threadsafe(self._on_arrival, "", False)

@@ -148,7 +148,7 @@ class _Launcher:
         except OSError:
             self._prefork.discard()
             sys.exit(0)
-        return self._prefork_next_call() if launch.is_lone else None
+        return self._prefork_next_call(line) if launch.is_lone else None
 
     def _wait(
         self, pid: int, record: int, launch: Launch, interactive: InteractiveJob | None = None
@@ -175,10 +175,19 @@ class _Launcher:
         disk.when_there_is_room(lambda: protocol.append(record, started=None, earlier_use=None))
         return first, None
 
-    def _prefork_next_call(self) -> CallProcess | None:
-        if not self._run_dummy_call or not channel.stays_idle(self.channel, _PREFORK_DELAY):
+    def _prefork_next_call(self, last_line: bytes) -> CallProcess | None:
+        if not (run_dummy_call := self._run_dummy_call) or not channel.stays_idle(self.channel, _PREFORK_DELAY):
             return None
-        if not (message := self._prefork.fork(self._run_dummy_call)):
+        from ..call.process import CallProcess
+
+        def warm_up() -> None:
+            """Does what the next call will, as far as that has no effect. It is likely to resemble the last."""
+            if (last := channel.parse_launch(last_line)).call:
+                CallProcess(last)
+            protocol.started(procfs.identify(os.getpid()) or protocol.Process(0, 0))
+            run_dummy_call()
+
+        if not (message := self._prefork.fork(warm_up)):
             return None
         line, record = message
         call = self._prepare(launch := channel.parse_launch(line))

@@ -21,7 +21,7 @@ class Prefork:
     def __init__(self) -> None:
         self._waiting: tuple[int, _socket.socket] | None = None
 
-    def fork(self, run_dummy_call: Callable[[], object]) -> tuple[bytes, int] | None:
+    def fork(self, warm_up: Callable[[], object]) -> tuple[bytes, int] | None:
         """Forks a process that waits for the next launch.
 
         It returns None in the launcher. In the new process it returns the launch's line and record, once they arrive.
@@ -44,7 +44,7 @@ class Prefork:
             # Otherwise, if this process were suspended, it would keep the lock of a record that waits in its socket.
             child.die_with_launcher(True)
             child.detach_from_launcher()
-            run_dummy_call()  # copies the pages that a call writes to
+            warm_up()  # copies the pages that a call writes to
             message = channel.receive(theirs)
             theirs.close()
             child.die_with_launcher(False)

@@ -99,9 +99,9 @@ class _Index:
 
 
 _last_read: dict[tuple[int, ...], _Index] = {}
-"""The index that was read last, by its file's identity and ctime.
+"""The index that was read last, by its file's identity and mtime.
 
-The tasks of a sweep share their file, so their launcher reads it once. Each new hard link to it changes its ctime.
+A sweep's tasks share their file, and a loop's jobs have hard links to one, so their launcher reads it once.
 """
 
 
@@ -109,7 +109,7 @@ def _index_of(path: str) -> _Index:
     found = os.stat(path)
     if not stat.S_ISREG(found.st_mode):
         raise ValueError(f"{path} is not a regular file")
-    if not (index := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns))):
+    if not (index := _last_read.get(stamp := (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns))):
         _last_read.clear()
         with open(path, "rb") as file:
             index = _last_read[stamp] = _Index(file)
