@@ -103,6 +103,14 @@ def test_each_task_goes_by_the_file_in_its_own_home(spool, tmp_path):
     assert [spool.ctl("logs", f"{job}.{task}").stdout for task in range(3)] == ["1\n", "unset\n", "1\n"]
 
 
+def test_job_goes_by_a_file_that_was_written_just_after_the_last_job(spool, tmp_path):
+    words = "--env", f"HOME={tmp_path}/home", "--", "sh", "-c", "echo ${OMPI_MCA_orte_set_default_slots-unset}"
+    before = spool.final(spool.submit(*words))
+    write(tmp_path / "home", {".openmpi": {"mca-params.conf": "orte_set_default_slots = 9"}})
+    after = spool.final(spool.submit(*words))
+    assert (spool.stdout(before), spool.stdout(after)) == ("1\n", "unset\n")
+
+
 @pytest.mark.xdist_group("shared")
 def test_drop_goes_by_the_home_that_its_login_sets(shared):
     alice = shared.user("alice")

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sqlite3
 import sys
+import textwrap
 from collections import Counter
 
 import psutil
@@ -25,6 +26,7 @@ import sys
 from spooler.daemon.__main__ import main
 from spooler.daemon.running import leases
 leases.LASTS, leases.RECALLED_AFTER, leases._SHORT, leases._SURPLUS = {lasts}, {lasts} * 1.5, 600, 1e6
+{changes}
 sys.exit(main(sys.argv[1], detach=False))
 """
 
@@ -39,14 +41,21 @@ class Slot:
         self.spool, self.user, self.python = spool, user, python
         self.gate, self.ran = Gate(user.home / "gate"), user.home / "ran"
 
-    def start(self, lasts=600):
-        command = self.python, "-I", "-c", DAEMON.format(lasts=lasts)
+    def start(self, lasts=600, changes=""):
+        command = self.python, "-I", "-c", DAEMON.format(lasts=lasts, changes=changes)
         Spool.start(self.spool, command if self.spool is self.user else self.spool.in_namespace(*command))
         return self
 
     def sweep(self, in_task_3="true", *options, tasks="0-5"):
         line = f"echo $SPOOL_TASK_ID >> {self.ran}; if [ $SPOOL_TASK_ID = 3 ]; then {in_task_3}; fi"
         return self.user.submit("--array", tasks, *options, "--", "sh", "-c", line)
+
+    def run_script(self, program):
+        """Runs a Python program as the user, and returns the tasks of the sweep that it makes."""
+        write(self.user.home / "submit.py", textwrap.dedent(program))
+        line = f"cd {self.user.home}; SPOOL_DIR={self.user.root} {self.python} submit.py"
+        assert not (os.system(line) if self.user is self.spool else self.user.shell(line).returncode)
+        return self.ended(1)
 
     def held_at_task_3(self, *options):
         job = self.sweep(self.gate.wait, *options)
@@ -147,7 +156,7 @@ def test_sweep_whose_tasks_never_complete_plainly_stops_getting_leases(slot):
 
 @on_both_kinds
 def test_each_leased_call_has_a_fresh_process_and_its_own_end(slot):
-    program = """if True:
+    program = """
         import os, random, spooler
         seen = []
         def call(x):
@@ -159,11 +168,7 @@ def test_each_leased_call_has_a_fresh_process_and_its_own_end(slot):
             parent = open(f"/proc/{os.getppid()}/comm").read().strip()
             return seen, os.environ["SPOOL_TASK_ID"], sorted(os.listdir("/proc/self/fd")), parent, random.random()
         spooler.Spool().sweep(call, x=range(12)).exception()"""
-    user = slot.start().user
-    write(user.home / "submit.py", program)
-    line = f"SPOOL_DIR={user.root} {slot.python} {user.home}/submit.py"
-    assert not (os.system(f"cd {user.home}; {line}") if user is slot.spool else user.shell(line).returncode)
-    tasks = slot.ended(1)
+    user, tasks = slot.user, slot.start().run_script(program)
     assert [(task["task"], task["reason_code"]) for task in tasks if task["state"] != "completed"] == [
         (3, "exception"),
         (6, "no_result"),
@@ -173,6 +178,95 @@ def test_each_leased_call_has_a_fresh_process_and_its_own_end(slot):
     assert {results[x][3] for x in (1, 2, 4, 5, 7, 8)} == {"spool-runner"}
     assert len({result[4] for result in results.values()}) == len(results)
     assert sorted(os.listdir(user.folder(tasks[8]))) == ["result", "status.json", "stderr.log", "stdout.log"]
+
+
+def results_of(slot, program):
+    return list(map(slot.user.result, slot.start().run_script(program)))
+
+
+@on_both_kinds
+def test_plain_function_is_loaded_once_for_a_lease_and_each_call_has_its_own_copy(slot):
+    program = """
+        import os, sys, spooler
+        seen = []
+        def note(value):
+            seen.append(value)
+        def call(settings, box):
+            note(box[0])
+            settings["calls"] += 1
+            box.append("used")
+            if box[0] == 1:
+                os.unlink(os.environ["SPOOL_JOB_DIR"] + "/../../../argument")
+            return seen, settings, box, sys.argv[0], sys.path[0], sys.modules["__main__"].note is note
+        spooler.Spool().sweep(call, {"calls": 0}, box=[[n] for n in range(5)]).exception()"""
+    home = str(slot.user.home)
+    assert results_of(slot, program) == [([n], {"calls": 1}, [n, "used"], "submit.py", home, True) for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "sweep(lambda x, pid: pid == os.getpid(), x=range(5), pid=PidAtLoad())",
+        "sweep(lambda pid: pid == os.getpid(), pid=[os.getpid(), *(PidAtLoad() for _ in range(4))])",
+        "sweep(lambda x: helper.pid == os.getpid(), x=range(5))",
+        "sweep(helper.is_imported_here, x=range(5))",
+    ],
+    ids=["argument", "input", "module", "function by name"],
+)
+def test_what_runs_code_as_it_loads_is_loaded_in_each_leased_call(slot, call):
+    helper = "import os\npid = os.getpid()\ndef is_imported_here(x): return pid == os.getpid()"
+    write(slot.user.home / "helper.py", helper)
+    program = f"""
+        import os, helper, spooler
+        class PidAtLoad:
+            def __reduce__(self):
+                return os.getpid, ()
+        spooler.Spool().{call}.exception()"""
+    assert results_of(slot, program)[1:] == [True] * 4
+
+
+def test_leased_call_can_start_workers_that_find_the_scripts_functions(slot):
+    program = """
+        import spooler
+        def double(x):
+            return 2 * x
+        def call(method):
+            import multiprocessing
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                return pool.map(double, [21])
+        spooler.Spool().sweep(call, method=["fork", "spawn", "fork"]).exception()"""
+    assert results_of(slot, program) == [[42]] * 3
+
+
+def test_call_has_the_fork_hooks_of_threading_and_logging_and_its_own_thread_id(slot):
+    program = """
+        import logging, os, threading, spooler
+        def call(x):
+            handler, has_lock, is_over = logging.Handler(), threading.Event(), threading.Event()
+            def hold():
+                with handler.lock:
+                    has_lock.set()
+                    is_over.wait()
+            threading.Thread(target=hold).start()
+            has_lock.wait()
+            if not (pid := os.fork()):
+                os._exit(threading.active_count() + 10 * handler.lock.acquire(blocking=False))
+            is_over.set()
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), threading.main_thread().native_id == os.getpid()
+        spooler.Spool().sweep(call, x=range(3)).exception()"""
+    assert results_of(slot, program) == [(11, True)] * 3
+
+
+def test_short_tasks_get_leases_although_the_daemon_is_slow_to_start_them(slot):
+    slow = """
+import time
+from spooler.daemon.running.preparation import Preparation
+launch = Preparation.launch
+Preparation.launch = lambda *given: time.sleep(2.1) or launch(*given)
+leases._SHORT = 2
+"""
+    job = slot.start(changes=slow).user.submit("--array", "0-3", "--", "sh", "-c", "cat /proc/$PPID/comm")
+    assert [slot.user.stdout(task).strip() for task in slot.ended(job)] == ["spool-launcher", *["spool-runner"] * 3]
 
 
 HOG = "python3 -c 'x = b\"x\" * (200 << 20)'"
