@@ -1,22 +1,25 @@
 """Spooler beside the floor under systemd and cgroup v2: python benchmarks/cgroup_v2.py prints a table.
 
-It runs in the guest of tests/system, whose processor is emulated. So only the ratios mean anything.
+It runs in the guest of tests/system, whose processor is emulated. So only the ratios mean anything. A lease holds
+only a few tasks at that speed, or none, so each is also measured with leases as much longer as the guest is slower.
 """
 
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+from compare import number, show, show_headings
+
+from spooler.daemon.running import leases
 from system import image
 from system.guest import Guest
 
 PYTHON = "/opt/spooler/bin/python"
-ROUNDS = 3
-WORK = ("an array of `/bin/true`", "array", 0.2), ("a sweep of functions", "sweep", 0.06)
+SLOWER = 20
+WORK = ("an array of `/bin/true`", "array", 0.2), ("a sweep of functions", "sweep", 0.1)
 """Each with its share of the usual number of tasks."""
 
 
@@ -34,14 +37,20 @@ def one_round(guest, name, scale):
     )
 
 
+def set_lease(guest, seconds):
+    """Changes the constant in the guest's installed copy."""
+    path = guest.run(f"{PYTHON} -c 'import {leases.__name__} as module; print(module.__file__)'").stdout.strip()
+    guest.run(f"sed -i 's/^LASTS = .*/LASTS = {seconds}/' {path} && grep -qx 'LASTS = {seconds}' {path}")
+
+
 def show_table(guest):
     print(f"Linux {guest.run('uname -r').stdout}")
-    print("| Tasks a second | Personal | Shared | The floor | Ratio, personal | Ratio, shared |\n" + "|---" * 6 + "|")
-    for work, name, scale in WORK:
-        rounds = [one_round(guest, name, scale) for _ in range(ROUNDS)]
-        *ours, floor = map(statistics.median, zip(*rounds, strict=True))
-        cells = (*ours, floor, *(own / floor for own in ours))
-        print(f"| {work} | {' | '.join(f'{cell:.3g}' for cell in cells)} |", flush=True)
+    show_headings("Tasks a second", "Lease, s", "Personal", "Shared", "The floor", "Ratio, personal", "Ratio, shared")
+    for seconds in (leases.LASTS * SLOWER, leases.LASTS):
+        set_lease(guest, seconds)
+        for work, name, scale in WORK:
+            *ours, floor = one_round(guest, name, scale)
+            show(work, *map(number, (seconds, *ours, floor, *(own / floor for own in ours))))
 
 
 if __name__ == "__main__":

@@ -104,9 +104,9 @@ def test_each_task_goes_by_the_file_in_its_own_home(spool, tmp_path):
 
 
 def test_job_goes_by_a_file_that_was_written_just_after_the_last_job(spool, tmp_path):
-    words = "--env", f"HOME={tmp_path}/home", "--", "sh", "-c", "echo ${OMPI_MCA_orte_set_default_slots-unset}"
+    words = "--env", f"HOME={tmp_path}/own", "--", "sh", "-c", "echo ${OMPI_MCA_orte_set_default_slots-unset}"
     before = spool.final(spool.submit(*words))
-    write(tmp_path / "home", {".openmpi": {"mca-params.conf": "orte_set_default_slots = 9"}})
+    write(tmp_path / "own", {".openmpi": {"mca-params.conf": "orte_set_default_slots = 9"}})
     after = spool.final(spool.submit(*words))
     assert (spool.stdout(before), spool.stdout(after)) == ("1\n", "unset\n")
 

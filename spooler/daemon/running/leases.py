@@ -24,7 +24,7 @@ from spooler.model.target import Key
 
 LASTS = 0.2
 """For how many seconds a lease starts tasks. The scheduler then has the slot back, as at the end of any job."""
-RECALLED_AFTER = LASTS + 0.1
+RECALLED_AFTER = LASTS * 1.5
 
 _SHORT = LASTS / 2
 _SURPLUS = 1.25
