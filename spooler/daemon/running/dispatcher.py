@@ -403,7 +403,7 @@ class Dispatcher:
             leases.note_end(tasks, ended, attempt.seconds, attempt.was_lease_sent, attempt.has_moved)
         if not self.attempts:
             self.has_attempts.clear()
-        await self._store.apply(status.key, ending, *next_attempt(self._context, status, ending)).wait()
+        await self._store.apply(status.key, ending, *next_attempt(self._context, status, ended)).wait()
         attempt.record.remove()
 
 

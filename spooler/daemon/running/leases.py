@@ -123,4 +123,4 @@ def lose(context: Context, first: Status, start: Change, leased: Sequence[int]) 
     context.store.apply_runs(first.id, [Run(number, start) for number in leased])
     for task in (context.store.live[Key(first.id, number)] for number in leased):
         lost = conclude(task, Record(), rebooted=False, seen=Usage())
-        context.store.apply(task.key, lost, *next_attempt(context, task, lost))
+        context.store.apply(task.key, lost, *next_attempt(context, task, transition(task, lost)[0]))

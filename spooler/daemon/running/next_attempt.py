@@ -9,7 +9,7 @@ import time
 from spooler.daemon.context import Context
 from spooler.daemon.scheduling.pending import MAX_BACKOFF
 from spooler.daemon.store.jobs import log_end
-from spooler.model.events import Change, Event, transition
+from spooler.model.events import Change, Event
 from spooler.model.slurm_job import SlurmJob
 from spooler.model.states import REQUEUED, RETRIED, ReasonCode, State
 from spooler.model.status import Status, timestamp
@@ -19,14 +19,13 @@ _MOST_LOST = 5
 """How often ``#SBATCH --requeue`` follows a lost attempt with another. The job itself may be what ends the machine."""
 
 
-def next_attempt(context: Context, running: Status, ending: Change) -> list[Change]:
+def next_attempt(context: Context, running: Status, ended: Status) -> list[Change]:
     """Logs an attempt's end, and returns the changes that queue the next one, if there is to be one.
 
     In that case it also saves the status of the attempt that has ended.
     """
-    if running.task is not None and ending.event is Event.COMPLETE:  # one sweep's completed tasks would flood the log
+    if running.task is not None and ended.state is State.COMPLETED:  # one sweep's would flood the log
         return []
-    ended, _ = transition(running, ending)
     log_end(ended)
     if running.reason_code == ReasonCode.STOPPING or not (change := _queue_again(context, ended)):
         return []

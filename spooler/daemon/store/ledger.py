@@ -105,6 +105,7 @@ class Ledger:
         self.usage = UsageHistory(self.file.connection, self._rows, self._commit, self.get, shares)
         self.environments = Environments(layout.environments)
         self._spec = lru_cache(maxsize=16)(self._read_spec)
+        self._spec_from = lru_cache(maxsize=16)(self._parse_spec)  # the jobs of one loop have the same
         self._shape = lru_cache(maxsize=32)(self._read_shape)
         self._block = lru_cache(maxsize=32)(self._read_block)
         self._environment = lru_cache(maxsize=16)(self.environments.read)
@@ -435,8 +436,8 @@ class Ledger:
     def spec(self, job_id: int) -> JobSpec:
         spec = self._spec(job_id)
         if spec.obstacle:  # a later submit may bring the environment back
-            self._spec.cache_clear()
-            self._environment.cache_clear()
+            for cache in (self._spec, self._spec_from, self._environment):
+                cache.cache_clear()
         return spec
 
     def _read_spec(self, job_id: int) -> JobSpec:
@@ -445,6 +446,10 @@ class Ledger:
             raise SpoolError(f"job {job_id} has been cleaned away")
         with self._reading():
             ((name, text),) = rows
+        return self._spec_from(name, text)
+
+    def _parse_spec(self, name: str | None, text: str) -> JobSpec:
+        with self._reading():
             fields = json.loads(text)
         if not name or not fields["environment"]:
             return JobSpec.from_json(fields, None, self.environments.urls_of_login(name) if name else ())
