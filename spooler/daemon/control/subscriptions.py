@@ -63,10 +63,7 @@ class Subscription:
     def _on_commit(self, changed: Status) -> None:
         if changed.task is None:
             for tokens in self._tokens.pop(changed.drop, {}).values():
-                if changed.drop.startswith(TICKET_PREFIX) and self._view.is_own(changed):  # it names no other job
-                    self._tokens.setdefault(changed.id, {}).setdefault(None, set()).update(tokens)
-                else:
-                    self._due |= dict.fromkeys(tokens)
+                self._due |= dict.fromkeys(tokens)
         tasks = self._tokens.get(changed.id, {})
         self._put(tasks.get(changed.task, ()), changed)
         if tasks and self._store.has_ended_untouched(changed):
