@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 _LAUNCHERS_TO_TRY = 4
 _SHUTDOWN_TAKES = 5.0
 _MOST_NOTES = 50
-_DYING_TAKES = 1.0
+_UNKILLABLE_AFTER = 1.0
 _TOLD_TO_STOP = ReasonCode.STOPPING, ReasonCode.PREEMPTED, ReasonCode.REQUEUED
 
 
@@ -242,7 +242,7 @@ class Attempt:
         code = status.reason_code
         if stall and cause is Cause.UNKILLABLE:
             reason = self._why_unkillable(record, stall.pid)
-            if lasted > _DYING_TAKES and reason != status.reason:
+            if lasted > _UNKILLABLE_AFTER and reason != status.reason:
                 log.warning("job %s (%s): %s", status.key, status.name, reason)
                 self.explain(ReasonCode(code) if code in _TOLD_TO_STOP else ReasonCode.UNKILLABLE, reason)
         elif cause and code in (ReasonCode.RUNNING, ReasonCode.GPU_IDLE, ReasonCode.DISK):

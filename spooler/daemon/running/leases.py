@@ -13,7 +13,7 @@ from spooler.daemon.context import Context
 from spooler.daemon.launch.lease import can_be_leased
 from spooler.daemon.running.next_attempt import next_attempt
 from spooler.daemon.running.outcome import conclude
-from spooler.daemon.store.sweep_tasks import Run, SweepTasks
+from spooler.daemon.store.sweep_tasks import LeasedRun, SweepTasks
 from spooler.executor import protocol
 from spooler.executor.lease import MOST_TASKS, Step, stamp
 from spooler.executor.protocol import Ending, Record
@@ -93,10 +93,10 @@ def fold(
     ]
     # The runner writes a task's status.json before it starts the next, so only the last one's is in doubt.
     runs = [
-        Run(number, starts[place], ends[place + 1], is_written=are_files_true and place + 2 < len(steps))
+        LeasedRun(number, starts[place], ends[place + 1], is_written=are_files_true and place + 2 < len(steps))
         for place, number in enumerate(leased[: len(steps) - 1])
     ]
-    store.apply_runs(first.id, [*runs, Run(leased[len(steps) - 1], starts[-1])])
+    store.apply_runs(first.id, [*runs, LeasedRun(leased[len(steps) - 1], starts[-1])])
     store.apply(first.key, ends[0])
     since = times[0] if len(times) > 1 else began  # the first task's time includes the setting up
     store.sweep_tasks(first.id).task_seconds = (times[-1] - since) / 1000 / max(1, len(times) - 1)
@@ -120,7 +120,7 @@ def _in_order(times: Iterator[int], earliest: int, latest: int) -> Iterator[int]
 def lose(context: Context, first: Status, start: Change, leased: Sequence[int]) -> None:
     """Ends the tasks of a lease whose record is gone, since any of them may have run."""
     start = start._replace(fields={"started": first.started, "allocation": first.allocation})
-    context.store.apply_runs(first.id, [Run(number, start) for number in leased])
+    context.store.apply_runs(first.id, [LeasedRun(number, start) for number in leased])
     for task in (context.store.live[Key(first.id, number)] for number in leased):
         lost = conclude(task, Record(), rebooted=False, seen=Usage())
         context.store.apply(task.key, lost, *next_attempt(context, task, transition(task, lost)[0]))

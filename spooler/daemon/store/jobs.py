@@ -18,7 +18,7 @@ from spooler.daemon.store.outbox import Outbox
 from spooler.daemon.store.owed import NewNotification, owed_for, without_failure_notes
 from spooler.daemon.store.status_writer import StatusWriter
 from spooler.daemon.store.sweep_history import SweepAction, sweep_entries
-from spooler.daemon.store.sweep_tasks import Run, SweepTasks
+from spooler.daemon.store.sweep_tasks import LeasedRun, SweepTasks
 from spooler.daemon.turns import give_way
 from spooler.daemon.wakeup import Broadcast, Wakeup
 from spooler.model.errors import SpoolError
@@ -227,7 +227,7 @@ class JobStore:
         self.changed.set()
         return self._committed
 
-    def apply_runs(self, job_id: int, runs: Sequence[Run]) -> None:
+    def apply_runs(self, job_id: int, runs: Sequence[LeasedRun]) -> None:
         """Does what ``apply`` would for each of a lease's tasks, but works out their sweep only once."""
         sweep, sweep_tasks, tasks = self.live[Key(job_id)], self.sweep_tasks(job_id), []
         for run, task in zip(runs, sweep_tasks.as_leased(sweep, [run.task for run in runs]), strict=True):

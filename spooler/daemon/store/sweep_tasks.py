@@ -65,7 +65,7 @@ class UntouchedTasks(NamedTuple):
         return cls(sweep.state, sweep.reason_code, sweep.reason, length=1 if sweep.growing else None)
 
 
-class Run(NamedTuple):
+class LeasedRun(NamedTuple):
     """The start of a leased task, and its end if it has had one."""
 
     task: int
