@@ -225,6 +225,19 @@ def test_what_runs_code_as_it_loads_is_loaded_in_each_leased_call(slot, call):
     assert results_of(slot, program)[1:] == [True] * 4
 
 
+def test_function_that_is_a_leased_calls_input_is_the_scripts_own(slot):
+    program = """
+        import spooler
+        def relu(x):
+            return max(x, 0)
+        def same(x):
+            return x
+        def call(seed, activation):
+            return "relu" if activation is relu else "same" if activation is same else "neither"
+        spooler.Spool().sweep(call, seed=range(3), activation=[relu, same]).exception()"""
+    assert results_of(slot, program) == ["relu", "same"] * 3
+
+
 def test_leased_call_can_start_workers_that_find_the_scripts_functions(slot):
     program = """
         import spooler
