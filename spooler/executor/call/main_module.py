@@ -163,7 +163,7 @@ def _can_annotate(value: object) -> bool:
 def _find_definition(name: str) -> Any:
     """Finds a name of the submitter's script, in memory or in the context. It is ``__main__.__getattr__``."""
     named = None
-    for found in () if name.startswith("__") else (*_functions.values(), *gc.get_objects()):  # gc lacks the frozen
+    for found in () if name.startswith("__") else gc.get_objects():
         if type(found) is types.FunctionType and found.__globals__.get("__name__") == "__main__":
             if name in found.__globals__:
                 return found.__globals__[name]

@@ -133,6 +133,7 @@ class CallProcess:
     def load_ahead(self, tasks: Sequence[int]) -> None:
         """In a lease's runner, loads the function once for these tasks, if that makes no difference to any of them."""
         if plain_bundle.is_plain(self._files, tasks):
+            gc.freeze()  # not later, or what a call keeps in the script's globals would never be finalised
             self._become_call()
             self._set_import_path()
             self._loaded = invocation.Bundle(self._files)
@@ -149,13 +150,14 @@ class CallProcess:
             from ..dask_relay import main
 
             main.run(self._launch)
-        gc.freeze()
         launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
         _MAIN_THREAD._native_id = pid  # type: ignore[attr-defined]  # as threading's hook would, from Python 3.13 on
         if not self._loaded:
+            gc.freeze()
             self._become_call()
         keeper = ResultKeeper(launch.cgroup) if launch.env.get("CUDA_VISIBLE_DEVICES") else None
         verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, True, keeper, self._loaded)
+        self._loaded = None  # which finalises what the call has left in its arguments
         if os.getpid() == pid:
             text = protocol.RETURNED_LINE if verdict is protocol.RETURNED else protocol.line(verdict=verdict)
             if not keeper:

@@ -238,6 +238,32 @@ def test_function_that_is_a_leased_calls_input_is_the_scripts_own(slot):
     assert results_of(slot, program) == ["relu", "same"] * 3
 
 
+def test_file_that_a_leased_call_leaves_open_in_a_global_is_flushed(slot):
+    program = """
+        import spooler
+        def note(text):
+            log.write(text)
+        def call(x):
+            global log
+            log = open(f"log-{x}", "w")
+            note("done")
+        spooler.Spool().sweep(call, x=range(4)).exception()"""
+    slot.start().run_script(program)
+    assert [text_of(slot.user.home / f"log-{x}") for x in range(4)] == ["done"] * 4
+
+
+def test_object_that_a_leased_call_leaves_in_an_argument_is_finalised(slot):
+    program = """
+        import spooler
+        def call(kept, x):
+            class Report:
+                def __del__(self):
+                    print("done")
+            kept.append(Report())
+        spooler.Spool().sweep(call, [], x=range(4)).exception()"""
+    assert list(map(slot.user.stdout, slot.start().run_script(program))) == ["done\n"] * 4
+
+
 def test_leased_call_can_start_workers_that_find_the_scripts_functions(slot):
     program = """
         import spooler
