@@ -132,7 +132,8 @@ class CallProcess:
 
     def load_ahead(self, tasks: Sequence[int]) -> None:
         """In a lease's runner, loads the function once for these tasks, if that makes no difference to any of them."""
-        if plain_bundle.is_plain(self._files, tasks):
+        is_preloaded = all(name in sys.modules for name in self._launch.preload)  # or each call imports them first
+        if is_preloaded and plain_bundle.is_plain(self._files, tasks):
             gc.freeze()  # not later, or what a call keeps in the script's globals would never be finalised
             self._become_call()
             self._set_import_path()

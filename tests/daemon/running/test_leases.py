@@ -264,6 +264,18 @@ def test_object_that_a_leased_call_leaves_in_an_argument_is_finalised(slot):
     assert list(map(slot.user.stdout, slot.start().run_script(program))) == ["done\n"] * 4
 
 
+def test_module_that_cannot_be_preloaded_is_imported_alike_in_each_leased_call(slot):
+    write(slot.user.home / "settings.py", "import sys\nwords = list(sys.argv)")
+    program = """
+        import spooler
+        def call(x):
+            import settings
+            return settings.words
+        spooler.Spool().options(preload=["settings"]).sweep(call, x=range(4)).exception()"""
+    alone, *leased = results_of(slot, program)
+    assert leased == [alone] * 3
+
+
 def test_leased_call_can_start_workers_that_find_the_scripts_functions(slot):
     program = """
         import spooler
