@@ -33,6 +33,7 @@ _MAX_READ_AHEAD = 4 << 20
 _FILE = io.IOBase.__base__ or object  # issubclass with the abstract IOBase would be far slower
 _PLAIN_FILES = io.FileIO, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper
 _MAIN_THREAD = threading.main_thread()
+_OWN_EXIT_HANDLERS = atexit._ncallbacks()
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -226,7 +227,7 @@ def _exit_without_teardown(exit_code: int) -> None:
     It is only for a call that imported nothing and left nothing open, so that nothing depends on that unloading. If a
     file is still open or a flush fails, it returns, and the caller exits normally.
     """
-    if _thread._count():
+    if _thread._count() or atexit._ncallbacks() != _OWN_EXIT_HANDLERS:  # nothing else can tell
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     if _has_open_files():

@@ -276,6 +276,15 @@ def test_module_that_cannot_be_preloaded_is_imported_alike_in_each_leased_call(s
     assert leased == [alone] * 3
 
 
+def test_exit_handler_of_a_call_runs_after_the_main_thread_has_ended(slot):
+    program = """
+        import atexit, threading, spooler
+        def call(x):
+            atexit.register(lambda: print(threading.main_thread().is_alive()))
+        spooler.Spool().sweep(call, x=range(3)).exception()"""
+    assert list(map(slot.user.stdout, slot.start().run_script(program))) == ["False\n"] * 3
+
+
 def test_leased_call_can_start_workers_that_find_the_scripts_functions(slot):
     program = """
         import spooler
