@@ -115,7 +115,7 @@ def _read_options(manifest: Path | str) -> Options:
     return _parse_options(read_start(manifest, MAX_TOML + 1), os.path.basename(manifest))
 
 
-@lru_cache(maxsize=4)  # each drop is read twice, and drops that come together are often alike
+@lru_cache(maxsize=4)  # a drop may be read twice, and drops that come together are often alike
 def _parse_options(data: bytes, name: str) -> Options:
     table = parse_toml(data, name)
     try:
