@@ -113,8 +113,8 @@ class CallProcess:
     """
 
     def __init__(self, launch: Launch) -> None:
-        self._bundle = os.path.dirname(CallFiles(*launch.call).function)
-        path = os.path.join(self._bundle, SOURCES)
+        self._folder = os.path.dirname(CallFiles(*launch.call).function)
+        path = os.path.join(self._folder, SOURCES)
         self._sources_path = path if os.access(path, os.F_OK) else None
         self._sources: Sources | None = None
         self._loaded: invocation.Bundle | None = None
@@ -185,7 +185,7 @@ class CallProcess:
             (self._sources or Sources(self._sources_path)).install()
             sys.path += [cwd] * (cwd not in sys.path)
         else:
-            sys.path[:0] = dict.fromkeys((cwd, self._bundle))
+            sys.path[:0] = dict.fromkeys((cwd, self._folder))
 
 
 def _has_written_verdict(path: str, line: bytes) -> bool:
