@@ -160,7 +160,10 @@ def test_a_preempted_task_runs_again_and_its_sweep_completes(spool, gate):
 
 
 def test_a_job_that_ignores_the_order_and_finishes_is_completed(spool, gate):
-    job = spool.submit("--preemptible", "--command", f"trap '' TERM; echo $$; {gate.wait}")
+    # A shell will not do, since it blocks TERM as it forks, and a signal that is blocked may be noticed.
+    code = "import os, signal, time\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\nprint(os.getpid())\n"
+    code += f"while not os.path.exists('{gate.path}'): time.sleep(0.01)"
+    job = spool.submit("--preemptible", "--", sys.executable, "-c", code)
     spool.pids(job)
     preempt(spool, job)
     gate.open()
