@@ -679,7 +679,7 @@ def test_forged_steps_reach_only_the_tasks_of_the_lease_and_free_no_slot(slot):
 
 def test_status_files_of_a_large_sweep_are_synced_together(slot):
     many = "from spooler.daemon.store import status_writer; vars(status_writer).update(_MANY_TASKS=2, _SYNC_EVERY=0.5)"
-    slot.spool.start([sys.executable, "-c", many + DAEMON.format(lasts=600)])
+    slot.start(changes=many)
     slot.ended(slot.sweep())
 
     def unsynced():
