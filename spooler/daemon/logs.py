@@ -64,7 +64,7 @@ class Logs:
         logging.getLogger("spooler").setLevel(logging.DEBUG)
         logging.captureWarnings(True)
         logging.raiseExceptions = False  # a full disk or a closed terminal is no reason to stop
-        # No line shows where it came from, and finding that out is a third of its cost.
+        # No line shows where it came from, so none need find that out.
         logging._srcfile = None
         logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
 

@@ -24,7 +24,7 @@ def next_attempt(context: Context, running: Status, ended: Status) -> list[Chang
 
     In that case it also saves the status of the attempt that has ended.
     """
-    if running.task is not None and ended.state is State.COMPLETED:  # one sweep's would flood the log
+    if running.task is not None and ended.state is State.COMPLETED:  # a sweep's tasks would flood the log
         return []
     log_end(ended)
     if running.reason_code == ReasonCode.STOPPING or not (change := _queue_again(context, ended)):

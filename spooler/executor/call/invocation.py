@@ -80,6 +80,9 @@ class Bundle:
         self.stage = "its modules"
         """What is being loaded, for the message if that fails."""
         self._files = files
+        self._function: Any = None
+        self._args: list[Any] = []
+        self._kwargs: dict[str, Any] = {}
         self._inputs: Inputs | None = None
         self._file: BinaryIO | None = None
         self._given: dict[int, dict[str, Any]] = {0: {}}
@@ -105,13 +108,15 @@ class Bundle:
             self._inputs = inputs = Inputs(folder, self._file, main_module.load_from)
             if not inputs.is_auto:
                 self._given = {call: inputs.of_call(call) for task in tasks for call in inputs.calls_of(task)}
-                self.close()
+                self._file.close()
         self.is_loaded = True
 
     def close(self) -> None:
+        """Frees all that was loaded, since pickling the result may need that memory."""
         if self._file:
             self._file.close()
-            self._file = None
+        self._function = self._inputs = self._file = None
+        self._args, self._kwargs, self._given = [], {}, {}
 
     def call(self, task: int | None, prepare: Callable[[], None] | None) -> tuple[Verdict, Any]:
         """Loads what is not loaded yet, and makes the task's calls. It returns the verdict, and the outcome."""

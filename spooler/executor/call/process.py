@@ -159,7 +159,6 @@ class CallProcess:
             self._become_call()
         keeper = ResultKeeper(launch.cgroup) if launch.env.get("CUDA_VISIBLE_DEVICES") else None
         verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, True, keeper, self._loaded)
-        self._loaded = None  # which finalises what the call has left in its arguments
         if os.getpid() == pid:
             text = protocol.RETURNED_LINE if verdict is protocol.RETURNED else protocol.line(verdict=verdict)
             if not keeper:
@@ -227,7 +226,7 @@ def _exit_without_teardown(exit_code: int) -> None:
     It is only for a call that imported nothing and left nothing open, so that nothing depends on that unloading. If a
     file is still open or a flush fails, it returns, and the caller exits normally.
     """
-    if _thread._count() or atexit._ncallbacks() != _OWN_EXIT_HANDLERS:  # nothing else can tell
+    if _thread._count() or atexit._ncallbacks() != _OWN_EXIT_HANDLERS:  # only these could notice it
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     if _has_open_files():

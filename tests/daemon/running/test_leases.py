@@ -252,16 +252,21 @@ def test_file_that_a_leased_call_leaves_open_in_a_global_is_flushed(slot):
     assert [text_of(slot.user.home / f"log-{x}") for x in range(4)] == ["done"] * 4
 
 
-def test_object_that_a_leased_call_leaves_in_an_argument_is_finalised(slot):
+def test_arguments_of_a_call_are_freed_before_its_result_is_pickled(slot):
     program = """
         import spooler
         def call(kept, x):
             class Report:
                 def __del__(self):
-                    print("done")
+                    print("freed")
+            class Result:
+                def __reduce__(self):
+                    print("pickled")
+                    return int, ()
             kept.append(Report())
+            return Result()
         spooler.Spool().sweep(call, [], x=range(4)).exception()"""
-    assert list(map(slot.user.stdout, slot.start().run_script(program))) == ["done\n"] * 4
+    assert list(map(slot.user.stdout, slot.start().run_script(program))) == ["freed\npickled\n"] * 4
 
 
 def test_module_that_cannot_be_preloaded_is_imported_alike_in_each_leased_call(slot):
