@@ -75,9 +75,8 @@ class Bundle:
     """A job's function and arguments, with the inputs of the tasks that they were loaded for."""
 
     def __init__(self, files: CallFiles) -> None:
-        self.is_loaded = False
         self.is_parsl = pickles.is_parsl(files.function)
-        self.stage = "its modules"
+        self._stage = "its modules"
         """What is being loaded, for the message if that fails."""
         self._files = files
         self._function: Any = None
@@ -89,19 +88,19 @@ class Bundle:
 
     def load(self, tasks: Sequence[int]) -> None:
         files = self._files
-        self.stage = "function"
-        self.context = main_module.read_context(files.function)
-        if self.context.argv:  # first, since a module may parse it as it is imported
-            sys.argv[:] = self.context.argv
+        self._stage = "function"
+        self._context = main_module.read_context(files.function)
+        if self._context.argv:  # first, since a module may parse it as it is imported
+            sys.argv[:] = self._context.argv
         self._function = main_module.load(files.function)
         if not callable(self._function):
             raise TypeError(f"it holds a {type(self._function).__name__}, which cannot be called")
-        self.stage = "argument"
+        self._stage = "argument"
         self._args, self._kwargs = arguments_in(main_module.load(files.argument))
-        self.stage = "map"
+        self._stage = "map"
         if disk.is_there(files.map):
             self._args, self._kwargs = pathmap.apply(pickles.load(files.map), self._args, self._kwargs)
-        self.stage = "inputs"
+        self._stage = "inputs"
         path = os.path.join(folder := os.path.dirname(files.function), results.INPUTS)
         if tasks and disk.is_there(path):
             self._file = open(path, "rb")  # noqa: SIM115
@@ -109,7 +108,6 @@ class Bundle:
             if not inputs.is_auto:
                 self._given = {call: inputs.of_call(call) for task in tasks for call in inputs.calls_of(task)}
                 self._file.close()
-        self.is_loaded = True
 
     def close(self) -> None:
         """Frees all that was loaded, since pickling the result may need that memory."""
@@ -122,18 +120,18 @@ class Bundle:
         """Loads what is not loaded yet, and makes the task's calls. It returns the verdict, and the outcome."""
         started, claimer = time.monotonic(), None
         try:
-            self.stage = "its modules"
+            self._stage = "its modules"
             if prepare:
                 prepare()
-            if not self.is_loaded:
+            if self._function is None:
                 self.load(() if task is None else [task])
             if (inputs := self._inputs) and inputs.is_auto:
                 claimer = Claimer(inputs.folder, inputs.count, task or 0)
             calls = inputs.calls_of(task or 0) if inputs and not claimer else range(1)
-            self.stage = "the submitter's settings"
-            submitter_state.restore(self.context)
+            self._stage = "the submitter's settings"
+            submitter_state.restore(self._context)
         except BaseException as error:
-            return _failure(error, "bad_bundle", f"cannot load {self.stage}: "), error
+            return _failure(error, "bad_bundle", f"cannot load {self._stage}: "), error
         if inputs and claimer:
             return auto_chunk.run(inputs, claimer, self._make, started)
         if inputs and inputs.has_chunks:

@@ -135,13 +135,13 @@ class CallProcess:
         """In a lease's runner, loads the function once for these tasks, if that makes no difference to any of them."""
         is_preloaded = all(name in sys.modules for name in self._launch.preload)  # or each call imports them first
         if is_preloaded and plain_bundle.is_plain(self._files, tasks):
-            gc.freeze()  # not later, or what a call keeps in the script's globals would never be finalised
             self._become_call()
             self._set_import_path()
             self._loaded = invocation.Bundle(self._files)
             self._loaded.load(tasks)
 
     def _become_call(self) -> None:
+        gc.freeze()  # before any loading, or what a call keeps in the script's globals would never be finalised
         main_module.become_main(self._files.function)
         results.dependency_folders.update(self._launch.followed)
 
@@ -155,10 +155,11 @@ class CallProcess:
         launch, pid, modules = self._launch, os.getpid(), len(sys.modules)
         _MAIN_THREAD._native_id = pid  # type: ignore[attr-defined]  # as threading's hook would, from Python 3.13 on
         if not self._loaded:
-            gc.freeze()
             self._become_call()
         keeper = ResultKeeper(launch.cgroup) if launch.env.get("CUDA_VISIBLE_DEVICES") else None
-        verdict, exit_code = invocation.run(self._files, launch.task, self._prepare, True, keeper, self._loaded)
+        verdict, exit_code = invocation.run(
+            self._files, launch.task, self._prepare, wait_for_room=True, keeper=keeper, bundle=self._loaded
+        )
         if os.getpid() == pid:
             text = protocol.RETURNED_LINE if verdict is protocol.RETURNED else protocol.line(verdict=verdict)
             if not keeper:
