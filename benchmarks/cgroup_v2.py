@@ -1,7 +1,7 @@
 """Spooler beside the floor under systemd and cgroup v2: python benchmarks/cgroup_v2.py prints a table.
 
 It runs in the guest of tests/system, whose processor is emulated. So only the ratios mean anything. A lease holds
-only a few tasks at that speed, or none, so each is also measured with leases as much longer as the guest is slower.
+only a few tasks at that speed, or none, so each kind is also measured with leases that last 20 times as long.
 """
 
 import json

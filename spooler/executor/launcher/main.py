@@ -181,7 +181,7 @@ class _Launcher:
         from ..call.process import CallProcess
 
         def warm_up() -> None:
-            """Does what the next call will, as far as that has no effect. It is likely to resemble the last."""
+            """Prepares the last launch again, without starting it, so that the next finds its pages copied."""
             if (last := channel.parse_launch(last_line)).call:
                 CallProcess(last)
             protocol.started(procfs.identify(os.getpid()) or protocol.Process(0, 0))

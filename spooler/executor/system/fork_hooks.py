@@ -16,7 +16,7 @@ _deferred: list[dict[str, Any]] = []
 
 
 def import_with_hooks_deferred() -> None:
-    """It changes nothing for a module that has been imported already."""
+    """Imports both modules, and keeps their hooks for ``register``. One that was imported earlier has its hooks."""
     register_at_fork = os.register_at_fork
 
     def defer(**hooks: Any) -> None:
